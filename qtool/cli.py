@@ -1,0 +1,161 @@
+"""The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from qtool.errors import InputError, QtoolError
+
+if TYPE_CHECKING:
+    from qtool.report import Report, Verdict
+
+app = typer.Typer(
+    help="Quantize a model one block at a time, measure what it cost, and verify the result.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_RECIPE, _TEXT = "Method", "Calibration and evaluation"
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",
+}
+
+Device = Annotated[str, Option(help="auto, cpu, cuda[:N] or mps.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document instead of a summary.")]
+EvalFile = Annotated[Path | None, Option(help="Evaluation text, .txt or .jsonl.", rich_help_panel=_TEXT)]
+EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_TEXT)]
+MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the recipe's.", rich_help_panel=_TEXT)]
+
+
+@app.command("plan", help="Show what `quantize` would do, from the config and the tensor headers alone.")
+@app.command("quantize", help="Quantize a model, evaluate it against the float one, and write a folder.")
+def quantize(
+    context: typer.Context,
+    source: Annotated[str, Argument(help="A hub id or a model folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("out"),
+    device: Annotated[str, Option(help="auto, cpu, cuda[:N], mps, or meta to plan only.")] = "auto",
+    format: Annotated[str, Option(help="auto, compressed-tensors, awq, bitsandbytes or qtool.")] = "auto",
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output of qtool.")] = False,
+    method: Annotated[str | None, Option(help="See `qtool recipes`. Default: awq.", rich_help_panel=_RECIPE)] = None,
+    recipe: Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_RECIPE)] = None,
+    group_size: Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_RECIPE)] = None,
+    rounding: Annotated[str | None, Option(help="nearest.", rich_help_panel=_RECIPE)] = None,
+    skip: Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_RECIPE)] = None,
+    seed: Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_RECIPE)] = 0,
+    calib: Annotated[Path | None, Option(help="Calibration text, .txt or .jsonl.", rich_help_panel=_TEXT)] = None,
+    samples: Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_TEXT)] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_TEXT)] = None,
+    eval: EvalFile = None,
+    eval_samples: EvalSamples = None,
+    no_eval: Annotated[bool, Option("--no-eval", help="Do not evaluate.", rich_help_panel=_TEXT)] = False,
+    max_kl: MaxKl = None,
+    as_json: AsJson = False,
+) -> None:
+    from qtool import display
+    from qtool.options import QuantizeOptions
+    from qtool.validation import validated
+
+    if method and recipe:
+        raise InputError("Give --method or --recipe, not both.")
+    options = validated(QuantizeOptions, _flags(context, "source"), "Bad option")
+    options.resolved_recipe()  # a bad recipe need not wait for torch to load
+    with _working():
+        from qtool.jobs.quantize import run_job
+
+        report = run_job(source, options, plan_only=context.info_name == "plan")
+    _finish(report, as_json, display.show_report)
+
+
+@app.command(help="Check a folder: checksums, structure, loading, and the evaluation once more.")
+def verify(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(help="An output of `qtool quantize`.")],
+    against: Annotated[str | None, Option(help="The float model. Default: the one in the report.")] = None,
+    quick: Annotated[bool, Option("--quick", help="Leave out the evaluation.")] = False,
+    device: Device = "auto",
+    eval: EvalFile = None,
+    eval_samples: EvalSamples = None,
+    max_kl: MaxKl = None,
+    as_json: AsJson = False,
+) -> None:
+    from qtool import display
+
+    with _working():
+        from qtool.jobs.verify import verify as verify_folder
+
+        verdict = verify_folder(folder, **_flags(context, "folder"))
+    _finish(verdict, as_json, display.show_verdict)
+
+
+@app.command(help="List the built-in recipes, or print one.")
+def recipes(name: Annotated[str | None, Argument(help="The recipe to print as YAML.")] = None) -> None:
+    from qtool import display
+    from qtool.recipe import read_recipe, shipped_recipe, shipped_recipes
+
+    if name:
+        print(shipped_recipe(name).read_text(encoding="utf-8"), end="")
+    else:
+        display.show_recipes({method: read_recipe(path).description for method, path in shipped_recipes().items()})
+
+
+def _flags(context: typer.Context, argument: str) -> dict[str, Any]:
+    return {k: v for k, v in context.params.items() if v is not None and k not in (argument, "as_json")}
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    """Show progress, and keep whatever a library prints out of standard output."""
+    from qtool import display
+
+    for variable, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(variable, value)
+    with redirect_stdout(sys.stderr), display.progress():
+        yield
+
+
+def _finish(result: "Report | Verdict", as_json: bool, show: Any) -> None:
+    if as_json:
+        print(json.dumps(json.loads(result.to_json()), indent=2))  # ASCII, whatever the locale
+    else:
+        show(result)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command, and return its exit code."""
+    try:
+        code = app(arguments or ["--help"], prog_name="qtool", standalone_mode=False) or 0
+    except QtoolError as error:
+        return _fail(str(error), error.exit_code, arguments)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} See --help.", InputError.exit_code, arguments)
+    except Exception as error:
+        _fail(f"qtool failed unexpectedly, which is a bug: {error!r}", 1, arguments)
+        raise
+    return _fail("Interrupted. Nothing was published.", code, arguments) if code == 128 + signal.SIGINT else code
+
+
+def _fail(message: str, code: int, arguments: list[str]) -> int:
+    from qtool import display
+
+    display.show_error(message)
+    if "--json" in arguments:
+        print(json.dumps({"ok": False, "error": message}))
+    return code
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the staging folder is removed
+    sys.exit(run(sys.argv[1:]))

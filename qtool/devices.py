@@ -1,0 +1,35 @@
+"""Which device a job runs on, and in which dtype it calibrates."""
+
+import re
+
+import torch
+
+from qtool.errors import InputError, MachineError
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """The device that `name` stands for. One that is missing is an error, never a fallback."""
+    wanted = str(name).strip().lower()
+    if not re.fullmatch(r"auto|cpu|mps|meta|cuda(:(0|[1-9]\d?))?", wanted):
+        raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda, cuda:N, mps or meta.")
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(wanted)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise MachineError(
+            f"Device '{name}' is not available: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA "
+            "devices. Use --device cpu, or check the driver and the torch build."
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise MachineError("Device 'mps' is not available: it needs Apple silicon. Use --device cpu.")
+    return device
+
+
+def calibration_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware multiplies it natively. Chosen from flags, not timings, so that runs repeat."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        flags = torch.cpu.get_capabilities()
+        native = device.type == "cpu" and any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32

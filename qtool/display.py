@@ -1,0 +1,170 @@
+"""Everything that the terminal shows. Names and messages go in as plain text, never as markup."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from qtool.errors import abridged
+from qtool.progress import Listener, reporting_to
+
+if TYPE_CHECKING:
+    from qtool.report import Evaluation, Report, Verdict
+
+Key = TypeVar("Key")
+
+_SECONDS_BETWEEN_LINES = 10
+_STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """A bar with the time left on a terminal; a line now and then in a log."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        with reporting_to(_line_writer(console)):
+            yield
+        return
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def update(stage: str, done: int, total: int) -> None:
+            if done == 0:
+                bar.reset(task, description=stage, total=total)
+            bar.update(task, completed=done)
+
+        with reporting_to(update):
+            yield
+
+
+def _line_writer(console: Console) -> Listener:
+    began = shown = time.monotonic()
+
+    def write(stage: str, done: int, total: int) -> None:
+        nonlocal began, shown
+        now = time.monotonic()
+        if done == 0:
+            began = now
+        elif now - shown >= _SECONDS_BETWEEN_LINES:
+            shown = now
+            console.print(f"{stage}: {done}/{total}, {(now - began) * (total - done) / done:.0f} s left")
+
+    return write
+
+
+def show_error(message: str) -> None:
+    Console(stderr=True).print(_plain("Error: ", "bold red") + _plain(message), soft_wrap=True)
+
+
+def show_recipes(descriptions: dict[str, str]) -> None:
+    Console().print(_grid(descriptions.items()))
+
+
+def show_report(report: "Report") -> None:
+    console = Console()
+    if report.run is None:
+        console.print(_plain(f"Plan for {report.source}", "bold"), _tensor_table(report), "", sep="\n")
+    elif report.ok:
+        console.print(_plain(f"Wrote {report.output} in {report.run.seconds:.0f} s", "bold green"))
+    else:
+        console.print(_plain(f"{report.output} was kept, but fails the quality gate. {report.failure}", "bold red"))
+    console.print(_grid(_summary_rows(report)))
+    if report.run and report.ok:
+        console.print("\nLoad it with:")
+        console.print(_plain(report.loading_code), soft_wrap=True)
+
+
+def show_verdict(verdict: "Verdict") -> None:
+    console, table = Console(), Table.grid(padding=(0, 2))
+    for check in verdict.checks:
+        table.add_row(_plain(check.status, _STATUS_STYLES[check.status]), _plain(check.name), _plain(check.detail))
+    console.print(table)
+    skipped = [check.name for check in verdict.checks if check.status == "skipped"]
+    if not verdict.ok:
+        console.print(_plain(f"{verdict.folder} fails verification.", "bold red"))
+    elif skipped:
+        console.print(_plain(f"{verdict.folder} passes, but these checks were not made: {', '.join(skipped)}.", "yellow"))
+    else:
+        console.print(_plain(f"{verdict.folder} passes every check.", "bold green"))
+
+
+def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
+    schemes = _names_by((entry.scheme, entry.name) for entry in report.tensors if entry.scheme)
+    yield "Method", f"{report.method}, {report.recipe['rounding']} rounding, {report.format} layout"
+    yield "Quantized", "\n".join(f"{len(names)} tensors: {scheme}" for scheme, names in schemes.items())
+    sizes = f"{_size(report.source_bytes)} to {_size(report.output_bytes)}"
+    yield "Size", f"{sizes}, {report.bits_per_weight:.2f} bits a quantized weight"
+    if report.run is None:
+        yield "Memory", f"about {_size(report.expected_peak_memory_bytes)} at the peak"
+    else:
+        yield "Quality", _quality(report.evaluation) if report.evaluation else "not evaluated"
+        reasons = _names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
+        lines = (f"{names[0] if len(names) == 1 else f'{len(names)} tensors'}: {why}" for why, names in reasons.items())
+        yield "Left float", "\n".join(lines)
+    if report.left_out:
+        yield "Not copied", abridged(report.left_out)
+    for note in report.notes:
+        yield "Note", note
+
+
+def _quality(evaluation: "Evaluation") -> str:
+    kl, stderr, median, p99, ppl, float_ppl = (
+        "n/a" if value is None else f"{value:.4g}"
+        for value in (
+            *(evaluation.kl, evaluation.kl_stderr, evaluation.kl_median, evaluation.kl_p99),
+            *(evaluation.ppl, evaluation.float_ppl),
+        )
+    )
+    lines = [
+        f"KL {kl} +/- {stderr} (median {median}, 99th percentile {p99})",
+        f"top-1 agreement {evaluation.top1:.1%}; perplexity {ppl}, float {float_ppl}",
+    ]
+    if worst := max(evaluation.layers, key=lambda layer: layer.error or 0, default=None):
+        lines.append(f"worst layer: {worst.name}, {worst.error or 0:.1%} off")
+    return "\n".join(lines)
+
+
+def _tensor_table(report: "Report") -> Table:
+    """Tensors that differ only in their block number share a row."""
+    table = Table("tensor", "count", "shape", "scheme, or why float", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    rows = _names_by(
+        ((re.sub(r"(?<=\.)\d+(?=\.)", "*", entry.name), tuple(entry.shape), entry.scheme or entry.reason), entry.name)
+        for entry in report.tensors
+    )
+    for (pattern, shape, outcome), names in rows.items():
+        cells = names[0] if len(names) == 1 else pattern, str(len(names)), "x".join(map(str, shape)), str(outcome)
+        table.add_row(*map(_plain, cells))
+    return table
+
+
+def _names_by(pairs: Iterable[tuple[Key, str]]) -> dict[Key, list[str]]:
+    grouped: dict[Key, list[str]] = {}
+    for key, name in pairs:
+        grouped.setdefault(key, []).append(name)
+    return grouped
+
+
+def _grid(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows:
+        table.add_row(_plain(label, "bold"), _plain(value))
+    return table
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Text with its control characters spelt out, so that a name cannot steer the terminal."""
+    return Text.assemble(("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style))
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

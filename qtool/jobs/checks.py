@@ -1,0 +1,139 @@
+"""The checks behind `verify`. Each returns what it found, or raises one of the two exceptions here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from qtool.errors import InputError, QtoolError, abridged, first_line, machine_faults
+from qtool.evaluate import evaluate
+from qtool.jobs.load import load
+from qtool.model.skeleton import Skeleton, float_skeleton
+from qtool.model.stream import streamable
+from qtool.options import VerifyOptions
+from qtool.outputs.written import Written
+from qtool.progress import tracked
+from qtool.report import Evaluation, Report
+from qtool.storage.checkpoint import Checkpoint, all_finite
+from qtool.storage.source import open_source
+from qtool.text import Tokenizer
+
+_KL_SHARE, _KL_MARGIN = 0.02, 2e-5
+"""Two evaluations agree within this share, plus this margin: devices sum in different orders."""
+
+
+class CheckFailed(Exception):
+    pass
+
+
+class CannotCheck(Exception):
+    pass
+
+
+@contextmanager
+def as_failure() -> Iterator[None]:
+    """What would be bad input to another job is a finding here."""
+    try:
+        yield
+    except InputError as error:
+        raise CheckFailed(str(error)) from error
+
+
+def matches_report(written: Written, report: Report) -> str:
+    planned = {entry.name: entry.scheme for entry in report.tensors if entry.quantized}
+    found = {name: str(number) for name, (_, number) in written.packed.items()}
+    if disputed := sorted({name for name, _ in set(planned.items()) ^ set(found.items())}):
+        raise CheckFailed(f"The config and the report disagree about {abridged(disputed)}.")
+    return f"Index, config and {len(written.checkpoint.specs)} tensors agree."
+
+
+def finite_values(written: Written) -> str:
+    buffers = {written.skeleton.stored.get(key) for key, _ in written.skeleton.model.named_buffers()}
+    names = [name for name, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point]
+    faulty = [n for n in tracked("Reading", names) if n not in buffers and not all_finite(written.checkpoint.read(n))]
+    if faulty:
+        raise CheckFailed(f"NaN or infinity in {abridged(faulty)}.")
+    return "All scales and float weights are finite."
+
+
+def loads(written: Written) -> str:
+    folder, package = written.checkpoint.folder, written.layout.loader_package
+    if sum(spec.nbytes for spec in written.checkpoint.specs.values()) > psutil.virtual_memory().available / 2:
+        raise CannotCheck("A loader holds the whole model, and this machine has too little memory free for that.")
+    if package and not find_spec(package):
+        raise CannotCheck(f"transformers needs {package} to open this layout, and it is not installed.")
+    try:
+        with machine_faults():
+            if package is None:
+                load(folder)
+                return "qtool.load opens it."
+            _, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, trust_remote_code=False)
+    except Exception as error:  # whatever stops the loader is the finding
+        raise CheckFailed(f"The loader fails: {first_line(error)}.") from error
+    if faulty := [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]:
+        raise CheckFailed(f"transformers finds no fitting weights for {abridged(sorted(faulty))}.")
+    return "transformers opens it, with no weights missing."
+
+
+def evaluate_again(
+    written: Written, report: Report, options: VerifyOptions, device: torch.device
+) -> tuple[Evaluation, bool]:
+    """A new evaluation, and whether it used the report's own windows."""
+    earlier = report.evaluation_text
+    file = options.eval or (Path(earlier.file) if earlier and earlier.file and Path(earlier.file).is_file() else None)
+    count = options.eval_samples or (earlier.windows if earlier and not options.eval else None)
+    tokenizer_folder = written.checkpoint.folder
+    try:
+        tokenizer = Tokenizer(tokenizer_folder, written.skeleton)
+    except InputError as error:
+        if options.eval:
+            raise
+        raise CannotCheck("The folder has no usable tokenizer, so the model was not evaluated.") from error
+    windows = tokenizer.windows("evaluation", file, count, earlier.length if earlier else None)
+    checkpoint, skeleton = _float_model(written, report, options.against)
+    weights = skeleton.weights_in(checkpoint)
+    evaluation = evaluate(streamable(skeleton, weights, windows.ids, device), weights, written, windows.ids, device)
+    return evaluation, earlier is not None and earlier.sha256 == windows.digest
+
+
+def _float_model(written: Written, report: Report, against: str | None) -> tuple[Checkpoint, Skeleton]:
+    name = against or report.source
+    try:
+        source = open_source(name, report.revision if name == report.source else None)
+        source.fetch_weights()
+        skeleton = float_skeleton(source.checkpoint, compare_ties=True)
+        shapes = [{key: t.shape for key, t in s.model.state_dict().items()} for s in (skeleton, written.skeleton)]
+        if shapes[0] != shapes[1]:
+            raise InputError(f"{name} has other layers than the quantized model. Give the model that it was made from.")
+    except QtoolError as error:
+        if against:
+            raise
+        raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error
+    return source.checkpoint, skeleton
+
+
+def agreement(found: Evaluation, reported: Evaluation | None) -> str:
+    if found.kl is None:
+        raise CheckFailed("The quantized model's outputs hold NaN or infinity.")
+    if reported is None:
+        return f"KL {found.kl:.4g}. The report has no figure for these windows to compare it with."
+    if reported.kl is None or abs(found.kl - reported.kl) > _KL_SHARE * reported.kl + _KL_MARGIN:
+        raise CheckFailed(f"KL is {found.kl:.4g}, but the report says {reported.kl}. Is this the same float model?")
+    return f"KL {found.kl:.4g}, as in the report."
+
+
+def quality(found: Evaluation | None, report: Report, max_kl: float | None) -> str:
+    if not report.ok:
+        raise CheckFailed(f"The folder failed its gate when it was made. {report.failure}")
+    evaluation, limit = found or report.evaluation, report.max_kl if max_kl is None else max_kl
+    if evaluation is None:
+        if max_kl is not None:
+            raise CheckFailed("--max-kl was given, but there is no evaluation to hold to it.")
+        raise CannotCheck("The model has never been evaluated.")
+    if failure := evaluation.failure(limit):
+        raise CheckFailed(failure)
+    return f"{'KL' if found else 'The reported KL'} {evaluation.kl:.4g} is within the limit of {limit:g}."

@@ -1,0 +1,124 @@
+"""Quantize a checkpoint: plan, write, evaluate, publish."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool.devices import calibration_dtype, resolve_device
+from qtool.errors import InputError, MachineError, machine_faults
+from qtool.evaluate import evaluate
+from qtool.jobs.integrity import checksums, damage
+from qtool.jobs.write import write_folder
+from qtool.model.skeleton import float_skeleton
+from qtool.model.store import ActivationStore
+from qtool.model.stream import streamable
+from qtool.options import DEFAULT_METHOD, QuantizeOptions
+from qtool.outputs.written import Written
+from qtool.planning.destination import earlier_result
+from qtool.planning.plan import Plan, make_plan
+from qtool.planning.summary import plan_report
+from qtool.report import REPORT_FILE, Report, Run
+from qtool.storage.checkpoint import dtype_name
+from qtool.storage.source import open_source
+from qtool.storage.staging import free_bytes, staged
+from qtool.validation import validated
+from qtool.version import VERSION
+
+
+def quantize(source: str | Path, method: str = DEFAULT_METHOD, output: str | Path = "out", **flags: Any) -> Report:
+    """Quantize the model at `source` into `output`. Flags are the command line's, with underscores.
+
+    With `device="meta"`, only plans. A result that fails the quality gate is kept, and its report has `ok` false.
+    """
+    options = validated(QuantizeOptions, {"method": method, "output": output, **flags}, "Bad option")
+    return run_job(source, options, plan_only=False)
+
+
+@machine_faults()
+def run_job(source: str | Path, options: QuantizeOptions, *, plan_only: bool) -> Report:
+    started = time.monotonic()
+    recipe, device = options.resolved_recipe(), resolve_device(options.device)
+    inputs = [path for path in (options.recipe, options.calib, options.eval) if path]
+    earlier = earlier_result(options.output.resolve(), source, inputs)
+    opened = open_source(source, options.revision)
+    plan = make_plan(opened, float_skeleton(opened.checkpoint, compare_ties=False), recipe, options, device)
+    if plan_only or device.type == "meta":
+        report = plan_report(plan)
+        if earlier:
+            report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
+        if shortage := _disk_shortage(plan):
+            report.notes.append(shortage)
+        return report
+    if earlier and not options.overwrite:
+        return _reused(earlier, plan)
+    if shortage := _disk_shortage(plan):
+        raise MachineError(shortage)
+    opened.fetch_weights()
+    return _carry_out(_settled(plan), started)
+
+
+def _reused(earlier: Report, plan: Plan) -> Report:
+    if not earlier.run or earlier.run.fingerprint != plan.fingerprint:
+        cause = "the result of another source, recipe or text"
+    elif faults := damage(plan.output, earlier):
+        cause = f"a damaged result ({faults[0]})"
+    else:
+        earlier.notes.append(f"{plan.options.output} already holds this result, intact, so nothing was done.")
+        return earlier
+    raise InputError(f"{plan.options.output} holds {cause}. Pass --overwrite to replace it, or choose another with -o.")
+
+
+def _disk_shortage(plan: Plan) -> str | None:
+    needed = plan.output_bytes + sum(plan.source.sizes[file] for file in plan.source.side_files)
+    if needed <= (free := free_bytes(plan.output)):
+        return None
+    return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."
+
+
+def _settled(plan: Plan) -> Plan:
+    """The plan, amended by what only the weights can tell."""
+    checkpoint = plan.source.checkpoint
+    if plan.skeleton.duplicates and not (skeleton := float_skeleton(checkpoint, compare_ties=True)).duplicates:
+        plan = make_plan(plan.source, skeleton, plan.recipe, plan.options, plan.device)
+        plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept, untied.")
+    if windows := plan.calibration or plan.evaluation:
+        skeleton = streamable(plan.skeleton, plan.skeleton.weights_in(checkpoint), windows.ids, plan.device)
+        if skeleton.blocks != plan.skeleton.blocks:
+            plan = replace(plan, skeleton=skeleton, memory=replace(plan.memory, spills=False))
+            plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
+    return plan
+
+
+def _carry_out(plan: Plan, started: float) -> Report:
+    report = plan_report(plan)
+    with staged(plan.output) as folder:
+        new_store = _store_maker(folder.parent if plan.memory.spills else None)
+        notes = write_folder(plan, folder, new_store)
+        for entry in report.tensors:
+            entry.note = notes.get(plan.packed_layers.get(entry.name, ""))
+        if plan.evaluation:
+            weights, windows = plan.skeleton.weights_in(plan.source.checkpoint), plan.evaluation.ids
+            report.evaluation = evaluate(plan.skeleton, weights, Written.open(folder), windows, plan.device, new_store)
+            report.failure = report.evaluation.failure(plan.max_kl)
+            report.ok = report.failure is None
+        report.files = checksums(folder)
+        report.run = Run(
+            device=str(plan.device),
+            calibration_dtype=dtype_name(calibration_dtype(plan.device)) if plan.calibration else None,
+            threads=torch.get_num_threads(),
+            seconds=round(time.monotonic() - started, 1),
+            versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers")},
+            fingerprint=plan.fingerprint,
+        )
+        (folder / REPORT_FILE).write_text(report.to_json() + "\n", encoding="utf-8")
+    return report
+
+
+def _store_maker(scratch: Path | None) -> Callable[[], ActivationStore]:
+    return lambda: ActivationStore(Path(tempfile.mkdtemp(dir=scratch)) if scratch else None)

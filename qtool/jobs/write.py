@@ -1,0 +1,70 @@
+"""Carries out a plan, one block at a time, into a folder."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from qtool.devices import calibration_dtype
+from qtool.errors import InputError
+from qtool.methods.stages import Calibration, Work, calibrate, round_layers
+from qtool.model.block import Block
+from qtool.model.store import ActivationStore
+from qtool.model.stream import PROBE_TOKENS, Stream, micro_batches
+from qtool.outputs.written import part_name
+from qtool.planning.plan import Plan
+from qtool.progress import tracked
+from qtool.report import REPORT_FILE
+from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_json
+from qtool.storage.shards import ShardWriter
+
+
+def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> dict[str, str]:
+    """Returns what the method has to say about each layer."""
+    _write_config_and_side_files(plan, folder)
+    writer = ShardWriter(folder, plan.specs)
+    skeleton, checkpoint = plan.skeleton, plan.source.checkpoint
+    weights, notes = skeleton.weights_in(checkpoint), {}
+    if plan.calibration:
+        skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
+        ids = plan.calibration.ids
+        stream = Stream.start(skeleton, weights, micro_batches(ids), new_store())
+        probes = Stream.start(skeleton, weights, [ids[:1, :PROBE_TOKENS]], ActivationStore())
+    for name in tracked("Quantizing", skeleton.blocks):
+        work = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats)
+        if plan.calibration:
+            calibration = Calibration(probes.call(0), stream.advance, plan.options.seed)
+            probes.advance(work.block)
+            calibrate(work, plan.recipe.transforms, calibration)
+        _write_block(plan, work, writer)
+        notes |= work.notes
+    for key in {skeleton.stored[key]: key for key in reversed(skeleton.outer_keys)}.values():
+        alone = Block("", skeleton.model, {key: weights(key).to(plan.device)})
+        _write_block(plan, Work(alone, skeleton.layers, plan.formats), writer)
+    for name in writer.awaited:
+        writer.write(name, checkpoint.read(name))
+    return notes
+
+
+def _write_block(plan: Plan, work: Work, writer: ShardWriter) -> None:
+    stored = plan.skeleton.stored
+    for layer, quantized in round_layers(work, plan.recipe.rounding):
+        for part, tensor in plan.layout.pack(quantized).items():
+            writer.write(part_name(stored[layer.weight_key], part), tensor)
+    awaited = set(writer.awaited)
+    for name, tensor in {stored[key]: tensor for key, tensor in work.block.tensors.items()}.items():
+        if name in awaited:
+            narrowed = tensor.to(plan.specs[name].dtype)
+            if tensor.dtype != narrowed.dtype and not all_finite(narrowed):
+                raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method int4.")
+            writer.write(name, narrowed)
+
+
+def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
+    for file in set(plan.source.side_files) - {REPORT_FILE}:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(plan.source.folder / file, folder / file)
+    config = read_json(plan.source.folder / CONFIG_FILE)
+    if not plan.skeleton.model.all_tied_weights_keys:
+        config["tie_word_embeddings"] = False
+    description = plan.layout.describe(plan.formats, plan.skeleton.layers)
+    write_json(folder / CONFIG_FILE, config | {"quantization_config": {"quant_method": plan.layout.name, **description}})

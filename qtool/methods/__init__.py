@@ -1,0 +1,1 @@
+"""Quantization algorithms. They know no architecture and no file."""

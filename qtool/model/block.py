@@ -1,0 +1,62 @@
+"""A block is a module's code with a set of weights. Neither is changed by running it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qtool.model.layers import qualified
+from qtool.numeric.products import FastLinear
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one forward pass."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def copy(self) -> "Call":
+        return Call(*tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs)))
+
+    def to(self, dtype: torch.dtype) -> "Call":
+        return Call(*tree_map_only(Tensor, lambda tensor: cast_floats(tensor, dtype), (self.args, self.kwargs)))
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    module: nn.Module
+    tensors: dict[str, Tensor]
+    """By their names in the whole model."""
+
+    def run(self, call: Call) -> Any:
+        """Repeatable at will. Gradients reach the tensors that ask for them."""
+        start = len(self.name) + 1 if self.name else 0
+        local = {key[start:]: tensor for key, tensor in self.tensors.items()}
+        call = call.copy()  # some blocks change their arguments in place
+        with FastLinear():
+            return functional_call(self.module, local, call.args, call.kwargs, tie_weights=False)
+
+    def to(self, dtype: torch.dtype) -> "Block":
+        return self.with_tensors({key: cast_floats(tensor, dtype) for key, tensor in self.tensors.items()})
+
+    def with_tensors(self, changed: Mapping[str, Tensor]) -> "Block":
+        return replace(self, tensors={**self.tensors, **changed})
+
+    def submodules(self) -> dict[str, nn.Module]:
+        return {qualified(self.name, name): module for name, module in self.module.named_modules()}
+
+
+def cast_floats(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def flat_output(output: Any) -> Tensor:
+    """Every float in a module's output, as one vector."""
+    floats = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return torch.cat([tensor.flatten().float() for tensor in floats] or [torch.zeros(0)])

@@ -1,0 +1,116 @@
+"""Where a scale on a layer's input channels can be cancelled in whatever produces them.
+
+Pairs are proposed from the block's wiring and shapes, and accepted by experiment, so no architecture is named.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.model.block import Block, Call, flat_output
+from qtool.model.layers import Layer, qualified
+from qtool.model.trace import Wiring
+
+_PRODUCERS_TRIED = 3
+_TOLERANCE = 1e-3
+"""A fold may move the output by this share of what scaling one side alone does."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    producer: str
+    consumers: tuple[Layer, ...]
+    channels: Tensor
+    """The producer's channel behind each input of the consumers. With grouped KV heads, inputs share one."""
+    layer: Layer | None = None
+    """The producer, where it is a linear layer and not a norm."""
+    offset: float = 0.0
+    """1 for a norm that multiplies by (1 + weight)."""
+
+    def shared(self, values: Tensor) -> Tensor:
+        """Average `values` over the inputs that must get the same scale."""
+        members = self.channels.argsort(stable=True).view(len(self.channels.unique()), -1)
+        means = values[members].mean(1, keepdim=True).expand_as(members)
+        return torch.empty_like(values).index_put_((members,), means)
+
+    def storable(self, block: Block, scales: Tensor) -> Tensor:
+        """Nudge the scales so that a norm's new weight is exact in its stored dtype."""
+        if self.layer:
+            return scales
+        weight = block.tensors[qualified(self.producer, "weight")]
+        gain = weight.float() + self.offset
+        nudged = gain / ((gain / scales - self.offset).to(weight.dtype).float() + self.offset)
+        return nudged.where(nudged.isfinite() & (nudged > 0), 1.0)
+
+    def apply(self, block: Block, scales: Tensor) -> Block:
+        """The block with the consumers' inputs multiplied by `scales`, and the producer's outputs divided."""
+        key, bias = qualified(self.producer, "weight"), qualified(self.producer, "bias")
+        weight = block.tensors[key].float()
+        divisors = scales.new_ones(self.layer.rows if self.layer else len(weight)).index_put_((self.channels,), scales)
+        if self.layer:
+            changed = {key: self.layer.oriented(self.layer.oriented(weight) / divisors[:, None])}
+        else:
+            changed = {key: (weight + self.offset) / divisors - self.offset}
+        if bias in block.tensors:
+            changed[bias] = block.tensors[bias].float() / divisors
+        return scale_inputs(block.with_tensors(changed), self.consumers, scales)
+
+
+def scale_inputs(block: Block, layers: tuple[Layer, ...], scales: Tensor) -> Block:
+    scaled = {
+        layer.weight_key: layer.oriented(layer.oriented(block.tensors[layer.weight_key]).float() * scales)
+        for layer in layers
+    }
+    return block.with_tensors(scaled)
+
+
+@torch.no_grad()
+def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fold]:
+    block, probe = block.to(torch.float32), probe.to(torch.float32)
+    expected = flat_output(block.run(probe))
+    generator = torch.Generator().manual_seed(seed)
+
+    def change(variant: Block) -> float:
+        return float((flat_output(variant.run(probe)) - expected).norm())
+
+    def holds(fold: Fold) -> bool:
+        # Powers of two cancel exactly, so what is left is the pair's fault and not rounding.
+        draws = torch.randint(4, (int(fold.channels.max()) + 1,), generator=generator)
+        scales = torch.tensor([0.25, 0.5, 2.0, 4.0])[draws].to(fold.channels.device)[fold.channels]
+        return change(fold.apply(block, scales)) < _TOLERANCE * change(scale_inputs(block, fold.consumers, scales))
+
+    found = (next(filter(holds, _proposals(block, wiring, consumers)), None) for consumers in wiring.readers)
+    return [fold for fold in found if fold]
+
+
+def _proposals(block: Block, wiring: Wiring, consumers: tuple[Layer, ...]) -> Iterator[Fold]:
+    first = consumers[0]
+    if first.name not in wiring.order:
+        return
+    linears = {layer.name: layer for members in wiring.readers for layer in members}
+    attention = block.submodules().get(first.name.rpartition(".")[0])
+    inputs = torch.arange(first.columns, device=block.tensors[first.weight_key].device)
+    for name in wiring.order[: wiring.order.index(first.name)][::-1][:_PRODUCERS_TRIED]:
+        if name in linears:
+            for channels in _channel_maps(linears[name].rows, inputs, getattr(attention, "head_dim", None)):
+                yield Fold(name, consumers, channels, linears[name])
+        elif block.tensors[qualified(name, "weight")].shape == inputs.shape:
+            yield Fold(name, consumers, inputs)
+            yield Fold(name, consumers, inputs, offset=1.0)
+
+
+def _channel_maps(outputs: int, inputs: Tensor, head_dim: int | None) -> Iterator[Tensor]:
+    """The ways in which a linear layer's outputs commonly feed the next layer's inputs."""
+    width = len(inputs)
+    if outputs % width == 0:  # all of them, or one part of a fused layer
+        yield from (inputs + start for start in reversed(range(0, outputs, width)[-3:]))
+    if not isinstance(head_dim, int) or width % head_dim:
+        return
+    head, within = inputs // head_dim, inputs % head_dim
+    values = outputs if outputs < width else (outputs - width) // 2  # alone, or last of a fused q, k, v
+    if 0 < values < width and values % head_dim == 0 and width % values == 0:
+        yield outputs - values + head // (width // values) * head_dim + within
+    if outputs == 3 * width:  # q, k and v interleaved head by head
+        yield (3 * head + 2) * head_dim + within

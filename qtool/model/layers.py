@@ -1,0 +1,53 @@
+"""The layers of a module whose weights can be quantized."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor, nn
+
+Kind = Literal["linear", "embedding", "head"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: Kind
+    rows: int
+    """Outputs."""
+    columns: int
+    """Inputs; groups run along them."""
+    transposed: bool = False
+    """GPT-2's Conv1D stores [inputs, outputs]."""
+    subclassed: bool = False
+
+    @property
+    def weight_key(self) -> str:
+        return qualified(self.name, "weight")
+
+    def oriented(self, weight: Tensor) -> Tensor:
+        """From the stored orientation to [rows, columns], or back."""
+        return weight.T if self.transposed else weight
+
+
+def find_layers(root: nn.Module, head: nn.Module | None = None) -> dict[str, Layer]:
+    layers = {}
+    for name, module in root.named_modules():
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if weight is None:
+            continue
+        if isinstance(module, nn.Linear):
+            kind: Kind = "head" if module is head else "linear"
+            layers[name] = Layer(name, kind, weight.shape[0], weight.shape[1], subclassed=type(module) is not nn.Linear)
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            layers[name] = Layer(name, "embedding", weight.shape[0], weight.shape[1])
+        elif type(module).__name__ == "Conv1D":  # by name, so that a plain module does not import transformers
+            layers[name] = Layer(name, "linear", weight.shape[1], weight.shape[0], transposed=True)
+    return layers
+
+
+def qualified(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent and child else parent or child
+
+
+def is_within(name: str, parent: str) -> bool:
+    return not parent or name == parent or name.startswith(f"{parent}.")

@@ -1,0 +1,39 @@
+"""The activations between blocks: all the state that a stream has."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class ActivationStore:
+    """Tensors, or nests of them, by key: in main memory, or in `folder`, where a later process finds them again."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._held: dict[str, Any] = {}
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def put(self, key: str, value: Any) -> None:
+        value = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+        if self._folder is None:
+            self._held[key] = value
+            return
+        partial = self._folder / f"{key}.partial"
+        with partial.open("wb") as file:
+            torch.save(value, file)
+        partial.replace(self._folder / key)
+
+    def get(self, key: str, device: torch.device) -> Any:
+        """A copy, which the model is free to change in place."""
+        value = self._held[key] if self._folder is None else torch.load(self._folder / key, weights_only=True)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=self._folder is None), value)
+
+    def drop(self, key: str) -> None:
+        if self._folder is None:
+            del self._held[key]
+        else:
+            (self._folder / key).unlink()

@@ -1,0 +1,1 @@
+"""Number formats as values, bit packing, and the kernels behind them."""

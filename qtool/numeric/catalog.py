@@ -1,0 +1,26 @@
+"""The number formats by name."""
+
+from dataclasses import replace
+from typing import Any
+
+from qtool.errors import InputError, suggestion
+from qtool.numeric.codebook import NF4_LEVELS, Codebook
+from qtool.numeric.format import Format
+from qtool.numeric.integer import Integer
+from qtool.numeric.minifloat import Minifloat
+
+FORMATS: dict[str, Format] = {
+    number.name: number
+    for number in (
+        Integer(name="int4", bits=4),
+        Integer(name="int8", bits=8),
+        Codebook(name="nf4", bits=4, levels=NF4_LEVELS),
+        Minifloat(name="fp8", bits=8, mantissa_bits=3, largest=448),
+    )
+}
+
+
+def named_format(name: str, **settings: Any) -> Format:
+    if name not in FORMATS:
+        raise InputError(f"Unknown number format '{name}'.{suggestion(name, FORMATS)} Known: {', '.join(FORMATS)}.")
+    return replace(FORMATS[name], **settings)

@@ -1,0 +1,44 @@
+"""nf4: sixteen quantiles of the normal distribution, scaled by each group's largest magnitude."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.numeric.format import Format, Grid, ungrouped
+
+# The levels that define the format (Dettmers et al., QLoRA, appendix E).
+NF4_LEVELS = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class Codebook(Format):
+    levels: tuple[float, ...]
+    double_quant: bool = False
+    """Store the scales in 8 bits too."""
+
+    def table(self, device: torch.device) -> Tensor:
+        return torch.tensor(self.levels, dtype=torch.float32, device=device)
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        return {"scales": self.grouped(weight).abs().amax(-1).to(self.scale_dtype)}
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        # The floor and the product with a reciprocal are bitsandbytes' arithmetic: the codes must equal its own.
+        inverse = grid["scales"].float().clamp(min=1e-38).reciprocal()
+        levels = self.table(weight.device)
+        scaled = (self.grouped(weight) * inverse[..., None]).contiguous()
+        codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True)
+        return ungrouped(codes.to(torch.uint8), weight.shape[1])
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        values = self.table(codes.device)[self.grouped(codes).int()]
+        return ungrouped(values.mul_(grid["scales"].float()[..., None]), codes.shape[1])
+
+    def __str__(self) -> str:
+        return super().__str__() + (", double quantization" if self.double_quant else "")

@@ -1,0 +1,95 @@
+"""What every number format offers: fit a grid to each group of weights, encode on it, decode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Grid = dict[str, Tensor]
+"""A format's parameters by name ("scales", and "zeros" for asymmetric integers), each [rows, groups]."""
+
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format(ABC):
+    """A way to store an fp32 matrix [rows, columns] as unsigned codes, with a grid for each group of columns."""
+
+    name: str
+    bits: int
+    group_size: int | None = None
+    """Columns that share a grid; None is the whole row. A row's last group may be short."""
+    group_rows: int = 1
+    scale_dtype: torch.dtype = torch.float32
+
+    @abstractmethod
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        """The grid for `weight`. A format that searches counts the error of column j `importance[j]` times."""
+
+    @abstractmethod
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        """The nearest codes: uint8 up to 8 bits, int16 above."""
+
+    @abstractmethod
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        """The fp32 values that the codes stand for."""
+
+    def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
+        """Narrower grids than `fit` might choose, for a caller that can judge them better."""
+        yield from ()
+
+    def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":
+        weight = weight.float()
+        grid = grid or self.fit(weight)
+        return Quantized(self, self.encode(weight, grid), grid)
+
+    def residual(self, weight: Tensor, grid: Grid) -> Tensor:
+        """What rounding to the grid loses."""
+        return weight - self.decode(self.encode(weight, grid), grid)
+
+    def group_width(self, columns: int) -> int:
+        return max(1, min(self.group_size or columns, columns))
+
+    def grid_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return -(-rows // self.group_rows), -(-columns // self.group_width(columns))
+
+    def grouped(self, matrix: Tensor) -> Tensor:
+        """`matrix` as [rows, groups, width]. Padding is zero, which every grid holds exactly."""
+        rows, columns = matrix.shape
+        width = self.group_width(columns)
+        if columns % width:
+            matrix = torch.nn.functional.pad(matrix, (0, -columns % width))
+        return matrix.reshape(rows, matrix.shape[1] // width, width)
+
+    @property
+    def scale_limits(self) -> tuple[float, float]:
+        """The least and greatest scale: storable, and with a finite reciprocal."""
+        stored = torch.finfo(self.scale_dtype)
+        return max(stored.tiny * stored.eps, SMALLEST_NORMAL), stored.max
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        """Scales as they will be stored, so that rounding sees what the loader will."""
+        return scales.clamp(*self.scale_limits).to(self.scale_dtype)
+
+    def __str__(self) -> str:
+        if self.group_rows > 1:
+            return f"{self.name}, blocks of {self.group_rows}x{self.group_size}"
+        return f"{self.name}, groups of {self.group_size}" if self.group_size else f"{self.name}, by channel"
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A rounded matrix before any layout packs it: one code for each weight, and the grid."""
+
+    format: Format
+    codes: Tensor
+    grid: Grid
+
+    def decode(self) -> Tensor:
+        return self.format.decode(self.codes, self.grid)
+
+
+def ungrouped(groups: Tensor, columns: int) -> Tensor:
+    return groups.flatten(1)[:, :columns]

@@ -1,0 +1,64 @@
+"""Evenly spaced grids: w = (code - zero) * scale."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.numeric import ranges
+from qtool.numeric.format import Format, Grid, ungrouped
+
+# A candidate range leaves out this many steps of the full one. Counted in steps, one list suits every bit width.
+_SEARCHED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
+_JUDGED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.75, 3.5, 4.5, 6.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Integer(Format):
+    symmetric: bool = False
+    """A symmetric grid stores no zero points: its zero is always the middle code."""
+
+    @property
+    def top(self) -> int:
+        return 2**self.bits - 1
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        importance = torch.ones_like(weight[:1]) if importance is None else importance[None]
+        return self._grid(
+            *ranges.search(self.grouped(weight), self.grouped(importance)[0], self._space(_SEARCHED_CLIPS))
+        )
+
+    def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
+        for scales, zeros, _ in ranges.candidates(self.grouped(weight), self._space(_JUDGED_CLIPS)):
+            yield self._grid(scales, zeros)
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        steps = (self.grouped(weight) * grid["scales"].float().reciprocal()[..., None]).round_()
+        codes = steps.add_(self.zeros(grid)[..., None]).clamp_(0, self.top).to(torch.uint8)
+        return ungrouped(codes, weight.shape[1])
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        steps = self.grouped(codes).float().sub_(self.zeros(grid)[..., None])
+        return ungrouped(steps.mul_(grid["scales"].float()[..., None]), codes.shape[1])
+
+    def residual(self, weight: Tensor, grid: Grid) -> Tensor:
+        lost = ranges.residual(self.grouped(weight), grid["scales"].float(), self.zeros(grid), self.top)
+        return ungrouped(lost, weight.shape[1])
+
+    def zeros(self, grid: Grid) -> Tensor:
+        """The zero points in fp32, the implied ones of a symmetric grid too."""
+        if self.symmetric:
+            return torch.full_like(grid["scales"], 2 ** (self.bits - 1), dtype=torch.float32)
+        return grid["zeros"].float()
+
+    def _space(self, clips: tuple[float, ...]) -> ranges.Space:
+        shrinks = tuple(self.top / (self.top + clip) for clip in clips)
+        return ranges.Space(self.top, self.symmetric, shrinks, self.scale_dtype, *self.scale_limits)
+
+    def _grid(self, scales: Tensor, zeros: Tensor) -> Grid:
+        grid = {"scales": scales.to(self.scale_dtype)}
+        return grid if self.symmetric else grid | {"zeros": zeros.to(torch.uint8)}
+
+    def __str__(self) -> str:
+        return super().__str__() + (", symmetric" if self.symmetric else "")

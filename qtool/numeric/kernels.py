@@ -1,0 +1,100 @@
+"""Fused, threaded CPU kernels. Each has a torch twin in `ranges`; fastmath stays off so that they agree exactly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy import float32
+from numpy.typing import NDArray
+
+Floats = NDArray[float32]
+
+
+def launch(kernel: Callable[..., None], *arguments: Any) -> None:
+    """Run a kernel on tensors, with as many threads as torch uses. Outputs must be contiguous."""
+    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    kernel(*(a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
+
+
+@numba.njit(inline="always", error_model="numpy")
+def _as_stored(scale: Any, dropped_bits: int, least: Any, least_normal: Any) -> Any:
+    """Round to the nearest value of a narrower float type, ties to even."""
+    if scale < least_normal:
+        return np.rint(scale / least) * least
+    if dropped_bits == 0:
+        return scale
+    pattern = float32(scale).view(np.int32)
+    pattern += (1 << (dropped_bits - 1)) - 1 + ((pattern >> dropped_bits) & 1)
+    return np.int32(pattern >> dropped_bits << dropped_bits).view(float32)
+
+
+@numba.njit(inline="always")
+def _extremes(values: Floats) -> tuple[Any, Any]:
+    """The range of the values and zero. Integer maxima of the bit patterns vectorise; float ones do not."""
+    most_negative, most_positive = np.uint32(0x80000000), np.int32(0)
+    for j in range(values.size):
+        most_negative = max(most_negative, float32(values[j]).view(np.uint32))
+        most_positive = max(most_positive, float32(values[j]).view(np.int32))
+    return np.uint32(most_negative).view(float32), np.int32(most_positive).view(float32)
+
+
+@numba.njit(inline="always")
+def _nearest_step(steps: Any, lowest: Any, highest: Any) -> Any:
+    nearest = np.rint(steps)
+    nearest = nearest if nearest > lowest else lowest
+    return nearest if nearest < highest else highest
+
+
+@numba.njit(parallel=True, cache=True, error_model="numpy")
+def search_ranges(
+    groups: Floats,
+    costs: Floats,
+    shrinks: Floats,
+    limits: Floats,
+    dropped_bits: int,
+    top: int,
+    symmetric: bool,
+    scales: Floats,
+    zeros: Floats,
+) -> None:
+    up_factor, down_factor, least, greatest, least_normal, cap = limits
+    last = float32(top)
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            values, cost = groups[row, group], costs[group]
+            low, high = _extremes(values)
+            up, down = high * up_factor, -low * down_factor
+            step = max(up, down) if symmetric else up + down
+            best = float32(np.inf)
+            for shrink in shrinks:
+                scale = _as_stored(min(max(step * shrink, least), greatest), dropped_bits, least, least_normal)
+                inverse, relative = float32(1) / scale, scale / max(step, least)
+                below = np.floor(last * float32(0.5) - (high + low) * float32(0.5) / scale)
+                first = float32((top + 1) // 2) if symmetric else min(max(below, float32(0)), last)
+                second = first if symmetric else min(max(below + float32(1), float32(0)), last)
+                first_total = second_total = 0
+                for j in range(values.size):
+                    steps = values[j] * inverse
+                    miss = _nearest_step(steps, -first, last - first) - steps
+                    charge = miss * miss * cost[j]
+                    first_total += np.int32(charge if charge < cap else cap)
+                    miss = _nearest_step(steps, -second, last - second) - steps
+                    charge = miss * miss * cost[j]
+                    second_total += np.int32(charge if charge < cap else cap)
+                for zero, total in ((first, first_total), (second, second_total)):
+                    error = float32(total) * (relative * relative)
+                    if error < best:
+                        best, scales[row, group], zeros[row, group] = error, scale, zero
+
+
+@numba.njit(parallel=True, cache=True, error_model="numpy")
+def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, lost: Floats) -> None:
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            values, out = groups[row, group], lost[row, group]
+            scale, zero = scales[row, group], zeros[row, group]
+            inverse = float32(1) / scale
+            for j in range(values.size):
+                out[j] = values[j] - _nearest_step(values[j] * inverse, -zero, float32(top) - zero) * scale

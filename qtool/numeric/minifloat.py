@@ -1,0 +1,60 @@
+"""Small floats with a scale: a sign, an exponent and a mantissa, with subnormals and no infinities."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from qtool.numeric.format import Format, Grid, ungrouped
+
+_FP32_BIAS, _FP32_MANTISSA = 127, 23
+
+
+@dataclass(frozen=True, kw_only=True)
+class Minifloat(Format):
+    mantissa_bits: int
+    largest: float
+    """The greatest magnitude. Codes above it are NaN, as in e4m3fn."""
+
+    @property
+    def least_exponent(self) -> int:
+        exponent_bits = self.bits - 1 - self.mantissa_bits
+        return 2 - 2 ** (exponent_bits - 1)
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        peaks = self.grouped(weight).abs().amax(-1)
+        if self.group_rows > 1:
+            padded = torch.nn.functional.pad(peaks, (0, 0, 0, -len(peaks) % self.group_rows))
+            peaks = padded.unflatten(0, (-1, self.group_rows)).amax(1)
+        # CUDA turns division by a Python number into a product, which rounds differently.
+        return {"scales": self.stored_scales(peaks / peaks.new_full((), self.largest))}
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        scaled = self.grouped(weight) / self._row_scales(grid, len(weight))
+        size = scaled.abs().clamp_(max=self.largest)
+        exponent = ((size.view(torch.int32) >> _FP32_MANTISSA) - _FP32_BIAS).clamp_(min=self.least_exponent)
+        per_unit = ((self.mantissa_bits + _FP32_BIAS - exponent) << _FP32_MANTISSA).view(torch.float32)
+        # A mantissa that rounds up to the next power of two carries into the exponent by plain addition.
+        codes = ((exponent - self.least_exponent) << self.mantissa_bits) + size.mul_(per_unit).round_().int()
+        codes |= scaled.signbit().int() << (self.bits - 1)
+        return ungrouped(codes.to(torch.uint8 if self.bits <= 8 else torch.int16), weight.shape[1])
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        table = _values(self.bits, self.mantissa_bits, self.least_exponent, self.largest).to(codes.device)
+        values = table[self.grouped(codes).int()]
+        return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
+
+    def _row_scales(self, grid: Grid, rows: int) -> Tensor:
+        return grid["scales"].float().repeat_interleave(self.group_rows, 0)[:rows, :, None]
+
+
+@cache
+def _values(bits: int, mantissa_bits: int, least_exponent: int, largest: float) -> Tensor:
+    sizes = []
+    for code in range(2 ** (bits - 1)):
+        exponent, mantissa = divmod(code, 2**mantissa_bits)
+        fraction = mantissa / 2**mantissa_bits + (exponent > 0)
+        size = fraction * 2.0 ** (max(exponent - 1, 0) + least_exponent)
+        sizes.append(size if size <= largest else float("nan"))
+    return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float32, device="cpu")

@@ -1,0 +1,81 @@
+"""Codes of any width as a dense little-endian bit stream, row by row."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+_AWQ_PLACES = [_AWQ_ORDER.index(output) for output in range(8)]
+
+
+def packed_bytes(columns: int, bits: int) -> int:
+    return -(-columns * bits // 8)
+
+
+def packed_words(columns: int, bits: int) -> int:
+    return -(-columns * bits // 32)
+
+
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [rows, ceil(columns * bits / 8)], with the first code in the lowest bits."""
+    values, length = _period(bits)
+    periods = _in_periods(codes, values)
+    packed = codes.new_zeros((*periods.shape[:2], length), dtype=torch.uint8)
+    for value, byte, shift in _overlaps(bits):
+        packed[..., byte] |= _shifted(periods[..., value], shift).to(torch.uint8)
+    return packed.flatten(1)[:, : packed_bytes(codes.shape[1], bits)].contiguous()
+
+
+def unpack_bits(packed: Tensor, bits: int, columns: int) -> Tensor:
+    values, length = _period(bits)
+    periods = _in_periods(packed, length).to(torch.uint8 if bits <= 8 else torch.int16)
+    codes = periods.new_zeros((*periods.shape[:2], values))
+    for value, byte, shift in _overlaps(bits):
+        codes[..., value] |= _shifted(periods[..., byte], -shift)
+    return (codes & (2**bits - 1)).flatten(1)[:, :columns]
+
+
+def pack_words(codes: Tensor, bits: int) -> Tensor:
+    """The same stream as int32 [rows, ceil(columns * bits / 32)]."""
+    packed = pack_bits(codes, bits)
+    return pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
+
+
+def unpack_words(words: Tensor, bits: int, columns: int) -> Tensor:
+    return unpack_bits(words.flatten().view(torch.uint8).view(len(words), -1), bits, columns)
+
+
+def pack_awq(codes: Tensor) -> Tensor:
+    """4-bit codes [outputs, n] as AutoAWQ's int32 [n, outputs / 8]: even outputs first, then odd ones."""
+    return pack_words(codes.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1), 4)
+
+
+def unpack_awq(words: Tensor) -> Tensor:
+    codes = unpack_words(words, 4, words.shape[1] * 8)
+    return codes.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T.contiguous()
+
+
+def _period(bits: int) -> tuple[int, int]:
+    """After this many codes, and this many bytes, both start together again."""
+    common = math.lcm(bits, 8)
+    return common // bits, common // 8
+
+
+def _in_periods(matrix: Tensor, period: int) -> Tensor:
+    if matrix.shape[1] % period:
+        matrix = pad(matrix, (0, -matrix.shape[1] % period))
+    return matrix.reshape(len(matrix), matrix.shape[1] // period, period)
+
+
+def _overlaps(bits: int) -> Iterator[tuple[int, int, int]]:
+    """Each code and byte of a period that share bits, and how far the code starts above the byte."""
+    for value in range(_period(bits)[0]):
+        for byte in range(value * bits // 8, ((value + 1) * bits - 1) // 8 + 1):
+            yield value, byte, value * bits - byte * 8
+
+
+def _shifted(values: Tensor, left: int) -> Tensor:
+    return values << left if left >= 0 else values >> -left

@@ -1,0 +1,106 @@
+"""The search for each group's integer range, in torch for any device and fused for a CPU.
+
+The two give the same bits. Each step is one correctly rounded fp32 operation, and errors are summed as integers, so
+the order of a sum cannot change which candidate wins.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtool.numeric.format import SMALLEST_NORMAL
+
+ERROR_UNITS = 2.0**20
+"""A squared error of one step, in the group's most important column, counts this much."""
+ERROR_CAP = 2.0**30
+
+
+class Space(NamedTuple):
+    """The grids to try: each shrink of the min/max range, with the two zero points nearest its centre."""
+
+    top: int
+    symmetric: bool
+    shrinks: tuple[float, ...]
+    scale_dtype: torch.dtype
+    least_scale: float
+    greatest_scale: float
+
+    @property
+    def step_factors(self) -> tuple[float, float]:
+        """What turns a group's highest value, and its lowest, into a share of the full step."""
+        half = (self.top + 1) // 2
+        return (1 / (half - 1), 1 / half) if self.symmetric else (1 / self.top, 1 / self.top)
+
+
+def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
+    """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
+    costs = importance / importance.amax(-1, keepdim=True).clamp(min=SMALLEST_NORMAL) * ERROR_UNITS
+    return (search_fused if groups.is_cpu else search_in_torch)(groups, costs, space)
+
+
+def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+    return (residual_fused if groups.is_cpu else residual_in_torch)(groups, scales, zeros, top)
+
+
+def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each candidate's scales and zero points, and its scales relative to those of the full range."""
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    up, down = high * space.step_factors[0], -low * space.step_factors[1]
+    step = torch.maximum(up, down) if space.symmetric else up + down
+    for shrink in space.shrinks:
+        scales = (step * shrink).clamp(space.least_scale, space.greatest_scale).to(space.scale_dtype).float()
+        relative = scales / step.clamp(min=space.least_scale)
+        if space.symmetric:
+            yield scales, torch.full_like(scales, (space.top + 1) // 2), relative
+            continue
+        below = (space.top / 2 - (high + low) * 0.5 / scales).floor()
+        yield scales, below.clamp(0, space.top), relative
+        yield scales, (below + 1).clamp(0, space.top), relative
+
+
+def search_in_torch(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
+    least = groups.new_full(groups.shape[:2], math.inf)
+    best_scales, best_zeros = torch.zeros_like(least), torch.zeros_like(least)
+    for scales, zeros, relative in candidates(groups, space):
+        steps = groups * scales.reciprocal()[..., None]
+        misses = _nearest_steps(steps, zeros, space.top) - steps
+        total = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1)
+        error = total.float() * (relative * relative)
+        better = error < least
+        least, best_scales, best_zeros = (
+            error.where(better, least),
+            scales.where(better, best_scales),
+            zeros.where(better, best_zeros),
+        )
+    return best_scales, best_zeros
+
+
+def residual_in_torch(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+    return groups - _nearest_steps(groups * scales.reciprocal()[..., None], zeros, top) * scales[..., None]
+
+
+def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
+    return steps.round().clamp(-zeros[..., None], top - zeros[..., None])
+
+
+def search_fused(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
+    from qtool.numeric import kernels  # numba takes a moment to import, and a plan never needs it
+
+    scales, zeros = groups.new_empty(groups.shape[:2]), groups.new_empty(groups.shape[:2])
+    stored = torch.finfo(space.scale_dtype)
+    limits = (*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny, ERROR_CAP)
+    dropped_bits = 23 + round(math.log2(stored.eps))
+    arrays = (groups, costs, torch.tensor(space.shrinks, dtype=torch.float32), torch.tensor(limits, dtype=torch.float32))
+    kernels.launch(kernels.search_ranges, *arrays, dropped_bits, space.top, space.symmetric, scales, zeros)
+    return scales, zeros
+
+
+def residual_fused(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
+    from qtool.numeric import kernels
+
+    lost = groups.new_empty(groups.shape)
+    kernels.launch(kernels.rounding_residual, groups, scales, zeros, top, lost)
+    return lost

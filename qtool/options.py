@@ -1,0 +1,67 @@
+"""The flags of each job, checked once for the command line and for Python."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from qtool.recipe import AnyCase, Patterns, Recipe, Rounding, read_recipe, shipped_recipe
+from qtool.validation import Strict
+
+DEFAULT_METHOD = "awq"
+
+Count = Annotated[int, Field(ge=1)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Text = Annotated[str, BeforeValidator(str)]
+
+
+class RecipeOptions(Strict):
+    method: Annotated[str, AnyCase] = DEFAULT_METHOD
+    recipe: UserPath | None = None
+    group_size: Annotated[int, Field(ge=2)] | None = None
+    rounding: Rounding | None = None
+    skip: Patterns = Field(default_factory=list)
+    seed: int = Field(0, ge=0, lt=2**63)
+
+    @property
+    def method_name(self) -> str:
+        return self.recipe.stem if self.recipe else self.method
+
+    def resolved_recipe(self) -> Recipe:
+        recipe = read_recipe(self.recipe or shipped_recipe(self.method))
+        return recipe.overridden(group_size=self.group_size, rounding=self.rounding, skip=self.skip)
+
+
+class EvaluationOptions(Strict):
+    device: Text = "auto"
+    eval: UserPath | None = None
+    eval_samples: Count | None = None
+    max_kl: Annotated[float, Field(ge=0)] | None = None
+
+
+class QuantizeOptions(RecipeOptions, EvaluationOptions):
+    output: UserPath = Path("out")
+    format: Annotated[Literal["auto", "compressed-tensors", "awq", "bitsandbytes", "qtool"], AnyCase] = "auto"
+    calib: UserPath | None = None
+    samples: Count | None = None
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    no_eval: bool = False
+    revision: str | None = None
+    overwrite: bool = False
+
+    @model_validator(mode="after")
+    def _gate_has_an_evaluation(self) -> Self:
+        if self.no_eval and self.max_kl is not None:
+            raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
+        return self
+
+
+class VerifyOptions(EvaluationOptions):
+    against: Text | None = None
+    quick: bool = False
+
+    @model_validator(mode="after")
+    def _gate_has_an_evaluation(self) -> Self:
+        if self.quick and (self.eval or self.eval_samples):
+            raise ValueError("--quick runs no evaluation; drop it, or drop --eval and --eval-samples")
+        return self

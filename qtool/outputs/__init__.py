@@ -1,0 +1,1 @@
+"""On-disk layouts: a file for each, with its constraints, its writer and its reader."""

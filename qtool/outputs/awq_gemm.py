@@ -1,0 +1,75 @@
+"""AutoAWQ's GEMM layout, for vLLM and, through gptqmodel, transformers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.model.layers import Layer
+from qtool.numeric.catalog import named_format
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.integer import Integer
+from qtool.numeric.packing import pack_awq, unpack_awq
+from qtool.outputs.layout import Layout, Parts, float_linears
+from qtool.storage.checkpoint import Header, Spec
+
+
+class AwqGemm(Layout):
+    name = "awq"
+    codes_part = "qweight"
+    loader_package = "gptqmodel"
+
+    def stored(self, number: Format) -> Format:
+        return replace(number, scale_dtype=torch.float16)
+
+    def objection(self, layer: Layer, number: Format) -> str | None:
+        if not isinstance(number, Integer) or number.bits != 4 or number.symmetric or not number.group_size:
+            return f"it holds only asymmetric int4 in groups, not {number}"
+        if layer.transposed or layer.kind == "embedding":
+            return "it holds only nn.Linear layers"
+        return "it needs a multiple of 8 outputs" if layer.rows % 8 else None
+
+    def model_objection(self, formats: Mapping[str, Format], model_type: str) -> str | None:
+        from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
+
+        if model_type in AWQ_SCALES_MAPPINGS:
+            return f"its loaders expect activation scales for a {model_type} model, which qtool does not write"
+        return "it has one group size for the whole model" if len(set(formats.values())) > 1 else None
+
+    def cautions(self, formats: Mapping[str, Format]) -> list[str]:
+        cautions = ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
+        if self.dtype != torch.float16:
+            cautions.append("AWQ's GPU kernels compute in fp16, so a model with activations above 65504 will overflow.")
+        return cautions
+
+    def specs(self, layer: Layer, number: Format) -> Header:
+        _, groups = number.grid_shape(layer.rows, layer.columns)
+        return {
+            "qweight": Spec(torch.int32, (layer.columns, layer.rows // 8)),
+            "qzeros": Spec(torch.int32, (groups, layer.rows // 8)),
+            "scales": Spec(torch.float16, (groups, layer.rows)),
+        }
+
+    def pack(self, quantized: Quantized) -> dict[str, Tensor]:
+        grid = quantized.grid
+        return {"qweight": pack_awq(quantized.codes), "qzeros": pack_awq(grid["zeros"]), "scales": grid["scales"].T}
+
+    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
+        grid = {"scales": parts("scales").T, "zeros": unpack_awq(parts("qzeros"))}
+        return Quantized(number, unpack_awq(parts("qweight")), grid)
+
+    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+        return {
+            "bits": 4,
+            "group_size": next(iter(formats.values())).group_size,
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": float_linears(formats, layers),
+        }
+
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        if layer.kind == "embedding" or layer.name in config["modules_to_not_convert"]:
+            return None
+        return named_format(f"int{config['bits']}", group_size=config["group_size"])

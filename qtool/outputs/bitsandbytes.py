@@ -1,0 +1,121 @@
+"""bitsandbytes' nf4, which transformers keeps packed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.model.layers import Layer
+from qtool.numeric.catalog import named_format
+from qtool.numeric.codebook import Codebook
+from qtool.numeric.format import Format, Quantized
+from qtool.outputs.layout import Layout, Parts, float_linears
+from qtool.storage.checkpoint import Header, Spec, dtype_name
+
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+_NESTED_BLOCK = 256
+_STATE = "weight.quant_state.bitsandbytes__nf4"
+_LONGEST_FLOAT = -1.1754943508222875e-38
+
+
+class Bitsandbytes(Layout):
+    name = "bitsandbytes"
+    codes_part = "weight"
+    loader_package = "bitsandbytes"
+
+    def stored(self, number: Format) -> Format:
+        return replace(number, scale_dtype=torch.float32)
+
+    def objection(self, layer: Layer, number: Format) -> str | None:
+        if number.name != "nf4":
+            return f"it holds only nf4, not {number.name}"
+        if number.group_size not in BLOCK_SIZES:
+            return "its groups are a power of two from 32 to 4096"
+        if layer.kind == "embedding" or layer.subclassed:
+            return "transformers converts only plain linear layers"
+        return "its CPU kernel needs a multiple of 32 outputs" if layer.rows % 32 else None
+
+    def model_objection(self, formats: Mapping[str, Format], model_type: str) -> str | None:
+        mixed = len({_is_nested(number) for number in formats.values()}) > 1
+        return "double quantization is on or off for the whole model" if mixed else None
+
+    def specs(self, layer: Layer, number: Format) -> Header:
+        blocks = layer.rows * number.grid_shape(layer.rows, layer.columns)[1]
+        specs = {
+            "weight": Spec(torch.uint8, (layer.rows * layer.columns // 2, 1)),
+            "weight.absmax": Spec(torch.uint8 if _is_nested(number) else torch.float32, (blocks,)),
+            "weight.quant_map": Spec(torch.float32, (16,)),
+            _STATE: Spec(torch.uint8, (len(self._state(number, (layer.rows, layer.columns))),)),
+        }
+        if _is_nested(number):
+            specs["weight.nested_absmax"] = Spec(torch.float32, (-(-blocks // _NESTED_BLOCK),))
+            specs["weight.nested_quant_map"] = Spec(torch.float32, (256,))
+        return specs
+
+    def accepts(self, part: str, expected: Spec, found: Spec) -> bool:
+        return part == _STATE or super().accepts(part, expected, found)
+
+    def pack(self, quantized: Quantized) -> dict[str, Tensor]:
+        number, codes = quantized.format, quantized.codes
+        assert isinstance(number, Codebook)
+        pairs, absmax = codes.reshape(-1, 2), quantized.grid["scales"].flatten().cpu()
+        parts = {
+            "weight": pairs[:, :1] << 4 | pairs[:, 1:],
+            "weight.absmax": absmax,
+            "weight.quant_map": number.table(absmax.device),
+        }
+        state = self._state(number, tuple(codes.shape))
+        if number.double_quant:
+            from bitsandbytes.functional import quantize_blockwise
+
+            offset = absmax.mean()
+            parts["weight.absmax"], nested = quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
+            parts |= {"weight.nested_absmax": nested.absmax, "weight.nested_quant_map": nested.code}
+            # The header was written before the offset was known; JSON ignores the padding.
+            state = self._state(number, tuple(codes.shape), float(offset)).ljust(len(state))
+        return parts | {_STATE: torch.tensor(list(state), dtype=torch.uint8)}
+
+    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
+        packed, absmax = parts("weight"), parts("weight.absmax")
+        if _is_nested(number):
+            state = _read_state(parts)
+            spans = parts("weight.nested_absmax").repeat_interleave(state["nested_blocksize"])[: len(absmax)]
+            absmax = parts("weight.nested_quant_map")[absmax.int()] * spans + state["nested_offset"]
+        codes = torch.cat([packed >> 4, packed & 15], 1).view(layer.rows, layer.columns)
+        return Quantized(number, codes, {"scales": absmax.view(layer.rows, -1)})
+
+    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+        return {
+            "load_in_4bit": True,
+            "load_in_8bit": False,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_compute_dtype": dtype_name(self.dtype),
+            "bnb_4bit_quant_storage": "uint8",
+            "bnb_4bit_use_double_quant": any(_is_nested(number) for number in formats.values()),
+            "llm_int8_skip_modules": float_linears(formats, layers),
+        }
+
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        if layer.kind == "embedding" or layer.name in config["llm_int8_skip_modules"]:
+            return None
+        return named_format(
+            config["bnb_4bit_quant_type"],
+            group_size=_read_state(parts)["blocksize"],
+            double_quant=config["bnb_4bit_use_double_quant"],
+        )
+
+    def _state(self, number: Format, shape: tuple[int, ...], offset: float = _LONGEST_FLOAT) -> bytes:
+        state = {"quant_type": "nf4", "blocksize": number.group_size, "dtype": dtype_name(self.dtype), "shape": shape}
+        nested = {"nested_blocksize": _NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": offset}
+        return json.dumps(state | nested if _is_nested(number) else state).encode()
+
+
+def _is_nested(number: Format) -> bool:
+    return isinstance(number, Codebook) and number.double_quant
+
+
+def _read_state(parts: Parts) -> dict[str, Any]:
+    return json.loads(parts(_STATE).numpy().tobytes())

@@ -1,0 +1,107 @@
+"""compressed-tensors: `pack-quantized` integers and `float-quantized` FP8, for transformers and vLLM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.model.layers import Layer
+from qtool.numeric.catalog import named_format
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.integer import Integer
+from qtool.numeric.packing import pack_words, packed_words, unpack_words
+from qtool.outputs.layout import Layout, Parts, by_format, float_linears
+from qtool.storage.checkpoint import Header, Spec
+
+
+class CompressedTensors(Layout):
+    name = "compressed-tensors"
+    codes_part = "weight_packed"
+    loader_package = "compressed_tensors"
+
+    def objection(self, layer: Layer, number: Format) -> str | None:
+        if not isinstance(number, Integer) and number.name != "fp8":
+            return f"it has no {number.name}"
+        if layer.transposed:
+            return "transformers would give its Conv1D layers random weights"
+        return "transformers cannot load a packed embedding" if layer.kind == "embedding" else None
+
+    def cautions(self, formats: Mapping[str, Format]) -> list[str]:
+        if any(number.name == "fp8" and _strategy(number) == "group" for number in formats.values()):
+            return ["vLLM does not read FP8 in groups. For vLLM, use --method fp8-channel or fp8-block."]
+        return []
+
+    def specs(self, layer: Layer, number: Format) -> Header:
+        grid = number.grid_shape(layer.rows, layer.columns)
+        specs = {"weight_scale": Spec(number.scale_dtype, grid)}
+        if not isinstance(number, Integer):
+            return specs | {"weight": Spec(torch.float8_e4m3fn, (layer.rows, layer.columns))}
+        specs["weight_packed"] = Spec(torch.int32, (layer.rows, packed_words(layer.columns, number.bits)))
+        specs["weight_shape"] = Spec(torch.int64, (2,))
+        if not number.symmetric:
+            specs["weight_zero_point"] = Spec(torch.int32, (packed_words(layer.rows, number.bits), grid[1]))
+        return specs
+
+    def pack(self, quantized: Quantized) -> dict[str, Tensor]:
+        number, codes, grid = quantized.format, quantized.codes, quantized.grid
+        parts = {"weight_scale": grid["scales"]}
+        if not isinstance(number, Integer):
+            return parts | {"weight": codes.cpu().contiguous().view(torch.float8_e4m3fn)}
+        # The layout stores signed values plus half their range, which are our unsigned codes.
+        parts |= {"weight_packed": pack_words(codes, number.bits), "weight_shape": torch.tensor(codes.shape)}
+        if not number.symmetric:
+            parts["weight_zero_point"] = pack_words(grid["zeros"].T, number.bits).T
+        return parts
+
+    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
+        grid = {"scales": parts("weight_scale")}
+        if not isinstance(number, Integer):
+            return Quantized(number, parts("weight").view(torch.uint8), grid)
+        if not number.symmetric:
+            grid["zeros"] = unpack_words(parts("weight_zero_point").T, number.bits, layer.rows).T
+        return Quantized(number, unpack_words(parts("weight_packed"), number.bits, layer.columns), grid)
+
+    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+        schemes = by_format(formats)
+        # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
+        groups = [_group(number, names if len(schemes) > 1 else ["Linear"]) for number, names in schemes.items()]
+        kinds = {group["format"] for group in groups}
+        return {
+            "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": float_linears(formats, layers),
+        }
+
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        if layer.name in config["ignore"] or layer.kind == "embedding":
+            return None
+        for group in config["config_groups"].values():
+            if layer.name in group["targets"] or "Linear" in group["targets"]:
+                weights = group["weights"]
+                rows, columns = weights.get("block_structure") or (1, weights.get("group_size"))
+                if weights["type"] == "float":
+                    return named_format(f"fp{weights['num_bits']}", group_size=columns, group_rows=rows)
+                return named_format(f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"])
+        return None
+
+
+def _strategy(number: Format) -> str:
+    return "block" if number.group_rows > 1 else "group" if number.group_size else "channel"
+
+
+def _group(number: Format, targets: list[str]) -> dict[str, Any]:
+    integer, strategy = isinstance(number, Integer), _strategy(number)
+    weights: dict[str, Any] = {
+        "type": "int" if integer else "float",
+        "num_bits": number.bits,
+        "symmetric": getattr(number, "symmetric", True),
+        "strategy": strategy,
+        "dynamic": False,
+    }
+    if strategy == "group":
+        weights["group_size"] = number.group_size
+    elif strategy == "block":
+        weights["block_structure"] = [number.group_rows, number.group_size]
+    return {"targets": targets, "format": "pack-quantized" if integer else "float-quantized", "weights": weights}

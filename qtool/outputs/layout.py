@@ -1,0 +1,83 @@
+"""What every on-disk layout offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from qtool.model.layers import Layer
+from qtool.numeric.format import Format, Quantized
+from qtool.storage.checkpoint import FLOAT_DTYPES, Header, Spec
+
+Parts = Callable[[str], Tensor]
+"""Reads one of a layer's stored tensors, by the name that follows the layer's own."""
+
+STOCK_LOADING = "from transformers import AutoModelForCausalLM; model = AutoModelForCausalLM.from_pretrained({!r})"
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    dtype: torch.dtype = torch.float32
+    """The float model's."""
+
+    name: ClassVar[str]
+    """As `--format` and the config's `quant_method` spell it."""
+    codes_part: ClassVar[str]
+    """The tensor that takes the place of `weight`."""
+    holds_short_groups: ClassVar[bool] = False
+    loading_code: ClassVar[str] = STOCK_LOADING
+    loader_package: ClassVar[str | None]
+    """What transformers imports to open this layout; None where it cannot."""
+
+    def stored(self, number: Format) -> Format:
+        """The format with its scales in the dtype that this layout stores."""
+        return replace(number, scale_dtype=self.dtype)
+
+    @abstractmethod
+    def objection(self, layer: Layer, number: Format) -> str | None:
+        """Why this layout, or its loader, would get the layer wrong. Short groups are asked about apart."""
+
+    def model_objection(self, formats: Mapping[str, Format], model_type: str) -> str | None:
+        return None
+
+    def cautions(self, formats: Mapping[str, Format]) -> list[str]:
+        """What a user should know before they deploy the result."""
+        return []
+
+    @abstractmethod
+    def specs(self, layer: Layer, number: Format) -> Header:
+        """The tensors that `pack` will give."""
+
+    def accepts(self, part: str, expected: Spec, found: Spec) -> bool:
+        """Whether a stored tensor is what `specs` calls for. Loaders cast floats as they please."""
+        both_float = expected.dtype in FLOAT_DTYPES and found.dtype in FLOAT_DTYPES
+        return found.shape == expected.shape and (both_float or found.dtype == expected.dtype)
+
+    @abstractmethod
+    def pack(self, quantized: Quantized) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized: ...
+
+    @abstractmethod
+    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+        """The `quantization_config`, less its `quant_method`."""
+
+    @abstractmethod
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        """The format that a `quantization_config` gives a layer; None for float."""
+
+
+def float_linears(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> list[str]:
+    """The layers that a loader must be told to leave alone."""
+    return [name for name, layer in layers.items() if layer.kind != "embedding" and name not in formats]
+
+
+def by_format(formats: Mapping[str, Format]) -> dict[Format, list[str]]:
+    grouped: dict[Format, list[str]] = {}
+    for name, number in formats.items():
+        grouped.setdefault(number, []).append(name)
+    return grouped

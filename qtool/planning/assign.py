@@ -1,0 +1,102 @@
+"""Gives each layer its number format, or the reason that it stays float."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from qtool.errors import InputError, abridged, suggestion
+from qtool.model.layers import Layer
+from qtool.numeric.catalog import named_format
+from qtool.numeric.format import Format
+from qtool.recipe import Recipe, Scheme, matches
+
+GROUP_SIZES = (128, 64, 32)
+_NF4_GROUP_SIZES = (64, 32)
+"""bitsandbytes' own default comes first."""
+_BLOCK = 128
+_FUSED_SETS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+"""Siblings that vLLM joins into one matrix, by these names."""
+
+
+@dataclass
+class Assignment:
+    formats: dict[str, Format] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    chosen_sizes: set[str] = field(default_factory=set)
+    """The layers whose group size the user chose."""
+    notes: list[str] = field(default_factory=list)
+
+
+def assign(
+    layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], barred: Mapping[str, str], *, fuse: bool
+) -> Assignment:
+    """`keys` are all the model's tensors; `barred` layers stay float for the reason given; `fuse` serves vLLM."""
+    _check_patterns(recipe, keys)
+    result = Assignment()
+    schemes: dict[str, Scheme] = {}
+    for name, layer in layers.items():
+        if reason := _why_float(layer, recipe) or barred.get(name):
+            result.reasons[name] = reason
+        else:
+            schemes[name] = recipe.scheme_for(layer.weight_key)
+    if fuse:
+        _unite_fused_sets(layers, schemes, result)
+    if not schemes:
+        causes = abridged(dict.fromkeys(result.reasons.values())) or "it has no layer of a kind that qtool quantizes"
+        raise InputError(f"Nothing would be quantized ({causes}). Skip less, or use another method.")
+    result.chosen_sizes = {name for name, scheme in schemes.items() if scheme.group_size}
+    open_sized = [name for name, s in schemes.items() if s.granularity == "group" and not s.group_size]
+    sizes = _NF4_GROUP_SIZES if any(schemes[name].type == "nf4" for name in open_sized) else GROUP_SIZES
+    widths = {layers[name].columns for name in open_sized}
+    size = next((size for size in sizes if all(width % size == 0 for width in widths)), sizes[-1])
+    if size != sizes[0]:
+        odd = abridged(str(width) for width in sorted(widths) if width % sizes[0])
+        result.notes.append(f"Groups are {size} wide, since {sizes[0]} does not divide a width of {odd}.")
+    result.formats = {name: _format(scheme, size) for name, scheme in schemes.items()}
+    return result
+
+
+def _check_patterns(recipe: Recipe, keys: Collection[str]) -> None:
+    for pattern in recipe.patterns:
+        if not any(matches(pattern, key) for key in keys):
+            span = pattern.count(".") + 1
+            runs = {".".join(parts[i : i + span]) for parts in (k.split(".") for k in keys) for i in range(len(parts))}
+            hint = suggestion(pattern.lower(), sorted(runs)) or " `qtool plan` lists the names."
+            raise InputError(f"The pattern '{pattern}' matches no module of the model.{hint}")
+
+
+def _why_float(layer: Layer, recipe: Recipe) -> str | None:
+    if layer.kind != "linear":
+        return f"the recipe leaves the {layer.kind} float"
+    return next((f"skipped by '{pattern}'" for pattern in recipe.skip if matches(pattern, layer.weight_key)), None)
+
+
+def _unite_fused_sets(layers: Mapping[str, Layer], schemes: dict[str, Scheme], result: Assignment) -> None:
+    raised = []
+    for parent in dict.fromkeys(name.rpartition(".")[0] for name in layers):
+        for siblings in _FUSED_SETS:
+            members = [name for sibling in siblings if (name := f"{parent}.{sibling}") in layers]
+            if left := next((name for name in members if name not in schemes), None):
+                for name in (name for name in members if schemes.pop(name, None)):
+                    result.reasons[name] = f"vLLM fuses it with {left.rpartition('.')[2]}, which stays float"
+            elif members:
+                finest = max((schemes[name] for name in members), key=_fineness)
+                raised += [name for name in members if schemes[name] != finest]
+                schemes.update(dict.fromkeys(members, finest))
+    if raised:
+        result.notes.append(f"vLLM fuses layers, so these take their set's finest scheme: {abridged(raised)}.")
+
+
+def _fineness(scheme: Scheme) -> tuple[int, bool, int]:
+    number = _format(scheme, GROUP_SIZES[0])
+    return number.bits, scheme.granularity == "group", -(number.group_size or 0)
+
+
+def _format(scheme: Scheme, default_size: int) -> Format:
+    grouping: dict[str, dict[str, Any]] = {
+        "group": {"group_size": scheme.group_size or default_size},
+        "channel": {},
+        "block": {"group_size": _BLOCK, "group_rows": _BLOCK},
+    }
+    switches = {name: True for name in ("symmetric", "double_quant") if getattr(scheme, name)}
+    return named_format(scheme.type, **grouping[scheme.granularity], **switches)

@@ -1,0 +1,61 @@
+"""The memory that a run is expected to need."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import Tensor
+
+from qtool.evaluate import LOGITS_AT_ONCE
+from qtool.model.layers import is_within
+from qtool.model.skeleton import Skeleton
+from qtool.model.stream import micro_batches
+
+ACTIVATION_SHARE = 0.25
+"""Stored activations beyond this share of the machine's memory go to disk."""
+
+_LIBRARIES = 620 * 10**6
+"""torch, transformers and numba, once imported and used."""
+_COPIES_IN_STORE = 3
+"""The embeddings, and a block's inputs and outputs."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    peak_bytes: int
+    spills: bool
+
+
+def footprint(
+    skeleton: Skeleton, dtype: torch.dtype, calibration: Tensor | None, compute: torch.dtype, evaluation: Tensor | None
+) -> Footprint:
+    """The largest of the phases. The factors count the temporary copies that each phase makes."""
+    sizes = {key: tensor.numel() for key, tensor in skeleton.model.state_dict().items()}
+    largest = max(skeleton.blocks, key=lambda name: sum(sizes[key] for key in skeleton.keys_of(name)))
+    block = sum(sizes[key] for key in skeleton.keys_of(largest))
+    layers = [layer for layer in skeleton.layers.values() if is_within(layer.name, largest)]
+    matrix = max((layer.rows * layer.columns for layer in layers), default=0)
+    widest = max((max(layer.rows, layer.columns) for layer in layers), default=0)
+    table = max(sizes[key] for key in skeleton.outer_keys or sizes)
+    hidden = skeleton.model.get_input_embeddings().weight.shape[1]
+
+    rounding = block * dtype.itemsize + matrix * 16
+    phases = [(max(rounding, table * dtype.itemsize), 0)]
+    if calibration is not None:
+        hessians = 4 * sum(layer.columns**2 for layer in layers) + 8 * max(layer.columns for layer in layers) ** 2
+        running = micro_batches(calibration)[0].numel() * widest * (4 * compute.itemsize + 8)
+        stored = _COPIES_IN_STORE * calibration.numel() * hidden * compute.itemsize
+        phases += [(table * (4 + dtype.itemsize), 0), (rounding + block * 8 + hessians + running, stored)]
+    if evaluation is not None:
+        running = micro_batches(evaluation)[0].numel() * 4 * (4 * widest + sum(layer.rows for layer in layers))
+        stored = 2 * _COPIES_IN_STORE * evaluation.numel() * hidden * 4
+        scoring = table * (8 + dtype.itemsize) + LOGITS_AT_ONCE * 4 * 6
+        phases += [(rounding + block * 8 + running, stored), (scoring, stored)]
+    # One block's output is a transformers object, which only memory can hold.
+    spills = len(skeleton.blocks) > 1 and max(stored for _, stored in phases) > ACTIVATION_SHARE * machine_bytes()
+    return Footprint(_LIBRARIES + math.ceil(max(work + (0 if spills else stored) for work, stored in phases)), spills)
+
+
+def machine_bytes() -> int:
+    return psutil.virtual_memory().total

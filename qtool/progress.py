@@ -1,0 +1,29 @@
+"""How long jobs tell their caller where they are. Nothing below the command line prints."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+Listener = Callable[[str, int, int], None]
+Item = TypeVar("Item")
+
+_listener: ContextVar[Listener] = ContextVar("progress", default=lambda stage, done, total: None)
+
+
+@contextmanager
+def reporting_to(listener: Listener) -> Iterator[None]:
+    """Call `listener(stage, done, total)` for every step of the work done inside."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def tracked(stage: str, items: Sequence[Item]) -> Iterator[Item]:
+    listener = _listener.get()
+    for done, item in enumerate(items):
+        listener(stage, done, len(items))
+        yield item
+    listener(stage, len(items), len(items))

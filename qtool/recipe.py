@@ -1,0 +1,130 @@
+"""Recipes: YAML that says which layers get which number format, and by which algorithm."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from qtool.errors import InputError, first_line, suggestion
+from qtool.validation import Strict, read_text, validated
+
+RECIPE_VERSION = 1
+LIMIT_BYTES = 1 << 20
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
+Rounding = Annotated[Literal["nearest"], AnyCase]
+Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
+
+
+class Scheme(Strict):
+    type: Annotated[Literal["int4", "int8", "nf4", "fp8"], AnyCase]
+    granularity: Annotated[Literal["group", "channel", "block"], AnyCase] = "group"
+    group_size: Annotated[int, Field(ge=2)] | None = None
+    """None lets the plan choose one that fits the model."""
+    symmetric: bool = False
+    double_quant: bool = False
+
+    @model_validator(mode="after")
+    def _settings_suit_the_type(self) -> Self:
+        if self.symmetric and not self.type.startswith("int"):
+            raise ValueError("`symmetric` is for integer types")
+        if self.double_quant and self.type != "nf4":
+            raise ValueError("`double_quant` is for nf4")
+        if self.granularity == "block" and self.type != "fp8":
+            raise ValueError("`granularity: block` is for fp8")
+        if self.group_size and self.granularity != "group":
+            raise ValueError("`group_size` is for `granularity: group`")
+        return self
+
+
+class Rule(Strict):
+    match: Annotated[Patterns, Field(min_length=1)]
+    scheme: Scheme
+
+
+class Recipe(Strict):
+    version: int = RECIPE_VERSION
+    description: str = ""
+    scheme: Scheme
+    rules: list[Rule] = Field(default_factory=list)
+    """Other schemes for some modules. The last rule that matches wins."""
+    skip: Patterns = Field(default_factory=list)
+    transforms: Annotated[list[Annotated[Literal["awq"], AnyCase]], OneOrMany] = Field(default_factory=list)
+    rounding: Rounding = "nearest"
+    max_kl: float = Field(1.5, gt=0)
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if not 1 <= version <= RECIPE_VERSION:
+            raise ValueError(f"this qtool reads recipes up to version {RECIPE_VERSION}; upgrade it for later ones")
+        return version
+
+    @property
+    def needs_data(self) -> bool:
+        return bool(self.transforms)
+
+    @property
+    def patterns(self) -> list[str]:
+        return [*self.skip, *(pattern for rule in self.rules for pattern in rule.match)]
+
+    def scheme_for(self, name: str) -> Scheme:
+        matching = (rule for rule in reversed(self.rules) if any(matches(pattern, name) for pattern in rule.match))
+        return next((rule.scheme for rule in matching), self.scheme)
+
+    def overridden(self, *, group_size: int | None, rounding: str | None, skip: list[str]) -> "Recipe":
+        changes: dict[str, Any] = {"skip": [*self.skip, *skip], "rounding": rounding or self.rounding}
+        if group_size:
+            sized = {"granularity": "group", "group_size": group_size}
+            changes["scheme"] = self.scheme.model_copy(update=sized)
+            changes["rules"] = [Rule(match=r.match, scheme=r.scheme.model_copy(update=sized)) for r in self.rules]
+        return self.model_copy(update=changes)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A glob over whole parts of a dotted name: `layers.1` matches `model.layers.1.mlp`, not `model.layers.10`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def shipped_recipe(method: str) -> Path:
+    recipes, name = shipped_recipes(), method.strip().lower()
+    if name not in recipes:
+        raise InputError(f"Unknown method '{method}'.{suggestion(name, recipes)} Methods: {', '.join(recipes)}.")
+    return recipes[name]
+
+
+def read_recipe(path: Path) -> Recipe:
+    text = read_text(path, "recipe", LIMIT_BYTES)
+    try:
+        content = yaml.load(text, _UniqueKeys)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"Recipe {path}{line}: {error.problem}. Mend the YAML.") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"Recipe {path}: {first_line(error)}. Mend the YAML.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"Recipe {path} holds no `key: value` lines. `qtool recipes int4` prints one to start from.")
+    return validated(Recipe, content, f"Recipe {path}")
+
+
+class _UniqueKeys(yaml.SafeLoader):
+    """PyYAML lets a repeated key replace the first without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,129 @@
+"""What a run planned, measured and wrote, and what `verify` found. The field names are the JSON keys."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from qtool.errors import InputError
+from qtool.storage.checkpoint import read_json
+from qtool.validation import validated
+
+REPORT_FILE = "qtool-report.json"
+SCHEMA = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+
+class TensorEntry(Record):
+    name: str
+    shape: list[int]
+    quantized: bool
+    scheme: str | None
+    reason: str | None
+    """Why it stayed float."""
+    note: str | None = None
+    """What the method did to it."""
+
+
+class TextEntry(Record):
+    file: str | None
+    """None for the built-in text."""
+    tokens: int
+    windows: int
+    length: int
+    sha256: str
+    """Of the windows' token ids."""
+
+
+class ErrorEntry(Record):
+    name: str
+    error: float | None
+
+
+class Evaluation(Record):
+    """A figure is None where it is not finite."""
+
+    kl: float | None
+    kl_stderr: float | None
+    kl_median: float | None
+    kl_p99: float | None
+    top1: float
+    ppl: float | None
+    float_ppl: float | None
+    tokens: int
+    layers: list[ErrorEntry]
+    blocks: list[ErrorEntry]
+
+    def failure(self, max_kl: float) -> str | None:
+        """Why the model fails the quality gate, if it does."""
+        if self.kl is None:
+            return "The quantized model's outputs hold NaN or infinity."
+        return f"KL {self.kl:.4g} is above the limit of {max_kl:g}." if self.kl > max_kl else None
+
+
+class Run(Record):
+    device: str
+    calibration_dtype: str | None
+    threads: int
+    seconds: float
+    versions: dict[str, str]
+    fingerprint: str
+    """Equal for two runs of the same command on the same inputs."""
+
+
+class Report(Record):
+    ok: bool = True
+    schema_version: int = Field(SCHEMA, alias="schema")
+    failure: str | None = None
+    source: str
+    revision: str | None
+    output: str
+    method: str
+    format: str
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    expected_peak_memory_bytes: int
+    max_kl: float
+    seed: int
+    loading_code: str
+    notes: list[str]
+    recipe: dict[str, Any]
+    calibration_text: TextEntry | None
+    evaluation_text: TextEntry | None
+    evaluation: Evaluation | None = None
+    run: Run | None = None
+    """None in a plan."""
+    files: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 of every other file in the folder."""
+    left_out: dict[str, str]
+    """Files of the source that were not copied, and why."""
+    tensors: list[TensorEntry]
+
+
+class Check(Record):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+class Verdict(Record):
+    ok: bool
+    schema_version: int = Field(SCHEMA, alias="schema")
+    folder: str
+    checks: list[Check]
+    evaluation: Evaluation | None
+
+
+def read_report(folder: Path) -> Report:
+    path = folder / REPORT_FILE
+    content = read_json(path)
+    if isinstance(content.get("schema"), int) and content["schema"] > SCHEMA:
+        raise InputError(f"{path} has schema {content['schema']}, from a later qtool. Upgrade qtool to read it.")
+    return validated(Report, content, f"{path} is not a whole qtool report")

@@ -1,0 +1,1 @@
+"""Files: sources, lazy tensor reads, shard writes, and atomic publishing."""

@@ -1,0 +1,152 @@
+"""Safetensors files: their headers at once, their tensors on demand."""
+
+import json
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from qtool.errors import InputError, abridged, first_line
+from qtool.validation import read_text
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+CONFIG_FILE = "config.json"
+JSON_LIMIT_BYTES = 128 << 20
+
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Spec(NamedTuple):
+    """What a header says of a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+
+Header = dict[str, Spec]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    specs: Header
+    files: dict[str, str]
+    """The file that holds each tensor."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        present = {path.name for path in folder.iterdir() if path.is_file()}
+        return cls.from_headers(folder, present, lambda file: read_header(folder / file))
+
+    @classmethod
+    def from_headers(cls, folder: Path, present: Collection[str], header_of: Callable[[str], Header]) -> "Checkpoint":
+        """The checkpoint that a loader would find among the `present` files. Only the index must be in `folder`."""
+        if SINGLE_FILE in present:
+            return cls.of_one_file(folder / SINGLE_FILE, header_of(SINGLE_FILE))
+        if INDEX_FILE not in present:
+            raise InputError(_why_no_weights(present))
+        indexed = read_json(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(indexed, dict) or not all(isinstance(file, str) for file in indexed.values()):
+            raise InputError(f"{folder / INDEX_FILE} has no usable 'weight_map'. Fetch the file again.")
+        specs: Header = {}
+        for file in sorted(set(indexed.values())):
+            if file not in present:
+                raise InputError(f"{INDEX_FILE} names {file}, which is not in the folder. Fetch the missing shard.")
+            header = header_of(file)
+            if disputed := set(header) ^ {name for name, place in indexed.items() if place == file}:
+                raise InputError(f"{file} and its index disagree about {abridged(sorted(disputed))}. Fetch both again.")
+            specs |= header
+        return cls(folder, specs, indexed)
+
+    @classmethod
+    def of_one_file(cls, path: Path, header: Header) -> "Checkpoint":
+        return cls(path.parent, header, dict.fromkeys(header, path.name))
+
+    @property
+    def weight_files(self) -> list[str]:
+        return sorted(set(self.files.values()))
+
+    def read(self, name: str) -> Tensor:
+        # Mapped pages would count as this process's memory for as long as any tensor of the file lives.
+        with safe_open(self.folder / self.files[name], "pt", backend="pread") as file:
+            return file.get_tensor(name)
+
+    def read_finite(self, name: str) -> Tensor:
+        tensor = self.read(name)
+        if not all_finite(tensor):
+            raise InputError(
+                f"Tensor {name} in {self.folder / self.files[name]} holds NaN or infinity. "
+                "The checkpoint is damaged: fetch or save it again."
+            )
+        return tensor
+
+
+def all_finite(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:
+        return not bool(((tensor.view(torch.uint8) & 0x7F) == 0x7F).any())
+    if tensor.dtype not in (*FLOAT_DTYPES, torch.float64) or not tensor.numel():
+        return True
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return header_from({name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()})
+    except SafetensorError as error:
+        with path.open("rb") as start:
+            if start.read(24) == b"version https://git-lfs.":
+                raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
+        raise InputError(f"{path} is damaged or cut short ({first_line(error)}). Fetch it again.") from error
+
+
+def header_from(entries: Mapping[str, tuple[str, list[int]]]) -> Header:
+    for name, (dtype, _) in entries.items():
+        if dtype not in DTYPES:
+            raise InputError(f"Tensor {name} is {dtype}, which qtool cannot read. Use a bf16, fp16 or fp32 checkpoint.")
+    return {name: Spec(DTYPES[dtype], tuple(shape)) for name, (dtype, shape) in entries.items()}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, "file", JSON_LIMIT_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({first_line(error)}). Mend it or fetch it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Mend it or fetch it again.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _why_no_weights(present: Collection[str]) -> str:
+    if "adapter_config.json" in present:
+        return "The source is an adapter, not a whole model. Merge it into its base model, and quantize the result."
+    if any(file.endswith((".bin", ".pt", ".pth")) for file in present):
+        return "The source has only pickled weights. Load it in transformers and `save_pretrained` it as safetensors."
+    return f"Found neither {SINGLE_FILE} nor {INDEX_FILE}. Give a folder that `save_pretrained` wrote."

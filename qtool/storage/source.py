@@ -1,0 +1,107 @@
+"""A float model to read from: a folder, or a hub repository fetched only as far as needed."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.errors import InputError
+from qtool.progress import tracked
+from qtool.storage import hub
+from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILE, Checkpoint, Header, read_header
+from qtool.storage.side_files import sort_side_files
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """The hub id, or the absolute path."""
+    revision: str | None
+    """The commit, for a hub id."""
+    checkpoint: Checkpoint
+    sizes: dict[str, int]
+    side_files: list[str]
+    left_out: dict[str, str]
+
+    @property
+    def folder(self) -> Path:
+        return self.checkpoint.folder
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.sizes[file] for file in self.checkpoint.weight_files)
+
+    @property
+    def identity(self) -> object:
+        """Changes when the source does, and costs no read of the weights."""
+        files = [*self.checkpoint.weight_files, *self.side_files, CONFIG_FILE]
+        return self.revision or [(file, self.sizes[file], (self.folder / file).stat().st_mtime_ns) for file in files]
+
+    def fetch_weights(self) -> None:
+        absent = [file for file in self.checkpoint.weight_files if not (self.folder / file).exists()]
+        if self.revision and absent:
+            for file in tracked("Downloading", absent):
+                hub.download(self.name, self.revision, file)
+
+
+def open_source(name: str | Path, revision: str | None = None) -> Source:
+    """Read a source's headers and small files, and none of its weights."""
+    path = Path(name).expanduser()
+    if not str(name).strip():
+        raise InputError("The source is empty. Give a model folder or a hub id.")
+    if path.is_dir():
+        if revision:
+            raise InputError(f"--revision is for hub ids, and {name} is a folder. Drop the flag.")
+        return _open_folder(path.resolve(), str(path.resolve()), None)
+    if path.exists():
+        raise InputError(f"{name} is a file. Give the model's folder, with its {CONFIG_FILE}.")
+    if not hub.is_repository_id(str(name)):
+        raise InputError(f"There is no folder {name}, and that is not a hub id (owner/name). Check the path.")
+    return _open_repository(str(name), revision)
+
+
+def folder_files(folder: Path) -> dict[str, int]:
+    """The size of each file below `folder`, by relative path. Hidden folders, such as .git, are not the model's."""
+    sizes = {}
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(parent, name) for name in files):
+            if not path.exists():
+                raise InputError(f"{path} is a link to a file that is gone. Restore the file or remove the link.")
+            sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+    return sizes
+
+
+def _open_folder(folder: Path, name: str, revision: str | None) -> Source:
+    checkpoint = Checkpoint.open(folder)
+    return _source(name, revision, checkpoint, folder_files(folder))
+
+
+def _open_repository(name: str, revision: str | None) -> Source:
+    try:
+        commit, sizes = hub.list_files(name, revision)
+    except hub.Unreachable:
+        if (cached := hub.cached_snapshot(name, revision)) is None:
+            raise
+        return _open_folder(cached, name, cached.name)
+    _require_config(name, sizes)
+    folder = hub.download(name, commit, CONFIG_FILE).parent
+    if INDEX_FILE in sizes:
+        hub.download(name, commit, INDEX_FILE)
+
+    def header_of(file: str) -> Header:
+        return read_header(folder / file) if (folder / file).exists() else hub.read_header(name, commit, file)
+
+    source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes)
+    for file in source.side_files:
+        hub.download(name, commit, file)
+    return source
+
+
+def _source(name: str, revision: str | None, checkpoint: Checkpoint, sizes: dict[str, int]) -> Source:
+    _require_config(name, sizes)
+    return Source(name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files))
+
+
+def _require_config(name: str, sizes: dict[str, int]) -> None:
+    if CONFIG_FILE not in sizes:
+        raise InputError(f"{name} has no {CONFIG_FILE}. Give a whole model, as `save_pretrained` writes it.")

@@ -1,0 +1,6 @@
+version: 1
+description: fp8 with a scale for each output channel, for vLLM. Needs no data.
+scheme:
+  type: fp8
+  granularity: channel
+max_kl: 0.5
