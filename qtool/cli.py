@@ -127,7 +127,7 @@ def _working() -> Iterator[None]:
 
 def _finish(result: "Report | Verdict", as_json: bool, show: Any) -> None:
     if as_json:
-        print(json.dumps(json.loads(result.to_json()), indent=2))  # ASCII, whatever the locale
+        print(result.to_json())
     else:
         show(result)
     raise typer.Exit(0 if result.ok else 1)

@@ -90,7 +90,9 @@ def show_verdict(verdict: "Verdict") -> None:
     if not verdict.ok:
         console.print(_plain(f"{verdict.folder} fails verification.", "bold red"))
     elif skipped:
-        console.print(_plain(f"{verdict.folder} passes, but these checks were not made: {', '.join(skipped)}.", "yellow"))
+        console.print(
+            _plain(f"{verdict.folder} passes, but these checks were not made: {', '.join(skipped)}.", "yellow")
+        )
     else:
         console.print(_plain(f"{verdict.folder} passes every check.", "bold green"))
 
@@ -133,15 +135,12 @@ def _quality(evaluation: "Evaluation") -> str:
 
 def _tensor_table(report: "Report") -> Table:
     """Tensors that differ only in their block number share a row."""
-    table = Table("tensor", "count", "shape", "scheme, or why float", box=None, pad_edge=False)
+    table = Table("tensor", "count", "scheme, or why float", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
-    rows = _names_by(
-        ((re.sub(r"(?<=\.)\d+(?=\.)", "*", entry.name), tuple(entry.shape), entry.scheme or entry.reason), entry.name)
-        for entry in report.tensors
-    )
-    for (pattern, shape, outcome), names in rows.items():
-        cells = names[0] if len(names) == 1 else pattern, str(len(names)), "x".join(map(str, shape)), str(outcome)
-        table.add_row(*map(_plain, cells))
+    rows = _names_by(((re.sub(r"\.\d+\.", ".*.", e.name), e.scheme or e.reason), e.name) for e in report.tensors)
+    for (pattern, outcome), names in rows.items():
+        shown = names[0] if len(names) == 1 else pattern
+        table.add_row(*map(_plain, (shown.removesuffix(".weight"), str(len(names)), str(outcome))))
     return table
 
 

@@ -42,6 +42,7 @@ def evaluate(
         layers += _layer_errors(exact_block, rounded_block, exact.call(0), quantized)
         exact.advance(exact_block)
         rounded.advance(rounded_block)
+        del exact_block, rounded_block  # before the next ones load
         expected, found = (flat_output(stream.output(0)) for stream in (exact, rounded))
         blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
     kl, agrees, float_loss, loss = _token_scores(exact, rounded, windows, skeleton.vocabulary)

@@ -1,5 +1,6 @@
 """What a run planned, measured and wrote, and what `verify` found. The field names are the JSON keys."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ class Record(BaseModel):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2)
+        return json.dumps(self.model_dump(), indent=2)  # ASCII, so that no locale can garble it
 
 
 class TensorEntry(Record):
@@ -79,7 +80,7 @@ class Run(Record):
 
 class Report(Record):
     ok: bool = True
-    schema_version: int = Field(SCHEMA, alias="schema")
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     failure: str | None = None
     source: str
     revision: str | None
@@ -115,7 +116,7 @@ class Check(Record):
 
 class Verdict(Record):
     ok: bool
-    schema_version: int = Field(SCHEMA, alias="schema")
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     folder: str
     checks: list[Check]
     evaluation: Evaluation | None

@@ -101,7 +101,9 @@ class Tokenizer:
             try:
                 text = self._tokenizer.apply_chat_template(fields["messages"], tokenize=False)
             except Exception as error:  # a template is the model's own program, and raises what it likes
-                raise InputError(f"{place}: the chat template fails ({first_line(error)[:120]}). Use 'text'.") from error
+                raise InputError(
+                    f"{place}: the chat template fails ({first_line(error)[:120]}). Use 'text'."
+                ) from error
         elif "text" in fields and isinstance(fields["text"], str | None):
             text = fields["text"] or ""
         else:

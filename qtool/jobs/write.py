@@ -23,7 +23,8 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
     _write_config_and_side_files(plan, folder)
     writer = ShardWriter(folder, plan.specs)
     skeleton, checkpoint = plan.skeleton, plan.source.checkpoint
-    weights, notes = skeleton.weights_in(checkpoint), {}
+    weights = skeleton.weights_in(checkpoint)
+    notes: dict[str, str] = {}
     if plan.calibration:
         skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
         ids = plan.calibration.ids
@@ -37,6 +38,7 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
             calibrate(work, plan.recipe.transforms, calibration)
         _write_block(plan, work, writer)
         notes |= work.notes
+        del work  # before the next block loads
     for key in {skeleton.stored[key]: key for key in reversed(skeleton.outer_keys)}.values():
         alone = Block("", skeleton.model, {key: weights(key).to(plan.device)})
         _write_block(plan, Work(alone, skeleton.layers, plan.formats), writer)
@@ -67,4 +69,6 @@ def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
     if not plan.skeleton.model.all_tied_weights_keys:
         config["tie_word_embeddings"] = False
     description = plan.layout.describe(plan.formats, plan.skeleton.layers)
-    write_json(folder / CONFIG_FILE, config | {"quantization_config": {"quant_method": plan.layout.name, **description}})
+    write_json(
+        folder / CONFIG_FILE, config | {"quantization_config": {"quant_method": plan.layout.name, **description}}
+    )

@@ -61,7 +61,7 @@ ROUNDERS = {"nearest": round_nearest}
 
 @torch.no_grad()
 def calibrate(work: Work, transforms: Sequence[str], calibration: Calibration) -> None:
-    wiring = trace_wiring(work.block.to(torch.float32), work.layers, calibration.probe.to(torch.float32))
+    wiring = trace_wiring(work.block, work.layers, calibration.probe)
     work.hessians = gather_hessians(work.block, wiring, work.formats, calibration.run)
     for layer in (layer for readers in wiring.readers for layer in readers):
         if layer.name in work.formats and layer.name not in work.hessians:

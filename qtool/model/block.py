@@ -36,9 +36,12 @@ class Block:
 
     def run(self, call: Call) -> Any:
         """Repeatable at will. Gradients reach the tensors that ask for them."""
+        return self.run_once(call.copy())
+
+    def run_once(self, call: Call) -> Any:
+        """As the model would run it, free to change its arguments in place."""
         start = len(self.name) + 1 if self.name else 0
         local = {key[start:]: tensor for key, tensor in self.tensors.items()}
-        call = call.copy()  # some blocks change their arguments in place
         with FastLinear():
             return functional_call(self.module, local, call.args, call.kwargs, tie_weights=False)
 

@@ -90,27 +90,28 @@ def _proposals(block: Block, wiring: Wiring, consumers: tuple[Layer, ...]) -> It
     if first.name not in wiring.order:
         return
     linears = {layer.name: layer for members in wiring.readers for layer in members}
-    attention = block.submodules().get(first.name.rpartition(".")[0])
+    parent = block.submodules().get(first.name.rpartition(".")[0], block.module)
+    # Attention modules have many names for the width of a head. A wrong guess only fails its experiment.
+    head_dims = sorted({size for name, size in vars(parent).items() if "head" in name and type(size) is int})
     inputs = torch.arange(first.columns, device=block.tensors[first.weight_key].device)
     for name in wiring.order[: wiring.order.index(first.name)][::-1][:_PRODUCERS_TRIED]:
         if name in linears:
-            for channels in _channel_maps(linears[name].rows, inputs, getattr(attention, "head_dim", None)):
+            for channels in _channel_maps(linears[name].rows, inputs, head_dims):
                 yield Fold(name, consumers, channels, linears[name])
         elif block.tensors[qualified(name, "weight")].shape == inputs.shape:
             yield Fold(name, consumers, inputs)
             yield Fold(name, consumers, inputs, offset=1.0)
 
 
-def _channel_maps(outputs: int, inputs: Tensor, head_dim: int | None) -> Iterator[Tensor]:
+def _channel_maps(outputs: int, inputs: Tensor, head_dims: list[int]) -> Iterator[Tensor]:
     """The ways in which a linear layer's outputs commonly feed the next layer's inputs."""
     width = len(inputs)
     if outputs % width == 0:  # all of them, or one part of a fused layer
         yield from (inputs + start for start in reversed(range(0, outputs, width)[-3:]))
-    if not isinstance(head_dim, int) or width % head_dim:
-        return
-    head, within = inputs // head_dim, inputs % head_dim
     values = outputs if outputs < width else (outputs - width) // 2  # alone, or last of a fused q, k, v
-    if 0 < values < width and values % head_dim == 0 and width % values == 0:
-        yield outputs - values + head // (width // values) * head_dim + within
-    if outputs == 3 * width:  # q, k and v interleaved head by head
-        yield (3 * head + 2) * head_dim + within
+    for head_dim in (size for size in reversed(head_dims) if size > 0 and width % size == 0):
+        head, within = inputs // head_dim, inputs % head_dim
+        if 0 < values < width and values % head_dim == 0 and width % values == 0:
+            yield outputs - values + head // (width // values) * head_dim + within
+        if outputs == 3 * width:  # q, k and v interleaved head by head
+            yield (3 * head + 2) * head_dim + within

@@ -122,7 +122,9 @@ def build_skeleton(config: Any, names: Iterable[str]) -> Skeleton:
             f"The checkpoint has no weights for {abridged(missing)}, which {type(model).__name__} needs. "
             f"Check that it is a whole causal language model, and that {CONFIG_FILE} belongs to it."
         )
-    skeleton = Skeleton(model, _find_blocks(model), {k: stored[k] for k in model.state_dict() if k in stored}, duplicates)
+    skeleton = Skeleton(
+        model, _find_blocks(model), {k: stored[k] for k in model.state_dict() if k in stored}, duplicates
+    )
     return skeleton if skeleton.blocks else skeleton.as_one_block()
 
 

@@ -78,7 +78,7 @@ class Stream:
         """Run every micro-batch through the next block, and keep the results."""
         finished, block = self.finished, block.to(self.dtype)
         for batch in self.batches:
-            self._store.put(f"after-{finished + 1}-{batch}", block.run(self.call(batch)))
+            self._store.put(f"after-{finished + 1}-{batch}", block.run_once(self.call(batch)))
         # The old activations go only once the new ones are whole, so a store on disk survives an interruption.
         self._store.put("position", (finished + 1, len(self.batches)))
         for batch in self.batches if finished else ():
@@ -112,7 +112,7 @@ class Stream:
             def forward(*args: Any, **kwargs: Any) -> Any:
                 block = self._skeleton.load_block(name, self._weights, self.device).to(self.dtype)
                 with _forwards({module: own_forward}):
-                    return block.run(Call(args, kwargs))
+                    return block.run_once(Call(args, kwargs))
 
             return forward
 
@@ -137,7 +137,9 @@ class Stream:
         return Call((), {"input_ids": ids.to(self.device), "use_cache": False, "return_dict": True})
 
     def _outer_keys_of(self, module: nn.Module) -> list[str]:
-        return [key for key in self._skeleton.keys_of(self._skeleton.name_of(module)) if key in self._skeleton.outer_keys]
+        return [
+            key for key in self._skeleton.keys_of(self._skeleton.name_of(module)) if key in self._skeleton.outer_keys
+        ]
 
     def _with_table(self, module: nn.Module) -> Block:
         return self._outer.with_tensors(self._read(self._outer_keys_of(module)))

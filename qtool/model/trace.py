@@ -32,7 +32,7 @@ def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
         for name, module in modules.items():
             if qualified(name, "weight") in block.tensors:
                 hooks.enter_context(module.register_forward_pre_hook(partial(note, name), with_kwargs=True))
-        block.run(probe)
+        block.to(torch.float32).run(probe.to(torch.float32))
     readers: dict[object, list[Layer]] = {}
     for name in dict.fromkeys([*inputs, *modules]):
         if name in layers and layers[name].kind != "embedding":

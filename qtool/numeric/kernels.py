@@ -74,7 +74,7 @@ def search_ranges(
                 below = np.floor(last * float32(0.5) - (high + low) * float32(0.5) / scale)
                 first = float32((top + 1) // 2) if symmetric else min(max(below, float32(0)), last)
                 second = first if symmetric else min(max(below + float32(1), float32(0)), last)
-                first_total = second_total = 0
+                first_total = second_total = np.int64(0)
                 for j in range(values.size):
                     steps = values[j] * inverse
                     miss = _nearest_step(steps, -first, last - first) - steps

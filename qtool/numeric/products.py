@@ -21,7 +21,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     plain = input.dtype == weight.dtype == torch.float32 and input.dim() > 1 and weight.dim() == 2 and input.numel()
     differentiated = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, weight, bias))
     if plain and not differentiated and uses_onednn(input.device):
-        return torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), bias, "none", [], "")
+        dense_bias = None if bias is None else bias.contiguous()  # the operator ignores a bias's strides
+        return torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), dense_bias, "none", [], "")
     return torch.nn.functional.linear(input, weight, bias)
 
 

@@ -93,7 +93,12 @@ def search_fused(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, T
     stored = torch.finfo(space.scale_dtype)
     limits = (*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny, ERROR_CAP)
     dropped_bits = 23 + round(math.log2(stored.eps))
-    arrays = (groups, costs, torch.tensor(space.shrinks, dtype=torch.float32), torch.tensor(limits, dtype=torch.float32))
+    arrays = (
+        groups,
+        costs,
+        torch.tensor(space.shrinks, dtype=torch.float32),
+        torch.tensor(limits, dtype=torch.float32),
+    )
     kernels.launch(kernels.search_ranges, *arrays, dropped_bits, space.top, space.symmetric, scales, zeros)
     return scales, zeros
 

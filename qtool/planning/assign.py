@@ -67,7 +67,7 @@ def _check_patterns(recipe: Recipe, keys: Collection[str]) -> None:
 
 def _why_float(layer: Layer, recipe: Recipe) -> str | None:
     if layer.kind != "linear":
-        return f"the recipe leaves the {layer.kind} float"
+        return f"the {layer.kind}, kept by the recipe"
     return next((f"skipped by '{pattern}'" for pattern in recipe.skip if matches(pattern, layer.weight_key)), None)
 
 

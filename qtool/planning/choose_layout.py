@@ -28,7 +28,9 @@ def choose_layout(
     if not (objection := _objection(stock, layers, assignment, model_type)):
         return stock, []
     if last_objection := _objection(native, layers, assignment, model_type):
-        raise InputError(f"No layout suits this job. {stock.name}: {objection}. qtool: {last_objection}. Use another method.")
+        raise InputError(
+            f"No layout suits this job. {stock.name}: {objection}. qtool: {last_objection}. Use another method."
+        )
     return native, [f"The {stock.name} layout is wrong for this job: {objection}."]
 
 

@@ -65,7 +65,8 @@ class Plan:
     @cached_property
     def specs(self) -> Header:
         """Every tensor of the output, in the model's order."""
-        held, specs = self.source.checkpoint.specs, {}
+        held = self.source.checkpoint.specs
+        specs: Header = {}
         for name in dict.fromkeys([*self.skeleton.stored.values(), *held]):
             if name not in self.skeleton.duplicates:
                 specs |= self.packed_specs(name) if name in self.packed_layers else {name: held[name]}
@@ -82,7 +83,9 @@ class Plan:
         return hashlib.sha256(json.dumps([VERSION, self.source.identity, settings, texts]).encode()).hexdigest()
 
 
-def make_plan(source: Source, skeleton: Skeleton, recipe: Recipe, options: QuantizeOptions, device: torch.device) -> Plan:
+def make_plan(
+    source: Source, skeleton: Skeleton, recipe: Recipe, options: QuantizeOptions, device: torch.device
+) -> Plan:
     dtype = main_dtype(source.checkpoint.specs)
     assignment = assign(skeleton.layers, recipe, skeleton.stored, _barred_layers(skeleton), fuse=True)
     layout, notes = choose_layout(options.format, skeleton.layers, assignment, dtype, skeleton.model.config.model_type)

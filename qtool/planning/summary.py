@@ -45,7 +45,7 @@ def _tensor_entries(plan: Plan) -> list[TensorEntry]:
     skeleton, specs = plan.skeleton, plan.source.checkpoint.specs
     reasons = dict.fromkeys(specs, "the model does not load it; copied as it is")
     for name in skeleton.stored.values():
-        reasons[name] = "a norm, bias or other vector" if len(specs[name].shape) < 2 else "not a linear layer's weight"
+        reasons[name] = "a norm or a bias" if len(specs[name].shape) < 2 else "not a linear layer's weight"
     # In reverse, so that a tied table keeps the embedding's reason and not the head's.
     reasons |= {skeleton.stored[skeleton.layers[name].weight_key]: why for name, why in reversed(plan.reasons.items())}
     reasons |= {name: f"tied to {leader}, and stored once" for name, leader in skeleton.duplicates.items()}

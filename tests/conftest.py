@@ -1,0 +1,54 @@
+import json
+import shutil
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from small_models import QUICK, build, save
+
+import qtool
+from qtool import cli
+
+
+@pytest.fixture(scope="session")
+def source_of(tmp_path_factory):
+    """The folder of a small float model. Shared between tests: copy it before changing it."""
+
+    @cache
+    def make(model_type="llama", dtype=torch.float32, **changes):
+        return save(build(model_type, **changes), tmp_path_factory.mktemp(model_type), dtype)
+
+    return make
+
+
+@pytest.fixture
+def source(source_of, tmp_path):
+    return shutil.copytree(source_of(), tmp_path / "source")
+
+
+@pytest.fixture(scope="session")
+def shared_result(source_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("result") / "out"
+    qtool.quantize(source_of(), "int4", folder, **QUICK)
+    return folder
+
+
+@pytest.fixture
+def result(shared_result, tmp_path):
+    return shutil.copytree(shared_result, tmp_path / "result")
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command line in `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = cli.run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err, json=json.loads(out) if "--json" in arguments else None)
+
+    return run

@@ -1,0 +1,103 @@
+import bitsandbytes.functional as bnb
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from qtool.numeric import ranges
+from qtool.numeric.catalog import FORMATS, named_format
+from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
+from qtool.numeric.products import Gram, linear
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def awkward_matrix(seed, columns=96):
+    """Heavy tails over many magnitudes, with rows of zeros, of a constant, of one sign, and of next to nothing."""
+    torch.manual_seed(seed)
+    weight = torch.randn(40, columns) * torch.randn(40, columns).exp() * torch.logspace(-9, 3, 40)[:, None]
+    weight[0], weight[1], weight[2], weight[3], weight[4] = 0, 0.37, -weight[20].abs(), 1e-9, 1e-42
+    return weight
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8, 12])
+@pytest.mark.parametrize("columns", [1, 7, 32, 45])
+def test_packing_is_one_little_endian_integer_a_row(bits, columns):
+    torch.manual_seed(bits * columns)
+    codes = torch.randint(2**bits, (3, columns)).to(torch.uint8 if bits <= 8 else torch.int16)
+    for pack, unpack in ((pack_bits, unpack_bits), (pack_words, unpack_words)):
+        packed = pack(codes, bits)
+        for row, stream in zip(codes.tolist(), packed, strict=True):
+            assert int.from_bytes(stream.numpy().tobytes(), "little") == sum(c << bits * i for i, c in enumerate(row))
+        assert torch.equal(unpack(packed, bits, columns), codes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_fused_kernels_equal_their_torch_twins(name, symmetric, dtype, monkeypatch):
+    number = named_format(name, group_size=40, symmetric=symmetric, scale_dtype=dtype)
+
+    def results():
+        for seed in range(4):
+            weight = awkward_matrix(seed)
+            for importance in (None, torch.rand(96) ** 8):
+                grid = number.fit(weight, importance)
+                yield from (*grid.values(), number.residual(weight, grid))
+
+    fused = list(results())
+    monkeypatch.setattr(ranges, "search_fused", ranges.search_in_torch)
+    monkeypatch.setattr(ranges, "residual_fused", ranges.residual_in_torch)
+    assert all(torch.equal(a, b) for a, b in zip(fused, results(), strict=True))
+
+
+@pytest.mark.parametrize(("name", "most"), [("int4", 0.95), ("int8", 0.98)])
+def test_the_range_search_beats_min_max(name, most):
+    torch.manual_seed(0)
+    weight, number = torch.randn(256, 64), named_format(name, group_size=64)
+    scales = (weight.amax(1) - weight.amin(1)) / number.top
+    zeros = (-weight.amin(1) / scales).round().int()
+    plain = torch.fake_quantize_per_channel_affine(weight, scales, zeros, 0, 0, number.top)
+    assert (number.quantize(weight).decode() - weight).square().sum() < most * (plain - weight).square().sum()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_degenerate_groups_stay_finite_and_zeros_stay_zero(name, dtype):
+    weight = awkward_matrix(0, columns=100)
+    quantized = named_format(name, group_size=32, scale_dtype=dtype).quantize(weight)
+    decoded = quantized.decode()
+    assert decoded.isfinite().all()
+    assert quantized.grid["scales"].isfinite().all()
+    assert not decoded[0].any()
+    assert torch.allclose(decoded[1], weight[1], rtol=0.02)
+
+
+def test_fp8_rounds_as_ml_dtypes_does():
+    number, unit = named_format("fp8"), {"scales": torch.ones(1, 1)}
+    values = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(number.decode(torch.arange(256, dtype=torch.uint8)[None], unit)[0], values)
+    grid = np.unique(values[np.isfinite(values)])
+    ties = (grid[1:] + grid[:-1]) / 2
+    inputs = np.concatenate([grid, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    expected = inputs.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    np.testing.assert_array_equal(number.encode(torch.from_numpy(inputs)[None], unit)[0], expected)
+
+
+def test_nf4_has_the_levels_of_bitsandbytes():
+    assert torch.equal(FORMATS["nf4"].table("cpu"), bnb.get_4bit_type("nf4", device="cpu"))
+
+
+def test_gram_matrices_of_bf16_rows_are_exact_to_fp32():
+    torch.manual_seed(0)
+    rows, gram = torch.randn(3, 200, 300).bfloat16(), Gram(300, torch.device("cpu"))
+    for batch in rows:
+        gram.add(batch)
+    flat = rows.flatten(0, 1).double()
+    torch.testing.assert_close(gram.mean().double(), flat.T @ flat / 600, atol=1e-5, rtol=1e-5)
+
+
+def test_the_fast_product_takes_any_strides():
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(7, 3, 10).transpose(0, 1)[..., ::2], torch.randn(5, 6).T, torch.randn(12)[::2]
+    torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
