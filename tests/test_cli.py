@@ -29,7 +29,7 @@ def test_the_main_job_in_real_processes(source_of, tmp_path):
     checked = run("verify", "out/")
     assert "passes every check" in checked.stdout
     assert "\x1b" not in made.stderr + checked.stderr
-    assert "Warning" not in made.stderr + checked.stderr
+    assert all(line.endswith(" s left") for line in (made.stderr + checked.stderr).splitlines())
 
 
 def test_json_is_the_report_and_plan_is_its_first_part(command, source_of, tmp_path):

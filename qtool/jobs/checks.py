@@ -1,7 +1,8 @@
 """The checks behind `verify`. Each returns what it found, or raises one of the two exceptions here."""
 
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def loads(written: Written) -> str:
     if package and not find_spec(package):
         raise CannotCheck(f"transformers needs {package} to open this layout, and it is not installed.")
     try:
-        with machine_faults():
+        with machine_faults(), redirect_stderr(io.StringIO()):  # compressed-tensors draws bars of its own
             if package is None:
                 load(folder)
                 return "qtool.load opens it."

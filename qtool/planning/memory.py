@@ -17,6 +17,8 @@ ACTIVATION_SHARE = 0.25
 
 _LIBRARIES = 620 * 10**6
 """torch, transformers and numba, once imported and used."""
+_ALLOCATOR_SLACK = 1.3
+"""Freed memory that the allocator keeps, as a factor on what is in use."""
 _COPIES_IN_STORE = 3
 """The embeddings, and a block's inputs and outputs."""
 
@@ -54,7 +56,8 @@ def footprint(
         phases += [(rounding + block * 8 + running, stored), (scoring, stored)]
     # One block's output is a transformers object, which only memory can hold.
     spills = len(skeleton.blocks) > 1 and max(stored for _, stored in phases) > ACTIVATION_SHARE * machine_bytes()
-    return Footprint(_LIBRARIES + math.ceil(max(work + (0 if spills else stored) for work, stored in phases)), spills)
+    in_use = max(work + (0 if spills else stored) for work, stored in phases)
+    return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills)
 
 
 def machine_bytes() -> int:
