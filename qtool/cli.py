@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -121,6 +122,7 @@ def _working() -> Iterator[None]:
 
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     with redirect_stdout(sys.stderr), display.progress():
         yield
 
