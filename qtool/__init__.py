@@ -3,22 +3,55 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qtool.errors import InputError, MachineError, QtoolError
+from qtool.errors import InputError, MachineError, QtoolError, QtoolWarning
 from qtool.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from qtool.jobs.compare_modules import Comparison, compare
     from qtool.jobs.load import load
     from qtool.jobs.quantize import quantize
+    from qtool.jobs.quantize_module import quantize_module
     from qtool.jobs.verify import verify
+    from qtool.numeric.bnb import quantize_4bit
+    from qtool.numeric.tensor import QuantizedTensor, quantize_tensor
     from qtool.report import Report, Verdict
+    from qtool.runtime.awq_product import awq_gemm
+    from qtool.sharding import shard_bags
 
-__all__ = ["InputError", "MachineError", "QtoolError", "Report", "Verdict", "__version__", "load", "quantize", "verify"]
+__all__ = [
+    "Comparison",
+    "InputError",
+    "MachineError",
+    "QtoolError",
+    "QtoolWarning",
+    "QuantizedTensor",
+    "Report",
+    "Verdict",
+    "__version__",
+    "awq_gemm",
+    "compare",
+    "load",
+    "quantize",
+    "quantize_4bit",
+    "quantize_module",
+    "quantize_tensor",
+    "shard_bags",
+    "verify",
+]
 
 _HOMES = {
+    "Comparison": "jobs.compare_modules",
+    "QuantizedTensor": "numeric.tensor",
     "Report": "report",
     "Verdict": "report",
+    "awq_gemm": "runtime.awq_product",
+    "compare": "jobs.compare_modules",
     "load": "jobs.load",
     "quantize": "jobs.quantize",
+    "quantize_4bit": "numeric.bnb",
+    "quantize_module": "jobs.quantize_module",
+    "quantize_tensor": "numeric.tensor",
+    "shard_bags": "sharding",
     "verify": "jobs.verify",
 }
 

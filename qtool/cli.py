@@ -43,7 +43,7 @@ MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the 
 @app.command("quantize", help="Quantize a model, evaluate it against the float one, and write a folder.")
 def quantize(
     context: typer.Context,
-    source: Annotated[str, Argument(help="A hub id or a model folder.")],
+    source: Annotated[str, Argument(help="A hub id, a model folder, or one .safetensors file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("out"),
     device: Annotated[str, Option(help="auto, cpu, cuda[:N], mps, or meta to plan only.")] = "auto",
     format: Annotated[str, Option(help="auto, compressed-tensors, awq, bitsandbytes or qtool.")] = "auto",
@@ -98,6 +98,26 @@ def verify(
 
         verdict = verify_folder(folder, **_flags(context, "folder"))
     _finish(verdict, as_json, display.show_verdict)
+
+
+@app.command(help="Stream a quantized model's reply to a prompt.")
+def generate(
+    folder: Annotated[Path, Argument(help="An output of `qtool quantize`.")],
+    prompt: Annotated[str, Argument(help="Sent through the chat template, if the model has one.")],
+    against: Annotated[str | None, Option(help="A float model, whose reply is shown beside it.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
+    device: Device = "auto",
+) -> None:
+    from qtool import display
+
+    with _working():
+        from qtool.jobs.generate import replies
+
+        found = replies(folder, prompt, against, max_new_tokens, device)
+    if against:
+        display.show_replies(dict(zip((f"quantized: {folder}", f"float: {against}"), found, strict=True)))
+    else:
+        display.show_reply(found[0])
 
 
 @app.command(help="List the built-in recipes, or print one.")

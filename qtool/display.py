@@ -4,11 +4,13 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING, TypeVar
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from qtool.errors import abridged
@@ -97,6 +99,31 @@ def show_verdict(verdict: "Verdict") -> None:
         console.print(_plain(f"{verdict.folder} passes every check.", "bold green"))
 
 
+def show_reply(pieces: Iterable[str]) -> None:
+    console = Console()
+    for piece in pieces:
+        console.print(_plain(piece), end="", soft_wrap=True)
+    console.print()
+
+
+def show_replies(replies: dict[str, Iterable[str]]) -> None:
+    """Side by side. On a terminal they grow together."""
+    texts = dict.fromkeys(replies, "")
+
+    def table() -> Table:
+        columns = (Column(_plain(title), ratio=1, overflow="fold") for title in texts)
+        both = Table(*columns, box=None, expand=True, pad_edge=False, padding=(0, 2))
+        both.add_row(*map(_plain, texts.values()))
+        return both
+
+    with Live(console=Console(), get_renderable=table, redirect_stderr=False):
+        for pieces in zip_longest(*replies.values(), fillvalue=""):
+            for title, piece in zip(replies, pieces, strict=True):
+                texts[title] += piece
+    if not Console().is_terminal:
+        Console().print()
+
+
 def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     schemes = _names_by((entry.scheme, entry.name) for entry in report.tensors if entry.scheme)
     yield "Method", f"{report.method}, {report.recipe['rounding']} rounding, {report.format} layout"
@@ -106,14 +133,21 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     if report.run is None:
         yield "Memory", f"about {_size(report.expected_peak_memory_bytes)} at the peak"
     else:
-        yield "Quality", _quality(report.evaluation) if report.evaluation else "not evaluated"
+        yield "Quality", _quality(report.evaluation) if report.evaluation else _weight_quality(report)
         reasons = _names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
         lines = (f"{names[0] if len(names) == 1 else f'{len(names)} tensors'}: {why}" for why, names in reasons.items())
-        yield "Left float", "\n".join(lines)
+        yield "Left float", "\n".join(lines) or "nothing"
     if report.left_out:
         yield "Not copied", abridged(report.left_out)
     for note in report.notes:
         yield "Note", note
+
+
+def _weight_quality(report: "Report") -> str:
+    worst = max(report.tensors, key=lambda entry: -1 if entry.weight_error is None else entry.weight_error)
+    if worst.weight_error is None:
+        return "not evaluated"
+    return f"no model to run; the largest weight error is {worst.weight_error:.2%}, in {worst.name}"
 
 
 def _quality(evaluation: "Evaluation") -> str:
@@ -162,7 +196,7 @@ def _grid(rows: Iterable[tuple[str, str]]) -> Table:
 
 def _plain(text: str, style: str = "") -> Text:
     """Text with its control characters spelt out, so that a name cannot steer the terminal."""
-    return Text.assemble(("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style))
+    return Text.assemble(("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text), style))
 
 
 def _size(count: int) -> str:

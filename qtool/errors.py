@@ -23,6 +23,10 @@ class MachineError(QtoolError):
     exit_code = 3
 
 
+class QtoolWarning(UserWarning):
+    """The call went through, but not quite as its caller might think."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)

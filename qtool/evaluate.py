@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from qtool.errors import InputError
 from qtool.model.block import Block, Call, flat_output
-from qtool.model.skeleton import Skeleton, Weights
+from qtool.model.folds import without_gains
+from qtool.model.outline import Weights
+from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream, micro_batches
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.outputs.written import Written
 from qtool.progress import tracked
 from qtool.report import ErrorEntry, Evaluation
+from qtool.storage.checkpoint import Checkpoint
 
 LOGITS_AT_ONCE = 1 << 23
 
@@ -33,7 +36,8 @@ def evaluate(
 ) -> Evaluation:
     batches = micro_batches(windows)
     exact = Stream.start(skeleton.runnable(device, torch.float32), weights, batches, new_store())
-    twin = written.skeleton.runnable(device, torch.float32).with_blocks(skeleton.blocks)
+    assert isinstance(written.outline, Skeleton)
+    twin = written.outline.runnable(device, torch.float32).with_blocks(skeleton.blocks)
     rounded = Stream.start(twin, written.weights, batches, new_store())
     quantized = {layer.name for layer, _ in written.packed.values()}
     layers, blocks = [], []
@@ -65,6 +69,15 @@ def evaluate(
     )
 
 
+def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:
+    """For weights with no model to run: the relative error of each quantized tensor, by its name in the source."""
+    errors = {}
+    for name in tracked("Comparing", list(written.packed)):
+        expected, found = source.read(name).float(), written.weights(written.packed[name][0].weight_key)
+        errors[name] = _finite(found.sub_(expected).norm() / expected.norm().clamp(min=SMALLEST_NORMAL))
+    return errors
+
+
 def _token_scores(exact: Stream, rounded: Stream, windows: Tensor, vocabulary: int) -> Tensor:
     """KL, top-1 agreement and both losses, each [windows, length - 1]."""
     at_once = max(1, LOGITS_AT_ONCE // vocabulary)
@@ -93,7 +106,7 @@ def _layer_errors(exact: Block, rounded: Block, call: Call, quantized: Collectio
 
     def compare(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
         if name not in errors and name in expected and expected[name].shape == output.flatten(0, -2).shape:
-            errors[name] = _finite(_error_beyond_gain(expected.pop(name), output.flatten(0, -2)))
+            errors[name] = _finite(_relative_error(expected.pop(name), output.flatten(0, -2)))
 
     for block, hook in ((exact, keep), (rounded, compare)):
         with ExitStack() as hooks:
@@ -104,10 +117,8 @@ def _layer_errors(exact: Block, rounded: Block, call: Call, quantized: Collectio
     return [ErrorEntry(name=name, error=error) for name, error in errors.items()]
 
 
-def _error_beyond_gain(expected: Tensor, found: Tensor) -> Tensor:
-    """A folded scale multiplies a channel on purpose, so each channel's best gain is taken out first."""
-    gains = (expected * found).sum(0) / found.square().sum(0).clamp(min=SMALLEST_NORMAL)
-    return (expected - found * gains).norm() / expected.norm().clamp(min=SMALLEST_NORMAL)
+def _relative_error(expected: Tensor, found: Tensor) -> Tensor:
+    return (expected - without_gains(expected, found)).norm() / expected.norm().clamp(min=SMALLEST_NORMAL)
 
 
 def _finite(value: Tensor) -> float | None:

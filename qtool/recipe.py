@@ -20,11 +20,12 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
 Rounding = Annotated[Literal["nearest"], AnyCase]
+LayerKind = Annotated[Literal["linear", "embedding"], AnyCase]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 
 
 class Scheme(Strict):
-    type: Annotated[Literal["int4", "int8", "nf4", "fp8"], AnyCase]
+    type: Annotated[Literal["int4", "int8", "nf4", "fp8", "fp8-480", "fp6", "fp12", "row-int8", "row-int4"], AnyCase]
     granularity: Annotated[Literal["group", "channel", "block"], AnyCase] = "group"
     group_size: Annotated[int, Field(ge=2)] | None = None
     """None lets the plan choose one that fits the model."""
@@ -41,7 +42,17 @@ class Scheme(Strict):
             raise ValueError("`granularity: block` is for fp8")
         if self.group_size and self.granularity != "group":
             raise ValueError("`group_size` is for `granularity: group`")
+        if self.by_row and self.group_size:
+            raise ValueError(f"{self.type} has one scale for each row, and takes no group size")
         return self
+
+    @property
+    def by_row(self) -> bool:
+        return self.type.startswith("row-")
+
+    @property
+    def grouping(self) -> str:
+        return "channel" if self.by_row else self.granularity
 
 
 class Rule(Strict):
@@ -52,6 +63,7 @@ class Rule(Strict):
 class Recipe(Strict):
     version: int = RECIPE_VERSION
     description: str = ""
+    layers: Annotated[list[LayerKind], OneOrMany] = Field(default=["linear"], min_length=1)
     scheme: Scheme
     rules: list[Rule] = Field(default_factory=list)
     """Other schemes for some modules. The last rule that matches wins."""
@@ -80,12 +92,11 @@ class Recipe(Strict):
         return next((rule.scheme for rule in matching), self.scheme)
 
     def overridden(self, *, group_size: int | None, rounding: str | None, skip: list[str]) -> "Recipe":
-        changes: dict[str, Any] = {"skip": [*self.skip, *skip], "rounding": rounding or self.rounding}
-        if group_size:
-            sized = {"granularity": "group", "group_size": group_size}
-            changes["scheme"] = self.scheme.model_copy(update=sized)
-            changes["rules"] = [Rule(match=r.match, scheme=r.scheme.model_copy(update=sized)) for r in self.rules]
-        return self.model_copy(update=changes)
+        content = self.model_dump()
+        content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding)
+        for holder in (content, *content["rules"]) if group_size else ():
+            holder["scheme"] |= {"granularity": "group", "group_size": group_size}
+        return validated(Recipe, content, "The flags do not suit the recipe")
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -30,6 +30,8 @@ class TensorEntry(Record):
     """Why it stayed float."""
     note: str | None = None
     """What the method did to it."""
+    weight_error: float | None = None
+    """Relative. Measured for a bare weights file, which has no outputs to compare."""
 
 
 class TextEntry(Record):

@@ -49,7 +49,7 @@ def test_json_is_the_report_and_plan_is_its_first_part(command, source_of, tmp_p
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        (["quantize", "./absent"], 2, "no folder ./absent"),
+        (["quantize", "./absent"], 2, "no folder or file ./absent"),
         (["quantize", "source", "--recipe", "bad.yaml"], 2, "Did you mean 'scheme'"),
         (["quantize", "source", "--recipe", "absent.yaml"], 2, "absent.yaml"),
         (["quantize", "source", "--recipe", "bad.yaml", "--method", "int4"], 2, "not both"),

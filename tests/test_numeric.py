@@ -62,7 +62,7 @@ def test_the_range_search_beats_min_max(name, most):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith("row-")])
 def test_degenerate_groups_stay_finite_and_zeros_stay_zero(name, dtype):
     weight = awkward_matrix(0, columns=100)
     quantized = named_format(name, group_size=32, scale_dtype=dtype).quantize(weight)
@@ -73,15 +73,18 @@ def test_degenerate_groups_stay_finite_and_zeros_stay_zero(name, dtype):
     assert torch.allclose(decoded[1], weight[1], rtol=0.02)
 
 
-def test_fp8_rounds_as_ml_dtypes_does():
-    number, unit = named_format("fp8"), {"scales": torch.ones(1, 1)}
-    values = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    np.testing.assert_array_equal(number.decode(torch.arange(256, dtype=torch.uint8)[None], unit)[0], values)
+@pytest.mark.parametrize(("name", "oracle"), [("fp8", ml_dtypes.float8_e4m3fn), ("fp6", ml_dtypes.float6_e3m2fn)])
+def test_every_code_and_tie_is_that_of_ml_dtypes(name, oracle):
+    number, unit = named_format(name), {"scales": torch.ones(1, 1)}
+    codes = np.arange(2**number.bits).astype(np.uint8)
+    values = codes.view(oracle).astype(np.float32)
+    np.testing.assert_array_equal(number.decode(torch.from_numpy(codes)[None], unit)[0], values)
     grid = np.unique(values[np.isfinite(values)])
     ties = (grid[1:] + grid[:-1]) / 2
     inputs = np.concatenate([grid, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
-    expected = inputs.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
-    np.testing.assert_array_equal(number.encode(torch.from_numpy(inputs)[None], unit)[0], expected)
+    np.testing.assert_array_equal(
+        number.encode(torch.from_numpy(inputs)[None], unit)[0], inputs.astype(oracle).view(np.uint8)
+    )
 
 
 def test_nf4_has_the_levels_of_bitsandbytes():

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from qtool.errors import InputError, QtoolError, abridged, first_line, machine_faults
-from qtool.evaluate import evaluate
+from qtool.evaluate import evaluate, weight_errors
 from qtool.jobs.load import load
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.stream import streamable
@@ -23,7 +23,8 @@ from qtool.storage.checkpoint import Checkpoint, all_finite
 from qtool.storage.source import open_source
 from qtool.text import Tokenizer
 
-_KL_SHARE, _KL_MARGIN = 0.02, 2e-5
+_OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
+_SHARE, _MARGIN = 0.02, 2e-5
 """Two evaluations agree within this share, plus this margin: devices sum in different orders."""
 
 
@@ -53,7 +54,7 @@ def matches_report(written: Written, report: Report) -> str:
 
 
 def finite_values(written: Written) -> str:
-    buffers = {written.skeleton.stored.get(key) for key, _ in written.skeleton.model.named_buffers()}
+    buffers = {name for key, name in written.outline.stored.items() if key not in written.outline.shapes}
     names = [name for name, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point]
     faulty = [n for n in tracked("Reading", names) if n not in buffers and not all_finite(written.checkpoint.read(n))]
     if faulty:
@@ -84,37 +85,57 @@ def evaluate_again(
     written: Written, report: Report, options: VerifyOptions, device: torch.device
 ) -> tuple[Evaluation, bool]:
     """A new evaluation, and whether it used the report's own windows."""
+    assert isinstance(written.outline, Skeleton)
     earlier = report.evaluation_text
     file = options.eval or (Path(earlier.file) if earlier and earlier.file and Path(earlier.file).is_file() else None)
     count = options.eval_samples or (earlier.windows if earlier and not options.eval else None)
-    tokenizer_folder = written.checkpoint.folder
     try:
-        tokenizer = Tokenizer(tokenizer_folder, written.skeleton)
+        tokenizer = Tokenizer(written.checkpoint.folder, written.outline)
     except InputError as error:
         if options.eval:
             raise
         raise CannotCheck("The folder has no usable tokenizer, so the model was not evaluated.") from error
     windows = tokenizer.windows("evaluation", file, count, earlier.length if earlier else None)
-    checkpoint, skeleton = _float_model(written, report, options.against)
+    with _float_source(report, options.against) as checkpoint:
+        skeleton = float_skeleton(checkpoint, compare_ties=True)
+        if skeleton.shapes != written.outline.shapes:
+            raise InputError(_OTHER_LAYERS)
     weights = skeleton.weights_in(checkpoint)
     evaluation = evaluate(streamable(skeleton, weights, windows.ids, device), weights, written, windows.ids, device)
     return evaluation, earlier is not None and earlier.sha256 == windows.digest
 
 
-def _float_model(written: Written, report: Report, against: str | None) -> tuple[Checkpoint, Skeleton]:
+def compare_weights_again(written: Written, report: Report, options: VerifyOptions) -> str:
+    """The evaluation of a bare weights file."""
+    if options.eval:
+        raise InputError("The folder holds bare weights, with no model to run on text. Drop --eval.")
+    with _float_source(report, options.against) as checkpoint:
+        held = {name: spec.shape for name, spec in checkpoint.specs.items()}
+        if any(held.get(name) != (layer.rows, layer.columns) for name, (layer, _) in written.packed.items()):
+            raise InputError(_OTHER_LAYERS)
+    errors = weight_errors(checkpoint, written)
+    reported = {entry.name: entry.weight_error for entry in report.tensors}
+    if faulty := [name for name, error in errors.items() if not _agrees(error, reported[name] or error)]:
+        raise CheckFailed(f"The weight error of {abridged(faulty)} is not the report's. Is this the same source?")
+    return f"The largest weight error is {max(error or 0 for error in errors.values()):.2%}."
+
+
+@contextmanager
+def _float_source(report: Report, against: str | None) -> Iterator[Checkpoint]:
+    """A source that the user named must serve. The report's own may be gone, or have changed."""
     name = against or report.source
     try:
         source = open_source(name, report.revision if name == report.source else None)
         source.fetch_weights()
-        skeleton = float_skeleton(source.checkpoint, compare_ties=True)
-        shapes = [{key: t.shape for key, t in s.model.state_dict().items()} for s in (skeleton, written.skeleton)]
-        if shapes[0] != shapes[1]:
-            raise InputError(f"{name} has other layers than the quantized model. Give the model that it was made from.")
+        yield source.checkpoint
     except QtoolError as error:
         if against:
             raise
         raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error
-    return source.checkpoint, skeleton
+
+
+def _agrees(found: float | None, reported: float | None) -> bool:
+    return found is not None and reported is not None and abs(found - reported) <= _SHARE * reported + _MARGIN
 
 
 def agreement(found: Evaluation, reported: Evaluation | None) -> str:
@@ -122,7 +143,7 @@ def agreement(found: Evaluation, reported: Evaluation | None) -> str:
         raise CheckFailed("The quantized model's outputs hold NaN or infinity.")
     if reported is None:
         return f"KL {found.kl:.4g}. The report has no figure for these windows to compare it with."
-    if reported.kl is None or abs(found.kl - reported.kl) > _KL_SHARE * reported.kl + _KL_MARGIN:
+    if not _agrees(found.kl, reported.kl):
         raise CheckFailed(f"KL is {found.kl:.4g}, but the report says {reported.kl}. Is this the same float model?")
     return f"KL {found.kl:.4g}, as in the report."
 
@@ -134,7 +155,7 @@ def quality(found: Evaluation | None, report: Report, max_kl: float | None) -> s
     if evaluation is None:
         if max_kl is not None:
             raise CheckFailed("--max-kl was given, but there is no evaluation to hold to it.")
-        raise CannotCheck("The model has never been evaluated.")
+        raise CannotCheck("No KL has been measured, so there is none to judge.")
     if failure := evaluation.failure(limit):
         raise CheckFailed(failure)
     return f"{'KL' if found else 'The reported KL'} {evaluation.kl:.4g} is within the limit of {limit:g}."

@@ -1,33 +1,81 @@
-"""Open a quantized folder as a model whose weights stay packed."""
+"""Open a quantized folder as a module whose weights stay packed."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from qtool.devices import resolve_device
 from qtool.errors import machine_faults
 from qtool.model.block import cast_floats
-from qtool.model.skeleton import empty_model, main_dtype
-from qtool.numeric.packed import Packed
+from qtool.model.skeleton import Skeleton, empty_model
 from qtool.outputs.written import Written
+from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
 from qtool.runtime.linear import PackedLinear
+from qtool.runtime.replace import packed_module, tied_head
+from qtool.storage.checkpoint import main_dtype
 
 
 @machine_faults()
 def load(folder: str | Path, device: str | torch.device = "cpu") -> nn.Module:
-    """The transformers model in `folder`, for any layout that qtool writes."""
+    """The transformers model in `folder`, in any layout that qtool writes. Bare weights come as an `nn.ModuleDict`."""
     target = resolve_device(device)
     written = Written.open(Path(folder).expanduser())
-    skeleton, checkpoint = written.skeleton, written.checkpoint
+    outline = written.outline
+    module = _model(written, outline) if isinstance(outline, Skeleton) else _bare_modules(written)
+    return module.eval().requires_grad_(False).to(target)
+
+
+def _model(written: Written, skeleton: Skeleton) -> nn.Module:
+    checkpoint = written.checkpoint
     floats = {name: checkpoint.specs[name] for name in skeleton.stored.values() if name not in written.packed}
-    dtype = main_dtype(floats)
+    dtype = main_dtype({name: floats[name] for key in skeleton.shapes if (name := skeleton.stored[key]) in floats})
     model = empty_model(skeleton.model.config, dtype)
-    tensors = {name: cast_floats(checkpoint.read(name), dtype) for name in floats}
-    state = {key: tensors[name] for key, name in skeleton.stored.items() if name in tensors}
-    model.load_state_dict(state, strict=False, assign=True)
-    model.tie_weights()
+    tensors = {name: checkpoint.read(name) for name in floats}
+    parameters: dict[str, nn.Parameter] = {}  # one for each stored tensor, which keeps tied ones tied
+    for key, name in skeleton.stored.items():
+        if name in tensors:
+            if key in skeleton.shapes and name not in parameters:
+                parameters[name] = nn.Parameter(cast_floats(tensors[name], dtype), requires_grad=False)
+            owner, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, parameters.get(name, tensors[name]))
+    for layer in skeleton.layers.values():
+        if (name := skeleton.stored[layer.weight_key]) in written.packed:
+            module, (holder, _) = model.get_submodule(layer.name), written.packed[name]
+            bias = getattr(module, "bias", None)
+            if holder == layer:
+                model.set_submodule(layer.name, packed_module(module, layer, written.read_packed(name), dtype, bias))
+            else:
+                model.set_submodule(layer.name, tied_head(model.get_submodule(holder.name), bias))
+    with suppress(OSError):  # many models have no generation config
+        model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+    return model
+
+
+def _bare_modules(written: Written) -> nn.Module:
+    """The file's names as a tree. Tables become bags that sum."""
+    root = nn.ModuleDict()
+    floats = {name: written.checkpoint.read(name) for name in written.float_names}
     for name, (layer, _) in written.packed.items():
-        bias = model.get_submodule(layer.name).bias
-        model.set_submodule(layer.name, PackedLinear(Packed.of(written.quantized(name)), bias))
-    return model.requires_grad_(False).to(target)
+        packed, (parent, leaf) = written.read_packed(name), _place(root, layer.name)
+        if layer.kind == "embedding":
+            parent._modules[leaf] = PackedEmbeddingBag(packed, layer, torch.float32, None, Pooling())
+        else:
+            parent._modules[leaf] = PackedLinear(packed, layer, torch.float32, floats.pop(f"{layer.name}.bias", None))
+    for name, tensor in floats.items():
+        parent, leaf = _place(root, name)
+        parent._buffers[leaf] = tensor
+    return root
+
+
+def _place(root: nn.Module, name: str) -> tuple[nn.Module, str]:
+    # Not through add_module, which refuses a table named "items" or "keys".
+    *path, leaf = name.split(".")
+    for part in path:
+        child = root._modules.get(part)
+        if child is None:
+            child = root._modules[part] = nn.ModuleDict()
+        root = child
+    return root, leaf

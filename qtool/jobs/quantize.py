@@ -12,16 +12,16 @@ import torch
 
 from qtool.devices import calibration_dtype, resolve_device
 from qtool.errors import InputError, MachineError, machine_faults
-from qtool.evaluate import evaluate
+from qtool.evaluate import evaluate, weight_errors
 from qtool.jobs.integrity import checksums, damage
 from qtool.jobs.write import write_folder
-from qtool.model.skeleton import float_skeleton
+from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import streamable
 from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
 from qtool.planning.destination import earlier_result
-from qtool.planning.plan import Plan, make_plan
+from qtool.planning.plan import Plan, make_bare_plan, make_plan
 from qtool.planning.summary import plan_report
 from qtool.report import REPORT_FILE, Report, Run
 from qtool.storage.checkpoint import dtype_name
@@ -47,7 +47,10 @@ def run_job(source: str | Path, options: QuantizeOptions, *, plan_only: bool) ->
     inputs = [path for path in (options.recipe, options.calib, options.eval) if path]
     earlier = earlier_result(options.output.resolve(), source, inputs)
     opened = open_source(source, options.revision)
-    plan = make_plan(opened, float_skeleton(opened.checkpoint, compare_ties=False), recipe, options, device)
+    if opened.is_bare:
+        plan = make_bare_plan(opened, recipe, options, device)
+    else:
+        plan = make_plan(opened, float_skeleton(opened.checkpoint, compare_ties=False), recipe, options, device)
     if plan_only or device.type == "meta":
         report = plan_report(plan)
         if earlier:
@@ -83,14 +86,16 @@ def _disk_shortage(plan: Plan) -> str | None:
 
 def _settled(plan: Plan) -> Plan:
     """The plan, amended by what only the weights can tell."""
-    checkpoint = plan.source.checkpoint
-    if plan.skeleton.duplicates and not (skeleton := float_skeleton(checkpoint, compare_ties=True)).duplicates:
+    checkpoint, skeleton = plan.source.checkpoint, plan.outline
+    if not isinstance(skeleton, Skeleton):
+        return plan
+    if skeleton.duplicates and not (skeleton := float_skeleton(checkpoint, compare_ties=True)).duplicates:
         plan = make_plan(plan.source, skeleton, plan.recipe, plan.options, plan.device)
         plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept, untied.")
     if windows := plan.calibration or plan.evaluation:
-        skeleton = streamable(plan.skeleton, plan.skeleton.weights_in(checkpoint), windows.ids, plan.device)
-        if skeleton.blocks != plan.skeleton.blocks:
-            plan = replace(plan, skeleton=skeleton, memory=replace(plan.memory, spills=False))
+        skeleton = streamable(skeleton, skeleton.weights_in(checkpoint), windows.ids, plan.device)
+        if skeleton.blocks != plan.outline.blocks:
+            plan = replace(plan, outline=skeleton, memory=replace(plan.memory, spills=False))
             plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
     return plan
 
@@ -102,11 +107,8 @@ def _carry_out(plan: Plan, started: float) -> Report:
         notes = write_folder(plan, folder, new_store)
         for entry in report.tensors:
             entry.note = notes.get(plan.packed_layers.get(entry.name, ""))
-        if plan.evaluation:
-            weights, windows = plan.skeleton.weights_in(plan.source.checkpoint), plan.evaluation.ids
-            report.evaluation = evaluate(plan.skeleton, weights, Written.open(folder), windows, plan.device, new_store)
-            report.failure = report.evaluation.failure(plan.max_kl)
-            report.ok = report.failure is None
+        if not plan.options.no_eval:
+            _measure(plan, Written.open(folder), report, new_store)
         report.files = checksums(folder)
         report.run = Run(
             device=str(plan.device),
@@ -118,6 +120,20 @@ def _carry_out(plan: Plan, started: float) -> Report:
         )
         (folder / REPORT_FILE).write_text(report.to_json() + "\n", encoding="utf-8")
     return report
+
+
+def _measure(plan: Plan, written: Written, report: Report, new_store: Callable[[], ActivationStore]) -> None:
+    checkpoint, skeleton = plan.source.checkpoint, plan.outline
+    if plan.evaluation and isinstance(skeleton, Skeleton):
+        weights = skeleton.weights_in(checkpoint)
+        report.evaluation = evaluate(skeleton, weights, written, plan.evaluation.ids, plan.device, new_store)
+        report.failure = report.evaluation.failure(plan.max_kl)
+    else:
+        errors = weight_errors(checkpoint, written)
+        for entry in report.tensors:
+            entry.weight_error = errors.get(entry.name)
+        report.failure = "The quantized weights hold NaN or infinity." if None in errors.values() else None
+    report.ok = report.failure is None
 
 
 def _store_maker(scratch: Path | None) -> Callable[[], ActivationStore]:

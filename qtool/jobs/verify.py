@@ -11,6 +11,7 @@ from qtool.errors import InputError, abridged, machine_faults
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
 from qtool.jobs.integrity import damage
+from qtool.model.skeleton import Skeleton
 from qtool.options import VerifyOptions
 from qtool.outputs.written import Written
 from qtool.report import REPORT_FILE, Check, Evaluation, Report, Verdict, read_report
@@ -85,6 +86,8 @@ class _Inspection:
     def _evaluate(self) -> str:
         if self.options.quick:
             raise CannotCheck("--quick leaves it out.")
+        if not isinstance(self.written.outline, Skeleton):
+            return checks.compare_weights_again(self.written, self.report, self.options)
         self.evaluation, comparable = checks.evaluate_again(self.written, self.report, self.options, self.device)
         return checks.agreement(self.evaluation, self.report.evaluation if comparable else None)
 

@@ -2,12 +2,17 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
+
+from torch import nn
 
 from qtool.devices import calibration_dtype
 from qtool.errors import InputError
 from qtool.methods.stages import Calibration, Work, calibrate, round_layers
 from qtool.model.block import Block
+from qtool.model.outline import BARE_LAYERS_KEY
+from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import PROBE_TOKENS, Stream, micro_batches
 from qtool.outputs.written import part_name
@@ -22,8 +27,22 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
     """Returns what the method has to say about each layer."""
     _write_config_and_side_files(plan, folder)
     writer = ShardWriter(folder, plan.specs)
-    skeleton, checkpoint = plan.skeleton, plan.source.checkpoint
-    weights = skeleton.weights_in(checkpoint)
+    outline, checkpoint = plan.outline, plan.source.checkpoint
+    weights = outline.weights_in(checkpoint)
+    notes = _write_blocks(plan, outline, writer, new_store) if isinstance(outline, Skeleton) else {}
+    # Of tied tensors the first counts, which is the embedding and not the head.
+    for key in {outline.stored[key]: key for key in reversed(outline.outer_keys)}.values():
+        alone = Block("", nn.Module(), {key: weights(key).to(plan.device)})
+        _write_work(plan, Work(alone, outline.layers, plan.formats), writer)
+    for name in writer.awaited:
+        writer.write(name, checkpoint.read(name))
+    return notes
+
+
+def _write_blocks(
+    plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store: Callable[[], ActivationStore]
+) -> dict[str, str]:
+    weights = skeleton.weights_in(plan.source.checkpoint)
     notes: dict[str, str] = {}
     if plan.calibration:
         skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
@@ -36,19 +55,14 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
             calibration = Calibration(probes.call(0), stream.advance, plan.options.seed)
             probes.advance(work.block)
             calibrate(work, plan.recipe.transforms, calibration)
-        _write_block(plan, work, writer)
+        _write_work(plan, work, writer)
         notes |= work.notes
         del work  # before the next block loads
-    for key in {skeleton.stored[key]: key for key in reversed(skeleton.outer_keys)}.values():
-        alone = Block("", skeleton.model, {key: weights(key).to(plan.device)})
-        _write_block(plan, Work(alone, skeleton.layers, plan.formats), writer)
-    for name in writer.awaited:
-        writer.write(name, checkpoint.read(name))
     return notes
 
 
-def _write_block(plan: Plan, work: Work, writer: ShardWriter) -> None:
-    stored = plan.skeleton.stored
+def _write_work(plan: Plan, work: Work, writer: ShardWriter) -> None:
+    stored = plan.outline.stored
     for layer, quantized in round_layers(work, plan.recipe.rounding):
         for part, tensor in plan.layout.pack(quantized).items():
             writer.write(part_name(stored[layer.weight_key], part), tensor)
@@ -65,10 +79,15 @@ def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
     for file in set(plan.source.side_files) - {REPORT_FILE}:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(plan.source.folder / file, folder / file)
-    config = read_json(plan.source.folder / CONFIG_FILE)
-    if not plan.skeleton.model.all_tied_weights_keys:
-        config["tie_word_embeddings"] = False
-    description = plan.layout.describe(plan.formats, plan.skeleton.layers)
+    outline = plan.outline
+    if isinstance(outline, Skeleton):
+        config = read_json(plan.source.folder / CONFIG_FILE)
+        if not outline.model.all_tied_weights_keys:
+            config["tie_word_embeddings"] = False
+    else:
+        layers = outline.layers.values()
+        config = {BARE_LAYERS_KEY: {outline.stored[layer.weight_key]: asdict(layer) for layer in layers}}
+    description = plan.layout.describe(plan.formats, outline.layers)
     write_json(
         folder / CONFIG_FILE, config | {"quantization_config": {"quant_method": plan.layout.name, **description}}
     )

@@ -10,10 +10,12 @@ from qtool.methods import awq
 from qtool.methods.hessians import gather_hessians
 from qtool.methods.nearest import round_nearest
 from qtool.model.block import Block, Call
-from qtool.model.folds import find_folds
+from qtool.model.folds import find_folds, same_function
 from qtool.model.layers import Layer
 from qtool.model.trace import Wiring, trace_wiring
 from qtool.numeric.format import Format, Quantized
+
+UNREACHED = "rounded without data, since the calibration data never reached it"
 
 
 @dataclass(frozen=True)
@@ -37,22 +39,29 @@ class Work:
     hessians: dict[str, Tensor] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     """What was done to each layer, for the report."""
+    rescaled: bool = False
+    """Whether channels inside the block now differ from the float model's by a gain."""
 
 
 def scale_for_awq(work: Work, wiring: Wiring, calibration: Calibration) -> None:
-    original = work.block
     work.notes |= dict.fromkeys(work.hessians, "not scaled: nothing before it can absorb a scale")
-    for fold in find_folds(original, wiring, calibration.probe, calibration.seed):
+    scaled, applied = work.block, []
+    for fold in find_folds(work.block, wiring, calibration.probe, calibration.seed):
         names = [layer.name for layer in fold.consumers]
-        if (hessian := work.hessians.get(names[0])) is None:
-            continue
-        scales, exponent = awq.best_scales(original, fold, hessian, work.formats)
-        if exponent == 0:
+        if (hessian := work.hessians.get(names[0])) is not None:
+            scales, exponent = awq.best_scales(work.block, fold, hessian, work.formats)
             work.notes |= dict.fromkeys(names, "not scaled: no scaling beat none")
-            continue
-        work.block = fold.apply(work.block, scales)
-        hessian.div_(scales).div_(scales[:, None])
-        work.notes |= dict.fromkeys(names, f"scaled with exponent {exponent:g}, folded into {fold.producer}")
+            if exponent:
+                scaled = fold.apply(scaled, scales)
+                applied.append((names, scales, f"scaled with exponent {exponent:g}, folded into {fold.producer}"))
+    # The real scales reach further than the experiment's, and may meet a clamp that it did not.
+    holds = bool(applied) and same_function(work.block, scaled, calibration.probe)
+    for names, scales, note in applied:
+        work.notes |= dict.fromkeys(names, note if holds else "not scaled: it would have changed the output")
+        if holds:
+            work.hessians[names[0]].div_(scales).div_(scales[:, None])
+    if holds:
+        work.block, work.rescaled = scaled, True
 
 
 TRANSFORMS = {"awq": scale_for_awq}
@@ -65,7 +74,7 @@ def calibrate(work: Work, transforms: Sequence[str], calibration: Calibration) -
     work.hessians = gather_hessians(work.block, wiring, work.formats, calibration.run)
     for layer in (layer for readers in wiring.readers for layer in readers):
         if layer.name in work.formats and layer.name not in work.hessians:
-            work.notes[layer.name] = "rounded without data: the calibration data never reached it"
+            work.notes[layer.name] = UNREACHED
     for name in transforms:
         TRANSFORMS[name](work, wiring, calibration)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.layers import Layer, qualified
 from qtool.model.trace import Wiring
+from qtool.numeric.format import SMALLEST_NORMAL
 
 _PRODUCERS_TRIED = 3
 _TOLERANCE = 1e-3
@@ -64,6 +65,19 @@ def scale_inputs(block: Block, layers: tuple[Layer, ...], scales: Tensor) -> Blo
         for layer in layers
     }
     return block.with_tensors(scaled)
+
+
+def without_gains(expected: Tensor, found: Tensor) -> Tensor:
+    """`found` [rows, channels] with each channel's best gain taken out: a folded scale puts one there on purpose."""
+    gains = (expected * found).sum(0) / found.square().sum(0).clamp(min=SMALLEST_NORMAL)
+    return found * gains.clamp(min=0)
+
+
+@torch.no_grad()
+def same_function(block: Block, variant: Block, probe: Call) -> bool:
+    probe = probe.to(torch.float32)
+    expected, found = (flat_output(each.to(torch.float32).run(probe)) for each in (block, variant))
+    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
 
 
 @torch.no_grad()

@@ -1,45 +1,28 @@
 """A transformers model with its parameters on meta, matched against a checkpoint's headers."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from torch import Tensor, nn
+from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from qtool.errors import InputError, abridged, first_line
 from qtool.model.block import Block
-from qtool.model.layers import Layer, find_layers, is_within
+from qtool.model.layers import find_layers, is_within
 from qtool.model.names import stored_names
-from qtool.storage.checkpoint import CONFIG_FILE, FLOAT_DTYPES, Checkpoint, Header, dtype_name, read_json
-
-Weights = Callable[[str], Tensor]
-"""Reads one tensor, by its name in the model."""
+from qtool.model.outline import Outline, Weights
+from qtool.numeric.format import FLOAT_DTYPES
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
 
 
 @dataclass(frozen=True)
-class Skeleton:
+class Skeleton(Outline):
     model: Any
-    blocks: list[str]
-    stored: dict[str, str]
-    """The checkpoint's name for each of the model's tensors. Tied tensors share one."""
-    duplicates: dict[str, str]
-    """Tensors that the checkpoint holds although the config ties them, with the tensor that each is tied to."""
-
-    @cached_property
-    def layers(self) -> dict[str, Layer]:
-        return find_layers(self.model, self.model.get_output_embeddings())
-
-    @cached_property
-    def outer_keys(self) -> list[str]:
-        """The tensors that belong to no block."""
-        prefixes = tuple(f"{block}." for block in self.blocks)
-        return [key for key in self.stored if not key.startswith(prefixes)]
 
     @property
     def max_positions(self) -> int | None:
@@ -50,19 +33,11 @@ class Skeleton:
     def vocabulary(self) -> int:
         return len(self.model.get_input_embeddings().weight)
 
-    def keys_of(self, module: str) -> list[str]:
-        return [key for key in self.stored if is_within(key, module)]
-
     def name_of(self, module: nn.Module) -> str:
         return next(name for name, candidate in self.model.named_modules() if candidate is module)
 
     def load_block(self, name: str, weights: Weights, device: torch.device) -> Block:
         return Block(name, self.model.get_submodule(name), {key: weights(key).to(device) for key in self.keys_of(name)})
-
-    def weights_in(self, checkpoint: Checkpoint) -> Weights:
-        # Buffers may hold infinities on purpose, as masks do.
-        buffers = {name for name, _ in self.model.named_buffers()}
-        return lambda key: (checkpoint.read if key in buffers else checkpoint.read_finite)(self.stored[key])
 
     def with_blocks(self, blocks: list[str]) -> "Skeleton":
         return replace(self, blocks=blocks)
@@ -116,15 +91,15 @@ def build_skeleton(config: Any, names: Iterable[str]) -> Skeleton:
             duplicates[stored[follower]] = stored[leader]
         if held := stored.get(leader, stored.get(follower)):
             stored[leader] = stored[follower] = held
-    parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    if missing := [name for name in parameters if name not in stored]:
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
+    if missing := [name for name in shapes if name not in stored]:
         raise InputError(
             f"The checkpoint has no weights for {abridged(missing)}, which {type(model).__name__} needs. "
             f"Check that it is a whole causal language model, and that {CONFIG_FILE} belongs to it."
         )
-    skeleton = Skeleton(
-        model, _find_blocks(model), {k: stored[k] for k in model.state_dict() if k in stored}, duplicates
-    )
+    layers = find_layers(model, model.get_output_embeddings())
+    ordered = {key: stored[key] for key in model.state_dict() if key in stored}
+    skeleton = Skeleton(layers, shapes, _find_blocks(model), ordered, duplicates, model)
     return skeleton if skeleton.blocks else skeleton.as_one_block()
 
 
@@ -141,11 +116,6 @@ def float_skeleton(checkpoint: Checkpoint, *, compare_ties: bool) -> Skeleton:
         skeleton = build_skeleton(config, checkpoint.specs)
     _check_parameters(skeleton, checkpoint.specs)
     return skeleton
-
-
-def main_dtype(specs: Header) -> torch.dtype:
-    """The float dtype that holds most of the bytes."""
-    return max(FLOAT_DTYPES, key=lambda dtype: sum(spec.nbytes for spec in specs.values() if spec.dtype == dtype))
 
 
 def _check_parameters(skeleton: Skeleton, specs: Header) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from qtool.errors import InputError, QtoolError, first_line, machine_faults
 from qtool.model.block import Block, Call, cast_floats, flat_output
-from qtool.model.skeleton import Skeleton, Weights
+from qtool.model.outline import Weights
+from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.progress import tracked
 

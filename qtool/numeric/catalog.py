@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from qtool.errors import InputError, suggestion
 from qtool.numeric.codebook import NF4_LEVELS, Codebook
 from qtool.numeric.format import Format
 from qtool.numeric.integer import Integer
 from qtool.numeric.minifloat import Minifloat
+from qtool.numeric.rowwise import Rowwise
 
 FORMATS: dict[str, Format] = {
     number.name: number
@@ -16,6 +19,11 @@ FORMATS: dict[str, Format] = {
         Integer(name="int8", bits=8),
         Codebook(name="nf4", bits=4, levels=NF4_LEVELS),
         Minifloat(name="fp8", bits=8, mantissa_bits=3, largest=448),
+        Minifloat(name="fp8-480", bits=8, mantissa_bits=3, largest=480),
+        Minifloat(name="fp6", bits=6, mantissa_bits=2, largest=28),
+        Minifloat(name="fp12", bits=12, mantissa_bits=7, largest=510),
+        Rowwise(name="row-int8", bits=8),
+        Rowwise(name="row-int4", bits=4, scale_dtype=torch.float16),
     )
 }
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 Grid = dict[str, Tensor]
-"""A format's parameters by name ("scales", and "zeros" for asymmetric integers), each [rows, groups]."""
+"""A format's parameters by name (see `grid_parts`), each [rows, groups]."""
 
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
@@ -23,6 +24,10 @@ class Format(ABC):
     """Columns that share a grid; None is the whole row. A row's last group may be short."""
     group_rows: int = 1
     scale_dtype: torch.dtype = torch.float32
+
+    @property
+    def grid_parts(self) -> tuple[str, ...]:
+        return ("scales",)
 
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:

@@ -23,6 +23,10 @@ class Integer(Format):
     def top(self) -> int:
         return 2**self.bits - 1
 
+    @property
+    def grid_parts(self) -> tuple[str, ...]:
+        return ("scales",) if self.symmetric else ("scales", "zeros")
+
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         importance = torch.ones_like(weight[:1]) if importance is None else importance[None]
         return self._grid(

@@ -1,12 +1,14 @@
 """A quantized matrix at its true size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from qtool.numeric.format import Format, Quantized
-from qtool.numeric.packing import pack_bits, unpack_bits
+from qtool.numeric.integer import Integer
+from qtool.numeric.packing import pack_bits, packed_bytes, unpack_bits
+from qtool.numeric.rowwise import Rowwise
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,49 @@ class Packed:
         packed = {name: part if part.is_floating_point() else pack_bits(part, bits) for name, part in parts.items()}
         return cls(quantized.format, quantized.codes.shape[1], packed)
 
+    @classmethod
+    def empty(cls, number: Format, rows: int, columns: int, device: torch.device) -> "Packed":
+        specs = part_specs(number, rows, columns).items()
+        return cls(
+            number, columns, {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
+        )
+
+    @property
+    def rows(self) -> int:
+        return len(self.parts["codes"])
+
+    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.unpack(rows).decode()
+
     def unpack(self, rows: Tensor | slice = slice(None)) -> Quantized:
-        """Only the rows asked for are touched. Where rows share a grid, a slice must start where a block does."""
+        """Only the rows asked for are touched."""
         number, codes = self.format, self.parts["codes"]
         grid_rows = rows
-        if number.group_rows > 1:
-            grid_rows = torch.arange(len(codes), device=codes.device)[rows][:: number.group_rows] // number.group_rows
+        if number.group_rows > 1 and not (isinstance(rows, slice) and rows == slice(None)):
+            grid_rows = torch.arange(len(codes), device=codes.device)[rows] // number.group_rows
+            number = replace(number, group_rows=1)
         groups = self.parts["scales"].shape[1]
-        grid = {
-            name: part[grid_rows] if part.is_floating_point() else unpack_bits(part[grid_rows], number.bits, groups)
-            for name, part in self.parts.items()
-            if name != "codes"
-        }
+        grid = {name: self.parts[name][grid_rows] for name in number.grid_parts}
+        if "zeros" in grid:
+            grid["zeros"] = unpack_bits(grid["zeros"], number.bits, groups)
         return Quantized(number, unpack_bits(codes[rows], number.bits, self.columns), grid)
+
+
+def part_specs(number: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
+    grid = number.grid_shape(rows, columns)
+    specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, number.bits)))}
+    for name in number.grid_parts:
+        is_packed = name == "zeros"
+        specs[name] = (
+            (torch.uint8, (grid[0], packed_bytes(grid[1], number.bits))) if is_packed else (number.scale_dtype, grid)
+        )
+    return specs
+
+
+def with_packed_scales(number: Format, weight_dtype: torch.dtype) -> Format:
+    """The format with the scale dtype that it has outside any stock layout."""
+    if isinstance(number, Rowwise):
+        return number
+    # A small float's scale is hundreds of times less than its weights, which fp16 holds poorly.
+    narrow = isinstance(number, Integer) and weight_dtype in (torch.float16, torch.bfloat16)
+    return replace(number, scale_dtype=weight_dtype if narrow else torch.float32)

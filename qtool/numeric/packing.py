@@ -45,7 +45,7 @@ def pack_words(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_words(words: Tensor, bits: int, columns: int) -> Tensor:
-    return unpack_bits(words.flatten().view(torch.uint8).view(len(words), -1), bits, columns)
+    return unpack_bits(words.contiguous().flatten().view(torch.uint8).view(len(words), -1), bits, columns)
 
 
 def pack_awq(codes: Tensor) -> Tensor:
@@ -56,6 +56,18 @@ def pack_awq(codes: Tensor) -> Tensor:
 def unpack_awq(words: Tensor) -> Tensor:
     codes = unpack_words(words, 4, words.shape[1] * 8)
     return codes.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T.contiguous()
+
+
+def unpack_llm_awq(words: Tensor) -> Tensor:
+    """llm-awq's int16 [outputs / 4, inputs] as codes [outputs, inputs].
+
+    A row of words holds 64 inputs of each of four outputs in turn. Within 32 inputs, number 8a + 2b + c sits at
+    place 8b + 4c + a.
+    """
+    rows, inputs = words.shape
+    codes = unpack_bits(words.contiguous().view(torch.uint8), 4, inputs * 4)
+    # row of words, stride, output, half, b, c, a
+    return codes.reshape(rows, inputs // 64, 4, 2, 4, 2, 4).permute(0, 2, 1, 3, 6, 4, 5).reshape(rows * 4, inputs)
 
 
 def _period(bits: int) -> tuple[int, int]:

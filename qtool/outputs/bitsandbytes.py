@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
+from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales
 from qtool.numeric.catalog import named_format
 from qtool.numeric.codebook import Codebook
 from qtool.numeric.format import Format, Quantized
 from qtool.outputs.layout import Layout, Parts, float_linears
 from qtool.storage.checkpoint import Header, Spec, dtype_name
 
-BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-_NESTED_BLOCK = 256
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _LONGEST_FLOAT = -1.1754943508222875e-38
 
@@ -51,7 +50,7 @@ class Bitsandbytes(Layout):
             _STATE: Spec(torch.uint8, (len(self._state(number, (layer.rows, layer.columns))),)),
         }
         if _is_nested(number):
-            specs["weight.nested_absmax"] = Spec(torch.float32, (-(-blocks // _NESTED_BLOCK),))
+            specs["weight.nested_absmax"] = Spec(torch.float32, (-(-blocks // NESTED_BLOCK),))
             specs["weight.nested_quant_map"] = Spec(torch.float32, (256,))
         return specs
 
@@ -69,10 +68,7 @@ class Bitsandbytes(Layout):
         }
         state = self._state(number, tuple(codes.shape))
         if number.double_quant:
-            from bitsandbytes.functional import quantize_blockwise
-
-            offset = absmax.mean()
-            parts["weight.absmax"], nested = quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
+            parts["weight.absmax"], offset, nested = nest_scales(absmax)
             parts |= {"weight.nested_absmax": nested.absmax, "weight.nested_quant_map": nested.code}
             # The header was written before the offset was known; JSON ignores the padding.
             state = self._state(number, tuple(codes.shape), float(offset)).ljust(len(state))
@@ -109,7 +105,7 @@ class Bitsandbytes(Layout):
 
     def _state(self, number: Format, shape: tuple[int, ...], offset: float = _LONGEST_FLOAT) -> bytes:
         state = {"quant_type": "nf4", "blocksize": number.group_size, "dtype": dtype_name(self.dtype), "shape": shape}
-        nested = {"nested_blocksize": _NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": offset}
+        nested = {"nested_blocksize": NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": offset}
         return json.dumps(state | nested if _is_nested(number) else state).encode()
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.numeric.format import Format, Quantized
-from qtool.storage.checkpoint import FLOAT_DTYPES, Header, Spec
+from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
+from qtool.numeric.packed import Packed
+from qtool.storage.checkpoint import Header, Spec
 
 Parts = Callable[[str], Tensor]
 """Reads one of a layer's stored tensors, by the name that follows the layer's own."""
@@ -61,6 +62,9 @@ class Layout(ABC):
 
     @abstractmethod
     def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized: ...
+
+    def packed(self, layer: Layer, number: Format, parts: Parts) -> Packed:
+        return Packed.of(self.unpack(layer, number, parts))
 
     @abstractmethod
     def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """qtool's own layout, for what no stock loader gets right. `qtool.load` opens it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +10,7 @@ from qtool.errors import InputError
 from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
-from qtool.numeric.integer import Integer
-from qtool.numeric.packed import Packed
-from qtool.numeric.packing import packed_bytes
+from qtool.numeric.packed import Packed, part_specs, with_packed_scales
 from qtool.outputs.layout import Layout, Parts, by_format
 from qtool.storage.checkpoint import Header, Spec
 
@@ -29,8 +26,7 @@ class Native(Layout):
     loader_package = None
 
     def stored(self, number: Format) -> Format:
-        # A small float's scale is hundreds of times less than its weights, which fp16 holds poorly.
-        return replace(number, scale_dtype=self.dtype if isinstance(number, Integer) else torch.float32)
+        return with_packed_scales(number, self.dtype)
 
     def objection(self, layer: Layer, number: Format) -> str | None:
         return "it has no double quantization" if getattr(number, "double_quant", False) else None
@@ -39,14 +35,9 @@ class Native(Layout):
         return ["The result needs `qtool.load`: stock loaders do not open qtool's own layout."]
 
     def specs(self, layer: Layer, number: Format) -> Header:
-        rows, groups = number.grid_shape(layer.rows, layer.columns)
-        specs = {
-            "weight": Spec(torch.uint8, (layer.rows * packed_bytes(layer.columns, number.bits),)),
-            "weight_scales": Spec(number.scale_dtype, (rows, groups)),
-        }
-        if isinstance(number, Integer) and not number.symmetric:
-            specs["weight_zeros"] = Spec(torch.uint8, (rows, packed_bytes(groups, number.bits)))
-        return specs
+        grid = {name: Spec(*spec) for name, spec in part_specs(number, layer.rows, layer.columns).items()}
+        codes = Spec(torch.uint8, (grid.pop("codes").nbytes,))
+        return {"weight": codes} | {f"weight_{name}": spec for name, spec in grid.items()}
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         grid = dict(Packed.of(quantized).parts)
@@ -54,8 +45,11 @@ class Native(Layout):
         return {"weight": grid.pop("codes").flatten()} | {f"weight_{name}": part for name, part in grid.items()}
 
     def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
-        grid = {part.removeprefix("weight_"): parts(part) for part in self.specs(layer, number) if part != "weight"}
-        return Packed(number, layer.columns, {"codes": parts("weight").view(layer.rows, -1), **grid}).unpack()
+        return self.packed(layer, number, parts).unpack()
+
+    def packed(self, layer: Layer, number: Format, parts: Parts) -> Packed:
+        grid = {name: parts(f"weight_{name}") for name in number.grid_parts}
+        return Packed(number, layer.columns, {"codes": parts("weight").view(layer.rows, -1), **grid})
 
     def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
         schemes = [

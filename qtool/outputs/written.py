@@ -1,14 +1,18 @@
 """A quantized folder, read back from its config and its bytes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from qtool.errors import InputError, abridged, first_line
 from qtool.model.layers import Layer
-from qtool.model.skeleton import Skeleton, build_skeleton, read_config
-from qtool.numeric.format import Format, Quantized
+from qtool.model.outline import BARE_LAYERS_KEY, Outline, bare_outline
+from qtool.numeric.format import Format
+from qtool.numeric.packed import Packed
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.layout import Layout, Parts
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, read_json
@@ -18,7 +22,8 @@ from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, read_json
 class Written:
     checkpoint: Checkpoint
     layout: Layout
-    skeleton: Skeleton
+    outline: Outline
+    """A `Skeleton`, unless the source was a bare weights file."""
     packed: dict[str, tuple[Layer, Format]]
     """The quantized layers, by the stored name that their float weight had."""
 
@@ -28,15 +33,14 @@ class Written:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
         checkpoint = Checkpoint.open(folder)
-        config = read_json(folder / CONFIG_FILE).get("quantization_config")
+        settings = read_json(folder / CONFIG_FILE)
+        config = settings.get("quantization_config")
         if not isinstance(config, dict) or config.get("quant_method") not in LAYOUTS:
             raise InputError(f"{folder} is not quantized in a layout that qtool reads ({', '.join(LAYOUTS)}).")
         layout = LAYOUTS[config["quant_method"]]()
-        codes = f".{layout.codes_part}"
-        names = [name.removesuffix(codes) + ".weight" if name.endswith(codes) else name for name in checkpoint.specs]
-        written = cls(checkpoint, layout, build_skeleton(read_config(folder), names), {})
-        for layer in written.skeleton.layers.values():
-            name = written.skeleton.stored[layer.weight_key]
+        written = cls(checkpoint, layout, _outline(checkpoint, layout, settings), {})
+        for layer in written.outline.layers.values():
+            name = written.outline.stored[layer.weight_key]
             try:
                 number = layout.described_format(config, layer, written._parts(name))
             except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -47,15 +51,24 @@ class Written:
         written._check_headers()
         return written
 
-    def quantized(self, name: str) -> Quantized:
-        return self.layout.unpack(*self.packed[name], self._parts(name))
+    def read_packed(self, name: str) -> Packed:
+        layer, number = self.packed[name]
+        packed = self.layout.packed(layer, number, self._parts(name))
+        return replace(packed, format=replace(number, scale_dtype=packed.parts["scales"].dtype))
+
+    @property
+    def float_names(self) -> list[str]:
+        """The stored tensors that are no part of a quantized layer."""
+        parts = {part_name(name, part) for name, scheme in self.packed.items() for part in self.layout.specs(*scheme)}
+        return [name for name in self.checkpoint.specs if name not in parts]
 
     def weights(self, key: str) -> Tensor:
         """One of the model's tensors, decoded if it is quantized."""
-        name = self.skeleton.stored[key]
+        name = self.outline.stored[key]
         if name not in self.packed:
             return self.checkpoint.read(name)
-        return self.packed[name][0].oriented(self.quantized(name).decode()).contiguous()
+        layer, number = self.packed[name]
+        return layer.oriented(self.layout.unpack(layer, number, self._parts(name)).decode()).contiguous()
 
     def _parts(self, name: str) -> Parts:
         return lambda part: self.checkpoint.read(part_name(name, part))
@@ -67,9 +80,9 @@ class Written:
             for name, scheme in self.packed.items()
             for part, spec in self.layout.specs(*scheme).items()
         }
-        for key, parameter in self.skeleton.model.named_parameters():
-            if (name := self.skeleton.stored[key]) not in self.packed:
-                expected[name] = "", Spec(parameter.dtype, tuple(parameter.shape))
+        for key, shape in self.outline.shapes.items():
+            if (name := self.outline.stored[key]) not in self.packed:
+                expected[name] = "", Spec(torch.float32, shape)
         for name, (part, spec) in expected.items():
             if name not in found:
                 faults.append(f"{name} is missing")
@@ -77,6 +90,20 @@ class Written:
                 faults.append(f"{name} is {found[name]}, not {spec}")
         if faults:
             raise InputError(f"The tensors in {self.checkpoint.folder} disagree with its config: {abridged(faults)}.")
+
+
+def _outline(checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any]) -> Outline:
+    if BARE_LAYERS_KEY in settings:
+        try:
+            layers = TypeAdapter(dict[str, Layer]).validate_python(settings[BARE_LAYERS_KEY])
+        except ValidationError as error:
+            raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged.") from error
+        return bare_outline(layers, ())
+    from qtool.model.skeleton import build_skeleton, read_config  # only a model needs transformers
+
+    codes = f".{layout.codes_part}"
+    names = [name.removesuffix(codes) + ".weight" if name.endswith(codes) else name for name in checkpoint.specs]
+    return build_skeleton(read_config(checkpoint.folder), names)
 
 
 def part_name(weight_name: str, part: str) -> str:

@@ -14,6 +14,7 @@ GROUP_SIZES = (128, 64, 32)
 _NF4_GROUP_SIZES = (64, 32)
 """bitsandbytes' own default comes first."""
 _BLOCK = 128
+_KINDS = {"linear": "a linear layer", "embedding": "an embedding", "head": "the output head"}
 _FUSED_SETS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Siblings that vLLM joins into one matrix, by these names."""
 
@@ -45,7 +46,7 @@ def assign(
         causes = abridged(dict.fromkeys(result.reasons.values())) or "it has no layer of a kind that qtool quantizes"
         raise InputError(f"Nothing would be quantized ({causes}). Skip less, or use another method.")
     result.chosen_sizes = {name for name, scheme in schemes.items() if scheme.group_size}
-    open_sized = [name for name, s in schemes.items() if s.granularity == "group" and not s.group_size]
+    open_sized = [name for name, s in schemes.items() if s.grouping == "group" and not s.group_size]
     sizes = _NF4_GROUP_SIZES if any(schemes[name].type == "nf4" for name in open_sized) else GROUP_SIZES
     widths = {layers[name].columns for name in open_sized}
     size = next((size for size in sizes if all(width % size == 0 for width in widths)), sizes[-1])
@@ -66,8 +67,8 @@ def _check_patterns(recipe: Recipe, keys: Collection[str]) -> None:
 
 
 def _why_float(layer: Layer, recipe: Recipe) -> str | None:
-    if layer.kind != "linear":
-        return f"the {layer.kind}, kept by the recipe"
+    if layer.kind not in recipe.layers:
+        return f"{_KINDS[layer.kind]}, kept by the recipe"
     return next((f"skipped by '{pattern}'" for pattern in recipe.skip if matches(pattern, layer.weight_key)), None)
 
 
@@ -89,7 +90,7 @@ def _unite_fused_sets(layers: Mapping[str, Layer], schemes: dict[str, Scheme], r
 
 def _fineness(scheme: Scheme) -> tuple[int, bool, int]:
     number = _format(scheme, GROUP_SIZES[0])
-    return number.bits, scheme.granularity == "group", -(number.group_size or 0)
+    return number.bits, scheme.grouping == "group", -(number.group_size or 0)
 
 
 def _format(scheme: Scheme, default_size: int) -> Format:
@@ -99,4 +100,4 @@ def _format(scheme: Scheme, default_size: int) -> Format:
         "block": {"group_size": _BLOCK, "group_rows": _BLOCK},
     }
     switches = {name: True for name in ("symmetric", "double_quant") if getattr(scheme, name)}
-    return named_format(scheme.type, **grouping[scheme.granularity], **switches)
+    return named_format(scheme.type, **grouping[scheme.grouping], **switches)

@@ -11,6 +11,7 @@ from qtool.evaluate import LOGITS_AT_ONCE
 from qtool.model.layers import is_within
 from qtool.model.skeleton import Skeleton
 from qtool.model.stream import micro_batches
+from qtool.storage.checkpoint import Header
 
 ACTIVATION_SHARE = 0.25
 """Stored activations beyond this share of the machine's memory go to disk."""
@@ -19,6 +20,8 @@ _LIBRARIES = 620 * 10**6
 """torch, transformers and numba, once imported and used."""
 _ALLOCATOR_SLACK = 1.3
 """Freed memory that the allocator keeps, as a factor on what is in use."""
+_ROUNDING_BYTES = 16
+"""For each weight of the matrix being rounded."""
 _COPIES_IN_STORE = 3
 """The embeddings, and a block's inputs and outputs."""
 
@@ -42,7 +45,7 @@ def footprint(
     table = max(sizes[key] for key in skeleton.outer_keys or sizes)
     hidden = skeleton.model.get_input_embeddings().weight.shape[1]
 
-    rounding = block * dtype.itemsize + matrix * 16
+    rounding = block * dtype.itemsize + matrix * _ROUNDING_BYTES
     phases = [(max(rounding, table * dtype.itemsize), 0)]
     if calibration is not None:
         hessians = 4 * sum(layer.columns**2 for layer in layers) + 8 * max(layer.columns for layer in layers) ** 2
@@ -58,6 +61,11 @@ def footprint(
     spills = len(skeleton.blocks) > 1 and max(stored for _, stored in phases) > ACTIVATION_SHARE * machine_bytes()
     in_use = max(work + (0 if spills else stored) for work, stored in phases)
     return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills)
+
+
+def bare_footprint(specs: Header) -> Footprint:
+    largest = max(math.prod(spec.shape) * (spec.dtype.itemsize + _ROUNDING_BYTES) for spec in specs.values())
+    return Footprint(_LIBRARIES + largest, spills=False)
 
 
 def machine_bytes() -> int:

@@ -11,16 +11,18 @@ import torch
 from qtool.devices import calibration_dtype
 from qtool.errors import InputError, abridged
 from qtool.model.layers import is_within
-from qtool.model.skeleton import Skeleton, main_dtype
+from qtool.model.outline import Outline, bare_outline, guess_layers
+from qtool.model.skeleton import Skeleton
 from qtool.numeric.format import Format
 from qtool.options import QuantizeOptions
 from qtool.outputs.layout import Layout
+from qtool.outputs.native import Native
 from qtool.outputs.written import part_name
 from qtool.planning.assign import assign
 from qtool.planning.choose_layout import choose_layout
-from qtool.planning.memory import Footprint, footprint, machine_bytes
+from qtool.planning.memory import Footprint, bare_footprint, footprint, machine_bytes
 from qtool.recipe import Recipe, matches
-from qtool.storage.checkpoint import Header
+from qtool.storage.checkpoint import Header, main_dtype
 from qtool.storage.shards import lay_out
 from qtool.storage.source import Source
 from qtool.text import Tokenizer, Windows
@@ -32,7 +34,8 @@ class Plan:
     options: QuantizeOptions
     recipe: Recipe
     source: Source
-    skeleton: Skeleton
+    outline: Outline
+    """A `Skeleton`, unless the source is a bare weights file."""
     layout: Layout
     formats: dict[str, Format]
     """By layer."""
@@ -55,11 +58,11 @@ class Plan:
     @cached_property
     def packed_layers(self) -> dict[str, str]:
         """The layer behind each source tensor that is quantized."""
-        return {self.skeleton.stored[self.skeleton.layers[name].weight_key]: name for name in self.formats}
+        return {self.outline.stored[self.outline.layers[name].weight_key]: name for name in self.formats}
 
     def packed_specs(self, tensor: str) -> Header:
         layer = self.packed_layers[tensor]
-        parts = self.layout.specs(self.skeleton.layers[layer], self.formats[layer])
+        parts = self.layout.specs(self.outline.layers[layer], self.formats[layer])
         return {part_name(tensor, part): spec for part, spec in parts.items()}
 
     @cached_property
@@ -67,8 +70,8 @@ class Plan:
         """Every tensor of the output, in the model's order."""
         held = self.source.checkpoint.specs
         specs: Header = {}
-        for name in dict.fromkeys([*self.skeleton.stored.values(), *held]):
-            if name not in self.skeleton.duplicates:
+        for name in dict.fromkeys([*self.outline.stored.values(), *held]):
+            if name not in self.outline.duplicates:
                 specs |= self.packed_specs(name) if name in self.packed_layers else {name: held[name]}
         return specs
 
@@ -80,6 +83,7 @@ class Plan:
     def fingerprint(self) -> str:
         texts = [windows and windows.digest for windows in (self.calibration, self.evaluation)]
         settings = [self.recipe.model_dump(), self.layout.name, self.max_kl, self.options.seed, self.device.type]
+        settings.append(self.options.no_eval)
         return hashlib.sha256(json.dumps([VERSION, self.source.identity, settings, texts]).encode()).hexdigest()
 
 
@@ -115,6 +119,27 @@ def make_plan(
         options, recipe, source, skeleton, layout, formats, assignment.reasons,
         calibration, evaluation, device, memory, list(dict.fromkeys(notes)),
     )  # fmt: skip
+
+
+def make_bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device) -> Plan:
+    """For one weights file, with no model to run."""
+    cause = f"{source.name} is a bare weights file, with no model to run"
+    if recipe.needs_data or options.max_kl is not None or options.eval:
+        raise InputError(
+            f"{cause} on text. Give the model's folder, or a data-free --method without --eval or --max-kl."
+        )
+    if options.format not in ("auto", Native.name):
+        raise InputError(f"{cause}, so no stock loader could open the result. Use --format auto.")
+    specs = source.checkpoint.specs
+    outline = bare_outline(guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear"), specs)
+    assignment = assign(outline.layers, recipe, outline.stored, {}, fuse=False)
+    layout, _ = choose_layout(Native.name, outline.layers, assignment, main_dtype(specs), "")
+    formats = {name: layout.stored(number) for name, number in assignment.formats.items()}
+    notes = [*assignment.notes, *layout.cautions(formats)]
+    memory = bare_footprint(specs)
+    return Plan(
+        options, recipe, source, outline, layout, formats, assignment.reasons, None, None, device, memory, notes
+    )
 
 
 def _barred_layers(skeleton: Skeleton) -> dict[str, str]:

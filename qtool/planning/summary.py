@@ -42,15 +42,15 @@ def _text_entry(windows: Windows | None) -> TextEntry | None:
 
 
 def _tensor_entries(plan: Plan) -> list[TensorEntry]:
-    skeleton, specs = plan.skeleton, plan.source.checkpoint.specs
+    outline, specs = plan.outline, plan.source.checkpoint.specs
     reasons = dict.fromkeys(specs, "the model does not load it; copied as it is")
-    for name in skeleton.stored.values():
+    for name in outline.stored.values():
         reasons[name] = "a norm or a bias" if len(specs[name].shape) < 2 else "not a linear layer's weight"
     # In reverse, so that a tied table keeps the embedding's reason and not the head's.
-    reasons |= {skeleton.stored[skeleton.layers[name].weight_key]: why for name, why in reversed(plan.reasons.items())}
-    reasons |= {name: f"tied to {leader}, and stored once" for name, leader in skeleton.duplicates.items()}
+    reasons |= {outline.stored[outline.layers[name].weight_key]: why for name, why in reversed(plan.reasons.items())}
+    reasons |= {name: f"tied to {leader}, and stored once" for name, leader in outline.duplicates.items()}
     entries = []
-    for name in dict.fromkeys([*skeleton.stored.values(), *specs]):
+    for name in dict.fromkeys([*outline.stored.values(), *specs]):
         layer = plan.packed_layers.get(name)
         scheme, reason = (None, reasons[name]) if layer is None else (str(plan.formats[layer]), None)
         entries.append(

@@ -1,18 +1,105 @@
 """A linear layer whose weight stays packed."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from qtool.model.layers import Layer
+from qtool.numeric.format import FLOAT_DTYPES
 from qtool.numeric.packed import Packed
+from qtool.numeric.packing import pack_bits
+from qtool.runtime import int_kernels
+from qtool.runtime.weight import PackedWeight, Parts
+
+_DECODED_AT_ONCE = 1 << 20
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, packed: Packed, bias: Tensor | None) -> None:
-        super().__init__()
-        self.format, self.in_features, self.out_features = packed.format, packed.columns, len(packed.parts["codes"])
-        for name, part in packed.parts.items():
-            self.register_buffer(name, part)
-        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+class PackedLinear(PackedWeight):
+    """On torch's integer kernels where the format and shape allow; otherwise it decodes a few rows at a time."""
+
+    def __init__(self, packed: Packed, layer: Layer, dtype: torch.dtype, bias: Tensor | None) -> None:
+        super().__init__(packed, layer, dtype)
+        self.in_features, self.out_features = layer.columns, layer.rows
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
 
     def forward(self, input: Tensor) -> Tensor:
-        packed = Packed(self.format, self.in_features, dict(self.named_buffers()))
-        return nn.functional.linear(input, packed.unpack().decode().to(input.dtype), self.bias)
+        if input.shape[-1:] != (self.in_features,) or input.device != self.blank.device:
+            raise RuntimeError(
+                f"Layer '{self.layer.name}' takes {self.in_features} inputs on {self.blank.device}, "
+                f"not {list(input.shape)} on {input.device}."
+            )
+        output = _Product.apply(input, self) if input.requires_grad and torch.is_grad_enabled() else self.product(input)
+        bias = self._parameters["bias"]
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def product(self, input: Tensor) -> Tensor:
+        buffers: Any = self._buffers
+        if "planes" not in buffers and "signed" not in buffers:
+            return decoded_product(input, self.packed)
+        x = input.reshape(-1, self.in_features).to(self.blank.dtype).contiguous()
+        if "planes" in buffers:
+            output = int_kernels.planes_product(x, buffers["planes"], buffers["grids"], self.format.group_size or 0)
+        else:
+            # The kernel loads aligned vectors, and a view may start anywhere.
+            output = torch._weight_int8pack_mm(x.clone(), buffers["signed"], buffers["scales"][:, 0].to(x.dtype))
+        return output.view(*input.shape[:-1], self.out_features).to(input.dtype)
+
+    def _arranged(self, parts: Parts) -> Parts:
+        if not self.blank.is_cpu or self.blank.dtype not in FLOAT_DTYPES:
+            return parts
+        grid = {name: parts[name] for name in self.format.grid_parts}
+        if int_kernels.fits_int8_kernel(self.format, self.layer.columns):
+            return grid | {"signed": (parts["codes"] ^ 128).view(torch.int8)}
+        if int_kernels.fits_int4_kernel(self.format, self.layer.rows, self.layer.columns):
+            quantized = Packed(self.format, self.layer.columns, parts).unpack()
+            planes, grids = int_kernels.to_planes(quantized, self.blank.dtype)
+            return grid | {"planes": planes, "grids": grids}
+        return parts
+
+    def _portable(self) -> Parts:
+        parts = super()._portable()
+        if "signed" in parts:
+            parts["codes"] = parts.pop("signed").view(torch.uint8) ^ 128
+        elif "planes" in parts:
+            del parts["grids"]
+            parts["codes"] = pack_bits(int_kernels.from_planes(parts.pop("planes")), self.format.bits)
+        return parts
+
+
+class TiedHead(nn.Module):
+    """An output head that reads a packed embedding's table."""
+
+    def __init__(self, table: PackedWeight, bias: Tensor | None) -> None:
+        super().__init__()
+        self._table = (table,)  # in a tuple, so that the table is not saved a second time
+        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+
+    @property
+    def weight(self) -> Tensor:
+        return self._table[0].weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = decoded_product(input, self._table[0].packed)
+        return output if self.bias is None else output + self.bias
+
+
+def decoded_product(input: Tensor, packed: Packed) -> Tensor:
+    if input.is_meta:
+        return input.new_empty(*input.shape[:-1], packed.rows)
+    step = max(1, _DECODED_AT_ONCE // packed.columns)
+    slabs = (packed.decode(slice(start, start + step)) for start in range(0, packed.rows, step))
+    return torch.cat([nn.functional.linear(input, slab.to(input.dtype)) for slab in slabs], -1)
+
+
+class _Product(torch.autograd.Function):
+    """The kernels have no derivative, and autograd would keep every decoded weight alive."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, layer: PackedLinear) -> Tensor:
+        ctx.layer = layer
+        return layer.product(input).clone()  # autograd forbids changing a view in place, as ReLU may
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] @ ctx.layer.decode().to(gradients[0].dtype), None

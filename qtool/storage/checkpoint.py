@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qtool.errors import InputError, abridged, first_line
+from qtool.numeric.format import FLOAT_DTYPES
 from qtool.validation import read_text
 
 SINGLE_FILE = "model.safetensors"
@@ -24,7 +25,6 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Spec(NamedTuple):
@@ -105,6 +105,12 @@ def all_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in (*FLOAT_DTYPES, torch.float64) or not tensor.numel():
         return True
     return all(math.isfinite(extreme) for extreme in tensor.aminmax())
+
+
+def main_dtype(specs: Header) -> torch.dtype:
+    """The float dtype that holds most of the bytes; fp32 where there are none."""
+    sizes = {dtype: sum(spec.nbytes for spec in specs.values() if spec.dtype == dtype) for dtype in FLOAT_DTYPES}
+    return max(reversed(sizes), key=sizes.__getitem__)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

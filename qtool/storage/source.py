@@ -1,4 +1,4 @@
-"""A float model to read from: a folder, or a hub repository fetched only as far as needed."""
+"""A float model to read from: a folder, a bare weights file, or a hub repository fetched only as far as needed."""
 
 import os
 from dataclasses import dataclass
@@ -23,6 +23,11 @@ class Source:
     left_out: dict[str, str]
 
     @property
+    def is_bare(self) -> bool:
+        """One weights file, with no config."""
+        return CONFIG_FILE not in self.sizes
+
+    @property
     def folder(self) -> Path:
         return self.checkpoint.folder
 
@@ -33,7 +38,7 @@ class Source:
     @property
     def identity(self) -> object:
         """Changes when the source does, and costs no read of the weights."""
-        files = [*self.checkpoint.weight_files, *self.side_files, CONFIG_FILE]
+        files = sorted({*self.checkpoint.weight_files, *self.side_files, CONFIG_FILE} & set(self.sizes))
         return self.revision or [(file, self.sizes[file], (self.folder / file).stat().st_mtime_ns) for file in files]
 
     def fetch_weights(self) -> None:
@@ -48,14 +53,14 @@ def open_source(name: str | Path, revision: str | None = None) -> Source:
     path = Path(name).expanduser()
     if not str(name).strip():
         raise InputError("The source is empty. Give a model folder or a hub id.")
+    if path.exists() and revision:
+        raise InputError(f"--revision is for hub ids, and {name} is on this disk. Drop the flag.")
     if path.is_dir():
-        if revision:
-            raise InputError(f"--revision is for hub ids, and {name} is a folder. Drop the flag.")
         return _open_folder(path.resolve(), str(path.resolve()), None)
     if path.exists():
-        raise InputError(f"{name} is a file. Give the model's folder, with its {CONFIG_FILE}.")
+        return _open_file(path.absolute())
     if not hub.is_repository_id(str(name)):
-        raise InputError(f"There is no folder {name}, and that is not a hub id (owner/name). Check the path.")
+        raise InputError(f"There is no folder or file {name}, and that is not a hub id (owner/name). Check the path.")
     return _open_repository(str(name), revision)
 
 
@@ -74,6 +79,13 @@ def folder_files(folder: Path) -> dict[str, int]:
 def _open_folder(folder: Path, name: str, revision: str | None) -> Source:
     checkpoint = Checkpoint.open(folder)
     return _source(name, revision, checkpoint, folder_files(folder))
+
+
+def _open_file(path: Path) -> Source:
+    if path.suffix.lower() != ".safetensors":
+        raise InputError(f"{path} is not a .safetensors file. Give one, or a model's folder.")
+    checkpoint = Checkpoint.of_one_file(path, read_header(path))
+    return Source(str(path), None, checkpoint, {path.name: path.stat().st_size}, [], {})
 
 
 def _open_repository(name: str, revision: str | None) -> Source:

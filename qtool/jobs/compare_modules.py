@@ -1,0 +1,122 @@
+"""How far a quantized module's outputs are from the float module's."""
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from qtool.errors import InputError, QtoolWarning, abridged
+from qtool.model.folds import without_gains
+from qtool.model.layers import find_layers
+from qtool.model.plain import as_call, check_module, running
+from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.runtime.weight import PackedWeight
+
+_ROUNDING_ALLOWANCE = 4
+"""Clipping and scaling may move a weight this many times as far as plain rounding would."""
+_SAMPLED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Difference:
+    mse: float
+    max_abs: float
+
+
+@dataclass(frozen=True)
+class Comparison(Difference):
+    by_submodule: dict[str, Difference]
+    """For each submodule that both modules have, in the order in which they finish."""
+    same_weights: bool
+
+
+def compare(float_module: nn.Module, quantized_module: nn.Module, inputs: Any) -> Comparison:
+    """Run both in eval mode on `inputs`: a tensor, a tuple of arguments or a dict of them."""
+    check_module(float_module, "float_module")
+    check_module(quantized_module, "quantized_module")
+    expected, found = (_outputs(module, inputs) for module in (float_module, quantized_module))
+    if not expected.get(""):
+        raise InputError("The module returns no float tensors, so there is nothing to compare.")
+    if not _alike(expected[""], found.get("", [])):
+        raise InputError("The two modules give outputs of different shapes. Compare a module with its own copy.")
+    rescaled = getattr(quantized_module, "_qtool_rescaled", False)
+    if strangers := _other_weights(float_module, quantized_module, rescaled):
+        warnings.warn(
+            f"The two modules do not come from the same weights ({abridged(strangers)}), so the difference between "
+            "them is not quantization error. Quantize the very module that you compare with.",
+            QtoolWarning,
+            stacklevel=2,
+        )
+    overall = _difference(expected.pop(""), found[""], rescaled=False)
+    shared = [name for name, outputs in expected.items() if outputs and _alike(outputs, found.get(name, []))]
+    by_submodule = {name: _difference(expected[name], found[name], rescaled) for name in shared}
+    return Comparison(overall.mse, overall.max_abs, by_submodule, not strangers)
+
+
+def _outputs(module: nn.Module, inputs: Any) -> dict[str, list[Tensor]]:
+    outputs: dict[str, list[Tensor]] = {}
+
+    def keep(name: str, part: nn.Module, args: Any, output: Any) -> None:
+        floats = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.is_floating_point() and t.numel()]
+        if any(tensor.is_meta for tensor in floats):
+            raise InputError("A module on meta has no values to compare. Compare real ones.")
+        outputs.setdefault(name, []).extend(tensor.to("cpu", torch.float32, copy=True) for tensor in floats)
+
+    with ExitStack() as hooks, running(module, "`inputs`"):
+        for name, part in module.named_modules():
+            hooks.enter_context(part.register_forward_hook(partial(keep, name)))
+        call = as_call(inputs, module).copy()
+        module(*call.args, **call.kwargs)
+    return outputs
+
+
+def _alike(expected: list[Tensor], found: list[Tensor]) -> bool:
+    return [tensor.shape for tensor in expected] == [tensor.shape for tensor in found]
+
+
+def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> Difference:
+    gaps = []
+    for exact, rounded in zip(expected, found, strict=True):
+        if rescaled and exact.dim() > 1 and exact.numel() > exact.shape[-1]:
+            rounded = without_gains(exact.flatten(0, -2), rounded.flatten(0, -2)).view_as(exact)
+        gaps.append((rounded - exact).where(rounded != exact, 0).flatten())  # equal infinities are no error
+    gap = torch.cat(gaps).double()
+    return Difference(float(gap.square().mean()), float(gap.abs().max()))
+
+
+@torch.no_grad()
+def _other_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
+    """The layers and parameters that quantizing the float module could not have given."""
+    layers, parameters, strangers = find_layers(float_module), dict(float_module.named_parameters()), []
+    for name, part in quantized_module.named_modules():
+        if isinstance(part, PackedWeight):
+            layer = layers.get(name if name in layers else name.rpartition(".")[0])
+            weight = layer.oriented(float_module.get_submodule(layer.name).get_parameter("weight")) if layer else None
+            if weight is None or not _rounds_to(weight, part):
+                strangers.append(name or "weight")
+    # Scaling moves norms and biases too. A folder does not say whether it was scaled, so only matrices are held equal.
+    for key, parameter in quantized_module.named_parameters():
+        if key in parameters and not rescaled and (parameter.dim() > 1 or hasattr(quantized_module, "qtool_tensors")):
+            twin = parameters[key].cpu().float()
+            if twin.shape != parameter.shape or (twin - parameter.cpu().float()).norm() > 0.01 * twin.norm():
+                strangers.append(key)
+    return strangers
+
+
+def _rounds_to(weight: Tensor, part: PackedWeight) -> bool:
+    """Whether the packed weight is near `weight`, once gains on its rows and columns are allowed for."""
+    packed = part.packed
+    if weight.shape != (packed.rows, packed.columns):
+        return False
+    rows = slice(None, None, -(-packed.rows // _SAMPLED_ROWS))
+    fitted, decoded = weight[rows].float().cpu(), packed.decode(rows).cpu()
+    for _ in range(4):
+        fitted = without_gains(decoded, without_gains(decoded.T, fitted.T).T)
+    size = decoded.norm().clamp(min=SMALLEST_NORMAL)
+    rounding = (packed.format.quantize(fitted.contiguous()).decode() - fitted).norm() / size
+    return bool((decoded - fitted).norm() / size <= min(_ROUNDING_ALLOWANCE * float(rounding) + 0.01, 0.6))

@@ -1,0 +1,87 @@
+"""Greedy replies from a quantized folder and, for comparison, from its float model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel, TextStreamer
+
+from qtool.devices import resolve_device
+from qtool.errors import InputError, machine_faults
+from qtool.jobs.load import load
+from qtool.model.skeleton import float_skeleton
+from qtool.storage.source import open_source
+from qtool.text import load_tokenizer
+
+
+@machine_faults()
+def replies(folder: Path, prompt: str, against: str | None, max_new_tokens: int, device: str) -> list[Iterator[str]]:
+    """Each model's reply, in pieces as they come."""
+    target = resolve_device(device)
+    if target.type == "meta" or not prompt.strip():
+        raise InputError("Generating needs a prompt with some text in it, and a device other than meta.")
+    model: Any = load(folder, target)
+    if not isinstance(model, PreTrainedModel):
+        raise InputError(f"{folder} holds bare weights, not a language model. Give a quantized model's folder.")
+    tokenizer = load_tokenizer(folder.expanduser(), model.config)
+    ids = _prompt_ids(tokenizer, prompt).to(target)
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    room = positions - ids.shape[1] if positions > 0 else max_new_tokens
+    if room < 1:
+        raise InputError(f"The prompt is {ids.shape[1]} tokens, and the model takes {positions}. Shorten it.")
+    models = [model]
+    if against:
+        source = open_source(against)
+        if (
+            float_skeleton(source.checkpoint, compare_ties=False).vocabulary
+            != model.get_input_embeddings().num_embeddings
+        ):
+            raise InputError(f"{against} has another vocabulary. Give the model that {folder} was made from.")
+        source.fetch_weights()
+        models.append(AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=False).to(target))
+    return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
+
+
+def _prompt_ids(tokenizer: Any, prompt: str) -> torch.Tensor:
+    prompt = prompt.encode(errors="replace").decode()
+    if not tokenizer.chat_template:
+        return tokenizer(prompt, return_tensors="pt", verbose=False).input_ids
+    turn = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt").input_ids
+
+
+def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) -> Iterator[str]:
+    pieces: SimpleQueue[str | BaseException | None] = SimpleQueue()
+    abandoned = Event()
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer.on_finalized_text = lambda text, stream_end=False: pieces.put(text)
+
+    def run() -> None:
+        try:
+            with machine_faults():
+                model.generate(
+                    ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=max_new_tokens,
+                    do_sample=False,
+                    num_beams=1,
+                    streamer=streamer,
+                    stopping_criteria=[lambda *args, **kwargs: abandoned.is_set()],
+                )
+        except BaseException as error:
+            pieces.put(error)
+        pieces.put(None)
+
+    worker = Thread(target=run)
+    worker.start()
+    try:
+        while (piece := pieces.get()) is not None:
+            if isinstance(piece, BaseException):
+                raise piece
+            yield piece
+    finally:
+        abandoned.set()
+        worker.join()

@@ -1,0 +1,65 @@
+"""What a plan needs to know of a model, whether or not there is code to run it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from qtool.model.layers import Kind, Layer, is_within, qualified
+from qtool.numeric.format import FLOAT_DTYPES
+from qtool.storage.checkpoint import Checkpoint, Header
+
+BARE_LAYERS_KEY = "qtool_layers"
+"""In the config of a quantized bare weights file: what no architecture is there to say."""
+
+Weights = Callable[[str], Tensor]
+"""Reads one tensor, by its name in the model."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    layers: dict[str, Layer]
+    shapes: dict[str, tuple[int, ...]]
+    """Of the parameters. The model's other tensors are buffers."""
+    blocks: list[str]
+    stored: dict[str, str]
+    """The checkpoint's name for each of the model's tensors. Tied tensors share one."""
+    duplicates: dict[str, str]
+    """Tensors that the checkpoint holds although the config ties them, with the tensor that each is tied to."""
+
+    @cached_property
+    def outer_keys(self) -> list[str]:
+        """The tensors that belong to no block."""
+        prefixes = tuple(f"{block}." for block in self.blocks)
+        return [key for key in self.stored if not key.startswith(prefixes)]
+
+    def keys_of(self, module: str) -> list[str]:
+        return [key for key in self.stored if is_within(key, module)]
+
+    def weights_in(self, checkpoint: Checkpoint) -> Weights:
+        # Buffers may hold infinities on purpose, as masks do.
+        return lambda key: (checkpoint.read_finite if key in self.shapes else checkpoint.read)(self.stored[key])
+
+
+def guess_layers(specs: Header, kind: Kind) -> dict[str, Layer]:
+    """For a bare weights file, by stored name: each float matrix is a layer of `kind`, or linear if it has a bias."""
+    layers = {}
+    for name, spec in specs.items():
+        is_parent = not name.endswith(".weight") and any(other.startswith(f"{name}.") for other in specs)
+        if spec.dtype in FLOAT_DTYPES and len(spec.shape) == 2 and spec.nbytes and not is_parent:
+            module = name.removesuffix(".weight")
+            layers[name] = Layer(module, "linear" if qualified(module, "bias") in specs else kind, *spec.shape)
+    return layers
+
+
+def bare_outline(layers: dict[str, Layer], names: Iterable[str]) -> Outline:
+    """A weights file with no config, given its layers by stored name and the names of all its tensors."""
+    return Outline(
+        layers={layer.name: layer for layer in layers.values()},
+        shapes={layer.weight_key: (layer.rows, layer.columns) for layer in layers.values()},
+        blocks=[],
+        stored={layer.weight_key: name for name, layer in layers.items()}
+        | {name: name for name in names if name not in layers},
+        duplicates={},
+    )

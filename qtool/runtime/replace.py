@@ -1,0 +1,58 @@
+"""The packed module that takes a float one's place."""
+
+import copy
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtool.model.layers import Layer
+from qtool.numeric.packed import Packed
+from qtool.runtime.embedding import PackedEmbedding, PackedEmbeddingBag, Pooling
+from qtool.runtime.linear import PackedLinear, TiedHead
+from qtool.runtime.weight import PackedWeight
+
+_STOCK_FORWARDS = (nn.Linear.forward, nn.Embedding.forward, nn.EmbeddingBag.forward)
+
+
+def packed_module(module: Any, layer: Layer, packed: Packed, dtype: torch.dtype, bias: Tensor | None) -> nn.Module:
+    replacement: nn.Module
+    if _has_own_behaviour(module, layer):
+        replacement = _with_packed_weight(module, PackedWeight(packed, layer, dtype), bias)
+    elif isinstance(module, nn.EmbeddingBag):
+        pooling = Pooling(module.mode, module.include_last_offset)
+        replacement = PackedEmbeddingBag(packed, layer, dtype, module.padding_idx, pooling)
+    elif isinstance(module, nn.Embedding):
+        replacement = PackedEmbedding(packed, layer, dtype, module.padding_idx)
+    else:
+        replacement = PackedLinear(packed, layer, dtype, bias)
+    return replacement.train(module.training)
+
+
+def tied_head(table: nn.Module, bias: Tensor | None) -> TiedHead:
+    """The head for an embedding that `packed_module` replaced."""
+    return TiedHead(next(module for module in table.modules() if isinstance(module, PackedWeight)), bias)
+
+
+def _has_own_behaviour(module: nn.Module, layer: Layer) -> bool:
+    """A subclass's forward, hooks, or state beyond a weight and a bias: all lost if the module were swapped out."""
+    stock = layer.transposed or type(module).forward in _STOCK_FORWARDS
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not stock or bool(hooked) or bool(set(module.state_dict()) - {"weight", "bias"})
+
+
+def _with_packed_weight(module: Any, weight: PackedWeight, bias: Tensor | None) -> nn.Module:
+    """A copy that runs its own code, and decodes its whole weight each time."""
+    kept = copy.deepcopy(module, {id(module.weight): None})
+    del kept._parameters["weight"]
+    kept.packed_weight = weight
+    if bias is not None:
+        kept.bias = nn.Parameter(bias.detach(), requires_grad=False)
+    kept.__class__ = _reading_packed_weight(module.__class__)
+    return kept
+
+
+@cache
+def _reading_packed_weight(base: type) -> type:
+    return type(f"Packed{base.__name__}", (base,), {"weight": property(lambda self: self.packed_weight.weight)})

@@ -1,0 +1,6 @@
+version: 1
+description: Embedding tables in 4 bits by row; other layers stay float. Needs no data.
+layers: [embedding]
+scheme:
+  type: row-int4
+max_kl: 1.5

@@ -1,0 +1,6 @@
+version: 1
+description: Embedding tables in 8 bits by row; other layers stay float. Needs no data.
+layers: [embedding]
+scheme:
+  type: row-int8
+max_kl: 0.5
