@@ -57,7 +57,7 @@ def test_what_autoawq_packed_multiplies_as_the_float_weights_do(pack, inputs, gr
 
 def test_padded_scales_that_fit_several_group_sizes_are_not_guessed():
     _, parts = llm_awq(1024, 8, 256)
-    with pytest.raises(qtool.InputError, match="128 or 256 or 512 or 1024.*Pass `group_size`"):
+    with pytest.raises(qtool.InputError, match=r"128 or 256 or 512 or 1024.*Pass `group_size`"):
         qtool.awq_gemm(torch.ones(1, 1024), **parts)
 
 
