@@ -52,7 +52,7 @@ def quantize(
     method: Annotated[str | None, Option(help="See `qtool recipes`. Default: awq.", rich_help_panel=_RECIPE)] = None,
     recipe: Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_RECIPE)] = None,
     group_size: Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_RECIPE)] = None,
-    rounding: Annotated[str | None, Option(help="nearest.", rich_help_panel=_RECIPE)] = None,
+    rounding: Annotated[str | None, Option(help="nearest or compensated.", rich_help_panel=_RECIPE)] = None,
     skip: Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_RECIPE)] = None,
     seed: Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_RECIPE)] = 0,
     calib: Annotated[Path | None, Option(help="Calibration text, .txt or .jsonl.", rich_help_panel=_TEXT)] = None,

@@ -19,13 +19,30 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
-Rounding = Annotated[Literal["nearest"], AnyCase]
+Rounding = Annotated[Literal["nearest", "compensated"], AnyCase]
 LayerKind = Annotated[Literal["linear", "embedding"], AnyCase]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 
 
 class Scheme(Strict):
-    type: Annotated[Literal["int4", "int8", "nf4", "fp8", "fp8-480", "fp6", "fp12", "row-int8", "row-int4"], AnyCase]
+    type: Annotated[
+        Literal[
+            "int2",
+            "int3",
+            "int4",
+            "int5",
+            "int6",
+            "int8",
+            "nf4",
+            "fp8",
+            "fp8-480",
+            "fp6",
+            "fp12",
+            "row-int8",
+            "row-int4",
+        ],
+        AnyCase,
+    ]
     granularity: Annotated[Literal["group", "channel", "block"], AnyCase] = "group"
     group_size: Annotated[int, Field(ge=2)] | None = None
     """None lets the plan choose one that fits the model."""
@@ -81,7 +98,11 @@ class Recipe(Strict):
 
     @property
     def needs_data(self) -> bool:
-        return bool(self.transforms)
+        return bool(self.transforms) or self.compensates
+
+    @property
+    def compensates(self) -> bool:
+        return self.rounding == "compensated"
 
     @property
     def patterns(self) -> list[str]:

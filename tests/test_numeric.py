@@ -97,7 +97,7 @@ def test_gram_matrices_of_bf16_rows_are_exact_to_fp32():
     for batch in rows:
         gram.add(batch)
     flat = rows.flatten(0, 1).double()
-    torch.testing.assert_close(gram.mean().double(), flat.T @ flat / 600, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(gram.total().double() / 600, flat.T @ flat / 600, atol=1e-5, rtol=1e-5)
 
 
 def test_the_fast_product_takes_any_strides():

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from qtool.devices import calibration_dtype, resolve_device
-from qtool.errors import InputError, MachineError, machine_faults
+from qtool.errors import InputError, MachineError, abridged, machine_faults
 from qtool.evaluate import evaluate, weight_errors
 from qtool.jobs.integrity import checksums, damage
 from qtool.jobs.write import write_folder
+from qtool.methods.guard import FALLBACK
+from qtool.methods.work import UNREACHED
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import streamable
@@ -106,7 +108,9 @@ def _carry_out(plan: Plan, started: float) -> Report:
         new_store = _store_maker(folder.parent if plan.memory.spills else None)
         notes = write_folder(plan, folder, new_store)
         for entry in report.tensors:
-            entry.note = notes.get(plan.packed_layers.get(entry.name, ""))
+            entry.note = "; ".join(notes.get(plan.packed_layers.get(entry.name, ""), [])) or None
+        if fallen := [name for name, said in notes.items() if said[-1].startswith((FALLBACK, UNREACHED))]:
+            report.notes.append(f"Nearest rounding was the fallback for {abridged(fallen)}. The report says why.")
         if not plan.options.no_eval:
             _measure(plan, Written.open(folder), report, new_store)
         report.files = checksums(folder)

@@ -3,15 +3,18 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
 from qtool.errors import InputError, QtoolWarning, abridged
-from qtool.methods.stages import UNREACHED, Calibration, Work, calibrate, round_layers
+from qtool.methods.stages import quantize_block
+from qtool.methods.work import UNREACHED, Calibration, Work
 from qtool.model.block import Block
 from qtool.model.layers import Layer, find_layers, qualified
-from qtool.model.plain import as_block, as_call, check_module, running
+from qtool.model.plain import Samples, as_block, as_call, check_module, running
+from qtool.model.store import ActivationStore
 from qtool.numeric.packed import Packed, with_packed_scales
 from qtool.numeric.tensor import check_floats
 from qtool.options import RecipeOptions
@@ -47,9 +50,9 @@ def quantize_module(
 
     on_meta = {name for name, weight in weights.items() if weight.is_meta}
     work = Work(block, layers, {name: number for name, number in formats.items() if name not in on_meta})
-    if recipe.needs_data and not on_meta:
-        _calibrate(work, recipe, calibration, options)
-    packed = {layer.name: Packed.of(quantized) for layer, quantized in round_layers(work, recipe.rounding)}
+    data = _calibration(block, recipe, calibration, options) if recipe.needs_data and not on_meta else None
+    with running(module, "the calibration inputs") if data else nullcontext():
+        packed = {layer.name: Packed.of(result) for layer, result in quantize_block(work, recipe.transforms, data)}
     for name in on_meta:
         packed[name] = Packed.empty(formats[name], layers[name].rows, layers[name].columns, weights[name].device)
 
@@ -80,19 +83,12 @@ def _barred(module: nn.Module, layers: dict[str, Layer], leaders: dict[str, str]
     return barred
 
 
-def _calibrate(work: Work, recipe: Recipe, calibration: Iterable[Any] | None, options: RecipeOptions) -> None:
-    module = work.block.module
-    samples = [calibration] if isinstance(calibration, Tensor | Mapping) else calibration or ()
-    calls = [as_call(inputs, module) for inputs in samples]
+def _calibration(block: Block, recipe: Recipe, data: Iterable[Any] | None, options: RecipeOptions) -> Calibration:
+    calls = [as_call(inputs, block.module) for inputs in ([data] if isinstance(data, Tensor | Mapping) else data or ())]
     if not calls:
         raise InputError(f"{options.method_name} needs example inputs. Pass `calibration=[inputs, ...]`, or use int4.")
-
-    def run(block: Block) -> None:
-        for call in calls:
-            block.run(call)
-
-    with running(module, "the calibration inputs"):
-        calibrate(work, recipe.transforms, Calibration(calls[0], run, options.seed))
+    samples = Samples(calls, {key: tensor.dtype for key, tensor in block.tensors.items()})
+    return Calibration(calls[0], samples, samples if recipe.compensates else None, ActivationStore(), options.seed)
 
 
 def _assembled(original: Block, work: Work, packed: dict[str, Packed], heads: dict[str, str]) -> nn.Module:
@@ -134,7 +130,7 @@ def _entries(module: nn.Module, work: Work, packed: dict[str, Packed], reasons: 
                 quantized=bool(scheme),
                 scheme=scheme,
                 reason=None if scheme else other if name is None else reasons[name],
-                note=None if name is None else work.notes.get(name),
+                note="; ".join(work.notes[name]) if name in work.notes else None,
             )
         )
     return entries
@@ -145,5 +141,5 @@ def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe) -> None:
     if left := [f"{entry.name} ({entry.reason})" for entry in unasked if not entry.quantized]:
         advice = "`qtool_tensors` lists them all; name them in `skip` to silence this."
         warnings.warn(f"Left float: {abridged(left)}. {advice}", QtoolWarning, stacklevel=3)
-    if unreached := [entry.name for entry in entries if entry.note == UNREACHED]:
+    if unreached := [entry.name for entry in entries if UNREACHED in (entry.note or "")]:
         warnings.warn(f"{abridged(unreached)}: {UNREACHED}.", QtoolWarning, stacklevel=3)

@@ -9,7 +9,8 @@ from torch import nn
 
 from qtool.devices import calibration_dtype
 from qtool.errors import InputError
-from qtool.methods.stages import Calibration, Work, calibrate, round_layers
+from qtool.methods.stages import quantize_block
+from qtool.methods.work import Calibration, Work
 from qtool.model.block import Block
 from qtool.model.outline import BARE_LAYERS_KEY
 from qtool.model.skeleton import Skeleton
@@ -23,7 +24,7 @@ from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_j
 from qtool.storage.shards import ShardWriter
 
 
-def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> dict[str, str]:
+def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> dict[str, list[str]]:
     """Returns what the method has to say about each layer."""
     _write_config_and_side_files(plan, folder)
     writer = ShardWriter(folder, plan.specs)
@@ -33,7 +34,7 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
     # Of tied tensors the first counts, which is the embedding and not the head.
     for key in {outline.stored[key]: key for key in reversed(outline.outer_keys)}.values():
         alone = Block("", nn.Module(), {key: weights(key).to(plan.device)})
-        _write_work(plan, Work(alone, outline.layers, plan.formats), writer)
+        _write_work(plan, Work(alone, outline.layers, plan.formats), None, writer)
     for name in writer.awaited:
         writer.write(name, checkpoint.read(name))
     return notes
@@ -41,29 +42,29 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
 
 def _write_blocks(
     plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store: Callable[[], ActivationStore]
-) -> dict[str, str]:
+) -> dict[str, list[str]]:
     weights = skeleton.weights_in(plan.source.checkpoint)
-    notes: dict[str, str] = {}
+    notes: dict[str, list[str]] = {}
     if plan.calibration:
         skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
-        ids = plan.calibration.ids
-        stream = Stream.start(skeleton, weights, micro_batches(ids), new_store())
+        ids, scratch = plan.calibration.ids, new_store()
         probes = Stream.start(skeleton, weights, [ids[:1, :PROBE_TOKENS]], ActivationStore())
+        exact = Stream.start(skeleton, weights, micro_batches(ids), new_store())
+        rounded = Stream.start(skeleton, weights, micro_batches(ids), new_store()) if plan.recipe.compensates else None
     for name in tracked("Quantizing", skeleton.blocks):
-        work = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats)
+        work, calibration = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats), None
         if plan.calibration:
-            calibration = Calibration(probes.call(0), stream.advance, plan.options.seed)
+            calibration = Calibration(probes.call(0), exact, rounded, scratch, plan.options.seed)
             probes.advance(work.block)
-            calibrate(work, plan.recipe.transforms, calibration)
-        _write_work(plan, work, writer)
+        _write_work(plan, work, calibration, writer)
         notes |= work.notes
         del work  # before the next block loads
     return notes
 
 
-def _write_work(plan: Plan, work: Work, writer: ShardWriter) -> None:
+def _write_work(plan: Plan, work: Work, calibration: Calibration | None, writer: ShardWriter) -> None:
     stored = plan.outline.stored
-    for layer, quantized in round_layers(work, plan.recipe.rounding):
+    for layer, quantized in quantize_block(work, plan.recipe.transforms, calibration):
         for part, tensor in plan.layout.pack(quantized).items():
             writer.write(part_name(stored[layer.weight_key], part), tensor)
     awaited = set(writer.awaited)
@@ -71,7 +72,7 @@ def _write_work(plan: Plan, work: Work, writer: ShardWriter) -> None:
         if name in awaited:
             narrowed = tensor.to(plan.specs[name].dtype)
             if tensor.dtype != narrowed.dtype and not all_finite(narrowed):
-                raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method int4.")
+                raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
             writer.write(name, narrowed)
 
 

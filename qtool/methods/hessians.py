@@ -1,7 +1,7 @@
 """Gathers H = XᵀX for the inputs of a block's linear layers."""
 
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,9 @@ from qtool.model.trace import Wiring, first_argument
 from qtool.numeric.products import Gram
 
 
-def gather_hessians(
-    block: Block, wiring: Wiring, wanted: Collection[str], run: Callable[[Block], None]
-) -> dict[str, Tensor]:
-    """The Hessian of each wanted layer that `run` reaches. Layers with one input share one tensor."""
+@contextmanager
+def gather_hessians(block: Block, wiring: Wiring, wanted: Collection[str], found: dict[str, Tensor]) -> Iterator[None]:
+    """Adds to `found` the Hessian of each wanted layer that runs inside. Layers with one input share one tensor."""
 
     def add(gram: Gram, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         gram.add(first_argument(args, kwargs))
@@ -28,16 +27,18 @@ def gather_hessians(
                 first = readers[0]
                 gram = grams[readers] = Gram(first.columns, block.tensors[first.weight_key].device)
                 hooks.enter_context(modules[first.name].register_forward_pre_hook(partial(add, gram), with_kwargs=True))
-        run(block)
-    hessians: dict[str, Tensor] = {}
+        yield
     while grams:
         readers, gram = grams.popitem()
         if gram.rows:
-            hessian = gram.mean()
-            if not hessian.diagonal().isfinite().all():
-                raise InputError(
-                    f"The float model feeds NaN or infinity to {readers[0].name} on the calibration data. "
-                    "Check the model and the data, or use a data-free method."
-                )
-            hessians |= {layer.name: hessian for layer in readers}
-    return hessians
+            hessian = gram.total().div_(gram.rows)
+            check_finite(hessian, readers[0].name)
+            found |= {layer.name: hessian for layer in readers}
+
+
+def check_finite(hessian: Tensor, layer: str) -> None:
+    if not hessian.diagonal().isfinite().all():
+        raise InputError(
+            f"The model feeds NaN or infinity to {layer} on the calibration data. "
+            "Check the model and the data, or use a data-free method."
+        )

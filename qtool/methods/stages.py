@@ -1,87 +1,75 @@
 """A recipe's stages, run on one block: transforms that keep its function, then rounding."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 
-from qtool.methods import awq
+from qtool.methods.awq import scale_block
+from qtool.methods.drift import TwoStreams
+from qtool.methods.guard import round_guarded
 from qtool.methods.hessians import gather_hessians
 from qtool.methods.nearest import round_nearest
-from qtool.model.block import Block, Call
-from qtool.model.folds import find_folds, same_function
+from qtool.methods.work import UNREACHED, Calibration, Flow, Work
 from qtool.model.layers import Layer
 from qtool.model.trace import Wiring, trace_wiring
-from qtool.numeric.format import Format, Quantized
+from qtool.numeric.format import Quantized
 
-UNREACHED = "rounded without data, since the calibration data never reached it"
+TRANSFORMS = {"awq": scale_block}
 
-
-@dataclass(frozen=True)
-class Calibration:
-    """Data for one block."""
-
-    probe: Call
-    """A short input, for experiments."""
-    run: Callable[[Block], None]
-    """Runs all the data through the block, once."""
-    seed: int
-
-
-@dataclass
-class Work:
-    """A block on its way through the stages."""
-
-    block: Block
-    layers: dict[str, Layer]
-    formats: Mapping[str, Format]
-    hessians: dict[str, Tensor] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)
-    """What was done to each layer, for the report."""
-    rescaled: bool = False
-    """Whether channels inside the block now differ from the float model's by a gain."""
-
-
-def scale_for_awq(work: Work, wiring: Wiring, calibration: Calibration) -> None:
-    work.notes |= dict.fromkeys(work.hessians, "not scaled: nothing before it can absorb a scale")
-    scaled, applied = work.block, []
-    for fold in find_folds(work.block, wiring, calibration.probe, calibration.seed):
-        names = [layer.name for layer in fold.consumers]
-        if (hessian := work.hessians.get(names[0])) is not None:
-            scales, exponent = awq.best_scales(work.block, fold, hessian, work.formats)
-            work.notes |= dict.fromkeys(names, "not scaled: no scaling beat none")
-            if exponent:
-                scaled = fold.apply(scaled, scales)
-                applied.append((names, scales, f"scaled with exponent {exponent:g}, folded into {fold.producer}"))
-    # The real scales reach further than the experiment's, and may meet a clamp that it did not.
-    holds = bool(applied) and same_function(work.block, scaled, calibration.probe)
-    for names, scales, note in applied:
-        work.notes |= dict.fromkeys(names, note if holds else "not scaled: it would have changed the output")
-        if holds:
-            work.hessians[names[0]].div_(scales).div_(scales[:, None])
-    if holds:
-        work.block, work.rescaled = scaled, True
-
-
-TRANSFORMS = {"awq": scale_for_awq}
-ROUNDERS = {"nearest": round_nearest}
+_SURVEYED_BATCHES = 4
+"""Compensated rounding gathers its own Hessians, so a transform's may come from this many micro-batches."""
 
 
 @torch.no_grad()
-def calibrate(work: Work, transforms: Sequence[str], calibration: Calibration) -> None:
-    wiring = trace_wiring(work.block, work.layers, calibration.probe)
-    work.hessians = gather_hessians(work.block, wiring, work.formats, calibration.run)
-    for layer in (layer for readers in wiring.readers for layer in readers):
-        if layer.name in work.formats and layer.name not in work.hessians:
-            work.notes[layer.name] = UNREACHED
-    for name in transforms:
-        TRANSFORMS[name](work, wiring, calibration)
+def quantize_block(
+    work: Work, transforms: Sequence[str], calibration: Calibration | None
+) -> Iterator[tuple[Layer, Quantized]]:
+    """Each rounded layer. Once they are all taken, `work.block` has the other tensors as the transforms left them."""
+    waiting = {name: work.layers[name] for name in work.formats if work.layers[name].weight_key in work.block.tensors}
+    if calibration:
+        wiring = trace_wiring(work.block, work.layers, calibration.probe)
+        if transforms:
+            _gather(work, wiring, calibration)
+        for name in transforms:
+            TRANSFORMS[name](work, wiring, calibration)
+        if calibration.rounded:
+            work.hessians.clear()
+            for layer, quantized in _compensated(work, wiring, calibration, calibration.rounded):
+                yield waiting.pop(layer.name), quantized
+        work.note(
+            [n for n, layer in waiting.items() if layer.kind != "embedding" and n not in work.hessians], UNREACHED
+        )
+    for name, layer in waiting.items():
+        yield layer, round_nearest(work.matrix(layer), work.hessians.get(name), work.formats[name])
 
 
-def round_layers(work: Work, rounding: str) -> Iterator[tuple[Layer, Quantized]]:
-    for name, number in work.formats.items():
-        layer = work.layers[name]
-        if layer.weight_key in work.block.tensors:
-            weight = layer.oriented(work.block.tensors[layer.weight_key]).detach()
-            yield layer, ROUNDERS[rounding](weight, work.hessians.get(name), number)
+def _gather(work: Work, wiring: Wiring, calibration: Calibration) -> None:
+    flow = calibration.exact
+    block = flow.prepared(work.block)
+    with gather_hessians(work.block, wiring, work.formats, work.hessians):
+        if calibration.rounded:
+            for batch in flow.batches[:: -(-len(flow.batches) // _SURVEYED_BATCHES)]:
+                block.run(flow.call(batch))
+        else:
+            flow.advance_with(lambda batch, call: block.run(call))
+
+
+def _compensated(
+    work: Work, wiring: Wiring, calibration: Calibration, rounded: Flow
+) -> Iterator[tuple[Layer, Quantized]]:
+    """In the order of the data flow, so that each set of layers sees, and makes up for, the rounding before it."""
+    block = work.block
+    streams = TwoStreams(block, wiring, calibration, rounded)
+    for readers in wiring.readers:
+        weights = {layer.name: work.matrix(layer) for layer in readers if layer.name in work.formats}
+        if weights and (moments := streams.moments(block, weights, readers)):
+            results, how = round_guarded(weights, work.formats, *moments)
+            work.note(results, how)
+            for name, quantized in results.items():
+                layer = work.layers[name]
+                dtype = block.tensors[layer.weight_key].dtype
+                block = block.with_tensors(
+                    {layer.weight_key: layer.oriented(quantized.decode()).to(dtype).contiguous()}
+                )
+                yield layer, quantized
+    streams.advance(block)

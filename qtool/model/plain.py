@@ -1,7 +1,8 @@
 """Any `nn.Module`, as a model of one block."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,29 @@ from torch.utils._pytree import tree_map_only
 from qtool.errors import InputError, QtoolError, first_line, machine_faults
 from qtool.model.block import Block, Call
 from qtool.model.layers import qualified
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Inputs to the one block. They are not used up, since no block comes after it."""
+
+    calls: list[Call]
+    dtypes: dict[str, torch.dtype]
+    """Of the module's tensors, which a transform may have widened."""
+
+    @property
+    def batches(self) -> range:
+        return range(len(self.calls))
+
+    def call(self, batch: int) -> Call:
+        return self.calls[batch]
+
+    def prepared(self, block: Block) -> Block:
+        return block.with_tensors({key: tensor.to(self.dtypes[key]) for key, tensor in block.tensors.items()})
+
+    def advance_with(self, run: Callable[[int, Call], Any]) -> None:
+        for batch, call in enumerate(self.calls):
+            run(batch, call)
 
 
 def as_block(module: nn.Module) -> Block:

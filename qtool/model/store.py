@@ -17,8 +17,9 @@ class ActivationStore:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
 
-    def put(self, key: str, value: Any) -> None:
-        value = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+    def put(self, key: str, value: Any, *, copy: bool = False) -> None:
+        """`copy` is for a value that the model may yet change in place."""
+        value = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=copy), value)
         if self._folder is None:
             self._held[key] = value
             return
@@ -37,3 +38,11 @@ class ActivationStore:
             del self._held[key]
         else:
             (self._folder / key).unlink()
+
+    def clear(self) -> None:
+        self._held.clear()
+        for path in self._folder.iterdir() if self._folder else ():
+            path.unlink()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._held if self._folder is None else (self._folder / key).exists()

@@ -4,8 +4,8 @@ Masks, rotary tables and the like differ from block to block, so each block's ar
 forward: earlier blocks are bypassed with the stored activations, and the pass is stopped at the block in question.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qtool.errors import InputError, QtoolError, first_line, machine_faults
 from qtool.model.block import Block, Call, cast_floats, flat_output
+from qtool.model.intercept import replaced_forwards, returning, run_until
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
@@ -20,13 +21,6 @@ from qtool.progress import tracked
 
 MICRO_BATCH_TOKENS = 2048
 PROBE_TOKENS = 32
-
-
-class _Reached(BaseException):
-    """Stops a forward pass. Not an Exception, which model code might catch."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
 
 
 class Stream:
@@ -49,7 +43,7 @@ class Stream:
         looked_up: list[Tensor] = []
         with stream._embedding.register_forward_hook(lambda module, args, output: looked_up.append(output.clone())):
             for batch, ids in enumerate(batches):
-                _run_until(outer, stream._inputs(ids), stream._blocks[0])
+                run_until(outer, stream._inputs(ids), stream._blocks[0])
                 store.put(f"inputs-{batch}", (ids.clone(), tuple(looked_up)))
                 looked_up.clear()
         store.put("position", (0, len(batches)))
@@ -72,14 +66,21 @@ class Stream:
     def call(self, batch: int) -> Call:
         """The arguments that the model gives the next block, or after the last one its head."""
         with self._bypassed(batch) as inputs:
-            return _run_until(self._outer, inputs, [*self._blocks, self._head][self.finished])
+            return run_until(self._outer, inputs, [*self._blocks, self._head][self.finished])
 
-    @torch.no_grad()
+    def prepared(self, block: Block) -> Block:
+        return block.to(self.dtype)
+
     def advance(self, block: Block) -> None:
         """Run every micro-batch through the next block, and keep the results."""
-        finished, block = self.finished, block.to(self.dtype)
+        prepared = self.prepared(block)
+        self.advance_with(lambda batch, call: prepared.run_once(call))
+
+    @torch.no_grad()
+    def advance_with(self, run: Callable[[int, Call], Any]) -> None:
+        finished = self.finished
         for batch in self.batches:
-            self._store.put(f"after-{finished + 1}-{batch}", block.run_once(self.call(batch)))
+            self._store.put(f"after-{finished + 1}-{batch}", run(batch, self.call(batch)))
         # The old activations go only once the new ones are whole, so a store on disk survives an interruption.
         self._store.put("position", (finished + 1, len(self.batches)))
         for batch in self.batches if finished else ():
@@ -112,14 +113,14 @@ class Stream:
 
             def forward(*args: Any, **kwargs: Any) -> Any:
                 block = self._skeleton.load_block(name, self._weights, self.device).to(self.dtype)
-                with _forwards({module: own_forward}):
+                with replaced_forwards({module: own_forward}):
                     return block.run_once(Call(args, kwargs))
 
             return forward
 
         named = zip(self._skeleton.blocks, self._blocks, strict=True)
-        with _forwards({module: loading(name, module) for name, module in named}):
-            return _run_until(self._with_table(self._embedding), self._inputs(ids), self._head)
+        with replaced_forwards({module: loading(name, module) for name, module in named}):
+            return run_until(self._with_table(self._embedding), self._inputs(ids), self._head)
 
     @contextmanager
     def _bypassed(self, batch: int) -> Iterator[Call]:
@@ -129,9 +130,9 @@ class Stream:
         if passed := self._blocks[: self.finished]:
             # The last block gets a copy of its own, untouched by in-place work between the earlier ones.
             ignored, last = self.output(batch), self.output(batch)
-            forwards |= dict.fromkeys(passed, lambda *args, **kwargs: ignored)
-            forwards[passed[-1]] = lambda *args, **kwargs: last
-        with _forwards(forwards):
+            forwards |= dict.fromkeys(passed, returning(ignored))
+            forwards[passed[-1]] = returning(last)
+        with replaced_forwards(forwards):
             yield self._inputs(ids)
 
     def _inputs(self, ids: Tensor) -> Call:
@@ -181,28 +182,3 @@ def _streams_faithfully(skeleton: Skeleton, weights: Weights, ids: Tensor) -> bo
             f"The model does not run on text alone ({first_line(error)}). Use a data-free --method with --no-eval."
         ) from error
     return bool((streamed - expected).norm() <= 1e-4 * expected.norm())
-
-
-def _run_until(model: Block, inputs: Call, module: nn.Module) -> Call:
-    def stop(*args: Any, **kwargs: Any) -> None:
-        raise _Reached(Call(args, kwargs))
-
-    try:
-        with _forwards({module: stop}):
-            model.run(inputs)
-    except _Reached as reached:
-        return reached.call
-    raise RuntimeError(f"its forward pass never reaches {type(module).__name__}")
-
-
-@contextmanager
-def _forwards(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for module, forward in replacements.items():
-            attributes = vars(module)
-            if "forward" in attributes:
-                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
-            else:
-                undo.callback(attributes.pop, "forward")
-            attributes["forward"] = forward
-        yield

@@ -1,5 +1,6 @@
 """What one short run shows of a block's wiring."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from qtool.model.block import Block, Call
-from qtool.model.layers import Layer, qualified
+from qtool.model.layers import Layer, is_within, qualified
+
+_MOST_WRITERS = 16
 
 
 @dataclass(frozen=True)
@@ -18,27 +21,83 @@ class Wiring:
     """The modules that have a weight of their own, as they first ran."""
     readers: list[tuple[Layer, ...]]
     """The linear layers, in sets that read the same input. A layer that did not run is a set of its own."""
+    writers: dict[str, float]
+    """Where the block's output is its input plus some layers' outputs: those layers, each with its factor."""
+    finished_before: dict[str, list[str]]
+    """For each linear layer, the outermost groups of layers that run once, and are done by the time it starts."""
 
 
 @torch.no_grad()
 def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
-    inputs: dict[str, list[Tensor]] = {}  # kept alive, so that no two get the same id
-
-    def note(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs.setdefault(name, []).append(first_argument(args, kwargs))
-
+    inputs: dict[str, list[Any]] = {}  # kept alive, so that no two get the same id
+    outputs: dict[str, Tensor] = {}
+    ended: list[str] = []
+    ended_before: dict[str, int] = {}
     modules = block.submodules()
+    linears = [name for name in modules if name in layers and layers[name].kind != "embedding"]
+
+    def begin(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs.setdefault(name, []).append(first_argument(args, kwargs))
+        ended_before.setdefault(name, len(ended))
+
+    def end(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        ended.append(name)
+        if name in linears and isinstance(output, Tensor):
+            outputs[name] = output.clone()
+
+    probe = probe.to(torch.float32)
     with ExitStack() as hooks:
         for name, module in modules.items():
-            if qualified(name, "weight") in block.tensors:
-                hooks.enter_context(module.register_forward_pre_hook(partial(note, name), with_kwargs=True))
-        block.to(torch.float32).run(probe.to(torch.float32))
+            hooks.enter_context(module.register_forward_pre_hook(partial(begin, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(partial(end, name)))
+        result = block.to(torch.float32).run(probe)
     readers: dict[object, list[Layer]] = {}
-    for name in dict.fromkeys([*inputs, *modules]):
-        if name in layers and layers[name].kind != "embedding":
+    for name in dict.fromkeys([*inputs, *linears]):
+        if name in linears:
             readers.setdefault(tuple(map(id, inputs[name])) if name in inputs else name, []).append(layers[name])
-    return Wiring(list(inputs), [tuple(members) for members in readers.values()])
+    once = {name for name, calls in Counter(ended).items() if calls == 1}
+    groups = {name for name in once if any(other != name and is_within(other, name) for other in linears)}
+    return Wiring(
+        order=[name for name in inputs if qualified(name, "weight") in block.tensors],
+        readers=[tuple(members) for members in readers.values()],
+        writers=_writers(
+            first_argument(probe.args, probe.kwargs), result, {n: o for n, o in outputs.items() if n in once}
+        ),
+        finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in linears},
+    )
 
 
 def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return next(iter((*args, *kwargs.values())), None)
+
+
+def first_output(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def _outermost(groups: set[str], ended: list[str]) -> list[str]:
+    kept: list[str] = []
+    for name in reversed(ended):  # a parent ends after its children
+        if name in groups and not any(is_within(name, parent) for parent in kept):
+            kept.append(name)
+    return kept
+
+
+def _writers(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, float]:
+    """By least squares: the sum either fits to rounding error, or the block has no plain residual stream."""
+    result = first_output(result)
+    if not (isinstance(hidden, Tensor) and isinstance(result, Tensor) and hidden.shape == result.shape):
+        return {}
+    shapes = hidden.shape, hidden.flatten(0, -2).shape if hidden.dim() > 1 else None
+    candidates = {name: output.flatten() for name, output in outputs.items() if output.shape in shapes}
+    if not 0 < len(candidates) <= _MOST_WRITERS:
+        return {}
+    terms, added = torch.stack(list(candidates.values()), 1).cpu().double(), (result - hidden).flatten().cpu().double()
+    if not (terms.isfinite().all() and added.isfinite().all()):
+        return {}
+    factors = torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ added)
+    if not (terms @ factors - added).norm() < 1e-3 * added.norm():
+        return {}
+    return {
+        name: round(factor, 3) for name, factor in zip(candidates, factors.tolist(), strict=True) if abs(factor) > 0.01
+    }

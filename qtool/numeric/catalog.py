@@ -15,8 +15,7 @@ from qtool.numeric.rowwise import Rowwise
 FORMATS: dict[str, Format] = {
     number.name: number
     for number in (
-        Integer(name="int4", bits=4),
-        Integer(name="int8", bits=8),
+        *(Integer(name=f"int{bits}", bits=bits) for bits in (2, 3, 4, 5, 6, 8)),
         Codebook(name="nf4", bits=4, levels=NF4_LEVELS),
         Minifloat(name="fp8", bits=8, mantissa_bits=3, largest=448),
         Minifloat(name="fp8-480", bits=8, mantissa_bits=3, largest=480),

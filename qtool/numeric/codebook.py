@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qtool.numeric import ladders
 from qtool.numeric.format import Format, Grid, ungrouped
 
 # The levels that define the format (Dettmers et al., QLoRA, appendix E).
@@ -14,6 +15,7 @@ NF4_LEVELS = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+_SHRINKS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +27,17 @@ class Codebook(Format):
     def table(self, device: torch.device) -> Tensor:
         return torch.tensor(self.levels, dtype=torch.float32, device=device)
 
+    @property
+    def ladder(self) -> Tensor:
+        return self.table(torch.device("cpu"))
+
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        return {"scales": self.grouped(weight).abs().amax(-1).to(self.scale_dtype)}
+        """With no importance, bitsandbytes' own scales."""
+        groups = self.grouped(weight)
+        if importance is None:
+            return {"scales": groups.abs().amax(-1).to(self.scale_dtype)}
+        scales = ladders.search_scales(groups, self.grouped(importance[None])[0], self.table(weight.device), _SHRINKS)
+        return {"scales": scales.to(self.scale_dtype)}
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         # The floor and the product with a reciprocal are bitsandbytes' arithmetic: the codes must equal its own.

@@ -41,6 +41,16 @@ class Format(ABC):
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         """The fp32 values that the codes stand for."""
 
+    @property
+    def ladder(self) -> Tensor:
+        """The levels in rising order, such that every weight is level * scale + offset. Integers, unless overridden."""
+        return torch.arange(2**self.bits, dtype=torch.float32)
+
+    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        """The fp32 scale and offset of each row's groups."""
+        scales = grid["scales"].float().repeat_interleave(self.group_rows, 0)[:rows]
+        return scales, torch.zeros_like(scales)
+
     def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
         """Narrower grids than `fit` might choose, for a caller that can judge them better."""
         yield from ()

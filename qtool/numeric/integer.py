@@ -50,6 +50,10 @@ class Integer(Format):
         lost = ranges.residual(self.grouped(weight), grid["scales"].float(), self.zeros(grid), self.top)
         return ungrouped(lost, weight.shape[1])
 
+    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        scales = grid["scales"].float()
+        return scales, -self.zeros(grid) * scales
+
     def zeros(self, grid: Grid) -> Tensor:
         """The zero points in fp32, the implied ones of a symmetric grid too."""
         if self.symmetric:

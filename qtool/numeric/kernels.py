@@ -1,4 +1,4 @@
-"""Fused, threaded CPU kernels. Each has a torch twin in `ranges`; fastmath stays off so that they agree exactly."""
+"""Fused, threaded CPU kernels. Each has a torch twin; fastmath stays off so that the two agree exactly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,13 @@ import torch
 from numpy import float32
 from numpy.typing import NDArray
 
+from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.ranges import ERROR_CAP
+
 Floats = NDArray[float32]
+
+_SMALLEST, _CAP = float32(SMALLEST_NORMAL), float32(ERROR_CAP)
+_ABREAST = 8
 
 
 def launch(kernel: Callable[..., None], *arguments: Any) -> None:
@@ -59,7 +65,7 @@ def search_ranges(
     scales: Floats,
     zeros: Floats,
 ) -> None:
-    up_factor, down_factor, least, greatest, least_normal, cap = limits
+    up_factor, down_factor, least, greatest, least_normal = limits
     last = float32(top)
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
@@ -79,10 +85,10 @@ def search_ranges(
                     steps = values[j] * inverse
                     miss = _nearest_step(steps, -first, last - first) - steps
                     charge = miss * miss * cost[j]
-                    first_total += np.int32(charge if charge < cap else cap)
+                    first_total += np.int32(charge if charge < _CAP else _CAP)
                     miss = _nearest_step(steps, -second, last - second) - steps
                     charge = miss * miss * cost[j]
-                    second_total += np.int32(charge if charge < cap else cap)
+                    second_total += np.int32(charge if charge < _CAP else _CAP)
                 for zero, total in ((first, first_total), (second, second_total)):
                     error = float32(total) * (relative * relative)
                     if error < best:
@@ -98,3 +104,61 @@ def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, l
             inverse = float32(1) / scale
             for j in range(values.size):
                 out[j] = values[j] - _nearest_step(values[j] * inverse, -zero, float32(top) - zero) * scale
+
+
+@numba.njit(inline="always")
+def _rung(bounds: Floats, steps: Any) -> Any:
+    """How many bounds lie below `steps`: a binary search with no branch to mispredict."""
+    base, span = 0, bounds.size
+    while span > 1:
+        half = span // 2
+        base += half * (bounds[base + half - 1] < steps)
+        span -= half
+    return base + (bounds[base] < steps)
+
+
+@numba.njit(parallel=True, cache=True, error_model="numpy")
+def round_columns(
+    panel: Floats, factor: Floats, scales: Floats, offsets: Floats, levels: Floats, bounds: Floats, errors: Floats
+) -> None:
+    rows, width = panel.shape
+    # A row's columns depend on each other, so several rows go abreast to keep the core busy.
+    for bundle in numba.prange((rows + _ABREAST - 1) // _ABREAST):
+        first, last = bundle * _ABREAST, min((bundle + 1) * _ABREAST, rows)
+        for j in range(width):
+            for row in range(first, last):
+                value, scale, offset = panel[row, j], scales[row, j], offsets[row, j]
+                rounded = levels[_rung(bounds, (value - offset) / max(scale, _SMALLEST))] * scale + offset
+                errors[row, j], panel[row, j] = (value - rounded) / factor[j, j], rounded
+            shares = factor[j, j + 1 :]
+            for row in range(first, last):
+                later, error = panel[row, j + 1 :], errors[row, j]
+                for k in range(later.size):
+                    later[k] -= error * shares[k]
+
+
+@numba.njit(parallel=True, cache=True, error_model="numpy")
+def search_ladder_scales(
+    groups: Floats, costs: Floats, levels: Floats, bounds: Floats, shrinks: Floats, scales: Floats
+) -> None:
+    """`scales` comes in as each group's largest magnitude."""
+    for row in numba.prange(groups.shape[0]):
+        steps, nearest = np.empty(groups.shape[2], float32), np.empty(groups.shape[2], float32)
+        for group in range(groups.shape[1]):
+            values, cost, peak = groups[row, group], costs[group], scales[row, group]
+            best = float32(np.inf)
+            for shrink in shrinks:
+                inverse = float32(1) / max(peak * shrink, _SMALLEST)
+                for j in range(values.size):
+                    steps[j], nearest[j] = values[j] * inverse, levels[0]
+                for rung in range(bounds.size):  # for a short ladder, this vectorises where a search does not
+                    bound, level = bounds[rung], levels[rung + 1]
+                    for j in range(values.size):
+                        nearest[j] = level if bound < steps[j] else nearest[j]
+                total = np.int64(0)
+                for j in range(values.size):
+                    charge = (nearest[j] - steps[j]) * (nearest[j] - steps[j]) * cost[j]
+                    total += np.int32(charge if charge < _CAP else _CAP)
+                error = float32(total) * (shrink * shrink)
+                if error < best:
+                    best, scales[row, group] = error, peak * shrink

@@ -22,6 +22,11 @@ class Minifloat(Format):
         exponent_bits = self.bits - 1 - self.mantissa_bits
         return 2 - 2 ** (exponent_bits - 1)
 
+    @property
+    def ladder(self) -> Tensor:
+        values = _values(self.bits, self.mantissa_bits, self.least_exponent, self.largest)
+        return values[values.isfinite()].unique()
+
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         peaks = self.grouped(weight).abs().amax(-1)
         if self.group_rows > 1:

@@ -26,6 +26,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(input, weight, bias)
 
 
+def cross(left: Tensor, right: Tensor) -> Tensor:
+    """leftᵀ right, in fp32. It is a correction and needs no more than bf16's precision, where that is faster."""
+    if left.dtype == right.dtype == torch.bfloat16:
+        return (left.T @ right).float()
+    return linear(left.T.float().contiguous(), right.T.float())
+
+
 class FastLinear(TorchFunctionMode):
     """Sends the linear layers of any model through `linear`."""
 
@@ -50,6 +57,6 @@ class Gram:
             end = start + _GRAM_PANEL
             self._lower[start:, start:end] += linear(columns[start:], columns[start:end])
 
-    def mean(self) -> Tensor:
-        lower = self._lower.tril().div_(max(self.rows, 1))
+    def total(self) -> Tensor:
+        lower = self._lower.tril()
         return lower.add_(lower.tril(-1).T)

@@ -37,8 +37,11 @@ class Space(NamedTuple):
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
-    costs = importance / importance.amax(-1, keepdim=True).clamp(min=SMALLEST_NORMAL) * ERROR_UNITS
-    return (search_fused if groups.is_cpu else search_in_torch)(groups, costs, space)
+    return (search_fused if groups.is_cpu else search_in_torch)(groups, error_costs(importance), space)
+
+
+def error_costs(importance: Tensor) -> Tensor:
+    return importance / importance.amax(-1, keepdim=True).clamp(min=SMALLEST_NORMAL) * ERROR_UNITS
 
 
 def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
@@ -91,7 +94,7 @@ def search_fused(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, T
 
     scales, zeros = groups.new_empty(groups.shape[:2]), groups.new_empty(groups.shape[:2])
     stored = torch.finfo(space.scale_dtype)
-    limits = (*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny, ERROR_CAP)
+    limits = (*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny)
     dropped_bits = 23 + round(math.log2(stored.eps))
     arrays = (
         groups,

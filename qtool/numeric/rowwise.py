@@ -31,5 +31,8 @@ class Rowwise(Format):
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         return codes.float().mul_(grid["scales"].float()).add_(grid["minimums"].float())
 
+    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        return grid["scales"].float(), grid["minimums"].float()
+
     def __str__(self) -> str:
         return self.name

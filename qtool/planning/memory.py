@@ -22,6 +22,8 @@ _ALLOCATOR_SLACK = 1.3
 """Freed memory that the allocator keeps, as a factor on what is in use."""
 _ROUNDING_BYTES = 16
 """For each weight of the matrix being rounded."""
+_RECORDED_HIDDEN = 8
+_MATRICES_IN_A_STAGE = 8
 _COPIES_IN_STORE = 3
 """The embeddings, and a block's inputs and outputs."""
 
@@ -33,7 +35,13 @@ class Footprint:
 
 
 def footprint(
-    skeleton: Skeleton, dtype: torch.dtype, calibration: Tensor | None, compute: torch.dtype, evaluation: Tensor | None
+    skeleton: Skeleton,
+    dtype: torch.dtype,
+    calibration: Tensor | None,
+    compute: torch.dtype,
+    evaluation: Tensor | None,
+    *,
+    compensates: bool,
 ) -> Footprint:
     """The largest of the phases. The factors count the temporary copies that each phase makes."""
     sizes = {key: tensor.numel() for key, tensor in skeleton.model.state_dict().items()}
@@ -51,6 +59,10 @@ def footprint(
         hessians = 4 * sum(layer.columns**2 for layer in layers) + 8 * max(layer.columns for layer in layers) ** 2
         running = micro_batches(calibration)[0].numel() * widest * (4 * compute.itemsize + 8)
         stored = _COPIES_IN_STORE * calibration.numel() * hidden * compute.itemsize
+        if compensates:  # a second stream, the float inputs of the layers, and each stage's sums and factors
+            recorded = sum({layer.columns for layer in layers}) + _RECORDED_HIDDEN * hidden
+            stored = 2 * stored + calibration.numel() * recorded * compute.itemsize
+            hessians += _MATRICES_IN_A_STAGE * 4 * max(layer.columns for layer in layers) ** 2
         phases += [(table * (4 + dtype.itemsize), 0), (rounding + block * 8 + hessians + running, stored)]
     if evaluation is not None:
         running = micro_batches(evaluation)[0].numel() * 4 * (4 * widest + sum(layer.rows for layer in layers))

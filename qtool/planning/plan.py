@@ -112,7 +112,9 @@ def make_plan(
         notes.append("With --no-eval, --eval and --eval-samples have no effect.")
 
     calibration_ids, evaluation_ids = (windows.ids if windows else None for windows in (calibration, evaluation))
-    memory = footprint(skeleton, dtype, calibration_ids, calibration_dtype(device), evaluation_ids)
+    memory = footprint(
+        skeleton, dtype, calibration_ids, calibration_dtype(device), evaluation_ids, compensates=recipe.compensates
+    )
     if memory.peak_bytes > machine_bytes():
         notes.append("The expected peak is more than this machine's memory.")
     return Plan(

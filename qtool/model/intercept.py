@@ -1,0 +1,51 @@
+"""Stepping into a forward pass: replacing what modules do, or stopping at one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from qtool.model.block import Block, Call
+
+
+class _Reached(BaseException):
+    """Stops a forward pass. Not an Exception, which model code might catch."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+class NotReached(RuntimeError):
+    pass
+
+
+def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
+    """The arguments of `module`'s first call. Nothing after it runs."""
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise _Reached(Call(args, kwargs))
+
+    try:
+        with replaced_forwards({module: stop}):
+            block.run(inputs)
+    except _Reached as reached:
+        return reached.call
+    raise NotReached(f"its forward pass never reaches {type(module).__name__}")
+
+
+def returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+@contextmanager
+def replaced_forwards(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module, forward in replacements.items():
+            attributes = vars(module)
+            if "forward" in attributes:
+                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+            else:
+                undo.callback(attributes.pop, "forward")
+            attributes["forward"] = forward
+        yield

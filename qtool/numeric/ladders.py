@@ -1,0 +1,71 @@
+"""Rounding onto any format's values, seen as a ladder: w = levels[i] * scale + offset.
+
+Each job has a torch form for any device and a fused one for a CPU, and the two give the same bits.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.ranges import ERROR_CAP, error_costs
+
+
+def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
+    """Round the columns of `panel` in place, left to right, pushing each error onto the later ones through `factor`.
+
+    `scales` and `offsets` are those of each weight. Returns the errors, divided by the factor's diagonal.
+    """
+    return (round_panel_fused if panel.is_cpu else round_panel_in_torch)(panel, factor, scales, offsets, levels)
+
+
+def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: tuple[float, ...]) -> Tensor:
+    """For levels within [-1, 1]: the shrink of each group's largest magnitude with the least weighted error."""
+    peaks = groups.abs().amax(-1)
+    # Errors count in about one step of the ladder, as they do for integers.
+    costs = error_costs(importance) * (len(levels) / 2) ** 2
+    factors = torch.tensor(shrinks, dtype=torch.float32, device=groups.device)
+    return (search_fused if groups.is_cpu else search_in_torch)(groups, peaks, costs, levels, factors)
+
+
+def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
+    errors, bounds = torch.empty_like(panel), _midpoints(levels)
+    for j in range(panel.shape[1]):
+        steps = (panel[:, j] - offsets[:, j]) / scales[:, j].clamp(min=SMALLEST_NORMAL)
+        rounded = levels[torch.bucketize(steps, bounds)] * scales[:, j] + offsets[:, j]
+        errors[:, j] = (panel[:, j] - rounded) / factor[j, j]
+        panel[:, j] = rounded
+        panel[:, j + 1 :] -= errors[:, j, None] * factor[j, j + 1 :]
+    return errors
+
+
+def search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
+    least, best, bounds = torch.full_like(peaks, math.inf), peaks, _midpoints(levels)
+    for shrink in shrinks:
+        scales = peaks * shrink
+        steps = (groups * scales.clamp(min=SMALLEST_NORMAL).reciprocal()[..., None]).contiguous()
+        misses = levels[torch.bucketize(steps, bounds)] - steps
+        error = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1).float() * (shrink * shrink)
+        best, least = scales.where(error < least, best), torch.minimum(error, least)
+    return best
+
+
+def round_panel_fused(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
+    from qtool.numeric import kernels
+
+    errors = torch.empty_like(panel)
+    kernels.launch(kernels.round_columns, panel, factor, scales, offsets, levels, _midpoints(levels), errors)
+    return errors
+
+
+def search_fused(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
+    from qtool.numeric import kernels
+
+    best = peaks.clone(memory_format=torch.contiguous_format)
+    kernels.launch(kernels.search_ladder_scales, groups, costs, levels, _midpoints(levels), shrinks, best)
+    return best
+
+
+def _midpoints(levels: Tensor) -> Tensor:
+    return (levels[:-1] + levels[1:]) / 2

@@ -1,0 +1,6 @@
+version: 1
+description: int4 with compensated rounding and no scaling. Calibrates on text.
+scheme:
+  type: int4
+rounding: compensated
+max_kl: 1.5
