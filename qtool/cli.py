@@ -53,6 +53,8 @@ def quantize(
     recipe: Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_RECIPE)] = None,
     group_size: Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_RECIPE)] = None,
     rounding: Annotated[str | None, Option(help="nearest or compensated.", rich_help_panel=_RECIPE)] = None,
+    bits: Annotated[float | None, Option(help="Mix widths, to this mean at most.", rich_help_panel=_RECIPE)] = None,
+    max_size: Annotated[str | None, Option(help="Mix widths within a size, as 100MB.", rich_help_panel=_RECIPE)] = None,
     skip: Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_RECIPE)] = None,
     seed: Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_RECIPE)] = 0,
     calib: Annotated[Path | None, Option(help="Calibration text, .txt or .jsonl.", rich_help_panel=_TEXT)] = None,

@@ -127,7 +127,7 @@ def show_replies(replies: dict[str, Iterable[str]]) -> None:
 def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     schemes = _names_by((entry.scheme, entry.name) for entry in report.tensors if entry.scheme)
     yield "Method", f"{report.method}, {report.recipe['rounding']} rounding, {report.format} layout"
-    yield "Quantized", "\n".join(f"{len(names)} tensors: {scheme}" for scheme, names in schemes.items())
+    yield "Quantized", "\n".join(f"{_counted(names)}: {scheme}" for scheme, names in sorted(schemes.items()))
     sizes = f"{_size(report.source_bytes)} to {_size(report.output_bytes)}"
     yield "Size", f"{sizes}, {report.bits_per_weight:.2f} bits a quantized weight"
     if report.run is None:
@@ -135,7 +135,7 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     else:
         yield "Quality", _quality(report.evaluation) if report.evaluation else _weight_quality(report)
         reasons = _names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
-        lines = (f"{names[0] if len(names) == 1 else f'{len(names)} tensors'}: {why}" for why, names in reasons.items())
+        lines = (f"{_counted(names)}: {why}" for why, names in reasons.items())
         yield "Left float", "\n".join(lines) or "nothing"
     if report.left_out:
         yield "Not copied", abridged(report.left_out)
@@ -197,6 +197,10 @@ def _grid(rows: Iterable[tuple[str, str]]) -> Table:
 def _plain(text: str, style: str = "") -> Text:
     """Text with its control characters spelt out, so that a name cannot steer the terminal."""
     return Text.assemble(("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text), style))
+
+
+def _counted(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{len(names)} tensors"
 
 
 def _size(count: int) -> str:

@@ -78,6 +78,12 @@ def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | Non
     return errors
 
 
+def token_kl(p: Tensor, q: Tensor) -> Tensor:
+    """From log-probabilities [tokens, vocabulary]; `q` is used up."""
+    # A token that both models rule out has -inf on both sides, and adds nothing.
+    return q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp()).sum(-1)
+
+
 def _token_scores(exact: Stream, rounded: Stream, windows: Tensor, vocabulary: int) -> Tensor:
     """KL, top-1 agreement and both losses, each [windows, length - 1]."""
     at_once = max(1, LOGITS_AT_ONCE // vocabulary)
@@ -89,8 +95,7 @@ def _token_scores(exact: Stream, rounded: Stream, windows: Tensor, vocabulary: i
         target = targets[start : start + len(p), None]
         agrees = (p.max(-1).indices == q.max(-1).indices).float()
         losses = [-side.gather(1, target)[:, 0] for side in (p, q)]
-        # A token that both models rule out has -inf on both sides, and adds nothing.
-        kl = q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp_()).sum(-1)
+        kl = token_kl(p, q)
         scores[:, start : start + len(p)] = torch.stack([kl, agrees, *losses])
         start += len(p)
     return scores.double().view(4, *windows.shape)[..., :-1]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from qtool.recipe import AnyCase, Patterns, Recipe, Rounding, read_recipe, shipped_recipe
 from qtool.validation import Strict
@@ -42,6 +42,8 @@ class EvaluationOptions(Strict):
 class QuantizeOptions(RecipeOptions, EvaluationOptions):
     output: UserPath = Path("out")
     format: Annotated[Literal["auto", "compressed-tensors", "awq", "bitsandbytes", "qtool"], AnyCase] = "auto"
+    bits: Annotated[float, Field(gt=0)] | None = None
+    max_size: Annotated[ByteSize, Field(gt=0)] | None = None
     calib: UserPath | None = None
     samples: Count | None = None
     seq_len: Annotated[int, Field(ge=2)] | None = None
@@ -49,10 +51,16 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     revision: str | None = None
     overwrite: bool = False
 
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.bits or self.max_size)
+
     @model_validator(mode="after")
-    def _gate_has_an_evaluation(self) -> Self:
+    def _flags_agree(self) -> Self:
         if self.no_eval and self.max_kl is not None:
             raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
+        if self.bits and self.max_size:
+            raise ValueError("give --bits or --max-size, not both")
         return self
 
 

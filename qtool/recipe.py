@@ -11,6 +11,7 @@ from qtool.errors import InputError, first_line, suggestion
 from qtool.validation import Strict, read_text, validated
 
 RECIPE_VERSION = 1
+RECIPE_FILE = "qtool-recipe.yaml"
 LIMIT_BYTES = 1 << 20
 
 _PACKAGE = Path(__file__).parent
@@ -20,7 +21,7 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
 Rounding = Annotated[Literal["nearest", "compensated"], AnyCase]
-LayerKind = Annotated[Literal["linear", "embedding"], AnyCase]
+LayerKind = Annotated[Literal["linear", "embedding", "head"], AnyCase]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 
 
@@ -108,9 +109,16 @@ class Recipe(Strict):
     def patterns(self) -> list[str]:
         return [*self.skip, *(pattern for rule in self.rules for pattern in rule.match)]
 
+    def rule_for(self, name: str) -> Rule | None:
+        return next((rule for rule in reversed(self.rules) if any(matches(p, name) for p in rule.match)), None)
+
     def scheme_for(self, name: str) -> Scheme:
-        matching = (rule for rule in reversed(self.rules) if any(matches(pattern, name) for pattern in rule.match))
-        return next((rule.scheme for rule in matching), self.scheme)
+        return (self.rule_for(name) or self).scheme
+
+    def to_yaml(self) -> str:
+        """With every top-level key, so that it means the same if a default changes."""
+        schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
+        return yaml.safe_dump(self.model_dump() | schemes, sort_keys=False)
 
     def overridden(self, *, group_size: int | None, rounding: str | None, skip: list[str]) -> "Recipe":
         content = self.model_dump()

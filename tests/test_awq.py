@@ -90,7 +90,8 @@ def test_clipping_on_the_hessian_lowers_the_output_error():
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])
 def test_awq_beats_int4_where_some_channels_are_large(model_type, source_of, tmp_path):
     plain, scaled = (
-        qtool.quantize(source_of(model_type), method, tmp_path / method, **QUICK) for method in ("int4", "awq")
+        qtool.quantize(source_of(model_type), method, tmp_path / method, rounding="nearest", **QUICK)
+        for method in ("int4", "awq")
     )
     assert scaled.evaluation.kl < 0.9 * plain.evaluation.kl
     assert all(entry.note for entry in scaled.tensors if entry.quantized)

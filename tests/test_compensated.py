@@ -18,7 +18,9 @@ INT4 = named_format("int4", group_size=32)
 
 
 def correlated(tokens, width=150, seed=0):
-    mixing = torch.randn(width, width, generator=torch.Generator().manual_seed(99)) * torch.logspace(0, -2, width)[:, None]
+    mixing = (
+        torch.randn(width, width, generator=torch.Generator().manual_seed(99)) * torch.logspace(0, -2, width)[:, None]
+    )
     return torch.randn(tokens, width, generator=torch.Generator().manual_seed(seed)) @ mixing
 
 
@@ -33,7 +35,12 @@ def moments(inputs, weight):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_format_loses_less_than_with_nearest_rounding(name):
     torch.manual_seed(0)
-    weight, number, seen, unseen = torch.randn(24, 150), named_format(name, group_size=32), correlated(3000), correlated(3000, seed=1)
+    weight, number, seen, unseen = (
+        torch.randn(24, 150),
+        named_format(name, group_size=32),
+        correlated(3000),
+        correlated(3000, seed=1),
+    )
     rounded = round_compensated(weight, factorize(seen.T @ seen, 0.01), number)
     assert output_error(unseen, weight, rounded) < 0.4 * output_error(unseen, weight, number.quantize(weight))
 
@@ -47,12 +54,16 @@ def test_the_column_loop_is_optimal_brain_quantization():
     upper = factor.upper.double()
     hessian, order = torch.linalg.inv(upper.T @ upper), factor.order
     off_diagonal = 1 - torch.eye(150)
-    torch.testing.assert_close(hessian.float() * off_diagonal, (inputs.T @ inputs)[order][:, order] * off_diagonal, atol=1, rtol=1e-3)
+    torch.testing.assert_close(
+        hessian.float() * off_diagonal, (inputs.T @ inputs)[order][:, order] * off_diagonal, atol=1, rtol=1e-3
+    )
     scales, zeros = (rounded.grid[part].double().repeat_interleave(32, 1)[:, order] for part in ("scales", "zeros"))
     work = weight[:, order].double()
     for j in range(150):
         nearest = ((work[:, j] / scales[:, j]).round() + zeros[:, j]).clamp(0, 15).sub(zeros[:, j]) * scales[:, j]
-        work[:, j + 1 :] += (work[:, j] - nearest)[:, None] * torch.linalg.solve(hessian[j + 1 :, j + 1 :], hessian[j + 1 :, j])
+        work[:, j + 1 :] += (work[:, j] - nearest)[:, None] * torch.linalg.solve(
+            hessian[j + 1 :, j + 1 :], hessian[j + 1 :, j]
+        )
         work[:, j] = nearest
     torch.testing.assert_close(rounded.decode()[:, order], work.float())
 
@@ -111,7 +122,11 @@ def test_a_later_layer_makes_up_for_the_error_of_an_earlier_one(tmp_path):
     module, inputs = nn.Sequential(nn.Linear(32, 128), nn.Linear(128, 16)), torch.randn(4000, 32)
     (tmp_path / "r.yaml").write_text("{scheme: {type: int8}, rules: [{match: '0', scheme: {type: int3}}]}")
     nearest, compensated = (
-        qtool.compare(module, qtool.quantize_module(module, recipe=tmp_path / "r.yaml", rounding=rounding, calibration=[inputs]), torch.randn(500, 32))
+        qtool.compare(
+            module,
+            qtool.quantize_module(module, recipe=tmp_path / "r.yaml", rounding=rounding, calibration=[inputs]),
+            torch.randn(500, 32),
+        )
         for rounding in ("nearest", "compensated")
     )
     assert compensated.mse < 0.3 * nearest.mse

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::qtool.QtoolWarning")
 # The largest relative error of the output.
 METHODS = {
     "int4": 0.12, "int8": 0.01, "nf4": 0.12, "fp8": 0.04, "fp8-480": 0.04, "fp8-channel": 0.04, "fp8-block": 0.05,
-    "fp6": 0.08, "fp12": 0.003, "awq": 0.12,
+    "fp6": 0.08, "fp12": 0.003, "awq": 0.12, "gptq": 0.12,
 }  # fmt: skip
 
 

@@ -35,7 +35,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(saved, tmp_path):
     ("content", "message"),
     [
         ("scheme: {type: int4, groupsize: 64}", "'scheme.groupsize' is not a known key. Did you mean 'group_size'"),
-        ("scheme: {type: int5}", "'scheme.type'.*'int4'"),
+        ("scheme: {type: int7}", "'scheme.type'.*'int4'"),
         ("scheme: {type: fp8, symmetric: true}", "integer types"),
         ("scheme: {type: int4, group_size: 0}", "group_size"),
         (CLEAN + "skip: [mlp]", "line 4: 'skip' is given twice"),

@@ -27,8 +27,31 @@ rules:
   - {match: layers.0.self_attn.o_proj, scheme: {type: int4, symmetric: true}}
 skip: layers.1.mlp
 """
-METHODS = ["int4", "int8", "nf4", "nf4-double", "fp8", "fp8-channel", "fp8-block", "awq"]
-OTHERS = ["gemma2-awq", "phi3-awq", "opt-awq", "gpt_neox-awq", "gpt2-nf4", "bf16", "fp16", "mixed", "sharded", "untied"]
+ODD_WIDTHS = """
+scheme: {type: int3}
+rules:
+  - {match: down_proj, scheme: {type: int2}}
+  - {match: o_proj, scheme: {type: int5}}
+  - {match: up_proj, scheme: {type: int6}}
+"""
+METHODS = ["int4", "int8", "nf4", "nf4-double", "fp8", "fp8-channel", "fp8-block", "awq", "gptq"]
+OTHERS = [
+    "gemma2-awq",
+    "phi3-awq",
+    "opt-awq",
+    "gpt_neox-awq",
+    "gpt2-nf4",
+    "bf16",
+    "fp16",
+    "mixed",
+    "sharded",
+    "untied",
+    "odd_widths",
+    "budget",
+    "nearest",
+    "compensated_nf4",
+    "compensated_fp8",
+]
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +59,7 @@ def scored(source_of, tmp_path_factory):
     """Each case's report, and its scores from one fresh process that never imports qtool."""
     root = tmp_path_factory.mktemp("stock")
     (root / "mixed.yaml").write_text(MIXED)
+    (root / "odd.yaml").write_text(ODD_WIDTHS)
     untied = save(build(), root / "different-head")
     save_file(
         load_file(untied / "model.safetensors") | {"lm_head.weight": torch.randn(512, 128) / 20},
@@ -47,6 +71,11 @@ def scored(source_of, tmp_path_factory):
         "bf16": (source_of("llama", torch.bfloat16), {}),
         "fp16": (source_of("llama", torch.float16), {}),
         "mixed": (source_of(), {"recipe": root / "mixed.yaml"}),
+        "odd_widths": (source_of(), {"recipe": root / "odd.yaml"}),
+        "budget": (source_of("qwen3"), {"max_size": "500kB"}),
+        "nearest": (source_of(), {"rounding": "nearest"}),
+        "compensated_nf4": (source_of("gpt2"), {"method": "nf4", "rounding": "compensated"}),
+        "compensated_fp8": (source_of(), {"method": "fp8-block", "rounding": "compensated"}),
         "untied": (untied, {"method": "int4"}),
         "sharded": (save(build(), root / "shards", max_shard_size="300KB"), {"method": "int4"}),
     }

@@ -22,6 +22,7 @@ from qtool.model.store import ActivationStore
 from qtool.model.stream import streamable
 from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
+from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
 from qtool.planning.plan import Plan, make_bare_plan, make_plan
 from qtool.planning.summary import plan_report
@@ -53,19 +54,23 @@ def run_job(source: str | Path, options: QuantizeOptions, *, plan_only: bool) ->
         plan = make_bare_plan(opened, recipe, options, device)
     else:
         plan = make_plan(opened, float_skeleton(opened.checkpoint, compare_ties=False), recipe, options, device)
+    foreseen = Budget(plan).provisional() if options.has_budget else plan
     if plan_only or device.type == "meta":
-        report = plan_report(plan)
+        report = plan_report(foreseen)
+        if options.has_budget:
+            report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
         if earlier:
             report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
-        if shortage := _disk_shortage(plan):
+        if shortage := _disk_shortage(foreseen):
             report.notes.append(shortage)
         return report
     if earlier and not options.overwrite:
         return _reused(earlier, plan)
-    if shortage := _disk_shortage(plan):
+    if shortage := _disk_shortage(foreseen):
         raise MachineError(shortage)
     opened.fetch_weights()
-    return _carry_out(_settled(plan), started)
+    settled = _settled(plan)
+    return _carry_out(Budget(settled).measured() if options.has_budget else settled, plan.fingerprint, started)
 
 
 def _reused(earlier: Report, plan: Plan) -> Report:
@@ -94,7 +99,7 @@ def _settled(plan: Plan) -> Plan:
     if skeleton.duplicates and not (skeleton := float_skeleton(checkpoint, compare_ties=True)).duplicates:
         plan = make_plan(plan.source, skeleton, plan.recipe, plan.options, plan.device)
         plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept, untied.")
-    if windows := plan.calibration or plan.evaluation:
+    if windows := plan.calibration or plan.survey or plan.evaluation:
         skeleton = streamable(skeleton, skeleton.weights_in(checkpoint), windows.ids, plan.device)
         if skeleton.blocks != plan.outline.blocks:
             plan = replace(plan, outline=skeleton, memory=replace(plan.memory, spills=False))
@@ -102,7 +107,7 @@ def _settled(plan: Plan) -> Plan:
     return plan
 
 
-def _carry_out(plan: Plan, started: float) -> Report:
+def _carry_out(plan: Plan, fingerprint: str, started: float) -> Report:
     report = plan_report(plan)
     with staged(plan.output) as folder:
         new_store = _store_maker(folder.parent if plan.memory.spills else None)
@@ -120,7 +125,7 @@ def _carry_out(plan: Plan, started: float) -> Report:
             threads=torch.get_num_threads(),
             seconds=round(time.monotonic() - started, 1),
             versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers")},
-            fingerprint=plan.fingerprint,
+            fingerprint=fingerprint,
         )
         (folder / REPORT_FILE).write_text(report.to_json() + "\n", encoding="utf-8")
     return report

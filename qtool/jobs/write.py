@@ -19,6 +19,7 @@ from qtool.model.stream import PROBE_TOKENS, Stream, micro_batches
 from qtool.outputs.written import part_name
 from qtool.planning.plan import Plan
 from qtool.progress import tracked
+from qtool.recipe import RECIPE_FILE
 from qtool.report import REPORT_FILE
 from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_json
 from qtool.storage.shards import ShardWriter
@@ -80,6 +81,8 @@ def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
     for file in set(plan.source.side_files) - {REPORT_FILE}:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(plan.source.folder / file, folder / file)
+    if plan.options.has_budget:
+        (folder / RECIPE_FILE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
     outline = plan.outline
     if isinstance(outline, Skeleton):
         config = read_json(plan.source.folder / CONFIG_FILE)

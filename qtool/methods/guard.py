@@ -43,15 +43,12 @@ def round_guarded(
     if factor is None or damping is None:
         return _nearest(weights, formats, None), f"{FALLBACK}, since its Hessian is singular at every damping"
     if not trial.loss(aim, damping) <= trial.nearest_loss():
-        return _nearest(
-            weights, formats, whole.hessian.diagonal()
-        ), f"{FALLBACK}, which won on tokens held aside"
+        return _nearest(weights, formats, whole.hessian.diagonal()), f"{FALLBACK}, which won on tokens held aside"
     aimer = factor if aim == damping else factorize(whole.hessian, aim) if aim else None
     targets = {name: weight + aimer.solve(whole.drifts[name]) if aimer else weight for name, weight in weights.items()}
     rounded = {name: round_compensated(target, factor, formats[name]) for name, target in targets.items()}
-    return rounded, f"compensated with damping {factor.damping:g}" + (
-        f", aimed with {aimer.damping:g}" if aimer else ""
-    )
+    aimed = f", aimed with {aimer.damping:g}" if aimer else ""
+    return rounded, f"compensated with damping {factor.damping:g}{aimed}"
 
 
 class _Trial:

@@ -39,6 +39,12 @@ class ActivationStore:
         else:
             (self._folder / key).unlink()
 
+    def fork(self) -> "ActivationStore":
+        assert self._folder is None
+        twin = ActivationStore()
+        twin._held = dict(self._held)
+        return twin
+
     def clear(self) -> None:
         self._held.clear()
         for path in self._folder.iterdir() if self._folder else ():

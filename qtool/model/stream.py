@@ -4,6 +4,7 @@ Masks, rotary tables and the like differ from block to block, so each block's ar
 forward: earlier blocks are bypassed with the stored activations, and the pass is stopped at the block in question.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -90,9 +91,19 @@ class Stream:
         """What the last finished block returned."""
         return self._store.get(f"after-{self.finished}-{batch}", self.device)
 
-    def logits(self, tokens_at_once: int) -> Iterator[Tensor]:
+    def fork(self) -> "Stream":
+        """A stream that goes its own way from here. Only one that is in memory can fork."""
+        twin = copy.copy(self)
+        twin._store = self._store.fork()
+        return twin
+
+    def head(self) -> Block:
+        """The model outside its blocks, with the head loaded."""
+        return self._with_table(self._head)
+
+    def logits(self, tokens_at_once: int, head: Block | None = None) -> Iterator[Tensor]:
         """After the last block: the logits [tokens, vocabulary] of every window in turn, a few tokens at a time."""
-        outer = self._with_table(self._head)
+        outer = head or self.head()
         for batch in self.batches:
             for hidden in self.call(batch).args[0].flatten(0, 1).split(tokens_at_once):
                 # Through the model's forward, since some scale or cap what the head returns.

@@ -30,6 +30,8 @@ class CompressedTensors(Layout):
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:
         if any(number.name == "fp8" and _strategy(number) == "group" for number in formats.values()):
             return ["vLLM does not read FP8 in groups. For vLLM, use --method fp8-channel or fp8-block."]
+        if any(number.bits not in (4, 8) for number in formats.values()):
+            return ["Integers of other widths than 4 and 8 bits load in transformers, and are untried in vLLM."]
         return []
 
     def specs(self, layer: Layer, number: Format) -> Header:

@@ -1,6 +1,6 @@
 """Gives each layer its number format, or the reason that it stays float."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,7 +53,7 @@ def assign(
     if size != sizes[0]:
         odd = abridged(str(width) for width in sorted(widths) if width % sizes[0])
         result.notes.append(f"Groups are {size} wide, since {sizes[0]} does not divide a width of {odd}.")
-    result.formats = {name: _format(scheme, size) for name, scheme in schemes.items()}
+    result.formats = {name: scheme_format(scheme, size) for name, scheme in schemes.items()}
     return result
 
 
@@ -72,28 +72,36 @@ def _why_float(layer: Layer, recipe: Recipe) -> str | None:
     return next((f"skipped by '{pattern}'" for pattern in recipe.skip if matches(pattern, layer.weight_key)), None)
 
 
+def fused_sets(names: Iterable[str]) -> list[list[str]]:
+    """The layers, in sets that must share a scheme."""
+    sets: dict[object, list[str]] = {}
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        siblings = next((siblings for siblings in _FUSED_SETS if leaf in siblings), leaf)
+        sets.setdefault((parent, siblings), []).append(name)
+    return list(sets.values())
+
+
 def _unite_fused_sets(layers: Mapping[str, Layer], schemes: dict[str, Scheme], result: Assignment) -> None:
     raised = []
-    for parent in dict.fromkeys(name.rpartition(".")[0] for name in layers):
-        for siblings in _FUSED_SETS:
-            members = [name for sibling in siblings if (name := f"{parent}.{sibling}") in layers]
-            if left := next((name for name in members if name not in schemes), None):
-                for name in (name for name in members if schemes.pop(name, None)):
-                    result.reasons[name] = f"vLLM fuses it with {left.rpartition('.')[2]}, which stays float"
-            elif members:
-                finest = max((schemes[name] for name in members), key=_fineness)
-                raised += [name for name in members if schemes[name] != finest]
-                schemes.update(dict.fromkeys(members, finest))
+    for members in fused_sets(layers):
+        if left := next((name for name in members if name not in schemes), None):
+            for name in (name for name in members if schemes.pop(name, None)):
+                result.reasons[name] = f"vLLM fuses it with {left.rpartition('.')[2]}, which stays float"
+        else:
+            finest = max((schemes[name] for name in members), key=_fineness)
+            raised += [name for name in members if schemes[name] != finest]
+            schemes.update(dict.fromkeys(members, finest))
     if raised:
         result.notes.append(f"vLLM fuses layers, so these take their set's finest scheme: {abridged(raised)}.")
 
 
 def _fineness(scheme: Scheme) -> tuple[int, bool, int]:
-    number = _format(scheme, GROUP_SIZES[0])
+    number = scheme_format(scheme)
     return number.bits, scheme.grouping == "group", -(number.group_size or 0)
 
 
-def _format(scheme: Scheme, default_size: int) -> Format:
+def scheme_format(scheme: Scheme, default_size: int = GROUP_SIZES[0]) -> Format:
     grouping: dict[str, dict[str, Any]] = {
         "group": {"group_size": scheme.group_size or default_size},
         "channel": {},

@@ -9,8 +9,6 @@ from qtool.text import Windows
 
 def plan_report(plan: Plan) -> Report:
     source = plan.source
-    stored_bits = 8 * sum(spec.nbytes for name in plan.packed_layers for spec in plan.packed_specs(name).values())
-    weights = sum(math.prod(source.checkpoint.specs[name].shape) for name in plan.packed_layers)
     return Report(
         source=source.name,
         revision=source.revision,
@@ -19,14 +17,14 @@ def plan_report(plan: Plan) -> Report:
         format=plan.layout.name,
         source_bytes=source.weight_bytes,
         output_bytes=plan.output_bytes,
-        bits_per_weight=round(stored_bits / weights, 4),
+        bits_per_weight=math.floor(8e4 * plan.packed_bytes / plan.packed_weights) / 1e4,
         expected_peak_memory_bytes=plan.memory.peak_bytes,
         max_kl=plan.max_kl,
         seed=plan.options.seed,
         loading_code=plan.layout.loading_code.format(str(plan.options.output)),
-        notes=list(plan.notes),
+        notes=list(dict.fromkeys([*plan.scheme_notes, *plan.notes])),
         recipe=plan.recipe.model_dump(),
-        calibration_text=_text_entry(plan.calibration),
+        calibration_text=_text_entry(plan.calibration or plan.survey),
         evaluation_text=_text_entry(plan.evaluation),
         left_out=source.left_out,
         tensors=_tensor_entries(plan),

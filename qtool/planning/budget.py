@@ -1,0 +1,155 @@
+"""A size budget: the bits and group size for each part of the model that lose least within it."""
+
+import math
+from collections.abc import Mapping
+
+from qtool.errors import InputError
+from qtool.model.skeleton import Skeleton
+from qtool.numeric.format import SMALLEST_NORMAL, Format
+from qtool.outputs.compressed_tensors import CompressedTensors
+from qtool.outputs.native import Native
+from qtool.planning.assign import GROUP_SIZES, fused_sets, scheme_format
+from qtool.planning.knapsack import Option, least_loss
+from qtool.planning.plan import Plan
+from qtool.recipe import Rule, Scheme
+from qtool.sensitivity import Part, measure_parts
+
+_BITS = (2, 3, 4, 5, 6, 8)
+_PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
+"""Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
+_MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
+_SAMPLED_ROWS = 128
+_LEFT_BY_COMPENSATION, _LEFT_BY_SCALING = 0.4, 0.5
+"""The share of nearest rounding's KL that calibration leaves in the blocks. Tables get no such help."""
+
+
+class Budget:
+    """The choices open to a plan that has `--bits` or `--max-size`. One that cannot be met is refused at once."""
+
+    def __init__(self, plan: Plan) -> None:
+        if not plan.recipe.scheme.type.startswith("int") or not isinstance(plan.layout, CompressedTensors | Native):
+            raise InputError(
+                "A size budget mixes integer widths, which needs an integer --method, such as awq or int4, "
+                "and --format auto, compressed-tensors or qtool."
+            )
+        self._recipe = plan.recipe.model_copy(update={"layers": _kinds(plan)})
+        self._base = base = plan.with_recipe(self._recipe)
+        layers = base.outline.layers
+        parts = [tuple(layers[name] for name in names) for names in fused_sets(base.formats)]
+        # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
+        self._choices = {
+            part: self._schemes(part)
+            for part in parts
+            if not any(plan.recipe.rule_for(layer.weight_key) for layer in part)
+        }
+        self._smallest = self._with(
+            {part: min(self._choices[part], key=lambda s: self._bytes(part, s)) for part in self._choices}
+        )
+        self._spare = self._room(self._smallest)
+        if self._spare < 0:
+            raise InputError(f"The budget cannot be met. {_least_possible(self._smallest)}")
+
+    def provisional(self) -> Plan:
+        """With no weights to measure, every weight counts alike."""
+        return self._allocated(
+            {
+                part: [
+                    _weights(part) * math.log(scheme.group_size or 2) / 4 ** scheme_format(scheme).bits
+                    for scheme in schemes
+                ]
+                for part, schemes in self._choices.items()
+            }
+        )
+
+    def measured(self) -> Plan:
+        """Each part's KL is measured once, and scaled to its other schemes by their squared weight error."""
+        plan, skeleton = self._base, self._base.outline
+        assert isinstance(skeleton, Skeleton) and plan.survey
+        weights = skeleton.weights_in(plan.source.checkpoint)
+        ids = plan.survey.ids[:: -(-len(plan.survey.ids) // _MEASURED_WINDOWS), :_MEASURED_LENGTH]
+        probes = {
+            part: next(f for f in map(self._format, schemes) if f.bits == _PROBE_BITS[part[0].kind])
+            for part, schemes in self._choices.items()
+        }
+        losses = {}
+        for part, kl in measure_parts(skeleton, weights, probes, ids, plan.device).items():
+            if not math.isfinite(kl):
+                raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
+            numbers = [probes[part], *map(self._format, self._choices[part])]
+            errors = [SMALLEST_NORMAL] * len(numbers)
+            for layer in part:
+                stride = -(-layer.rows // _SAMPLED_ROWS)
+                rows = layer.oriented(weights(layer.weight_key))[::stride].float().contiguous()
+                for index, number in enumerate(numbers):
+                    errors[index] += stride * float(number.residual(rows, number.fit(rows)).square().sum())
+            share = max(kl, 1e-9) * (self._left_by_calibration if part[0].kind == "linear" else 1)
+            losses[part] = [share * error / errors[0] for error in errors[1:]]
+        return self._allocated(losses)
+
+    @property
+    def _left_by_calibration(self) -> float:
+        return _LEFT_BY_COMPENSATION if self._recipe.compensates else _LEFT_BY_SCALING if self._recipe.transforms else 1
+
+    def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
+        menus = [
+            [Option(self._bytes(part, scheme), loss) for scheme, loss in zip(schemes, losses[part], strict=True)]
+            for part, schemes in self._choices.items()
+        ]
+        spare = self._spare
+        while spare >= 0:
+            picks = least_loss(menus, spare)
+            plan = self._with({p: schemes[i] for (p, schemes), i in zip(self._choices.items(), picks, strict=True)})
+            if (room := self._room(plan)) >= 0:
+                return plan
+            spare += room  # the files' headers grew with the larger shapes
+        return self._smallest
+
+    def _schemes(self, part: Part) -> list[Scheme]:
+        chosen = self._recipe.scheme.group_size
+        dividing = [size for size in GROUP_SIZES if all(layer.columns % size == 0 for layer in part)]
+        sizes = [chosen] if chosen else dividing or GROUP_SIZES
+        return [
+            Scheme.model_validate(
+                {"type": f"int{bits}", "group_size": size, "symmetric": bits == 8 or self._recipe.scheme.symmetric}
+            )
+            for bits in _BITS
+            for size in sizes
+        ]
+
+    def _format(self, scheme: Scheme) -> Format:
+        return self._base.layout.stored(scheme_format(scheme))
+
+    def _bytes(self, part: Part, scheme: Scheme) -> int:
+        number = self._format(scheme)
+        return sum(spec.nbytes for layer in part for spec in self._base.layout.specs(layer, number).values())
+
+    def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
+        names: dict[Scheme, list[str]] = {}
+        for part, scheme in schemes.items():
+            names.setdefault(scheme, []).extend(layer.name for layer in part)
+        rules = [Rule(match=members, scheme=scheme) for scheme, members in names.items()]
+        return self._base.with_recipe(self._recipe.model_copy(update={"rules": [*self._recipe.rules, *rules]}))
+
+    @staticmethod
+    def _room(plan: Plan) -> int:
+        """The bytes that the budget has left."""
+        if plan.options.max_size:
+            return plan.options.max_size - plan.output_bytes
+        return math.floor((plan.options.bits or 0) * plan.packed_weights / 8) - plan.packed_bytes
+
+
+def _kinds(plan: Plan) -> list[str]:
+    """Tables count towards a file's size, so under --max-size they are candidates where the layout holds them."""
+    tables = ["head", "embedding"] if isinstance(plan.layout, Native) else ["head"]
+    return list(dict.fromkeys([*plan.recipe.layers, *(tables if plan.options.max_size else [])]))
+
+
+def _weights(part: Part) -> int:
+    return sum(layer.rows * layer.columns for layer in part)
+
+
+def _least_possible(smallest: Plan) -> str:
+    if not smallest.options.max_size:
+        return f"The least is --bits {math.ceil(800 * smallest.packed_bytes / smallest.packed_weights) / 100}."
+    hint = "" if isinstance(smallest.layout, Native) else " --format qtool can pack the embedding too."
+    return f"The least is --max-size {math.ceil(smallest.output_bytes / 1e4) / 100}MB.{hint}"
