@@ -103,9 +103,9 @@ def test_transformers_gets_the_figures_of_the_report(case, scored):
     assert stock.pop("faults") == []
     assert stock.pop("top1") == pytest.approx(report.evaluation.top1, abs=0.03)
     # bitsandbytes multiplies in bf16 on some CPUs.
-    tolerance = 0.08 if "nf4" in case else 0.01
+    share, margin = (0.08, 1e-4) if "nf4" in case else (0.01, 3e-7)
     for figure, value in stock.items():
-        assert getattr(report.evaluation, figure) == pytest.approx(value, rel=tolerance, abs=3e-7), figure
+        assert getattr(report.evaluation, figure) == pytest.approx(value, rel=share, abs=margin), figure
     files = list(Path(report.output).glob("*.safetensors"))
     assert (len(files) > 1) == (case == "sharded")
     assert sum(path.stat().st_size for path in files) == report.output_bytes
