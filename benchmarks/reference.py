@@ -32,7 +32,7 @@ def timed(command: list[str]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("methods", nargs="*", default=["int4", "awq"])
+    parser.add_argument("methods", nargs="*", default=["int4", "awq --rounding nearest", "gptq", "awq"])
     parser.add_argument("--calib", required=True)
     parser.add_argument("--eval", required=True)
     parser.add_argument("--peer")
@@ -47,10 +47,22 @@ def main() -> None:
         cost = json.loads(kept.read_text())
         print(f"| peer | | | | {cost['seconds']:.0f} s | {cost['gigabytes']:.2f} GB |")
     for method in args.methods:
-        folder = str(args.work / method)
+        folder = str(args.work / method.replace(" ", ""))
         task = ["--group-size", "64", "--calib", args.calib, "--samples", "64", "--seq-len", "512", "--no-eval"]
         cost = timed(
-            [*QTOOL, "quantize", MODEL, "--method", method, "--device", "cpu", *task, "-o", folder, "--overwrite"]
+            [
+                *QTOOL,
+                "quantize",
+                MODEL,
+                "--method",
+                *method.split(),
+                "--device",
+                "cpu",
+                *task,
+                "-o",
+                folder,
+                "--overwrite",
+            ]
         )
         verdict = subprocess.check_output([*QTOOL, "verify", folder, "--eval", args.eval, "--device", "cpu", "--json"])
         score = json.loads(verdict)["evaluation"]

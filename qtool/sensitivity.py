@@ -6,34 +6,61 @@ import torch
 from torch import Tensor
 
 from qtool.evaluate import LOGITS_AT_ONCE, token_kl
+from qtool.methods.compensated import factorize, round_compensated
+from qtool.methods.hessians import gather_hessians
 from qtool.model.layers import Layer
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.stream import Stream, micro_batches
+from qtool.model.trace import trace_wiring
 from qtool.numeric.format import Format
 from qtool.progress import tracked
+
+_DAMPING = 0.25
 
 Part = tuple[Layer, ...]
 
 
 @torch.no_grad()
 def measure_parts(
-    skeleton: Skeleton, weights: Weights, probes: Mapping[Part, Format], ids: Tensor, device: torch.device
+    skeleton: Skeleton,
+    weights: Weights,
+    probes: Mapping[Part, Format],
+    ids: Tensor,
+    calibration: Tensor | None,
+    device: torch.device,
 ) -> dict[Part, float]:
-    """One stream for each part, all carried through each block while it is in memory."""
+    """One stream for each part, all carried through each block while it is in memory.
+
+    With `calibration` windows the parts are rounded with compensation, which helps some far more than others.
+    """
     skeleton = skeleton.runnable(device, torch.float32)  # bf16's own noise would drown the smaller parts
     exact = Stream.start(skeleton, weights, [ids], ActivationStore())
-    altered = {part: _with_rounded(skeleton, weights, part, number) for part, number in probes.items()}
+    data = (
+        None if calibration is None else Stream.start(skeleton, weights, micro_batches(calibration), ActivationStore())
+    )
     tables = [part for part in probes if part[0].weight_key in skeleton.outer_keys]
-    streams = {part: Stream.start(skeleton, altered[part], [ids], ActivationStore()) for part in tables}
+    streams = {
+        part: Stream.start(skeleton, _with_rounded(skeleton, weights, part, probes[part]), [ids], ActivationStore())
+        for part in tables
+    }
     for _ in tracked("Measuring", skeleton.blocks):
         block = exact.prepared(exact.load_next())
+        hessians: dict[str, Tensor] = {}
+        if data:
+            with gather_hessians(block, trace_wiring(block, skeleton.layers, exact.call(0)), skeleton.layers, hessians):
+                data.advance(block)
         for stream in streams.values():
             stream.advance(block)
         for part in (part for part in probes if part[0].weight_key in block.tensors):
+            rounded = {
+                layer.weight_key: _rounded(
+                    layer, block.tensors[layer.weight_key], probes[part], hessians.get(layer.name)
+                )
+                for layer in part
+            }
             streams[part] = exact.fork()
-            rounded = {layer.weight_key: altered[part](layer.weight_key).to(device) for layer in part}
             streams[part].advance(block.with_tensors(rounded))
         exact.advance(block)
         del block
@@ -45,13 +72,20 @@ def measure_parts(
     }
 
 
+def _rounded(layer: Layer, weight: Tensor, number: Format, hessian: Tensor | None) -> Tensor:
+    matrix = layer.oriented(weight).float().contiguous()
+    factor = None if hessian is None else factorize(hessian, _DAMPING)
+    quantized = round_compensated(matrix, factor, number) if factor else number.quantize(matrix)
+    return layer.oriented(quantized.decode()).contiguous()
+
+
 def _with_rounded(skeleton: Skeleton, weights: Weights, part: Part, number: Format) -> Weights:
     by_stored_name = {skeleton.stored[layer.weight_key]: layer for layer in part}  # a tied head follows its table
 
     def read(key: str) -> Tensor:
         if (layer := by_stored_name.get(skeleton.stored[key])) is None:
             return weights(key)
-        return layer.oriented(number.quantize(layer.oriented(weights(key))).decode()).contiguous()
+        return _rounded(layer, weights(key), number, None)
 
     return read
 

@@ -145,3 +145,8 @@ def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, 
     reusing = qtool.quantize(source_of(), "gptq", tmp_path / "a", **job)
     monkeypatch.setattr(TwoStreams, "_can_bypass", lambda *args: False)
     assert qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files == reusing.files
+
+
+def test_with_no_token_to_hold_aside_the_data_is_not_trusted():
+    result = qtool.quantize_module(nn.Linear(32, 8), "gptq", calibration=[torch.randn(2, 32)])
+    assert result.qtool_tensors[0].note.startswith("nearest rounding")

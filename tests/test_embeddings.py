@@ -1,5 +1,6 @@
 import copy
 import itertools
+import sys
 
 import pytest
 import torch
@@ -90,6 +91,7 @@ def test_values_beyond_fp16_are_refused_in_4_bits():
         qtool.quantize_module(nn.Embedding.from_pretrained(torch.full((2, 2), 1e6)), "embedding-int4")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="FBGEMM is installed on Linux only")
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_torchrec_collection_is_quantized_and_sharded(weighted):
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType

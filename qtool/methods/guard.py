@@ -42,7 +42,7 @@ def round_guarded(
     factor = factorize(whole.hessian, damping) if damping else None
     if factor is None or damping is None:
         return _nearest(weights, formats, None), f"{FALLBACK}, since its Hessian is singular at every damping"
-    if not trial.loss(aim, damping) <= trial.nearest_loss():
+    if not trial.loss(aim, damping) < trial.nearest_loss():  # a tie too: it means that no token was held aside
         return _nearest(weights, formats, whole.hessian.diagonal()), f"{FALLBACK}, which won on tokens held aside"
     aimer = factor if aim == damping else factorize(whole.hessian, aim) if aim else None
     targets = {name: weight + aimer.solve(whole.drifts[name]) if aimer else weight for name, weight in weights.items()}

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from torch import Tensor
+
 from qtool.errors import InputError
 from qtool.model.skeleton import Skeleton
 from qtool.numeric.format import SMALLEST_NORMAL, Format
@@ -19,8 +21,9 @@ _PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
 """Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
 _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
 _SAMPLED_ROWS = 128
-_LEFT_BY_COMPENSATION, _LEFT_BY_SCALING = 0.4, 0.5
-"""The share of nearest rounding's KL that calibration leaves in the blocks. Tables get no such help."""
+_HESSIAN_WINDOWS = 16
+_LEFT_BY_CALIBRATION = 0.5
+"""The share of a probe's KL that scaling, and aiming past earlier errors, leave in the blocks. Tables get neither."""
 
 
 class Budget:
@@ -66,13 +69,15 @@ class Budget:
         plan, skeleton = self._base, self._base.outline
         assert isinstance(skeleton, Skeleton) and plan.survey
         weights = skeleton.weights_in(plan.source.checkpoint)
-        ids = plan.survey.ids[:: -(-len(plan.survey.ids) // _MEASURED_WINDOWS), :_MEASURED_LENGTH]
+        ids = _spread(plan.survey.ids, _MEASURED_WINDOWS)[:, :_MEASURED_LENGTH]
+        # Flipped, so that the Hessians come from other windows than the measurement does.
+        calibration = _spread(plan.survey.ids.flip(0), _HESSIAN_WINDOWS) if self._recipe.compensates else None
         probes = {
             part: next(f for f in map(self._format, schemes) if f.bits == _PROBE_BITS[part[0].kind])
             for part, schemes in self._choices.items()
         }
         losses = {}
-        for part, kl in measure_parts(skeleton, weights, probes, ids, plan.device).items():
+        for part, kl in measure_parts(skeleton, weights, probes, ids, calibration, plan.device).items():
             if not math.isfinite(kl):
                 raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
             numbers = [probes[part], *map(self._format, self._choices[part])]
@@ -82,13 +87,9 @@ class Budget:
                 rows = layer.oriented(weights(layer.weight_key))[::stride].float().contiguous()
                 for index, number in enumerate(numbers):
                     errors[index] += stride * float(number.residual(rows, number.fit(rows)).square().sum())
-            share = max(kl, 1e-9) * (self._left_by_calibration if part[0].kind == "linear" else 1)
+            share = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if part[0].kind == "linear" and plan.calibration else 1)
             losses[part] = [share * error / errors[0] for error in errors[1:]]
         return self._allocated(losses)
-
-    @property
-    def _left_by_calibration(self) -> float:
-        return _LEFT_BY_COMPENSATION if self._recipe.compensates else _LEFT_BY_SCALING if self._recipe.transforms else 1
 
     def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
         menus = [
@@ -142,6 +143,10 @@ def _kinds(plan: Plan) -> list[str]:
     """Tables count towards a file's size, so under --max-size they are candidates where the layout holds them."""
     tables = ["head", "embedding"] if isinstance(plan.layout, Native) else ["head"]
     return list(dict.fromkeys([*plan.recipe.layers, *(tables if plan.options.max_size else [])]))
+
+
+def _spread(windows: Tensor, count: int) -> Tensor:
+    return windows[:: -(-len(windows) // count)]
 
 
 def _weights(part: Part) -> int:
