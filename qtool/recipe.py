@@ -88,6 +88,10 @@ class Recipe(Strict):
     skip: Patterns = Field(default_factory=list)
     transforms: Annotated[list[Annotated[Literal["awq"], AnyCase]], OneOrMany] = Field(default_factory=list)
     rounding: Rounding = "nearest"
+    two_sided: bool = False
+    """Compensate across rows as well as columns."""
+    tuning_steps: int = Field(0, ge=0, le=100_000)
+    """Steps of gradient descent on each rounded block."""
     max_kl: float = Field(1.5, gt=0)
 
     @field_validator("version")
@@ -96,6 +100,12 @@ class Recipe(Strict):
         if not 1 <= version <= RECIPE_VERSION:
             raise ValueError(f"this qtool reads recipes up to version {RECIPE_VERSION}; upgrade it for later ones")
         return version
+
+    @model_validator(mode="after")
+    def _refinements_have_their_start(self) -> Self:
+        if (self.two_sided or self.tuning_steps) and not self.compensates:
+            raise ValueError("`two_sided` and `tuning_steps` refine compensated rounding; use that, or another method")
+        return self
 
     @property
     def needs_data(self) -> bool:

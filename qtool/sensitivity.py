@@ -1,12 +1,13 @@
 """How much each part of a model suffers from rounding: the KL when that part alone is rounded."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from qtool.evaluate import LOGITS_AT_ONCE, token_kl
-from qtool.methods.compensated import factorize, round_compensated
+from qtool.methods.compensated import Factor, factorize, round_compensated
 from qtool.methods.hessians import gather_hessians
 from qtool.model.layers import Layer
 from qtool.model.outline import Weights
@@ -54,12 +55,11 @@ def measure_parts(
         for stream in streams.values():
             stream.advance(block)
         for part in (part for part in probes if part[0].weight_key in block.tensors):
-            rounded = {
-                layer.weight_key: _rounded(
-                    layer, block.tensors[layer.weight_key], probes[part], hessians.get(layer.name)
-                )
-                for layer in part
-            }
+            factor = cache(partial(factorize, damping=_DAMPING))  # layers with one input have one Hessian
+            rounded = {}
+            for layer in part:
+                found = factor(hessians[layer.name]) if layer.name in hessians else None
+                rounded[layer.weight_key] = _rounded(layer, block.tensors[layer.weight_key], probes[part], found)
             streams[part] = exact.fork()
             streams[part].advance(block.with_tensors(rounded))
         exact.advance(block)
@@ -72,9 +72,8 @@ def measure_parts(
     }
 
 
-def _rounded(layer: Layer, weight: Tensor, number: Format, hessian: Tensor | None) -> Tensor:
+def _rounded(layer: Layer, weight: Tensor, number: Format, factor: Factor | None) -> Tensor:
     matrix = layer.oriented(weight).float().contiguous()
-    factor = None if hessian is None else factorize(hessian, _DAMPING)
     quantized = round_compensated(matrix, factor, number) if factor else number.quantize(matrix)
     return layer.oriented(quantized.decode()).contiguous()
 

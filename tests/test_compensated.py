@@ -7,6 +7,7 @@ import qtool
 from qtool.methods.compensated import factorize, round_compensated
 from qtool.methods.drift import TwoStreams
 from qtool.methods.guard import Moments, round_guarded
+from qtool.methods.two_sided import round_two_sided
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
 from qtool.model.trace import trace_wiring
@@ -43,6 +44,22 @@ def test_every_format_loses_less_than_with_nearest_rounding(name):
     )
     rounded = round_compensated(weight, factorize(seen.T @ seen, 0.01), number)
     assert output_error(unseen, weight, rounded) < 0.4 * output_error(unseen, weight, number.quantize(weight))
+
+
+@pytest.mark.parametrize("name", ["int4", "nf4", "fp6"])
+def test_two_sided_rounding_spares_the_outputs_that_matter(name):
+    torch.manual_seed(0)
+    inputs, readout, weight = correlated(3000), correlated(300, width=100), torch.randn(100, 150)
+    by_column, by_row = factorize(inputs.T @ inputs, 0.01), factorize(readout.T @ readout, 0.01)
+    number = named_format(name, group_size=32)
+    one, two = (
+        (readout @ (rounded.decode() - weight) @ inputs.T).square().sum()
+        for rounded in (
+            round_compensated(weight, by_column, number),
+            round_two_sided(weight, by_column, by_row, number),
+        )
+    )
+    assert two < 0.5 * one
 
 
 def test_the_column_loop_is_optimal_brain_quantization():
@@ -85,8 +102,10 @@ def test_fused_kernels_equal_their_torch_twins(name, monkeypatch):
 def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_rounding():
     assert factorize(torch.tensor([[1, 1.1], [1.1, 1]]), 0.01).damping == 0.25
     weight, silence = torch.randn(8, 150), torch.zeros(4, 150)
-    rounded, how = round_guarded({"w": weight}, {"w": INT4}, moments(silence, weight), moments(silence, weight))
-    assert "singular" in how
+    rounded, how, compensated = round_guarded(
+        {"w": weight}, {"w": INT4}, moments(silence, weight), moments(silence, weight), {}
+    )
+    assert "singular" in how and not compensated
     assert torch.equal(rounded["w"].codes, INT4.quantize(weight).codes)
 
 
@@ -94,7 +113,9 @@ def test_few_tokens_do_not_overfit():
     torch.manual_seed(0)
     weight, inputs, unseen = torch.randn(64, 150), torch.randn(80, 150), torch.randn(5000, 150)
     trusting = round_compensated(weight, factorize(inputs.T @ inputs, 0.01), INT4)
-    guarded, _ = round_guarded({"w": weight}, {"w": INT4}, moments(inputs[:60], weight), moments(inputs[60:], weight))
+    guarded, *_ = round_guarded(
+        {"w": weight}, {"w": INT4}, moments(inputs[:60], weight), moments(inputs[60:], weight), {}
+    )
     nearest = output_error(unseen, weight, INT4.quantize(weight))
     assert output_error(unseen, weight, trusting) > 1.5 * nearest
     assert output_error(unseen, weight, guarded["w"]) < 1.05 * nearest

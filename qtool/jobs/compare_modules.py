@@ -15,6 +15,7 @@ from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running
 from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.sampling import spread
 from qtool.runtime.weight import PackedWeight
 
 _ROUNDING_ALLOWANCE = 4
@@ -113,7 +114,7 @@ def _rounds_to(weight: Tensor, part: PackedWeight) -> bool:
     packed = part.packed
     if weight.shape != (packed.rows, packed.columns):
         return False
-    rows = slice(None, None, -(-packed.rows // _SAMPLED_ROWS))
+    rows = spread(packed.rows, _SAMPLED_ROWS)
     fitted, decoded = weight[rows].float().cpu(), packed.decode(rows).cpu()
     for _ in range(4):
         fitted = without_gains(decoded, without_gains(decoded.T, fitted.T).T)

@@ -15,8 +15,6 @@ from qtool.errors import InputError, MachineError, abridged, machine_faults
 from qtool.evaluate import evaluate, weight_errors
 from qtool.jobs.integrity import checksums, damage
 from qtool.jobs.write import write_folder
-from qtool.methods.guard import FALLBACK
-from qtool.methods.work import UNREACHED
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import streamable
@@ -111,11 +109,11 @@ def _carry_out(plan: Plan, fingerprint: str, started: float) -> Report:
     report = plan_report(plan)
     with staged(plan.output) as folder:
         new_store = _store_maker(folder.parent if plan.memory.spills else None)
-        notes = write_folder(plan, folder, new_store)
+        log = write_folder(plan, folder, new_store)
         for entry in report.tensors:
-            entry.note = "; ".join(notes.get(plan.packed_layers.get(entry.name, ""), [])) or None
-        if fallen := [name for name, said in notes.items() if said[-1].startswith((FALLBACK, UNREACHED))]:
-            report.notes.append(f"Nearest rounding was the fallback for {abridged(fallen)}. The report says why.")
+            entry.note = log.about(plan.packed_layers.get(entry.name))
+        if fallen := abridged(log.fallbacks):
+            report.notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
         if not plan.options.no_eval:
             _measure(plan, Written.open(folder), report, new_store)
         report.files = checksums(folder)

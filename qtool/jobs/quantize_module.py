@@ -52,7 +52,7 @@ def quantize_module(
     work = Work(block, layers, {name: number for name, number in formats.items() if name not in on_meta})
     data = _calibration(block, recipe, calibration, options) if recipe.needs_data and not on_meta else None
     with running(module, "the calibration inputs") if data else nullcontext():
-        packed = {layer.name: Packed.of(result) for layer, result in quantize_block(work, recipe.transforms, data)}
+        packed = {layer.name: Packed.of(result) for layer, result in quantize_block(work, recipe, data)}
     for name in on_meta:
         packed[name] = Packed.empty(formats[name], layers[name].rows, layers[name].columns, weights[name].device)
 
@@ -88,7 +88,8 @@ def _calibration(block: Block, recipe: Recipe, data: Iterable[Any] | None, optio
     if not calls:
         raise InputError(f"{options.method_name} needs example inputs. Pass `calibration=[inputs, ...]`, or use int4.")
     samples = Samples(calls, {key: tensor.dtype for key, tensor in block.tensors.items()})
-    return Calibration(calls[0], samples, samples if recipe.compensates else None, ActivationStore(), options.seed)
+    rounded = samples if recipe.compensates else None
+    return Calibration(calls[0], samples, rounded, ActivationStore(), options.seed)
 
 
 def _assembled(original: Block, work: Work, packed: dict[str, Packed], heads: dict[str, str]) -> nn.Module:
@@ -130,7 +131,7 @@ def _entries(module: nn.Module, work: Work, packed: dict[str, Packed], reasons: 
                 quantized=bool(scheme),
                 scheme=scheme,
                 reason=None if scheme else other if name is None else reasons[name],
-                note="; ".join(work.notes[name]) if name in work.notes else None,
+                note=work.log.about(name),
             )
         )
     return entries

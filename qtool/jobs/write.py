@@ -10,7 +10,7 @@ from torch import nn
 from qtool.devices import calibration_dtype
 from qtool.errors import InputError
 from qtool.methods.stages import quantize_block
-from qtool.methods.work import Calibration, Work
+from qtool.methods.work import Calibration, Log, Work
 from qtool.model.block import Block
 from qtool.model.outline import BARE_LAYERS_KEY
 from qtool.model.skeleton import Skeleton
@@ -25,27 +25,24 @@ from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_j
 from qtool.storage.shards import ShardWriter
 
 
-def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> dict[str, list[str]]:
-    """Returns what the method has to say about each layer."""
+def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> Log:
     _write_config_and_side_files(plan, folder)
     writer = ShardWriter(folder, plan.specs)
     outline, checkpoint = plan.outline, plan.source.checkpoint
     weights = outline.weights_in(checkpoint)
-    notes = _write_blocks(plan, outline, writer, new_store) if isinstance(outline, Skeleton) else {}
+    log = _write_blocks(plan, outline, writer, new_store) if isinstance(outline, Skeleton) else Log()
     # Of tied tensors the first counts, which is the embedding and not the head.
     for key in {outline.stored[key]: key for key in reversed(outline.outer_keys)}.values():
         alone = Block("", nn.Module(), {key: weights(key).to(plan.device)})
         _write_work(plan, Work(alone, outline.layers, plan.formats), None, writer)
     for name in writer.awaited:
         writer.write(name, checkpoint.read(name))
-    return notes
+    return log
 
 
-def _write_blocks(
-    plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store: Callable[[], ActivationStore]
-) -> dict[str, list[str]]:
+def _write_blocks(plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store: Callable[[], ActivationStore]) -> Log:
     weights = skeleton.weights_in(plan.source.checkpoint)
-    notes: dict[str, list[str]] = {}
+    log = Log()
     if plan.calibration:
         skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
         ids, scratch = plan.calibration.ids, new_store()
@@ -53,19 +50,19 @@ def _write_blocks(
         exact = Stream.start(skeleton, weights, micro_batches(ids), new_store())
         rounded = Stream.start(skeleton, weights, micro_batches(ids), new_store()) if plan.recipe.compensates else None
     for name in tracked("Quantizing", skeleton.blocks):
-        work, calibration = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats), None
+        work = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats, log)
+        calibration = None
         if plan.calibration:
             calibration = Calibration(probes.call(0), exact, rounded, scratch, plan.options.seed)
             probes.advance(work.block)
         _write_work(plan, work, calibration, writer)
-        notes |= work.notes
         del work  # before the next block loads
-    return notes
+    return log
 
 
 def _write_work(plan: Plan, work: Work, calibration: Calibration | None, writer: ShardWriter) -> None:
     stored = plan.outline.stored
-    for layer, quantized in quantize_block(work, plan.recipe.transforms, calibration):
+    for layer, quantized in quantize_block(work, plan.recipe, calibration):
         for part, tensor in plan.layout.pack(quantized).items():
             writer.write(part_name(stored[layer.weight_key], part), tensor)
     awaited = set(writer.awaited)

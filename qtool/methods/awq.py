@@ -15,6 +15,7 @@ from qtool.model.folds import Fold, find_folds, same_function
 from qtool.model.trace import Wiring
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.products import linear
+from qtool.numeric.sampling import spread
 
 _STEPS = 20
 _COARSE_STRIDE = 3
@@ -47,7 +48,7 @@ def scale_block(work: Work, wiring: Wiring, calibration: Calibration) -> None:
     if holds:
         work.block, work.rescaled = scaled, True
     for name, note in notes.items():
-        work.note([name], note)
+        work.log.note([name], note)
 
 
 def _best_before_nearest(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:
@@ -92,8 +93,7 @@ def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Te
 
 
 def _samples(work: Work, fold: Fold) -> Samples:
-    strides = {layer: -(-layer.rows // _SAMPLED_ROWS) for layer in fold.consumers if layer.name in work.formats}
+    taken = {layer: spread(layer.rows, _SAMPLED_ROWS) for layer in fold.consumers if layer.name in work.formats}
     return [
-        (work.matrix(layer)[::stride].contiguous(), stride, work.formats[layer.name])
-        for layer, stride in strides.items()
+        (work.matrix(layer)[rows].contiguous(), rows.step, work.formats[layer.name]) for layer, rows in taken.items()
     ]

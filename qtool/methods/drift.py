@@ -10,25 +10,26 @@ from torch import Tensor, nn
 
 from qtool.methods.guard import Moments
 from qtool.methods.hessians import check_finite
+from qtool.methods.holdout import first_held_row
 from qtool.methods.work import Calibration, Flow
-from qtool.model.block import Block, Call, flat_output
+from qtool.model.block import Block, Call, flat_output, float_leaves
 from qtool.model.intercept import NotReached, replaced_forwards, returning, run_until
 from qtool.model.layers import Layer
 from qtool.model.store import ActivationStore
 from qtool.model.trace import Wiring, first_argument, first_output
 from qtool.numeric.products import Gram, cross, linear
 
-_HELD_ASIDE = 8
-"""One micro-batch in this many, or with fewer than half as many, the end of each."""
-
 
 class TwoStreams:
     """The float stream runs once and is recorded. The other is run up to each set of layers in turn."""
 
-    def __init__(self, block: Block, wiring: Wiring, calibration: Calibration, rounded: Flow) -> None:
+    def __init__(
+        self, block: Block, wiring: Wiring, calibration: Calibration, rounded: Flow, *, keep_outputs: bool
+    ) -> None:
         self._wiring, self._rounded, self._probe = wiring, rounded, calibration.probe
         self._modules, self._store = block.submodules(), calibration.scratch
-        self._device = next(iter(block.tensors.values())).device
+        self.device = next(iter(block.tensors.values())).device
+        self._keeps_outputs = keep_outputs
         self._finished: list[str] = []
         self._record_float_stream(calibration.exact, block)
 
@@ -39,7 +40,7 @@ class TwoStreams:
         first, running = readers[0], self._rounded.prepared(block)
         if self._finished != (finished := self._wiring.finished_before[first.name]):
             self._finished = finished if self._can_bypass(block, finished) else []
-        fitted, held = (_Sums(first.columns, self._device) for _ in range(2))
+        fitted, held = (_Sums(first.columns, self.device) for _ in range(2))
         for batch in self._rounded.batches:
             call = self._rounded.call(batch)
             try:
@@ -52,10 +53,10 @@ class TwoStreams:
             writers = (name for name in weights if name in self._wiring.writers)
             residuals = {name: self._residual_gap(name, batch, call) for name in writers}
             if residuals:
-                shares = self._store.get(f"shares-{batch}", self._device)
+                shares = self._store.get(f"shares-{batch}", self.device)
                 inputs, gap = inputs * shares, gap.mul_(shares)
                 residuals = {name: residual.mul_(shares) for name, residual in residuals.items()}
-            split = self._first_held_row(batch, len(inputs))
+            split = first_held_row(batch, len(self._rounded.batches), len(inputs))
             for sums, rows in ((fitted, slice(None, split)), (held, slice(split, None))):
                 sums.add(inputs[rows], gap[rows], {name: residual[rows] for name, residual in residuals.items()})
         if not fitted.gram.rows + held.gram.rows:
@@ -64,6 +65,14 @@ class TwoStreams:
         for part in result:
             check_finite(part.hessian, first.name)
         return result
+
+    def exact_outputs(self, batch: int) -> list[Tensor]:
+        """What the float block returned. It needs `keep_outputs`."""
+        return self._store.get(f"output-{batch}", self.device)
+
+    def forget_parts(self) -> None:
+        """For when layers that were finished have changed again."""
+        self._finished = []
 
     def advance(self, block: Block) -> None:
         """Carry the rounded stream through the finished block."""
@@ -93,9 +102,11 @@ class TwoStreams:
                         self._modules[name].register_forward_hook(_keeper(self._store, f"exact-{name}-{batch}"))
                     )
                 output = running.run(call)
+            if self._keeps_outputs:
+                self._store.put(f"output-{batch}", float_leaves(output))
             if self._wiring.writers:
                 self._store.put(f"hidden-{batch}", first_argument(call.args, call.kwargs))
-                self._store.put(f"shares-{batch}", _token_shares(first_output(output)))
+                self._store.put(f"shares-{batch}", token_shares(first_output(output)))
             return output
 
         exact.advance_with(run)
@@ -106,7 +117,7 @@ class TwoStreams:
         keys = {name: f"rounded-{name}-{batch}" for name in (*self._finished, *self._wiring.writers)}
         known = [name for name in self._finished if keys[name] in store]
         with ExitStack() as stack:
-            stored = {self._modules[name]: returning(store.get(keys[name], self._device)) for name in known}
+            stored = {self._modules[name]: returning(store.get(keys[name], self.device)) for name in known}
             stack.enter_context(replaced_forwards(stored))
             for name in keys.keys() - known:
                 stack.enter_context(self._modules[name].register_forward_hook(_keeper(store, keys[name])))
@@ -128,7 +139,7 @@ class TwoStreams:
         """X_float - X. Zero where a router has sent the two streams different numbers of tokens."""
         key = f"input-{name}-{batch}"
         if key in self._store:
-            exact = self._store.get(key, self._device).reshape(-1, inputs.shape[1])
+            exact = self._store.get(key, self.device).reshape(-1, inputs.shape[1])
             self._store.drop(key)
             if exact.shape == inputs.shape:
                 return exact.sub_(inputs)
@@ -137,21 +148,16 @@ class TwoStreams:
     def _residual_gap(self, writer: str, batch: int, call: Call) -> Tensor:
         """The error in the residual stream where `writer` adds to it, in the units of its output."""
         hidden = first_argument(call.args, call.kwargs)
-        gap = self._store.get(f"hidden-{batch}", self._device).sub_(hidden).reshape(-1, hidden.shape[-1])
+        gap = self._store.get(f"hidden-{batch}", self.device).sub_(hidden).reshape(-1, hidden.shape[-1])
         for name, factor in self._wiring.writers.items():
             if name == writer:
                 break
-            exact, rounded = (self._store.get(f"{side}-{name}-{batch}", self._device) for side in ("exact", "rounded"))
+            exact, rounded = (self._store.get(f"{side}-{name}-{batch}", self.device) for side in ("exact", "rounded"))
             gap.add_(exact.sub_(rounded).view_as(gap), alpha=factor)
         return gap.div_(self._wiring.writers[writer])
 
-    def _first_held_row(self, batch: int, rows: int) -> int:
-        if len(self._rounded.batches) < _HELD_ASIDE // 2:
-            return rows - rows // 4
-        return 0 if batch % _HELD_ASIDE == _HELD_ASIDE // 2 - 1 else rows
 
-
-def _token_shares(hidden: Tensor) -> Tensor:
+def token_shares(hidden: Tensor) -> Tensor:
     """Whatever reads the residual stream normalises it, so an error there counts against the token's own size."""
     sizes = hidden.reshape(-1, hidden.shape[-1]).norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=1e-30)
     return (sizes.median() / sizes).clamp(max=4).to(hidden.dtype)

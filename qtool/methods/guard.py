@@ -10,11 +10,12 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from qtool.methods.compensated import DAMPINGS, factorize, round_compensated
+from qtool.methods.compensated import DAMPINGS, Factor, factorize, round_compensated
+from qtool.methods.two_sided import round_two_sided
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.products import linear
+from qtool.numeric.sampling import spread
 
-FALLBACK = "nearest rounding"
 _SAMPLED_ROWS = 256
 
 
@@ -32,23 +33,37 @@ class Moments:
 
 
 def round_guarded(
-    weights: Mapping[str, Tensor], formats: Mapping[str, Format], fitted: Moments, held: Moments
-) -> tuple[dict[str, Quantized], str]:
-    """Round layers that share an input, and say how."""
+    weights: Mapping[str, Tensor],
+    formats: Mapping[str, Format],
+    fitted: Moments,
+    held: Moments,
+    output_factors: Mapping[str, Factor],
+) -> tuple[dict[str, Quantized], str, bool]:
+    """Round layers that share an input. Says how, and whether that was with compensation."""
     trial, whole = _Trial(weights, formats, fitted, held), fitted + held
     aim, damping = _first_minimum(trial.aiming_loss), _first_minimum(trial.rounding_loss)
     if aim and trial.aiming_loss(aim) >= 0:
         aim = None
     factor = factorize(whole.hessian, damping) if damping else None
     if factor is None or damping is None:
-        return _nearest(weights, formats, None), f"{FALLBACK}, since its Hessian is singular at every damping"
+        return (
+            _nearest(weights, formats, None),
+            "nearest rounding, since its Hessian is singular at every damping",
+            False,
+        )
     if not trial.loss(aim, damping) < trial.nearest_loss():  # a tie too: it means that no token was held aside
-        return _nearest(weights, formats, whole.hessian.diagonal()), f"{FALLBACK}, which won on tokens held aside"
+        nearest = _nearest(weights, formats, whole.hessian.diagonal())
+        return nearest, "nearest rounding, which won on tokens held aside", False
     aimer = factor if aim == damping else factorize(whole.hessian, aim) if aim else None
     targets = {name: weight + aimer.solve(whole.drifts[name]) if aimer else weight for name, weight in weights.items()}
-    rounded = {name: round_compensated(target, factor, formats[name]) for name, target in targets.items()}
+    rounded = {
+        name: round_two_sided(target, factor, output_factors[name], formats[name])
+        if name in output_factors
+        else round_compensated(target, factor, formats[name])
+        for name, target in targets.items()
+    }
     aimed = f", aimed with {aimer.damping:g}" if aimer else ""
-    return rounded, f"compensated with damping {factor.damping:g}{aimed}"
+    return rounded, f"compensated with damping {factor.damping:g}{aimed}", True
 
 
 class _Trial:
@@ -61,7 +76,7 @@ class _Trial:
         self, weights: Mapping[str, Tensor], formats: Mapping[str, Format], fitted: Moments, held: Moments
     ) -> None:
         self._formats, self._fitted, self._held = formats, fitted, held
-        self._rows = {name: slice(None, None, -(-len(weight) // _SAMPLED_ROWS)) for name, weight in weights.items()}
+        self._rows = {name: spread(len(weight), _SAMPLED_ROWS) for name, weight in weights.items()}
         self._samples = {name: weights[name][rows].contiguous() for name, rows in self._rows.items()}
         self._factor = lru_cache(maxsize=3)(partial(factorize, fitted.hessian))
 

@@ -1,6 +1,6 @@
 """What the stages work on: a block, and the data that flows into it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,9 +9,22 @@ from torch import Tensor
 from qtool.model.block import Block, Call
 from qtool.model.layers import Layer
 from qtool.model.store import ActivationStore
-from qtool.numeric.format import Format
+from qtool.numeric.format import Format, Quantized
 
 UNREACHED = "rounded without data, since the calibration data never reached it"
+
+
+class Stages(Protocol):
+    """What a recipe says of the algorithms."""
+
+    @property
+    def transforms(self) -> Sequence[str]: ...
+
+    @property
+    def two_sided(self) -> bool: ...
+
+    @property
+    def tuning_steps(self) -> int: ...
 
 
 class Flow(Protocol):
@@ -41,21 +54,41 @@ class Calibration:
 
 
 @dataclass
+class Log:
+    """What was done to each layer, for the report."""
+
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)
+    """The layers that got a plainer rounding than the recipe asked for."""
+
+    def note(self, names: Collection[str], text: str, *, fallback: bool = False) -> None:
+        for name in names:
+            self.notes.setdefault(name, []).append(text)
+        self.fallbacks += names if fallback else ()
+
+    def about(self, layer: str | None) -> str | None:
+        return "; ".join(self.notes.get(layer or "", ())) or None
+
+
+@dataclass
 class Work:
     """A block on its way through the stages."""
 
     block: Block
     layers: dict[str, Layer]
     formats: Mapping[str, Format]
+    log: Log = field(default_factory=Log)
     hessians: dict[str, Tensor] = field(default_factory=dict)
-    notes: dict[str, list[str]] = field(default_factory=dict)
-    """What was done to each layer, for the report."""
     rescaled: bool = False
     """Whether channels inside the block now differ from the float model's by a gain."""
 
-    def note(self, names: "list[str] | Mapping[str, object]", text: str) -> None:
-        for name in names:
-            self.notes.setdefault(name, []).append(text)
-
     def matrix(self, layer: Layer) -> Tensor:
         return layer.oriented(self.block.tensors[layer.weight_key]).detach().float().contiguous()
+
+    def decoded(self, block: Block, rounded: Mapping[str, Quantized]) -> Block:
+        """`block` with the values that some of its layers were rounded to."""
+        changed = {}
+        for name, quantized in rounded.items():
+            key = self.layers[name].weight_key
+            changed[key] = self.layers[name].oriented(quantized.decode()).to(block.tensors[key].dtype).contiguous()
+        return block.with_tensors(changed)

@@ -59,7 +59,10 @@ def cast_floats(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
+def float_leaves(output: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
 def flat_output(output: Any) -> Tensor:
     """Every float in a module's output, as one vector."""
-    floats = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    return torch.cat([tensor.flatten().float() for tensor in floats] or [torch.zeros(0)])
+    return torch.cat([tensor.flatten().float() for tensor in float_leaves(output)] or [torch.zeros(0)])

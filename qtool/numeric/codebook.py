@@ -44,7 +44,7 @@ class Codebook(Format):
         inverse = grid["scales"].float().clamp(min=1e-38).reciprocal()
         levels = self.table(weight.device)
         scaled = (self.grouped(weight) * inverse[..., None]).contiguous()
-        codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True)
+        codes = torch.bucketize(scaled, ladders.midpoints(levels), out_int32=True)
         return ungrouped(codes.to(torch.uint8), weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:

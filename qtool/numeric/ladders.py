@@ -30,7 +30,7 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
 
 
 def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
-    errors, bounds = torch.empty_like(panel), _midpoints(levels)
+    errors, bounds = torch.empty_like(panel), midpoints(levels)
     for j in range(panel.shape[1]):
         steps = (panel[:, j] - offsets[:, j]) / scales[:, j].clamp(min=SMALLEST_NORMAL)
         rounded = levels[torch.bucketize(steps, bounds)] * scales[:, j] + offsets[:, j]
@@ -41,7 +41,7 @@ def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets:
 
 
 def search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
-    least, best, bounds = torch.full_like(peaks, math.inf), peaks, _midpoints(levels)
+    least, best, bounds = torch.full_like(peaks, math.inf), peaks, midpoints(levels)
     for shrink in shrinks:
         scales = peaks * shrink
         steps = (groups * scales.clamp(min=SMALLEST_NORMAL).reciprocal()[..., None]).contiguous()
@@ -55,7 +55,7 @@ def round_panel_fused(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Te
     from qtool.numeric import kernels
 
     errors = torch.empty_like(panel)
-    kernels.launch(kernels.round_columns, panel, factor, scales, offsets, levels, _midpoints(levels), errors)
+    kernels.launch(kernels.round_columns, panel, factor, scales, offsets, levels, midpoints(levels), errors)
     return errors
 
 
@@ -63,9 +63,9 @@ def search_fused(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, s
     from qtool.numeric import kernels
 
     best = peaks.clone(memory_format=torch.contiguous_format)
-    kernels.launch(kernels.search_ladder_scales, groups, costs, levels, _midpoints(levels), shrinks, best)
+    kernels.launch(kernels.search_ladder_scales, groups, costs, levels, midpoints(levels), shrinks, best)
     return best
 
 
-def _midpoints(levels: Tensor) -> Tensor:
+def midpoints(levels: Tensor) -> Tensor:
     return (levels[:-1] + levels[1:]) / 2

@@ -51,7 +51,7 @@ class Minifloat(Format):
         return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
 
     def _row_scales(self, grid: Grid, rows: int) -> Tensor:
-        return grid["scales"].float().repeat_interleave(self.group_rows, 0)[:rows, :, None]
+        return self.ladder_grid(grid, rows)[0][..., None]
 
 
 @cache

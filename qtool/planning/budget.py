@@ -8,6 +8,7 @@ from torch import Tensor
 from qtool.errors import InputError
 from qtool.model.skeleton import Skeleton
 from qtool.numeric.format import SMALLEST_NORMAL, Format
+from qtool.numeric.sampling import spread
 from qtool.outputs.compressed_tensors import CompressedTensors
 from qtool.outputs.native import Native
 from qtool.planning.assign import GROUP_SIZES, fused_sets, scheme_format
@@ -83,10 +84,10 @@ class Budget:
             numbers = [probes[part], *map(self._format, self._choices[part])]
             errors = [SMALLEST_NORMAL] * len(numbers)
             for layer in part:
-                stride = -(-layer.rows // _SAMPLED_ROWS)
-                rows = layer.oriented(weights(layer.weight_key))[::stride].float().contiguous()
+                taken = spread(layer.rows, _SAMPLED_ROWS)
+                rows = layer.oriented(weights(layer.weight_key))[taken].float().contiguous()
                 for index, number in enumerate(numbers):
-                    errors[index] += stride * float(number.residual(rows, number.fit(rows)).square().sum())
+                    errors[index] += taken.step * float(number.residual(rows, number.fit(rows)).square().sum())
             share = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if part[0].kind == "linear" and plan.calibration else 1)
             losses[part] = [share * error / errors[0] for error in errors[1:]]
         return self._allocated(losses)
@@ -146,7 +147,7 @@ def _kinds(plan: Plan) -> list[str]:
 
 
 def _spread(windows: Tensor, count: int) -> Tensor:
-    return windows[:: -(-len(windows) // count)]
+    return windows[spread(len(windows), count)]
 
 
 def _weights(part: Part) -> int:

@@ -11,6 +11,7 @@ from qtool.evaluate import LOGITS_AT_ONCE
 from qtool.model.layers import is_within
 from qtool.model.skeleton import Skeleton
 from qtool.model.stream import micro_batches
+from qtool.recipe import Recipe
 from qtool.storage.checkpoint import Header
 
 ACTIVATION_SHARE = 0.25
@@ -22,6 +23,8 @@ _ALLOCATOR_SLACK = 1.3
 """Freed memory that the allocator keeps, as a factor on what is in use."""
 _ROUNDING_BYTES = 16
 """For each weight of the matrix being rounded."""
+_TUNING_BYTES = 40
+"""For each weight of the block: its shift, Adam's two moments, gradients and copies."""
 _RECORDED_HIDDEN = 8
 _MATRICES_IN_A_STAGE = 8
 _COPIES_IN_STORE = 3
@@ -40,8 +43,7 @@ def footprint(
     calibration: Tensor | None,
     compute: torch.dtype,
     evaluation: Tensor | None,
-    *,
-    compensates: bool,
+    recipe: Recipe,
 ) -> Footprint:
     """The largest of the phases. The factors count the temporary copies that each phase makes."""
     sizes = {key: tensor.numel() for key, tensor in skeleton.model.state_dict().items()}
@@ -59,11 +61,14 @@ def footprint(
         hessians = 4 * sum(layer.columns**2 for layer in layers) + 8 * max(layer.columns for layer in layers) ** 2
         running = micro_batches(calibration)[0].numel() * widest * (4 * compute.itemsize + 8)
         stored = _COPIES_IN_STORE * calibration.numel() * hidden * compute.itemsize
-        if compensates:  # a second stream, the float inputs of the layers, and each stage's sums and factors
+        if recipe.compensates:  # a second stream, the float inputs of the layers, and each stage's sums and factors
             recorded = sum({layer.columns for layer in layers}) + _RECORDED_HIDDEN * hidden
             stored = 2 * stored + calibration.numel() * recorded * compute.itemsize
             hessians += _MATRICES_IN_A_STAGE * 4 * max(layer.columns for layer in layers) ** 2
         phases += [(table * (4 + dtype.itemsize), 0), (rounding + block * 8 + hessians + running, stored)]
+        if recipe.tuning_steps:
+            graph = micro_batches(calibration)[0].numel() * 4 * sum(layer.rows + layer.columns for layer in layers)
+            phases.append((block * _TUNING_BYTES + graph, stored))
     if evaluation is not None:
         running = micro_batches(evaluation)[0].numel() * 4 * (4 * widest + sum(layer.rows for layer in layers))
         stored = 2 * _COPIES_IN_STORE * evaluation.numel() * hidden * 4

@@ -132,7 +132,7 @@ def make_plan(
         calibration_ids,
         calibration_dtype(device),
         evaluation_ids,
-        compensates=recipe.compensates,
+        recipe,
     )
     if memory.peak_bytes > machine_bytes():
         notes.append("The expected peak is more than this machine's memory.")

@@ -1,0 +1,67 @@
+"""Compensation across a layer's rows as well as its columns, as in YAQA (Tseng et al.).
+
+The block's output is far more sensitive to some combinations of a layer's outputs than to others. Rows are rounded a
+few at a time, and the rows that remain cancel the part of their error that matters.
+"""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtool.methods.compensated import Factor, factorize, round_compensated
+from qtool.methods.work import Flow, Work
+from qtool.model.block import float_leaves
+from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
+from qtool.numeric.products import Gram, linear
+from qtool.numeric.sampling import spread
+
+_SURVEYED_BATCHES = 8
+_DAMPING = 0.25
+_BANDS = 48
+"""The rows of a band are rounded together, and cannot make up for each other."""
+
+
+@torch.enable_grad()
+def output_factors(work: Work, names: Collection[str], flow: Flow, seed: int) -> dict[str, Factor]:
+    """From GᵀG, where G is the gradient at a layer's output of a random projection of the block's."""
+    block, modules = flow.prepared(work.block), work.block.submodules()
+    grams = {name: Gram(work.layers[name].rows, block.tensors[work.layers[name].weight_key].device) for name in names}
+    generator = torch.Generator().manual_seed(seed)
+    watched: list[tuple[str, Tensor]] = []
+
+    def watch(name: str, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        watched.append((name, output.requires_grad_()))
+        return output.clone()  # for the model to change in place
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(modules[name].register_forward_hook(partial(watch, name)))
+        for batch in flow.batches[spread(len(flow.batches), _SURVEYED_BATCHES)]:
+            outputs = [output for output in float_leaves(block.run(flow.call(batch))) if output.requires_grad]
+            if outputs:
+                directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+                gradients = torch.autograd.grad(outputs, [o for _, o in watched], directions, materialize_grads=True)
+                for (name, _), gradient in zip(watched, gradients, strict=True):
+                    # Tempered, so that a few tokens do not decide for all.
+                    sizes = gradient.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
+                    grams[name].add(gradient * sizes.rsqrt())
+            watched.clear()
+    factors = {name: factorize(grams.pop(name).total(), _DAMPING) for name in names}
+    return {name: factor for name, factor in factors.items() if factor}
+
+
+def round_two_sided(target: Tensor, inputs: Factor, outputs: Factor, number: Format) -> Quantized:
+    work, height, bands = target[outputs.order], -(-len(target) // _BANDS), []
+    for start in range(0, len(work), height):
+        here, later = slice(start, start + height), slice(start + height, None)
+        bands.append(round_compensated(work[here], inputs, number))
+        lost = work[here] - bands[-1].decode()
+        errors = torch.linalg.solve_triangular(outputs.upper[here, here].T, lost, upper=False)
+        work[later] -= linear(outputs.upper[here, later].T, errors.T)
+    places = outputs.order.argsort()
+    grid = {part: torch.cat([band.grid[part] for band in bands])[places] for part in number.grid_parts}
+    return Quantized(number, torch.cat([band.codes for band in bands])[places], grid)
