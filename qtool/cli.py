@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 
 _RECIPE, _TEXT = "Method", "Calibration and evaluation"
+_CALIB_HELP = "A .txt, .jsonl, .json, .csv or .parquet file; a folder of those, of images or of audio; hf:OWNER/NAME."
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
@@ -34,8 +35,10 @@ _QUIET_LIBRARIES = {
 
 Device = Annotated[str, Option(help="auto, cpu, cuda[:N] or mps.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document instead of a summary.")]
-EvalFile = Annotated[Path | None, Option(help="Evaluation text, .txt or .jsonl.", rich_help_panel=_TEXT)]
+EvalFile = Annotated[Path | None, Option(help="Evaluation data, in the forms of --calib.", rich_help_panel=_TEXT)]
 EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_TEXT)]
+TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_TEXT)]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
 MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the recipe's.", rich_help_panel=_TEXT)]
 
 
@@ -43,7 +46,7 @@ MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the 
 @app.command("quantize", help="Quantize a model, evaluate it against the float one, and write a folder.")
 def quantize(
     context: typer.Context,
-    source: Annotated[str, Argument(help="A hub id, a model folder, or one .safetensors file.")],
+    source: Annotated[str, Argument(help="A hub id, a model folder, or one weights file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("out"),
     device: Annotated[str, Option(help="auto, cpu, cuda[:N], mps, or meta to plan only.")] = "auto",
     format: Annotated[str, Option(help="auto, compressed-tensors, awq, bitsandbytes or qtool.")] = "auto",
@@ -57,13 +60,15 @@ def quantize(
     max_size: Annotated[str | None, Option(help="Mix widths within a size, as 100MB.", rich_help_panel=_RECIPE)] = None,
     skip: Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_RECIPE)] = None,
     seed: Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_RECIPE)] = 0,
-    calib: Annotated[Path | None, Option(help="Calibration text, .txt or .jsonl.", rich_help_panel=_TEXT)] = None,
+    calib: Annotated[Path | None, Option(help=_CALIB_HELP, rich_help_panel=_TEXT)] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_TEXT)] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_TEXT)] = None,
     eval: EvalFile = None,
     eval_samples: EvalSamples = None,
     no_eval: Annotated[bool, Option("--no-eval", help="Do not evaluate.", rich_help_panel=_TEXT)] = False,
     max_kl: MaxKl = None,
+    text_column: TextColumn = None,
+    trust_remote_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     from qtool import display
@@ -91,6 +96,8 @@ def verify(
     eval: EvalFile = None,
     eval_samples: EvalSamples = None,
     max_kl: MaxKl = None,
+    text_column: TextColumn = None,
+    trust_remote_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     from qtool import display
@@ -109,13 +116,14 @@ def generate(
     against: Annotated[str | None, Option(help="A float model, whose reply is shown beside it.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
     device: Device = "auto",
+    trust_remote_code: Trust = False,
 ) -> None:
     from qtool import display
 
     with _working():
         from qtool.jobs.generate import replies
 
-        found = replies(folder, prompt, against, max_new_tokens, device)
+        found = replies(folder, prompt, against, max_new_tokens, device, trust_remote_code)
     if against:
         display.show_replies(dict(zip((f"quantized: {folder}", f"float: {against}"), found, strict=True)))
     else:

@@ -134,6 +134,8 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Memory", f"about {_size(report.expected_peak_memory_bytes)} at the peak"
     else:
         yield "Quality", _quality(report.evaluation) if report.evaluation else _weight_quality(report)
+        if report.evaluation_text and report.evaluation_text.description:
+            yield "Measured on", report.evaluation_text.description
         reasons = _names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
         lines = (f"{_counted(names)}: {why}" for why, names in reasons.items())
         yield "Left float", "\n".join(lines) or "nothing"
@@ -160,7 +162,10 @@ def _quality(evaluation: "Evaluation") -> str:
     )
     lines = [
         f"KL {kl} +/- {stderr} (median {median}, 99th percentile {p99})",
-        f"top-1 agreement {evaluation.top1:.1%}; perplexity {ppl}, float {float_ppl}",
+        {
+            "next token": f"top-1 agreement {evaluation.top1:.1%}; perplexity {ppl}, float {float_ppl}",
+            "embeddings": f"mean cosine {evaluation.cosine or 0:.4f}; same nearest neighbour {evaluation.top1:.1%}",
+        }.get(evaluation.measure, f"top-1 agreement {evaluation.top1:.1%}"),
     ]
     if worst := max(evaluation.layers, key=lambda layer: layer.error or 0, default=None):
         lines.append(f"worst layer: {worst.name}, {worst.error or 0:.1%} off")
@@ -171,7 +176,7 @@ def _tensor_table(report: "Report") -> Table:
     """Tensors that differ only in their block number share a row."""
     table = Table("tensor", "count", "scheme, or why float", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
-    rows = _names_by(((re.sub(r"\.\d+\.", ".*.", e.name), e.scheme or e.reason), e.name) for e in report.tensors)
+    rows = _names_by(((re.sub(r"\.\d+(?=\.)", ".*", e.name), e.scheme or e.reason), e.name) for e in report.tensors)
     for (pattern, outcome), names in rows.items():
         shown = names[0] if len(names) == 1 else pattern
         table.add_row(*map(_plain, (shown.removesuffix(".weight"), str(len(names)), str(outcome))))

@@ -3,26 +3,28 @@
 import math
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qtool.errors import InputError
+from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream, micro_batches
+from qtool.model.stream import Stream
+from qtool.model.trace import first_output
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.outputs.written import Written
 from qtool.progress import tracked
 from qtool.report import ErrorEntry, Evaluation
-from qtool.storage.checkpoint import Checkpoint
-
-LOGITS_AT_ONCE = 1 << 23
+from qtool.scores import Scores, next_token_scores, output_scores
+from qtool.storage.checkpoint import Checkpoint, read_json
 
 
 @torch.no_grad()
@@ -30,16 +32,16 @@ def evaluate(
     skeleton: Skeleton,
     weights: Weights,
     written: Written,
-    windows: Tensor,
+    inputs: Inputs,
     device: torch.device,
     new_store: Callable[[], ActivationStore] = ActivationStore,
 ) -> Evaluation:
-    batches = micro_batches(windows)
-    exact = Stream.start(skeleton.runnable(device, torch.float32), weights, batches, new_store())
+    exact = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
     assert isinstance(written.outline, Skeleton)
-    twin = written.outline.runnable(device, torch.float32).with_blocks(skeleton.blocks)
-    rounded = Stream.start(twin, written.weights, batches, new_store())
-    quantized = {layer.name for layer, _ in written.packed.values()}
+    twin = replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+    rounded = Stream.start(twin.runnable(device, torch.float32), written.weights, inputs.batches, new_store())
+    # The two models may send an expert different tokens, so experts are compared a bank at a time.
+    quantized = {layer.bank if layer.expert else layer.name for layer, _ in written.packed.values()}
     layers, blocks = [], []
     for name in tracked("Evaluating", skeleton.blocks):
         exact_block, rounded_block = (stream.load_next().to(torch.float32) for stream in (exact, rounded))
@@ -49,24 +51,42 @@ def evaluate(
         del exact_block, rounded_block  # before the next ones load
         expected, found = (flat_output(stream.output(0)) for stream in (exact, rounded))
         blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
-    kl, agrees, float_loss, loss = _token_scores(exact, rounded, windows, skeleton.vocabulary)
-    if not float_loss.isfinite().all():
-        raise InputError("The float model's own outputs hold NaN or infinity on the evaluation text. Check the source.")
+    if skeleton.continues_text:
+        scores = next_token_scores(exact, rounded, inputs.ids, skeleton.vocabulary)
+    else:
+        scores = output_scores(exact, rounded, _pooling(written.checkpoint.folder))
+    return _summary(scores, layers, blocks)
+
+
+def _summary(scores: Scores, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:
+    kl = torch.cat(scores.kl)
     # Tokens of one window depend on each other, so windows are the samples behind the standard error.
-    samples = kl.mean(1) if len(kl) > 1 else kl[0]
-    ordered = kl.flatten().sort().values
+    samples = torch.stack([each.mean() for each in scores.kl]) if len(scores.kl) > 1 else kl
+    float_ppl, ppl = (_finite(loss.mean().exp()) for loss in scores.losses) if scores.losses else (None, None)
     return Evaluation(
+        measure=scores.measure,
         kl=_finite(kl.mean()),
         kl_stderr=_finite(samples.std() / math.sqrt(len(samples))) if len(samples) > 1 else None,
         kl_median=_finite(kl.median()),
-        kl_p99=_finite(ordered[math.ceil(0.99 * len(ordered)) - 1]),
-        top1=float(agrees.mean()),
-        ppl=_finite(loss.mean().exp()),
-        float_ppl=_finite(float_loss.mean().exp()),
-        tokens=kl.numel(),
+        kl_p99=_finite(kl.sort().values[math.ceil(0.99 * len(kl)) - 1]),
+        top1=float(scores.agrees.double().mean()),
+        ppl=ppl,
+        float_ppl=float_ppl,
+        cosine=None if scores.cosines is None else _finite(scores.cosines.mean()),
+        tokens=len(kl),
         layers=layers,
         blocks=blocks,
     )
+
+
+def _pooling(folder: Path) -> str:
+    """As a sentence-transformers folder states it; otherwise the mean."""
+    stated = next((read_json(path) for path in sorted(folder.glob("*_Pooling/config.json"))), {})
+    modes = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
+    chosen = (
+        mode for key, mode in modes.items() if stated.get(f"pooling_mode_{key}") or stated.get("pooling_mode") == key
+    )
+    return next(chosen, "mean")
 
 
 def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:
@@ -78,40 +98,17 @@ def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | Non
     return errors
 
 
-def token_kl(p: Tensor, q: Tensor) -> Tensor:
-    """From log-probabilities [tokens, vocabulary]; `q` is used up."""
-    # A token that both models rule out has -inf on both sides, and adds nothing.
-    return q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp()).sum(-1)
-
-
-def _token_scores(exact: Stream, rounded: Stream, windows: Tensor, vocabulary: int) -> Tensor:
-    """KL, top-1 agreement and both losses, each [windows, length - 1]."""
-    at_once = max(1, LOGITS_AT_ONCE // vocabulary)
-    targets = windows.roll(-1, 1).flatten().to(exact.device)
-    chunks = range(sum(math.ceil(batch.numel() / at_once) for batch in micro_batches(windows)))
-    scores, start = torch.empty(4, len(targets)), 0
-    for _, *logits in zip(tracked("Scoring", chunks), exact.logits(at_once), rounded.logits(at_once), strict=True):
-        p, q = (part.float().log_softmax(-1) for part in logits)
-        target = targets[start : start + len(p), None]
-        agrees = (p.max(-1).indices == q.max(-1).indices).float()
-        losses = [-side.gather(1, target)[:, 0] for side in (p, q)]
-        kl = token_kl(p, q)
-        scores[:, start : start + len(p)] = torch.stack([kl, agrees, *losses])
-        start += len(p)
-    return scores.double().view(4, *windows.shape)[..., :-1]
-
-
 def _layer_errors(exact: Block, rounded: Block, call: Call, quantized: Collection[str]) -> list[ErrorEntry]:
     """The relative error of each quantized layer's output, when both blocks get the float model's input."""
     expected: dict[str, Tensor] = {}
     errors: dict[str, float | None] = {}
 
     def keep(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
-        expected.setdefault(name, output.flatten(0, -2).clone())
+        expected.setdefault(name, _rows(output).clone())
 
     def compare(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
-        if name not in errors and name in expected and expected[name].shape == output.flatten(0, -2).shape:
-            errors[name] = _finite(_relative_error(expected.pop(name), output.flatten(0, -2)))
+        if name not in errors and name in expected and expected[name].shape == _rows(output).shape:
+            errors[name] = _finite(_relative_error(expected.pop(name), _rows(output)))
 
     for block, hook in ((exact, keep), (rounded, compare)):
         with ExitStack() as hooks:
@@ -120,6 +117,10 @@ def _layer_errors(exact: Block, rounded: Block, call: Call, quantized: Collectio
                     hooks.enter_context(module.register_forward_hook(partial(hook, name)))
             block.run(call)
     return [ErrorEntry(name=name, error=error) for name, error in errors.items()]
+
+
+def _rows(output: Any) -> Tensor:
+    return torch.atleast_2d(first_output(output)).flatten(0, -2)
 
 
 def _relative_error(expected: Tensor, found: Tensor) -> Tensor:

@@ -37,6 +37,8 @@ class EvaluationOptions(Strict):
     eval: UserPath | None = None
     eval_samples: Count | None = None
     max_kl: Annotated[float, Field(ge=0)] | None = None
+    text_column: str | None = None
+    trust_remote_code: bool = False
 
 
 class QuantizeOptions(RecipeOptions, EvaluationOptions):

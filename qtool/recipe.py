@@ -2,17 +2,17 @@
 
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from qtool.errors import InputError, first_line, suggestion
-from qtool.validation import Strict, read_text, validated
+from qtool.errors import InputError, suggestion
+from qtool.validation import Strict, validated
+from qtool.yaml_files import read_yaml
 
 RECIPE_VERSION = 1
 RECIPE_FILE = "qtool-recipe.yaml"
-LIMIT_BYTES = 1 << 20
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the recipes inside the package; a checkout has them beside it.
@@ -155,26 +155,7 @@ def shipped_recipe(method: str) -> Path:
 
 
 def read_recipe(path: Path) -> Recipe:
-    text = read_text(path, "recipe", LIMIT_BYTES)
-    try:
-        content = yaml.load(text, _UniqueKeys)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"Recipe {path}{line}: {error.problem}. Mend the YAML.") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"Recipe {path}: {first_line(error)}. Mend the YAML.") from error
+    content = read_yaml(path, "recipe")
     if not isinstance(content, dict):
         raise InputError(f"Recipe {path} holds no `key: value` lines. `qtool recipes int4` prints one to start from.")
     return validated(Recipe, content, f"Recipe {path}")
-
-
-class _UniqueKeys(yaml.SafeLoader):
-    """PyYAML lets a repeated key replace the first without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)

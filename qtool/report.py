@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from qtool.errors import InputError
 from qtool.storage.checkpoint import read_json
+from qtool.storage.side_files import REPORT_FILE
 from qtool.validation import validated
 
-REPORT_FILE = "qtool-report.json"
 SCHEMA = 1
 
 
@@ -32,6 +32,8 @@ class TensorEntry(Record):
     """What the method did to it."""
     weight_error: float | None = None
     """Relative. Measured for a bare weights file, which has no outputs to compare."""
+    parts: list["TensorEntry"] = Field(default_factory=list)
+    """The model's own tensors, where transformers splits, joins or unstacks this one."""
 
 
 class TextEntry(Record):
@@ -42,6 +44,10 @@ class TextEntry(Record):
     length: int
     sha256: str
     """Of the windows' token ids."""
+    rows: int | None = None
+    """Of a table, or the files of a folder."""
+    column: str | None = None
+    description: str | None = None
 
 
 class ErrorEntry(Record):
@@ -52,6 +58,8 @@ class ErrorEntry(Record):
 class Evaluation(Record):
     """A figure is None where it is not finite."""
 
+    measure: str = "next token"
+    """What the KL and the agreement are taken over: that, "logits" or "embeddings"."""
     kl: float | None
     kl_stderr: float | None
     kl_median: float | None
@@ -59,6 +67,7 @@ class Evaluation(Record):
     top1: float
     ppl: float | None
     float_ppl: float | None
+    cosine: float | None = None
     tokens: int
     layers: list[ErrorEntry]
     blocks: list[ErrorEntry]
@@ -108,6 +117,11 @@ class Report(Record):
     left_out: dict[str, str]
     """Files of the source that were not copied, and why."""
     tensors: list[TensorEntry]
+
+    @property
+    def stored_tensors(self) -> list[TensorEntry]:
+        """As the output has them."""
+        return list({part.name: part for entry in self.tensors for part in entry.parts or [entry]}.values())
 
 
 class Check(Record):

@@ -6,7 +6,6 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from qtool.evaluate import LOGITS_AT_ONCE, token_kl
 from qtool.methods.compensated import Factor, factorize, round_compensated
 from qtool.methods.hessians import gather_hessians
 from qtool.model.layers import Layer
@@ -17,6 +16,7 @@ from qtool.model.stream import Stream, micro_batches
 from qtool.model.trace import trace_wiring
 from qtool.numeric.format import Format
 from qtool.progress import tracked
+from qtool.scores import LOGITS_AT_ONCE, token_kl
 
 _DAMPING = 0.25
 

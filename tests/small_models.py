@@ -6,9 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from qtool.inputs.text import builtin_text
 from qtool.model.skeleton import float_skeleton
 from qtool.storage.checkpoint import Checkpoint
-from qtool.text import builtin_text
 
 CPU = torch.device("cpu")
 QUICK = {"device": "cpu", "seq_len": 32, "eval_samples": 4}
@@ -72,9 +72,8 @@ def save(model, folder, dtype=torch.float32, **options):
 
 def opened(folder):
     """A runnable skeleton of a float folder, and its weights."""
-    checkpoint = Checkpoint.open(folder)
-    skeleton = float_skeleton(checkpoint, compare_ties=True).runnable(CPU, torch.float32)
-    return skeleton, skeleton.weights_in(checkpoint)
+    skeleton, checkpoint = float_skeleton(Checkpoint.open(folder), compare_ties=True)
+    return skeleton.runnable(CPU, torch.float32), skeleton.weights_in(checkpoint)
 
 
 def token_ids(windows=2, length=32):

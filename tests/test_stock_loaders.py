@@ -13,11 +13,11 @@ from small_models import QUICK, build, save, token_ids, tokenizer
 from transformers import AutoModelForCausalLM
 
 import qtool
+from qtool.inputs.text import builtin_text
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Quantized
 from qtool.outputs.awq_gemm import AwqGemm
 from qtool.outputs.written import Written
-from qtool.text import builtin_text
 
 MIXED = """
 scheme: {type: int4, group_size: 32}

@@ -11,7 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import qtool
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream, streamable
+from qtool.model.stream import Stream
+from qtool.model.streamable import streamable
 
 
 def finish(stream, skeleton):
@@ -26,7 +27,7 @@ def test_the_streamed_forward_equals_the_ordinary_one(model_type, source_of):
     ids = token_ids(3)
     logits = finish(Stream.start(skeleton, weights, ids.split(2), ActivationStore()), skeleton)
     torch.testing.assert_close(logits, build(model_type)(ids).logits.flatten(0, 1), atol=2e-4, rtol=1e-4)
-    assert len(streamable(skeleton, weights, ids, CPU).blocks) == 2
+    assert len(streamable(skeleton, weights, {"input_ids": ids[:1]}, CPU).blocks) == 2
 
 
 def test_a_block_runs_again_and_with_the_gradients_of_the_real_model(source_of):

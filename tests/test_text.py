@@ -1,12 +1,16 @@
 import json
 import zlib
+from pathlib import Path
 
+import numpy as np
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from small_models import opened, tokenizer
 
 import qtool
-from qtool.text import Tokenizer, builtin_text
+from qtool.inputs.text import Tokenizer, builtin_text
 
 PROSE = "The tide went out.\nNobody noticed the caf\u00e9 had closed.\n" * 40
 
@@ -53,9 +57,13 @@ def test_windows_shrink_to_the_text_and_the_model(windows_of):
         ("a.txt", " \n\n", "holds 0 tokens"),
         ("a.txt", b"caf\xe9", "not UTF-8"),
         ("a.txt", PROSE.encode("utf-16-le").replace(b"\xe9", b"e"), "NUL"),
-        ("a.pdf", PROSE, r"\.txt or a \.jsonl"),
+        ("a.pdf", PROSE, r"must be a file in \.txt, \.jsonl"),
         ("a.jsonl", '{"text": "a"}\n{oops', "line 2 is not JSON"),
         ("a.jsonl", '{"body": "a"}', "line 1 needs a 'text'.*body"),
+        ("a.csv", "text\nwell, yes", "line 2 has 2 cells"),
+        ("a.json", "{}\n{}", "name it .jsonl"),
+        ("a.json", "[" * 100_000, "is not JSON"),
+        ("a.parquet", "text", "as Parquet"),
     ],
     ids=lambda value: str(value)[:12],
 )
@@ -75,3 +83,52 @@ def test_the_builtin_texts_are_long_unrepetitive_and_disjoint():
         words = text.split()
         runs.append({tuple(words[i : i + 12]) for i in range(len(words) - 11)})
     assert not runs[0] & runs[1]
+
+
+ROWS = ["The tide went out, slowly.", 'She said "no";\nthen left.', "Caf\u00e9 at 9"]
+QUOTED = ['"' + row.replace('"', '""') + '"' for row in ROWS]
+SAVED_AS = {
+    "a.json": json.dumps([{"text": row} for row in ROWS], indent=1),
+    "strings.json": json.dumps(ROWS),
+    "a.csv": "id,text\n" + "".join(f"{number},{row}\n" for number, row in enumerate(QUOTED)),
+    "EXCEL.CSV": "\ufeff Text ;id\r\n\r\n" + "".join(f"{row};1\r\n;\r\n" for row in QUOTED),
+}
+
+
+@pytest.fixture
+def expected_rows():
+    ids = [token for row in ROWS for token in (*tokenizer()(row, add_special_tokens=False).input_ids, 0)]
+    return [ids]
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_every_kind_of_table_gives_the_same_tokens(name, windows_of, expected_rows):
+    windows = windows_of(name, SAVED_AS[name], 1, 128)
+    assert (windows.ids.tolist(), windows.rows) == (expected_rows, 3)
+
+
+def test_parquet_a_folder_and_a_data_set_with_a_named_column(source_of, expected_rows, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, rows in {"train-0.parquet": ROWS[:1], "train-1.parquet": ROWS[1:]}.items():
+        parquet.write_table(pyarrow.table({"Body": rows, "text": ["other"] * len(rows)}), tmp_path / "data" / name)
+    reader = Tokenizer(source_of(), opened(source_of())[0], "body")
+    for origin in (tmp_path / "data", Path(f"hf:{tmp_path / 'data'}")):
+        assert reader.windows("calibration", origin, 1, 128).ids.tolist() == expected_rows
+
+
+@pytest.mark.parametrize("lengths", [[900] * 3, [3] * 200, [0, 900, 0, 3, 40]], ids=["long", "short", "mixed"])
+def test_no_row_is_dropped_or_padded_and_the_report_counts_them(lengths, source_of, tmp_path):
+    rows = ["~" * length for length in lengths]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows))
+    used = qtool.quantize(source_of(), device="meta", calib=tmp_path / "a.jsonl", seq_len=32).calibration_text
+    filled = np.count_nonzero(lengths)
+    assert (used.rows, used.tokens) == (filled, sum(lengths) + filled)
+    assert used.windows == min(64, used.tokens // 32)
+
+
+def test_overlap_of_the_two_texts_is_noted(source_of, tmp_path):
+    (tmp_path / "a.txt").write_text(PROSE)
+    (tmp_path / "shifted.txt").write_text("Well. " + PROSE)
+    for evaluation, overlaps in ((tmp_path / "shifted.txt", True), (None, False)):
+        notes = qtool.quantize(source_of(), device="meta", calib=tmp_path / "a.txt", eval=evaluation).notes
+        assert any("is calibration data too" in note for note in notes) == overlaps

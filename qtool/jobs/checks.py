@@ -8,20 +8,22 @@ from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from qtool.errors import InputError, QtoolError, abridged, first_line, machine_faults
 from qtool.evaluate import evaluate, weight_errors
-from qtool.jobs.load import load
+from qtool.inputs.batches import CannotFeed, Inputs
+from qtool.inputs.feeder import Feeder
+from qtool.inputs.rows import is_data_set
+from qtool.jobs.load import module_of
+from qtool.model.architecture import stock_load
 from qtool.model.skeleton import Skeleton, float_skeleton
-from qtool.model.stream import streamable
+from qtool.model.streamable import streamable
 from qtool.options import VerifyOptions
 from qtool.outputs.written import Written
 from qtool.progress import tracked
-from qtool.report import Evaluation, Report
+from qtool.report import Evaluation, Report, TextEntry
 from qtool.storage.checkpoint import Checkpoint, all_finite
 from qtool.storage.source import open_source
-from qtool.text import Tokenizer
 
 _OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
 _SHARE, _MARGIN = 0.02, 2e-5
@@ -46,7 +48,7 @@ def as_failure() -> Iterator[None]:
 
 
 def matches_report(written: Written, report: Report) -> str:
-    planned = {entry.name: entry.scheme for entry in report.tensors if entry.quantized}
+    planned = {entry.name: entry.scheme for entry in report.stored_tensors if entry.quantized}
     found = {name: str(number) for name, (_, number) in written.packed.items()}
     if disputed := sorted({name for name, _ in set(planned.items()) ^ set(found.items())}):
         raise CheckFailed(f"The config and the report disagree about {abridged(disputed)}.")
@@ -70,10 +72,10 @@ def loads(written: Written) -> str:
         raise CannotCheck(f"transformers needs {package} to open this layout, and it is not installed.")
     try:
         with machine_faults(), redirect_stderr(io.StringIO()):  # compressed-tensors draws bars of its own
-            if package is None:
-                load(folder)
+            if package is None or not isinstance(written.outline, Skeleton):
+                module_of(written)
                 return "qtool.load opens it."
-            _, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, trust_remote_code=False)
+            _, info = stock_load(written.outline.model, folder, output_loading_info=True)
     except Exception as error:  # whatever stops the loader is the finding
         raise CheckFailed(f"The loader fails: {first_line(error)}.") from error
     if faulty := [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]:
@@ -86,23 +88,29 @@ def evaluate_again(
 ) -> tuple[Evaluation, bool]:
     """A new evaluation, and whether it used the report's own windows."""
     assert isinstance(written.outline, Skeleton)
-    earlier = report.evaluation_text
-    file = options.eval or (Path(earlier.file) if earlier and earlier.file and Path(earlier.file).is_file() else None)
-    count = options.eval_samples or (earlier.windows if earlier and not options.eval else None)
-    try:
-        tokenizer = Tokenizer(written.checkpoint.folder, written.outline)
-    except InputError as error:
-        if options.eval:
-            raise
-        raise CannotCheck("The folder has no usable tokenizer, so the model was not evaluated.") from error
-    windows = tokenizer.windows("evaluation", file, count, earlier.length if earlier else None)
-    with _float_source(report, options.against) as checkpoint:
-        skeleton = float_skeleton(checkpoint, compare_ties=True)
+    inputs = _evaluation_inputs(written.checkpoint.folder, written.outline, report.evaluation_text, options)
+    with _float_source(report, options.against) as stored:
+        skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=options.trust_remote_code)
         if skeleton.shapes != written.outline.shapes:
             raise InputError(_OTHER_LAYERS)
     weights = skeleton.weights_in(checkpoint)
-    evaluation = evaluate(streamable(skeleton, weights, windows.ids, device), weights, written, windows.ids, device)
-    return evaluation, earlier is not None and earlier.sha256 == windows.digest
+    evaluation = evaluate(streamable(skeleton, weights, inputs.probe, device), weights, written, inputs, device)
+    return evaluation, report.evaluation_text is not None and report.evaluation_text.sha256 == inputs.digest
+
+
+def _evaluation_inputs(folder: Path, skeleton: Skeleton, earlier: TextEntry | None, options: VerifyOptions) -> Inputs:
+    """The report's own, unless the flags say otherwise or they are gone."""
+    origin, count, column = options.eval, options.eval_samples, options.text_column
+    if earlier and not origin:
+        place = Path(earlier.file) if earlier.file else None
+        origin = place if place and (place.exists() or is_data_set(place)) else None
+        count, column = count or earlier.windows, column or earlier.column
+    try:
+        return Feeder(folder, skeleton, column).inputs("evaluation", origin, count, earlier and earlier.length)
+    except CannotFeed as error:
+        if options.eval:
+            raise
+        raise CannotCheck(f"The model was not evaluated. {error}") from error
 
 
 def compare_weights_again(written: Written, report: Report, options: VerifyOptions) -> str:

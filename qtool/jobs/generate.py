@@ -7,41 +7,44 @@ from threading import Event, Thread
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, TextStreamer
+from transformers import PreTrainedModel, TextStreamer
 
 from qtool.devices import resolve_device
 from qtool.errors import InputError, machine_faults
+from qtool.inputs.text import load_tokenizer
 from qtool.jobs.load import load
-from qtool.model.skeleton import float_skeleton
+from qtool.model.architecture import stock_load
+from qtool.model.skeleton import float_skeleton, max_positions
 from qtool.storage.source import open_source
-from qtool.text import load_tokenizer
 
 
 @machine_faults()
-def replies(folder: Path, prompt: str, against: str | None, max_new_tokens: int, device: str) -> list[Iterator[str]]:
+def replies(
+    folder: Path, prompt: str, against: str | None, max_new_tokens: int, device: str, trusted: bool
+) -> list[Iterator[str]]:
     """Each model's reply, in pieces as they come."""
     target = resolve_device(device)
     if target.type == "meta" or not prompt.strip():
         raise InputError("Generating needs a prompt with some text in it, and a device other than meta.")
-    model: Any = load(folder, target)
+    model: Any = load(folder, target, trust_remote_code=trusted)
     if not isinstance(model, PreTrainedModel):
         raise InputError(f"{folder} holds bare weights, not a language model. Give a quantized model's folder.")
-    tokenizer = load_tokenizer(folder.expanduser(), model.config)
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise InputError(f"{folder} holds a {type(model).__name__}, which does not reply to text. Use `qtool verify`.")
+    tokenizer = load_tokenizer(folder.expanduser(), model.config, trusted=trusted)
     ids = _prompt_ids(tokenizer, prompt).to(target)
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    room = positions - ids.shape[1] if positions > 0 else max_new_tokens
+    positions = max_positions(model.config)
+    room = positions - ids.shape[1] if positions else max_new_tokens
     if room < 1:
         raise InputError(f"The prompt is {ids.shape[1]} tokens, and the model takes {positions}. Shorten it.")
     models = [model]
     if against:
         source = open_source(against)
-        if (
-            float_skeleton(source.checkpoint, compare_ties=False).vocabulary
-            != model.get_input_embeddings().num_embeddings
-        ):
+        skeleton, _ = float_skeleton(source.checkpoint, compare_ties=False, trusted=trusted)
+        if skeleton.vocabulary != model.get_input_embeddings().num_embeddings:
             raise InputError(f"{against} has another vocabulary. Give the model that {folder} was made from.")
         source.fetch_weights()
-        models.append(AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=False).to(target))
+        models.append(stock_load(skeleton.model, source.folder).to(target))
     return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
 
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from qtool.progress import tracked
-from qtool.report import REPORT_FILE, Report
+from qtool.report import Report
 from qtool.storage.checkpoint import INDEX_FILE
+from qtool.storage.side_files import REPORT_FILE
 from qtool.storage.source import folder_files
 from qtool.storage.staging import checksum
 

@@ -9,8 +9,9 @@ from transformers import GenerationConfig
 
 from qtool.devices import resolve_device
 from qtool.errors import machine_faults
+from qtool.model.architecture import empty_twin
 from qtool.model.block import cast_floats
-from qtool.model.skeleton import Skeleton, empty_model
+from qtool.model.skeleton import Skeleton
 from qtool.outputs.written import Written
 from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
 from qtool.runtime.linear import PackedLinear
@@ -19,20 +20,23 @@ from qtool.storage.checkpoint import main_dtype
 
 
 @machine_faults()
-def load(folder: str | Path, device: str | torch.device = "cpu") -> nn.Module:
+def load(folder: str | Path, device: str | torch.device = "cpu", *, trust_remote_code: bool = False) -> nn.Module:
     """The transformers model in `folder`, in any layout that qtool writes. Bare weights come as an `nn.ModuleDict`."""
     target = resolve_device(device)
-    written = Written.open(Path(folder).expanduser())
+    return module_of(Written.open(Path(folder).expanduser(), trusted=trust_remote_code)).to(target)
+
+
+def module_of(written: Written) -> nn.Module:
     outline = written.outline
     module = _model(written, outline) if isinstance(outline, Skeleton) else _bare_modules(written)
-    return module.eval().requires_grad_(False).to(target)
+    return module.eval().requires_grad_(False)
 
 
 def _model(written: Written, skeleton: Skeleton) -> nn.Module:
     checkpoint = written.checkpoint
     floats = {name: checkpoint.specs[name] for name in skeleton.stored.values() if name not in written.packed}
     dtype = main_dtype({name: floats[name] for key in skeleton.shapes if (name := skeleton.stored[key]) in floats})
-    model = empty_model(skeleton.model.config, dtype)
+    model = empty_twin(skeleton.model, dtype)
     tensors = {name: checkpoint.read(name) for name in floats}
     parameters: dict[str, nn.Parameter] = {}  # one for each stored tensor, which keeps tied ones tied
     for key, name in skeleton.stored.items():
@@ -45,7 +49,7 @@ def _model(written: Written, skeleton: Skeleton) -> nn.Module:
         if (name := skeleton.stored[layer.weight_key]) in written.packed:
             module, (holder, _) = model.get_submodule(layer.name), written.packed[name]
             bias = getattr(module, "bias", None)
-            if holder == layer:
+            if layer.kind != "head" or holder == layer:
                 model.set_submodule(layer.name, packed_module(module, layer, written.read_packed(name), dtype, bias))
             else:
                 model.set_submodule(layer.name, tied_head(model.get_submodule(holder.name), bias))

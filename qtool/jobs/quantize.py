@@ -15,17 +15,18 @@ from qtool.errors import InputError, MachineError, abridged, machine_faults
 from qtool.evaluate import evaluate, weight_errors
 from qtool.jobs.integrity import checksums, damage
 from qtool.jobs.write import write_folder
-from qtool.model.skeleton import Skeleton, float_skeleton
+from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import streamable
+from qtool.model.streamable import streamable
 from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
 from qtool.planning.plan import Plan, make_bare_plan, make_plan
 from qtool.planning.summary import plan_report
-from qtool.report import REPORT_FILE, Report, Run
+from qtool.report import Report, Run
 from qtool.storage.checkpoint import dtype_name
+from qtool.storage.side_files import REPORT_FILE
 from qtool.storage.source import open_source
 from qtool.storage.staging import free_bytes, staged
 from qtool.validation import validated
@@ -51,7 +52,7 @@ def run_job(source: str | Path, options: QuantizeOptions, *, plan_only: bool) ->
     if opened.is_bare:
         plan = make_bare_plan(opened, recipe, options, device)
     else:
-        plan = make_plan(opened, float_skeleton(opened.checkpoint, compare_ties=False), recipe, options, device)
+        plan = make_plan(opened, recipe, options, device)
     foreseen = Budget(plan).provisional() if options.has_budget else plan
     if plan_only or device.type == "meta":
         report = plan_report(foreseen)
@@ -91,16 +92,17 @@ def _disk_shortage(plan: Plan) -> str | None:
 
 def _settled(plan: Plan) -> Plan:
     """The plan, amended by what only the weights can tell."""
-    checkpoint, skeleton = plan.source.checkpoint, plan.outline
-    if not isinstance(skeleton, Skeleton):
-        return plan
-    if skeleton.duplicates and not (skeleton := float_skeleton(checkpoint, compare_ties=True)).duplicates:
-        plan = make_plan(plan.source, skeleton, plan.recipe, plan.options, plan.device)
+    checkpoint = plan.checkpoint
+    pairs = plan.outline.duplicates.items()
+    if any(not torch.equal(checkpoint.read(one), checkpoint.read(other)) for one, other in pairs):
+        plan = make_plan(plan.source, plan.recipe, plan.options, plan.device, compare_ties=True)
         plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept, untied.")
-    if windows := plan.calibration or plan.survey or plan.evaluation:
-        skeleton = streamable(skeleton, skeleton.weights_in(checkpoint), windows.ids, plan.device)
-        if skeleton.blocks != plan.outline.blocks:
-            plan = replace(plan, outline=skeleton, memory=replace(plan.memory, spills=False))
+    inputs, planned = plan.calibration or plan.survey or plan.evaluation, plan.outline
+    if inputs and isinstance(planned, Skeleton):
+        skeleton = streamable(planned, planned.weights_in(plan.checkpoint), inputs.probe, plan.device)
+        plan = replace(plan, outline=skeleton)
+        if skeleton.blocks != planned.blocks:
+            plan = replace(plan, memory=replace(plan.memory, spills=False))
             plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
     return plan
 
@@ -110,12 +112,12 @@ def _carry_out(plan: Plan, fingerprint: str, started: float) -> Report:
     with staged(plan.output) as folder:
         new_store = _store_maker(folder.parent if plan.memory.spills else None)
         log = write_folder(plan, folder, new_store)
-        for entry in report.tensors:
+        for entry in report.stored_tensors:
             entry.note = log.about(plan.packed_layers.get(entry.name))
         if fallen := abridged(log.fallbacks):
             report.notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
         if not plan.options.no_eval:
-            _measure(plan, Written.open(folder), report, new_store)
+            _measure(plan, Written.open(folder, trusted=plan.options.trust_remote_code), report, new_store)
         report.files = checksums(folder)
         report.run = Run(
             device=str(plan.device),
@@ -130,10 +132,10 @@ def _carry_out(plan: Plan, fingerprint: str, started: float) -> Report:
 
 
 def _measure(plan: Plan, written: Written, report: Report, new_store: Callable[[], ActivationStore]) -> None:
-    checkpoint, skeleton = plan.source.checkpoint, plan.outline
+    checkpoint, skeleton = plan.checkpoint, plan.outline
     if plan.evaluation and isinstance(skeleton, Skeleton):
         weights = skeleton.weights_in(checkpoint)
-        report.evaluation = evaluate(skeleton, weights, written, plan.evaluation.ids, plan.device, new_store)
+        report.evaluation = evaluate(skeleton, weights, written, plan.evaluation, plan.device, new_store)
         report.failure = report.evaluation.failure(plan.max_kl)
     else:
         errors = weight_errors(checkpoint, written)

@@ -14,7 +14,8 @@ from qtool.jobs.integrity import damage
 from qtool.model.skeleton import Skeleton
 from qtool.options import VerifyOptions
 from qtool.outputs.written import Written
-from qtool.report import REPORT_FILE, Check, Evaluation, Report, Verdict, read_report
+from qtool.report import Check, Evaluation, Report, Verdict, read_report
+from qtool.storage.side_files import REPORT_FILE
 from qtool.validation import validated
 
 
@@ -80,7 +81,7 @@ class _Inspection:
 
     def _open(self) -> str:
         with checks.as_failure():
-            self.written = Written.open(self.folder)
+            self.written = Written.open(self.folder, trusted=self.options.trust_remote_code)
         return checks.matches_report(self.written, self.report)
 
     def _evaluate(self) -> str:

@@ -15,20 +15,20 @@ from qtool.model.block import Block
 from qtool.model.outline import BARE_LAYERS_KEY
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import PROBE_TOKENS, Stream, micro_batches
+from qtool.model.stream import Stream
 from qtool.outputs.written import part_name
 from qtool.planning.plan import Plan
 from qtool.progress import tracked
 from qtool.recipe import RECIPE_FILE
-from qtool.report import REPORT_FILE
 from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_json
 from qtool.storage.shards import ShardWriter
+from qtool.storage.side_files import REPORT_FILE
 
 
 def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> Log:
     _write_config_and_side_files(plan, folder)
     writer = ShardWriter(folder, plan.specs)
-    outline, checkpoint = plan.outline, plan.source.checkpoint
+    outline, checkpoint = plan.outline, plan.checkpoint
     weights = outline.weights_in(checkpoint)
     log = _write_blocks(plan, outline, writer, new_store) if isinstance(outline, Skeleton) else Log()
     # Of tied tensors the first counts, which is the embedding and not the head.
@@ -41,14 +41,14 @@ def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationSto
 
 
 def _write_blocks(plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store: Callable[[], ActivationStore]) -> Log:
-    weights = skeleton.weights_in(plan.source.checkpoint)
+    weights = skeleton.weights_in(plan.checkpoint)
     log = Log()
     if plan.calibration:
         skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
-        ids, scratch = plan.calibration.ids, new_store()
-        probes = Stream.start(skeleton, weights, [ids[:1, :PROBE_TOKENS]], ActivationStore())
-        exact = Stream.start(skeleton, weights, micro_batches(ids), new_store())
-        rounded = Stream.start(skeleton, weights, micro_batches(ids), new_store()) if plan.recipe.compensates else None
+        batches, scratch = plan.calibration.batches, new_store()
+        probes = Stream.start(skeleton, weights, [plan.calibration.probe], ActivationStore())
+        exact = Stream.start(skeleton, weights, batches, new_store())
+        rounded = Stream.start(skeleton, weights, batches, new_store()) if plan.recipe.compensates else None
     for name in tracked("Quantizing", skeleton.blocks):
         work = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats, log)
         calibration = None
@@ -85,6 +85,10 @@ def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
         config = read_json(plan.source.folder / CONFIG_FILE)
         if not outline.model.all_tied_weights_keys:
             config["tie_word_embeddings"] = False
+            if "tie_word_embeddings" in (config.get("text_config") or {}):
+                config["text_config"]["tie_word_embeddings"] = False
+        if not outline.is_remote:
+            config["architectures"] = [type(outline.model).__name__]
     else:
         layers = outline.layers.values()
         config = {BARE_LAYERS_KEY: {outline.stored[layer.weight_key]: asdict(layer) for layer in layers}}

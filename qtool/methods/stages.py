@@ -13,6 +13,7 @@ from qtool.methods.drift import TwoStreams
 from qtool.methods.guard import round_guarded
 from qtool.methods.hessians import gather_hessians
 from qtool.methods.nearest import round_nearest
+from qtool.methods.routed import expert_moments
 from qtool.methods.tuning import tune_block
 from qtool.methods.two_sided import output_factors
 from qtool.methods.work import UNREACHED, Calibration, Flow, Stages, Work
@@ -33,6 +34,9 @@ def quantize_block(work: Work, stages: Stages, calibration: Calibration | None) 
     waiting = {name: work.layers[name] for name in work.formats if work.layers[name].weight_key in work.block.tensors}
     if calibration:
         wiring = trace_wiring(work.block, work.layers, calibration.probe)
+        if not calibration.rounded:
+            for name, quantized in _nearest_experts(work, wiring, calibration):
+                yield waiting.pop(name), quantized
         if stages.transforms:
             _gather(work, wiring, calibration)
         for name in stages.transforms:
@@ -45,6 +49,13 @@ def quantize_block(work: Work, stages: Stages, calibration: Calibration | None) 
         work.log.note(unreached, UNREACHED, fallback=True)
     for name, layer in waiting.items():
         yield layer, round_nearest(work.matrix(layer), work.hessians.get(name), work.formats[name])
+
+
+def _nearest_experts(work: Work, wiring: Wiring, calibration: Calibration) -> Iterator[tuple[str, Quantized]]:
+    for weights, (fitted, held) in expert_moments(work, work.block, wiring, calibration.exact, calibration.scratch):
+        for name, weight in weights.items():
+            yield name, round_nearest(weight, (fitted + held).hessian, work.formats[name])
+    calibration.scratch.clear()
 
 
 def _gather(work: Work, wiring: Wiring, calibration: Calibration) -> None:
@@ -73,6 +84,13 @@ def _compensated(
             work.log.note([name for name in results if compensated and name in factors], "across its rows too")
             block = work.decoded(block, results)
             finished |= results
+    for weights, moments in expert_moments(work, block, wiring, rounded, calibration.scratch):
+        results, how, compensated = round_guarded(weights, work.formats, *moments, {})
+        work.log.note(results, how, fallback=not compensated)
+        finished |= results
+    if wiring.experts:
+        block = work.decoded(work.block, finished)
+        streams.forget_parts()
     if stages.tuning_steps and finished:
         with _needing_gradients(work, finished, "not tuned"):
             finished = tune_block(work, finished, BlockLoss(streams, rounded), stages.tuning_steps, calibration.seed)

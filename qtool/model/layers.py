@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from qtool.model.experts import Expert
+
 Kind = Literal["linear", "embedding", "head"]
 
 
@@ -19,10 +21,17 @@ class Layer:
     transposed: bool = False
     """GPT-2's Conv1D stores [inputs, outputs]."""
     subclassed: bool = False
+    expert: bool = False
+    """Part of an expert, in a bank that transformers keeps stacked."""
 
     @property
     def weight_key(self) -> str:
         return qualified(self.name, "weight")
+
+    @property
+    def bank(self) -> str:
+        """Of an expert's layer."""
+        return self.name.rsplit(".", 2)[0]
 
     def oriented(self, weight: Tensor) -> Tensor:
         """From the stored orientation to [rows, columns], or back."""
@@ -31,13 +40,15 @@ class Layer:
 
 def find_layers(root: nn.Module, head: nn.Module | None = None) -> dict[str, Layer]:
     layers = {}
+    experts = {name for name, module in root.named_modules() if isinstance(module, Expert)}
     for name, module in root.named_modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
-        if weight is None:
+        if weight is None or weight.dim() != 2:
             continue
         if isinstance(module, nn.Linear):
             kind: Kind = "head" if module is head else "linear"
-            layers[name] = Layer(name, kind, weight.shape[0], weight.shape[1], subclassed=type(module) is not nn.Linear)
+            subclassed, expert = type(module) is not nn.Linear, name.rpartition(".")[0] in experts
+            layers[name] = Layer(name, kind, weight.shape[0], weight.shape[1], subclassed=subclassed, expert=expert)
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             layers[name] = Layer(name, "embedding", weight.shape[0], weight.shape[1])
         elif type(module).__name__ == "Conv1D":  # by name, so that a plain module does not import transformers

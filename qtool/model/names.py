@@ -1,30 +1,122 @@
-"""The one place that maps a checkpoint's tensor names to the model's, as transformers does on load."""
+"""The one place that maps a checkpoint's tensors to the model's, as transformers does on load."""
 
-from collections.abc import Iterable
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from qtool.errors import InputError
+from qtool.errors import InputError, first_line
+from qtool.model.experts import Stack
+from qtool.storage.checkpoint import Checkpoint, Spec
+from qtool.storage.derived import Derivation, derive
+
+_PLAIN_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """The checkpoint's name for each tensor of the model that it holds."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    state = model.state_dict()
-    found = {}
-    for name in names:
-        key, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        if key not in state and name in state:
-            key, converter = name, None
-        if converter is not None:
+class Names:
+    """For a model whose experts were taken out of `stacks`."""
+
+    def __init__(self, model: Any, stacks: Mapping[str, Stack]) -> None:
+        self._model, self._stacks = model, stacks
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._converter_of = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        self._keys = dict.fromkeys([*model.state_dict(), *stacks], True)
+
+    def as_loaded(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With one tensor for each of the model's: what transformers splits, joins or stacks on load is derived."""
+        joined: dict[str, list[tuple[str, str]]] = {}
+        for name, key, pattern in self._renamed(checkpoint.specs):
+            if pattern and not self._expert_key(name, key, pattern):
+                joined.setdefault(key, []).append((name, pattern))
+        converted = lru_cache(maxsize=2)(lambda key: self._convert(key, joined[key], checkpoint.read))
+        derivations = {}
+        for key, members in joined.items():
+            for made, blank in self._convert(key, members, partial(_blank, checkpoint)).items():
+                compute = partial(lambda key, made: converted(key)[made], key, made)
+                derivations[made] = Derivation(tuple(dict(members)), Spec(blank.dtype, tuple(blank.shape)), compute)
+        checkpoint = derive(checkpoint, derivations)
+        return derive(checkpoint, self._unstacked(checkpoint, derivations))
+
+    def stored(self, names: Iterable[str]) -> dict[str, str]:
+        """The checkpoint's name for each tensor of the model that it holds."""
+        found = {}
+        for name, key, pattern in self._renamed(names):
+            if pattern and not (key := self._expert_key(name, key, pattern)):
+                raise InputError(
+                    f"transformers rearranges {name} whenever it loads {type(self._model).__name__}, "
+                    "so no quantized form of it would load rightly. qtool cannot take this architecture."
+                )
+            if key not in self._stacks:
+                found[key] = name
+        return found
+
+    def lacks(self, names: Iterable[str]) -> bool:
+        """Whether most of the model's tensors are absent from these."""
+        return len({key for _, key, _ in self._renamed(names)}) < 0.9 * len(dict(self._model.named_parameters()))
+
+    def stacks_on_load(self, name: str) -> bool:
+        """Whether transformers would find its way from this tensor of one expert to the stack."""
+        return any(pattern for _, _, pattern in self._renamed([name]))
+
+    def _renamed(self, names: Iterable[str]) -> Iterable[tuple[str, str, str | None]]:
+        """Each name that the model has a use for, its key, and the pattern of the converter that takes it, if any."""
+        prefix = self._model.base_model_prefix
+        for name in sorted(names, key=dot_natural_key):
+            key, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._keys)
+            if key not in self._keys:
+                key, pattern = rename_source_key(name, [], [], prefix, self._keys)
+            if key in self._keys:
+                yield name, key, pattern
+
+    def _expert_key(self, name: str, key: str, pattern: str) -> str:
+        """Where a converter only stacks the experts, the key of this one's own layer. Otherwise empty."""
+        converter, stack = self._converter_of[pattern], self._stacks.get(key)
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if not stack or stack.transposed or stack.interleaved or steps not in _PLAIN_MERGES:
+            return ""
+        if len(converter.source_patterns) != len(stack.members):
+            return ""
+        return stack.key(int(re.findall(r"\.(\d+)(?=\.)", name)[-1]), converter.source_patterns.index(pattern))
+
+    def _convert(self, key: str, members: list[tuple[str, str]], read: Any) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self._converter_of[members[0][1]])
+        for name, pattern in members:
+            converter.add_tensor(key, name, pattern, read(name))
+        try:
+            made = converter.convert(key, model=self._model, config=self._model.config)
+        except (RuntimeError, ValueError, IndexError, AttributeError) as error:
             raise InputError(
-                f"transformers fuses or reshapes {name} as it loads {type(model).__name__}, as it does with experts. "
-                "qtool cannot quantize such a model yet; it takes dense decoders."
-            )
-        if key in state:
-            found[key] = name
-    return found
+                f"transformers cannot make {key} from the checkpoint ({first_line(error)}). Check that it is whole."
+            ) from error
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def _unstacked(self, checkpoint: Checkpoint, converted: Iterable[str]) -> dict[str, Derivation]:
+        keys = {name: key for name, key, pattern in self._renamed(checkpoint.specs) if not pattern}
+        derivations = {}
+        for name, key in (keys | {name: name for name in converted}).items():
+            if stack := self._stacks.get(key):
+                whole = _blank(checkpoint, name)
+                if whole.shape[:1] != (stack.count,):
+                    raise InputError(f"{name} is {list(whole.shape)}, but the config has {stack.count} experts.")
+                for member in range(len(stack.members)):
+                    spec = Spec(whole.dtype, tuple(stack.cut(whole[0], member).shape))
+                    for expert in range(stack.count):
+                        compute = partial(_one_expert, checkpoint, name, stack, expert, member)
+                        derivations[stack.key(expert, member)] = Derivation((name,), spec, compute)
+        return derivations
+
+
+def _blank(checkpoint: Checkpoint, name: str) -> Tensor:
+    return torch.empty(checkpoint.specs[name].shape, dtype=checkpoint.specs[name].dtype, device="meta")
+
+
+def _one_expert(checkpoint: Checkpoint, name: str, stack: Stack, expert: int, member: int) -> Tensor:
+    return stack.cut(checkpoint.read(name, expert), member)

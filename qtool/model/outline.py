@@ -31,7 +31,7 @@ class Outline:
     @cached_property
     def outer_keys(self) -> list[str]:
         """The tensors that belong to no block."""
-        prefixes = tuple(f"{block}." for block in self.blocks)
+        prefixes = tuple(block and f"{block}." for block in self.blocks)
         return [key for key in self.stored if not key.startswith(prefixes)]
 
     def keys_of(self, module: str) -> list[str]:

@@ -1,33 +1,54 @@
 """A transformers model with its parameters on meta, matched against a checkpoint's headers."""
 
-import copy
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from qtool.errors import InputError, abridged, first_line
+from qtool.errors import InputError, abridged
+from qtool.model.architecture import empty_twin, is_causal, read_model
 from qtool.model.block import Block
+from qtool.model.experts import unstack_experts
 from qtool.model.layers import find_layers, is_within
-from qtool.model.names import stored_names
+from qtool.model.names import Names
 from qtool.model.outline import Outline, Weights
 from qtool.numeric.format import FLOAT_DTYPES
-from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name
 
 
 @dataclass(frozen=True)
 class Skeleton(Outline):
     model: Any
+    trusted: bool
+    """Whether the folder's own code may run."""
+    loader_stacks_experts: bool
+    """Whether transformers can load its experts from a tensor for each."""
+    shares_tables: bool = False
+    """Whether its code uses the embedding or the head in some other way than by calling each once."""
+
+    @cached_property
+    def continues_text(self) -> bool:
+        """A causal language model, with an output head."""
+        return is_causal(self.model) and self.model.get_output_embeddings() is not None
+
+    @property
+    def is_remote(self) -> bool:
+        """Defined by code that came with it."""
+        return self.model.is_remote_code()
+
+    @property
+    def loads_tables_apart(self) -> bool:
+        return self.continues_text and not self.shares_tables
 
     @property
     def max_positions(self) -> int | None:
-        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return positions if positions and positions > 0 else None
+        return max_positions(self.model.config)
 
     @property
     def vocabulary(self) -> int:
@@ -44,12 +65,12 @@ class Skeleton(Outline):
 
     def as_one_block(self) -> "Skeleton":
         """For a model whose blocks cannot be run apart."""
-        decoder = self.model.get_decoder()
+        decoder = self.model.get_decoder() if self.continues_text else self.model
         return self.with_blocks([self.name_of(self.model.base_model if decoder is self.model else decoder)])
 
     def runnable(self, device: torch.device, dtype: torch.dtype) -> "Skeleton":
         """A twin to compute with. Its parameters are a single NaN, so a weight that was not supplied shows."""
-        model = empty_model(self.model.config, dtype)
+        model = empty_twin(self.model, dtype)
         absent = torch.full((), torch.nan, dtype=dtype, device=device)
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -57,87 +78,93 @@ class Skeleton(Outline):
         return replace(self, model=model.to(device))
 
 
-def read_config(folder: Path) -> Any:
-    """The model's config, less anything about quantization."""
-    settings = read_json(folder / CONFIG_FILE)
-    settings.pop("quantization_config", None)
-    try:
-        config = type(AutoConfig.for_model(settings.get("model_type"))).from_dict(settings)
-    except Exception as error:  # each architecture validates its config in its own way
-        raise InputError(
-            f"transformers cannot read {folder / CONFIG_FILE} (model type '{settings.get('model_type')}'): "
-            f"{first_line(error)[:120]}. Mend the file or upgrade transformers; qtool runs no code from a repository."
-        ) from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise InputError(f"A '{config.model_type}' model is not a causal language model, the one kind qtool takes.")
-    return config
+def max_positions(config: Any) -> int | None:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
 
 
-def empty_model(config: Any, dtype: torch.dtype) -> Any:
-    try:
-        with init_empty_weights(include_buffers=False):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
-    except Exception as error:  # the model's own constructor, on the user's config
-        raise InputError(f"transformers cannot build a model from this config: {first_line(error)}.") from error
+def build_skeleton(folder: Path, names: Collection[str], *, trusted: bool) -> Skeleton:
+    """The model in `folder`, given the names that the tensors of its float checkpoint had."""
+    model = _fitting_model(folder, names, trusted=trusted, untied=False)
+    return _matched(model, Names(model, unstack_experts(model)), names, trusted)
 
 
-def build_skeleton(config: Any, names: Iterable[str]) -> Skeleton:
-    """The model that `config` describes, given the names of the float checkpoint's tensors."""
-    model = empty_model(config, torch.float32)
-    stored = stored_names(model, names)
-    duplicates = {}
-    for follower, leader in model.all_tied_weights_keys.items():
-        if follower in stored and leader in stored and stored[follower] != stored[leader]:
-            duplicates[stored[follower]] = stored[leader]
-        if held := stored.get(leader, stored.get(follower)):
-            stored[leader] = stored[follower] = held
+def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool) -> Any:
+    """Some configs name another class than the one that was saved, so the causal one is a second guess."""
+    named = read_model(folder, trusted=trusted, untied=untied)
+    if Names(named, {}).lacks(names):
+        with suppress(InputError):
+            causal = read_model(folder, trusted=trusted, untied=untied, as_causal=True)
+            if is_causal(causal) and not Names(causal, {}).lacks(names):
+                return causal
+    return named
+
+
+def float_skeleton(checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool = False) -> tuple[Skeleton, Checkpoint]:
+    """The skeleton of a float checkpoint, and the checkpoint with a tensor for each of the skeleton's.
+
+    Tied tensors that are stored twice count as equal unless compared.
+    """
+
+    def attempt(*, untied: bool) -> tuple[Skeleton, Checkpoint]:
+        model = _fitting_model(checkpoint.folder, checkpoint.specs, trusted=trusted, untied=untied)
+        names = Names(model, unstack_experts(model))
+        loaded = names.as_loaded(checkpoint)
+        return _matched(model, names, loaded.specs, trusted), loaded
+
+    skeleton, loaded = attempt(untied=False)
+    pairs = skeleton.duplicates.items() if compare_ties else ()
+    if any(not torch.equal(loaded.read(one), loaded.read(other)) for one, other in pairs):
+        skeleton, loaded = attempt(untied=True)  # transformers also believes the tensors over the flag
+    _check_parameters(skeleton, loaded.specs)
+    return skeleton, loaded
+
+
+def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool) -> Skeleton:
+    stored, duplicates = mapping.stored(names), {}
+    ties = model.all_tied_weights_keys
+    for leader in dict.fromkeys(ties.values()):
+        tied = [leader, *(follower for follower in ties if ties[follower] == leader)]
+        if held := [stored[key] for key in tied if key in stored]:
+            duplicates |= {name: held[0] for name in held if name != held[0]}
+            stored |= dict.fromkeys(tied, held[0])
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
-    if missing := [name for name in shapes if name not in stored]:
+    optional = "|".join(model._keys_to_ignore_on_load_missing or ["(?!)"])
+    if missing := [name for name in shapes if name not in stored and not re.search(optional, name)]:
         raise InputError(
             f"The checkpoint has no weights for {abridged(missing)}, which {type(model).__name__} needs. "
-            f"Check that it is a whole causal language model, and that {CONFIG_FILE} belongs to it."
+            f"Check that it is a whole model, and that {CONFIG_FILE} belongs to it."
         )
-    layers = find_layers(model, model.get_output_embeddings())
+    shapes = {key: shape for key, shape in shapes.items() if key in stored}
+    found = find_layers(model, model.get_output_embeddings())
+    layers = {name: layer for name, layer in found.items() if layer.weight_key in stored}
     ordered = {key: stored[key] for key in model.state_dict() if key in stored}
-    skeleton = Skeleton(layers, shapes, _find_blocks(model), ordered, duplicates, model)
+    stackable = all(mapping.stacks_on_load(stored[layer.weight_key]) for layer in layers.values() if layer.expert)
+    skeleton = Skeleton(layers, shapes, _find_blocks(model), ordered, duplicates, model, trusted, stackable)
     return skeleton if skeleton.blocks else skeleton.as_one_block()
 
 
-def float_skeleton(checkpoint: Checkpoint, *, compare_ties: bool) -> Skeleton:
-    """The skeleton of a float checkpoint. Tied tensors that are stored twice count as equal unless compared."""
-    if "quantization_config" in read_json(checkpoint.folder / CONFIG_FILE):
-        raise InputError(f"The model in {checkpoint.folder} is already quantized. Start from its float checkpoint.")
-    config = read_config(checkpoint.folder)
-    skeleton = build_skeleton(config, checkpoint.specs)
-    pairs = skeleton.duplicates.items() if compare_ties else ()
-    if any(not torch.equal(checkpoint.read(one), checkpoint.read(other)) for one, other in pairs):
-        # transformers also believes the tensors over the flag.
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        skeleton = build_skeleton(config, checkpoint.specs)
-    _check_parameters(skeleton, checkpoint.specs)
-    return skeleton
-
-
 def _check_parameters(skeleton: Skeleton, specs: Header) -> None:
-    for key, parameter in skeleton.model.named_parameters():
+    for key, shape in skeleton.shapes.items():
         name = skeleton.stored[key]
         spec = specs[name]
-        if spec.shape != tuple(parameter.shape):
+        if spec.shape != shape:
             raise InputError(
-                f"{name} is {list(spec.shape)}, but {CONFIG_FILE} calls for {list(parameter.shape)}. "
+                f"{name} is {list(spec.shape)}, but {CONFIG_FILE} calls for {list(shape)}. "
                 "Use the config that was saved with these weights."
             )
-        if parameter.is_floating_point() and spec.dtype not in FLOAT_DTYPES:
+        if spec.dtype not in FLOAT_DTYPES and skeleton.model.get_parameter(key).is_floating_point():
             raise InputError(f"{name} is {dtype_name(spec.dtype)}. Start from the bf16, fp16 or fp32 checkpoint.")
 
 
 def _find_blocks(model: Any) -> list[str]:
-    block_types = model._no_split_modules or ()
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    listed = {id(member) for members in lists for member in members}
+    """The listed modules of the types that the model declares, or failing that, the outermost listed ones."""
+    scope = model.get_decoder() if is_causal(model) else model
+    listed = {id(member) for part in scope.modules() if isinstance(part, nn.ModuleList) for member in part}
+    candidates = {name: module for name, module in model.named_modules() if id(module) in listed}
+    declared = [name for name, module in candidates.items() if type(module).__name__ in (model._no_split_modules or ())]
     blocks: list[str] = []
-    for name, module in model.named_modules():
-        nested = bool(blocks) and is_within(name, blocks[-1])
-        if id(module) in listed and type(module).__name__ in block_types and not nested:
+    for name in declared or (n for n, module in candidates.items() if len(find_layers(module)) > 1):
+        if not (blocks and is_within(name, blocks[-1])) and not isinstance(candidates[name], nn.ModuleList):
             blocks.append(name)
     return blocks

@@ -1,10 +1,11 @@
-"""Carries token windows through a model, one block at a time.
+"""Carries inputs through a model, one block at a time.
 
 Masks, rotary tables and the like differ from block to block, so each block's arguments come from the model's own
 forward: earlier blocks are bypassed with the stored activations, and the pass is stopped at the block in question.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.errors import InputError, QtoolError, first_line, machine_faults
-from qtool.model.block import Block, Call, cast_floats, flat_output
+from qtool.model.block import Block, Call, cast_floats
 from qtool.model.intercept import replaced_forwards, returning, run_until
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.progress import tracked
 
 MICRO_BATCH_TOKENS = 2048
 PROBE_TOKENS = 32
+
+Batch = dict[str, Tensor]
+"""Keyword arguments for a model."""
 
 
 class Stream:
@@ -32,20 +34,32 @@ class Stream:
         model = skeleton.model
         self.device, self.dtype = model.device, model.dtype
         self._blocks = [model.get_submodule(name) for name in skeleton.blocks]
-        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        # A language model's tables are large, so each is loaded only while it is needed.
+        self._embedding = model.get_input_embeddings() if skeleton.loads_tables_apart else None
+        self._head = model.get_output_embeddings() if skeleton.loads_tables_apart else None
         tables = {key for module in (self._embedding, self._head) for key in self._outer_keys_of(module)}
         self._outer = Block("", model, self._read([key for key in skeleton.outer_keys if key not in tables]))
+        caches = skeleton.continues_text or "use_cache" in inspect.signature(model.forward).parameters
+        self._switches = {"return_dict": True} | ({"use_cache": False} if caches else {})
+        lists = [name.rpartition(".")[0] for name in skeleton.blocks]
+        self._list_ends = {count for count in range(1, len(lists)) if lists[count - 1] != lists[count]}
 
     @classmethod
     @torch.no_grad()
-    def start(cls, skeleton: Skeleton, weights: Weights, batches: Sequence[Tensor], store: ActivationStore) -> "Stream":
+    def start(
+        cls, skeleton: Skeleton, weights: Weights, batches: Sequence[Batch | Tensor], store: ActivationStore
+    ) -> "Stream":
+        """A bare tensor is token ids."""
         stream = cls(skeleton, weights, store)
-        outer = stream._with_table(stream._embedding)
-        looked_up: list[Tensor] = []
-        with stream._embedding.register_forward_hook(lambda module, args, output: looked_up.append(output.clone())):
-            for batch, ids in enumerate(batches):
-                run_until(outer, stream._inputs(ids), stream._blocks[0])
-                store.put(f"inputs-{batch}", (ids.clone(), tuple(looked_up)))
+        outer, looked_up = stream._with_table(stream._embedding), []
+        with (stream._embedding or nn.Module()).register_forward_hook(
+            lambda _, args, out: looked_up.append(out.clone())
+        ):
+            for index, given in enumerate(batches):
+                batch = {"input_ids": given} if isinstance(given, Tensor) else given
+                if stream._embedding:
+                    run_until(outer, stream._inputs(batch), stream._blocks[0])
+                store.put(f"inputs-{index}", (batch, tuple(looked_up)), copy=True)
                 looked_up.clear()
         store.put("position", (0, len(batches)))
         return stream
@@ -67,7 +81,8 @@ class Stream:
     def call(self, batch: int) -> Call:
         """The arguments that the model gives the next block, or after the last one its head."""
         with self._bypassed(batch) as inputs:
-            return run_until(self._outer, inputs, [*self._blocks, self._head][self.finished])
+            target: Any = [*self._blocks, self._head][self.finished]
+            return run_until(self._outer, inputs, target)
 
     def prepared(self, block: Block) -> Block:
         return block.to(self.dtype)
@@ -84,7 +99,8 @@ class Stream:
             self._store.put(f"after-{finished + 1}-{batch}", run(batch, self.call(batch)))
         # The old activations go only once the new ones are whole, so a store on disk survives an interruption.
         self._store.put("position", (finished + 1, len(self.batches)))
-        for batch in self.batches if finished else ():
+        # An encoder's last output stays, for the decoder to read.
+        for batch in self.batches if finished and finished not in self._list_ends else ():
             self._store.drop(f"after-{finished}-{batch}")
 
     def output(self, batch: int) -> Any:
@@ -105,7 +121,10 @@ class Stream:
         """After the last block: the logits [tokens, vocabulary] of every window in turn, a few tokens at a time."""
         outer = head or self.head()
         for batch in self.batches:
-            for hidden in self.call(batch).args[0].flatten(0, 1).split(tokens_at_once):
+            if self._head is None:
+                yield from self.final_output(batch).logits.flatten(0, 1).split(tokens_at_once)
+                continue
+            for hidden in self.call(batch).args[0].flatten(0, -2).split(tokens_at_once):
                 # Through the model's forward, since some scale or cap what the head returns.
                 with (
                     torch.no_grad(),
@@ -116,8 +135,14 @@ class Stream:
                 yield logits
 
     @torch.no_grad()
-    def ordinary_head_input(self, ids: Tensor) -> Call:
-        """What the head gets in one unbroken forward pass, with each block loaded just while it runs."""
+    def final_output(self, batch: int) -> Any:
+        """After the last block: all that the model returns."""
+        with self._bypassed(batch) as inputs:
+            return self.head().run(inputs)
+
+    @torch.no_grad()
+    def ordinary_output(self, batch: Batch) -> Any:
+        """Of one unbroken forward pass, with each block and table loaded just while it runs."""
 
         def loading(name: str, module: nn.Module) -> Callable[..., Any]:
             own_forward = module.forward
@@ -129,32 +154,34 @@ class Stream:
 
             return forward
 
-        named = zip(self._skeleton.blocks, self._blocks, strict=True)
-        with replaced_forwards({module: loading(name, module) for name, module in named}):
-            return run_until(self._with_table(self._embedding), self._inputs(ids), self._head)
+        named = dict(zip(self._skeleton.blocks, self._blocks, strict=True))
+        tables = (table for table in (self._embedding, self._head) if table and self._outer_keys_of(table))
+        named |= {self._skeleton.name_of(table): table for table in tables}
+        with replaced_forwards({module: loading(name, module) for name, module in named.items()}):
+            return self._outer.run(self._inputs(batch))
 
     @contextmanager
     def _bypassed(self, batch: int) -> Iterator[Call]:
-        ids, looked_up = self._store.get(f"inputs-{batch}", self.device)
-        lookups = iter(looked_up)
-        forwards = {self._embedding: lambda *args, **kwargs: next(lookups)}
-        if passed := self._blocks[: self.finished]:
+        inputs, looked_up = self._store.get(f"inputs-{batch}", self.device)
+        lookups, finished, start = iter(looked_up), self.finished, 0
+        forwards = {self._embedding: lambda *args, **kwargs: next(lookups)} if self._embedding else {}
+        for end in sorted(count for count in {*self._list_ends, finished} if 0 < count <= finished):
             # The last block gets a copy of its own, untouched by in-place work between the earlier ones.
-            ignored, last = self.output(batch), self.output(batch)
-            forwards |= dict.fromkeys(passed, returning(ignored))
-            forwards[passed[-1]] = returning(last)
+            ignored, last = (self._store.get(f"after-{end}-{batch}", self.device) for _ in range(2))
+            forwards |= dict.fromkeys(self._blocks[start:end], returning(ignored))
+            forwards[self._blocks[end - 1]], start = returning(last), end
         with replaced_forwards(forwards):
-            yield self._inputs(ids)
+            yield self._inputs(inputs)
 
-    def _inputs(self, ids: Tensor) -> Call:
-        return Call((), {"input_ids": ids.to(self.device), "use_cache": False, "return_dict": True})
+    def _inputs(self, batch: Batch) -> Call:
+        tensors = {name: cast_floats(tensor.to(self.device), self.dtype) for name, tensor in batch.items()}
+        return Call((), tensors | self._switches)
 
-    def _outer_keys_of(self, module: nn.Module) -> list[str]:
-        return [
-            key for key in self._skeleton.keys_of(self._skeleton.name_of(module)) if key in self._skeleton.outer_keys
-        ]
+    def _outer_keys_of(self, module: nn.Module | None) -> list[str]:
+        keys = self._skeleton.keys_of(self._skeleton.name_of(module)) if module else []
+        return [key for key in keys if key in self._skeleton.outer_keys]
 
-    def _with_table(self, module: nn.Module) -> Block:
+    def _with_table(self, module: nn.Module | None) -> Block:
         return self._outer.with_tensors(self._read(self._outer_keys_of(module)))
 
     def _read(self, keys: Sequence[str]) -> dict[str, Tensor]:
@@ -163,33 +190,3 @@ class Stream:
 
 def micro_batches(windows: Tensor) -> Sequence[Tensor]:
     return windows.split(max(1, MICRO_BATCH_TOKENS // windows.shape[1]))
-
-
-def streamable(skeleton: Skeleton, weights: Weights, windows: Tensor, device: torch.device) -> Skeleton:
-    """`skeleton` if its streamed forward equals the ordinary one on a few tokens, or else the model as one block."""
-    for candidate in (skeleton, skeleton.as_one_block()):
-        if _streams_faithfully(candidate.runnable(device, torch.float32), weights, windows[:1, :PROBE_TOKENS]):
-            return candidate
-    raise InputError(
-        "The float model gives NaN, or another result each time, when qtool runs it. "
-        "Check the source, or use a data-free --method with --no-eval."
-    )
-
-
-def _streams_faithfully(skeleton: Skeleton, weights: Weights, ids: Tensor) -> bool:
-    try:
-        with machine_faults():
-            stream = Stream.start(skeleton, weights, [ids], ActivationStore())
-            expected = flat_output(stream.ordinary_head_input(ids).args)
-            for _ in tracked("Checking the blocks", skeleton.blocks):
-                stream.advance(stream.load_next())
-            streamed = flat_output(stream.call(0).args)
-    except QtoolError:
-        raise
-    except Exception as error:  # model code that relies on what a bypassed block would have done
-        if len(skeleton.blocks) > 1:
-            return False
-        raise InputError(
-            f"The model does not run on text alone ({first_line(error)}). Use a data-free --method with --no-eval."
-        ) from error
-    return bool((streamed - expected).norm() <= 1e-4 * expected.norm())

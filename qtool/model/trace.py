@@ -1,9 +1,11 @@
 """What one short run shows of a block's wiring."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ class Wiring:
     """Where the block's output is its input plus some layers' outputs: those layers, each with its factor."""
     finished_before: dict[str, list[str]]
     """For each linear layer, the outermost groups of layers that run once, and are done by the time it starts."""
+    experts: dict[str, list[tuple[Layer, ...]]]
+    """For each bank, its layers in sets that read the same input. They are in none of the above."""
 
 
 @torch.no_grad()
@@ -33,7 +37,9 @@ def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
     outputs: dict[str, Tensor] = {}
     ended: list[str] = []
     ended_before: dict[str, int] = {}
-    modules = block.submodules()
+    experts = _expert_readers(layers[name] for name in block.submodules() if name in layers)
+    within_banks = tuple(f"{bank}." for bank in experts)
+    modules = {name: module for name, module in block.submodules().items() if not name.startswith(within_banks)}
     linears = [name for name in modules if name in layers and layers[name].kind != "embedding"]
 
     def begin(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,7 +48,7 @@ def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
 
     def end(name: str, module: nn.Module, args: Any, output: Any) -> None:
         ended.append(name)
-        if name in linears and isinstance(output, Tensor):
+        if (name in linears or name in experts) and isinstance(output, Tensor):
             outputs[name] = output.clone()
 
     probe = probe.to(torch.float32)
@@ -64,7 +70,16 @@ def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
             first_argument(probe.args, probe.kwargs), result, {n: o for n, o in outputs.items() if n in once}
         ),
         finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in linears},
+        experts=experts,
     )
+
+
+def _expert_readers(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, ...]]]:
+    banks: dict[str, list[tuple[Layer, ...]]] = {}
+    for _, members in groupby((layer for layer in layers if layer.expert), lambda layer: layer.name.rpartition(".")[0]):
+        *inward, down = members
+        banks.setdefault(down.bank, []).extend([tuple(inward), (down,)])
+    return banks
 
 
 def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -27,7 +27,7 @@ class AwqGemm(Layout):
     def objection(self, layer: Layer, number: Format) -> str | None:
         if not isinstance(number, Integer) or number.bits != 4 or number.symmetric or not number.group_size:
             return f"it holds only asymmetric int4 in groups, not {number}"
-        if layer.transposed or layer.kind != "linear":
+        if layer.transposed or layer.expert or layer.kind != "linear":
             return "it holds only the nn.Linear layers of the blocks"
         return "it needs a multiple of 8 outputs" if layer.rows % 8 else None
 

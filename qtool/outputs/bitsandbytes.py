@@ -33,7 +33,7 @@ class Bitsandbytes(Layout):
             return f"it holds only nf4, not {number.name}"
         if number.group_size not in BLOCK_SIZES:
             return "its groups are a power of two from 32 to 4096"
-        if layer.kind == "embedding" or layer.subclassed:
+        if layer.kind == "embedding" or layer.subclassed or layer.expert:
             return "transformers converts only plain linear layers"
         return "its CPU kernel needs a multiple of 32 outputs" if layer.rows % 32 else None
 

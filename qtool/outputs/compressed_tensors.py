@@ -1,6 +1,8 @@
 """compressed-tensors: `pack-quantized` integers and `float-quantized` FP8, for transformers and vLLM."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,9 +22,14 @@ class CompressedTensors(Layout):
     codes_part = "weight_packed"
     loader_package = "compressed_tensors"
 
+    def adapted(self, layer: Layer, number: Format) -> Format:
+        return replace(number, symmetric=True) if layer.expert and isinstance(number, Integer) else number
+
     def objection(self, layer: Layer, number: Format) -> str | None:
         if not isinstance(number, Integer) and number.name != "fp8":
             return f"it has no {number.name}"
+        if layer.expert and number.name == "fp8" and _strategy(number) != "channel":
+            return "transformers takes FP8 experts only with a scale for each channel"
         if layer.transposed:
             return "transformers would give its Conv1D layers random weights"
         return "transformers cannot load a packed embedding" if layer.kind == "embedding" else None
@@ -65,9 +72,15 @@ class CompressedTensors(Layout):
         return Quantized(number, unpack_words(parts("weight_packed"), number.bits, layer.columns), grid)
 
     def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
-        schemes = by_format(formats)
+        experts = {name: number for name, number in formats.items() if layers[name].expert}
+        schemes = by_format({name: number for name, number in formats.items() if name not in experts})
         # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
-        groups = [_group(number, names if len(schemes) > 1 else ["Linear"]) for number, names in schemes.items()]
+        alone = len(schemes) == 1 and not experts
+        groups = [_group(number, ["Linear"] if alone else names) for number, names in schemes.items()]
+        # transformers finds the experts' group by a pattern that has the word in it.
+        for number, names in by_format(experts).items():
+            banks = "|".join(dict.fromkeys(re.escape(layers[name].bank) for name in names))
+            groups.append(_group(number, [rf"re:(?P<experts>{banks})\.\d+\.\w+$"]))
         kinds = {group["format"] for group in groups}
         return {
             "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
@@ -80,13 +93,18 @@ class CompressedTensors(Layout):
         if layer.name in config["ignore"] or layer.kind == "embedding":
             return None
         for group in config["config_groups"].values():
-            if layer.name in group["targets"] or "Linear" in group["targets"]:
+            if _is_targeted(layer, group["targets"]):
                 weights = group["weights"]
                 rows, columns = weights.get("block_structure") or (1, weights.get("group_size"))
                 if weights["type"] == "float":
                     return named_format(f"fp{weights['num_bits']}", group_size=columns, group_rows=rows)
                 return named_format(f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"])
         return None
+
+
+def _is_targeted(layer: Layer, targets: list[str]) -> bool:
+    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
+    return layer.name in targets or "Linear" in targets or any(re.match(each, layer.name) for each in patterns)
 
 
 def _strategy(number: Format) -> str:

@@ -16,7 +16,7 @@ from qtool.storage.checkpoint import Header, Spec
 Parts = Callable[[str], Tensor]
 """Reads one of a layer's stored tensors, by the name that follows the layer's own."""
 
-STOCK_LOADING = "from transformers import AutoModelForCausalLM; model = AutoModelForCausalLM.from_pretrained({!r})"
+STOCK_LOADING = "from transformers import {loader}; model = {loader}.from_pretrained({arguments})"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Layout(ABC):
     def stored(self, number: Format) -> Format:
         """The format with its scales in the dtype that this layout stores."""
         return replace(number, scale_dtype=self.dtype)
+
+    def adapted(self, layer: Layer, number: Format) -> Format:
+        """The nearest format to `number` that this layout's loader takes for the layer."""
+        return number
 
     @abstractmethod
     def objection(self, layer: Layer, number: Format) -> str | None:

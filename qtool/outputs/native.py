@@ -22,7 +22,7 @@ class Native(Layout):
     name = "qtool"
     codes_part = "weight"
     holds_short_groups = True
-    loading_code = "import qtool; model = qtool.load({!r})"
+    loading_code = "import qtool; model = qtool.load({arguments})"
     loader_package = None
 
     def stored(self, number: Format) -> Format:

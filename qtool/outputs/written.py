@@ -28,7 +28,7 @@ class Written:
     """The quantized layers, by the stored name that their float weight had."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Written":
+    def open(cls, folder: Path, *, trusted: bool = False) -> "Written":
         """Fails unless the index, the config and the tensors' headers agree."""
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
@@ -38,7 +38,7 @@ class Written:
         if not isinstance(config, dict) or config.get("quant_method") not in LAYOUTS:
             raise InputError(f"{folder} is not quantized in a layout that qtool reads ({', '.join(LAYOUTS)}).")
         layout = LAYOUTS[config["quant_method"]]()
-        written = cls(checkpoint, layout, _outline(checkpoint, layout, settings), {})
+        written = cls(checkpoint, layout, _outline(checkpoint, layout, settings, trusted), {})
         for layer in written.outline.layers.values():
             name = written.outline.stored[layer.weight_key]
             try:
@@ -92,18 +92,18 @@ class Written:
             raise InputError(f"The tensors in {self.checkpoint.folder} disagree with its config: {abridged(faults)}.")
 
 
-def _outline(checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any]) -> Outline:
+def _outline(checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any], trusted: bool) -> Outline:
     if BARE_LAYERS_KEY in settings:
         try:
             layers = TypeAdapter(dict[str, Layer]).validate_python(settings[BARE_LAYERS_KEY])
         except ValidationError as error:
             raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged.") from error
         return bare_outline(layers, ())
-    from qtool.model.skeleton import build_skeleton, read_config  # only a model needs transformers
+    from qtool.model.skeleton import build_skeleton  # only a model needs transformers
 
     codes = f".{layout.codes_part}"
     names = [name.removesuffix(codes) + ".weight" if name.endswith(codes) else name for name in checkpoint.specs]
-    return build_skeleton(read_config(checkpoint.folder), names)
+    return build_skeleton(checkpoint.folder, names, trusted=trusted)
 
 
 def part_name(weight_name: str, part: str) -> str:

@@ -36,15 +36,17 @@ class Budget:
                 "A size budget mixes integer widths, which needs an integer --method, such as awq or int4, "
                 "and --format auto, compressed-tensors or qtool."
             )
+        if not (isinstance(plan.outline, Skeleton) and plan.outline.continues_text):
+            raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
         self._recipe = plan.recipe.model_copy(update={"layers": _kinds(plan)})
         self._base = base = plan.with_recipe(self._recipe)
         layers = base.outline.layers
         parts = [tuple(layers[name] for name in names) for names in fused_sets(base.formats)]
-        # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
+        # A layer that one of the recipe's rules names is the user's choice, and stays as it is. So do experts.
         self._choices = {
             part: self._schemes(part)
             for part in parts
-            if not any(plan.recipe.rule_for(layer.weight_key) for layer in part)
+            if not any(layer.expert or plan.recipe.rule_for(layer.weight_key) for layer in part)
         }
         self._smallest = self._with(
             {part: min(self._choices[part], key=lambda s: self._bytes(part, s)) for part in self._choices}
@@ -69,7 +71,7 @@ class Budget:
         """Each part's KL is measured once, and scaled to its other schemes by their squared weight error."""
         plan, skeleton = self._base, self._base.outline
         assert isinstance(skeleton, Skeleton) and plan.survey
-        weights = skeleton.weights_in(plan.source.checkpoint)
+        weights = skeleton.weights_in(plan.checkpoint)
         ids = _spread(plan.survey.ids, _MEASURED_WINDOWS)[:, :_MEASURED_LENGTH]
         # Flipped, so that the Hessians come from other windows than the measurement does.
         calibration = _spread(plan.survey.ids.flip(0), _HESSIAN_WINDOWS) if self._recipe.compensates else None

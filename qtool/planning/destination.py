@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from qtool.errors import InputError, MachineError
-from qtool.report import REPORT_FILE, Report, read_report
+from qtool.report import Report, read_report
+from qtool.storage.side_files import REPORT_FILE
 from qtool.storage.staging import nearest_existing
 
 

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from statistics import median_low
 
 import psutil
 import torch
-from torch import Tensor
 
-from qtool.evaluate import LOGITS_AT_ONCE
+from qtool.inputs.batches import Inputs
 from qtool.model.layers import is_within
 from qtool.model.skeleton import Skeleton
-from qtool.model.stream import micro_batches
 from qtool.recipe import Recipe
+from qtool.scores import LOGITS_AT_ONCE
 from qtool.storage.checkpoint import Header
 
 ACTIVATION_SHARE = 0.25
@@ -40,38 +40,42 @@ class Footprint:
 def footprint(
     skeleton: Skeleton,
     dtype: torch.dtype,
-    calibration: Tensor | None,
+    calibration: Inputs | None,
     compute: torch.dtype,
-    evaluation: Tensor | None,
+    evaluation: Inputs | None,
     recipe: Recipe,
 ) -> Footprint:
     """The largest of the phases. The factors count the temporary copies that each phase makes."""
     sizes = {key: tensor.numel() for key, tensor in skeleton.model.state_dict().items()}
     largest = max(skeleton.blocks, key=lambda name: sum(sizes[key] for key in skeleton.keys_of(name)))
     block = sum(sizes[key] for key in skeleton.keys_of(largest))
-    layers = [layer for layer in skeleton.layers.values() if is_within(layer.name, largest)]
+    within = (layer for layer in skeleton.layers.values() if is_within(layer.name, largest))
+    layers = [
+        layer for layer in within if not layer.expert or layer.name.startswith(f"{layer.bank}.0.")
+    ]  # one at a time
     matrix = max((layer.rows * layer.columns for layer in layers), default=0)
     widest = max((max(layer.rows, layer.columns) for layer in layers), default=0)
+    most_inputs = max((layer.columns for layer in layers), default=0)
     table = max(sizes[key] for key in skeleton.outer_keys or sizes)
-    hidden = skeleton.model.get_input_embeddings().weight.shape[1]
+    hidden = median_low([layer.columns for layer in layers] or [0])
 
     rounding = block * dtype.itemsize + matrix * _ROUNDING_BYTES
     phases = [(max(rounding, table * dtype.itemsize), 0)]
     if calibration is not None:
-        hessians = 4 * sum(layer.columns**2 for layer in layers) + 8 * max(layer.columns for layer in layers) ** 2
-        running = micro_batches(calibration)[0].numel() * widest * (4 * compute.itemsize + 8)
-        stored = _COPIES_IN_STORE * calibration.numel() * hidden * compute.itemsize
+        hessians = 4 * sum(layer.columns**2 for layer in layers) + 8 * most_inputs**2
+        running = max(calibration.positions) * widest * (4 * compute.itemsize + 8)
+        stored = _COPIES_IN_STORE * sum(calibration.positions) * hidden * compute.itemsize
         if recipe.compensates:  # a second stream, the float inputs of the layers, and each stage's sums and factors
             recorded = sum({layer.columns for layer in layers}) + _RECORDED_HIDDEN * hidden
-            stored = 2 * stored + calibration.numel() * recorded * compute.itemsize
-            hessians += _MATRICES_IN_A_STAGE * 4 * max(layer.columns for layer in layers) ** 2
+            stored = 2 * stored + sum(calibration.positions) * recorded * compute.itemsize
+            hessians += _MATRICES_IN_A_STAGE * 4 * most_inputs**2
         phases += [(table * (4 + dtype.itemsize), 0), (rounding + block * 8 + hessians + running, stored)]
         if recipe.tuning_steps:
-            graph = micro_batches(calibration)[0].numel() * 4 * sum(layer.rows + layer.columns for layer in layers)
+            graph = max(calibration.positions) * 4 * sum(layer.rows + layer.columns for layer in layers)
             phases.append((block * _TUNING_BYTES + graph, stored))
     if evaluation is not None:
-        running = micro_batches(evaluation)[0].numel() * 4 * (4 * widest + sum(layer.rows for layer in layers))
-        stored = 2 * _COPIES_IN_STORE * evaluation.numel() * hidden * 4
+        running = max(evaluation.positions) * 4 * (4 * widest + sum(layer.rows for layer in layers))
+        stored = 2 * _COPIES_IN_STORE * sum(evaluation.positions) * hidden * 4
         scoring = table * (8 + dtype.itemsize) + LOGITS_AT_ONCE * 4 * 6
         phases += [(rounding + block * 8 + running, stored), (scoring, stored)]
     # One block's output is a transformers object, which only memory can hold.

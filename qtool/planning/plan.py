@@ -11,9 +11,11 @@ import torch
 
 from qtool.devices import calibration_dtype
 from qtool.errors import InputError, abridged
-from qtool.model.layers import is_within
+from qtool.inputs.batches import Inputs
+from qtool.inputs.feeder import Feeder
+from qtool.model.experts import routers
 from qtool.model.outline import Outline, bare_outline, guess_layers
-from qtool.model.skeleton import Skeleton
+from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.numeric.format import Format
 from qtool.options import QuantizeOptions
 from qtool.outputs.layout import Layout
@@ -23,11 +25,13 @@ from qtool.planning.assign import assign
 from qtool.planning.choose_layout import choose_layout
 from qtool.planning.memory import Footprint, bare_footprint, footprint, machine_bytes
 from qtool.recipe import Recipe, matches
-from qtool.storage.checkpoint import Header, main_dtype
+from qtool.storage.checkpoint import Checkpoint, Header, main_dtype
+from qtool.storage.fp8 import holds_fp8
 from qtool.storage.shards import lay_out
 from qtool.storage.source import Source
-from qtool.text import Tokenizer, Windows
 from qtool.version import VERSION
+
+_OVERLAP_TOLERATED = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,14 @@ class Plan:
     options: QuantizeOptions
     recipe: Recipe
     source: Source
+    checkpoint: Checkpoint
+    """The source's, with a tensor for each of the model's."""
     outline: Outline
     """A `Skeleton`, unless the source is a bare weights file."""
-    calibration: Windows | None
-    survey: Windows | None
+    calibration: Inputs | None
+    survey: Inputs | None
     """The text on which a size budget measures the layers."""
-    evaluation: Windows | None
+    evaluation: Inputs | None
     device: torch.device
     memory: Footprint
     notes: list[str]
@@ -80,12 +86,12 @@ class Plan:
 
     @property
     def packed_weights(self) -> int:
-        return sum(math.prod(self.source.checkpoint.specs[name].shape) for name in self.packed_layers)
+        return sum(math.prod(self.checkpoint.specs[name].shape) for name in self.packed_layers)
 
     @cached_property
     def specs(self) -> Header:
         """Every tensor of the output, in the model's order."""
-        held = self.source.checkpoint.specs
+        held = self.checkpoint.specs
         specs: Header = {}
         for name in dict.fromkeys([*self.outline.stored.values(), *held]):
             if name not in self.outline.duplicates:
@@ -105,38 +111,41 @@ class Plan:
 
 
 def make_plan(
-    source: Source, skeleton: Skeleton, recipe: Recipe, options: QuantizeOptions, device: torch.device
+    source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device, *, compare_ties: bool = False
 ) -> Plan:
-    schemes, notes = _schemes(source, skeleton, recipe, options.format), _large_float_tensors(skeleton)
-    needs_text = recipe.needs_data or options.has_budget
-    text = evaluation = None
-    if needs_text or not options.no_eval:
-        if skeleton.model.get_output_embeddings() is None:
-            raise InputError("The model has no output head to run it up to. Use a data-free --method with --no-eval.")
-        tokenizer = Tokenizer(source.folder, skeleton)
-        if needs_text:
-            text = tokenizer.windows("calibration", options.calib, options.samples, options.seq_len)
-        if not options.no_eval:
-            evaluation = tokenizer.windows("evaluation", options.eval, options.eval_samples, options.seq_len)
-    notes += [note for windows in (text, evaluation) if windows for note in windows.notes]
-    if not needs_text and (options.calib or options.samples):
-        notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
-    if options.no_eval and (options.eval or options.eval_samples):
-        notes.append("With --no-eval, --eval and --eval-samples have no effect.")
-
-    calibration, survey = text if recipe.needs_data else None, text if options.has_budget else None
-    calibration_ids, evaluation_ids = (windows.ids if windows else None for windows in (calibration, evaluation))
-    memory = footprint(
-        skeleton,
-        main_dtype(source.checkpoint.specs),
-        calibration_ids,
-        calibration_dtype(device),
-        evaluation_ids,
-        recipe,
+    skeleton, checkpoint = float_skeleton(
+        source.checkpoint, compare_ties=compare_ties, trusted=options.trust_remote_code
     )
+    schemes, notes = _schemes(source, skeleton, recipe, options.format), _large_float_tensors(skeleton)
+    if holds_fp8(checkpoint):
+        notes.append("The source is FP8. It is dequantized to bf16, and that is the float model in every comparison.")
+    data, evaluation = _inputs(Feeder(source.folder, skeleton, options.text_column), recipe, options, notes)
+    calibration, survey = data if recipe.needs_data else None, data if options.has_budget else None
+    dtype = main_dtype(checkpoint.specs)
+    memory = footprint(skeleton, dtype, calibration, calibration_dtype(device), evaluation, recipe)
     if memory.peak_bytes > machine_bytes():
         notes.append("The expected peak is more than this machine's memory.")
-    return Plan(options, recipe, source, skeleton, calibration, survey, evaluation, device, memory, notes, *schemes)
+    inputs = calibration, survey, evaluation
+    return Plan(options, recipe, source, checkpoint, skeleton, *inputs, device, memory, notes, *schemes)
+
+
+def _inputs(
+    feeder: Feeder, recipe: Recipe, options: QuantizeOptions, notes: list[str]
+) -> tuple[Inputs | None, Inputs | None]:
+    """To calibrate on, and to evaluate on. Adds to `notes`."""
+    data = evaluation = None
+    if recipe.needs_data or options.has_budget:
+        data = feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
+    elif options.calib or options.samples:
+        notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
+    if not options.no_eval:
+        evaluation = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
+    elif options.eval or options.eval_samples:
+        notes.append("With --no-eval, --eval and --eval-samples have no effect.")
+    notes += [note for inputs in (data, evaluation) if inputs for note in inputs.notes]
+    if data and evaluation and (share := evaluation.share_within(data)) > _OVERLAP_TOLERATED:
+        notes.append(f"{share:.0%} of the evaluation data is calibration data too, which flatters the result.")
+    return data, evaluation
 
 
 def make_bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device) -> Plan:
@@ -151,40 +160,52 @@ def make_bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, dev
     specs = source.checkpoint.specs
     outline = bare_outline(guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear"), specs)
     schemes = _schemes(source, outline, recipe, Native.name)
-    return Plan(options, recipe, source, outline, None, None, None, device, bare_footprint(specs), [], *schemes)
+    memory = bare_footprint(specs)
+    return Plan(options, recipe, source, source.checkpoint, outline, None, None, None, device, memory, [], *schemes)
 
 
 def _schemes(
     source: Source, outline: Outline, recipe: Recipe, wanted: str
 ) -> tuple[Layout, dict[str, Format], dict[str, str], list[str]]:
     """The layout, the layers' formats, why the others stay float, and notes on all that."""
-    barred, model_type = {}, ""
-    if isinstance(outline, Skeleton):
-        barred, model_type = _barred_layers(outline), outline.model.config.model_type
+    barred = _barred_layers(outline) if isinstance(outline, Skeleton) else {}
     assignment = assign(outline.layers, recipe, outline.stored, barred, fuse=not source.is_bare)
-    layout, notes = choose_layout(wanted, outline.layers, assignment, main_dtype(source.checkpoint.specs), model_type)
-    formats = {name: layout.stored(number) for name, number in assignment.formats.items()}
+    layout, notes = choose_layout(wanted, outline, assignment, main_dtype(source.checkpoint.specs))
+    adapted = {name: layout.adapted(outline.layers[name], number) for name, number in assignment.formats.items()}
+    if adapted != assignment.formats:
+        notes.append(f"Experts are symmetric, as the loaders of the {layout.name} layout require.")
+    formats = {name: layout.stored(number) for name, number in adapted.items()}
     return layout, formats, assignment.reasons, [*assignment.notes, *notes, *layout.cautions(formats)]
 
 
 def _barred_layers(skeleton: Skeleton) -> dict[str, str]:
     in_fp32 = skeleton.model._keep_in_fp32_modules or ()
     tied = {key for pair in skeleton.model.all_tied_weights_keys.items() for key in pair}
-    outer, barred = set(skeleton.outer_keys), {}
+    outer = set(skeleton.outer_keys)
+    barred = dict.fromkeys(
+        routers(skeleton.model, skeleton.layers.__contains__), "a router, whose choices must not move"
+    )
     for name, layer in skeleton.layers.items():
         if layer.kind == "linear" and layer.weight_key in outer:
-            barred[name] = "outside the decoder's blocks"
+            barred[name] = "outside the decoder's blocks" if skeleton.continues_text else "outside the blocks"
         elif layer.kind == "head" and layer.weight_key in tied:
             barred[name] = "tied to the embedding"
+        elif layer.kind == "linear" and layer.weight_key in tied:
+            barred[name] = "shared between layers"
         elif any(matches(pattern, name) for pattern in in_fp32):
             barred[name] = "the architecture keeps it in fp32"
     return barred
 
 
 def _large_float_tensors(skeleton: Skeleton) -> list[str]:
-    """A warning where much of the blocks' weight is in no layer that qtool knows, such as stacked experts."""
+    """A warning where much of the blocks' weight is in no layer that qtool knows, such as a convolution."""
     weights = {layer.weight_key for layer in skeleton.layers.values()}
-    sizes = {key: p.numel() for key, p in skeleton.model.named_parameters() if is_within(key, skeleton.blocks[0])}
-    others = [key for key in sizes if key not in weights and skeleton.model.get_parameter(key).dim() > 1]
+    outer = set(skeleton.outer_keys)
+    sizes = {key: math.prod(shape) for key, shape in skeleton.shapes.items() if key not in outer}
+    others = [key for key in sizes if key not in weights and len(skeleton.shapes[key]) > 1]
     share = sum(sizes[key] for key in others) / max(sum(sizes.values()), 1)
-    return [f"{share:.0%} of a block stays float, being no linear layer: {abridged(others)}."] if share > 0.1 else []
+    return (
+        [f"{share:.0%} of the blocks' weight stays float, being no linear layer: {abridged(others)}."]
+        if share > 0.1
+        else []
+    )

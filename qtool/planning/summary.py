@@ -2,9 +2,11 @@
 
 import math
 
+from qtool.inputs.batches import Inputs
+from qtool.model.architecture import loader_name
+from qtool.model.skeleton import Skeleton
 from qtool.planning.plan import Plan
 from qtool.report import Report, TensorEntry, TextEntry
-from qtool.text import Windows
 
 
 def plan_report(plan: Plan) -> Report:
@@ -21,37 +23,68 @@ def plan_report(plan: Plan) -> Report:
         expected_peak_memory_bytes=plan.memory.peak_bytes,
         max_kl=plan.max_kl,
         seed=plan.options.seed,
-        loading_code=plan.layout.loading_code.format(str(plan.options.output)),
+        loading_code=_loading_code(plan),
         notes=list(dict.fromkeys([*plan.scheme_notes, *plan.notes])),
         recipe=plan.recipe.model_dump(),
-        calibration_text=_text_entry(plan.calibration or plan.survey),
-        evaluation_text=_text_entry(plan.evaluation),
+        calibration_text=_text_entry(plan.calibration or plan.survey, plan.options.text_column),
+        evaluation_text=_text_entry(plan.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(plan),
     )
 
 
-def _text_entry(windows: Windows | None) -> TextEntry | None:
-    if windows is None:
-        return None
-    count, length = windows.ids.shape
-    file = str(windows.file) if windows.file else None
-    return TextEntry(file=file, tokens=windows.tokens, windows=count, length=length, sha256=windows.digest)
+def _loading_code(plan: Plan) -> str:
+    outline = plan.outline
+    own_code = isinstance(outline, Skeleton) and outline.is_remote
+    arguments = repr(str(plan.options.output)) + ", trust_remote_code=True" * own_code
+    loader = loader_name(outline.model) if isinstance(outline, Skeleton) else None
+    return plan.layout.loading_code.format(loader=loader, arguments=arguments)
+
+
+def _text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
+    return inputs and TextEntry(
+        file=inputs.origin,
+        tokens=inputs.tokens,
+        windows=inputs.count,
+        length=inputs.length,
+        sha256=inputs.digest,
+        rows=inputs.rows,
+        column=column,
+        description=inputs.description,
+    )
 
 
 def _tensor_entries(plan: Plan) -> list[TensorEntry]:
-    outline, specs = plan.outline, plan.source.checkpoint.specs
+    """One for each tensor of the source, in the model's order."""
+    own, checkpoint = _own_entries(plan), plan.checkpoint
+    places, placed = {name: place for place, name in enumerate(own)}, []
+    for name, spec in checkpoint.stored_specs.items():
+        parts = [own[part] for part in checkpoint.made_from(name)]
+        if [part.name for part in parts] == [name]:
+            entry = parts[0]
+        else:
+            scheme = next((part.scheme for part in parts if part.scheme), None)
+            reason = None if scheme else next((part.reason for part in parts), "an FP8 scale, applied to its weight")
+            shape = list(spec.shape)
+            entry = TensorEntry(
+                name=name, shape=shape, quantized=bool(scheme), scheme=scheme, reason=reason, parts=parts
+            )
+        placed.append((min((places[part.name] for part in parts), default=len(own)), entry))
+    return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _own_entries(plan: Plan) -> dict[str, TensorEntry]:
+    outline, specs = plan.outline, plan.checkpoint.specs
     reasons = dict.fromkeys(specs, "the model does not load it; copied as it is")
     for name in outline.stored.values():
         reasons[name] = "a norm or a bias" if len(specs[name].shape) < 2 else "not a linear layer's weight"
     # In reverse, so that a tied table keeps the embedding's reason and not the head's.
     reasons |= {outline.stored[outline.layers[name].weight_key]: why for name, why in reversed(plan.reasons.items())}
     reasons |= {name: f"tied to {leader}, and stored once" for name, leader in outline.duplicates.items()}
-    entries = []
+    entries = {}
     for name in dict.fromkeys([*outline.stored.values(), *specs]):
         layer = plan.packed_layers.get(name)
         scheme, reason = (None, reasons[name]) if layer is None else (str(plan.formats[layer]), None)
-        entries.append(
-            TensorEntry(name=name, shape=list(specs[name].shape), quantized=bool(scheme), scheme=scheme, reason=reason)
-        )
+        shape = list(specs[name].shape)
+        entries[name] = TensorEntry(name=name, shape=shape, quantized=bool(scheme), scheme=scheme, reason=reason)
     return entries

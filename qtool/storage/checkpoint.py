@@ -1,4 +1,4 @@
-"""Safetensors files: their headers at once, their tensors on demand."""
+"""Weight files: their headers at once, their tensors on demand."""
 
 import json
 import math
@@ -13,10 +13,14 @@ from torch import Tensor
 
 from qtool.errors import InputError, abridged, first_line
 from qtool.numeric.format import FLOAT_DTYPES
+from qtool.storage.pickled import is_pickled, pickled_tensors
 from qtool.validation import read_text
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+INDEX_FILES = (INDEX_FILE, "pytorch_model.bin.index.json")
+WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", INDEX_FILES[1])
+"""In the order that transformers looks for them."""
 CONFIG_FILE = "config.json"
 JSON_LIMIT_BYTES = 128 << 20
 
@@ -59,17 +63,16 @@ class Checkpoint:
     @classmethod
     def from_headers(cls, folder: Path, present: Collection[str], header_of: Callable[[str], Header]) -> "Checkpoint":
         """The checkpoint that a loader would find among the `present` files. Only the index must be in `folder`."""
-        if SINGLE_FILE in present:
-            return cls.of_one_file(folder / SINGLE_FILE, header_of(SINGLE_FILE))
-        if INDEX_FILE not in present:
-            raise InputError(_why_no_weights(present))
-        indexed = read_json(folder / INDEX_FILE).get("weight_map")
+        entry = entry_file(present)
+        if not entry.endswith(".json"):
+            return cls.of_one_file(folder / entry, header_of(entry))
+        indexed = read_json(folder / entry).get("weight_map")
         if not isinstance(indexed, dict) or not all(isinstance(file, str) for file in indexed.values()):
-            raise InputError(f"{folder / INDEX_FILE} has no usable 'weight_map'. Fetch the file again.")
+            raise InputError(f"{folder / entry} has no usable 'weight_map'. Fetch the file again.")
         specs: Header = {}
         for file in sorted(set(indexed.values())):
             if file not in present:
-                raise InputError(f"{INDEX_FILE} names {file}, which is not in the folder. Fetch the missing shard.")
+                raise InputError(f"{entry} names {file}, which is not in the folder. Fetch the missing shard.")
             header = header_of(file)
             if disputed := set(header) ^ {name for name, place in indexed.items() if place == file}:
                 raise InputError(f"{file} and its index disagree about {abridged(sorted(disputed))}. Fetch both again.")
@@ -84,10 +87,24 @@ class Checkpoint:
     def weight_files(self) -> list[str]:
         return sorted(set(self.files.values()))
 
-    def read(self, name: str) -> Tensor:
+    @property
+    def stored_specs(self) -> Header:
+        """Of the tensors as the files have them."""
+        return self.specs
+
+    def made_from(self, stored: str) -> list[str]:
+        """The tensors here that one of `stored_specs` became."""
+        return [stored]
+
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """A tensor, or one entry along its first dimension."""
+        path = self.folder / self.files[name]
+        if is_pickled(path):
+            mapped = pickled_tensors(path)[name].detach()
+            return (mapped if index is None else mapped[index]).clone(memory_format=torch.contiguous_format)
         # Mapped pages would count as this process's memory for as long as any tensor of the file lives.
-        with safe_open(self.folder / self.files[name], "pt", backend="pread") as file:
-            return file.get_tensor(name)
+        with safe_open(path, "pt", backend="pread" if index is None else "mmap") as file:
+            return file.get_tensor(name) if index is None else file.get_slice(name)[index].clone()
 
     def read_finite(self, name: str) -> Tensor:
         tensor = self.read(name)
@@ -118,14 +135,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def read_header(path: Path) -> Header:
+    with path.open("rb") as start:
+        if start.read(24) == b"version https://git-lfs.":
+            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if is_pickled(path):
+        codes, tensors = {dtype: code for code, dtype in DTYPES.items()}, pickled_tensors(path)
+        return header_from({name: (codes.get(t.dtype, str(t.dtype)), list(t.shape)) for name, t in tensors.items()})
     try:
         with safe_open(path, "pt", backend="pread") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return header_from({name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()})
     except SafetensorError as error:
-        with path.open("rb") as start:
-            if start.read(24) == b"version https://git-lfs.":
-                raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
         raise InputError(f"{path} is damaged or cut short ({first_line(error)}). Fetch it again.") from error
 
 
@@ -150,9 +170,18 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _why_no_weights(present: Collection[str]) -> str:
+def entry_file(present: Collection[str]) -> str:
+    """The weights file, or the index, that a model is read from."""
+    if usual := next((file for file in WEIGHT_FILES if file in present), None):
+        return usual
     if "adapter_config.json" in present:
-        return "The source is an adapter, not a whole model. Merge it into its base model, and quantize the result."
-    if any(file.endswith((".bin", ".pt", ".pth")) for file in present):
-        return "The source has only pickled weights. Load it in transformers and `save_pretrained` it as safetensors."
-    return f"Found neither {SINGLE_FILE} nor {INDEX_FILE}. Give a folder that `save_pretrained` wrote."
+        raise InputError(
+            "The source is an adapter, not a whole model. Merge it into its base model, and quantize that."
+        )
+    others = sorted(file for file in present if is_pickled(file) and "/" not in file and file != "training_args.bin")
+    if len(others) != 1:
+        found = f" Rename the right one of {abridged(others)} to pytorch_model.bin." if others else ""
+        raise InputError(
+            f"Found neither {SINGLE_FILE} nor {INDEX_FILE}.{found or ' Give a folder that `save_pretrained` wrote.'}"
+        )
+    return others[0]

@@ -55,7 +55,7 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
     if revision is None:
         snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
         found += sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime)
-    return next((folder for folder in found if any(folder.glob("*.safetensors"))), None)
+    return next((folder for folder in found if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))), None)
 
 
 @contextmanager

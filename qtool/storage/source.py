@@ -7,8 +7,10 @@ from pathlib import Path
 from qtool.errors import InputError
 from qtool.progress import tracked
 from qtool.storage import hub
-from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILE, Checkpoint, Header, read_header
-from qtool.storage.side_files import sort_side_files
+from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES, Checkpoint, Header, entry_file, read_header, read_json
+from qtool.storage.fp8 import dequantized, holds_fp8
+from qtool.storage.pickled import is_pickled
+from qtool.storage.side_files import REPORT_FILE, sort_side_files
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,8 @@ def _open_folder(folder: Path, name: str, revision: str | None) -> Source:
 
 
 def _open_file(path: Path) -> Source:
-    if path.suffix.lower() != ".safetensors":
-        raise InputError(f"{path} is not a .safetensors file. Give one, or a model's folder.")
+    if path.suffix.lower() != ".safetensors" and not is_pickled(path):
+        raise InputError(f"{path} is not a .safetensors, .bin or .pt file. Give one, or a model's folder.")
     checkpoint = Checkpoint.of_one_file(path, read_header(path))
     return Source(str(path), None, checkpoint, {path.name: path.stat().st_size}, [], {})
 
@@ -97,10 +99,12 @@ def _open_repository(name: str, revision: str | None) -> Source:
         return _open_folder(cached, name, cached.name)
     _require_config(name, sizes)
     folder = hub.download(name, commit, CONFIG_FILE).parent
-    if INDEX_FILE in sizes:
-        hub.download(name, commit, INDEX_FILE)
+    if (entry := entry_file(sizes)) in INDEX_FILES:
+        hub.download(name, commit, entry)
 
     def header_of(file: str) -> Header:
+        if is_pickled(file):  # it has no header that could be fetched alone
+            hub.download(name, commit, file)
         return read_header(folder / file) if (folder / file).exists() else hub.read_header(name, commit, file)
 
     source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes)
@@ -111,7 +115,12 @@ def _open_repository(name: str, revision: str | None) -> Source:
 
 def _source(name: str, revision: str | None, checkpoint: Checkpoint, sizes: dict[str, int]) -> Source:
     _require_config(name, sizes)
-    return Source(name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files))
+    quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config")
+    packed = REPORT_FILE in sizes or any(tensor.endswith(".weight_packed") for tensor in checkpoint.specs)
+    if quantization and (packed or not holds_fp8(checkpoint) or not isinstance(quantization, dict)):
+        raise InputError(f"The model in {name} is already quantized. Start from its float checkpoint.")
+    floats = dequantized(checkpoint, quantization or {})
+    return Source(name, revision, floats, sizes, *sort_side_files(sizes, checkpoint.weight_files))
 
 
 def _require_config(name: str, sizes: dict[str, int]) -> None:

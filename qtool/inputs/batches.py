@@ -1,0 +1,85 @@
+"""Inputs that are ready for a model."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from qtool.errors import InputError
+from qtool.model.stream import PROBE_TOKENS, Batch
+
+Purpose = Literal["calibration", "evaluation"]
+
+_VALUES_IN_A_POSITION = 256
+"""Roughly, for a patch of an image or a frame of sound."""
+_OVERLAP_RUN = 16
+
+
+class CannotFeed(InputError):
+    """The model's folder lacks what would turn any data into inputs."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    batches: list[Batch]
+    """Never padded: the samples of a batch have one length."""
+    description: str
+    origin: str | None
+    """The file, folder or data set. None for what qtool has built in."""
+    tokens: int = 0
+    """In the text that they were taken from."""
+    rows: int | None = None
+    """Of a table, or the files of a folder."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ids(self) -> Tensor:
+        """[windows, length], for a text that was cut into windows."""
+        return torch.cat(self._main)
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._main))
+
+    @property
+    def length(self) -> int:
+        return max(part.shape[-1] for part in self._main)
+
+    @property
+    def positions(self) -> list[int]:
+        """About how many vectors each batch makes in the model."""
+        return [part.numel() // (_VALUES_IN_A_POSITION if part.is_floating_point() else 1) for part in self._main]
+
+    @property
+    def probe(self) -> Batch:
+        """One short sample, for experiments."""
+        longest = max(self.batches, key=lambda batch: next(iter(batch.values())).shape[-1])
+        if "input_ids" in longest and "attention_mask" not in longest:
+            return {key: part[:1, :PROBE_TOKENS] for key, part in longest.items()}
+        return {key: part[:1] for key, part in longest.items()}
+
+    @property
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(torch.Size([self.count, self.length])).encode())
+        for part in (part for batch in self.batches for part in batch.values()):
+            digest.update(part.numpy().tobytes())
+        return digest.hexdigest()
+
+    def share_within(self, other: "Inputs") -> float:
+        """How much of these inputs is also in `other`: runs of tokens, or whole images and sounds."""
+        known, own = set(other._pieces()), list(self._pieces())
+        return sum(piece in known for piece in own) / len(own)
+
+    @property
+    def _main(self) -> list[Tensor]:
+        return [next(iter(batch.values())) for batch in self.batches]
+
+    def _pieces(self) -> Iterator[int]:
+        for sample in (sample for part in self._main for sample in part):
+            whole = sample.is_floating_point() or len(sample) < _OVERLAP_RUN
+            yield from (
+                hash(run.tobytes()) for run in (sample[None] if whole else sample.unfold(0, _OVERLAP_RUN, 1)).numpy()
+            )

@@ -1,0 +1,62 @@
+"""The right inputs for each kind of model."""
+
+import inspect
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qtool.inputs.batches import CannotFeed, Inputs, Purpose
+from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
+from qtool.inputs.text import Tokenizer, builtin_text
+from qtool.model.skeleton import Skeleton
+
+_CAPTION_TOKENS = 32
+
+
+class Feeder:
+    def __init__(self, folder: Path, skeleton: Skeleton, column: str | None) -> None:
+        self._folder, self._skeleton, self._column = folder, skeleton, column
+
+    def inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
+        model = self._skeleton.model
+        if self._skeleton.continues_text:
+            return self._tokenizer.windows(purpose, origin, count, length)
+        if model.main_input_name == "input_ids":
+            inputs = self._tokenizer.passages(purpose, origin, count, length)
+        elif model.main_input_name in (*IMAGE_INPUTS, *SOUND_INPUTS):
+            inputs = media_inputs(self._folder, self._skeleton, purpose, origin, count)
+        else:
+            raise CannotFeed(
+                f"{type(model).__name__} takes {model.main_input_name}, and qtool has only text, images and sound. "
+                "Use a data-free --method with --no-eval."
+            )
+        has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
+        return self._with_decoder_text(inputs, purpose) if has_decoder else inputs
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder, self._skeleton, self._column)
+
+    def _with_decoder_text(self, inputs: Inputs, purpose: Purpose) -> Inputs:
+        if "input_ids" in inputs.batches[0]:
+            texts, told = [batch["input_ids"] for batch in inputs.batches], "the same text"
+        else:
+            captions = torch.tensor(self._tokenizer.encode(builtin_text(purpose))).unfold(0, *[_CAPTION_TOKENS] * 2)
+            texts = [captions[None, index * len(captions) // inputs.count] for index in range(inputs.count)]
+            told = "unrelated built-in text"
+        batches = [
+            batch | {"decoder_input_ids": self._shifted(text)}
+            for batch, text in zip(inputs.batches, texts, strict=True)
+        ]
+        return replace(inputs, batches=batches, description=f"{inputs.description}; the decoder read {told}")
+
+    def _shifted(self, ids: Tensor) -> Tensor:
+        config = self._skeleton.model.config
+        starts = (
+            getattr(each, "decoder_start_token_id", None) for each in (config, config.get_text_config(decoder=True))
+        )
+        start = next((token for token in starts if token is not None), 0)
+        return torch.nn.functional.pad(ids[:, :-1], (1, 0), value=start)

@@ -1,0 +1,137 @@
+"""From text to tokens: windows for a model that continues text, and passages for any other."""
+
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool.errors import InputError, first_line
+from qtool.inputs.batches import CannotFeed, Inputs, Purpose
+from qtool.inputs.rows import Row, is_data_set, is_plain_text, read_rows
+from qtool.model.skeleton import Skeleton
+from qtool.model.stream import micro_batches
+from qtool.numeric.sampling import evenly
+
+CORPUS = Path(__file__).parents[1] / "corpus"
+DEFAULT_LENGTH = 512
+DEFAULT_WINDOWS = {"calibration": 64, "evaluation": 32}
+DEFAULT_PASSAGES = {"calibration": 1024, "evaluation": 512}
+_PASSAGE_BATCH_TOKENS = 512
+
+
+class Tokenizer:
+    """A model's tokenizer, with the limits of the model."""
+
+    def __init__(self, folder: Path, skeleton: Skeleton, column: str | None = None) -> None:
+        self._tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
+        self._skeleton, self._column = skeleton, column
+
+    def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
+        """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
+        rows = self._rows(purpose, file)
+        packed = file is not None and not is_plain_text(file)
+        ending = [self._tokenizer.eos_token_id] if packed and self._tokenizer.eos_token_id is not None else []
+        ids = [token for row in rows for token in (*self.encode(self._text(row)), *ending)]
+        name = _name(purpose, file)
+        if len(ids) < 2:
+            raise InputError(f"{name} holds {len(ids)} tokens. Give a file with some text in it.")
+        self._check_ids(max(ids))
+        wanted_count, (wanted_length, notes) = count or DEFAULT_WINDOWS[purpose], self._length(length, None)
+        length = min(wanted_length, len(ids))
+        whole = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
+        count = min(wanted_count, len(whole))
+        if (count, length) != (wanted_count, wanted_length):
+            notes.append(
+                f"{name} holds {len(ids):,} tokens: {count} windows of {length}, not {wanted_count} of {wanted_length}."
+            )
+        # The built-in text is ordered by kind, and a whole-number stride would never reach its last kinds.
+        every_kind = file is None and purpose == "calibration"
+        chosen = (
+            torch.arange(count) * len(whole) // count if every_kind else torch.arange(count) * (len(whole) // count)
+        )
+        batches = [{"input_ids": part} for part in micro_batches(whole[chosen])]
+        description = f"{count} windows of {length} tokens from {file or 'the built-in text'}"
+        return Inputs(batches, description, origin_name(file), len(ids), len(rows) if packed else None, notes)
+
+    def passages(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
+        """Rows, or the lines of a .txt file, each with its special tokens. One over `length` is split."""
+        texts = [self._text(row) for row in self._rows(purpose, file)]
+        if file is None:
+            texts = [part for part in re.split(r"(?<=[.?!])\s+|\n", texts[0]) if len(part.split()) > 3]
+        elif texts and is_plain_text(file):
+            texts = [line for line in texts[0].splitlines() if line.strip()]
+        if not texts:
+            raise InputError(f"{_name(purpose, file)} holds 0 tokens. Give a file with some text in it.")
+        wanted, (length, notes) = (
+            count or DEFAULT_PASSAGES[purpose],
+            self._length(length, self._tokenizer.model_max_length),
+        )
+        encoded = self._tokenizer(
+            evenly(texts, wanted), truncation=True, max_length=length, return_overflowing_tokens=True
+        )
+        taken = sorted(evenly([ids for ids in encoded.input_ids if ids], wanted), key=len)
+        self._check_ids(max(map(max, taken)))
+        if len(taken) < wanted:
+            notes.append(f"{_name(purpose, file)} holds {len(taken):,} passages, not {wanted:,}.")
+        alike = (
+            torch.tensor(list(group)).split(max(1, _PASSAGE_BATCH_TOKENS // size))
+            for size, group in groupby(taken, len)
+        )
+        batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for parts in alike for ids in parts]
+        description = f"{len(taken)} passages from {file or 'the built-in text'}"
+        return Inputs(batches, description, origin_name(file), sum(map(len, taken)), len(texts), notes)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def _rows(self, purpose: Purpose, file: Path | None) -> list[Row]:
+        return read_rows(file, purpose, self._column) if file else [Row("", builtin_text(purpose))]
+
+    def _text(self, row: Row) -> str:
+        text = row.content
+        if not isinstance(text, str):
+            try:
+                text = str(self._tokenizer.apply_chat_template(text, tokenize=False))
+            except Exception as error:  # a template is the model's own program, and raises what it likes
+                cause = first_line(error)[:120]
+                raise InputError(f"{row.place}: the chat template fails ({cause}). Use 'text'.") from error
+        return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair; tokenizers refuse it
+
+    def _length(self, asked: int | None, most: int | None) -> tuple[int, list[str]]:
+        length = min(filter(None, (asked or DEFAULT_LENGTH, self._skeleton.max_positions, most)))
+        cut = asked and length < asked
+        return length, [f"Windows are {length} tokens long, the most that the model takes."] if cut else []
+
+    def _check_ids(self, highest: int) -> None:
+        if highest >= self._skeleton.vocabulary:
+            raise InputError(
+                f"The tokenizer gives id {highest}, but the model has {self._skeleton.vocabulary} embeddings. "
+                "Put the model's own tokenizer in its folder."
+            )
+
+
+def builtin_text(purpose: Purpose) -> str:
+    return "\n".join(path.read_text(encoding="utf-8") for path in sorted((CORPUS / purpose).glob("*.txt")))
+
+
+def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = "Add the model's tokenizer files, or use a data-free --method with --no-eval."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
+    except Exception as error:  # each tokenizer fails in its own way
+        raise CannotFeed(f"No usable tokenizer in {folder} ({first_line(error)[:120]}). {advice}") from error
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:  # what transformers builds from no files at all
+        raise CannotFeed(f"No tokenizer in {folder}. {advice}")
+    return tokenizer
+
+
+def _name(purpose: Purpose, file: Path | None) -> str:
+    return f"The {purpose} text {file}" if file else f"The built-in {purpose} text"
+
+
+def origin_name(file: Path | None) -> str | None:
+    return file and str(file if is_data_set(file) else file.resolve())

@@ -1,0 +1,59 @@
+"""A checkpoint in which some tensors are computed from the stored ones as they are read."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from qtool.storage.checkpoint import Checkpoint, Header, Spec
+
+
+@dataclass(frozen=True)
+class Derivation:
+    sources: tuple[str, ...]
+    spec: Spec
+    compute: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Derived(Checkpoint):
+    base: Checkpoint
+    derivations: Mapping[str, Derivation]
+
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        if name not in self.derivations:
+            return self.base.read(name, index)
+        tensor = self.derivations[name].compute()
+        return tensor if index is None else tensor[index]
+
+    @property
+    def weight_files(self) -> list[str]:
+        return self.base.weight_files
+
+    @property
+    def stored_specs(self) -> Header:
+        return self.base.stored_specs
+
+    def made_from(self, stored: str) -> list[str]:
+        kept = (self._successors.get(name, [name]) for name in self.base.made_from(stored))
+        return [name for names in kept for name in names if name in self.specs]
+
+    @cached_property
+    def _successors(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, derivation in self.derivations.items():
+            for source in derivation.sources:
+                found.setdefault(source, []).append(name)
+        return found
+
+
+def derive(base: Checkpoint, derivations: Mapping[str, Derivation], dropped: Collection[str] = ()) -> Checkpoint:
+    """`base` with the derived tensors in place of their sources."""
+    gone = {*dropped, *(source for derivation in derivations.values() for source in derivation.sources)}
+    if not gone:
+        return base
+    specs = {name: spec for name, spec in base.specs.items() if name not in gone}
+    specs |= {name: derivation.spec for name, derivation in derivations.items()}
+    files = base.files | {name: base.files[derivation.sources[0]] for name, derivation in derivations.items()}
+    return Derived(base.folder, specs, files, base, derivations)

@@ -1,0 +1,76 @@
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from small_models import QUICK, build, opened, save, token_ids
+from sweep import close
+from transformers import AutoModelForCausalLM
+
+import qtool
+from qtool.model.folds import find_folds
+from qtool.model.store import ActivationStore
+from qtool.model.stream import Stream
+from qtool.model.trace import trace_wiring
+
+
+def mixture(experts=4):
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "intermediate_size": 128}
+    model = build("qwen2_moe", num_experts=experts, num_experts_per_tok=2, num_key_value_heads=2, **sizes)
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.data.normal_(std=0.1)
+    return model
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("method", ["int4", "awq", "best"])
+def test_experts_are_quantized_and_routers_are_not(method, stacked, tmp_path):
+    source = save(mixture(), tmp_path / "source", save_original_format=not stacked)
+    assert any(tensor.dim() == 3 for tensor in load_file(source / "model.safetensors").values()) == stacked
+    report = qtool.quantize(source, method, tmp_path / "out", samples=4, **QUICK)
+    assert report.format == "compressed-tensors"
+    assert {entry.scheme for entry in report.tensors if ".experts." in entry.name} == {"int4, groups of 128, symmetric"}
+    routers = [entry for entry in report.tensors if entry.name.endswith("gate.weight")]
+    assert len(routers) == 4
+    assert not any(entry.quantized for entry in routers)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert close(stock(token_ids()).logits, qtool.load(tmp_path / "out")(token_ids()).logits)
+    assert qtool.verify(tmp_path / "out").ok
+
+
+def test_scaling_leaves_the_routers_logits_alone(tmp_path):
+    model = mixture()
+    expected = model(token_ids(), output_router_logits=True)
+    skeleton, weights = opened(save(model, tmp_path))
+    stream = Stream.start(skeleton, weights, [token_ids(1)], ActivationStore())
+    for _ in skeleton.blocks:
+        block, probe = stream.load_next(), stream.call(0)
+        stream.advance(block)
+        folds = find_folds(block, trace_wiring(block, skeleton.layers, probe), probe, seed=0)
+        assert len(folds) == 3
+        for fold in folds:
+            block = fold.apply(block, fold.shared(torch.randn(len(fold.channels)).exp()))
+        model.load_state_dict(block.tensors, strict=False)
+    found = model(token_ids(), output_router_logits=True)
+    torch.testing.assert_close(found.router_logits, expected.router_logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "compensated"])
+def test_experts_that_no_token_reaches_get_the_same_scheme_and_are_reported(rounding, tmp_path):
+    source = save(mixture(16), tmp_path / "source")
+    report = qtool.quantize(source, "awq", tmp_path / "out", rounding=rounding, samples=1, seq_len=8, no_eval=True)
+    entries = [entry for entry in report.tensors if re.search(r"layers\.0.*experts.*down_proj", entry.name)]
+    tokens = [int(re.match(r"\d+", entry.note)[0]) for entry in entries]
+    assert (len(tokens), sum(tokens), min(tokens)) == (16, 8 * 2, 0)
+    assert len({entry.scheme for entry in entries}) == 1
+    assert all(("without data" in entry.note) == (count == 0) for entry, count in zip(entries, tokens, strict=True))
+    assert any("fallback" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("flags", [{"method": "nf4"}, {"method": "fp8"}, {"method": "int4", "skip": "experts.1"}])
+def test_experts_that_transformers_would_get_wrong_go_to_qtools_layout(flags, tmp_path):
+    model = mixture()
+    report = qtool.quantize(save(model, tmp_path / "source"), output=tmp_path / "out", **flags, **QUICK)
+    assert report.format == "qtool"
+    expected = model(token_ids()).logits
+    assert (qtool.load(tmp_path / "out")(token_ids()).logits - expected).norm() < 0.2 * expected.norm()
