@@ -19,7 +19,7 @@ def check(file):
     assert not info["missing_keys"], f"missing {min(info['missing_keys'])}"
     if unexpected := set(info["unexpected_keys"]):
         assert unexpected <= set(loaded(file.with_name("source"))[1]["unexpected_keys"]), f"unused {min(unexpected)}"
-    found = model(input_ids=ids, use_cache=False).logits.view_as(expected)
+    found = model(input_ids=ids, use_cache=False).logits.reshape_as(expected)
     found, expected = found.clamp(min=-1e4), expected.clamp(min=-1e4)
     assert (found - expected).norm() <= 1e-3 * expected[expected > -1e4].norm(), "other logits"
 

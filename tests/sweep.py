@@ -10,6 +10,7 @@ D. Every tensor of the source is quantized or copied, and so is every other file
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,7 @@ from tiny_configs import tiny_model
 
 import qtool
 from qtool.errors import first_line
+from qtool.inputs.text import builtin_text
 from qtool.model.folds import find_folds
 from qtool.model.skeleton import float_skeleton
 from qtool.model.store import ActivationStore
@@ -36,13 +38,13 @@ from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint
 
 METHODS = ("int4", "awq")
-_FALLBACKS = ("layout is wrong", "cannot run apart", "stays float")
+_CAVEATS = ("layout is wrong", "cannot run apart", "stays float")
 
 
 @dataclass
 class Outcome:
     status: str = "passes"
-    """Or "fallback", "refused", "wrong" or "not built"."""
+    """Or "needs qtool.load", "refused", "wrong" or "not built"."""
     reasons: list = field(default_factory=list)
 
 
@@ -68,12 +70,15 @@ def _try(model_type, place):
     except Exception as error:
         return Outcome("not built", [first_line(error)])
     try:
-        reports = [qtool.quantize(source, method, place / method, samples=4, **QUICK) for method in METHODS]
+        (text := place / "text.txt").write_text(builtin_text("evaluation")[:1000], encoding="utf-8")
+        # A random model may be chaotic, so its KL says nothing.
+        flags = QUICK | {"calib": text, "samples": 4, "eval": text, "eval_samples": 1, "max_kl": 1e6}
+        reports = [qtool.quantize(source, method, place / method, **flags) for method in METHODS]
         skeleton, checkpoint = float_skeleton(Checkpoint.open(source), compare_ties=True)
         weights = skeleton.weights_in(checkpoint)
         skeleton = streamable(skeleton, weights, {"input_ids": token_ids(1)}, CPU)
         assert close(_streamed(skeleton, weights), expected), "B"
-        stock.load_state_dict(_scaled_at_random(skeleton, weights), strict=False)
+        stock.load_state_dict(_scaled_at_random(skeleton, weights, reports[-1]), strict=False)
         assert close(_logits(stock), expected), "A"
         for report in reports:
             assert report.ok, report.failure
@@ -84,8 +89,8 @@ def _try(model_type, place):
     except Exception as error:
         traceback.print_exc()
         return Outcome("wrong", [repr(error)])
-    notes = dict.fromkeys(note for report in reports for note in report.notes if any(s in note for s in _FALLBACKS))
-    return Outcome("fallback" if notes else "passes", list(notes))
+    notes = dict.fromkeys(note for report in reports for note in report.notes if any(s in note for s in _CAVEATS))
+    return Outcome("needs qtool.load" if any(r.format == "qtool" for r in reports) else "passes", list(notes))
 
 
 def close(found, expected):
@@ -104,15 +109,16 @@ def _streamed(skeleton, weights):
     return torch.cat(list(stream.logits(tokens_at_once=20)))
 
 
-def _scaled_at_random(skeleton, weights):
+def _scaled_at_random(skeleton, weights, report):
     """Every fold that qtool would use, with scales that it never tried."""
     stream = Stream.start(skeleton.runnable(CPU, torch.float32), weights, [token_ids(3)[2:]], ActivationStore())
-    changed = {}
+    changed, quantized = {}, {entry.name for entry in report.stored_tensors if entry.quantized}
     for _ in skeleton.blocks:
         scaled = block = stream.load_next()
         probe = stream.call(0)
         for fold in find_folds(block, trace_wiring(block, skeleton.layers, probe), probe, seed=0):
-            scaled = fold.apply(scaled, fold.shared(torch.randn(len(fold.channels)).div(2).exp()))
+            if any(skeleton.stored[layer.weight_key] in quantized for layer in fold.consumers):
+                scaled = fold.apply(scaled, fold.shared(torch.randn(len(fold.channels)).div(2).exp()))
         changed |= {key: tensor for key, tensor in scaled.tensors.items() if tensor is not block.tensors[key]}
         stream.advance(block)
     return changed
@@ -144,14 +150,18 @@ def _hand_to_loader(skeleton, report):
         torch.save((token_ids(), evaluated), output.with_suffix(".logits"))
 
 
+def _short(reasons):
+    return " ".join(re.sub(r"^.* this job: | \(\S+\)|(?<=linear layer):.*(?=\.)", "", reason) for reason in reasons)
+
+
 def table(outcomes):
     named = {status: [name for name, o in outcomes.items() if o.status == status] for status in ("passes", "not built")}
     built = len(outcomes) - len(named["not built"])
     summary = f"With transformers {transformers.__version__}, {len(named['passes'])} of {built} pass all four checks:"
     rows = [
-        f"| {name} | {outcome.status} | {' '.join(outcome.reasons)} |"
+        f"| {name} | {outcome.status} | {_short(outcome.reasons)} |"
         for name, outcome in outcomes.items()
-        if outcome.status not in named
+        if outcome.reasons and outcome.status != "not built"
     ]
     lists = [textwrap.fill(", ".join(names) + ".", 120, break_on_hyphens=False) for names in named.values()]
     rest = "\n".join(["| architecture | result | what qtool says |", "|---|---|---|", *rows])

@@ -1,7 +1,11 @@
 """The sweep's checks on the dozen architectures that differ the most."""
 
 import pytest
+from small_models import save
 from sweep import sweep
+from tiny_configs import tiny_model
+
+import qtool
 
 EXPECTED = {
     "bloom": "passes",
@@ -14,8 +18,8 @@ EXPECTED = {
     "mixtral": "passes",
     "qwen3_next": "passes",
     "mamba": "passes",
-    "gpt_oss": "fallback",
-    "gpt2": "fallback",
+    "gpt_oss": "needs qtool.load",
+    "gpt2": "needs qtool.load",
 }
 
 
@@ -27,3 +31,14 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("model_type", EXPECTED)
 def test_the_four_checks_hold(model_type, outcomes):
     assert outcomes[model_type].status == EXPECTED[model_type], outcomes[model_type].reasons
+
+
+def test_what_a_stock_loader_would_get_wrong_is_settled_in_the_plan(tmp_path):
+    source, flags = save(tiny_model("mamba"), tmp_path / "source"), {"device": "meta", "no_eval": True}
+    with pytest.raises(qtool.InputError, match=r"reads a weight .*proj"):
+        qtool.quantize(source, "nf4", tmp_path / "out", format="bitsandbytes", **flags)
+    (tmp_path / "mixed.yaml").write_text("scheme: {type: int4}\nrules: [{match: in_proj, scheme: {type: int8}}]")
+    with pytest.raises(qtool.InputError, match="only one scheme"):
+        qtool.quantize(
+            source, output=tmp_path / "out", recipe=tmp_path / "mixed.yaml", format="compressed-tensors", **flags
+        )

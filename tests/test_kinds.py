@@ -28,6 +28,7 @@ def both(report):
     """The float model, and the quantized one as the report says to load it."""
     namespace = {}
     exec(report.loading_code, namespace)
+    assert report.format == "compressed-tensors"
     assert {check.status for check in qtool.verify(report.output).checks} == {"passed"}
     return type(namespace["model"]).from_pretrained(report.source), namespace["model"]
 
@@ -114,7 +115,9 @@ def test_with_no_images_only_data_free_methods_run_and_the_report_says_what_it_u
 def test_a_speech_model_takes_sounds_at_any_rate(tmp_path):
     stack = {"conv_dim": (32, 32), "conv_stride": (20, 16), "conv_kernel": (20, 16), "num_conv_pos_embeddings": 16}
     extractor, folder = hf.Wav2Vec2FeatureExtractor(), tmp_path / "sounds"
-    source = saved(hf.Wav2Vec2ForCTC, hf.Wav2Vec2Config(initializer_range=0.1, **SIZES, **stack), tmp_path / "source", extractor)
+    source = saved(
+        hf.Wav2Vec2ForCTC, hf.Wav2Vec2Config(initializer_range=0.1, **SIZES, **stack), tmp_path / "source", extractor
+    )
     folder.mkdir()
 
     def chirp(rate):

@@ -12,7 +12,7 @@ _SIZES = {
         original_max_position_embeddings mm_embed_dim out_hidden_size text_hidden_size""",
     256: """intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff
         intermediate_size_mlp dense_intermediate_size mamba_d_ssm feed_forward_size prefix_dense_intermediate_size
-        mlp_intermediate_size""",
+        mlp_intermediate_size first_dense_intermediate_size""",
     64: "q_lora_rank kv_lora_rank o_lora_rank hidden_size_per_layer_input laurel_rank mamba_d_head mamba_head_dim",
     32: """head_dim v_head_dim global_head_dim swa_head_dim swa_v_head_dim kv_channels d_head d_kv dim_head qk_head_dim
         linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim time_step_rank mamba_dt_rank""",
@@ -45,8 +45,15 @@ _MULTI_HEAD = {"num_key_value_heads": 4}
 _REQUIRED = {"head_dim": 32, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
 """Some default configs leave these empty, although their models need them."""
 _ADJUSTMENTS = {
-    "bailing_hybrid": {"num_group": 1, "n_group": 1},
+    "bailing_hybrid": {"num_expert_group": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "n_input_layers": 1,
+        "n_recurrent_layers": 1,
+        "n_output_layers": 1,
+        "num_hidden_layers": 3,
+        "layer_types": None,
+    },
     "dots1": {"n_shared_experts": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},

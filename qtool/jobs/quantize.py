@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from qtool.devices import calibration_dtype, resolve_device
+from qtool.devices import resolve_device
 from qtool.errors import InputError, MachineError, abridged, machine_faults
 from qtool.evaluate import evaluate, weight_errors
 from qtool.jobs.integrity import checksums, damage
 from qtool.jobs.write import write_folder
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.streamable import streamable
+from qtool.model.streamable import runs_in, streamable
 from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
 from qtool.planning.budget import Budget
@@ -99,8 +99,12 @@ def _settled(plan: Plan) -> Plan:
         plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept, untied.")
     inputs, planned = plan.calibration or plan.survey or plan.evaluation, plan.outline
     if inputs and isinstance(planned, Skeleton):
-        skeleton = streamable(planned, planned.weights_in(plan.checkpoint), inputs.probe, plan.device)
+        weights, narrow = planned.weights_in(plan.checkpoint), plan.calibration_dtype
+        skeleton = streamable(planned, weights, inputs.probe, plan.device)
         plan = replace(plan, outline=skeleton)
+        risky = plan.calibration and narrow != torch.float32
+        if risky and not runs_in(narrow, skeleton, weights, inputs.batches[-1], plan.device):
+            plan = replace(plan, calibration_dtype=torch.float32)
         if skeleton.blocks != planned.blocks:
             plan = replace(plan, memory=replace(plan.memory, spills=False))
             plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
@@ -121,7 +125,7 @@ def _carry_out(plan: Plan, fingerprint: str, started: float) -> Report:
         report.files = checksums(folder)
         report.run = Run(
             device=str(plan.device),
-            calibration_dtype=dtype_name(calibration_dtype(plan.device)) if plan.calibration else None,
+            calibration_dtype=dtype_name(plan.calibration_dtype) if plan.calibration else None,
             threads=torch.get_num_threads(),
             seconds=round(time.monotonic() - started, 1),
             versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers")},

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch import nn
 
-from qtool.devices import calibration_dtype
 from qtool.errors import InputError
 from qtool.methods.stages import quantize_block
 from qtool.methods.work import Calibration, Log, Work
@@ -18,6 +17,7 @@ from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
 from qtool.outputs.written import part_name
 from qtool.planning.plan import Plan
+from qtool.planning.stock_loader import needs_unpacking
 from qtool.progress import tracked
 from qtool.recipe import RECIPE_FILE
 from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_json
@@ -44,7 +44,7 @@ def _write_blocks(plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store
     weights = skeleton.weights_in(plan.checkpoint)
     log = Log()
     if plan.calibration:
-        skeleton = skeleton.runnable(plan.device, calibration_dtype(plan.device))
+        skeleton = skeleton.runnable(plan.device, plan.calibration_dtype)
         batches, scratch = plan.calibration.batches, new_store()
         probes = Stream.start(skeleton, weights, [plan.calibration.probe], ActivationStore())
         exact = Stream.start(skeleton, weights, batches, new_store())
@@ -93,6 +93,8 @@ def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
         layers = outline.layers.values()
         config = {BARE_LAYERS_KEY: {outline.stored[layer.weight_key]: asdict(layer) for layer in layers}}
     description = plan.layout.describe(plan.formats, outline.layers)
+    if isinstance(outline, Skeleton) and needs_unpacking(outline, plan.formats, plan.layout):
+        description["dequantize"] = True
     write_json(
         folder / CONFIG_FILE, config | {"quantization_config": {"quant_method": plan.layout.name, **description}}
     )

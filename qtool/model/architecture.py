@@ -8,7 +8,15 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+)
 
 from qtool.errors import InputError, first_line
 from qtool.model.experts import unstack_experts
@@ -28,7 +36,9 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
             config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
             vars(config).pop("quantization_config", None)
         else:
-            config = CONFIG_MAPPING[settings.get("model_type")].from_dict(settings)
+            config = CONFIG_MAPPING[settings.get("model_type")].from_dict(
+                PreTrainedConfig._decode_special_floats(settings)
+            )
     except Exception as error:  # each architecture validates its config in its own way
         raise InputError(
             f"transformers cannot read {folder / CONFIG_FILE} (model type '{settings.get('model_type')}'): "
@@ -101,9 +111,20 @@ def _named_class(config: Any, folder: Path) -> Any:
     return None if lost_its_head else named
 
 
+class _NoDrawsOnMeta(TorchFunctionMode):
+    """torch takes a millisecond to fill a meta tensor with random nothing, and imports its compiler to do so."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("normal_", "uniform_")):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **(kwargs or {}))
+
+
 def _on_meta(build: Callable[[], Any]) -> Any:
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _NoDrawsOnMeta():
             return build().eval()
     except Exception as error:  # the model's own constructor, on the user's config
         raise InputError(f"transformers cannot build a model from this config: {first_line(error)}.") from error

@@ -67,20 +67,16 @@ def unstack_experts(model: nn.Module) -> dict[str, Stack]:
 
 
 def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
-    """The linear layers beside a bank that give a score for each expert, or one for a shared expert."""
+    """The linear layers beside some experts that choose among them, or that weigh a shared one."""
     found = []
-    for name, count in bank_sizes(model).items():
-        parent = name.rpartition(".")[0]
-        for inner, module in model.get_submodule(parent).named_modules(prefix=parent):
-            if is_linear(inner) and not inner.startswith(f"{name}.") and len(module.weight) in (1, count):
-                found.append(inner)
+    for name, module in model.named_modules():
+        if "experts" in module._modules:
+            for inner, layer in module.named_modules():
+                child = inner.partition(".")[0]
+                is_candidate = child != "experts" and is_linear(f"{name}.{inner}")
+                if is_candidate and (child in ("gate", "router") or len(layer.weight) == 1):
+                    found.append(f"{name}.{inner}")
     return found
-
-
-def bank_sizes(root: nn.Module) -> dict[str, int]:
-    """How many experts each bank has."""
-    places = (name.rpartition(".") for name, module in root.named_modules() if isinstance(module, Expert))
-    return {bank: int(index) + 1 for bank, _, index in places}
 
 
 def _stock_banks(model: nn.Module) -> Iterator[tuple[str, Any]]:

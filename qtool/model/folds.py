@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.model.block import Block, Call, flat_output
+from qtool.model.block import Block, Call, flat_output, float_leaves
 from qtool.model.layers import Layer, qualified
 from qtool.model.trace import Wiring
 from qtool.numeric.format import SMALLEST_NORMAL
@@ -17,6 +17,7 @@ from qtool.numeric.format import SMALLEST_NORMAL
 _PRODUCERS_TRIED = 3
 _TOLERANCE = 1e-3
 """A fold may move the output by this share of what scaling one side alone does."""
+_NOISE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -83,17 +84,24 @@ def same_function(block: Block, variant: Block, probe: Call) -> bool:
 @torch.no_grad()
 def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fold]:
     block, probe = block.to(torch.float32), probe.to(torch.float32)
-    expected = flat_output(block.run(probe))
+    expected = float_leaves(block.run(probe))
+    noise = _NOISE * torch.tensor([float(leaf.norm()) for leaf in expected])
     generator = torch.Generator().manual_seed(seed)
 
-    def change(variant: Block) -> float:
-        return float((flat_output(variant.run(probe)) - expected).norm())
+    def change(variant: Block) -> Tensor:
+        """In each output apart, so that a large one cannot hide another."""
+        found = float_leaves(variant.run(probe))
+        return torch.tensor([float((one - other).norm()) for one, other in zip(found, expected, strict=True)])
 
     def holds(fold: Fold) -> bool:
         # Powers of two cancel exactly, so what is left is the pair's fault and not rounding.
         draws = torch.randint(4, (int(fold.channels.max()) + 1,), generator=generator)
         scales = torch.tensor([0.25, 0.5, 2.0, 4.0])[draws].to(fold.channels.device)[fold.channels]
-        return change(fold.apply(block, scales)) < _TOLERANCE * change(scale_inputs(block, fold.consumers, scales))
+        left, allowed = (
+            change(fold.apply(block, scales)),
+            _TOLERANCE * change(scale_inputs(block, fold.consumers, scales)),
+        )
+        return bool(left.norm() < allowed.norm() and (left <= allowed + noise).all())
 
     found = (next(filter(holds, _proposals(block, wiring, consumers)), None) for consumers in wiring.readers)
     return [fold for fold in found if fold]

@@ -65,7 +65,7 @@ class Skeleton(Outline):
 
     def as_one_block(self) -> "Skeleton":
         """For a model whose blocks cannot be run apart."""
-        decoder = self.model.get_decoder() if self.continues_text else self.model
+        decoder = _decoder(self.model) if self.continues_text else self.model
         return self.with_blocks([self.name_of(self.model.base_model if decoder is self.model else decoder)])
 
     def runnable(self, device: torch.device, dtype: torch.dtype) -> "Skeleton":
@@ -157,10 +157,18 @@ def _check_parameters(skeleton: Skeleton, specs: Header) -> None:
             raise InputError(f"{name} is {dtype_name(spec.dtype)}. Start from the bf16, fp16 or fp32 checkpoint.")
 
 
+def _decoder(model: Any) -> Any:
+    found = model.get_decoder()
+    return model if isinstance(found, nn.Linear) else found  # some call their head the decoder
+
+
 def _find_blocks(model: Any) -> list[str]:
     """The listed modules of the types that the model declares, or failing that, the outermost listed ones."""
-    scope = model.get_decoder() if is_causal(model) else model
+    scope = _decoder(model) if is_causal(model) else model
     listed = {id(member) for part in scope.modules() if isinstance(part, nn.ModuleList) for member in part}
+    if is_causal(model):  # text never reaches a tower
+        towers = (part for part in scope.modules() if getattr(part, "main_input_name", "input_ids") != "input_ids")
+        listed -= {id(member) for tower in towers if tower is not scope for member in tower.modules()}
     candidates = {name: module for name, module in model.named_modules() if id(module) in listed}
     declared = [name for name, module in candidates.items() if type(module).__name__ in (model._no_split_modules or ())]
     blocks: list[str] = []

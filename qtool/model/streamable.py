@@ -36,6 +36,19 @@ def streamable(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch
     ) from failure
 
 
+def runs_in(dtype: torch.dtype, skeleton: Skeleton, weights: Weights, batch: Batch, device: torch.device) -> bool:
+    """Some models mix a narrow dtype with fp32 in ways that fail."""
+    try:
+        with machine_faults():
+            sample = {name: part[:1] for name, part in batch.items()}
+            stream = Stream.start(skeleton.runnable(device, dtype), weights, [sample], ActivationStore())
+            for _ in skeleton.blocks:
+                stream.advance(stream.load_next())
+    except RuntimeError:
+        return False
+    return not flat_output(stream.output(0)).isnan().any()
+
+
 def _streams_faithfully(skeleton: Skeleton, weights: Weights, probe: Batch) -> bool:
     stream = Stream.start(skeleton, weights, [probe], ActivationStore())
     ordinary = stream.ordinary_output(probe)

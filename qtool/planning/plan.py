@@ -21,7 +21,7 @@ from qtool.options import QuantizeOptions
 from qtool.outputs.layout import Layout
 from qtool.outputs.native import Native
 from qtool.outputs.written import part_name
-from qtool.planning.assign import assign
+from qtool.planning.assign import GROUP_SIZES, assign
 from qtool.planning.choose_layout import choose_layout
 from qtool.planning.memory import Footprint, bare_footprint, footprint, machine_bytes
 from qtool.recipe import Recipe, matches
@@ -48,6 +48,7 @@ class Plan:
     """The text on which a size budget measures the layers."""
     evaluation: Inputs | None
     device: torch.device
+    calibration_dtype: torch.dtype
     memory: Footprint
     notes: list[str]
     layout: Layout
@@ -121,12 +122,12 @@ def make_plan(
         notes.append("The source is FP8. It is dequantized to bf16, and that is the float model in every comparison.")
     data, evaluation = _inputs(Feeder(source.folder, skeleton, options.text_column), recipe, options, notes)
     calibration, survey = data if recipe.needs_data else None, data if options.has_budget else None
-    dtype = main_dtype(checkpoint.specs)
-    memory = footprint(skeleton, dtype, calibration, calibration_dtype(device), evaluation, recipe)
+    dtype, compute = main_dtype(checkpoint.specs), calibration_dtype(device)
+    memory = footprint(skeleton, dtype, calibration, compute, evaluation, recipe)
     if memory.peak_bytes > machine_bytes():
         notes.append("The expected peak is more than this machine's memory.")
     inputs = calibration, survey, evaluation
-    return Plan(options, recipe, source, checkpoint, skeleton, *inputs, device, memory, notes, *schemes)
+    return Plan(options, recipe, source, checkpoint, skeleton, *inputs, device, compute, memory, notes, *schemes)
 
 
 def _inputs(
@@ -160,8 +161,8 @@ def make_bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, dev
     specs = source.checkpoint.specs
     outline = bare_outline(guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear"), specs)
     schemes = _schemes(source, outline, recipe, Native.name)
-    memory = bare_footprint(specs)
-    return Plan(options, recipe, source, source.checkpoint, outline, None, None, None, device, memory, [], *schemes)
+    inputs, machine = (None, None, None), (device, torch.float32, bare_footprint(specs))
+    return Plan(options, recipe, source, source.checkpoint, outline, *inputs, *machine, [], *schemes)
 
 
 def _schemes(
@@ -192,6 +193,8 @@ def _barred_layers(skeleton: Skeleton) -> dict[str, str]:
             barred[name] = "tied to the embedding"
         elif layer.kind == "linear" and layer.weight_key in tied:
             barred[name] = "shared between layers"
+        elif layer.kind == "linear" and layer.columns < GROUP_SIZES[-1]:
+            barred[name] = "narrower than a group"
         elif any(matches(pattern, name) for pattern in in_fp32):
             barred[name] = "the architecture keeps it in fp32"
     return barred

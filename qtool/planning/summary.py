@@ -34,11 +34,11 @@ def plan_report(plan: Plan) -> Report:
 
 
 def _loading_code(plan: Plan) -> str:
-    outline = plan.outline
-    own_code = isinstance(outline, Skeleton) and outline.is_remote
-    arguments = repr(str(plan.options.output)) + ", trust_remote_code=True" * own_code
-    loader = loader_name(outline.model) if isinstance(outline, Skeleton) else None
-    return plan.layout.loading_code.format(loader=loader, arguments=arguments)
+    outline, arguments = plan.outline, repr(str(plan.options.output))
+    if not isinstance(outline, Skeleton):
+        return plan.layout.loading_code.format(arguments=arguments)
+    arguments += ", trust_remote_code=True" * outline.is_remote
+    return plan.layout.loading_code.format(loader=loader_name(outline.model), arguments=arguments)
 
 
 def _text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
