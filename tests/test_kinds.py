@@ -8,6 +8,7 @@ import soundfile
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from small_models import tokenizer
 from tiny_configs import tiny_model
 
@@ -68,7 +69,8 @@ def test_an_embedder_is_judged_by_its_cosine_and_keeps_its_stages(pooling, sente
         (source / name).write_text(content)
     report = qtool.quantize(source, "int4", tmp_path / "out", eval=sentences)
     assert {*stages, "2_Dense/model.safetensors"} <= set(report.files)
-    states = [[model(**batch).last_hidden_state[0] for batch in encoded()] for model in both(report)]
+    # sentence-transformers calls `forward`, and so runs no hooks.
+    states = [[model.forward(**batch).last_hidden_state[0] for batch in encoded()] for model in both(report)]
     pooled = [torch.stack([s.mean(0) if pooling == "mean_tokens" else s[0] for s in side]) for side in states]
     assert 1 - report.evaluation.cosine == pytest.approx(1 - torch.cosine_similarity(*pooled).mean().item(), rel=0.01)
 
@@ -77,6 +79,11 @@ def test_an_encoder_decoder_is_streamed_through_both_halves(sentences, tmp_path)
     config = hf.T5Config(vocab_size=512, d_model=128, d_ff=256, d_kv=32, num_layers=2, num_heads=4)
     config.decoder_start_token_id = 0
     source = saved(hf.T5ForConditionalGeneration, config, tmp_path / "source", tokenizer())
+    # As in flan-t5: the two halves share a table, and the head has its own.
+    save_file(
+        load_file(source / "model.safetensors") | {"lm_head.weight": torch.randn(512, 128)},
+        source / "model.safetensors",
+    )
     report = qtool.quantize(source, "awq", tmp_path / "out", eval=sentences, samples=16)
     assert len(report.evaluation.blocks) == 4
     batches = [batch | {"labels": batch["input_ids"]} for batch in encoded()]

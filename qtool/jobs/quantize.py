@@ -96,7 +96,7 @@ def _settled(plan: Plan) -> Plan:
     pairs = plan.outline.duplicates.items()
     if any(not torch.equal(checkpoint.read(one), checkpoint.read(other)) for one, other in pairs):
         plan = make_plan(plan.source, plan.recipe, plan.options, plan.device, compare_ties=True)
-        plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept, untied.")
+        plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept.")
     inputs, planned = plan.calibration or plan.survey or plan.evaluation, plan.outline
     if inputs and isinstance(planned, Skeleton):
         weights, narrow = planned.weights_in(plan.checkpoint), plan.calibration_dtype

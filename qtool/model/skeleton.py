@@ -86,7 +86,8 @@ def max_positions(config: Any) -> int | None:
 def build_skeleton(folder: Path, names: Collection[str], *, trusted: bool) -> Skeleton:
     """The model in `folder`, given the names that the tensors of its float checkpoint had."""
     model = _fitting_model(folder, names, trusted=trusted, untied=False)
-    return _matched(model, Names(model, unstack_experts(model)), names, trusted)
+    # qtool stores tied tensors once, so two that are both there differ.
+    return _matched(model, Names(model, unstack_experts(model)), names, trusted, distinct=names)
 
 
 def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool) -> Any:
@@ -106,28 +107,29 @@ def float_skeleton(checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool 
     Tied tensors that are stored twice count as equal unless compared.
     """
 
-    def attempt(*, untied: bool) -> tuple[Skeleton, Checkpoint]:
+    def attempt(*, untied: bool = False, distinct: Collection[str] = ()) -> tuple[Skeleton, Checkpoint]:
         model = _fitting_model(checkpoint.folder, checkpoint.specs, trusted=trusted, untied=untied)
         names = Names(model, unstack_experts(model))
         loaded = names.as_loaded(checkpoint)
-        return _matched(model, names, loaded.specs, trusted), loaded
+        return _matched(model, names, loaded.specs, trusted, distinct), loaded
 
-    skeleton, loaded = attempt(untied=False)
+    skeleton, loaded = attempt()
     pairs = skeleton.duplicates.items() if compare_ties else ()
-    if any(not torch.equal(loaded.read(one), loaded.read(other)) for one, other in pairs):
-        skeleton, loaded = attempt(untied=True)  # transformers also believes the tensors over the flag
+    # transformers also believes the tensors over the flag.
+    if distinct := [one for one, other in pairs if not torch.equal(loaded.read(one), loaded.read(other))]:
+        skeleton, loaded = attempt(untied=len(distinct) == len(skeleton.model.all_tied_weights_keys), distinct=distinct)
     _check_parameters(skeleton, loaded.specs)
     return skeleton, loaded
 
 
-def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool) -> Skeleton:
+def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool, distinct: Collection[str]) -> Skeleton:
     stored, duplicates = mapping.stored(names), {}
     ties = model.all_tied_weights_keys
     for leader in dict.fromkeys(ties.values()):
         tied = [leader, *(follower for follower in ties if ties[follower] == leader)]
         if held := [stored[key] for key in tied if key in stored]:
-            duplicates |= {name: held[0] for name in held if name != held[0]}
-            stored |= dict.fromkeys(tied, held[0])
+            duplicates |= {name: held[0] for name in held if name != held[0] and name not in distinct}
+            stored |= {key: held[0] for key in tied if stored.get(key) not in distinct}
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
     optional = "|".join(model._keys_to_ignore_on_load_missing or ["(?!)"])
     if missing := [name for name in shapes if name not in stored and not re.search(optional, name)]:

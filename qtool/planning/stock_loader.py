@@ -41,8 +41,8 @@ def needs_unpacking(skeleton: Skeleton, formats: Mapping[str, Format], layout: L
         return False
     dense = {name: number for name, number in formats.items() if not skeleton.layers[name].expert}
     renamed = [name for name, number in dense.items() if "weight" not in layout.specs(skeleton.layers[name], number)]
-    # `generate` calls an encoder directly, which is no forward pass of the whole model.
-    return bool(renamed) and (skeleton.model.config.is_encoder_decoder or _initialization_needs(skeleton, renamed))
+    # An encoder is often called directly, by `generate` or sentence-transformers, which skips the hook that unpacks.
+    return bool(renamed) and (not skeleton.continues_text or _initialization_needs(skeleton, renamed))
 
 
 def _is_read_directly(skeleton: Skeleton, layer: str) -> bool:
