@@ -54,7 +54,8 @@ def next_token_scores(exact: Stream, rounded: Stream, windows: Tensor, vocabular
 
 def output_scores(exact: Stream, rounded: Stream, pooling: str) -> Scores:
     """By its logits where a model has some, and otherwise by its embeddings."""
-    kl, agrees, embeddings = [], [], []
+    kl: list[Tensor] = []
+    agrees, embeddings = [], []
     for batch in tracked("Scoring", exact.batches):
         outputs = exact.final_output(batch), rounded.final_output(batch)
         if name := next((key for key in outputs[0] if key.endswith("logits")), None):

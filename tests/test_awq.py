@@ -64,6 +64,16 @@ def test_folds_are_found_and_leave_the_logits_unchanged(model_type, source_of):
     torch.testing.assert_close(model(token_ids()).logits, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("kv_heads", [4, 1])
+def test_values_in_a_fused_qkv_are_scaled_with_any_number_of_kv_heads(kv_heads, source_of):
+    model = build("phi3", num_key_value_heads=kv_heads)
+    expected = model(token_ids()).logits
+    for block, folds in folds_by_block(source_of("phi3", num_key_value_heads=kv_heads)):
+        (fold,) = (fold for fold in folds if fold.producer.endswith("qkv_proj"))
+        model.load_state_dict(fold.apply(block, fold.shared(torch.randn(128).exp())).tensors, strict=False)
+    torch.testing.assert_close(model(token_ids()).logits, expected, atol=1e-3, rtol=1e-3)
+
+
 def test_a_norm_that_also_feeds_the_residual_stream_is_not_folded(source_of):
     for _, folds in folds_by_block(source_of("opt", do_layer_norm_before=False)):
         assert short_names(folds) == {"out_proj": "v_proj", "fc2": "fc1"}

@@ -8,6 +8,8 @@ from pathlib import Path
 import bitsandbytes.functional as bnb
 import pytest
 import torch
+from compressed_tensors.compressors import PackedQuantizationCompressor
+from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file, save_file
 from small_models import QUICK, build, save, token_ids, tokenizer
 from transformers import AutoModelForCausalLM
@@ -17,6 +19,7 @@ from qtool.inputs.text import builtin_text
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Quantized
 from qtool.outputs.awq_gemm import AwqGemm
+from qtool.outputs.compressed_tensors import CompressedTensors
 from qtool.outputs.written import Written
 
 MIXED = """
@@ -132,6 +135,18 @@ def test_nf4_equals_bitsandbytes_own_result(method, dtype, source_of, tmp_path):
         for part, expected in state.as_dict(packed=True).items():
             assert ours[f"{name}.{part}"].numpy().tobytes().rstrip(b" ") == expected.numpy().tobytes().rstrip(b" ")
         torch.testing.assert_close(written.weights(name).to(dtype), bnb.dequantize_4bit(packed, state))
+
+
+def test_compressed_tensors_unpacks_every_code_and_zero_point_of_twelve_rows():
+    torch.manual_seed(0)
+    codes, zeros = (torch.randint(16, (12, width), dtype=torch.uint8) for width in (64, 2))
+    codes[:, :16], zeros[0], zeros[11] = torch.arange(16), 0, 15
+    scales, number = torch.rand(12, 2), named_format("int4", group_size=32)
+    parts = CompressedTensors().pack(Quantized(number, codes, {"scales": scales, "zeros": zeros}))
+    weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": 32}
+    found = PackedQuantizationCompressor.decompress(parts, QuantizationScheme(targets=["Linear"], weights=weights))
+    expected = (codes.float() - zeros.repeat_interleave(32, 1)) * scales.repeat_interleave(32, 1)
+    assert torch.equal(found["weight"], expected)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -30,6 +30,18 @@ def test_the_streamed_forward_equals_the_ordinary_one(model_type, source_of):
     assert len(streamable(skeleton, weights, {"input_ids": ids[:1]}, CPU).blocks) == 2
 
 
+def test_blocks_that_share_keys_and_values_give_the_ordinary_logits(tmp_path):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "activation_sparsity_pattern": [0.0] * 4}
+    sizes = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32, "intermediate_size": 128}
+    model = build(
+        "gemma3n_text", num_hidden_layers=4, num_kv_shared_layers=2, sliding_window=8, head_dim=32, **kinds, **sizes
+    )
+    skeleton, weights = opened(save(model, tmp_path))
+    skeleton = streamable(skeleton, weights, {"input_ids": token_ids(1)}, CPU)
+    logits = finish(Stream.start(skeleton, weights, [token_ids()], ActivationStore()), skeleton)
+    torch.testing.assert_close(logits, model(token_ids()).logits.flatten(0, 1), atol=2e-4, rtol=1e-4)
+
+
 def test_a_block_runs_again_and_with_the_gradients_of_the_real_model(source_of):
     skeleton, weights = opened(source_of())
     stream = Stream.start(skeleton, weights, [token_ids()], ActivationStore())

@@ -40,7 +40,7 @@ def test_text_reads_the_same_however_it_was_saved(windows_of):
 
 
 def test_rows_are_packed_and_chats_use_the_template(windows_of):
-    rows = [{"text": "Hi"}, {"messages": [{"role": "user", "content": "Why?"}]}]
+    rows = [{"text": "Hi"}, {"messages": [{"role": "User ", "Content": "Why?"}]}]
     ids = windows_of("a.jsonl", "\n".join(map(json.dumps, rows)), length=128).ids
     assert tokenizer().decode(ids[0]) == "Hi<s><s>[user] Why?\n<s>"
 
@@ -91,7 +91,7 @@ SAVED_AS = {
     "a.json": json.dumps([{"text": row} for row in ROWS], indent=1),
     "strings.json": json.dumps(ROWS),
     "a.csv": "id,text\n" + "".join(f"{number},{row}\n" for number, row in enumerate(QUOTED)),
-    "EXCEL.CSV": "\ufeff Text ;id\r\n\r\n" + "".join(f"{row};1\r\n;\r\n" for row in QUOTED),
+    "EXCEL.CSV": "\ufeffsep=;\r\n Text ;id\r\n\r\n" + "".join(f"{row};1\r\n;\r\n" for row in QUOTED),
 }
 
 

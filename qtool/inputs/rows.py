@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +98,7 @@ def _json(text: str, place: str, advice: str) -> Any:
 
 def _csv(text: str, file: Path) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), LIMIT_BYTES))
+    text = re.sub(r"\Asep=[,;\t]$", "", text, flags=re.MULTILINE)  # Excel's hint; the header shows the same
     first = text.lstrip().partition("\n")[0]
     reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
     filled = (cells for cells in reader if "".join(cells).strip())
@@ -162,7 +164,15 @@ def _content(record: Any, place: str, column: str | None) -> str | list[Any]:
         wanted = f"a '{column}' string or list" if column else "a 'text' string or a 'messages' list"
         hint = suggestion(names[-1], fields) if column else " Name another with --text-column."
         raise InputError(f"{place} needs {wanted}. It has: {', '.join(fields)[:120]}.{hint}")
-    return value
+    return value if isinstance(value, str) else [_tidied(message) for message in value]
+
+
+def _tidied(message: Any) -> Any:
+    """Many chat templates drop a message whose role or content they do not recognise."""
+    if not isinstance(message, Mapping):
+        return message
+    fields = {str(key).strip().lower(): value for key, value in message.items()}
+    return fields | {"role": fields["role"].strip().lower()} if isinstance(fields.get("role"), str) else fields
 
 
 _PARSERS = {

@@ -64,10 +64,8 @@ class Tokenizer:
             texts = [line for line in texts[0].splitlines() if line.strip()]
         if not texts:
             raise InputError(f"{_name(purpose, file)} holds 0 tokens. Give a file with some text in it.")
-        wanted, (length, notes) = (
-            count or DEFAULT_PASSAGES[purpose],
-            self._length(length, self._tokenizer.model_max_length),
-        )
+        wanted = count or DEFAULT_PASSAGES[purpose]
+        length, notes = self._length(length, self._tokenizer.model_max_length)
         encoded = self._tokenizer(
             evenly(texts, wanted), truncation=True, max_length=length, return_overflowing_tokens=True
         )
@@ -134,4 +132,4 @@ def _name(purpose: Purpose, file: Path | None) -> str:
 
 
 def origin_name(file: Path | None) -> str | None:
-    return file and str(file if is_data_set(file) else file.resolve())
+    return str(file if is_data_set(file) else file.resolve()) if file else None

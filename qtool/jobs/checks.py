@@ -106,7 +106,7 @@ def _evaluation_inputs(folder: Path, skeleton: Skeleton, earlier: TextEntry | No
         origin = place if place and (place.exists() or is_data_set(place)) else None
         count, column = count or earlier.windows, column or earlier.column
     try:
-        return Feeder(folder, skeleton, column).inputs("evaluation", origin, count, earlier and earlier.length)
+        return Feeder(folder, skeleton, column).inputs("evaluation", origin, count, earlier.length if earlier else None)
     except CannotFeed as error:
         if options.eval:
             raise

@@ -73,7 +73,8 @@ def _compensated(
     work: Work, stages: Stages, wiring: Wiring, calibration: Calibration, rounded: Flow
 ) -> dict[str, Quantized]:
     """In the order of the data flow, so that each set of layers sees, and makes up for, the rounding before it."""
-    block, finished = work.block, {}
+    block = work.block
+    finished: dict[str, Quantized] = {}
     factors = _output_factors(work, wiring, calibration) if stages.two_sided else {}
     streams = TwoStreams(block, wiring, calibration, rounded, keep_outputs=stages.tuning_steps > 0)
     for readers in wiring.readers:

@@ -123,7 +123,8 @@ def float_skeleton(checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool 
 
 
 def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool, distinct: Collection[str]) -> Skeleton:
-    stored, duplicates = mapping.stored(names), {}
+    stored = mapping.stored(names)
+    duplicates: dict[str, str] = {}
     ties = model.all_tied_weights_keys
     for leader in dict.fromkeys(ties.values()):
         tied = [leader, *(follower for follower in ties if ties[follower] == leader)]

@@ -43,12 +43,7 @@ class Plan:
     """The source's, with a tensor for each of the model's."""
     outline: Outline
     """A `Skeleton`, unless the source is a bare weights file."""
-    calibration: Inputs | None
-    survey: Inputs | None
-    """The text on which a size budget measures the layers."""
-    evaluation: Inputs | None
     device: torch.device
-    calibration_dtype: torch.dtype
     memory: Footprint
     notes: list[str]
     layout: Layout
@@ -57,6 +52,11 @@ class Plan:
     reasons: dict[str, str]
     """Why each other layer stays float."""
     scheme_notes: list[str]
+    calibration: Inputs | None = None
+    calibration_dtype: torch.dtype = torch.float32
+    survey: Inputs | None = None
+    """The text on which a size budget measures the layers."""
+    evaluation: Inputs | None = None
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
         """For a recipe that differs only in its schemes and the layers that they apply to."""
@@ -126,8 +126,8 @@ def make_plan(
     memory = footprint(skeleton, dtype, calibration, compute, evaluation, recipe)
     if memory.peak_bytes > machine_bytes():
         notes.append("The expected peak is more than this machine's memory.")
-    inputs = calibration, survey, evaluation
-    return Plan(options, recipe, source, checkpoint, skeleton, *inputs, device, compute, memory, notes, *schemes)
+    plan = Plan(options, recipe, source, checkpoint, skeleton, device, memory, notes, *schemes)
+    return replace(plan, calibration=calibration, calibration_dtype=compute, survey=survey, evaluation=evaluation)
 
 
 def _inputs(
@@ -161,8 +161,7 @@ def make_bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, dev
     specs = source.checkpoint.specs
     outline = bare_outline(guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear"), specs)
     schemes = _schemes(source, outline, recipe, Native.name)
-    inputs, machine = (None, None, None), (device, torch.float32, bare_footprint(specs))
-    return Plan(options, recipe, source, source.checkpoint, outline, *inputs, *machine, [], *schemes)
+    return Plan(options, recipe, source, source.checkpoint, outline, device, bare_footprint(specs), [], *schemes)
 
 
 def _schemes(

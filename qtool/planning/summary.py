@@ -42,7 +42,9 @@ def _loading_code(plan: Plan) -> str:
 
 
 def _text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
-    return inputs and TextEntry(
+    if inputs is None:
+        return None
+    return TextEntry(
         file=inputs.origin,
         tokens=inputs.tokens,
         windows=inputs.count,
