@@ -52,3 +52,13 @@ def test_generate_shows_the_float_reply_beside_it(command, result, source_of):
     assert titles.index("quantized:") < (middle := titles.index("float:"))
     assert replies[:middle].strip() and replies[middle:].strip()
     assert command("generate", result, "word " * 200).code == 2
+
+
+def test_a_folder_of_the_first_release_is_a_causal_model_whatever_its_config_names(result):
+    expected = qtool.load(result)(token_ids()).logits
+    for file, old, new in (
+        ("config", "CausalLM", "SequenceClassification"),
+        ("qtool-report", qtool.__version__, "0.1.0"),
+    ):
+        (result / f"{file}.json").write_text((result / f"{file}.json").read_text().replace(f'{old}"', f'{new}"'))
+    assert torch.equal(qtool.load(result)(token_ids()).logits, expected)

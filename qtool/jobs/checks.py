@@ -15,7 +15,7 @@ from qtool.inputs.batches import CannotFeed, Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.inputs.rows import is_data_set
 from qtool.jobs.load import module_of
-from qtool.model.architecture import stock_load
+from qtool.model.architecture import loader_name, stock_load
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.streamable import streamable
 from qtool.options import VerifyOptions
@@ -90,7 +90,8 @@ def evaluate_again(
     assert isinstance(written.outline, Skeleton)
     inputs = _evaluation_inputs(written.checkpoint.folder, written.outline, report.evaluation_text, options)
     with _float_source(report, options.against) as stored:
-        skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=options.trust_remote_code)
+        trusted, as_causal = options.trust_remote_code, loader_name(written.outline.model) == "AutoModelForCausalLM"
+        skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
         if skeleton.shapes != written.outline.shapes:
             raise InputError(_OTHER_LAYERS)
     weights = skeleton.weights_in(checkpoint)

@@ -83,16 +83,16 @@ def max_positions(config: Any) -> int | None:
     return positions if positions and positions > 0 else None
 
 
-def build_skeleton(folder: Path, names: Collection[str], *, trusted: bool) -> Skeleton:
+def build_skeleton(folder: Path, names: Collection[str], *, trusted: bool, as_causal: bool) -> Skeleton:
     """The model in `folder`, given the names that the tensors of its float checkpoint had."""
-    model = _fitting_model(folder, names, trusted=trusted, untied=False)
+    model = _fitting_model(folder, names, trusted=trusted, untied=False, as_causal=as_causal)
     # qtool stores tied tensors once, so two that are both there differ.
     return _matched(model, Names(model, unstack_experts(model)), names, trusted, distinct=names)
 
 
-def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool) -> Any:
+def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool, as_causal: bool) -> Any:
     """Some configs name another class than the one that was saved, so the causal one is a second guess."""
-    named = read_model(folder, trusted=trusted, untied=untied)
+    named = read_model(folder, trusted=trusted, untied=untied, as_causal=as_causal)
     if Names(named, {}).lacks(names):
         with suppress(InputError):
             causal = read_model(folder, trusted=trusted, untied=untied, as_causal=True)
@@ -101,14 +101,16 @@ def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untie
     return named
 
 
-def float_skeleton(checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool = False) -> tuple[Skeleton, Checkpoint]:
+def float_skeleton(
+    checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool = False, as_causal: bool = False
+) -> tuple[Skeleton, Checkpoint]:
     """The skeleton of a float checkpoint, and the checkpoint with a tensor for each of the skeleton's.
 
     Tied tensors that are stored twice count as equal unless compared.
     """
 
     def attempt(*, untied: bool = False, distinct: Collection[str] = ()) -> tuple[Skeleton, Checkpoint]:
-        model = _fitting_model(checkpoint.folder, checkpoint.specs, trusted=trusted, untied=untied)
+        model = _fitting_model(checkpoint.folder, checkpoint.specs, trusted=trusted, untied=untied, as_causal=as_causal)
         names = Names(model, unstack_experts(model))
         loaded = names.as_loaded(checkpoint)
         return _matched(model, names, loaded.specs, trusted, distinct), loaded

@@ -79,8 +79,8 @@ class CompressedTensors(Layout):
         groups = [_group(number, ["Linear"] if alone else names) for number, names in schemes.items()]
         # transformers finds the experts' group by a pattern that has the word in it.
         for number, names in by_format(experts).items():
-            banks = "|".join(dict.fromkeys(re.escape(layers[name].bank) for name in names))
-            groups.append(_group(number, [rf"re:(?P<experts>{banks})\.\d+\.\w+$"]))
+            banks = "|".join(dict.fromkeys(layers[name].bank.rpartition(".")[2] for name in names))
+            groups.append(_group(number, [rf"re:.*\.(?P<experts>{banks})\.\d+\.\w+$"]))
         kinds = {group["format"] for group in groups}
         return {
             "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",

@@ -1,5 +1,6 @@
 """A quantized folder, read back from its config and its bytes alone."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from qtool.numeric.packed import Packed
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.layout import Layout, Parts
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, read_json
+from qtool.storage.side_files import REPORT_FILE
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,14 @@ def _outline(checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any], t
 
     codes = f".{layout.codes_part}"
     names = [name.removesuffix(codes) + ".weight" if name.endswith(codes) else name for name in checkpoint.specs]
-    return build_skeleton(checkpoint.folder, names, trusted=trusted)
+    return build_skeleton(checkpoint.folder, names, trusted=trusted, as_causal=_is_causal_only(checkpoint.folder))
+
+
+def _is_causal_only(folder: Path) -> bool:
+    """qtool 0.1.0 took every source as its causal language model, whichever class the config named."""
+    with suppress(InputError, KeyError, TypeError):
+        return read_json(folder / REPORT_FILE)["run"]["versions"]["qtool"] == "0.1.0"
+    return False
 
 
 def part_name(weight_name: str, part: str) -> str:
