@@ -7,7 +7,7 @@ import torch
 from qtool.numeric import ranges
 from qtool.numeric.catalog import FORMATS, named_format
 from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
-from qtool.numeric.products import Gram, linear
+from qtool.numeric.products import Gram, attention, inverse_cholesky, linear
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -49,6 +49,22 @@ def test_fused_kernels_equal_their_torch_twins(name, symmetric, dtype, monkeypat
     monkeypatch.setattr(ranges, "search_fused", ranges.search_in_torch)
     monkeypatch.setattr(ranges, "residual_fused", ranges.residual_in_torch)
     assert all(torch.equal(a, b) for a, b in zip(fused, results(), strict=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [*FORMATS, "fp8-block"])
+def test_fused_encoding_in_bands_equals_torch_on_the_whole_matrix(name, dtype, monkeypatch):
+    grouping = (
+        {"group_size": 40, "group_rows": 3} if name == "fp8-block" else {} if "row" in name else {"group_size": 40}
+    )
+    number = named_format(name.removesuffix("-block"), **grouping)
+    weights = [awkward_matrix(seed).clamp(-1e4, 1e4).to(dtype) for seed in range(3)]
+    with monkeypatch.context() as patch:
+        patch.setattr("qtool.numeric.format._BAND_WEIGHTS", 500)
+        banded = [number.quantize(weight) for weight in weights]
+    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    for found, expected in zip(banded, map(number.quantize, weights), strict=True):
+        torch.testing.assert_close((found.codes, found.grid), (expected.codes, expected.grid), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("name", "most"), [("int4", 0.95), ("int8", 0.98)])
@@ -104,3 +120,24 @@ def test_the_fast_product_takes_any_strides():
     torch.manual_seed(0)
     x, weight, bias = torch.randn(7, 3, 10).transpose(0, 1)[..., ::2], torch.randn(5, 6).T, torch.randn(12)[::2]
     torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
+
+
+def test_the_inverse_cholesky_factor_by_halves_is_lapacks():
+    torch.manual_seed(0)
+    rows = (torch.randn(300, 601) + torch.randn(300, 1) * 3) * torch.randn(601).mul(2).exp()
+    matrix = rows.T @ rows
+    matrix.diagonal().mul_(1.01)
+    expected = torch.linalg.cholesky(matrix.double()).inverse() * matrix.diagonal().sqrt()
+    assert (inverse_cholesky(matrix) * matrix.diagonal().sqrt() - expected).norm() < 2e-3 * expected.norm()
+    matrix[-1, -1] = 0
+    assert inverse_cholesky(matrix) is None
+
+
+@pytest.mark.parametrize(("kv_heads", "length", "options"), [(6, 64, {}), (2, 150, {"scale": 0.3}), (1, 1, {})])
+def test_causal_attention_in_bf16_is_torchs(kv_heads, length, options):
+    torch.manual_seed(0)
+    shapes = (6, 16), (kv_heads, 16), (kv_heads, 8)
+    parts = [torch.randn(2, length, *shape).bfloat16().transpose(1, 2) for shape in shapes]
+    options = options | {"is_causal": True, "enable_gqa": True}
+    expected = torch.nn.functional.scaled_dot_product_attention(*(part.float() for part in parts), **options)
+    assert (attention(*parts, **options) - expected).norm() < 0.01 * expected.norm()

@@ -4,6 +4,7 @@ Columns are rounded one by one, and each error is pushed onto the columns that r
 first and groups stay contiguous, so the layouts need no column order.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from qtool.numeric import ladders
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
-from qtool.numeric.products import linear
+from qtool.numeric.products import inverse_cholesky, linear
 
 DAMPINGS = (0.01, 0.05, 0.25, 1.0, 5.0)
 _FLOOR = 0.1
@@ -47,14 +48,12 @@ def factorize(hessian: Tensor, damping: float) -> Factor | None:
     ridge = energy + _FLOOR * max(float(energy.median()), 1e-4 * float(energy.mean()))
     backwards = order.flip(0)
     for tried in (level for level in DAMPINGS if level >= damping):
-        damped = hessian[backwards][:, backwards]
+        damped = hessian.index_select(0, backwards).index_select(1, backwards)
         damped.diagonal().add_(ridge[backwards], alpha=tried)
         # The Cholesky factor in reverse order, inverted, is U: one factorisation and not two.
-        lower, failure = torch.linalg.cholesky_ex(damped)
-        if not failure:
-            identity = torch.eye(len(lower), device=lower.device)
-            upper = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1).contiguous()
-            if upper.isfinite().all() and float(upper.diagonal().min()) > SMALLEST_NORMAL**0.5:
+        if (inverse := inverse_cholesky(damped)) is not None:
+            upper = inverse.flip(0, 1)
+            if math.isfinite(upper.sum()) and float(upper.diagonal().min()) > SMALLEST_NORMAL**0.5:
                 return Factor(order, upper, tried)
     return None
 

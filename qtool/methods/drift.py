@@ -40,7 +40,7 @@ class TwoStreams:
         first, running = readers[0], self._rounded.prepared(block)
         if self._finished != (finished := self._wiring.finished_before[first.name]):
             self._finished = finished if self._can_bypass(block, finished) else []
-        fitted, held = (_Sums(first.columns, self.device) for _ in range(2))
+        fitted, held = (_Sums(weights, first.columns, self.device) for _ in range(2))
         for batch in self._rounded.batches:
             call = self._rounded.call(batch)
             try:
@@ -61,7 +61,7 @@ class TwoStreams:
                 sums.add(inputs[rows], gap[rows], {name: residual[rows] for name, residual in residuals.items()})
         if not fitted.gram.rows + held.gram.rows:
             return None
-        result = fitted.moments(weights), held.moments(weights)
+        result = fitted.moments(), held.moments()
         for part in result:
             check_finite(part.hessian, first.name)
         return result
@@ -168,18 +168,28 @@ def _keeper(store: ActivationStore, key: str) -> Callable[..., None]:
 
 
 class _Sums:
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.gram = Gram(width, device)
-        self._gaps = torch.zeros(width, width, dtype=torch.float32, device=device)
-        self._residuals: dict[str, Tensor] = {}
+    """The drift of a layer is (W gapᵀ + residualᵀ) X, and the cheaper way to bracket that depends on its shape."""
+
+    def __init__(self, weights: Mapping[str, Tensor], width: int, device: torch.device) -> None:
+        self.gram, self._weights = Gram(width, device), weights
+        narrows = sum(map(len, weights.values())) <= width
+        self._gaps = None if narrows else torch.zeros(width, width, dtype=torch.float32, device=device)
+        self._drifts = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
     def add(self, inputs: Tensor, gap: Tensor, residuals: Mapping[str, Tensor]) -> None:
-        if len(inputs):
-            self.gram.add(inputs)
+        if not len(inputs):
+            return
+        self.gram.add(inputs)
+        errors = dict(residuals)
+        if self._gaps is None:
+            errors = {n: linear(gap, weight.to(gap.dtype)) + errors.get(n, 0) for n, weight in self._weights.items()}
+        else:
             self._gaps += cross(inputs, gap)
-            for name, residual in residuals.items():
-                self._residuals[name] = cross(residual, inputs) + self._residuals.get(name, 0)
+        for name, error in errors.items():
+            self._drifts[name] += cross(error, inputs)
 
-    def moments(self, weights: Mapping[str, Tensor]) -> Moments:
-        drifts = {name: linear(weight, self._gaps) + self._residuals.get(name, 0) for name, weight in weights.items()}
+    def moments(self) -> Moments:
+        drifts = self._drifts
+        if self._gaps is not None:
+            drifts = {name: linear(weight, self._gaps) + drifts[name] for name, weight in self._weights.items()}
         return Moments(self.gram.total(), drifts)

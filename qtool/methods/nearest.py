@@ -9,8 +9,10 @@ from qtool.numeric.format import Format, Grid, Quantized
 
 def round_nearest(weight: Tensor, hessian: Tensor | None, number: Format) -> Quantized:
     """With a Hessian, each group's range is clipped to suit the layer's output and not its weights."""
+    if hessian is None:
+        return number.quantize(weight)
     weight = weight.float().contiguous()
-    return number.quantize(weight, None if hessian is None else _best_clipping(weight, hessian, number))
+    return number.quantize(weight, _best_clipping(weight, hessian, number))
 
 
 def _best_clipping(weight: Tensor, hessian: Tensor, number: Format) -> Grid:

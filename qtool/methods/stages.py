@@ -48,7 +48,8 @@ def quantize_block(work: Work, stages: Stages, calibration: Calibration | None) 
         unreached = [name for name, layer in waiting.items() if layer.kind != "embedding" and name not in work.hessians]
         work.log.note(unreached, UNREACHED, fallback=True)
     for name, layer in waiting.items():
-        yield layer, round_nearest(work.matrix(layer), work.hessians.get(name), work.formats[name])
+        weight = layer.oriented(work.block.tensors[layer.weight_key]).detach()
+        yield layer, round_nearest(weight, work.hessians.get(name), work.formats[name])
 
 
 def _nearest_experts(work: Work, wiring: Wiring, calibration: Calibration) -> Iterator[tuple[str, Quantized]]:

@@ -10,7 +10,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qtool.model.layers import qualified
-from qtool.numeric.products import FastLinear
+from qtool.numeric.products import FastProducts
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Block:
         """As the model would run it, free to change its arguments in place."""
         start = len(self.name) + 1 if self.name else 0
         local = {key[start:]: tensor for key, tensor in self.tensors.items()}
-        with FastLinear():
+        with FastProducts():
             return functional_call(self.module, local, call.args, call.kwargs, tie_weights=False)
 
     def to(self, dtype: torch.dtype) -> "Block":

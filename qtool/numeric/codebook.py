@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.numeric import ladders
+from qtool.numeric import fusing, ladders
 from qtool.numeric.format import Format, Grid, ungrouped
 
 # The levels that define the format (Dettmers et al., QLoRA, appendix E).
@@ -35,17 +35,21 @@ class Codebook(Format):
         """With no importance, bitsandbytes' own scales."""
         groups = self.grouped(weight)
         if importance is None:
-            return {"scales": groups.abs().amax(-1).to(self.scale_dtype)}
+            return {"scales": fusing.peaks_of(groups).to(self.scale_dtype)}
         scales = ladders.search_scales(groups, self.grouped(importance[None])[0], self.table(weight.device), _SHRINKS)
         return {"scales": scales.to(self.scale_dtype)}
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         # The floor and the product with a reciprocal are bitsandbytes' arithmetic: the codes must equal its own.
         inverse = grid["scales"].float().clamp(min=1e-38).reciprocal()
-        levels = self.table(weight.device)
-        scaled = (self.grouped(weight) * inverse[..., None]).contiguous()
-        codes = torch.bucketize(scaled, ladders.midpoints(levels), out_int32=True)
-        return ungrouped(codes.to(torch.uint8), weight.shape[1])
+        groups, bounds = self.grouped(weight), ladders.midpoints(self.table(weight.device))
+        if fusing.is_fused(groups) and len(self.levels) == 16:
+            codes = fusing.fused(
+                "encode_sixteen_levels", groups.new_empty(groups.shape, dtype=torch.uint8), groups, inverse, bounds
+            )
+        else:
+            codes = torch.bucketize((groups * inverse[..., None]).contiguous(), bounds, out_int32=True).to(torch.uint8)
+        return ungrouped(codes, weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         values = self.table(codes.device)[self.grouped(codes).int()]

@@ -12,6 +12,7 @@ Grid = dict[str, Tensor]
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+_BAND_WEIGHTS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +30,17 @@ class Format(ABC):
     def grid_parts(self) -> tuple[str, ...]:
         return ("scales",)
 
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.bits <= 8 else torch.int16
+
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         """The grid for `weight`. A format that searches counts the error of column j `importance[j]` times."""
 
     @abstractmethod
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        """The nearest codes: uint8 up to 8 bits, int16 above."""
+        """The nearest codes."""
 
     @abstractmethod
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
@@ -56,9 +61,23 @@ class Format(ABC):
         yield from ()
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":
+        """`weight` may have any float dtype."""
+        height = max(1, _BAND_WEIGHTS // max(1, weight.shape[1] * self.group_rows)) * self.group_rows
+        if grid is None and weight.is_cpu and len(weight) > height:
+            return self._quantize_in_bands(weight, height)
         weight = weight.float()
         grid = grid or self.fit(weight)
         return Quantized(self, self.encode(weight, grid), grid)
+
+    def _quantize_in_bands(self, weight: Tensor, height: int) -> "Quantized":
+        """A band is widened, fitted and encoded while it is in the cache, so no fp32 copy of the whole is made."""
+        widened, grids = weight.new_empty((height, weight.shape[1]), dtype=torch.float32), []
+        codes = weight.new_empty(weight.shape, dtype=self.code_dtype)
+        for band, place in zip(weight.split(height), codes.split(height), strict=True):
+            quantized = self.quantize(widened[: len(band)].copy_(band))
+            place.copy_(quantized.codes)
+            grids.append(quantized.grid)
+        return Quantized(self, codes, {part: torch.cat([grid[part] for grid in grids]) for part in self.grid_parts})
 
     def residual(self, weight: Tensor, grid: Grid) -> Tensor:
         """What rounding to the grid loses."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.numeric import ranges
+from qtool.numeric import fusing, ranges
 from qtool.numeric.format import Format, Grid, ungrouped
 
 # A candidate range leaves out this many steps of the full one. Counted in steps, one list suits every bit width.
@@ -38,8 +38,14 @@ class Integer(Format):
             yield self._grid(scales, zeros)
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        steps = (self.grouped(weight) * grid["scales"].float().reciprocal()[..., None]).round_()
-        codes = steps.add_(self.zeros(grid)[..., None]).clamp_(0, self.top).to(torch.uint8)
+        groups, scales, zeros = self.grouped(weight), grid["scales"].float(), self.zeros(grid)
+        if fusing.is_fused(groups):
+            codes = fusing.fused(
+                "encode_integers", groups.new_empty(groups.shape, dtype=torch.uint8), groups, scales, zeros, self.top
+            )
+        else:
+            steps = (groups * scales.reciprocal()[..., None]).round_()
+            codes = steps.add_(zeros[..., None]).clamp_(0, self.top).to(torch.uint8)
         return ungrouped(codes, weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:

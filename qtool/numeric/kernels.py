@@ -1,6 +1,7 @@
 """Fused, threaded CPU kernels. Each has a torch twin; fastmath stays off so that the two agree exactly."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -13,15 +14,25 @@ from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.numeric.ranges import ERROR_CAP
 
 Floats = NDArray[float32]
+Codes = NDArray[np.integer[Any]]
 
 _SMALLEST, _CAP = float32(SMALLEST_NORMAL), float32(ERROR_CAP)
 _ABREAST = 8
+_RUN = 128
+"""This many capped errors add up within 32 bits, which fill a vector twice as well as 64."""
 
 
 def launch(kernel: Callable[..., None], *arguments: Any) -> None:
     """Run a kernel on tensors, with as many threads as torch uses. Outputs must be contiguous."""
     numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
     kernel(*(a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
+
+
+def _kernel(function: Callable[..., None]) -> Callable[..., None]:
+    compiled = numba.njit(parallel=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # with nowhere to write, it is compiled in each process
+        compiled.enable_caching()
+    return compiled
 
 
 @numba.njit(inline="always", error_model="numpy")
@@ -53,7 +64,14 @@ def _nearest_step(steps: Any, lowest: Any, highest: Any) -> Any:
     return nearest if nearest < highest else highest
 
 
-@numba.njit(parallel=True, cache=True, error_model="numpy")
+@numba.njit(inline="always")
+def _charge(steps: Any, zero: Any, last: Any, cost: Any) -> Any:
+    miss = _nearest_step(steps, -zero, last - zero) - steps
+    charge = miss * miss * cost
+    return np.uint32(np.int32(charge if charge < _CAP else _CAP))
+
+
+@_kernel
 def search_ranges(
     groups: Floats,
     costs: Floats,
@@ -81,21 +99,21 @@ def search_ranges(
                 first = float32((top + 1) // 2) if symmetric else min(max(below, float32(0)), last)
                 second = first if symmetric else min(max(below + float32(1), float32(0)), last)
                 first_total = second_total = np.int64(0)
-                for j in range(values.size):
-                    steps = values[j] * inverse
-                    miss = _nearest_step(steps, -first, last - first) - steps
-                    charge = miss * miss * cost[j]
-                    first_total += np.int32(charge if charge < _CAP else _CAP)
-                    miss = _nearest_step(steps, -second, last - second) - steps
-                    charge = miss * miss * cost[j]
-                    second_total += np.int32(charge if charge < _CAP else _CAP)
+                for start in range(0, values.size, _RUN):
+                    run, run_cost = values[start : start + _RUN], cost[start : start + _RUN]
+                    one = other = np.uint32(0)
+                    for j in range(run.size):
+                        steps = run[j] * inverse
+                        one = np.uint32(one + _charge(steps, first, last, run_cost[j]))
+                        other = np.uint32(other + _charge(steps, second, last, run_cost[j]))
+                    first_total, second_total = first_total + np.int64(one), second_total + np.int64(other)
                 for zero, total in ((first, first_total), (second, second_total)):
                     error = float32(total) * (relative * relative)
                     if error < best:
                         best, scales[row, group], zeros[row, group] = error, scale, zero
 
 
-@numba.njit(parallel=True, cache=True, error_model="numpy")
+@_kernel
 def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, lost: Floats) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
@@ -117,7 +135,7 @@ def _rung(bounds: Floats, steps: Any) -> Any:
     return base + (bounds[base] < steps)
 
 
-@numba.njit(parallel=True, cache=True, error_model="numpy")
+@_kernel
 def round_columns(
     panel: Floats, factor: Floats, scales: Floats, offsets: Floats, levels: Floats, bounds: Floats, errors: Floats
 ) -> None:
@@ -137,7 +155,7 @@ def round_columns(
                     later[k] -= error * shares[k]
 
 
-@numba.njit(parallel=True, cache=True, error_model="numpy")
+@_kernel
 def search_ladder_scales(
     groups: Floats, costs: Floats, levels: Floats, bounds: Floats, shrinks: Floats, scales: Floats
 ) -> None:
@@ -162,3 +180,56 @@ def search_ladder_scales(
                 error = float32(total) * (shrink * shrink)
                 if error < best:
                     best, scales[row, group] = error, peak * shrink
+
+
+@_kernel
+def find_peaks(groups: Floats, peaks: Floats) -> None:
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            values, most = groups[row, group], np.int32(0)
+            for j in range(values.size):
+                most = max(most, np.int32(float32(values[j]).view(np.int32) & 0x7FFFFFFF))
+            peaks[row, group] = np.int32(most).view(float32)
+
+
+@_kernel
+def encode_integers(groups: Floats, scales: Floats, zeros: Floats, top: int, codes: Codes) -> None:
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            values, out = groups[row, group], codes[row, group]
+            inverse, zero = float32(1) / scales[row, group], zeros[row, group]
+            for j in range(values.size):
+                out[j] = np.int32(_nearest_step(values[j] * inverse, -zero, float32(top) - zero) + zero)
+
+
+@_kernel
+def encode_sixteen_levels(groups: Floats, inverses: Floats, bounds: Floats, codes: Codes) -> None:
+    width = groups.shape[2]
+    for row in numba.prange(groups.shape[0]):
+        steps, out, fixed = np.empty(groups.shape[1] * width, float32), codes[row].reshape(-1), bounds.copy()
+        for group in range(groups.shape[1]):
+            values, part, inverse = groups[row, group], steps[group * width :], inverses[row, group]
+            for j in range(width):
+                part[j] = values[j] * inverse
+        for j in range(steps.size):
+            below = 0
+            for rung in range(15):  # a constant, so that this unrolls and the row vectorises
+                below += fixed[rung] < steps[j]
+            out[j] = below
+
+
+@_kernel
+def encode_minifloats(
+    groups: Floats, scales: Floats, largest: float, least_exponent: int, mantissa_bits: int, bits: int, codes: Codes
+) -> None:
+    most, least = float32(largest), np.int32(least_exponent)
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            values, out, scale = groups[row, group], codes[row, group], scales[row, group]
+            for j in range(values.size):
+                scaled = float32(values[j] / scale)
+                size = float32(abs(scaled) if abs(scaled) < most else most)
+                exponent = max(np.int32((size.view(np.int32) >> 23) - 127), least)
+                per_unit = np.int32((mantissa_bits + 127 - exponent) << 23).view(float32)
+                code = np.int32((exponent - least) << mantissa_bits) + np.int32(np.rint(size * per_unit))
+                out[j] = code | (np.int32(scaled.view(np.int32) < 0) << (bits - 1))

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from qtool.numeric import fusing
 from qtool.numeric.format import Format, Grid, ungrouped
 
 _FP32_BIAS, _FP32_MANTISSA = 127, 23
@@ -28,7 +29,7 @@ class Minifloat(Format):
         return values[values.isfinite()].unique()
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        peaks = self.grouped(weight).abs().amax(-1)
+        peaks = fusing.peaks_of(self.grouped(weight))
         if self.group_rows > 1:
             padded = torch.nn.functional.pad(peaks, (0, 0, 0, -len(peaks) % self.group_rows))
             peaks = padded.unflatten(0, (-1, self.group_rows)).amax(1)
@@ -36,14 +37,19 @@ class Minifloat(Format):
         return {"scales": self.stored_scales(peaks / peaks.new_full((), self.largest))}
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        scaled = self.grouped(weight) / self._row_scales(grid, len(weight))
+        groups, scales = self.grouped(weight), self._row_scales(grid, len(weight))
+        if fusing.is_fused(groups):
+            shape = float(self.largest), self.least_exponent, self.mantissa_bits, self.bits
+            blank = groups.new_empty(groups.shape, dtype=self.code_dtype)
+            return ungrouped(fusing.fused("encode_minifloats", blank, groups, scales[..., 0], *shape), weight.shape[1])
+        scaled = groups / scales
         size = scaled.abs().clamp_(max=self.largest)
         exponent = ((size.view(torch.int32) >> _FP32_MANTISSA) - _FP32_BIAS).clamp_(min=self.least_exponent)
         per_unit = ((self.mantissa_bits + _FP32_BIAS - exponent) << _FP32_MANTISSA).view(torch.float32)
         # A mantissa that rounds up to the next power of two carries into the exponent by plain addition.
         codes = ((exponent - self.least_exponent) << self.mantissa_bits) + size.mul_(per_unit).round_().int()
         codes |= scaled.signbit().int() << (self.bits - 1)
-        return ungrouped(codes.to(torch.uint8 if self.bits <= 8 else torch.int16), weight.shape[1])
+        return ungrouped(codes.to(self.code_dtype), weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         table = _values(self.bits, self.mantissa_bits, self.least_exponent, self.largest).to(codes.device)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _GRAM_PANEL = 256
+_SMALLEST_SPLIT = 256
+_QUERIES_AT_ONCE = 64
 
 
 def uses_onednn(device: torch.device) -> bool:
@@ -33,13 +35,60 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     return linear(left.T.float().contiguous(), right.T.float())
 
 
-class FastLinear(TorchFunctionMode):
-    """Sends the linear layers of any model through `linear`."""
+def inverse_cholesky(matrix: Tensor) -> Tensor | None:
+    """L⁻¹, where L Lᵀ is `matrix`; None if that is not positive definite.
+
+    By halves, so that nearly all the work is in `linear`, at several times the rate of MKL's triangular routines.
+    """
+    size, half = len(matrix), len(matrix) // 2
+    if size <= _SMALLEST_SPLIT or not uses_onednn(matrix.device):
+        lower, failure = torch.linalg.cholesky_ex(matrix)
+        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+        return None if failure else torch.linalg.solve_triangular(lower, identity, upper=False)
+    if (first := inverse_cholesky(matrix[:half, :half])) is None:
+        return None
+    below = linear(matrix[half:, :half], first)
+    if (second := inverse_cholesky(matrix[half:, half:] - linear(below, below))) is None:
+        return None
+    inverse = torch.zeros_like(matrix)
+    inverse[:half, :half], inverse[half:, half:] = first, second
+    inverse[half:, :half] = linear(second, linear(first.T, below)).neg_()
+    return inverse
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    """`scaled_dot_product_attention`. torch's CPU kernel makes no use of bf16 instructions on AMD; `bmm` does."""
+    causal = not args and options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
+    plain = query.dim() == 4 and query.shape[::2] == key.shape[::2] and key.shape[:3] == value.shape[:3]
+    differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
+    if not (causal and plain and query.dtype == torch.bfloat16 and uses_onednn(query.device)) or differentiated:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **options)
+    batch, heads, length, width = query.shape
+    keys, values = key.flatten(0, 1), value.flatten(0, 1)
+    future = query.new_full((_QUERIES_AT_ONCE, _QUERIES_AT_ONCE), -torch.inf).triu(1)
+    output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
+    for start in range(0, length, _QUERIES_AT_ONCE):
+        end = min(start + _QUERIES_AT_ONCE, length)
+        queries = (query[:, :, start:end] * (options.get("scale") or width**-0.5)).reshape(len(keys), -1, width)
+        scores = torch.bmm(queries, keys[:, :end].mT)
+        scores.view(-1, end - start, end)[..., start:] += future[: end - start, : end - start]
+        output[:, :, start:end] = torch.bmm(scores.softmax(-1), values[:, :end]).view(batch, heads, end - start, -1)
+    return output
+
+
+_FASTER: dict[Any, Any] = {
+    torch.nn.functional.linear: linear,
+    torch.nn.functional.scaled_dot_product_attention: attention,
+}
+
+
+class FastProducts(TorchFunctionMode):
+    """Sends the linear layers and the attention of any model by the routes above."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
+        return _FASTER.get(func, func)(*args, **(kwargs or {}))
 
 
 class Gram:

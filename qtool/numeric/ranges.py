@@ -15,7 +15,7 @@ from qtool.numeric.format import SMALLEST_NORMAL
 
 ERROR_UNITS = 2.0**20
 """A squared error of one step, in the group's most important column, counts this much."""
-ERROR_CAP = 2.0**30
+ERROR_CAP = 30 * ERROR_UNITS
 
 
 class Space(NamedTuple):
