@@ -1,18 +1,52 @@
 """qtool and its peers as commands that take one task, each peer in an environment of its own."""
 
+import hashlib
+import shlex
+import shutil
 import subprocess
 import sys
 import venv
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-PEERS = Path(__file__).parent / "peers"
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / "benchmarks" / "peers"
 TORCH = "torch==2.13.0"
 PACKAGES = {
     "llm-compressor": ["llmcompressor==0.15.0"],
     "auto-round": ["auto-round==0.16.1", "compressed-tensors"],
     "bitsandbytes": ["bitsandbytes==0.50.2", "transformers", "accelerate"],
 }
+
+
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float
+    """Resident, at the peak."""
+
+
+# A child's peak starts at its parent's, so a fresh, small process does the starting.
+_WATCHER = """
+import resource, subprocess, sys, time
+started = time.monotonic()
+code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(time.monotonic() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(code)
+"""
+
+
+def timed(command: list) -> Cost:
+    words = list(map(str, command))
+    finished = subprocess.run([sys.executable, "-S", "-c", _WATCHER, *words], capture_output=True, text=True)
+    if finished.returncode:
+        raise SystemExit(f"{finished.stderr[-3000:]}\nFailed: {shlex.join(words)}")
+    seconds, peak = map(float, finished.stdout.split())
+    return Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e9)
+
+
+def digest(settings: object, *files: Path) -> str:
+    return hashlib.sha256(repr(settings).encode() + b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
 
 
 @dataclass(frozen=True)
@@ -25,7 +59,23 @@ class Contender:
     def name(self) -> str:
         return f"{self.tool} {self.method}"
 
-    def command(self, model: str, task: list[str], output: Path, work: Path) -> list[str]:
+    def place(self, work: Path, model: str, task: list[str], calib: Path) -> Path:
+        """The folder for its results on a task. qtool's is a new one whenever its source has changed."""
+        code = sorted([*ROOT.glob("qtool/**/*.py"), *ROOT.glob("recipes/*")]) if self.tool == "qtool" else []
+        place = work / f"{self.name.replace(' ', '_')}-{digest([model, task], calib, *code)}"
+        place.mkdir(parents=True, exist_ok=True)
+        return place
+
+    def produce(self, place: Path, model: str, task: list[str]) -> Cost:
+        """Writes `place / "model"`, whole or not at all."""
+        folder, partial = place / "model", place / "partial"
+        for old in (folder, partial):
+            shutil.rmtree(old, ignore_errors=True)
+        cost = timed(self._command(model, task, partial, place.parent))
+        partial.rename(folder)
+        return cost
+
+    def _command(self, model: str, task: list[str], output: Path, work: Path) -> list[str]:
         flags = [model, "--method", *self.method.split(), *task, "--output", str(output)]
         if self.tool == "qtool":
             return [sys.executable, "-m", "qtool", "quantize", *flags, "--device", "cpu", "--no-eval"]

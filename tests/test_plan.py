@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,5 +139,13 @@ BROKEN_SOURCES = {
 def test_a_broken_source_is_named_and_nothing_is_published(message, source, tmp_path):
     BROKEN_SOURCES[message](source)
     with pytest.raises(qtool.InputError, match=message):
+        qtool.quantize(source, "int4", **QUICK)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_run_that_cannot_fit_is_refused_at_the_start(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**8))
+    assert any("GB of memory" in note for note in plan(source).notes)
+    with pytest.raises(qtool.MachineError, match=r"there are 0.1 GB: lower --seq-len, or pass --no-eval"):
         qtool.quantize(source, "int4", **QUICK)
     assert list(tmp_path.iterdir()) == [source]

@@ -1,16 +1,22 @@
-"""llm-compressor, to asymmetric int4."""
+"""llm-compressor, to asymmetric int4; or by its fastest path, with no model loaded, to int4 or FP8 in groups."""
 
 import task
 import torch
+from compressed_tensors.quantization import QuantizationScheme
 from datasets import Dataset
-from llmcompressor import oneshot
+from llmcompressor import model_free_ptq, oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-args = task.arguments("rtn", "gptq", "awq")
+args = task.arguments("rtn", "gptq", "awq", "model-free-int4", "model-free-fp8")
 int4 = {"type": "int", "num_bits": 4, "symmetric": False, "strategy": "group", "group_size": args.group_size}
+if args.method.startswith("model-free"):
+    weights = int4 if args.method.endswith("int4") else int4 | {"type": "float", "num_bits": 8, "symmetric": True}
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    model_free_ptq(args.model, args.output, scheme, ignore=["model.embed_tokens", "lm_head"], device="cpu")
+    raise SystemExit
 rounding = GPTQModifier if args.method == "gptq" else QuantizationModifier
 stages = [rounding(config_groups={"linear": {"targets": ["Linear"], "weights": int4}}, ignore=["lm_head"])]
 if args.method == "awq":

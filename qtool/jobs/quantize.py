@@ -22,6 +22,7 @@ from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
+from qtool.planning.memory import ESTIMATE_MARGIN, machine_bytes
 from qtool.planning.plan import Plan, make_bare_plan, make_plan
 from qtool.planning.summary import plan_report
 from qtool.report import Report, Run
@@ -60,12 +61,12 @@ def run_job(source: str | Path, options: QuantizeOptions, *, plan_only: bool) ->
             report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
         if earlier:
             report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
-        if shortage := _disk_shortage(foreseen):
+        if shortage := _disk_shortage(foreseen) or _memory_shortage(foreseen):
             report.notes.append(shortage)
         return report
     if earlier and not options.overwrite:
         return _reused(earlier, plan)
-    if shortage := _disk_shortage(foreseen):
+    if shortage := _disk_shortage(foreseen) or _memory_shortage(foreseen):
         raise MachineError(shortage)
     opened.fetch_weights()
     settled = _settled(plan)
@@ -88,6 +89,21 @@ def _disk_shortage(plan: Plan) -> str | None:
     if needed <= (free := free_bytes(plan.output)):
         return None
     return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."
+
+
+def _memory_shortage(plan: Plan) -> str | None:
+    """Only beyond the estimate's own error, and only where the work is in main memory."""
+    needed, held = plan.memory.peak_bytes, machine_bytes()
+    if plan.device.type not in ("cpu", "meta") or needed <= ESTIMATE_MARGIN * held:
+        return None
+    options = {
+        "lower --seq-len": plan.calibration or plan.evaluation,
+        "pass --no-eval": plan.evaluation,
+        "use a data-free --method": plan.calibration,
+        "use a larger machine": True,
+    }
+    ways = ", or ".join(way for way, helps in options.items() if helps)
+    return f"The run needs about {needed / 1e9:.1f} GB of memory, and there are {held / 1e9:.1f} GB: {ways}."
 
 
 def _settled(plan: Plan) -> Plan:

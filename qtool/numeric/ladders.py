@@ -4,6 +4,7 @@ Each job has a torch form for any device and a fused one for a CPU, and the two 
 """
 
 import math
+import os
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, 
 
     `scales` and `offsets` are those of each weight. Returns the errors, divided by the factor's diagonal.
     """
+    if panel.is_cuda and os.environ.get("QTOOL_TRITON") == "1":
+        from qtool.numeric import triton_kernels
+
+        return triton_kernels.round_panel(panel, factor, scales, offsets, levels, midpoints(levels))
     return (round_panel_fused if panel.is_cpu else round_panel_in_torch)(panel, factor, scales, offsets, levels)
 
 

@@ -1,7 +1,9 @@
 """The memory that a run is expected to need."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median_low
 
 import psutil
@@ -16,6 +18,8 @@ from qtool.storage.checkpoint import Header
 
 ACTIVATION_SHARE = 0.25
 """Stored activations beyond this share of the machine's memory go to disk."""
+ESTIMATE_MARGIN = 1.3
+"""An estimate may be this many times the real peak."""
 
 _LIBRARIES = 620 * 10**6
 """torch, transformers and numba, once imported and used."""
@@ -90,4 +94,7 @@ def bare_footprint(specs: Header) -> Footprint:
 
 
 def machine_bytes() -> int:
+    """A container's limit, where it has one."""
+    with suppress(OSError, ValueError):
+        return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), psutil.virtual_memory().total)
     return psutil.virtual_memory().total

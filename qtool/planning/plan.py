@@ -23,7 +23,7 @@ from qtool.outputs.native import Native
 from qtool.outputs.written import part_name
 from qtool.planning.assign import GROUP_SIZES, assign
 from qtool.planning.choose_layout import choose_layout
-from qtool.planning.memory import Footprint, bare_footprint, footprint, machine_bytes
+from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.recipe import Recipe, matches
 from qtool.storage.checkpoint import Checkpoint, Header, main_dtype
 from qtool.storage.fp8 import holds_fp8
@@ -124,8 +124,6 @@ def make_plan(
     calibration, survey = data if recipe.needs_data else None, data if options.has_budget else None
     dtype, compute = main_dtype(checkpoint.specs), calibration_dtype(device)
     memory = footprint(skeleton, dtype, calibration, compute, evaluation, recipe)
-    if memory.peak_bytes > machine_bytes():
-        notes.append("The expected peak is more than this machine's memory.")
     plan = Plan(options, recipe, source, checkpoint, skeleton, device, memory, notes, *schemes)
     return replace(plan, calibration=calibration, calibration_dtype=compute, survey=survey, evaluation=evaluation)
 
