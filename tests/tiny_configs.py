@@ -44,7 +44,16 @@ _DEPTHS = [
 _MULTI_HEAD = {"num_key_value_heads": 4}
 _REQUIRED = {"head_dim": 32, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
 """Some default configs leave these empty, although their models need them."""
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 64, "budget": 8, "compress_ratio": 2}
+_SHARED_BLOCKS = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 _ADJUSTMENTS = {
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}}
+    },
+    "dots3_note_text": {"head_dim": 32},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "zamba": _SHARED_BLOCKS | {"attention_head_dim": 64, "attention_hidden_size": 256},
     "bailing_hybrid": {"num_expert_group": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {
@@ -59,7 +68,7 @@ _ADJUSTMENTS = {
     "mamba2": {"num_heads": 8},
     "reformer": {"axial_pos_embds": False, "axial_pos_embds_dim": [64, 64]},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"attention_head_dim": 64, "attention_hidden_size": 256, "mamba_headdim": 32},
+    "zamba2": _SHARED_BLOCKS,
     "zaya": {"num_experts_per_tok": 1},
 }
 """Settings that must agree with the sizes above in ways that their names do not show."""
@@ -68,6 +77,8 @@ _ADJUSTMENTS = {
 def tiny_config(model_type):
     default = transformers.CONFIG_MAPPING[model_type]()
     settings = _shrunk(default.to_dict()) | _ADJUSTMENTS.get(model_type, {})
+    if settings.get("text_config"):
+        settings["text_config"] |= _ADJUSTMENTS.get(f"{model_type}_text", {})
     if hasattr(default, "is_decoder"):
         settings["is_decoder"] = True
     return type(default).from_dict(settings)
