@@ -96,18 +96,18 @@ class Checkpoint:
         """The tensors here that one of `stored_specs` became."""
         return [stored]
 
-    def read(self, name: str, index: int | None = None) -> Tensor:
-        """A tensor, or one entry along its first dimension."""
+    def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
+        """A tensor, or one entry along its first dimension. A `mapped` one saves a copy, and is for brief use."""
         path = self.folder / self.files[name]
         if is_pickled(path):
-            mapped = pickled_tensors(path)[name].detach()
-            return (mapped if index is None else mapped[index]).clone(memory_format=torch.contiguous_format)
-        # Mapped pages would count as this process's memory for as long as any tensor of the file lives.
-        with safe_open(path, "pt", backend="pread" if index is None else "mmap") as file:
+            tensor = pickled_tensors(path)[name].detach()
+            return (tensor if index is None else tensor[index]).clone(memory_format=torch.contiguous_format)
+        # Opened for each tensor: mapped pages count as this process's memory for as long as their mapping lives.
+        with safe_open(path, "pt", backend="mmap" if mapped or index is not None else "pread") as file:
             return file.get_tensor(name) if index is None else file.get_slice(name)[index].clone()
 
     def read_finite(self, name: str) -> Tensor:
-        tensor = self.read(name)
+        tensor = self.read(name, mapped=True)
         if not all_finite(tensor):
             raise InputError(
                 f"Tensor {name} in {self.folder / self.files[name]} holds NaN or infinity. "

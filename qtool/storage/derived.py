@@ -21,9 +21,9 @@ class Derived(Checkpoint):
     base: Checkpoint
     derivations: Mapping[str, Derivation]
 
-    def read(self, name: str, index: int | None = None) -> Tensor:
+    def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
         if name not in self.derivations:
-            return self.base.read(name, index)
+            return self.base.read(name, index, mapped=mapped)
         tensor = self.derivations[name].compute()
         return tensor if index is None else tensor[index]
 
