@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from small_models import tokenizer
-from tiny_configs import tiny_model
+from small_models import token_ids, tokenizer
+from tiny_configs import tiny_config, tiny_model
 
 import qtool
 
@@ -144,3 +144,13 @@ def test_the_tower_of_a_vision_language_model_stays_float(tmp_path):
     quantized = [entry.name for entry in report.tensors if entry.quantized]
     assert len(quantized) == 7 + 4
     assert all("language_model" in name for name in quantized)
+
+
+def test_a_wrapper_opens_whole_and_as_its_decoder_alone(tmp_path):
+    source = saved(hf.Qwen3_5MoeForConditionalGeneration, tiny_config("qwen3_5_moe"), tmp_path / "source")
+    qtool.quantize(source, "int4", tmp_path / "out", skip="layers.0.linear_attn", no_eval=True)
+    expected = qtool.load(tmp_path / "out")(token_ids()).logits
+    for loader in (hf.Qwen3_5MoeForConditionalGeneration, hf.AutoModelForCausalLM):
+        torch.testing.assert_close(
+            loader.from_pretrained(tmp_path / "out")(token_ids()).logits, expected, atol=1e-4, rtol=1e-3
+        )

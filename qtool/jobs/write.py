@@ -2,8 +2,9 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -92,9 +93,16 @@ def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
     else:
         layers = outline.layers.values()
         config = {BARE_LAYERS_KEY: {outline.stored[layer.weight_key]: asdict(layer) for layer in layers}}
-    description = plan.layout.describe(plan.formats, outline.layers)
-    if isinstance(outline, Skeleton) and needs_unpacking(outline, plan.formats, plan.layout):
-        description["dequantize"] = True
-    write_json(
-        folder / CONFIG_FILE, config | {"quantization_config": {"quant_method": plan.layout.name, **description}}
-    )
+    write_json(folder / CONFIG_FILE, config | {"quantization_config": _quantization_config(plan)})
+
+
+def _quantization_config(plan: Plan) -> dict[str, Any]:
+    formats, layers, switches = dict(plan.formats), dict(plan.outline.layers), {}
+    if isinstance(plan.outline, Skeleton) and plan.layout.loader_package:
+        for name, alias in plan.outline.text_only_names.items():
+            layers[alias] = replace(layers[name], name=alias)
+            if name in formats:
+                formats[alias] = formats[name]
+        if needs_unpacking(plan.outline, plan.formats, plan.layout):
+            switches["dequantize"] = True
+    return {"quant_method": plan.layout.name, **plan.layout.describe(formats, layers), **switches}

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from qtool.errors import InputError, abridged
-from qtool.model.architecture import empty_twin, is_causal, read_model
+from qtool.model.architecture import empty_twin, is_causal, loader_name, read_model
 from qtool.model.block import Block
 from qtool.model.experts import unstack_experts
 from qtool.model.layers import find_layers, is_within
@@ -53,6 +53,15 @@ class Skeleton(Outline):
     @property
     def vocabulary(self) -> int:
         return len(self.model.get_input_embeddings().weight)
+
+    @property
+    def text_only_names(self) -> dict[str, str]:
+        """Where AutoModelForCausalLM opens a wrapper as its decoder alone: the name of each layer there."""
+        if not self.continues_text or self.is_remote or loader_name(self.model) == "AutoModelForCausalLM":
+            return {}
+        decoder = self.name_of(_decoder(self.model))
+        within = (name for name in self.layers if decoder and is_within(name, decoder))
+        return {name: self.model.base_model_prefix + name.removeprefix(decoder) for name in within}
 
     def name_of(self, module: nn.Module) -> str:
         return next(name for name, candidate in self.model.named_modules() if candidate is module)
