@@ -49,6 +49,8 @@ def _is_read_directly(skeleton: Skeleton, layer: str) -> bool:
     """From the code of the module that holds it, since a plan runs nothing."""
     parent, _, leaf = layer.rpartition(".")
     code = _code_of(type(skeleton.model.get_submodule(parent)))  # type: ignore[arg-type]
+    if "slow_but_exact" in code and not getattr(skeleton.model.config, "slow_but_exact", False):
+        return False  # BLOOM reads them only under that switch
     return bool(re.search(rf"self\.{leaf}\.weight\b(?!\.(dtype|device)|, torch\.Tensor)", code))
 
 
