@@ -68,9 +68,15 @@ def test_best_beats_the_default_in_the_same_layout(source_of, tmp_path):
     )
     assert best.evaluation.kl < default.evaluation.kl
     assert best.output_bytes == default.output_bytes
-    assert any("; tuned" in entry.note for entry in best.tensors if entry.quantized)
     _, info = AutoModelForCausalLM.from_pretrained(tmp_path / "best", output_loading_info=True)
     assert not info["missing_keys"]
+
+
+def test_a_coarsely_rounded_block_keeps_its_tuning(source_of, tmp_path):
+    (tmp_path / "r.yaml").write_text("{scheme: {type: int2}, rounding: compensated, tuning_steps: 30}")
+    flags = QUICK | {"seq_len": 128, "samples": 128}
+    report = qtool.quantize(source_of(), output=tmp_path / "out", recipe=tmp_path / "r.yaml", **flags)
+    assert any("; tuned" in entry.note for entry in report.tensors if entry.quantized)
 
 
 def test_tuning_after_nearest_rounding_is_refused(source_of, command):
