@@ -68,8 +68,8 @@ def test_the_column_loop_is_optimal_brain_quantization():
     inputs, weight = correlated(2000), torch.randn(6, 150)
     factor = factorize(inputs.T @ inputs, 0.01)
     rounded = round_compensated(weight, factor, INT4)
-    upper = factor.upper.double()
-    hessian, order = torch.linalg.inv(upper.T @ upper), factor.order
+    lower = factor.lower.double()
+    hessian, order = (lower @ lower.T).flip(0, 1), factor.order.flip(0)
     off_diagonal = 1 - torch.eye(150)
     torch.testing.assert_close(
         hessian.float() * off_diagonal, (inputs.T @ inputs)[order][:, order] * off_diagonal, atol=1, rtol=1e-3

@@ -7,7 +7,7 @@ import torch
 from qtool.numeric import ranges
 from qtool.numeric.catalog import FORMATS, named_format
 from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
-from qtool.numeric.products import Gram, attention, inverse_cholesky, linear
+from qtool.numeric.products import Gram, attention, linear
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -120,17 +120,6 @@ def test_the_fast_product_takes_any_strides():
     torch.manual_seed(0)
     x, weight, bias = torch.randn(7, 3, 10).transpose(0, 1)[..., ::2], torch.randn(5, 6).T, torch.randn(12)[::2]
     torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
-
-
-def test_the_inverse_cholesky_factor_by_halves_is_lapacks():
-    torch.manual_seed(0)
-    rows = (torch.randn(300, 601) + torch.randn(300, 1) * 3) * torch.randn(601).mul(2).exp()
-    matrix = rows.T @ rows
-    matrix.diagonal().mul_(1.01)
-    expected = torch.linalg.cholesky(matrix.double()).inverse() * matrix.diagonal().sqrt()
-    assert (inverse_cholesky(matrix) * matrix.diagonal().sqrt() - expected).norm() < 2e-3 * expected.norm()
-    matrix[-1, -1] = 0
-    assert inverse_cholesky(matrix) is None
 
 
 @pytest.mark.parametrize(("kv_heads", "length", "options"), [(6, 64, {}), (2, 150, {"scale": 0.3}), (1, 1, {})])

@@ -18,7 +18,10 @@ def compare(name, rows, width, device):
     torch.manual_seed(0)
     number, weight, inputs = named_format(name), torch.randn(rows, width), torch.randn(64, width)
     grid = (part.expand(rows, width) for part in number.ladder_grid(number.fit(weight), rows))
-    given = [tensor.to(device) for tensor in (factorize(inputs.T @ inputs, 0.05).upper, *grid, number.ladder)]
+    given = [
+        tensor.to(device)
+        for tensor in (factorize(inputs.T @ inputs, 0.05).lower.inverse().flip(0, 1).triu(), *grid, number.ladder)
+    ]
     found, expected = weight.to(device, copy=True), weight.to(device, copy=True)
     errors = triton_kernels.round_panel(found, *given, ladders.midpoints(given[-1]))
     assert torch.equal(errors, ladders.round_panel_in_torch(expected, *given))

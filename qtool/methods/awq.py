@@ -61,7 +61,7 @@ def _best_before_compensation(fold: Fold, samples: Samples, hessian: Tensor) -> 
         return hessian.new_ones(len(hessian)), 0
     importance = plain.importance
     scales, exponent = _search(fold, samples, importance, lambda lost: lost.square_().sum(0) @ importance)
-    if not exponent or (scaled := factorize(hessian / scales / scales[:, None], plain.damping)) is None:
+    if not exponent or (scaled := factorize((hessian / scales).div_(scales[:, None]), plain.damping)) is None:
         return scales, 0
     gain = 0.0
     for rows, stride, number in samples:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from qtool.numeric import ladders
-from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
-from qtool.numeric.products import inverse_cholesky, linear
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.products import linear
 
 DAMPINGS = (0.01, 0.05, 0.25, 1.0, 5.0)
 _FLOOR = 0.1
@@ -21,40 +22,56 @@ _PANEL = 128
 
 @dataclass(frozen=True)
 class Factor:
-    """A damped Hessian, ready for rounding. Layers with the same input share one."""
+    """A damped Hessian, ready for rounding. Layers with the same input share one.
+
+    As in LDLQ (Chee et al.), it is never inverted, which saves half the work or more.
+    """
 
     order: Tensor
-    """The columns, most important first."""
-    upper: Tensor
-    """U, in that order, with UᵀU the inverse."""
+    """The columns, least important first. They are rounded from the last to the first."""
+    lower: Tensor
+    """L, in that order, with L Lᵀ the Hessian."""
     damping: float
 
     @property
     def importance(self) -> Tensor:
-        """What an error in each column costs once the later columns have made up for what they can."""
-        return torch.empty_like(self.upper[0]).index_put_((self.order,), self.upper.diagonal() ** -2)
+        """What an error in each column costs once the columns that remain have made up for what they can."""
+        return self.lower.diagonal().square()[self.order.argsort()]
 
     def solve(self, rows: Tensor) -> Tensor:
         """`rows` times the inverse."""
-        solved = linear(linear(rows[:, self.order], self.upper), self.upper.T)
-        return solved[:, self.order.argsort()]
+        halfway = solve_triangular(self.lower.T, rows[:, self.order], upper=True, left=False)
+        return solve_triangular(self.lower, halfway, upper=False, left=False)[:, self.order.argsort()]
+
+    def spans(self, width: int) -> list[slice]:
+        """Places in `order`, a few at a time, as they are to be rounded."""
+        return [slice(max(0, stop - width), stop) for stop in range(len(self.order), 0, -width)]
+
+    def own_inverse(self, span: slice) -> Tensor:
+        """Of L's diagonal block."""
+        identity = torch.eye(span.stop - span.start, dtype=self.lower.dtype, device=self.lower.device)
+        return solve_triangular(self.lower[span, span], identity, upper=False)
+
+    def amends(self, lost: Tensor, span: slice, own_inverse: Tensor) -> Tensor:
+        """What the columns of `span` must add to make up for those after it, whose errors are in `lost`."""
+        return linear(linear(lost[:, span.stop :], self.lower[span.stop :, span].T), own_inverse.T)
 
 
 def factorize(hessian: Tensor, damping: float) -> Factor | None:
     """With more damping if the Hessian is singular; None if no damping helps."""
     energy = hessian.diagonal()
-    order = energy.argsort(descending=True, stable=True)
+    order = energy.argsort(descending=True, stable=True).flip(0)
     # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
     ridge = energy + _FLOOR * max(float(energy.median()), 1e-4 * float(energy.mean()))
-    backwards = order.flip(0)
+    damped = torch.empty_like(hessian, memory_format=torch.contiguous_format)
     for tried in (level for level in DAMPINGS if level >= damping):
-        damped = hessian.index_select(0, backwards).index_select(1, backwards)
-        damped.diagonal().add_(ridge[backwards], alpha=tried)
-        # The Cholesky factor in reverse order, inverted, is U: one factorisation and not two.
-        if (inverse := inverse_cholesky(damped)) is not None:
-            upper = inverse.flip(0, 1)
-            if math.isfinite(upper.sum()) and float(upper.diagonal().min()) > SMALLEST_NORMAL**0.5:
-                return Factor(order, upper, tried)
+        for rows, place in zip(order.split(_PANEL), damped.split(_PANEL), strict=True):
+            torch.index_select(hessian.index_select(0, rows), 1, order, out=place)
+        damped.diagonal().add_(ridge[order], alpha=tried)
+        # Transposed, it is in LAPACK's order, and is factorised where it lies.
+        lower, failure = torch.linalg.cholesky_ex(damped.T, out=(damped.T, order.new_empty((), dtype=torch.int32)))
+        if not failure and math.isfinite(lower.diagonal().square().sum()):
+            return Factor(order, lower, tried)
     return None
 
 
@@ -62,14 +79,10 @@ def round_compensated(target: Tensor, factor: Factor, number: Format) -> Quantiz
     grid = number.fit(target, factor.importance)
     scales, offsets = number.ladder_grid(grid, len(target))
     groups = factor.order // number.group_width(target.shape[1])
-    levels, work = number.ladder.to(target.device), target[:, factor.order]
-    for start in range(0, work.shape[1], _PANEL):
-        here, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
-        panel = work[:, here].contiguous()
-        errors = ladders.round_panel(
-            panel, factor.upper[here, here], scales[:, groups[here]], offsets[:, groups[here]], levels
-        )
-        work[:, here] = panel
-        if start + _PANEL < work.shape[1]:
-            work[:, later] -= linear(errors, factor.upper[here, later].T)
-    return number.quantize(work[:, factor.order.argsort()], grid)
+    levels, lost = number.ladder.to(target.device), target[:, factor.order]
+    for span in factor.spans(_PANEL):
+        inverse, own_groups = factor.own_inverse(span), groups[span].flip(0)
+        panel = (lost[:, span] + factor.amends(lost, span, inverse)).flip(1).contiguous()
+        ladders.round_panel(panel, inverse.flip(0, 1), scales[:, own_groups], offsets[:, own_groups], levels)
+        lost[:, span] -= panel.flip(1)
+    return number.quantize(lost[:, factor.order.argsort()].neg_().add_(target), grid)

@@ -4,9 +4,8 @@ Both steps can overfit. How far each trusts the data is chosen apart, on tokens 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
 
 from torch import Tensor
 
@@ -28,8 +27,11 @@ class Moments:
     drifts: dict[str, Tensor]
     """EᵀX for each layer."""
 
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.hessian + other.hessian, {n: drift + other.drifts[n] for n, drift in self.drifts.items()})
+    def absorb(self, other: "Moments") -> "Moments":
+        """Adds `other`, and frees it: a wide layer's Hessian is among the largest things in memory."""
+        self.hessian.add_(other.hessian)
+        other.hessian.set_()
+        return Moments(self.hessian, {name: drift + other.drifts[name] for name, drift in self.drifts.items()})
 
 
 def round_guarded(
@@ -39,11 +41,9 @@ def round_guarded(
     held: Moments,
     output_factors: Mapping[str, Factor],
 ) -> tuple[dict[str, Quantized], str, bool]:
-    """Round layers that share an input. Says how, and whether that was with compensation."""
-    trial, whole = _Trial(weights, formats, fitted, held), fitted + held
-    aim, damping = _first_minimum(trial.aiming_loss), _first_minimum(trial.rounding_loss)
-    if aim and trial.aiming_loss(aim) >= 0:
-        aim = None
+    """Round layers that share an input, and use up the sums. Says how, and whether that was with compensation."""
+    aim, damping, beats_nearest = _Trial(weights, formats, fitted, held).outcome()
+    whole = fitted.absorb(held)
     factor = factorize(whole.hessian, damping) if damping else None
     if factor is None or damping is None:
         return (
@@ -51,7 +51,7 @@ def round_guarded(
             "nearest rounding, since its Hessian is singular at every damping",
             False,
         )
-    if not trial.loss(aim, damping) < trial.nearest_loss():  # a tie too: it means that no token was held aside
+    if not beats_nearest:
         nearest = _nearest(weights, formats, whole.hessian.diagonal())
         return nearest, "nearest rounding, which won on tokens held aside", False
     aimer = factor if aim == damping else factorize(whole.hessian, aim) if aim else None
@@ -78,52 +78,48 @@ class _Trial:
         self._formats, self._fitted, self._held = formats, fitted, held
         self._rows = {name: spread(len(weight), _SAMPLED_ROWS) for name, weight in weights.items()}
         self._samples = {name: weights[name][rows].contiguous() for name, rows in self._rows.items()}
-        self._factor = lru_cache(maxsize=3)(partial(factorize, fitted.hessian))
 
-    def aiming_loss(self, aim: float) -> float:
-        return self._judged(self._targets(aim))
+    def outcome(self) -> tuple[float | None, float | None, bool]:
+        """The damping to aim with, the one to round with, and whether the two beat nearest rounding.
 
-    def rounding_loss(self, damping: float) -> float:
-        return self._judged(self._rounded(self._samples, damping), with_drift=False)
+        Each is the level past which more stops helping. Only the best factor so far is kept.
+        """
+        aim, targets, aiming_loss, aiming = None, self._samples, math.inf, True
+        damping, best, rounding_loss, rounding = None, None, math.inf, True
+        for level in DAMPINGS:
+            if not (aiming or rounding) or (factor := factorize(self._fitted.hessian, level)) is None:
+                break
+            if aiming and (aiming := (loss := self._judged(aimed := self._aimed(factor))) < aiming_loss):
+                aim, targets, aiming_loss = level, aimed, loss
+            if rounding:
+                loss = self._judged(self._rounded(self._samples, factor), with_drift=False)
+                if rounding := loss < rounding_loss:
+                    damping, best, rounding_loss = level, factor, loss
+            del factor
+        if aiming_loss >= 0:
+            aim, targets = None, self._samples
+        # A tie counts as a loss: it means that no token was held aside.
+        return aim, damping, best is not None and self._judged(self._rounded(targets, best)) < self._nearest_loss()
 
-    def loss(self, aim: float | None, damping: float) -> float:
-        return self._judged(self._rounded(self._targets(aim), damping))
-
-    def nearest_loss(self) -> float:
+    def _nearest_loss(self) -> float:
         rounded = _nearest(self._samples, self._formats, self._fitted.hessian.diagonal())
         return self._judged({name: quantized.decode() for name, quantized in rounded.items()})
 
-    def _targets(self, aim: float | None) -> dict[str, Tensor]:
-        if aim is None or (factor := self._factor(aim)) is None:
-            return self._samples
+    def _aimed(self, factor: Factor) -> dict[str, Tensor]:
         return {n: sample + factor.solve(self._fitted.drifts[n][self._rows[n]]) for n, sample in self._samples.items()}
 
-    def _rounded(self, targets: dict[str, Tensor], damping: float) -> dict[str, Tensor] | None:
-        if (factor := self._factor(damping)) is None:
-            return None
+    def _rounded(self, targets: dict[str, Tensor], factor: Factor) -> dict[str, Tensor]:
         return {
             name: round_compensated(target, factor, self._formats[name]).decode() for name, target in targets.items()
         }
 
-    def _judged(self, candidates: dict[str, Tensor] | None, *, with_drift: bool = True) -> float:
-        if candidates is None:
-            return math.inf
+    def _judged(self, candidates: dict[str, Tensor], *, with_drift: bool = True) -> float:
         total = 0.0
         for name, candidate in candidates.items():
             change, rows = candidate - self._samples[name], self._rows[name]
             pull = 2 * self._held.drifts[name][rows] if with_drift else 0
             total += rows.step * float((linear(change, self._held.hessian) - pull).mul_(change).sum())
         return total
-
-
-def _first_minimum(loss: Callable[[float], float]) -> float | None:
-    """The damping past which more stops helping. None if the least of them gives no finite loss."""
-    least, best = math.inf, None
-    for damping in DAMPINGS:
-        if not (found := loss(damping)) < least:
-            break
-        least, best = found, damping
-    return best
 
 
 def _nearest(

@@ -54,8 +54,9 @@ def quantize_block(work: Work, stages: Stages, calibration: Calibration | None) 
 
 def _nearest_experts(work: Work, wiring: Wiring, calibration: Calibration) -> Iterator[tuple[str, Quantized]]:
     for weights, (fitted, held) in expert_moments(work, work.block, wiring, calibration.exact, calibration.scratch):
+        hessian = fitted.absorb(held).hessian
         for name, weight in weights.items():
-            yield name, round_nearest(weight, (fitted + held).hessian, work.formats[name])
+            yield name, round_nearest(weight, hessian, work.formats[name])
     calibration.scratch.clear()
 
 
@@ -86,6 +87,7 @@ def _compensated(
             work.log.note([name for name in results if compensated and name in factors], "across its rows too")
             block = work.decoded(block, results)
             finished |= results
+            del moments  # before the next are gathered
     for weights, moments in expert_moments(work, block, wiring, rounded, calibration.scratch):
         results, how, compensated = round_guarded(weights, work.formats, *moments, {})
         work.log.note(results, how, fallback=not compensated)

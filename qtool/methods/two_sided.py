@@ -16,7 +16,7 @@ from qtool.methods.compensated import Factor, factorize, round_compensated
 from qtool.methods.work import Flow, Work
 from qtool.model.block import float_leaves
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
-from qtool.numeric.products import Gram, linear
+from qtool.numeric.products import Gram
 from qtool.numeric.sampling import spread
 
 _SURVEYED_BATCHES = 8
@@ -55,13 +55,11 @@ def output_factors(work: Work, names: Collection[str], flow: Flow, seed: int) ->
 
 
 def round_two_sided(target: Tensor, inputs: Factor, outputs: Factor, number: Format) -> Quantized:
-    work, height, bands = target[outputs.order], -(-len(target) // _BANDS), []
-    for start in range(0, len(work), height):
-        here, later = slice(start, start + height), slice(start + height, None)
-        bands.append(round_compensated(work[here], inputs, number))
-        lost = work[here] - bands[-1].decode()
-        errors = torch.linalg.solve_triangular(outputs.upper[here, here].T, lost, upper=False)
-        work[later] -= linear(outputs.upper[here, later].T, errors.T)
+    lost, bands = target[outputs.order], []
+    for span in outputs.spans(-(-len(target) // _BANDS)):
+        amended = lost[span] + outputs.amends(lost.T, span, outputs.own_inverse(span)).T
+        bands.insert(0, round_compensated(amended.contiguous(), inputs, number))
+        lost[span] -= bands[0].decode()
     places = outputs.order.argsort()
     grid = {part: torch.cat([band.grid[part] for band in bands])[places] for part in number.grid_parts}
     return Quantized(number, torch.cat([band.codes for band in bands])[places], grid)

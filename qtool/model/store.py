@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.serialization import config as serialization
 
 
 class ActivationStore:
@@ -24,14 +25,15 @@ class ActivationStore:
             self._held[key] = value
             return
         partial = self._folder / f"{key}.partial"
-        with partial.open("wb") as file:
+        with partial.open("wb") as file, serialization.patch("save.compute_crc32", False):
             torch.save(value, file)
         partial.replace(self._folder / key)
 
     def get(self, key: str, device: torch.device) -> Any:
         """A copy, which the model is free to change in place."""
-        value = self._held[key] if self._folder is None else torch.load(self._folder / key, weights_only=True)
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=self._folder is None), value)
+        if self._folder is None:
+            return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), self._held[key])
+        return torch.load(self._folder / key, device, weights_only=True, mmap=True)  # a private mapping
 
     def drop(self, key: str) -> None:
         if self._folder is None:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _GRAM_PANEL = 256
-_SMALLEST_SPLIT = 256
 _QUERIES_AT_ONCE = 64
 
 
@@ -33,27 +32,6 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype == right.dtype == torch.bfloat16:
         return (left.T @ right).float()
     return linear(left.T.float().contiguous(), right.T.float())
-
-
-def inverse_cholesky(matrix: Tensor) -> Tensor | None:
-    """L⁻¹, where L Lᵀ is `matrix`; None if that is not positive definite.
-
-    By halves, so that nearly all the work is in `linear`, at several times the rate of MKL's triangular routines.
-    """
-    size, half = len(matrix), len(matrix) // 2
-    if size <= _SMALLEST_SPLIT or not uses_onednn(matrix.device):
-        lower, failure = torch.linalg.cholesky_ex(matrix)
-        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
-        return None if failure else torch.linalg.solve_triangular(lower, identity, upper=False)
-    if (first := inverse_cholesky(matrix[:half, :half])) is None:
-        return None
-    below = linear(matrix[half:, :half], first)
-    if (second := inverse_cholesky(matrix[half:, half:] - linear(below, below))) is None:
-        return None
-    inverse = torch.zeros_like(matrix)
-    inverse[:half, :half], inverse[half:, half:] = first, second
-    inverse[half:, :half] = linear(second, linear(first.T, below)).neg_()
-    return inverse
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -107,5 +85,10 @@ class Gram:
             self._lower[start:, start:end] += linear(columns[start:], columns[start:end])
 
     def total(self) -> Tensor:
-        lower = self._lower.tril()
-        return lower.add_(lower.tril(-1).T)
+        """Mirrored in place, so nothing may be added afterwards."""
+        whole = self._lower
+        for start in range(0, len(whole), _GRAM_PANEL):
+            here, later = slice(start, start + _GRAM_PANEL), slice(start + _GRAM_PANEL, None)
+            whole[here, here] = whole[here, here].tril() + whole[here, here].tril(-1).T
+            whole[here, later] = whole[later, here].T
+        return whole

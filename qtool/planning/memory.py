@@ -16,8 +16,8 @@ from qtool.recipe import Recipe
 from qtool.scores import LOGITS_AT_ONCE
 from qtool.storage.checkpoint import Header
 
-ACTIVATION_SHARE = 0.25
-"""Stored activations beyond this share of the machine's memory go to disk."""
+ACTIVATION_SHARE = 1 / 32
+"""Stored activations beyond this share of the machine's memory go to disk, where its cache still serves them."""
 ESTIMATE_MARGIN = 1.3
 """An estimate may be this many times the real peak."""
 
@@ -30,7 +30,7 @@ _ROUNDING_BYTES = 16
 _TUNING_BYTES = 40
 """For each weight of the block: its shift, Adam's two moments, gradients and copies."""
 _RECORDED_HIDDEN = 8
-_MATRICES_IN_A_STAGE = 8
+_MATRICES_IN_A_STAGE = 1
 _COPIES_IN_STORE = 3
 """The embeddings, and a block's inputs and outputs."""
 
