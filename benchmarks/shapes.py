@@ -1,13 +1,12 @@
 """Checkpoints that exist only to be timed."""
 
-import os
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from qtool.storage.checkpoint import Spec
-from qtool.storage.shards import ShardWriter, lay_out
+from qtool.storage.shards import ShardWriter, lay_out, write_index
 
 _LLAMA_70B = {
     "hidden_size": 8192,
@@ -34,7 +33,6 @@ def sparse_70b(tokenizer: str, folder: Path) -> Path:
     with torch.device("meta"):
         tensors = AutoModelForCausalLM.from_config(config).state_dict()
     specs = {name: Spec(torch.bfloat16, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    ShardWriter(folder, specs)
-    for shard in lay_out(specs):
-        os.truncate(folder / shard.file, shard.nbytes)
+    ShardWriter(folder, specs, lay_out(specs))
+    write_index(folder, specs, lay_out(specs))
     return folder

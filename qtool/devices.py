@@ -1,17 +1,17 @@
 """Which device a job runs on, and in which dtype it calibrates."""
 
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from qtool.errors import InputError, MachineError
+from qtool.errors import MachineError
+from qtool.validation import device_name
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
     """The device that `name` stands for. One that is missing is an error, never a fallback."""
-    wanted = str(name).strip().lower()
-    if not re.fullmatch(r"auto|cpu|mps|meta|cuda(:(0|[1-9]\d?))?", wanted):
-        raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda, cuda:N, mps or meta.")
+    wanted = device_name(name)
     if wanted == "auto":
         wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     device = torch.device(wanted)
@@ -33,3 +33,13 @@ def calibration_dtype(device: torch.device) -> torch.dtype:
         flags = torch.cpu.get_capabilities()
         native = device.type == "cpu" and any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

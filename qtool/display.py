@@ -1,5 +1,6 @@
 """Everything that the terminal shows. Names and messages go in as plain text, never as markup."""
 
+import logging
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -15,9 +16,11 @@ from rich.text import Text
 
 from qtool.errors import abridged
 from qtool.progress import Listener, reporting_to
+from qtool.redaction import redacted
 
 if TYPE_CHECKING:
-    from qtool.report import Evaluation, Report, Verdict
+    from qtool.batch.results import BatchResult
+    from qtool.report import Evaluation, Ranking, Report, Verdict
 
 Key = TypeVar("Key")
 
@@ -29,17 +32,35 @@ _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 def progress() -> Iterator[None]:
     """A bar with the time left on a terminal; a line now and then in a log."""
     console = Console(stderr=True)
-    if not console.is_terminal:
-        with reporting_to(_line_writer(console)):
+    logger, handler = logging.getLogger("qtool"), _News(console)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        with _bar(console) if console.is_terminal else reporting_to(_line_writer(console)):
             yield
-        return
+    finally:
+        logger.removeHandler(handler)
+
+
+class _News(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(_plain(record.getMessage()), soft_wrap=True)
+
+
+@contextmanager
+def _bar(console: Console) -> Iterator[None]:
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("Starting", total=None)
 
         def update(stage: str, done: int, total: int) -> None:
-            if done == 0:
-                bar.reset(task, description=stage, total=total)
+            if done == 0 or stage != bar.tasks[0].description:
+                bar.reset(task, description=stage, total=total, completed=done)
             bar.update(task, completed=done)
 
         with reporting_to(update):
@@ -48,15 +69,16 @@ def progress() -> Iterator[None]:
 
 def _line_writer(console: Console) -> Listener:
     began = shown = time.monotonic()
+    current, first = "", 0
 
     def write(stage: str, done: int, total: int) -> None:
-        nonlocal began, shown
+        nonlocal began, shown, current, first
         now = time.monotonic()
-        if done == 0:
-            began = now
+        if stage != current or done <= first:
+            began, current, first = now, stage, done
         elif now - shown >= _SECONDS_BETWEEN_LINES:
             shown = now
-            console.print(f"{stage}: {done}/{total}, {(now - began) * (total - done) / done:.0f} s left")
+            console.print(f"{stage}: {done}/{total}, {(now - began) * (total - done) / (done - first):.0f} s left")
 
     return write
 
@@ -87,6 +109,8 @@ def show_verdict(verdict: "Verdict") -> None:
     console, table = Console(), Table.grid(padding=(0, 2))
     for check in verdict.checks:
         table.add_row(_plain(check.status, _STATUS_STYLES[check.status]), _plain(check.name), _plain(check.detail))
+    if verdict.evaluation and (worst := _worst_layers(verdict.evaluation)):
+        table.add_row("", "worst layers", _plain(worst))
     console.print(table)
     skipped = [check.name for check in verdict.checks if check.status == "skipped"]
     if not verdict.ok:
@@ -97,6 +121,48 @@ def show_verdict(verdict: "Verdict") -> None:
         )
     else:
         console.print(_plain(f"{verdict.folder} passes every check.", "bold green"))
+
+
+def show_ranking(ranking: "Ranking") -> None:
+    rows = (
+        (
+            s.folder,
+            s.method or s.format or "",
+            _size(s.output_bytes),
+            f"{s.kl:.4g}",
+            f"{s.top1:.1%}",
+            "yes" * s.best_for_size,
+        )
+        for s in ranking.folders
+        if not s.error
+    )
+    console = Console()
+    console.print(_table(("folder", "method", "size", "KL", "top-1", "best for its size"), rows))
+    if ranking.measured_on:
+        console.print(_plain(f"Against {ranking.against}, on {ranking.measured_on}."))
+    for standing in (each for each in ranking.folders if each.error):
+        console.print(_plain(f"{standing.folder} was not scored. ", "bold red") + _plain(str(standing.error)))
+
+
+def show_batch(result: "BatchResult") -> None:
+    rows = (
+        (
+            j.status,
+            j.output,
+            j.method,
+            _size(j.output_bytes) if j.output_bytes else "",
+            "" if j.kl is None else f"{j.kl:.4g}",
+        )
+        for j in result.jobs
+    )
+    console, failed = Console(), [job for job in result.jobs if not job.ok]
+    console.print(_table(("status", "output", "method", "size", "KL"), rows))
+    for job in failed:
+        console.print(_plain(f"{job.output}: ", "bold red") + _plain(str(job.error)))
+    count = len(result.jobs)
+    console.print(
+        _plain(f"{count - len(failed)} of {count} jobs are finished.", "bold red" if failed else "bold green")
+    )
 
 
 def show_reply(pieces: Iterable[str]) -> None:
@@ -167,20 +233,24 @@ def _quality(evaluation: "Evaluation") -> str:
             "embeddings": f"mean cosine {evaluation.cosine or 0:.4f}; same nearest neighbour {evaluation.top1:.1%}",
         }.get(evaluation.measure, f"top-1 agreement {evaluation.top1:.1%}"),
     ]
-    if worst := max(evaluation.layers, key=lambda layer: layer.error or 0, default=None):
-        lines.append(f"worst layer: {worst.name}, {worst.error or 0:.1%} off")
+    if worst := _worst_layers(evaluation, 1):
+        lines.append(f"worst layer: {worst}")
     return "\n".join(lines)
+
+
+def _worst_layers(evaluation: "Evaluation", count: int = 3) -> str:
+    worst = sorted(evaluation.layers, key=lambda layer: -(layer.error or 0))[:count]
+    return "\n".join(f"{layer.name}, {layer.error or 0:.1%} off" for layer in worst)
 
 
 def _tensor_table(report: "Report") -> Table:
     """Tensors that differ only in their block number share a row."""
-    table = Table("tensor", "count", "scheme, or why float", box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    rows = _names_by(((re.sub(r"\.\d+(?=\.)", ".*", e.name), e.scheme or e.reason), e.name) for e in report.tensors)
-    for (pattern, outcome), names in rows.items():
-        shown = names[0] if len(names) == 1 else pattern
-        table.add_row(*map(_plain, (shown.removesuffix(".weight"), str(len(names)), str(outcome))))
-    return table
+    alike = _names_by(((re.sub(r"\.\d+(?=\.)", ".*", e.name), e.scheme or e.reason), e.name) for e in report.tensors)
+    rows = (
+        ((names[0] if len(names) == 1 else pattern).removesuffix(".weight"), str(len(names)), str(outcome))
+        for (pattern, outcome), names in alike.items()
+    )
+    return _table(("tensor", "count", "scheme, or why float"), rows)
 
 
 def _names_by(pairs: Iterable[tuple[Key, str]]) -> dict[Key, list[str]]:
@@ -188,6 +258,13 @@ def _names_by(pairs: Iterable[tuple[Key, str]]) -> dict[Key, list[str]]:
     for key, name in pairs:
         grouped.setdefault(key, []).append(name)
     return grouped
+
+
+def _table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    return table
 
 
 def _grid(rows: Iterable[tuple[str, str]]) -> Table:
@@ -201,7 +278,9 @@ def _grid(rows: Iterable[tuple[str, str]]) -> Table:
 
 def _plain(text: str, style: str = "") -> Text:
     """Text with its control characters spelt out, so that a name cannot steer the terminal."""
-    return Text.assemble(("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text), style))
+    return Text.assemble(
+        ("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in redacted(text)), style)
+    )
 
 
 def _counted(names: list[str]) -> str:

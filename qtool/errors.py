@@ -4,11 +4,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from qtool.redaction import redacted
+
 
 class QtoolError(Exception):
     """The base of every error that qtool raises on purpose. Its message names the cause and the way out."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class InputError(QtoolError):
@@ -50,7 +55,9 @@ def machine_faults() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise MachineError(f"{first_line(error)}. Check the disk and its permissions, then run again.") from error
+        raise MachineError(
+            f"{first_line(error)}. Check the disk and its permissions; the same command then resumes."
+        ) from error
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError, so the text is all there is to go by.
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):

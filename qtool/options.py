@@ -6,11 +6,12 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from qtool.recipe import AnyCase, Patterns, Recipe, Rounding, read_recipe, shipped_recipe
-from qtool.validation import Strict
+from qtool.validation import Strict, device_name
 
 DEFAULT_METHOD = "awq"
 
 Count = Annotated[int, Field(ge=1)]
+Limit = Annotated[float, Field(ge=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Text = Annotated[str, BeforeValidator(str)]
 
@@ -33,10 +34,10 @@ class RecipeOptions(Strict):
 
 
 class EvaluationOptions(Strict):
-    device: Text = "auto"
+    device: Annotated[Text, AfterValidator(device_name)] = "auto"
     eval: UserPath | None = None
     eval_samples: Count | None = None
-    max_kl: Annotated[float, Field(ge=0)] | None = None
+    seq_len: Annotated[int, Field(ge=2)] | None = None
     text_column: str | None = None
     trust_remote_code: bool = False
 
@@ -46,9 +47,10 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     format: Annotated[Literal["auto", "compressed-tensors", "awq", "bitsandbytes", "qtool"], AnyCase] = "auto"
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None
     calib: UserPath | None = None
     samples: Count | None = None
-    seq_len: Annotated[int, Field(ge=2)] | None = None
+    max_kl: Limit | None = None
     no_eval: bool = False
     revision: str | None = None
     overwrite: bool = False
@@ -66,8 +68,12 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
         return self
 
 
-class VerifyOptions(EvaluationOptions):
+class CompareOptions(EvaluationOptions):
     against: Text | None = None
+
+
+class VerifyOptions(CompareOptions):
+    max_kl: Limit | None = None
     quick: bool = False
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """How long jobs tell their caller where they are. Nothing below the command line prints."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,9 +22,14 @@ def reporting_to(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def tracked(stage: str, items: Sequence[Item]) -> Iterator[Item]:
+def tracked(stage: str, items: Sequence[Item], start: int = 0) -> Iterator[Item]:
     listener = _listener.get()
-    for done, item in enumerate(items):
+    for done in range(start, len(items)):
         listener(stage, done, len(items))
-        yield item
+        yield items[done]
     listener(stage, len(items), len(items))
+
+
+def announce(news: str) -> None:
+    """What a user should hear at once, and not only from the report."""
+    logging.getLogger("qtool").info("%s", news)

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from qtool.errors import InputError, suggestion
-from qtool.validation import Strict, validated
+from qtool.validation import Strict, known_version, validated
 from qtool.yaml_files import read_yaml
 
 RECIPE_VERSION = 1
+DEFAULT_MAX_KL = 1.5
 RECIPE_FILE = "qtool-recipe.yaml"
 
 _PACKAGE = Path(__file__).parent
@@ -79,7 +80,7 @@ class Rule(Strict):
 
 
 class Recipe(Strict):
-    version: int = RECIPE_VERSION
+    version: Annotated[int, known_version(RECIPE_VERSION, "recipes")] = RECIPE_VERSION
     description: str = ""
     layers: Annotated[list[LayerKind], OneOrMany] = Field(default=["linear"], min_length=1)
     scheme: Scheme
@@ -92,14 +93,7 @@ class Recipe(Strict):
     """Compensate across rows as well as columns."""
     tuning_steps: int = Field(0, ge=0, le=100_000)
     """Steps of gradient descent on each rounded block."""
-    max_kl: float = Field(1.5, gt=0)
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if not 1 <= version <= RECIPE_VERSION:
-            raise ValueError(f"this qtool reads recipes up to version {RECIPE_VERSION}; upgrade it for later ones")
-        return version
+    max_kl: float = Field(DEFAULT_MAX_KL, gt=0)
 
     @model_validator(mode="after")
     def _refinements_have_their_start(self) -> Self:

@@ -1,5 +1,6 @@
 """What a run planned, measured and wrote, and what `verify` found. The field names are the JSON keys."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -7,18 +8,27 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from qtool.errors import InputError
-from qtool.storage.checkpoint import read_json
+from qtool.redaction import redacted
+from qtool.storage.checkpoint import JSON_LIMIT_BYTES, read_json
 from qtool.storage.side_files import REPORT_FILE
-from qtool.validation import validated
+from qtool.validation import read_text, validated
 
 SCHEMA = 1
+_BLANK_SEAL = "0" * 64
 
 
 class Record(BaseModel):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     def to_json(self) -> str:
-        return json.dumps(self.model_dump(), indent=2)  # ASCII, so that no locale can garble it
+        return redacted(json.dumps(self.model_dump(), indent=2))  # ASCII, so that no locale can garble it
+
+
+class Versioned(Record):
+    """What a command prints with --json."""
+
+    ok: bool = True
+    schema_version: int = Field(default=SCHEMA, alias="schema")
 
 
 class TensorEntry(Record):
@@ -82,6 +92,8 @@ class Evaluation(Record):
 class Run(Record):
     device: str
     calibration_dtype: str | None
+    cpu_path: str | None = None
+    micro_batch_tokens: int | None = None
     threads: int
     seconds: float
     versions: dict[str, str]
@@ -89,9 +101,7 @@ class Run(Record):
     """Equal for two runs of the same command on the same inputs."""
 
 
-class Report(Record):
-    ok: bool = True
-    schema_version: int = Field(default=SCHEMA, alias="schema")
+class Report(Versioned):
     failure: str | None = None
     source: str
     revision: str | None
@@ -114,6 +124,8 @@ class Report(Record):
     """None in a plan."""
     files: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of every other file in the folder."""
+    seal: str | None = None
+    """The SHA-256 of this report's own text, with zeros in this place. It shows damage, and is no signature."""
     left_out: dict[str, str]
     """Files of the source that were not copied, and why."""
     tensors: list[TensorEntry]
@@ -130,12 +142,31 @@ class Check(Record):
     detail: str
 
 
-class Verdict(Record):
-    ok: bool
-    schema_version: int = Field(default=SCHEMA, alias="schema")
+class Verdict(Versioned):
     folder: str
     checks: list[Check]
     evaluation: Evaluation | None
+
+
+class Standing(Record):
+    folder: str
+    error: str | None = None
+    """Why it could not be scored."""
+    format: str | None = None
+    method: str | None = None
+    output_bytes: int = 0
+    kl: float | None = None
+    kl_stderr: float | None = None
+    top1: float | None = None
+    ppl: float | None = None
+    best_for_size: bool = False
+    """No other folder is both as small and as close to the float model."""
+
+
+class Ranking(Versioned):
+    against: str
+    measured_on: str | None
+    folders: list[Standing]
 
 
 def read_report(folder: Path) -> Report:
@@ -144,3 +175,20 @@ def read_report(folder: Path) -> Report:
     if isinstance(content.get("schema"), int) and content["schema"] > SCHEMA:
         raise InputError(f"{path} has schema {content['schema']}, from a later qtool. Upgrade qtool to read it.")
     return validated(Report, content, f"{path} is not a whole qtool report")
+
+
+def write_report(report: Report, folder: Path) -> None:
+    report.seal = _BLANK_SEAL
+    report.seal = _digest(report.to_json())
+    (folder / REPORT_FILE).write_text(report.to_json() + "\n", encoding="utf-8")
+
+
+def seal_holds(report: Report, folder: Path) -> bool:
+    if report.seal is None:
+        return report.run is not None and report.run.versions.get("qtool") == "0.1.0"  # which had no seal
+    text = read_text(folder / REPORT_FILE, "report", JSON_LIMIT_BYTES)
+    return text.endswith("\n") and _digest(text[:-1].replace(report.seal, _BLANK_SEAL)) == report.seal
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,9 +1,10 @@
 """Users' files and values, read and checked with messages that name the place at fault."""
 
+import re
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from qtool.errors import InputError, suggestion
 
@@ -17,8 +18,25 @@ class Strict(BaseModel):
 Model = TypeVar("Model", bound=BaseModel)
 
 
+def known_version(newest: int, what: str) -> AfterValidator:
+    def check(version: int) -> int:
+        if not 1 <= version <= newest:
+            raise ValueError(f"this qtool reads {what} up to version {newest}; upgrade it for later ones")
+        return version
+
+    return AfterValidator(check)
+
+
+def device_name(name: object) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|meta|cuda(:(0|[1-9]\d?))?", wanted := str(name).strip().lower()):
+        raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda, cuda:N, mps or meta.")
+    return wanted
+
+
 def read_text(path: Path, what: str, limit_bytes: int) -> str:
     try:
+        if path.is_char_device():
+            raise InputError(f"The {what} {path} is a device. Give a file.")
         if path.stat().st_size > limit_bytes:
             raise InputError(f"The {what} {path} is over the limit of {limit_bytes >> 20} MiB. Use a smaller file.")
         text = path.read_text(encoding="utf-8-sig")

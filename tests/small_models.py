@@ -83,3 +83,9 @@ def token_ids(windows=2, length=32):
 def snapshot(folder):
     """Everything below a folder, to show that nothing changed."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def weight_bytes(folder):
+    found = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf")}
+    assert found
+    return found

@@ -124,7 +124,7 @@ def test_the_same_command_does_nothing_and_another_needs_overwrite(command, sour
 
 @pytest.mark.parametrize(("fault", "code"), [(OSError(errno.ENOSPC, "No space left"), 3), (KeyboardInterrupt(), 130)])
 def test_a_broken_run_leaves_the_old_folder_whole(fault, code, command, source_of, result, tmp_path, monkeypatch):
-    before, write = snapshot(tmp_path), ShardWriter.write
+    before, write = snapshot(result), ShardWriter.write
 
     def failing(self, name, tensor):
         if "layers.1" in name:
@@ -134,4 +134,4 @@ def test_a_broken_run_leaves_the_old_folder_whole(fault, code, command, source_o
     monkeypatch.setattr(ShardWriter, "write", failing)
     broken = command("quantize", source_of(), "--method", "int8", "-o", result, "--overwrite", "--no-eval", "--json")
     assert (broken.code, broken.json["ok"]) == (code, False)
-    assert snapshot(tmp_path) == before
+    assert snapshot(result) == before

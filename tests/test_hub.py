@@ -6,13 +6,17 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from small_models import build, save
+from small_models import build, save, weight_bytes
+
+import qtool
 
 COMMIT = "c0ffee" + "0" * 34
+TOKEN = "made-up-token-for-tests"
 
 
 @pytest.fixture
@@ -20,7 +24,11 @@ def hub(tmp_path):
     folder = save(build(), tmp_path / "repository", max_shard_size="600KB")
     (folder / "pytorch_model.bin").write_text("never needed")
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    fetched = set()
+    fetched, faults = set(), {}  # each list of faults is for the next requests whose path holds its key
+
+    def listed(name, content):
+        large = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
+        return {"type": "file", "path": name, "size": len(content), "oid": name, "lfs": large}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -29,23 +37,29 @@ def hub(tmp_path):
             if path in ("/api/models/acme/tiny", "/api/models/acme/tiny/revision/v1"):
                 body = json.dumps({"id": "acme/tiny", "sha": COMMIT}).encode()
             elif path == f"/api/models/acme/tiny/tree/{COMMIT}":
-                body = json.dumps(
-                    [{"type": "file", "path": n, "size": len(c), "oid": n} for n, c in files.items()]
-                ).encode()
+                body = json.dumps([listed(*file) for file in files.items()]).encode()
             elif name in files:
                 body = files[name]
                 headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
                 if span := self.headers["Range"]:
-                    first, last = map(int, span.removeprefix("bytes=").split("-"))
-                    status, body = 206, body[first : last + 1]
+                    first, last = span.removeprefix("bytes=").split("-")
+                    status, body = 206, body[int(first) : int(last or len(body)) + 1]
                 elif self.command == "GET":
                     fetched.add(name)
             else:
                 status, body = 404, b""
+            whole = self.command == "GET" and not self.headers["Range"]
+            fault = next((left.pop() for key, left in faults.items() if key in path and left and whole), None)
+            if fault == "silence":
+                return time.sleep(1.5)
+            if isinstance(fault, int):
+                status, body = fault, b""
+                headers = {"Retry-After": 0, "X-Error-Message": f"Not for {self.headers['Authorization']}"}
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)
             self.end_headers()
+            body = {"cut": body[: len(body) // 2], "garbled": body[:-4] + bytes(4)}.get(fault, body)
             self.wfile.write(body if self.command == "GET" else b"")
 
         do_HEAD = do_GET
@@ -56,18 +70,21 @@ def hub(tmp_path):
     def run(*arguments, **variables):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        environment = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "cache"), **variables}
+        environment = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "cache"), "HF_TOKEN": TOKEN}
+        environment |= {"HF_HUB_DOWNLOAD_TIMEOUT": "1", **variables}
         command = [sys.executable, "-m", "qtool", *arguments, "--json"]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, check=False)
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert TOKEN not in done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
         return done.returncode, json.loads(done.stdout)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield SimpleNamespace(run=run, fetched=fetched, files=set(files))
+        yield SimpleNamespace(run=run, fetched=fetched, files=set(files), faults=faults, folder=folder)
         server.shutdown()
 
 
-def test_a_plan_fetches_no_weights_and_a_run_only_what_it_needs(hub):
+def test_a_plan_fetches_no_weights_and_a_run_only_what_it_needs(hub, tmp_path):
     job = ["acme/tiny", "--method", "int4", "--no-eval"]
     code, planned = hub.run("plan", *job, "--revision", "v1")
     assert (code, planned["revision"]) == (0, COMMIT)
@@ -76,7 +93,8 @@ def test_a_plan_fetches_no_weights_and_a_run_only_what_it_needs(hub):
     assert (code, made["output_bytes"]) == (0, planned["output_bytes"])
     assert hub.files - hub.fetched == {"pytorch_model.bin"}
     code, offline = hub.run("quantize", *job, "-o", "again", HF_HUB_OFFLINE="1")
-    assert (code, offline["files"]) == (0, made["files"])
+    assert (code, offline["revision"]) == (0, COMMIT)
+    assert weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -92,3 +110,29 @@ def test_a_model_that_cannot_be_had_says_why(arguments, variables, code, message
     assert found == code
     assert message in document["error"]
     assert not (tmp_path / "out").exists()
+
+
+def test_passing_faults_of_the_hub_change_nothing(hub, tmp_path):
+    hub.faults.update({"/tree/": ["silence"], "/api/": [429, "silence"], "model-00001": ["garbled", "cut", 503]})
+    code, made = hub.run("quantize", "acme/tiny", "--method", "int4", "--no-eval")
+    assert (code, any(hub.faults.values())) == (0, False), made
+    qtool.quantize(hub.folder, "int4", tmp_path / "direct", no_eval=True)
+    assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "direct")
+    assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("key", "fault", "message"),
+    [("/api/", 429, "HTTP 429"), ("/api/", "silence", "timed out"), ("model-00001", "garbled", "arrived damaged")],
+)
+def test_lasting_faults_of_the_hub_are_the_machine_s(key, fault, message, hub, tmp_path):
+    hub.faults[key] = [fault] * 100
+    code, document = hub.run("quantize", "acme/tiny", "--method", "int4", "--no-eval")
+    assert (code, message in document["error"], (tmp_path / "out").exists()) == (3, True, False), document
+
+
+def test_a_token_that_is_typed_by_mistake_is_not_repeated(command):
+    token = "hf_" + "x" * 34
+    for source in (f"https://me:{token}@example.invalid/acme/tiny", f"./{token}"):
+        done = command("quantize", source, "--json")
+        assert (done.code, token in done.out + done.err) == (2, False)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from small_models import ARCHITECTURES, CPU, QUICK, build, opened, save, token_ids
+from small_models import ARCHITECTURES, CPU, QUICK, build, opened, save, token_ids, weight_bytes
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
@@ -95,12 +95,15 @@ def test_a_run_holds_one_block_of_weights_at_a_time(tmp_path, monkeypatch):
 
 def test_spilled_activations_give_the_same_result(source_of, tmp_path, monkeypatch):
     held = qtool.quantize(source_of(), "awq", tmp_path / "held", samples=4, **QUICK)
-    saved, save_tensors = [], torch.save
+    saved, put = [], ActivationStore.put
     monkeypatch.setattr("qtool.planning.memory.ACTIVATION_SHARE", 0)
-    monkeypatch.setattr(torch, "save", lambda *args: saved.append(save_tensors(*args)))
+    monkeypatch.setattr(
+        ActivationStore, "put", lambda *args, **kw: (put(*args, **kw), saved.extend(tmp_path.glob(".*/scratch/*/*")))
+    )
     spilled = qtool.quantize(source_of(), "awq", tmp_path / "spilled", samples=4, **QUICK)
     assert saved
-    assert (spilled.files, spilled.evaluation) == (held.files, held.evaluation)
+    assert spilled.evaluation == held.evaluation
+    assert weight_bytes(tmp_path / "spilled") == weight_bytes(tmp_path / "held")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["held", "spilled"]
 
 

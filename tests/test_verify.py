@@ -28,7 +28,9 @@ def reseal(folder):
     sums = {
         p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in folder.iterdir() if p.name != "qtool-report.json"
     }
-    edit_json(folder / "qtool-report.json", lambda report: report.update(files=sums))
+    edit_json(folder / "qtool-report.json", lambda report: report.update(files=sums, seal="0" * 64))
+    text = (folder / "qtool-report.json").read_text()
+    (folder / "qtool-report.json").write_text(text.replace("0" * 64, hashlib.sha256(text.encode()).hexdigest()) + "\n")
 
 
 def edit_tensors(folder, change):

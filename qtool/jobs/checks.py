@@ -7,25 +7,24 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
-import torch
 
-from qtool.errors import InputError, QtoolError, abridged, first_line, machine_faults
-from qtool.evaluate import evaluate, weight_errors
-from qtool.inputs.batches import CannotFeed, Inputs
+from qtool.diagnosis import suspect_layers
+from qtool.errors import InputError, abridged, first_line, machine_faults
+from qtool.evaluate import weight_errors
+from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.inputs.rows import is_data_set
 from qtool.jobs.load import module_of
-from qtool.model.architecture import loader_name, stock_load
-from qtool.model.skeleton import Skeleton, float_skeleton
-from qtool.model.streamable import streamable
+from qtool.jobs.reference import OTHER_LAYERS, Reference
+from qtool.model.architecture import stock_load
+from qtool.model.skeleton import Skeleton
 from qtool.options import VerifyOptions
 from qtool.outputs.written import Written
 from qtool.progress import tracked
+from qtool.recipe import DEFAULT_MAX_KL
 from qtool.report import Evaluation, Report, TextEntry
 from qtool.storage.checkpoint import Checkpoint, all_finite
-from qtool.storage.source import open_source
 
-_OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
 _SHARE, _MARGIN = 0.02, 2e-5
 """Two evaluations agree within this share, plus this margin: devices sum in different orders."""
 
@@ -47,12 +46,17 @@ def as_failure() -> Iterator[None]:
         raise CheckFailed(str(error)) from error
 
 
-def matches_report(written: Written, report: Report) -> str:
+def matches_report(written: Written, report: Report) -> None:
     planned = {entry.name: entry.scheme for entry in report.stored_tensors if entry.quantized}
     found = {name: str(number) for name, (_, number) in written.packed.items()}
-    if disputed := sorted({name for name, _ in set(planned.items()) ^ set(found.items())}):
-        raise CheckFailed(f"The config and the report disagree about {abridged(disputed)}.")
-    return f"Index, config and {len(written.checkpoint.specs)} tensors agree."
+    disputed = sorted({name for name, _ in set(planned.items()) ^ set(found.items())})
+    claims = {
+        "the layout": report.format == written.layout.name,
+        "the size of the weights": report.output_bytes == written.weight_bytes,
+        "whether a run made it": report.run is not None,
+    }
+    if disputed := disputed + [claim for claim, holds in claims.items() if not holds]:
+        raise CheckFailed(f"The folder and the report disagree about {abridged(disputed)}.")
 
 
 def finite_values(written: Written) -> str:
@@ -83,64 +87,37 @@ def loads(written: Written) -> str:
     return "transformers opens it, with no weights missing."
 
 
-def evaluate_again(
-    written: Written, report: Report, options: VerifyOptions, device: torch.device
-) -> tuple[Evaluation, bool]:
-    """A new evaluation, and whether it used the report's own windows."""
-    assert isinstance(written.outline, Skeleton)
-    inputs = _evaluation_inputs(written.checkpoint.folder, written.outline, report.evaluation_text, options)
-    with _float_source(report, options.against) as stored:
-        trusted, as_causal = options.trust_remote_code, loader_name(written.outline.model) == "AutoModelForCausalLM"
-        skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
-        if skeleton.shapes != written.outline.shapes:
-            raise InputError(_OTHER_LAYERS)
-    weights = skeleton.weights_in(checkpoint)
-    evaluation = evaluate(streamable(skeleton, weights, inputs.probe, device), weights, written, inputs, device)
-    return evaluation, report.evaluation_text is not None and report.evaluation_text.sha256 == inputs.digest
-
-
-def _evaluation_inputs(folder: Path, skeleton: Skeleton, earlier: TextEntry | None, options: VerifyOptions) -> Inputs:
-    """The report's own, unless the flags say otherwise or they are gone."""
-    origin, count, column = options.eval, options.eval_samples, options.text_column
+def evaluation_inputs(folder: Path, reference: Reference, earlier: TextEntry | None, options: VerifyOptions) -> Inputs:
+    """The report's own, unless the flags say otherwise or they are gone. `folder` has the tokenizer."""
+    origin, count, column, length = options.eval, options.eval_samples, options.text_column, options.seq_len
     if earlier and not origin:
         place = Path(earlier.file) if earlier.file else None
         origin = place if place and (place.exists() or is_data_set(place)) else None
         count, column = count or earlier.windows, column or earlier.column
-    try:
-        return Feeder(folder, skeleton, column).inputs("evaluation", origin, count, earlier.length if earlier else None)
-    except CannotFeed as error:
-        if options.eval:
-            raise
-        raise CannotCheck(f"The model was not evaluated. {error}") from error
+    length = length or (earlier.length if earlier else None)
+    return Feeder(folder, reference.skeleton, column).inputs("evaluation", origin, count, length)
 
 
-def compare_weights_again(written: Written, report: Report, options: VerifyOptions) -> str:
+def sound_layers(reference: Reference, written: Written) -> str:
+    if suspects := suspect_layers(reference.weights, written):
+        named = abridged((f"{name} ({excess:.1f} times)" for name, excess in suspects.items()), 6)
+        raise CheckFailed(f"Far more weight error than rounding explains, and than other layers have: {named}.")
+    return f"None of {len(written.packed)} layers has much more weight error than the rest."
+
+
+def same_matrices(checkpoint: Checkpoint, written: Written) -> None:
+    held = {name: spec.shape for name, spec in checkpoint.specs.items()}
+    if any(held.get(name) != (layer.rows, layer.columns) for name, (layer, _) in written.packed.items()):
+        raise InputError(OTHER_LAYERS)
+
+
+def compare_weights_again(checkpoint: Checkpoint, written: Written, report: Report) -> str:
     """The evaluation of a bare weights file."""
-    if options.eval:
-        raise InputError("The folder holds bare weights, with no model to run on text. Drop --eval.")
-    with _float_source(report, options.against) as checkpoint:
-        held = {name: spec.shape for name, spec in checkpoint.specs.items()}
-        if any(held.get(name) != (layer.rows, layer.columns) for name, (layer, _) in written.packed.items()):
-            raise InputError(_OTHER_LAYERS)
     errors = weight_errors(checkpoint, written)
     reported = {entry.name: entry.weight_error for entry in report.tensors}
     if faulty := [name for name, error in errors.items() if not _agrees(error, reported[name] or error)]:
         raise CheckFailed(f"The weight error of {abridged(faulty)} is not the report's. Is this the same source?")
     return f"The largest weight error is {max(error or 0 for error in errors.values()):.2%}."
-
-
-@contextmanager
-def _float_source(report: Report, against: str | None) -> Iterator[Checkpoint]:
-    """A source that the user named must serve. The report's own may be gone, or have changed."""
-    name = against or report.source
-    try:
-        source = open_source(name, report.revision if name == report.source else None)
-        source.fetch_weights()
-        yield source.checkpoint
-    except QtoolError as error:
-        if against:
-            raise
-        raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error
 
 
 def _agrees(found: float | None, reported: float | None) -> bool:
@@ -151,16 +128,17 @@ def agreement(found: Evaluation, reported: Evaluation | None) -> str:
     if found.kl is None:
         raise CheckFailed("The quantized model's outputs hold NaN or infinity.")
     if reported is None:
-        return f"KL {found.kl:.4g}. The report has no figure for these windows to compare it with."
+        return f"KL {found.kl:.4g}. No report has a figure for these windows to compare it with."
     if not _agrees(found.kl, reported.kl):
         raise CheckFailed(f"KL is {found.kl:.4g}, but the report says {reported.kl}. Is this the same float model?")
     return f"KL {found.kl:.4g}, as in the report."
 
 
-def quality(found: Evaluation | None, report: Report, max_kl: float | None) -> str:
-    if not report.ok:
+def quality(found: Evaluation | None, report: Report | None, max_kl: float | None) -> str:
+    if report and not report.ok:
         raise CheckFailed(f"The folder failed its gate when it was made. {report.failure}")
-    evaluation, limit = found or report.evaluation, report.max_kl if max_kl is None else max_kl
+    evaluation, own_limit = (found or report.evaluation, report.max_kl) if report else (found, DEFAULT_MAX_KL)
+    limit = own_limit if max_kl is None else max_kl
     if evaluation is None:
         if max_kl is not None:
             raise CheckFailed("--max-kl was given, but there is no evaluation to hold to it.")

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from qtool.diagnosis import weight_gaps
 from qtool.errors import InputError, QtoolWarning, abridged
 from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running
-from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.numeric.sampling import spread
 from qtool.runtime.weight import PackedWeight
 
@@ -115,9 +115,5 @@ def _rounds_to(weight: Tensor, part: PackedWeight) -> bool:
     if weight.shape != (packed.rows, packed.columns):
         return False
     rows = spread(packed.rows, _SAMPLED_ROWS)
-    fitted, decoded = weight[rows].float().cpu(), packed.decode(rows).cpu()
-    for _ in range(4):
-        fitted = without_gains(decoded, without_gains(decoded.T, fitted.T).T)
-    size = decoded.norm().clamp(min=SMALLEST_NORMAL)
-    rounding = (packed.format.quantize(fitted.contiguous()).decode() - fitted).norm() / size
-    return bool((decoded - fitted).norm() / size <= min(_ROUNDING_ALLOWANCE * float(rounding) + 0.01, 0.6))
+    found, plain = weight_gaps(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)
+    return found <= min(_ROUNDING_ALLOWANCE * plain + 0.01, 0.6)

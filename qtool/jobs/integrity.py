@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from qtool.progress import tracked
-from qtool.report import Report
-from qtool.storage.checkpoint import INDEX_FILE
+from qtool.report import Report, seal_holds
+from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES
+from qtool.storage.disk import checksum
 from qtool.storage.side_files import REPORT_FILE
 from qtool.storage.source import folder_files
-from qtool.storage.staging import checksum
+
+_LOADED = (".safetensors", ".bin", "adapter_config.json", *INDEX_FILES)
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -15,13 +17,26 @@ def checksums(folder: Path) -> dict[str, str]:
     return {file: checksum(folder / file) for file in tracked("Checksums", files)}
 
 
-def damage(folder: Path, report: Report) -> list[str]:
-    """Each file that is lost or changed, and each stray one that a loader might pick up."""
+def damage(folder: Path, report: Report) -> dict[str, str]:
+    """What is wrong with each file that is lost or changed, and with each stray one that a loader might pick up."""
     found = checksums(folder)
-    faults = [
-        f"{file} has changed" if file in found else f"{file} is missing"
+    faults = {
+        file: f"{file} has changed" if file in found else f"{file} is missing"
         for file, digest in report.files.items()
         if found.get(file) != digest
-    ]
-    strays = [file for file in found if file not in report.files]
-    return faults + [f"{file} is a stray" for file in strays if file.endswith((".safetensors", ".bin", INDEX_FILE))]
+    }
+    faults |= {file: f"{file} is a stray" for file in found if file not in report.files and _is_loaded(file, report)}
+    return faults | ({} if seal_holds(report, folder) else {REPORT_FILE: f"{REPORT_FILE} has changed"})
+
+
+def additions(folder: Path, report: Report) -> list[Path]:
+    """The files and folders that someone else has put into a result, strays aside."""
+    own = {folder / file for file in (*report.files, REPORT_FILE)}
+    parents = {parent for path in own for parent in path.parents} & {folder, *folder.rglob("*")}
+    others = (path for parent in parents if parent.is_dir() for path in parent.iterdir())
+    return [p for p in others if p not in own | parents and not _is_loaded(p.relative_to(folder).as_posix(), report)]
+
+
+def _is_loaded(file: str, report: Report) -> bool:
+    is_weights = file.endswith(_LOADED) or (report.format == "gguf" and file.endswith(".gguf"))
+    return "/" not in file and (is_weights or file == CONFIG_FILE)

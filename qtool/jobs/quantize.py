@@ -3,33 +3,33 @@
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from qtool.devices import resolve_device
+from qtool.devices import using_threads
 from qtool.errors import InputError, MachineError, abridged, machine_faults
 from qtool.evaluate import evaluate, weight_errors
-from qtool.jobs.integrity import checksums, damage
-from qtool.jobs.write import write_folder
+from qtool.jobs.companions import write_companions
+from qtool.jobs.integrity import additions, checksums, damage
+from qtool.jobs.journal import Journal
+from qtool.jobs.write import write_weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.streamable import runs_in, streamable
+from qtool.model.stream import MICRO_BATCH_TOKENS
+from qtool.numeric.products import cpu_path
 from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
-from qtool.planning.memory import ESTIMATE_MARGIN, machine_bytes
-from qtool.planning.plan import Plan, make_bare_plan, make_plan
+from qtool.planning.plan import Plan, plan_job
+from qtool.planning.settle import settled
+from qtool.planning.shortages import shortage
 from qtool.planning.summary import plan_report
-from qtool.report import Report, Run
+from qtool.report import Report, Run, write_report
 from qtool.storage.checkpoint import dtype_name
-from qtool.storage.side_files import REPORT_FILE
-from qtool.storage.source import open_source
-from qtool.storage.staging import free_bytes, staged
+from qtool.storage.disk import remove
+from qtool.storage.workspace import Workspace
 from qtool.validation import validated
 from qtool.version import VERSION
 
@@ -40,114 +40,105 @@ def quantize(source: str | Path, method: str = DEFAULT_METHOD, output: str | Pat
     With `device="meta"`, only plans. A result that fails the quality gate is kept, and its report has `ok` false.
     """
     options = validated(QuantizeOptions, {"method": method, "output": output, **flags}, "Bad option")
-    return run_job(source, options, plan_only=False)
+    return run_job(source, options)[0]
 
 
 @machine_faults()
-def run_job(source: str | Path, options: QuantizeOptions, *, plan_only: bool) -> Report:
+def run_job(
+    source: str | Path, options: QuantizeOptions, *, plan_only: bool = False, mends: bool = False, wait: float = 0
+) -> tuple[Report, bool]:
+    """The report, and whether the output held the result already.
+
+    A job that `mends` replaces its own result where the weights are damaged. It may `wait` some seconds for the lock.
+    """
     started = time.monotonic()
-    recipe, device = options.resolved_recipe(), resolve_device(options.device)
-    inputs = [path for path in (options.recipe, options.calib, options.eval) if path]
-    earlier = earlier_result(options.output.resolve(), source, inputs)
-    opened = open_source(source, options.revision)
-    if opened.is_bare:
-        plan = make_bare_plan(opened, recipe, options, device)
-    else:
-        plan = make_plan(opened, recipe, options, device)
+    options.resolved_recipe()
+    earlier = earlier_result(source, options)
+    plan = plan_job(source, options)
     foreseen = Budget(plan).provisional() if options.has_budget else plan
-    if plan_only or device.type == "meta":
-        report = plan_report(foreseen)
-        if options.has_budget:
-            report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
-        if earlier:
-            report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
-        if shortage := _disk_shortage(foreseen) or _memory_shortage(foreseen):
-            report.notes.append(shortage)
-        return report
-    if earlier and not options.overwrite:
-        return _reused(earlier, plan)
-    if shortage := _disk_shortage(foreseen) or _memory_shortage(foreseen):
-        raise MachineError(shortage)
-    opened.fetch_weights()
-    settled = _settled(plan)
-    return _carry_out(Budget(settled).measured() if options.has_budget else settled, plan.fingerprint, started)
+    if plan_only or plan.device.type == "meta":
+        return _forecast(foreseen, earlier), False
+    workspace, fingerprint = Workspace(plan.output), plan.fingerprint
+    with workspace.claimed(wait):
+        earlier = earlier_result(source, options)
+        if earlier and _serves(earlier, plan, mends):
+            earlier.notes.append(f"{options.output} already holds this result, intact, so nothing was done.")
+            return earlier, True
+        if lack := shortage(foreseen):
+            raise MachineError(lack)
+        try:
+            report = _build(settled(plan), workspace, fingerprint, started)
+            if plan.fingerprint != fingerprint:
+                raise InputError(f"{plan.source.name} changed during the run. Run again once it is at rest.")
+        except InputError:
+            remove(workspace.root)  # the way out is another input, which starts afresh
+            raise
+        workspace.publish(additions(plan.output, earlier) if earlier else [])
+    return report, False
 
 
-def _reused(earlier: Report, plan: Plan) -> Report:
+def _forecast(plan: Plan, earlier: Report | None) -> Report:
+    report = plan_report(plan)
+    if plan.options.has_budget:
+        report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
+    if earlier:
+        report.notes.append(f"{plan.options.output} holds an earlier result; replacing it needs --overwrite.")
+    if lack := shortage(plan):
+        report.notes.append(lack)
+    return report
+
+
+def _serves(earlier: Report, plan: Plan, mends: bool) -> bool:
+    """Whether the earlier result is this one. Where it is not, it must be free to replace."""
+    options = plan.options
+    if options.overwrite and not mends:
+        return False
     if not earlier.run or earlier.run.fingerprint != plan.fingerprint:
         cause = "the result of another source, recipe or text"
     elif faults := damage(plan.output, earlier):
-        cause = f"a damaged result ({faults[0]})"
+        cause = f"a damaged result ({next(iter(faults.values()))})"
+        # A user may have edited a config or the card on purpose.
+        if mends and all(
+            file.endswith((".safetensors", ".gguf")) or not (plan.output / file).exists() for file in faults
+        ):
+            return False
     else:
-        earlier.notes.append(f"{plan.options.output} already holds this result, intact, so nothing was done.")
-        return earlier
-    raise InputError(f"{plan.options.output} holds {cause}. Pass --overwrite to replace it, or choose another with -o.")
+        return True
+    if options.overwrite:
+        return False
+    raise InputError(f"{options.output} holds {cause}. Pass --overwrite to replace it, or choose another with -o.")
 
 
-def _disk_shortage(plan: Plan) -> str | None:
-    needed = plan.output_bytes + sum(plan.source.sizes[file] for file in plan.source.side_files)
-    if needed <= (free := free_bytes(plan.output)):
-        return None
-    return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."
-
-
-def _memory_shortage(plan: Plan) -> str | None:
-    """Only beyond the estimate's own error, and only where the work is in main memory."""
-    needed, held = plan.memory.peak_bytes, machine_bytes()
-    if plan.device.type not in ("cpu", "meta") or needed <= ESTIMATE_MARGIN * held:
-        return None
-    options = {
-        "lower --seq-len": plan.calibration or plan.evaluation,
-        "pass --no-eval": plan.evaluation,
-        "use a data-free --method": plan.calibration,
-        "use a larger machine": True,
-    }
-    ways = ", or ".join(way for way, helps in options.items() if helps)
-    return f"The run needs about {needed / 1e9:.1f} GB of memory, and there are {held / 1e9:.1f} GB: {ways}."
-
-
-def _settled(plan: Plan) -> Plan:
-    """The plan, amended by what only the weights can tell."""
-    checkpoint = plan.checkpoint
-    pairs = plan.outline.duplicates.items()
-    if any(not torch.equal(checkpoint.read(one), checkpoint.read(other)) for one, other in pairs):
-        plan = make_plan(plan.source, plan.recipe, plan.options, plan.device, compare_ties=True)
-        plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept.")
-    inputs, planned = plan.calibration or plan.survey or plan.evaluation, plan.outline
-    if inputs and isinstance(planned, Skeleton):
-        weights, narrow = planned.weights_in(plan.checkpoint), plan.calibration_dtype
-        skeleton = streamable(planned, weights, inputs.probe, plan.device)
-        plan = replace(plan, outline=skeleton)
-        risky = plan.calibration and narrow != torch.float32
-        if risky and not runs_in(narrow, skeleton, weights, inputs.batches[-1], plan.device):
-            plan = replace(plan, calibration_dtype=torch.float32)
-        if skeleton.blocks != planned.blocks:
-            plan = replace(plan, memory=replace(plan.memory, spills=False))
-            plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
-    return plan
-
-
-def _carry_out(plan: Plan, fingerprint: str, started: float) -> Report:
+def _build(plan: Plan, workspace: Workspace, fingerprint: str, started: float) -> Report:
+    journal, folder = Journal(workspace, fingerprint), workspace.folder
+    if not journal.take_up(plan):
+        journal.begin(Budget(plan).measured() if plan.options.has_budget else plan)
+    journal.adopt_shards()
+    plan, progress = journal.plan, journal.progress
+    new_store = _store_maker(workspace.scratch if plan.memory.spills else None)
+    with using_threads(progress.threads):  # their number decides the order of sums
+        write_weights(journal, new_store)
+    write_companions(plan, folder)
     report = plan_report(plan)
-    with staged(plan.output) as folder:
-        new_store = _store_maker(folder.parent if plan.memory.spills else None)
-        log = write_folder(plan, folder, new_store)
-        for entry in report.stored_tensors:
-            entry.note = log.about(plan.packed_layers.get(entry.name))
-        if fallen := abridged(log.fallbacks):
-            report.notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
-        if not plan.options.no_eval:
-            _measure(plan, Written.open(folder, trusted=plan.options.trust_remote_code), report, new_store)
-        report.files = checksums(folder)
-        report.run = Run(
-            device=str(plan.device),
-            calibration_dtype=dtype_name(plan.calibration_dtype) if plan.calibration else None,
-            threads=torch.get_num_threads(),
-            seconds=round(time.monotonic() - started, 1),
-            versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers")},
-            fingerprint=fingerprint,
-        )
-        (folder / REPORT_FILE).write_text(report.to_json() + "\n", encoding="utf-8")
+    for entry in report.stored_tensors:
+        entry.note = progress.log.about(plan.packed_layers.get(entry.name))
+    if fallen := abridged(progress.log.fallbacks):
+        report.notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
+    report.notes += journal.notes
+    if not plan.options.no_eval:
+        _measure(plan, Written.open(folder, trusted=plan.options.trust_remote_code), report, new_store)
+    report.run = Run(
+        device=str(plan.device),
+        calibration_dtype=dtype_name(plan.calibration_dtype) if plan.calibration else None,
+        cpu_path=cpu_path(),
+        micro_batch_tokens=MICRO_BATCH_TOKENS,
+        threads=progress.threads,
+        seconds=round(time.monotonic() - started, 1),
+        versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers", "numba")},
+        fingerprint=fingerprint,
+    )
+    report.files = checksums(folder)
+    write_report(report, folder)
     return report
 
 
@@ -166,4 +157,6 @@ def _measure(plan: Plan, written: Written, report: Report, new_store: Callable[[
 
 
 def _store_maker(scratch: Path | None) -> Callable[[], ActivationStore]:
+    if scratch:
+        scratch.mkdir(exist_ok=True)
     return lambda: ActivationStore(Path(tempfile.mkdtemp(dir=scratch)) if scratch else None)

@@ -1,20 +1,24 @@
-"""Check a folder that qtool wrote, and say which checks could not be made."""
+"""Check a quantized folder, and say which checks could not be made."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qtool.devices import resolve_device
-from qtool.errors import InputError, abridged, machine_faults
+from qtool.errors import InputError, QtoolError, abridged, machine_faults
+from qtool.inputs.batches import CannotFeed
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
 from qtool.jobs.integrity import damage
+from qtool.jobs.reference import Reference, float_checkpoint
 from qtool.model.skeleton import Skeleton
 from qtool.options import VerifyOptions
 from qtool.outputs.written import Written
 from qtool.report import Check, Evaluation, Report, Verdict, read_report
+from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
 from qtool.validation import validated
 
@@ -35,12 +39,14 @@ def verify(folder: str | Path, **flags: Any) -> Verdict:
 
 
 class _Inspection:
-    report: Report
     written: Written
 
     def __init__(self, folder: Path, options: VerifyOptions, device: torch.device) -> None:
         self.folder, self.options, self.device = folder, options, device
         self.checks: list[Check] = []
+        self.report: Report | None = None
+        """None for another tool's folder."""
+        self.reference: Reference | None = None
         self.evaluation: Evaluation | None = None
 
     def run(self) -> None:
@@ -48,9 +54,15 @@ class _Inspection:
             intact = self._check("checksums", self._compare_checksums)
             if self._check("structure", self._open):
                 finite = self._check("finite", lambda: checks.finite_values(self.written))
-                if self._check("loads", lambda: checks.loads(self.written)) and intact and finite:
+                if (
+                    self._check("loads", lambda: checks.loads(self.written))
+                    and finite
+                    and (intact or self.options.against)
+                ):
                     self._check("evaluation", self._evaluate)
-                    self._check("quality", self._gate)
+                    if (reference := self.reference) and not (self.report and intact):
+                        self._check("layers", lambda: checks.sound_layers(reference, self.written))
+                    self._check("quality", lambda: checks.quality(self.evaluation, self.report, self.options.max_kl))
         made = {check.name for check in self.checks}
         for name in ("checksums", "structure", "finite", "loads", "evaluation", "quality"):
             if name not in made:
@@ -60,37 +72,76 @@ class _Inspection:
         try:
             self.checks.append(Check(name=name, status="passed", detail=make()))
         except CannotCheck as reason:
-            self.checks.append(Check(name=name, status="skipped", detail=str(reason)))
+            # With no checksums, the evaluation is all that can vouch for a folder.
+            vital = name == "evaluation" and self.report is None
+            self.checks.append(Check(name=name, status="failed" if vital else "skipped", detail=str(reason)))
         except CheckFailed as fault:
             self.checks.append(Check(name=name, status="failed", detail=str(fault)))
         return self.checks[-1].status != "failed"
 
     def _read_report(self) -> str:
         if not (self.folder / REPORT_FILE).exists():
-            raise CheckFailed(f"There is no {REPORT_FILE}, so this is not a finished output of qtool.")
+            if self.options.against:
+                raise CannotCheck("There is none, so the folder is taken for another tool's.")
+            raise CheckFailed(
+                f"There is no {REPORT_FILE}, so this is not a finished output of qtool. "
+                "For another tool's folder, give the float model with --against."
+            )
         with checks.as_failure():
             self.report = read_report(self.folder)
         return f"{self.report.method} from {self.report.source}."
 
     def _compare_checksums(self) -> str:
+        if self.report is None:
+            raise CannotCheck("None were recorded.")
         with checks.as_failure():
             faults = damage(self.folder, self.report)
         if faults:
-            raise CheckFailed(f"{abridged(faults, 6)}.")
+            raise CheckFailed(f"{abridged(faults.values(), 6)}.")
         return f"{len(self.report.files)} files match the report."
 
     def _open(self) -> str:
         with checks.as_failure():
             self.written = Written.open(self.folder, trusted=self.options.trust_remote_code)
-        return checks.matches_report(self.written, self.report)
+        if self.report:
+            checks.matches_report(self.written, self.report)
+        return f"Index, config and {len(self.written.checkpoint.specs)} tensors agree."
 
     def _evaluate(self) -> str:
-        if self.options.quick:
-            raise CannotCheck("--quick leaves it out.")
-        if not isinstance(self.written.outline, Skeleton):
-            return checks.compare_weights_again(self.written, self.report, self.options)
-        self.evaluation, comparable = checks.evaluate_again(self.written, self.report, self.options, self.device)
-        return checks.agreement(self.evaluation, self.report.evaluation if comparable else None)
+        written, report, options = self.written, self.report, self.options
+        if options.quick:
+            raise CannotCheck("--quick leaves it out." if report else "Another tool's folder needs it. Drop --quick.")
+        if not isinstance(written.outline, Skeleton):
+            if options.eval:
+                raise InputError("The folder holds bare weights, with no model to run on text. Drop --eval.")
+            if report is None:
+                raise CannotCheck("The folder holds bare weights, with no model to run and no report to compare with.")
+            with self._float_source() as checkpoint:
+                checks.same_matrices(checkpoint, written)
+            return checks.compare_weights_again(checkpoint, written, report)
+        with self._float_source() as checkpoint:
+            reference = Reference.of(checkpoint, written, trusted=options.trust_remote_code)
+        if added := abridged(reference.unexplained(written)):
+            raise CheckFailed(f"qtool cannot tell what {added} would do to the model, so it cannot score it.")
+        earlier = report.evaluation_text if report else None
+        try:
+            inputs = checks.evaluation_inputs(self.folder if report else checkpoint.folder, reference, earlier, options)
+        except CannotFeed as error:
+            if options.eval:
+                raise
+            raise CannotCheck(f"The model was not evaluated. {error}") from error
+        self.reference, self.evaluation = reference, reference.evaluate(written, inputs, self.device)
+        comparable = earlier and earlier.sha256 == inputs.digest
+        return checks.agreement(self.evaluation, report.evaluation if report and comparable else None)
 
-    def _gate(self) -> str:
-        return checks.quality(self.evaluation, self.report, self.options.max_kl)
+    @contextmanager
+    def _float_source(self) -> Iterator[Checkpoint]:
+        """A source that the user named must serve. The report's own may be gone, or have changed."""
+        own, revision = (self.report.source, self.report.revision) if self.report else ("", None)
+        name = self.options.against or own
+        try:
+            yield float_checkpoint(name, revision if name == own else None)
+        except QtoolError as error:
+            if self.options.against:
+                raise
+            raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error

@@ -1,108 +1,87 @@
-"""Carries out a plan, one block at a time, into a folder."""
+"""Carries out a plan, one block at a time. Whatever the writer has already is passed over."""
 
-import shutil
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from qtool.errors import InputError
+from qtool.jobs.journal import Journal
 from qtool.methods.stages import quantize_block
-from qtool.methods.work import Calibration, Log, Work
+from qtool.methods.work import Calibration, Work
 from qtool.model.block import Block
-from qtool.model.outline import BARE_LAYERS_KEY
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
 from qtool.outputs.written import part_name
 from qtool.planning.plan import Plan
-from qtool.planning.stock_loader import needs_unpacking
 from qtool.progress import tracked
-from qtool.recipe import RECIPE_FILE
-from qtool.storage.checkpoint import CONFIG_FILE, all_finite, read_json, write_json
+from qtool.storage.checkpoint import all_finite
 from qtool.storage.shards import ShardWriter
-from qtool.storage.side_files import REPORT_FILE
 
 
-def write_folder(plan: Plan, folder: Path, new_store: Callable[[], ActivationStore]) -> Log:
-    _write_config_and_side_files(plan, folder)
-    writer = ShardWriter(folder, plan.specs)
-    outline, checkpoint = plan.outline, plan.checkpoint
-    weights = outline.weights_in(checkpoint)
-    log = _write_blocks(plan, outline, writer, new_store) if isinstance(outline, Skeleton) else Log()
+def write_weights(journal: Journal, new_store: Callable[[], ActivationStore]) -> None:
+    plan, writer, done = journal.plan, journal.writer, journal.progress.blocks
+    blocks = plan.outline.blocks
+    if plan.calibration and done < len(blocks):
+        _write_calibrated_blocks(journal, new_store)
+    elif done < len(blocks):
+        for count, name in enumerate(tracked("Quantizing", blocks, start=done), done + 1):
+            _write_without_data(plan, plan.outline.keys_of(name), writer)
+            journal.record(count, {})
+    write_what_is_left(plan, writer)
+    journal.record(len(blocks), {})
+
+
+def write_what_is_left(plan: Plan, writer: ShardWriter) -> None:
+    """A tensor at a time, with no data."""
     # Of tied tensors the first counts, which is the embedding and not the head.
-    for key in {outline.stored[key]: key for key in reversed(outline.outer_keys)}.values():
-        alone = Block("", nn.Module(), {key: weights(key).to(plan.device)})
-        _write_work(plan, Work(alone, outline.layers, plan.formats), None, writer)
-    for name in writer.awaited:
-        writer.write(name, checkpoint.read(name))
-    return log
+    first_keys = {name: key for key, name in reversed(plan.outline.stored.items())}
+    for key in first_keys.values():
+        _write_without_data(plan, [key], writer)
+    for name in list(writer.awaited):
+        writer.write(name, plan.checkpoint.read(name))
 
 
-def _write_blocks(plan: Plan, skeleton: Skeleton, writer: ShardWriter, new_store: Callable[[], ActivationStore]) -> Log:
-    weights = skeleton.weights_in(plan.checkpoint)
-    log = Log()
-    if plan.calibration:
-        skeleton = skeleton.runnable(plan.device, plan.calibration_dtype)
-        batches, scratch = plan.calibration.batches, new_store()
-        probes = Stream.start(skeleton, weights, [plan.calibration.probe], ActivationStore())
-        exact = Stream.start(skeleton, weights, batches, new_store())
-        rounded = Stream.start(skeleton, weights, batches, new_store()) if plan.recipe.compensates else None
-    for name in tracked("Quantizing", skeleton.blocks):
-        work = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats, log)
-        calibration = None
-        if plan.calibration:
-            calibration = Calibration(probes.call(0), exact, rounded, scratch, plan.options.seed)
-            probes.advance(work.block)
-        _write_work(plan, work, calibration, writer)
+def _write_without_data(plan: Plan, keys: list[str], writer: ShardWriter) -> None:
+    outline, weights = plan.outline, plan.outline.weights_in(plan.checkpoint)
+    for key in keys:
+        if any(name in writer.awaited for name in plan.specs_of(outline.stored[key])):
+            alone, layer = Block("", nn.Module(), {key: weights(key).to(plan.device)}), key.removesuffix(".weight")
+            formats = {layer: plan.formats[layer]} if layer in plan.formats else {}
+            _write_work(plan, Work(alone, outline.layers, formats), None, writer)
+
+
+def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], ActivationStore]) -> None:
+    plan, progress = journal.plan, journal.progress
+    assert plan.calibration and isinstance(plan.outline, Skeleton)
+    skeleton = plan.outline.runnable(plan.device, plan.calibration_dtype)
+    weights, scratch = skeleton.weights_in(plan.checkpoint), new_store()
+    streams = {"probe": Stream.start(skeleton, weights, [plan.calibration.probe], ActivationStore())}
+    for name in ("exact", "rounded") if plan.recipe.compensates else ("exact",):
+        streams[name] = Stream.start(skeleton, weights, plan.calibration.batches, new_store())
+    journal.restore(streams)
+    for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=progress.blocks), progress.blocks + 1):
+        work = Work(skeleton.load_block(name, weights, plan.device), skeleton.layers, plan.formats, progress.log)
+        probe = streams["probe"].call(0)
+        streams["probe"].advance(work.block)
+        calibration = Calibration(probe, streams["exact"], streams.get("rounded"), scratch, plan.options.seed)
+        _write_work(plan, work, calibration, journal.writer)
         del work  # before the next block loads
-    return log
+        if count == len(skeleton.blocks):
+            journal.record(count, {})
+        elif all(stream.can_be_saved for stream in streams.values()):
+            journal.record(count, streams)
 
 
 def _write_work(plan: Plan, work: Work, calibration: Calibration | None, writer: ShardWriter) -> None:
     stored = plan.outline.stored
     for layer, quantized in quantize_block(work, plan.recipe, calibration):
         for part, tensor in plan.layout.pack(quantized).items():
-            writer.write(part_name(stored[layer.weight_key], part), tensor)
-    awaited = set(writer.awaited)
+            if (name := part_name(stored[layer.weight_key], part)) in writer.awaited:
+                writer.write(name, tensor)
     for name, tensor in {stored[key]: tensor for key, tensor in work.block.tensors.items()}.items():
-        if name in awaited:
+        if name in writer.awaited:
             narrowed = tensor.to(plan.specs[name].dtype)
             if tensor.dtype != narrowed.dtype and not all_finite(narrowed):
                 raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
             writer.write(name, narrowed)
-
-
-def _write_config_and_side_files(plan: Plan, folder: Path) -> None:
-    for file in set(plan.source.side_files) - {REPORT_FILE}:
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(plan.source.folder / file, folder / file)
-    if plan.options.has_budget:
-        (folder / RECIPE_FILE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
-    outline = plan.outline
-    if isinstance(outline, Skeleton):
-        config = read_json(plan.source.folder / CONFIG_FILE)
-        if not outline.model.all_tied_weights_keys:
-            config["tie_word_embeddings"] = False
-            if "tie_word_embeddings" in (config.get("text_config") or {}):
-                config["text_config"]["tie_word_embeddings"] = False
-        if not outline.is_remote:
-            config["architectures"] = [type(outline.model).__name__]
-    else:
-        layers = outline.layers.values()
-        config = {BARE_LAYERS_KEY: {outline.stored[layer.weight_key]: asdict(layer) for layer in layers}}
-    write_json(folder / CONFIG_FILE, config | {"quantization_config": _quantization_config(plan)})
-
-
-def _quantization_config(plan: Plan) -> dict[str, Any]:
-    formats, layers, switches = dict(plan.formats), dict(plan.outline.layers), {}
-    if isinstance(plan.outline, Skeleton) and plan.layout.loader_package:
-        for name, alias in plan.outline.text_only_names.items():
-            layers[alias] = replace(layers[name], name=alias)
-            if name in formats:
-                formats[alias] = formats[name]
-        if needs_unpacking(plan.outline, plan.formats, plan.layout):
-            switches["dequantize"] = True
-    return {"quant_method": plan.layout.name, **plan.layout.describe(formats, layers), **switches}

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from qtool.methods.compensated import DAMPINGS, Factor, factorize, round_compensated
@@ -30,7 +31,7 @@ class Moments:
     def absorb(self, other: "Moments") -> "Moments":
         """Adds `other`, and frees it: a wide layer's Hessian is among the largest things in memory."""
         self.hessian.add_(other.hessian)
-        other.hessian.set_()
+        other.hessian.set_(torch.UntypedStorage(device=other.hessian.device))
         return Moments(self.hessian, {name: drift + other.drifts[name] for name, drift in self.drifts.items()})
 
 

@@ -55,7 +55,8 @@ def output_factors(work: Work, names: Collection[str], flow: Flow, seed: int) ->
 
 
 def round_two_sided(target: Tensor, inputs: Factor, outputs: Factor, number: Format) -> Quantized:
-    lost, bands = target[outputs.order], []
+    lost = target[outputs.order]
+    bands: list[Quantized] = []
     for span in outputs.spans(-(-len(target) // _BANDS)):
         amended = lost[span] + outputs.amends(lost.T, span, outputs.own_inverse(span)).T
         bands.insert(0, round_compensated(amended.contiguous(), inputs, number))

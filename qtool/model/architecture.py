@@ -23,6 +23,8 @@ from qtool.model.experts import unstack_experts
 from qtool.storage.checkpoint import CONFIG_FILE, read_json
 from qtool.storage.side_files import SENTENCE_MODULES_FILE
 
+LIMIT_BLOCKS = 4096
+
 
 def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: bool = False) -> Any:
     """The class that the config names, or else the likeliest one. Only a `trusted` folder's own code is run."""
@@ -44,6 +46,8 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
             f"transformers cannot read {folder / CONFIG_FILE} (model type '{settings.get('model_type')}'): "
             f"{first_line(error)[:120]}. Mend the file or upgrade transformers."
         ) from error
+    if isinstance(depth := getattr(config.get_text_config(), "num_hidden_layers", 0), int) and depth > LIMIT_BLOCKS:
+        raise InputError(f"{folder / CONFIG_FILE} has {depth} layers, over the limit of {LIMIT_BLOCKS}. Mend the file.")
     if untied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if trusted and (auto := remote_auto_class(config)):

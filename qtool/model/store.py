@@ -1,5 +1,6 @@
 """The activations between blocks: all the state that a stream has."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,11 @@ class ActivationStore:
         if self._folder is None:
             self._held[key] = value
             return
+        content = io.BytesIO()  # on a file, torch.save would turn a full disk into a RuntimeError
+        with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
+            torch.save(value, content)
         partial = self._folder / f"{key}.partial"
-        with partial.open("wb") as file, serialization.patch("save.compute_crc32", False):
-            torch.save(value, file)
+        partial.write_bytes(content.getbuffer())
         partial.replace(self._folder / key)
 
     def get(self, key: str, device: torch.device) -> Any:
@@ -48,9 +51,12 @@ class ActivationStore:
         return twin
 
     def clear(self) -> None:
-        self._held.clear()
-        for path in self._folder.iterdir() if self._folder else ():
-            path.unlink()
+        for key in self.keys:
+            self.drop(key)
+
+    @property
+    def keys(self) -> list[str]:
+        return sorted(path.name for path in self._folder.iterdir()) if self._folder else list(self._held)
 
     def __contains__(self, key: str) -> bool:
         return key in self._held if self._folder is None else (self._folder / key).exists()

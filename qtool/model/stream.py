@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from qtool.model.block import Block, Call, cast_floats
 from qtool.model.intercept import replaced_forwards, returning, run_until
@@ -112,6 +113,22 @@ class Stream:
         twin = copy.copy(self)
         twin._store = self._store.fork()
         return twin
+
+    @property
+    def can_be_saved(self) -> bool:
+        """Only plain values are ever read back from a disk."""
+        leaves = tree_leaves(self.output(0), lambda part: type(part) not in (tuple, list, dict))
+        return all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves)
+
+    def save(self, store: ActivationStore) -> None:
+        """All but the inputs, which `start` makes again."""
+        for key in self._store.keys:
+            if not key.startswith("inputs-"):
+                store.put(key, self._store.get(key, torch.device("cpu")))
+
+    def restore(self, store: ActivationStore) -> None:
+        for key in store.keys:
+            self._store.put(key, store.get(key, torch.device("cpu")), copy=True)
 
     def head(self) -> Block:
         """The model outside its blocks, with the head loaded."""

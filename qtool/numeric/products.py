@@ -17,6 +17,12 @@ def uses_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and has_avx and torch.backends.mkldnn.is_available()
 
 
+def cpu_path() -> str:
+    """The instructions and the library that this machine's products use, for the report."""
+    library = "oneDNN" if uses_onednn(torch.device("cpu")) else "torch's default products"
+    return f"{torch.backends.cpu.get_cpu_capability()}, {library}"
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     plain = input.dtype == weight.dtype == torch.float32 and input.dim() > 1 and weight.dim() == 2 and input.numel()

@@ -12,7 +12,7 @@ from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_awq, unpack_awq
-from qtool.outputs.layout import Layout, Parts, float_linears
+from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec
 
 
@@ -69,7 +69,13 @@ class AwqGemm(Layout):
             "modules_to_not_convert": float_linears(formats, layers),
         }
 
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        kind = str(config.get("version") or config.get("format") or "gemm").lower()
+        if (kind, config.get("bits"), config.get("zero_point", True)) != ("gemm", 4, True):
+            return "an AWQ layout other than 4-bit GEMM with zero points"
+        return None
+
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        if layer.kind == "embedding" or layer.name in config["modules_to_not_convert"]:
+        if is_left_float(layer, config.get("modules_to_not_convert"), parts, "qzeros"):
             return None
-        return named_format(f"int{config['bits']}", group_size=config["group_size"])
+        return named_format("int4", group_size=config["group_size"] if config["group_size"] > 0 else None)

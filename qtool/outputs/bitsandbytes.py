@@ -13,10 +13,11 @@ from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales
 from qtool.numeric.catalog import named_format
 from qtool.numeric.codebook import Codebook
 from qtool.numeric.format import Format, Quantized
-from qtool.outputs.layout import Layout, Parts, float_linears
+from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec, dtype_name
 
-_STATE = "weight.quant_state.bitsandbytes__nf4"
+_STATE = "weight.quant_state.bitsandbytes__"
+"""Followed by the type: nf4, or in another tool's folder fp4."""
 _LONGEST_FLOAT = -1.1754943508222875e-38
 
 
@@ -47,7 +48,7 @@ class Bitsandbytes(Layout):
             "weight": Spec(torch.uint8, (layer.rows * layer.columns // 2, 1)),
             "weight.absmax": Spec(torch.uint8 if _is_nested(number) else torch.float32, (blocks,)),
             "weight.quant_map": Spec(torch.float32, (16,)),
-            _STATE: Spec(torch.uint8, (len(self._state(number, (layer.rows, layer.columns))),)),
+            _STATE + number.name: Spec(torch.uint8, (len(self._state(number, (layer.rows, layer.columns))),)),
         }
         if _is_nested(number):
             specs["weight.nested_absmax"] = Spec(torch.float32, (-(-blocks // NESTED_BLOCK),))
@@ -55,7 +56,7 @@ class Bitsandbytes(Layout):
         return specs
 
     def accepts(self, part: str, expected: Spec, found: Spec) -> bool:
-        return part == _STATE or super().accepts(part, expected, found)
+        return part.startswith(_STATE) or super().accepts(part, expected, found)
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         number, codes = quantized.format, quantized.codes
@@ -72,15 +73,17 @@ class Bitsandbytes(Layout):
             parts |= {"weight.nested_absmax": nested.absmax, "weight.nested_quant_map": nested.code}
             # The header was written before the offset was known; JSON ignores the padding.
             state = self._state(number, tuple(codes.shape), float(offset)).ljust(len(state))
-        return parts | {_STATE: torch.tensor(list(state), dtype=torch.uint8)}
+        return parts | {_STATE + number.name: torch.tensor(list(state), dtype=torch.uint8)}
 
     def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
         packed, absmax = parts("weight"), parts("weight.absmax")
         if _is_nested(number):
-            state = _read_state(parts)
+            state = _read_state(parts, number.name)
             spans = parts("weight.nested_absmax").repeat_interleave(state["nested_blocksize"])[: len(absmax)]
             absmax = parts("weight.nested_quant_map")[absmax.int()] * spans + state["nested_offset"]
         codes = torch.cat([packed >> 4, packed & 15], 1).view(layer.rows, layer.columns)
+        if number.name == "fp4":
+            codes = _fp4_values().argsort().argsort().to(torch.uint8)[codes.int()]
         return Quantized(number, codes, {"scales": absmax.view(layer.rows, -1)})
 
     def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
@@ -94,14 +97,18 @@ class Bitsandbytes(Layout):
             "llm_int8_skip_modules": float_linears(formats, layers),
         }
 
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        return "LLM.int8, which quantizes activations" if config.get("load_in_8bit") else None
+
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        if layer.kind == "embedding" or layer.name in config["llm_int8_skip_modules"]:
+        if is_left_float(layer, config.get("llm_int8_skip_modules"), parts, "weight.quant_map"):
             return None
-        return named_format(
-            config["bnb_4bit_quant_type"],
-            group_size=_read_state(parts)["blocksize"],
-            double_quant=config["bnb_4bit_use_double_quant"],
-        )
+        kind = config["bnb_4bit_quant_type"]
+        size, nested = _read_state(parts, kind)["blocksize"], config["bnb_4bit_use_double_quant"]
+        if kind == "fp4":
+            levels = tuple(_fp4_values().sort().values.tolist())
+            return Codebook(name=kind, bits=4, levels=levels, group_size=size, double_quant=nested)
+        return named_format(kind, group_size=size, double_quant=nested)
 
     def _state(self, number: Format, shape: tuple[int, ...], offset: float = _LONGEST_FLOAT) -> bytes:
         state = {"quant_type": "nf4", "blocksize": number.group_size, "dtype": dtype_name(self.dtype), "shape": shape}
@@ -113,5 +120,12 @@ def _is_nested(number: Format) -> bool:
     return isinstance(number, Codebook) and number.double_quant
 
 
-def _read_state(parts: Parts) -> dict[str, Any]:
-    return json.loads(parts(_STATE).numpy().tobytes())
+def _read_state(parts: Parts, kind: str) -> dict[str, Any]:
+    return json.loads(parts(_STATE + kind).numpy().tobytes())
+
+
+def _fp4_values() -> Tensor:
+    """By code, which unlike nf4's do not rise."""
+    from bitsandbytes.functional import get_4bit_type
+
+    return get_4bit_type("fp4", device="cpu")

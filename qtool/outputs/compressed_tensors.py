@@ -89,22 +89,38 @@ class CompressedTensors(Layout):
             "ignore": float_linears(formats, layers),
         }
 
-    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        if layer.name in config["ignore"] or layer.kind == "embedding":
-            return None
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        for key in ("kv_cache_scheme", "sparsity_config", "moe_sparsity_config", "transform_config"):
+            if config.get(key):
+                return f"a {key}"
         for group in config["config_groups"].values():
-            if _is_targeted(layer, group["targets"]):
-                weights = group["weights"]
-                rows, columns = weights.get("block_structure") or (1, weights.get("group_size"))
-                if weights["type"] == "float":
-                    return named_format(f"fp{weights['num_bits']}", group_size=columns, group_rows=rows)
-                return named_format(f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"])
+            if group.get("input_activations") or group.get("output_activations"):
+                return "quantized activations"
+            if group["weights"].get("actorder") in ("group", "dynamic", True):
+                return "groups in activation order (g_idx)"
+            if group["weights"].get("strategy", "group") not in ("group", "channel", "block"):
+                return f"the {group['weights']['strategy']} strategy"
         return None
 
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        if layer.kind == "embedding" or _closeness(layer, config.get("ignore") or []):
+            return None
+        group = max(config["config_groups"].values(), key=lambda group: _closeness(layer, group["targets"]))
+        if not _closeness(layer, group["targets"]):
+            return None
+        weights = group["weights"]
+        rows, columns = weights.get("block_structure") or (1, max(weights.get("group_size") or 0, 0) or None)
+        if weights["type"] == "float":
+            return named_format(f"fp{weights['num_bits']}", group_size=columns, group_rows=rows)
+        return named_format(f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"])
 
-def _is_targeted(layer: Layer, targets: list[str]) -> bool:
+
+def _closeness(layer: Layer, targets: list[str]) -> int:
+    """A name beats a pattern, and that a class. 0 is no match."""
     patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
-    return layer.name in targets or "Linear" in targets or any(re.match(each, layer.name) for each in patterns)
+    if layer.name in targets:
+        return 3
+    return 2 if any(re.match(each, layer.name) for each in patterns) else int("Linear" in targets)
 
 
 def _strategy(number: Format) -> str:

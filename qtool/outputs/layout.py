@@ -1,7 +1,7 @@
 """What every on-disk layout offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -74,6 +74,10 @@ class Layout(ABC):
     def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
         """The `quantization_config`, less its `quant_method`."""
 
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        """What another tool's `quantization_config` asks for that qtool would not reproduce."""
+        return None
+
     @abstractmethod
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
         """The format that a `quantization_config` gives a layer; None for float."""
@@ -89,3 +93,16 @@ def by_format(formats: Mapping[str, Format]) -> dict[Format, list[str]]:
     for name, number in formats.items():
         grouped.setdefault(number, []).append(name)
     return grouped
+
+
+def is_left_float(layer: Layer, listed: Collection[str] | None, parts: Parts, telltale: str) -> bool:
+    """By a config's list of names. Other tools list parts of names, or trust the loader to leave the head alone."""
+    if layer.kind == "embedding" or layer.name in (listed or ()):
+        return True
+    if layer.kind != "head" and not any(entry in layer.name for entry in listed or ()):
+        return False
+    try:
+        parts(telltale)
+    except KeyError:
+        return True
+    return False

@@ -1,6 +1,8 @@
 """A quantized folder, read back from its config and its bytes alone."""
 
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,21 +39,26 @@ class Written:
         checkpoint = Checkpoint.open(folder)
         settings = read_json(folder / CONFIG_FILE)
         config = settings.get("quantization_config")
-        if not isinstance(config, dict) or config.get("quant_method") not in LAYOUTS:
+        if not isinstance(config, dict) or str(config.get("quant_method")) not in LAYOUTS:
             raise InputError(f"{folder} is not quantized in a layout that qtool reads ({', '.join(LAYOUTS)}).")
         layout = LAYOUTS[config["quant_method"]]()
+        with _fitting(folder, "its layout"):
+            if unreadable := layout.unreadable(config):
+                raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
         written = cls(checkpoint, layout, _outline(checkpoint, layout, settings, trusted), {})
         for layer in written.outline.layers.values():
-            name = written.outline.stored[layer.weight_key]
-            try:
-                number = layout.described_format(config, layer, written._parts(name))
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                raise InputError(f"The quantization_config in {folder} does not fit {name} ({cause}).") from error
-            if number:
-                written.packed[name] = layer, number
-        written._check_headers()
+            with _fitting(folder, name := written.outline.stored[layer.weight_key]):
+                if number := layout.described_format(config, layer, written._parts(name)):
+                    written.packed[name] = layer, number
+        if not written.packed:
+            raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
+        with _fitting(folder, "the tensors"):
+            written._check_headers()
         return written
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum((self.checkpoint.folder / file).stat().st_size for file in self.checkpoint.weight_files)
 
     def read_packed(self, name: str) -> Packed:
         layer, number = self.packed[name]
@@ -92,6 +99,15 @@ class Written:
                 faults.append(f"{name} is {found[name]}, not {spec}")
         if faults:
             raise InputError(f"The tensors in {self.checkpoint.folder} disagree with its config: {abridged(faults)}.")
+
+
+@contextmanager
+def _fitting(folder: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"The quantization_config in {folder} does not fit {what} ({cause}).") from error
 
 
 def _outline(checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any], trusted: bool) -> Outline:

@@ -4,14 +4,16 @@ import os
 from pathlib import Path
 
 from qtool.errors import InputError, MachineError
+from qtool.options import QuantizeOptions
 from qtool.report import Report, read_report
+from qtool.storage.disk import nearest_existing
 from qtool.storage.side_files import REPORT_FILE
-from qtool.storage.staging import nearest_existing
 
 
-def earlier_result(output: Path, source: str | Path, inputs: list[Path]) -> Report | None:
+def earlier_result(source: str | Path, options: QuantizeOptions) -> Report | None:
     """The report of qtool's earlier output at this place; None if the place is free. Anything else is refused."""
-    for path in (Path(source).expanduser(), *inputs):
+    output = options.output.resolve()
+    for path in filter(None, (Path(source).expanduser(), options.recipe, options.calib, options.eval)):
         if path.exists() and path.resolve().is_relative_to(output):
             raise InputError(f"The output {output} is, or holds, the input {path}. Choose another folder with -o.")
     existing = nearest_existing(output)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from qtool.devices import calibration_dtype
+from qtool.devices import calibration_dtype, resolve_device
 from qtool.errors import InputError, abridged
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
@@ -27,8 +27,8 @@ from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.recipe import Recipe, matches
 from qtool.storage.checkpoint import Checkpoint, Header, main_dtype
 from qtool.storage.fp8 import holds_fp8
-from qtool.storage.shards import lay_out
-from qtool.storage.source import Source
+from qtool.storage.shards import Shard, lay_out
+from qtool.storage.source import Source, open_source
 from qtool.version import VERSION
 
 _OVERLAP_TOLERATED = 0.1
@@ -76,14 +76,16 @@ class Plan:
         """The layer behind each source tensor that is quantized."""
         return {self.outline.stored[self.outline.layers[name].weight_key]: name for name in self.formats}
 
-    def packed_specs(self, tensor: str) -> Header:
-        layer = self.packed_layers[tensor]
+    def specs_of(self, tensor: str) -> Header:
+        """What one of the source's tensors becomes."""
+        if (layer := self.packed_layers.get(tensor)) is None:
+            return {tensor: self.checkpoint.specs[tensor]}
         parts = self.layout.specs(self.outline.layers[layer], self.formats[layer])
         return {part_name(tensor, part): spec for part, spec in parts.items()}
 
     @property
     def packed_bytes(self) -> int:
-        return sum(spec.nbytes for name in self.packed_layers for spec in self.packed_specs(name).values())
+        return sum(spec.nbytes for name in self.packed_layers for spec in self.specs_of(name).values())
 
     @property
     def packed_weights(self) -> int:
@@ -92,23 +94,33 @@ class Plan:
     @cached_property
     def specs(self) -> Header:
         """Every tensor of the output, in the model's order."""
-        held = self.checkpoint.specs
         specs: Header = {}
-        for name in dict.fromkeys([*self.outline.stored.values(), *held]):
+        for name in dict.fromkeys([*self.outline.stored.values(), *self.checkpoint.specs]):
             if name not in self.outline.duplicates:
-                specs |= self.packed_specs(name) if name in self.packed_layers else {name: held[name]}
+                specs |= self.specs_of(name)
         return specs
 
     @cached_property
+    def shards(self) -> list[Shard]:
+        return lay_out(self.specs, self.options.shard_size)
+
+    @property
     def output_bytes(self) -> int:
-        return sum(shard.nbytes for shard in lay_out(self.specs))
+        return sum(shard.nbytes for shard in self.shards)
 
     @property
     def fingerprint(self) -> str:
         texts = [windows and windows.digest for windows in (self.calibration, self.survey, self.evaluation)]
         settings = [self.recipe.model_dump(), self.layout.name, self.max_kl, self.options.seed, self.device.type]
-        settings += [self.options.no_eval, self.options.bits, self.options.max_size]
+        settings += [self.options.no_eval, self.options.bits, self.options.max_size, self.options.shard_size]
+        settings += [self.options.trust_remote_code]
         return hashlib.sha256(json.dumps([VERSION, self.source.identity, settings, texts]).encode()).hexdigest()
+
+
+def plan_job(name: str | Path, options: QuantizeOptions) -> Plan:
+    recipe, device = options.resolved_recipe(), resolve_device(options.device)
+    source = open_source(name, options.revision)
+    return _bare_plan(source, recipe, options, device) if source.is_bare else make_plan(source, recipe, options, device)
 
 
 def make_plan(
@@ -147,7 +159,7 @@ def _inputs(
     return data, evaluation
 
 
-def make_bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device) -> Plan:
+def _bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device) -> Plan:
     """For one weights file, with no model to run."""
     cause = f"{source.name} is a bare weights file, with no model to run"
     if recipe.needs_data or options.max_kl is not None or options.eval or options.has_budget:

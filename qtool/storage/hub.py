@@ -1,18 +1,25 @@
 """The Hugging Face hub, with its failures turned into qtool's errors."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import httpx2
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, paginate, validate_repo_id  # type: ignore[attr-defined]
 
 from qtool.errors import InputError, MachineError, first_line
 from qtool.storage.checkpoint import CONFIG_FILE, Header, header_from
+from qtool.storage.disk import checksum
 
-_TIMEOUT_SECONDS = 30
+Answer = TypeVar("Answer")
+
+_ATTEMPTS = 3
+_LONGEST_PAUSE = 60
+_BUSY = (429, 500, 502, 503, 504)
 
 
 class Unreachable(MachineError):
@@ -27,24 +34,41 @@ def is_repository_id(name: str) -> bool:
     return True
 
 
-def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
-    """The commit that `revision` stands for, and the size of each of its files."""
+def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int], dict[str, str]]:
+    """The commit that `revision` stands for, the size of each of its files, and the SHA-256 of the large ones."""
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with _explained(name, revision):
-        commit = str(huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
-        entries = huggingface_hub.list_repo_tree(name, revision=commit, recursive=True)
-        return commit, {entry.path: entry.size for entry in entries if isinstance(entry, huggingface_hub.RepoFile)}
+        commit = str(_patiently(lambda: huggingface_hub.model_info(name, revision=revision, timeout=timeout)).sha)
+        tree = f"{constants.ENDPOINT}/api/models/{name}/tree/{commit}"  # `list_repo_tree` would wait for ever
+        files = [e for e in paginate(tree, {"recursive": True}, build_hf_headers(), timeout) if e["type"] == "file"]
+    for path in (PurePosixPath(file["path"]) for file in files):
+        if path.is_absolute() or ".." in path.parts:
+            raise InputError(f"{name} lists {path}, which is outside its own folder. Do not use this model.")
+    sizes = {file["path"]: file["size"] for file in files}
+    return commit, sizes, {file["path"]: file["lfs"]["oid"] for file in files if file.get("lfs")}
 
 
-def download(name: str, commit: str, file: str) -> Path:
-    with _explained(name, commit):
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+def download(name: str, commit: str, file: str, digest: str | None = None) -> Path:
+    for _ in range(_ATTEMPTS):
+        try:
+            with _explained(name, commit):
+                path = Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+        except OSError as error:
+            if "Consistency check" not in str(error):  # the library's word for a file of the wrong size
+                raise
+        else:
+            if digest is None or checksum(path) == digest:
+                return path
+            for spoilt in {path.resolve(), path}:
+                spoilt.unlink()
+    raise MachineError(f"{file} of {name} arrived damaged {_ATTEMPTS} times. Check the network, then run again.")
 
 
 def read_header(name: str, commit: str, file: str) -> Header:
     """A weight file's header, by a range request."""
     with _explained(name, commit):
-        tensors = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit).tensors
-    return header_from({key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()})
+        found = _patiently(lambda: huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit))
+    return header_from({key: (tensor.dtype, tensor.shape) for key, tensor in found.tensors.items()})
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -53,9 +77,24 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
     config = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
     found = [Path(config).parent] if isinstance(config, str) else []
     if revision is None:
-        snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
         found += sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime)
     return next((folder for folder in found if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))), None)
+
+
+def _patiently(ask: Callable[[], Answer]) -> Answer:
+    """For the requests that the library does not repeat when the hub is busy."""
+    for attempt in range(1, _ATTEMPTS):
+        try:
+            return ask()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _BUSY:
+                raise
+            pause = error.response.headers.get("Retry-After", "")
+            time.sleep(min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else attempt)
+        except (httpx2.ReadTimeout, httpx2.ReadError, httpx2.RemoteProtocolError):
+            pass
+    return ask()
 
 
 @contextmanager
@@ -73,6 +112,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
                 f"'{name}' is no folder here, and the hub has no such model{at} that you may read. "
                 "Check the spelling; for a private model, run `hf auth login`."
             ) from error
+        # A server's own words may repeat what it was sent, token included.
+        cause = f"HTTP {error.response.status_code}" if isinstance(error, errors.HfHubHTTPError) else first_line(error)
         raise Unreachable(
-            f"Cannot fetch {name} from the hub ({first_line(error)}). Check the network, or give a local folder."
+            f"Cannot fetch {name} from the hub ({cause}). Check the network and run again, or give a local folder."
         ) from error

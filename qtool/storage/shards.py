@@ -6,6 +6,8 @@ the headers go first and each tensor later drops into its place.
 
 import json
 import struct
+import zlib
+from collections.abc import KeysView, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from qtool.storage.checkpoint import DTYPES, INDEX_FILE, SINGLE_FILE, Header, write_json
+from qtool.storage.disk import flush
 
 SHARD_BYTES = 5 * 10**9
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -26,11 +29,11 @@ class Shard:
     nbytes: int
 
 
-def lay_out(specs: Header) -> list[Shard]:
+def lay_out(specs: Header, limit: int | None = None) -> list[Shard]:
     parts: list[Header] = [{}]
     filled = 0
     for name, spec in specs.items():
-        if filled and filled + spec.nbytes > SHARD_BYTES:
+        if filled and filled + spec.nbytes > (limit or SHARD_BYTES):
             parts.append({})
             filled = 0
         parts[-1][name] = spec
@@ -53,30 +56,62 @@ def _shard(file: str, specs: Header) -> Shard:
     return Shard(file, head, {name: len(head) + start for name, start in starts.items()}, len(head) + end)
 
 
+def write_index(folder: Path, specs: Header, shards: Sequence[Shard]) -> None:
+    if len(shards) > 1:
+        total = sum(spec.nbytes for spec in specs.values())
+        weight_map = {name: shard.file for shard in shards for name in shard.offsets}
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
 class ShardWriter:
-    def __init__(self, folder: Path, specs: Header) -> None:
-        self._folder = folder
-        self._awaited = dict(specs)
-        shards = lay_out(specs)
-        self._shard_of = {name: shard for shard in shards for name in shard.offsets}
+    """Files that exist keep their tensors, which count as written only after `keep`."""
+
+    def __init__(self, folder: Path, specs: Header, shards: Sequence[Shard]) -> None:
+        self._folder, self._specs = folder, specs
+        self._awaited = {name: shard for shard in shards for name in shard.offsets}
+        self._unflushed = {shard.file for shard in shards}
+        self.files = [shard.file for shard in shards]
+        self.checksums: dict[str, int] = {}
+        """Of the tensors written so far."""
         for shard in shards:
-            (folder / shard.file).write_bytes(shard.head)
-        if len(shards) > 1:
-            total = sum(spec.nbytes for spec in specs.values())
-            weight_map = {name: shard.file for name, shard in self._shard_of.items()}
-            write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+            (folder / shard.file).touch()
+            with (folder / shard.file).open("r+b") as file:
+                file.write(shard.head)
+                file.truncate(shard.nbytes)
 
     @property
-    def awaited(self) -> list[str]:
+    def awaited(self) -> KeysView[str]:
         """The tensors not yet written."""
-        return list(self._awaited)
+        return self._awaited.keys()
 
     def write(self, name: str, tensor: Tensor) -> None:
-        spec = self._awaited.pop(name)
+        shard, spec = self._awaited.pop(name), self._specs[name]
         if (tensor.dtype, tuple(tensor.shape)) != spec:
             raise AssertionError(f"{name} was planned as {spec} and arrived as {tensor.dtype} {list(tensor.shape)}")
-        shard = self._shard_of[name]
+        data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
         with (self._folder / shard.file).open("r+b") as file:
             file.seek(shard.offsets[name])
-            if tensor.numel():
-                file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.write(data)
+        self.checksums[name] = zlib.crc32(data)
+        self._unflushed.add(shard.file)
+
+    def keep(self, checksums: Mapping[str, int]) -> bool:
+        """Take these tensors as written. Says whether the files really hold them."""
+        return all(name in self._awaited and self._read_back(name) == wanted for name, wanted in checksums.items())
+
+    def adopt(self, path: Path) -> None:
+        """Take in a whole shard that was written elsewhere."""
+        path.replace(self._folder / path.name)
+        for name in [name for name, shard in self._awaited.items() if shard.file == path.name]:
+            self._read_back(name)
+
+    def flush(self) -> None:
+        flush(*(self._folder / file for file in sorted(self._unflushed)))
+        self._unflushed.clear()
+
+    def _read_back(self, name: str) -> int:
+        shard = self._awaited.pop(name)
+        with (self._folder / shard.file).open("rb") as file:
+            file.seek(shard.offsets[name])
+            self.checksums[name] = zlib.crc32(file.read(self._specs[name].nbytes))
+        return self.checksums[name]

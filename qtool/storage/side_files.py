@@ -9,6 +9,7 @@ from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES
 REPORT_FILE = "qtool-report.json"
 SENTENCE_MODULES_FILE = "modules.json"
 """Marks a sentence-transformers folder, whose numbered subfolders are further stages of the model."""
+_SECRETS = (".env", ".netrc", ".git-credentials")
 _WEIGHT_SUFFIXES = {
     ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite",
 }  # fmt: skip
@@ -24,6 +25,8 @@ def sort_side_files(files: Collection[str], weight_files: Collection[str]) -> tu
             copied.append(str(path))
         elif path.parts[0] in model_folders:
             left_out[f"{path.parts[0]}/"] = "holds other weights"
+        elif path.name in _SECRETS:
+            left_out[str(path)] = "may hold secrets"
         elif _holds_weights(path):
             left_out[str(path)] = "weights or training state that the model does not load"
         else:

@@ -1,13 +1,14 @@
 """A float model to read from: a folder, a bare weights file, or a hub repository fetched only as far as needed."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qtool.errors import InputError
 from qtool.progress import tracked
 from qtool.storage import hub
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES, Checkpoint, Header, entry_file, read_header, read_json
+from qtool.storage.disk import sampled_checksum
 from qtool.storage.fp8 import dequantized, holds_fp8
 from qtool.storage.pickled import is_pickled
 from qtool.storage.side_files import REPORT_FILE, sort_side_files
@@ -23,6 +24,8 @@ class Source:
     sizes: dict[str, int]
     side_files: list[str]
     left_out: dict[str, str]
+    digests: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 that the hub gives for its large files."""
 
     @property
     def is_bare(self) -> bool:
@@ -39,15 +42,18 @@ class Source:
 
     @property
     def identity(self) -> object:
-        """Changes when the source does, and costs no read of the weights."""
+        """Changes when the source does, and reads only samples: they tell apart two files of one size and date."""
         files = sorted({*self.checkpoint.weight_files, *self.side_files, CONFIG_FILE} & set(self.sizes))
-        return self.revision or [(file, self.sizes[file], (self.folder / file).stat().st_mtime_ns) for file in files]
+        paths = {file: self.folder / file for file in files}
+        return self.revision or [
+            (file, path.stat().st_size, path.stat().st_mtime_ns, sampled_checksum(path)) for file, path in paths.items()
+        ]
 
     def fetch_weights(self) -> None:
         absent = [file for file in self.checkpoint.weight_files if not (self.folder / file).exists()]
         if self.revision and absent:
             for file in tracked("Downloading", absent):
-                hub.download(self.name, self.revision, file)
+                hub.download(self.name, self.revision, file, self.digests.get(file))
 
 
 def open_source(name: str | Path, revision: str | None = None) -> Source:
@@ -74,6 +80,8 @@ def folder_files(folder: Path) -> dict[str, int]:
         for path in (Path(parent, name) for name in files):
             if not path.exists():
                 raise InputError(f"{path} is a link to a file that is gone. Restore the file or remove the link.")
+            if not path.is_file():
+                raise InputError(f"{path} is a pipe or a device, not a file. Remove it.")
             sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
     return sizes
 
@@ -92,7 +100,7 @@ def _open_file(path: Path) -> Source:
 
 def _open_repository(name: str, revision: str | None) -> Source:
     try:
-        commit, sizes = hub.list_files(name, revision)
+        commit, sizes, digests = hub.list_files(name, revision)
     except hub.Unreachable:
         if (cached := hub.cached_snapshot(name, revision)) is None:
             raise
@@ -104,13 +112,13 @@ def _open_repository(name: str, revision: str | None) -> Source:
 
     def header_of(file: str) -> Header:
         if is_pickled(file):  # it has no header that could be fetched alone
-            hub.download(name, commit, file)
+            hub.download(name, commit, file, digests.get(file))
         return read_header(folder / file) if (folder / file).exists() else hub.read_header(name, commit, file)
 
     source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes)
     for file in source.side_files:
         hub.download(name, commit, file)
-    return source
+    return replace(source, digests=digests)
 
 
 def _source(name: str, revision: str | None, checkpoint: Checkpoint, sizes: dict[str, int]) -> Source:

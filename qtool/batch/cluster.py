@@ -1,0 +1,84 @@
+"""Reaching a Ray cluster, and checking that it can take a batch."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from qtool.errors import InputError, MachineError, first_line
+from qtool.storage.disk import nearest_existing
+from qtool.version import VERSION
+
+_ON_THIS_MACHINE_ALONE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Despite its name, the second binds Ray to loopback on every system. Ray reads it as it is imported."""
+_PATIENCE_SECONDS = 120
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """A cluster that is started inside listens on loopback, and talks to no one."""
+    os.environ.update(_ON_THIS_MACHINE_ALONE)
+    # With no dashboard that server only gathers statistics, and even with those off it queries cloud metadata hosts.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+@contextmanager
+def connected(address: str) -> Iterator[list[dict[str, Any]]]:
+    """The nodes that have cores to give."""
+    quietly: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        with ExitStack() as stack:
+            if address.lower() == "local":
+                stack.enter_context(private_ray())
+                address, quietly["include_dashboard"] = "local", False
+            import ray
+
+            ray.init(address, **quietly)
+    except ImportError as error:
+        raise InputError("--ray needs Ray. In qtool's folder, run `pip install '.[ray]'`.") from error
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise MachineError(f"Cannot join Ray at {address} ({first_line(error)}). Try `ray status`.") from error
+    try:
+        if not (nodes := [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]):
+            raise MachineError(f"The cluster at {address} has no cores to give. Start a worker node.")
+        yield nodes
+    finally:
+        ray.shutdown()
+
+
+def check_nodes(nodes: list[dict[str, Any]], outputs: Iterable[Path]) -> None:
+    """Each must have this version of qtool, and see a file that is put where each output will go."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    with ExitStack() as stack:
+        places = {nearest_existing(output.parent) for output in outputs}
+        marks = [
+            Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix=".qtool-probe-", dir=place)).name)
+            for place in places
+            if place.is_dir() and os.access(place, os.W_OK)  # any other fails its own job
+        ]
+        look = ray.remote(num_cpus=0)(_look)
+        pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+        answers = [look.options(scheduling_strategy=strategy).remote(marks) for strategy in pinned]
+        for node, answer in zip(nodes, answers, strict=True):
+            name = f"The node at {node['NodeManagerAddress']}"
+            try:
+                version, unseen = ray.get(answer, timeout=_PATIENCE_SECONDS)
+            except ray.exceptions.RayError as error:
+                cause = str(error).strip().rpartition("\n")[2][:200]
+                raise MachineError(f"{name} cannot run qtool ({cause}). Install it on every node.") from error
+            if version != VERSION:
+                raise MachineError(f"{name} has qtool {version}, not {VERSION}. Install one version on every node.")
+            if unseen:
+                raise MachineError(f"{name} does not see {unseen[0]}. Put the outputs on a shared file system.")
+
+
+def _look(marks: list[Path]) -> tuple[str, list[Path]]:
+    # Listing the folder makes a network file system look again.
+    return VERSION, [mark.parent for mark in marks if mark not in mark.parent.glob(".qtool-probe-*")]

@@ -1,0 +1,42 @@
+"""One job, in a process of its own. As a program, it reads the job from standard input and prints its outcome."""
+
+import os
+import sys
+import threading
+from contextlib import redirect_stdout, suppress
+
+from qtool.batch.jobs_file import Job
+from qtool.batch.results import Outcome
+from qtool.errors import QtoolError
+from qtool.libraries import quieten_libraries
+
+
+def work(job: Job, threads: int, wait: float = 0) -> Outcome:
+    quieten_libraries()
+    from qtool.devices import using_threads
+    from qtool.jobs.quantize import run_job
+
+    try:
+        with using_threads(threads):
+            return Outcome.of(job, *run_job(job.source, job, mends=True, wait=wait))
+    except QtoolError as error:
+        return Outcome.failure(job, str(error))
+
+
+def _end_with_the_batch() -> None:
+    """Standard input closes when the batch ends, however it ends. An orphan would keep its output locked."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    job = Job.model_validate_json(sys.stdin.readline())
+    threading.Thread(target=_end_with_the_batch, daemon=True).start()
+    with redirect_stdout(sys.stderr):
+        outcome = work(job, threads=int(sys.argv[1]))
+    print(f"\n{outcome.model_dump_json()}")
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):
+        main()

@@ -1,0 +1,124 @@
+"""What a run has finished, kept on disk so that the same command can go on from there to the same bytes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, Field
+
+from qtool.methods.work import Log
+from qtool.model.store import ActivationStore
+from qtool.model.stream import Stream
+from qtool.planning.plan import Plan
+from qtool.progress import announce
+from qtool.recipe import Recipe
+from qtool.storage.checkpoint import dtype_name
+from qtool.storage.disk import checksum, flush, flush_tree, remove
+from qtool.storage.shards import ShardWriter
+from qtool.storage.workspace import Workspace
+
+
+class Progress(BaseModel):
+    fingerprint: str
+    recipe: Recipe
+    """With the schemes that a size budget chose."""
+    threads: int
+    calibration_dtype: str
+    blocks: int = 0
+    tensors: dict[str, int] = Field(default_factory=dict)
+    activations: dict[str, str] = Field(default_factory=dict)
+    """Like `tensors`, with their checksums."""
+    log: Log = Field(default_factory=Log)
+
+
+class Journal:
+    plan: Plan
+    progress: Progress
+    writer: ShardWriter
+
+    def __init__(self, workspace: Workspace, fingerprint: str) -> None:
+        self._workspace, self._fingerprint = workspace, fingerprint
+        self.notes: list[str] = []
+
+    def take_up(self, plan: Plan) -> bool:
+        """Whether there is sound, unfinished work of this same command."""
+        workspace = self._workspace
+        if not workspace.progress_file.exists():
+            return False
+        try:
+            found = Progress.model_validate_json(workspace.progress_file.read_bytes())
+        except ValueError:
+            return self._set_aside("is damaged")
+        if found.fingerprint != self._fingerprint:
+            return self._set_aside("was for another source, recipe, text or version of qtool")
+        self._open(replace(plan.with_recipe(found.recipe), calibration_dtype=getattr(torch, found.calibration_dtype)))
+        self.progress = found
+        if not self.writer.keep(found.tensors) or _checksums(self._activations) != found.activations:
+            return self._set_aside("is damaged")
+        for path in workspace.folder.iterdir():
+            if path.name not in self.writer.files:
+                remove(path)
+        self._note(f"Resumed an interrupted run, after {found.blocks} of {len(plan.outline.blocks)} blocks.")
+        return True
+
+    def begin(self, plan: Plan) -> None:
+        self._workspace.start_afresh()
+        self._open(plan)
+        self.progress = Progress(
+            fingerprint=self._fingerprint,
+            recipe=plan.recipe,
+            threads=torch.get_num_threads(),
+            calibration_dtype=dtype_name(plan.calibration_dtype),
+        )
+        if plan.options.has_budget:
+            self.record(0, {})
+
+    def adopt_shards(self) -> None:
+        delivered = self._workspace.delivered / self._fingerprint
+        if files := [file for file in self.writer.files if (delivered / file).exists()]:
+            for file in files:
+                self.writer.adopt(delivered / file)
+            self.record(self.progress.blocks, {})
+            self._note(f"{len(files)} weight files were written by separate workers.")
+        remove(self._workspace.delivered)
+
+    def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
+        """The record changes by one rename, once all that it speaks of is on the disk."""
+        earlier, progress_file = self._activations, self._workspace.progress_file
+        self.progress.blocks = blocks
+        remove(self._activations)
+        for name, stream in streams.items():
+            stream.save(ActivationStore(self._activations / name))
+        flush_tree(self._activations)
+        self.writer.flush()
+        self.progress.tensors, self.progress.activations = dict(self.writer.checksums), _checksums(self._activations)
+        draft = progress_file.with_suffix(".draft")
+        draft.write_text(self.progress.model_dump_json(), encoding="utf-8")
+        flush(draft)
+        draft.replace(progress_file)
+        flush(progress_file.parent)
+        remove(earlier)
+
+    def restore(self, streams: Mapping[str, Stream]) -> None:
+        for name, stream in streams.items() if self.progress.blocks else ():
+            stream.restore(ActivationStore(self._activations / name))
+
+    @property
+    def _activations(self) -> Path:
+        return self._workspace.root / f"after-block-{self.progress.blocks}"
+
+    def _open(self, plan: Plan) -> None:
+        self.plan, self.writer = plan, ShardWriter(self._workspace.folder, plan.specs, plan.shards)
+
+    def _set_aside(self, cause: str) -> bool:
+        self._note(f"Started afresh: the unfinished work for this output {cause}.")
+        return False
+
+    def _note(self, text: str) -> None:
+        announce(text)
+        self.notes.append(text)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in folder.glob("*/*")}

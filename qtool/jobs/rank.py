@@ -1,0 +1,82 @@
+"""Several quantized folders of one model, scored on the same inputs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from qtool.devices import resolve_device
+from qtool.errors import InputError, abridged, machine_faults
+from qtool.inputs.batches import Inputs
+from qtool.inputs.feeder import Feeder
+from qtool.jobs.integrity import damage
+from qtool.jobs.reference import Reference, float_checkpoint
+from qtool.model.skeleton import Skeleton
+from qtool.options import CompareOptions
+from qtool.outputs.written import Written
+from qtool.report import Ranking, Report, Standing, read_report
+from qtool.storage.side_files import REPORT_FILE
+
+
+@machine_faults()
+def rank(folders: Sequence[Path], options: CompareOptions) -> Ranking:
+    """Least KL first. A folder that cannot be scored comes last, with the reason."""
+    device, trusted = resolve_device(options.device), options.trust_remote_code
+    if device.type == "meta":
+        raise InputError("Nothing can be compared on meta. Use another --device.")
+    if absent := [str(folder) for folder in folders if not folder.is_dir()]:
+        raise InputError(f"There is no folder {abridged(absent)}. Give quantized models' folders.")
+    opened: dict[Path, tuple[Written, Report | None]] = {}
+    scored: list[Standing] = []
+    failed: list[Standing] = []
+    for folder in dict.fromkeys(folders):
+        try:
+            opened[folder] = _open(folder, trusted)
+        except InputError as error:
+            failed.append(Standing(folder=str(folder), error=str(error)))
+    name, revision = _float_source([report for _, report in opened.values() if report], options.against)
+    checkpoint = float_checkpoint(name, revision)
+    inputs: Inputs | None = None
+    for folder, (written, report) in opened.items():
+        try:
+            reference = Reference.of(checkpoint, written, trusted=trusted)
+            if added := abridged(reference.unexplained(written)):
+                raise InputError(f"qtool cannot tell what {added} would do to the model.")
+        except InputError as error:
+            failed.append(Standing(folder=str(folder), error=str(error)))
+            continue
+        feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
+        inputs = inputs or feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
+        found = reference.evaluate(written, inputs, device)
+        standing = Standing(
+            folder=str(folder),
+            format=written.layout.name,
+            method=report.method if report else None,
+            output_bytes=written.weight_bytes,
+            error="Its outputs hold NaN or infinity." if found.kl is None else None,
+            **found.model_dump(include={"kl", "kl_stderr", "top1", "ppl"}),
+        )
+        (failed if standing.error else scored).append(standing)
+    scored.sort(key=lambda each: (each.kl, each.output_bytes))
+    for place, standing in enumerate(scored):
+        standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
+    description = inputs.description if inputs else None
+    return Ranking(ok=not failed, against=name, measured_on=description, folders=[*scored, *failed])
+
+
+def _open(folder: Path, trusted: bool) -> tuple[Written, Report | None]:
+    report = read_report(folder) if (folder / REPORT_FILE).exists() else None
+    if report and (faults := damage(folder, report)):
+        raise InputError(f"It is damaged: {abridged(faults.values())}.")
+    written = Written.open(folder, trusted=trusted)
+    if not isinstance(written.outline, Skeleton):
+        raise InputError("It holds bare weights, with no model to run.")
+    return written, report
+
+
+def _float_source(reports: list[Report], against: str | None) -> tuple[str, str | None]:
+    sources = list(dict.fromkeys((report.source, report.revision) for report in reports))
+    if against:
+        return next((source for source in sources if source[0] == against), (against, None))
+    if len(sources) != 1:
+        cause = "come from different float models" if sources else "have no intact report that names their float model"
+        raise InputError(f"The folders {cause}. Give the one to compare them with as --against.")
+    return sources[0]

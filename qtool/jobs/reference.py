@@ -1,0 +1,54 @@
+"""The float model that a finished folder is measured against."""
+
+from dataclasses import dataclass
+
+import torch
+
+from qtool.errors import InputError
+from qtool.evaluate import evaluate
+from qtool.inputs.batches import Inputs
+from qtool.model.architecture import loader_name
+from qtool.model.outline import Weights
+from qtool.model.skeleton import Skeleton, float_skeleton
+from qtool.model.streamable import streamable
+from qtool.outputs.written import Written
+from qtool.report import Evaluation
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.source import open_source
+
+OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
+
+
+def float_checkpoint(name: str, revision: str | None) -> Checkpoint:
+    source = open_source(name, revision)
+    source.fetch_weights()
+    return source.checkpoint
+
+
+@dataclass(frozen=True)
+class Reference:
+    skeleton: Skeleton
+    checkpoint: Checkpoint
+
+    @classmethod
+    def of(cls, stored: Checkpoint, written: Written, *, trusted: bool) -> "Reference":
+        assert isinstance(written.outline, Skeleton)
+        as_causal = loader_name(written.outline.model) == "AutoModelForCausalLM"
+        skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
+        if skeleton.shapes != written.outline.shapes:
+            raise InputError(OTHER_LAYERS)
+        return cls(skeleton, checkpoint)
+
+    @property
+    def weights(self) -> Weights:
+        return self.skeleton.weights_in(self.checkpoint)
+
+    def unexplained(self, written: Written) -> list[str]:
+        """Tensors that a quantizer added, and whose effect an evaluation here would miss."""
+        known = {*written.outline.stored.values(), *self.checkpoint.specs, *self.checkpoint.stored_specs}
+        return [name for name in written.float_names if name not in known]
+
+    def evaluate(self, written: Written, inputs: Inputs, device: torch.device) -> Evaluation:
+        return evaluate(
+            streamable(self.skeleton, self.weights, inputs.probe, device), self.weights, written, inputs, device
+        )

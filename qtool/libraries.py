@@ -1,0 +1,19 @@
+"""Other libraries' chatter, for the programs that qtool starts. As a library, qtool leaves it to its caller."""
+
+import logging
+import os
+
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",
+}
+
+
+def quieten_libraries() -> None:
+    """Before they are imported."""
+    for variable, value in _QUIET.items():
+        os.environ.setdefault(variable, value)
+    for name in ("bitsandbytes", "matplotlib"):
+        logging.getLogger(name).setLevel(logging.ERROR)

@@ -1,0 +1,32 @@
+"""Whether the machine has the disk and the memory for a plan."""
+
+from qtool.planning.memory import ESTIMATE_MARGIN, machine_bytes
+from qtool.planning.plan import Plan
+from qtool.storage.disk import free_bytes
+from qtool.storage.workspace import Workspace
+
+
+def shortage(plan: Plan) -> str | None:
+    return _of_disk(plan) or _of_memory(plan)
+
+
+def _of_disk(plan: Plan) -> str | None:
+    needed = plan.output_bytes + sum(plan.source.sizes[file] for file in plan.source.side_files)
+    if needed <= (free := free_bytes(plan.output) + Workspace(plan.output).used_bytes):
+        return None
+    return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."
+
+
+def _of_memory(plan: Plan) -> str | None:
+    """Only beyond the estimate's own error, and only where the work is in main memory."""
+    needed, held = plan.memory.peak_bytes, machine_bytes()
+    if plan.device.type not in ("cpu", "meta") or needed <= ESTIMATE_MARGIN * held:
+        return None
+    options = {
+        "lower --seq-len": plan.calibration or plan.evaluation,
+        "pass --no-eval": plan.evaluation,
+        "use a data-free --method": plan.calibration,
+        "use a larger machine": True,
+    }
+    ways = ", or ".join(way for way, helps in options.items() if helps)
+    return f"The run needs about {needed / 1e9:.1f} GB of memory, and there are {held / 1e9:.1f} GB: {ways}."

@@ -1,0 +1,86 @@
+"""Where an output is built: hidden beside its destination, so that it appears by one rename, whole or not at all."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from qtool.errors import InputError
+from qtool.storage.disk import flush, flush_tree, remove
+
+
+class Workspace:
+    def __init__(self, output: Path) -> None:
+        self.output, self.root = output, output.with_name(f".{output.name}.qtool-partial")
+        self.folder = self.root / "new"
+        """Becomes the output."""
+        self.scratch, self.progress_file = self.root / "scratch", self.root / "progress.json"
+        self.delivered = self.root / "shards"
+        """Weight files that other machines have finished."""
+        self._displaced = self.root / "old"
+        self._seen: dict[Path, int] = {}
+
+    @contextmanager
+    def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
+        """The system holds the lock, and so frees it when its process dies. Only resumable work is left behind."""
+        path = self.output.with_name(f".{self.output.name}.qtool-lock")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(path).acquire(timeout=wait_seconds)
+        except Timeout as error:
+            raise InputError(
+                f"Another run of qtool is writing {self.output}. Wait for it, or choose another folder with -o."
+            ) from error
+        with held:
+            try:
+                self._tidy()
+                self._seen = _listing(self.output)
+                yield
+            finally:
+                with suppress(OSError):  # the next run tidies what this one could not
+                    self._tidy()
+                    path.unlink()
+
+    @property
+    def used_bytes(self) -> int:
+        files = (path.stat() for path in self.root.rglob("*") if path.is_file())
+        return sum(min(file.st_size, getattr(file, "st_blocks", file.st_size) * 512) for file in files)
+
+    def start_afresh(self) -> None:
+        remove(self.progress_file)  # first, so that it never speaks of files that are gone
+        for path in set(self.root.glob("*")) - {self.delivered}:
+            remove(path)
+        self.folder.mkdir(parents=True)
+
+    def publish(self, kept: Iterable[Path]) -> None:
+        """`kept` are a user's own files and folders in the old output."""
+        for path in kept:
+            if not (place := self.folder / path.relative_to(self.output)).exists():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                if path.is_dir() and not path.is_symlink():
+                    shutil.copytree(path, place, symlinks=True)
+                else:
+                    shutil.copy2(path, place, follow_symlinks=False)
+        flush_tree(self.folder)
+        if _listing(self.output) != self._seen:
+            raise FileExistsError(f"Something else wrote to {self.output} during the run, and was left as it is")
+        remove(self.delivered)
+        if self.output.exists():
+            self.output.rename(self._displaced)
+        self.folder.rename(self.output)
+        with suppress(OSError):  # it is published, and a power cut could at worst undo the rename
+            flush(self.output.parent)
+
+    def _tidy(self) -> None:
+        if self._displaced.exists() and self.folder.exists() and not self.output.exists():
+            self._displaced.rename(self.output)  # a run ended between the two renames
+        remove(self.scratch)
+        remove(self._displaced)
+        if not (self.delivered.exists() or (self.folder.exists() and self.progress_file.exists())):
+            remove(self.root)
+
+
+def _listing(folder: Path) -> dict[Path, int]:
+    return {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
