@@ -52,7 +52,7 @@ def download(name: str, commit: str, file: str, digest: str | None = None) -> Pa
     for _ in range(_ATTEMPTS):
         try:
             with _explained(name, commit):
-                path = Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+                path = Path(_patiently(lambda: huggingface_hub.hf_hub_download(name, file, revision=commit)))
         except OSError as error:
             if "Consistency check" not in str(error):  # the library's word for a file of the wrong size
                 raise
