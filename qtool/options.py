@@ -14,6 +14,9 @@ Count = Annotated[int, Field(ge=1)]
 Limit = Annotated[float, Field(ge=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Text = Annotated[str, BeforeValidator(str)]
+GgufType = Annotated[
+    Literal["Q4_0", "Q4_1", "Q8_0", "Q4_K"], BeforeValidator(lambda name: str(name).strip().upper().removesuffix("_M"))
+]
 
 
 class RecipeOptions(Strict):
@@ -44,7 +47,8 @@ class EvaluationOptions(Strict):
 
 class QuantizeOptions(RecipeOptions, EvaluationOptions):
     output: UserPath = Path("out")
-    format: Annotated[Literal["auto", "compressed-tensors", "awq", "bitsandbytes", "qtool"], AnyCase] = "auto"
+    format: Annotated[Literal["auto", "compressed-tensors", "awq", "bitsandbytes", "gguf", "qtool"], AnyCase] = "auto"
+    gguf_type: GgufType | None = None
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
     shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None
@@ -59,8 +63,16 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     def has_budget(self) -> bool:
         return bool(self.bits or self.max_size)
 
+    @property
+    def writes_gguf(self) -> bool:
+        return self.format == "gguf" or self.gguf_type is not None
+
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
+        if self.gguf_type and self.format not in ("auto", "gguf"):
+            raise ValueError("--gguf-type is for --format gguf; drop one of them")
+        if self.writes_gguf and (self.has_budget or self.shard_size):
+            raise ValueError("a GGUF is one file, whose size --gguf-type sets; drop --bits, --max-size or --shard-size")
         if self.no_eval and self.max_kl is not None:
             raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
         if self.bits and self.max_size:

@@ -115,6 +115,7 @@ class Report(Versioned):
     max_kl: float
     seed: int
     loading_code: str
+    running_command: str | None = None
     notes: list[str]
     recipe: dict[str, Any]
     calibration_text: TextEntry | None

@@ -23,14 +23,14 @@ _COMMON = {
     "eos_token_id": 0,
     "pad_token_id": None,
 }
-_DENSE = {"intermediate_size": 256, "num_key_value_heads": 2}
+DENSE = {"intermediate_size": 256, "num_key_value_heads": 2}
 _SLIDING = {"head_dim": 32, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = {
-    "llama": _DENSE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    "qwen3": _DENSE | {"head_dim": 32, "num_key_value_heads": 1},
-    "gemma2": _DENSE | _SLIDING,
-    "gemma3_text": _DENSE | _SLIDING,
-    "phi3": _DENSE,
+    "llama": DENSE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "qwen3": DENSE | {"head_dim": 32, "num_key_value_heads": 1},
+    "gemma2": DENSE | _SLIDING,
+    "gemma3_text": DENSE | _SLIDING,
+    "phi3": DENSE,
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 256},
     "opt": {"ffn_dim": 256, "word_embed_proj_dim": 64},

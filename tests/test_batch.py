@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -94,7 +95,10 @@ def statuses(batch):
 
 
 def wait_for(find, batch):
+    deadline = time.monotonic() + 120
     while not (found := find()):
+        if time.monotonic() > deadline:
+            batch.kill()
         assert batch.poll() is None
         time.sleep(0.02)
     return found
@@ -150,6 +154,15 @@ def test_on_ray_a_killed_worker_s_job_resumes_and_shards_are_shared_out(two_node
             "failed",
             *["skipped"] * others,
         ]
+
+
+def test_an_address_where_nothing_listens_is_refused(command, tmp_path):
+    (tmp_path / "jobs.yaml").write_text("jobs: [{source: a}]")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        done = command("batch", "jobs.yaml", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert (done.code, "Cannot join Ray" in done.err) == (3, True)
+    assert "HOST:PORT" in command("batch", "jobs.yaml", "--ray", "head").err
 
 
 def test_a_local_cluster_listens_on_loopback_alone(source_of, tmp_path):

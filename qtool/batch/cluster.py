@@ -2,12 +2,17 @@
 
 import logging
 import os
+import socket
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 from unittest import mock
+from urllib.parse import urlsplit
+
+import psutil
 
 from qtool.errors import InputError, MachineError, first_line
 from qtool.storage.disk import nearest_existing
@@ -15,7 +20,7 @@ from qtool.version import VERSION
 
 _ON_THIS_MACHINE_ALONE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name, the second binds Ray to loopback on every system. Ray reads it as it is imported."""
-_PATIENCE_SECONDS = 120
+_KNOCK_SECONDS, _PATIENCE_SECONDS = 10, 120
 
 
 @contextmanager
@@ -36,12 +41,14 @@ def connected(address: str) -> Iterator[list[dict[str, Any]]]:
             if address.lower() == "local":
                 stack.enter_context(private_ray())
                 address, quietly["include_dashboard"] = "local", False
+            elif address != "auto":
+                _knock(address)
             import ray
 
             ray.init(address, **quietly)
     except ImportError as error:
         raise InputError("--ray needs Ray. In qtool's folder, run `pip install '.[ray]'`.") from error
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise MachineError(f"Cannot join Ray at {address} ({first_line(error)}). Try `ray status`.") from error
     try:
         if not (nodes := [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]):
@@ -49,6 +56,21 @@ def connected(address: str) -> Iterator[list[dict[str, Any]]]:
         yield nodes
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself waits many minutes on an address where nothing listens."""
+    place = urlsplit(address if "://" in address else f"//{address}")
+    if not (place.hostname and place.port):
+        raise InputError(f"--ray takes HOST:PORT, auto or local, not '{address}'.")
+    with socket.create_connection((place.hostname, place.port), _KNOCK_SECONDS) as connection:
+        reached = connection.getpeername()[0]
+    # Ray swaps a loopback address for the machine's own, where a cluster that is bound to loopback does not listen.
+    with suppress(psutil.AccessDenied):
+        listening = (each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN)
+        bound = {end.ip.removeprefix("::ffff:") for end in listening if end and end.port == place.port}
+        if ip_address(reached).is_loopback and bound == {reached}:
+            os.environ.update(_ON_THIS_MACHINE_ALONE)
 
 
 def check_nodes(nodes: list[dict[str, Any]], outputs: Iterable[Path]) -> None:

@@ -1,6 +1,7 @@
 """The checks behind `verify`. Each returns what it found, or raises one of the two exceptions here."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from qtool.jobs.reference import OTHER_LAYERS, Reference
 from qtool.model.architecture import stock_load
 from qtool.model.skeleton import Skeleton
 from qtool.options import VerifyOptions
+from qtool.outputs.gguf.layout import Gguf
 from qtool.outputs.written import Written
 from qtool.progress import tracked
 from qtool.recipe import DEFAULT_MAX_KL
@@ -63,6 +65,9 @@ def finite_values(written: Written) -> str:
     buffers = {name for key, name in written.outline.stored.items() if key not in written.outline.shapes}
     names = [name for name, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point]
     faulty = [n for n in tracked("Reading", names) if n not in buffers and not all_finite(written.checkpoint.read(n))]
+    if isinstance(written.layout, Gguf):  # its scales are among the bytes of its blocks
+        grids = ((name, written.read_packed(name).parts.values()) for name in tracked("Reading", list(written.packed)))
+        faulty += [name for name, parts in grids if not all(map(all_finite, parts))]
     if faulty:
         raise CheckFailed(f"NaN or infinity in {abridged(faulty)}.")
     return "All scales and float weights are finite."
@@ -70,7 +75,9 @@ def finite_values(written: Written) -> str:
 
 def loads(written: Written) -> str:
     folder, package = written.checkpoint.folder, written.layout.loader_package
-    if sum(spec.nbytes for spec in written.checkpoint.specs.values()) > psutil.virtual_memory().available / 2:
+    widened = isinstance(written.layout, Gguf)  # transformers dequantizes it as it loads
+    needed = 4 * sum(map(math.prod, written.outline.shapes.values())) if widened else written.weight_bytes
+    if needed > psutil.virtual_memory().available / 2:
         raise CannotCheck("A loader holds the whole model, and this machine has too little memory free for that.")
     if package and not find_spec(package):
         raise CannotCheck(f"transformers needs {package} to open this layout, and it is not installed.")
@@ -79,7 +86,10 @@ def loads(written: Written) -> str:
             if package is None or not isinstance(written.outline, Skeleton):
                 module_of(written)
                 return "qtool.load opens it."
-            _, info = stock_load(written.outline.model, folder, output_loading_info=True)
+            model = written.outline.model
+            # Left to itself, transformers would guess the width of a head.
+            extra = {"gguf_file": written.checkpoint.weight_files[0], "config": model.config} if widened else {}
+            _, info = stock_load(model, folder, output_loading_info=True, **extra)
     except Exception as error:  # whatever stops the loader is the finding
         raise CheckFailed(f"The loader fails: {first_line(error)}.") from error
     if faulty := [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]:

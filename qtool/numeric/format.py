@@ -89,6 +89,9 @@ class Format(ABC):
     def grid_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return -(-rows // self.group_rows), -(-columns // self.group_width(columns))
 
+    def part_shape(self, part: str, rows: int, columns: int) -> tuple[int, int]:
+        return self.grid_shape(rows, columns)
+
     def grouped(self, matrix: Tensor) -> Tensor:
         """`matrix` as [rows, groups, width]. Padding is zero, which every grid holds exactly."""
         rows, columns = matrix.shape

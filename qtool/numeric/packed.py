@@ -55,10 +55,9 @@ class Packed:
 
 
 def part_specs(number: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
-    grid = number.grid_shape(rows, columns)
     specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, number.bits)))}
     for name in number.grid_parts:
-        is_packed = name == "zeros"
+        grid, is_packed = number.part_shape(name, rows, columns), name == "zeros"
         specs[name] = (
             (torch.uint8, (grid[0], packed_bytes(grid[1], number.bits))) if is_packed else (number.scale_dtype, grid)
         )

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 from qtool.model.layers import Layer
 from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
 from qtool.numeric.packed import Packed
-from qtool.storage.checkpoint import Header, Spec
+from qtool.storage.checkpoint import Checkpoint, Header, Spec
+from qtool.storage.shards import Shard, lay_out
 
 Parts = Callable[[str], Tensor]
 """Reads one of a layer's stored tensors, by the name that follows the layer's own."""
 
+OWN_LOADING = "import qtool; model = qtool.load({arguments})"
 STOCK_LOADING = "from transformers import {loader}; model = {loader}.from_pretrained({arguments})"
 
 
@@ -32,6 +35,13 @@ class Layout(ABC):
     loading_code: ClassVar[str] = STOCK_LOADING
     loader_package: ClassVar[str | None]
     """What transformers imports to open this layout; None where it cannot."""
+    running_command: ClassVar[str | None] = None
+    """For a layout whose own loader is a program."""
+
+    @classmethod
+    def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple["Layout", Checkpoint]:
+        """For reading a folder that has this `quantization_config`."""
+        return cls(), Checkpoint.open(folder)
 
     def stored(self, number: Format) -> Format:
         """The format with its scales in the dtype that this layout stores."""
@@ -56,6 +66,13 @@ class Layout(ABC):
     def specs(self, layer: Layer, number: Format) -> Header:
         """The tensors that `pack` will give."""
 
+    def float_specs(self, name: str, spec: Spec) -> Header:
+        """What becomes of a tensor that is not quantized."""
+        return {name: spec}
+
+    def files(self, specs: Header, limit: int | None) -> list[Shard]:
+        return lay_out(specs, limit)
+
     def accepts(self, part: str, expected: Spec, found: Spec) -> bool:
         """Whether a stored tensor is what `specs` calls for. Loaders cast floats as they please."""
         both_float = expected.dtype in FLOAT_DTYPES and found.dtype in FLOAT_DTYPES
@@ -66,6 +83,9 @@ class Layout(ABC):
 
     @abstractmethod
     def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized: ...
+
+    def decoded(self, layer: Layer, number: Format, parts: Parts) -> Tensor:
+        return self.unpack(layer, number, parts).decode()
 
     def packed(self, layer: Layer, number: Format, parts: Parts) -> Packed:
         return Packed.of(self.unpack(layer, number, parts))

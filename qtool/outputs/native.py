@@ -11,7 +11,7 @@ from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.packed import Packed, part_specs, with_packed_scales
-from qtool.outputs.layout import Layout, Parts, by_format
+from qtool.outputs.layout import OWN_LOADING, Layout, Parts, by_format
 from qtool.storage.checkpoint import Header, Spec
 
 LAYOUT_VERSION = 1
@@ -22,7 +22,7 @@ class Native(Layout):
     name = "qtool"
     codes_part = "weight"
     holds_short_groups = True
-    loading_code = "import qtool; model = qtool.load({arguments})"
+    loading_code = OWN_LOADING
     loader_package = None
 
     def stored(self, number: Format) -> Format:

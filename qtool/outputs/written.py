@@ -36,13 +36,12 @@ class Written:
         """Fails unless the index, the config and the tensors' headers agree."""
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
-        checkpoint = Checkpoint.open(folder)
         settings = read_json(folder / CONFIG_FILE)
         config = settings.get("quantization_config")
         if not isinstance(config, dict) or str(config.get("quant_method")) not in LAYOUTS:
             raise InputError(f"{folder} is not quantized in a layout that qtool reads ({', '.join(LAYOUTS)}).")
-        layout = LAYOUTS[config["quant_method"]]()
         with _fitting(folder, "its layout"):
+            layout, checkpoint = LAYOUTS[config["quant_method"]].opened(folder, config)
             if unreadable := layout.unreadable(config):
                 raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
         written = cls(checkpoint, layout, _outline(checkpoint, layout, settings, trusted), {})
@@ -77,7 +76,7 @@ class Written:
         if name not in self.packed:
             return self.checkpoint.read(name)
         layer, number = self.packed[name]
-        return layer.oriented(self.layout.unpack(layer, number, self._parts(name)).decode()).contiguous()
+        return layer.oriented(self.layout.decoded(layer, number, self._parts(name))).contiguous()
 
     def _parts(self, name: str) -> Parts:
         return lambda part: self.checkpoint.read(part_name(name, part))

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtool.errors import InputError, abridged, suggestion
 from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format
+from qtool.outputs.layout import Layout
 from qtool.recipe import Recipe, Scheme, matches
 
 GROUP_SIZES = (128, 64, 32)
@@ -17,6 +18,14 @@ _BLOCK = 128
 _KINDS = {"linear": "a linear layer", "embedding": "an embedding", "head": "the output head"}
 _FUSED_SETS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Siblings that vLLM joins into one matrix, by these names."""
+
+
+class Schemes(NamedTuple):
+    layout: Layout
+    formats: dict[str, Format]
+    reasons: dict[str, str]
+    """Why each other layer stays float."""
+    notes: list[str]
 
 
 @dataclass

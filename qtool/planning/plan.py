@@ -21,13 +21,14 @@ from qtool.options import QuantizeOptions
 from qtool.outputs.layout import Layout
 from qtool.outputs.native import Native
 from qtool.outputs.written import part_name
-from qtool.planning.assign import GROUP_SIZES, assign
+from qtool.planning.assign import GROUP_SIZES, Schemes, assign
 from qtool.planning.choose_layout import choose_layout
+from qtool.planning.gguf_schemes import gguf_schemes
 from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.recipe import Recipe, matches
 from qtool.storage.checkpoint import Checkpoint, Header, main_dtype
 from qtool.storage.fp8 import holds_fp8
-from qtool.storage.shards import Shard, lay_out
+from qtool.storage.shards import Shard
 from qtool.storage.source import Source, open_source
 from qtool.version import VERSION
 
@@ -60,7 +61,7 @@ class Plan:
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
         """For a recipe that differs only in its schemes and the layers that they apply to."""
-        layout, formats, reasons, notes = _schemes(self.source, self.outline, recipe, self.options.format)
+        layout, formats, reasons, notes = _schemes(self.source, self.outline, recipe, self.options)
         return replace(self, recipe=recipe, layout=layout, formats=formats, reasons=reasons, scheme_notes=notes)
 
     @property
@@ -79,7 +80,7 @@ class Plan:
     def specs_of(self, tensor: str) -> Header:
         """What one of the source's tensors becomes."""
         if (layer := self.packed_layers.get(tensor)) is None:
-            return {tensor: self.checkpoint.specs[tensor]}
+            return self.layout.float_specs(tensor, self.checkpoint.specs[tensor])
         parts = self.layout.specs(self.outline.layers[layer], self.formats[layer])
         return {part_name(tensor, part): spec for part, spec in parts.items()}
 
@@ -102,7 +103,7 @@ class Plan:
 
     @cached_property
     def shards(self) -> list[Shard]:
-        return lay_out(self.specs, self.options.shard_size)
+        return self.layout.files(self.specs, self.options.shard_size)
 
     @property
     def output_bytes(self) -> int:
@@ -113,7 +114,7 @@ class Plan:
         texts = [windows and windows.digest for windows in (self.calibration, self.survey, self.evaluation)]
         settings = [self.recipe.model_dump(), self.layout.name, self.max_kl, self.options.seed, self.device.type]
         settings += [self.options.no_eval, self.options.bits, self.options.max_size, self.options.shard_size]
-        settings += [self.options.trust_remote_code]
+        settings += [self.options.trust_remote_code, self.options.gguf_type]
         return hashlib.sha256(json.dumps([VERSION, self.source.identity, settings, texts]).encode()).hexdigest()
 
 
@@ -129,7 +130,7 @@ def make_plan(
     skeleton, checkpoint = float_skeleton(
         source.checkpoint, compare_ties=compare_ties, trusted=options.trust_remote_code
     )
-    schemes, notes = _schemes(source, skeleton, recipe, options.format), _large_float_tensors(skeleton)
+    schemes, notes = _schemes(source, skeleton, recipe, options), _large_float_tensors(skeleton)
     if holds_fp8(checkpoint):
         notes.append("The source is FP8. It is dequantized to bf16, and that is the float model in every comparison.")
     data, evaluation = _inputs(Feeder(source.folder, skeleton, options.text_column), recipe, options, notes)
@@ -166,18 +167,18 @@ def _bare_plan(source: Source, recipe: Recipe, options: QuantizeOptions, device:
         raise InputError(
             f"{cause} on text. Give the model's folder, or a data-free --method with no gate, text or budget."
         )
-    if options.format not in ("auto", Native.name):
+    if options.writes_gguf or options.format not in ("auto", Native.name):
         raise InputError(f"{cause}, so no stock loader could open the result. Use --format auto.")
     specs = source.checkpoint.specs
     outline = bare_outline(guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear"), specs)
-    schemes = _schemes(source, outline, recipe, Native.name)
+    schemes = _schemes(source, outline, recipe, options)
     return Plan(options, recipe, source, source.checkpoint, outline, device, bare_footprint(specs), [], *schemes)
 
 
-def _schemes(
-    source: Source, outline: Outline, recipe: Recipe, wanted: str
-) -> tuple[Layout, dict[str, Format], dict[str, str], list[str]]:
-    """The layout, the layers' formats, why the others stay float, and notes on all that."""
+def _schemes(source: Source, outline: Outline, recipe: Recipe, options: QuantizeOptions) -> Schemes:
+    if options.writes_gguf and isinstance(outline, Skeleton):
+        return gguf_schemes(source, outline, recipe, options)
+    wanted = Native.name if source.is_bare else options.format
     barred = _barred_layers(outline) if isinstance(outline, Skeleton) else {}
     assignment = assign(outline.layers, recipe, outline.stored, barred, fuse=not source.is_bare)
     layout, notes = choose_layout(wanted, outline, assignment, main_dtype(source.checkpoint.specs))
@@ -185,7 +186,7 @@ def _schemes(
     if adapted != assignment.formats:
         notes.append(f"Experts are symmetric, as the loaders of the {layout.name} layout require.")
     formats = {name: layout.stored(number) for name, number in adapted.items()}
-    return layout, formats, assignment.reasons, [*assignment.notes, *notes, *layout.cautions(formats)]
+    return Schemes(layout, formats, assignment.reasons, [*assignment.notes, *notes, *layout.cautions(formats)])
 
 
 def _barred_layers(skeleton: Skeleton) -> dict[str, str]:

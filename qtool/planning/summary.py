@@ -1,6 +1,7 @@
 """A plan as the first part of a report."""
 
 import math
+import shlex
 
 from qtool.inputs.batches import Inputs
 from qtool.model.architecture import loader_name
@@ -10,7 +11,7 @@ from qtool.report import Report, TensorEntry, TextEntry
 
 
 def plan_report(plan: Plan) -> Report:
-    source = plan.source
+    source, running = plan.source, plan.layout.running_command
     return Report(
         source=source.name,
         revision=source.revision,
@@ -24,6 +25,8 @@ def plan_report(plan: Plan) -> Report:
         max_kl=plan.max_kl,
         seed=plan.options.seed,
         loading_code=_loading_code(plan),
+        running_command=(plan.layout.running_command or "").format(folder=shlex.quote(str(plan.options.output)))
+        or None,
         notes=list(dict.fromkeys([*plan.scheme_notes, *plan.notes])),
         recipe=plan.recipe.model_dump(),
         calibration_text=_text_entry(plan.calibration or plan.survey, plan.options.text_column),
@@ -77,7 +80,7 @@ def _tensor_entries(plan: Plan) -> list[TensorEntry]:
 
 def _own_entries(plan: Plan) -> dict[str, TensorEntry]:
     outline, specs = plan.outline, plan.checkpoint.specs
-    reasons = dict.fromkeys(specs, "the model does not load it; copied as it is")
+    reasons = {n: f"the model does not load it; {'copied as it is' if n in plan.specs else 'left out'}" for n in specs}
     for name in outline.stored.values():
         reasons[name] = "a norm or a bias" if len(specs[name].shape) < 2 else "not a linear layer's weight"
     # In reverse, so that a tied table keeps the embedding's reason and not the head's.

@@ -8,7 +8,7 @@ import json
 import struct
 import zlib
 from collections.abc import KeysView, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -27,6 +27,8 @@ class Shard:
     head: bytes
     offsets: dict[str, int]
     nbytes: int
+    row_orders: Mapping[str, Tensor] = field(default_factory=dict)
+    """For tensors whose rows the file holds in another order."""
 
 
 def lay_out(specs: Header, limit: int | None = None) -> list[Shard]:
@@ -88,6 +90,8 @@ class ShardWriter:
         shard, spec = self._awaited.pop(name), self._specs[name]
         if (tensor.dtype, tuple(tensor.shape)) != spec:
             raise AssertionError(f"{name} was planned as {spec} and arrived as {tensor.dtype} {list(tensor.shape)}")
+        if name in shard.row_orders:
+            tensor = tensor.cpu()[shard.row_orders[name]]
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
         with (self._folder / shard.file).open("r+b") as file:
             file.seek(shard.offsets[name])

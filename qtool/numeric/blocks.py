@@ -1,0 +1,157 @@
+"""ggml's block formats: short groups of evenly spaced levels, with fp16 scales.
+
+In the K formats a group's scale is a small whole number of steps, and 256 weights share the fp16 step.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.numeric import ranges
+from qtool.numeric.format import SMALLEST_NORMAL, Format, Grid, ungrouped
+
+SUPERBLOCK = 256
+_CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
+_MARGINS = tuple((below, above) for below in (-0.3, 0.0, 0.35) for above in (-0.3, 0.0, 0.35) if below or above)
+"""Like a clip, in steps that are left out of a group's range: at its low end, and at its high one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocks(Format):
+    """Every part of the grid is fp16, the whole numbers too."""
+
+    top: int
+    most_steps: int = 0
+    """0 where each group has its own fp16 scale."""
+    scale_dtype: torch.dtype = torch.float16
+
+    @property
+    def block_width(self) -> int:
+        """What a row's length must be a multiple of."""
+        return SUPERBLOCK if self.most_steps else self.group_width(SUPERBLOCK)
+
+    @property
+    def ladder(self) -> Tensor:
+        return torch.arange(self.top + 1, dtype=torch.float32)
+
+    def part_shape(self, part: str, rows: int, columns: int) -> tuple[int, int]:
+        shared = part in ("scales", "minimums")
+        return (rows, columns // self.block_width) if shared else self.grid_shape(rows, columns)
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        codes = self._nearest(self.grouped(weight), *self.ladder_grid(grid, len(weight)))
+        return ungrouped(codes.to(torch.uint8), weight.shape[1])
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        scales, offsets = self.ladder_grid(grid, len(codes))
+        return ungrouped(self.grouped(codes).float().mul_(scales[..., None]).add_(offsets[..., None]), codes.shape[1])
+
+    def _nearest(self, groups: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        steps = (groups - offsets[..., None]).div_(scales.clamp(min=SMALLEST_NORMAL)[..., None])
+        return steps.round_().clamp_(0, self.top)
+
+    def _weighting(self, weight: Tensor, importance: Tensor | None) -> Tensor:
+        """[groups, width], with each group's adding up to one."""
+        given = self.grouped(torch.ones_like(weight[:1]) if importance is None else importance[None])[0]
+        shares = given / given.amax(-1, keepdim=True).clamp(min=SMALLEST_NORMAL) + 1e-6
+        return shares / shares.sum(-1, keepdim=True)
+
+    def _stored(self, values: Tensor, part: str, steps: str, *, least: int) -> Grid:
+        """Values that are not negative, one for each group, as this format holds them."""
+        if not self.most_steps:
+            return {part: self.stored_scales(values)}
+        shared = values.unflatten(1, (-1, SUPERBLOCK // self.group_width(SUPERBLOCK)))
+        step = self.stored_scales(shared.amax(-1) / self.most_steps)
+        counts = (shared / step.float()[..., None]).round_().clamp_(least, self.most_steps)
+        return {part: step, steps: counts.flatten(1).half()}
+
+    def _by_group(self, grid: Grid, part: str, steps: str) -> Tensor:
+        if not self.most_steps:
+            return grid[part].float()
+        counts = grid[steps].float().unflatten(1, (grid[part].shape[1], -1))
+        return (counts * grid[part].float()[..., None]).flatten(1)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignedBlocks(Blocks):
+    """w = (q - middle) * d. There is one level more below the middle than above, so d's sign picks the longer side.
+
+    Codes here rise with the weight. Where the sign is negative, the file's q counts down from the top.
+    """
+
+    @property
+    def middle(self) -> int:
+        return (self.top + 1) // 2
+
+    @property
+    def grid_parts(self) -> tuple[str, ...]:
+        return ("scales", "signs", "steps") if self.most_steps else ("scales", "signs")
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        groups = self.grouped(weight)
+        signs = torch.where(groups.amax(-1) > -groups.amin(-1), -1.0, 1.0)
+        shrinks = tuple(self.top / (self.top + clip) for clip in _CLIPS)
+        space = ranges.Space(self.top, True, shrinks, self.scale_dtype, *self.scale_limits)
+        scales, _ = ranges.search(groups * signs[..., None], self._weighting(weight, importance), space)
+        return self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
+
+    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        scales = self._by_group(grid, "scales", "steps")
+        return scales, scales * torch.where(grid["signs"] > 0, -self.middle, self.middle - self.top)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffsetBlocks(Blocks):
+    """w = q * d - m"""
+
+    @property
+    def grid_parts(self) -> tuple[str, ...]:
+        return ("scales", "minimums", "steps", "minimum_steps") if self.most_steps else ("scales", "minimums")
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        """Each of some ranges gives codes, and the least-squares line through those. The best line is refined."""
+        groups, weighting = self.grouped(weight), self._weighting(weight, importance)
+        low, high = groups.amin(-1).clamp(max=0), groups.amax(-1)
+        mean = (groups * weighting).sum(-1)
+        deviations = (groups - mean[..., None]).mul_(weighting)
+
+        def line(scales: Tensor, offsets: Tensor) -> Tensor:
+            """The variance that it explains, its slope, and the mean code."""
+            codes = self._nearest(groups, scales, offsets)
+            mean_code = torch.linalg.vecdot(codes, weighting)
+            covariance = torch.linalg.vecdot(codes.sub_(mean_code[..., None]), deviations)
+            variance = torch.linalg.vecdot(codes.square_(), weighting)
+            # The minimum is stored unsigned, so the line may not start above zero.
+            sound = (variance > 0.1) & (covariance > 0) & (mean * variance <= covariance * mean_code)
+            slopes = (covariance / variance).where(sound, scales)
+            return torch.stack([(covariance * slopes).where(sound, 0), slopes, mean_code])
+
+        best = line((high - low) / self.top, low)
+        for below, above in _MARGINS:
+            scales = (high - low) / (self.top + below + above)
+            found = line(scales, low + below * scales)
+            best = found.where(found[0] > best[0], best)
+        _, scales, mean_code = line(best[1], mean - best[1] * best[2])
+        grid = self._stored(scales, "scales", "steps", least=1)
+        minimums = (self._by_group(grid, "scales", "steps") * mean_code - mean).clamp(min=0)
+        return grid | self._stored(minimums, "minimums", "minimum_steps", least=0)
+
+    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        return self._by_group(grid, "scales", "steps"), -self._by_group(grid, "minimums", "minimum_steps")
+
+
+BLOCK_FORMATS: dict[str, Blocks] = {
+    number.name: number
+    for number in (
+        SignedBlocks(name="Q4_0", bits=4, group_size=32, top=15),
+        OffsetBlocks(name="Q4_1", bits=4, group_size=32, top=15),
+        # With no -128, whose sign ggml's kernels cannot turn.
+        SignedBlocks(name="Q8_0", bits=8, group_size=32, top=254),
+        OffsetBlocks(name="Q4_K", bits=4, group_size=32, top=15, most_steps=63),
+        SignedBlocks(name="Q6_K", bits=6, group_size=16, top=63, most_steps=127),
+    )
+}
