@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from qtool import flags
 from qtool.errors import InputError, QtoolError, machine_faults
 from qtool.libraries import quieten_libraries
 from qtool.redaction import redacted
@@ -18,191 +19,242 @@ from qtool.redaction import redacted
 if TYPE_CHECKING:
     from qtool.report import Versioned
 
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"qtool {command}" for command in commands)])
+
+
 app = typer.Typer(
     help="Quantize a model one block at a time, measure what it cost, and verify the result.",
-    add_completion=False,
+    epilog=_examples("plan MODEL", "quantize MODEL --method awq", "verify out/"),
+    context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
 )
 
-_RECIPE, _TEXT = "Method", "Calibration and evaluation"
-_CALIB_HELP = "A .txt, .jsonl, .json, .csv or .parquet file; a folder of those, of images or of audio; hf:OWNER/NAME."
 
-Device = Annotated[str, Option(help="auto, cpu, cuda[:N] or mps.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON document instead of a summary.")]
-EvalFile = Annotated[Path | None, Option(help="Evaluation data, in the forms of --calib.", rich_help_panel=_TEXT)]
-EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_TEXT)]
-SeqLen = Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_TEXT)]
-Against = Annotated[str | None, Option(help="The float model. Default: the one in the report.")]
-TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_TEXT)]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")]
-MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the recipe's.", rich_help_panel=_TEXT)]
+@app.callback()
+def _before_any_command(
+    version: flags.Version = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Its flags are read where they are needed, from the context."""
 
 
-@app.command("plan", help="Show what `quantize` would do, from the config and the tensor headers alone.")
-@app.command("quantize", help="Quantize a model, evaluate it against the float one, and write a folder.")
+@app.command(
+    "plan",
+    help="Show what `quantize` would do, from the config and the tensor headers alone.",
+    epilog=_examples("plan MODEL", "plan MODEL --format gguf --json"),
+)
+@app.command(
+    "quantize",
+    help="Quantize a model, evaluate it against the float one, and write a folder.",
+    epilog=_examples(
+        "quantize MODEL --calib chats.jsonl -o small",
+        "quantize MODEL --format gguf",
+        "quantize MODEL --method int4 --no-eval",
+        "quantize MODEL --max-size 4GB --max-kl 0.1",
+    ),
+)
 def quantize(
     context: typer.Context,
     source: Annotated[str, Argument(help="A hub id, a model folder, or one weights file.")],
-    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("out"),
-    device: Annotated[str, Option(help="auto, cpu, cuda[:N], mps, or meta to plan only.")] = "auto",
-    format: Annotated[str, Option(help="auto, compressed-tensors, awq, bitsandbytes, gguf or qtool.")] = "auto",
-    gguf_type: Annotated[str | None, Option(help="Q4_K, Q4_0, Q4_1 or Q8_0. Default: the first that fits.")] = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub id.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output of qtool.")] = False,
-    shard_size: Annotated[str | None, Option(help="The largest weight file. Default: 5GB.")] = None,
-    method: Annotated[str | None, Option(help="See `qtool recipes`. Default: awq.", rich_help_panel=_RECIPE)] = None,
-    recipe: Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_RECIPE)] = None,
-    group_size: Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_RECIPE)] = None,
-    rounding: Annotated[str | None, Option(help="nearest or compensated.", rich_help_panel=_RECIPE)] = None,
-    bits: Annotated[float | None, Option(help="Mix widths, to this mean at most.", rich_help_panel=_RECIPE)] = None,
-    max_size: Annotated[str | None, Option(help="Mix widths within a size, as 100MB.", rich_help_panel=_RECIPE)] = None,
-    skip: Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_RECIPE)] = None,
-    seed: Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_RECIPE)] = 0,
-    calib: Annotated[Path | None, Option(help=_CALIB_HELP, rich_help_panel=_TEXT)] = None,
-    samples: Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_TEXT)] = None,
-    seq_len: SeqLen = None,
-    eval: EvalFile = None,
-    eval_samples: EvalSamples = None,
-    no_eval: Annotated[bool, Option("--no-eval", help="Do not evaluate.", rich_help_panel=_TEXT)] = False,
-    max_kl: MaxKl = None,
-    text_column: TextColumn = None,
-    trust_remote_code: Trust = False,
-    as_json: AsJson = False,
+    device: flags.DeviceOrMeta = "auto",
+    method: flags.Method = None,
+    recipe: flags.RecipeFile = None,
+    group_size: flags.GroupSize = None,
+    rounding: flags.Rounding = None,
+    bits: flags.Bits = None,
+    max_size: flags.MaxSize = None,
+    skip: flags.Skip = None,
+    seed: flags.Seed = 0,
+    output: flags.Output = Path("out"),
+    format: flags.Layout = "auto",
+    gguf_type: flags.GgufType = None,
+    shard_size: flags.ShardSize = None,
+    overwrite: flags.Overwrite = False,
+    calib: flags.Calib = None,
+    samples: flags.Samples = None,
+    seq_len: flags.SeqLen = None,
+    eval: flags.Eval = None,
+    eval_samples: flags.EvalSamples = None,
+    no_eval: flags.NoEval = False,
+    max_kl: flags.MaxKl = None,
+    text_column: flags.TextColumn = None,
+    revision: flags.Revision = None,
+    trust_remote_code: flags.Trust = False,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
 ) -> None:
-    from qtool import display
     from qtool.options import QuantizeOptions
+    from qtool.terminal.results import show_report
     from qtool.validation import validated
 
     if method and recipe:
         raise InputError("Give --method or --recipe, not both.")
-    options = validated(QuantizeOptions, _flags(context, "source"), "Bad option")
+    options = validated(QuantizeOptions, _job_flags(context, "source"), "Bad option")
     options.resolved_recipe()  # a bad recipe need not wait for torch to load
-    with _working():
+    with _working(context):
         from qtool.jobs.quantize import run_job
 
         report, _ = run_job(source, options, plan_only=context.info_name == "plan")
-    _finish(report, as_json, display.show_report)
+    _finish(context, report, show_report, is_the_answer=report.run is None)
 
 
-@app.command(help="Check a folder: checksums, structure, loading, and the evaluation once more.")
+@app.command(
+    help="Check a folder: checksums, structure, loading, and the evaluation once more.",
+    epilog=_examples("verify out/ --quick", "verify their-folder/ --against MODEL --max-kl 0.2"),
+)
 def verify(
     context: typer.Context,
     folder: Annotated[Path, Argument(help="An output of `qtool quantize` or, with --against, of another tool.")],
-    against: Against = None,
     quick: Annotated[bool, Option("--quick", help="Leave out the evaluation.")] = False,
-    device: Device = "auto",
-    eval: EvalFile = None,
-    eval_samples: EvalSamples = None,
-    seq_len: SeqLen = None,
-    max_kl: MaxKl = None,
-    text_column: TextColumn = None,
-    trust_remote_code: Trust = False,
-    as_json: AsJson = False,
+    device: flags.Device = "auto",
+    against: flags.Against = None,
+    trust_remote_code: flags.Trust = False,
+    eval: flags.Eval = None,
+    eval_samples: flags.EvalSamples = None,
+    seq_len: flags.SeqLen = None,
+    max_kl: flags.MaxKl = None,
+    text_column: flags.TextColumn = None,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
 ) -> None:
-    from qtool import display
+    from qtool.terminal.results import show_verdict
 
-    with _working():
+    with _working(context):
         from qtool.jobs.verify import verify as verify_folder
 
-        verdict = verify_folder(folder, **_flags(context, "folder"))
-    _finish(verdict, as_json, display.show_verdict)
+        verdict = verify_folder(folder, **_job_flags(context, "folder"))
+    _finish(context, verdict, show_verdict)
 
 
-@app.command(help="Rank quantized folders of one model by KL and size, on the same windows.")
+@app.command(
+    help="Rank quantized folders of one model by KL and size, on the same windows.",
+    epilog=_examples("compare out-awq/ out-nf4/", "compare ours/ theirs/ --against MODEL --eval chats.jsonl"),
+)
 def compare(
     context: typer.Context,
     folders: Annotated[list[Path], Argument(help="Outputs of qtool or of other tools.")],
-    against: Against = None,
-    device: Device = "auto",
-    eval: EvalFile = None,
-    eval_samples: EvalSamples = None,
-    seq_len: SeqLen = None,
-    text_column: TextColumn = None,
-    trust_remote_code: Trust = False,
-    as_json: AsJson = False,
+    html: Annotated[Path, Option(help="Where the chart goes.")] = Path("qtool-compare.html"),
+    device: flags.Device = "auto",
+    against: flags.Against = None,
+    trust_remote_code: flags.Trust = False,
+    eval: flags.Eval = None,
+    eval_samples: flags.EvalSamples = None,
+    seq_len: flags.SeqLen = None,
+    text_column: flags.TextColumn = None,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
 ) -> None:
-    from qtool import display
     from qtool.options import CompareOptions
+    from qtool.terminal.results import show_ranking
     from qtool.validation import validated
 
-    options = validated(CompareOptions, _flags(context, "folders"), "Bad option")
-    with _working():
+    options = validated(CompareOptions, _job_flags(context, "folders", "html"), "Bad option")
+    with _working(context):
         from qtool.jobs.rank import rank
 
-        ranking = rank([folder.expanduser() for folder in folders], options)
-    _finish(ranking, as_json, display.show_ranking)
+        ranking = rank([folder.expanduser() for folder in folders], options, html.expanduser())
+    _finish(context, ranking, show_ranking, is_the_answer=True)
 
 
-@app.command(help="Run the jobs of a YAML file, each in its own process. A rerun does only what is left.")
+@app.command(
+    help="Run the jobs of a YAML file, each in its own process. A rerun does only what is left.",
+    epilog=_examples("batch jobs.yaml --jobs 2", "batch jobs.yaml --ray HOST:6379"),
+)
 def batch(
+    context: typer.Context,
     file: Annotated[Path, Argument(help="With `jobs:` or `matrix:`, and `defaults:`.")],
     jobs: Annotated[int | None, Option(min=1, help="Jobs at once. Default: one on each machine.")] = None,
     ray: Annotated[str | None, Option(help="A Ray cluster's address, or local to start one.")] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
 ) -> None:
-    from qtool import display
     from qtool.batch.jobs_file import read_jobs
+    from qtool.terminal.results import show_batch
 
     listed = read_jobs(file.expanduser())
-    with _working(), machine_faults():
+    with _working(context), machine_faults():
         from qtool.batch.local import run_here
         from qtool.batch.on_ray import run_on_ray
         from qtool.batch.results import BatchResult
 
         outcomes = run_on_ray(listed, ray, jobs) if ray else run_here(listed, jobs or 1)
-    _finish(BatchResult(ok=all(outcome.ok for outcome in outcomes), jobs=outcomes), as_json, display.show_batch)
+    _finish(context, BatchResult(ok=all(outcome.ok for outcome in outcomes), jobs=outcomes), show_batch)
 
 
-@app.command(help="Stream a quantized model's reply to a prompt.")
+@app.command(
+    help="Stream a quantized model's reply to a prompt.",
+    epilog=_examples('generate out/ "Why is the sky blue?" --against MODEL'),
+)
 def generate(
+    context: typer.Context,
     folder: Annotated[Path, Argument(help="An output of `qtool quantize`.")],
     prompt: Annotated[str, Argument(help="Sent through the chat template, if the model has one.")],
     against: Annotated[str | None, Option(help="A float model, whose reply is shown beside it.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
-    device: Device = "auto",
-    trust_remote_code: Trust = False,
+    device: flags.Device = "auto",
+    trust_remote_code: flags.Trust = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
 ) -> None:
-    from qtool import display
+    from qtool.terminal.replies import show_replies, show_reply
 
-    with _working():
+    with _working(context):
         from qtool.jobs.generate import replies
 
         found = replies(folder, prompt, against, max_new_tokens, device, trust_remote_code)
     if against:
-        display.show_replies(dict(zip((f"quantized: {folder}", f"float: {against}"), found, strict=True)))
+        show_replies(dict(zip((f"quantized: {folder}", f"float: {against}"), found, strict=True)))
     else:
-        display.show_reply(found[0])
+        show_reply(found[0])
 
 
-@app.command(help="List the built-in recipes, or print one.")
+@app.command(help="List the built-in recipes, or print one.", epilog=_examples("recipes awq > mine.yaml"))
 def recipes(name: Annotated[str | None, Argument(help="The recipe to print as YAML.")] = None) -> None:
-    from qtool import display
     from qtool.recipe import read_recipe, shipped_recipe, shipped_recipes
+    from qtool.terminal.results import show_recipes
 
     if name:
         print(shipped_recipe(name).read_text(encoding="utf-8"), end="")
     else:
-        display.show_recipes({method: read_recipe(path).description for method, path in shipped_recipes().items()})
+        show_recipes({method: read_recipe(path).description for method, path in shipped_recipes().items()})
 
 
-def _flags(context: typer.Context, argument: str) -> dict[str, Any]:
-    return {k: v for k, v in context.params.items() if v is not None and k not in (argument, "as_json")}
+def _job_flags(context: typer.Context, *others: str) -> dict[str, Any]:
+    own = {*others, "as_json", "quiet", "verbose"}
+    return {name: value for name, value in context.params.items() if value is not None and name not in own}
+
+
+def _is_set(context: typer.Context, flag: str) -> bool:
+    """Before the command's name, or after it."""
+    return bool(context.params[flag] or context.find_root().params[flag])
 
 
 @contextmanager
-def _working() -> Iterator[None]:
+def _working(context: typer.Context) -> Iterator[None]:
     """Show progress, and keep whatever a library prints out of standard output."""
-    from qtool import display
+    from qtool.terminal.progress import showing_progress
 
-    quieten_libraries()
-    with redirect_stdout(sys.stderr), display.progress():
+    quiet, verbose = _is_set(context, "quiet"), _is_set(context, "verbose")
+    if quiet and verbose:
+        raise InputError("Give --quiet or --verbose, not both.")
+    if not verbose:
+        quieten_libraries()
+    with redirect_stdout(sys.stderr), showing_progress(quiet=quiet, verbose=verbose):
         yield
 
 
-def _finish(result: "Versioned", as_json: bool, show: Any) -> None:
-    if as_json:
+def _finish(context: typer.Context, result: "Versioned", show: Any, *, is_the_answer: bool = False) -> None:
+    """--quiet drops a summary of success, but not what the command was run to see."""
+    if context.params["as_json"]:
         print(result.to_json())
-    else:
+    elif is_the_answer or not (result.ok and _is_set(context, "quiet")):
         show(result)
     raise typer.Exit(0 if result.ok else 1)
 
@@ -224,9 +276,9 @@ def run(arguments: list[str]) -> int:
 
 
 def _fail(message: str, code: int, arguments: list[str]) -> int:
-    from qtool import display
+    from qtool.terminal.text import show_error
 
-    display.show_error(message)
+    show_error(message)
     if "--json" in arguments:
         print(json.dumps({"ok": False, "error": redacted(message)}))
     return code

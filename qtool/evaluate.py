@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtool.differences import kl_histogram, worst_passages
 from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
@@ -55,10 +56,10 @@ def evaluate(
         scores = next_token_scores(exact, rounded, inputs.ids, skeleton.vocabulary)
     else:
         scores = output_scores(exact, rounded, _pooling(written.checkpoint.folder))
-    return _summary(scores, layers, blocks)
+    return _summary(scores, inputs, layers, blocks)
 
 
-def _summary(scores: Scores, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:
+def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:
     kl = torch.cat(scores.kl)
     # Tokens of one window depend on each other, so windows are the samples behind the standard error.
     samples = torch.stack([each.mean() for each in scores.kl]) if len(scores.kl) > 1 else kl
@@ -76,6 +77,8 @@ def _summary(scores: Scores, layers: list[ErrorEntry], blocks: list[ErrorEntry])
         tokens=len(kl),
         layers=layers,
         blocks=blocks,
+        kl_histogram=kl_histogram(kl),
+        passages=worst_passages(scores, inputs),
     )
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import sys
+import warnings
 
 _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -15,5 +17,7 @@ def quieten_libraries() -> None:
     """Before they are imported."""
     for variable, value in _QUIET.items():
         os.environ.setdefault(variable, value)
-    for name in ("bitsandbytes", "matplotlib"):
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    for name in ("bitsandbytes", "gguf", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)

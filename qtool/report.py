@@ -65,6 +65,24 @@ class ErrorEntry(Record):
     error: float | None
 
 
+class Bin(Record):
+    low: float
+    high: float
+    count: int
+
+
+class Choice(Record):
+    token: str
+    probability: float
+
+
+class Passage(Record):
+    text: str
+    kl: float
+    choices: list[Choice]
+    """What the float model and the quantized one most expect next, for a model that continues text."""
+
+
 class Evaluation(Record):
     """A figure is None where it is not finite."""
 
@@ -81,6 +99,8 @@ class Evaluation(Record):
     tokens: int
     layers: list[ErrorEntry]
     blocks: list[ErrorEntry]
+    kl_histogram: list[Bin] = Field(default_factory=list)
+    passages: list[Passage] = Field(default_factory=list)
 
     def failure(self, max_kl: float) -> str | None:
         """Why the model fails the quality gate, if it does."""
@@ -116,6 +136,7 @@ class Report(Versioned):
     seed: int
     loading_code: str
     running_command: str | None = None
+    command: str | None = None
     notes: list[str]
     recipe: dict[str, Any]
     calibration_text: TextEntry | None
@@ -168,6 +189,7 @@ class Ranking(Versioned):
     against: str
     measured_on: str | None
     folders: list[Standing]
+    page: str | None = None
 
 
 def read_report(folder: Path) -> Report:

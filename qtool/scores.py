@@ -27,6 +27,8 @@ class Scores:
     losses: tuple[Tensor, Tensor] | None = None
     """The float model's and the quantized one's, where the right answers are known."""
     cosines: Tensor | None = None
+    choices: Tensor | None = None
+    """Each model's likeliest next token: [model, its log-probability or its id, window, place]."""
 
 
 def token_kl(p: Tensor, q: Tensor) -> Tensor:
@@ -39,17 +41,18 @@ def next_token_scores(exact: Stream, rounded: Stream, windows: Tensor, vocabular
     at_once = max(1, LOGITS_AT_ONCE // vocabulary)
     targets = windows.roll(-1, 1).flatten().to(exact.device)
     chunks = range(sum(math.ceil(batch.numel() / at_once) for batch in micro_batches(windows)))
-    scores, start = torch.empty(4, len(targets)), 0
+    scores, start = torch.empty(7, len(targets)), 0
     for _, *logits in zip(tracked("Scoring", chunks), exact.logits(at_once), rounded.logits(at_once), strict=True):
         p, q = (part.float().log_softmax(-1) for part in logits)
         target = targets[start : start + len(p), None]
-        agrees = (p.max(-1).indices == q.max(-1).indices).float()
+        choices = [part.float() for side in (p, q) for part in side.max(-1)]
         losses = [-side.gather(1, target)[:, 0] for side in (p, q)]
-        scores[:, start : start + len(p)] = torch.stack([token_kl(p, q), agrees, *losses])
+        scores[:, start : start + len(p)] = torch.stack([token_kl(p, q), *losses, *choices])
         start += len(p)
-    kl, agrees, float_loss, loss = scores.double().view(4, *windows.shape)[..., :-1]
+    scored = scores.double().view(-1, *windows.shape)[..., :-1]
+    (kl, float_loss, loss), chosen = scored[:3], scored[3:].unflatten(0, (2, 2))
     _check_float_model(float_loss)
-    return Scores("next token", list(kl), agrees, (float_loss, loss))
+    return Scores("next token", list(kl), chosen[0, 1] == chosen[1, 1], (float_loss, loss), choices=chosen)
 
 
 def output_scores(exact: Stream, rounded: Stream, pooling: str) -> Scores:

@@ -89,3 +89,8 @@ def weight_bytes(folder):
     found = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf")}
     assert found
     return found
+
+
+def model_files(checksums):
+    """Without the card and the page, which tell of the run."""
+    return {file: checksum for file, checksum in checksums.items() if file not in ("README.md", "qtool-report.html")}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import QUICK
+from small_models import QUICK, model_files
 from test_modules import stack
 
 import qtool
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize(
 def test_data_free_methods_write_the_same_bytes(device, method, source_of, tmp_path):
     here = qtool.quantize(source_of(), method, tmp_path / "cpu", **QUICK)
     there = qtool.quantize(source_of(), method, tmp_path / "gpu", **QUICK | {"device": device})
-    assert there.files == here.files
+    assert model_files(there.files) == model_files(here.files)
     assert there.evaluation.kl == pytest.approx(here.evaluation.kl, rel=0.02, abs=1e-6)
 
 

@@ -3,7 +3,7 @@ import random
 import re
 
 import pytest
-from small_models import QUICK, build, save
+from small_models import QUICK, build, model_files, save
 
 import qtool
 from qtool.planning.knapsack import Option, least_loss
@@ -53,7 +53,7 @@ def test_a_mixed_model_beats_the_uniform_one_and_its_recipe_reproduces_it(uneven
     assert chosen["model.layers.1.mlp.down_proj"].startswith("int2")
     assert all(len({chosen[f"model.layers.{i}.self_attn.{p}_proj"] for p in "qkv"}) == 1 for i in range(3))
     again = qtool.quantize(uneven, output=tmp_path / "again", recipe=tmp_path / "mixed/qtool-recipe.yaml", **QUICK)
-    assert again.files.items() <= mixed.files.items()
+    assert model_files(again.files).items() <= mixed.files.items()
     rerun = qtool.quantize(uneven, "awq", tmp_path / "mixed", bits=uniform.bits_per_weight, **QUICK)
     assert "nothing was done" in rerun.notes[-1]
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from small_models import ARCHITECTURES, QUICK, opened, token_ids
+from small_models import ARCHITECTURES, QUICK, model_files, opened, token_ids
 from torch import nn
 
 import qtool
@@ -165,7 +165,7 @@ def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, 
     job = {"no_eval": True, "device": "cpu", "seq_len": 128, "samples": 64}
     reusing = qtool.quantize(source_of(), "gptq", tmp_path / "a", **job)
     monkeypatch.setattr(TwoStreams, "_can_bypass", lambda *args: False)
-    assert qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files == reusing.files
+    assert model_files(qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files) == model_files(reusing.files)
 
 
 def test_with_no_token_to_hold_aside_the_data_is_not_trusted():

@@ -1,7 +1,5 @@
 """GGUF, against the gguf package and transformers. test_llama_cpp.py runs the files."""
 
-import json
-
 import gguf
 import pytest
 import torch
@@ -116,9 +114,7 @@ def cut_short(folder):
 
 
 def retype(folder):
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text())).replace("Q4_0", "Q4_K")
-    )
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace("Q4_0", "Q4_K"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from small_models import QUICK, build, save, token_ids
+from small_models import QUICK, build, model_files, save, token_ids
 from transformers import AutoModelForCausalLM
 
 import qtool
@@ -38,7 +38,9 @@ def test_pickled_weights_give_the_same_folder(form, source, shared_result, tmp_p
     (source / "model.safetensors").unlink()
     PICKLED[form](build().state_dict(), source)
     report = qtool.quantize(source, output=tmp_path / "out", **DATA_FREE)
-    assert report.files == json.loads((shared_result / "qtool-report.json").read_text())["files"]
+    assert model_files(report.files) == model_files(
+        json.loads((shared_result / "qtool-report.json").read_text())["files"]
+    )
 
 
 class Planted:
@@ -89,7 +91,7 @@ def test_fp8_with_block_scales_is_dequantized_and_named_as_the_baseline(tmp_path
     save_file(floats, plain / "model.safetensors")
     edit_config(fp8, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     found, expected = (qtool.quantize(f, "int4", tmp_path / f"{f.name}-out", **QUICK) for f in (fp8, plain))
-    assert (found.files, found.evaluation) == (expected.files, expected.evaluation)
+    assert (model_files(found.files), found.evaluation) == (model_files(expected.files), expected.evaluation)
     assert {entry.name for entry in found.tensors} == set(stored)
     assert any("FP8" in note for note in found.notes)
     assert all(check.status == "passed" for check in qtool.verify(found.output).checks)

@@ -1,7 +1,7 @@
 """Inputs that are ready for a model."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -34,6 +34,8 @@ class Inputs:
     rows: int | None = None
     """Of a table, or the files of a folder."""
     notes: list[str] = field(default_factory=list)
+    decode: Callable[[list[int]], str] | None = field(default=None, compare=False)
+    """For inputs that are text."""
 
     @property
     def ids(self) -> Tensor:

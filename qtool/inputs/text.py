@@ -53,7 +53,8 @@ class Tokenizer:
         )
         batches = [{"input_ids": part} for part in micro_batches(whole[chosen])]
         description = f"{count} windows of {length} tokens from {file or 'the built-in text'}"
-        return Inputs(batches, description, origin_name(file), len(ids), len(rows) if packed else None, notes)
+        joined = len(rows) if packed else None
+        return Inputs(batches, description, origin_name(file), len(ids), joined, notes, self._tokenizer.decode)
 
     def passages(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """Rows, or the lines of a .txt file, each with its special tokens. One over `length` is split."""
@@ -79,7 +80,8 @@ class Tokenizer:
         )
         batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for parts in alike for ids in parts]
         description = f"{len(taken)} passages from {file or 'the built-in text'}"
-        return Inputs(batches, description, origin_name(file), sum(map(len, taken)), len(texts), notes)
+        tokens = sum(map(len, taken))
+        return Inputs(batches, description, origin_name(file), tokens, len(texts), notes, self._tokenizer.decode)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids

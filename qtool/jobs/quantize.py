@@ -10,7 +10,7 @@ from typing import Any
 from qtool.devices import using_threads
 from qtool.errors import InputError, MachineError, abridged, machine_faults
 from qtool.evaluate import evaluate, weight_errors
-from qtool.jobs.companions import write_companions
+from qtool.jobs.companions import write_companions, write_pages
 from qtool.jobs.integrity import additions, checksums, damage
 from qtool.jobs.journal import Journal
 from qtool.jobs.write import write_weights
@@ -137,6 +137,7 @@ def _build(plan: Plan, workspace: Workspace, fingerprint: str, started: float) -
         versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers", "numba")},
         fingerprint=fingerprint,
     )
+    write_pages(plan, report, folder)
     report.files = checksums(folder)
     write_report(report, folder)
     return report

@@ -1,5 +1,6 @@
 """Several quantized folders of one model, scored on the same inputs."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,18 +13,21 @@ from qtool.jobs.reference import Reference, float_checkpoint
 from qtool.model.skeleton import Skeleton
 from qtool.options import CompareOptions
 from qtool.outputs.written import Written
+from qtool.pages.report_page import is_ranking_page, ranking_page
+from qtool.progress import announce
 from qtool.report import Ranking, Report, Standing, read_report
 from qtool.storage.side_files import REPORT_FILE
 
 
 @machine_faults()
-def rank(folders: Sequence[Path], options: CompareOptions) -> Ranking:
+def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     """Least KL first. A folder that cannot be scored comes last, with the reason."""
     device, trusted = resolve_device(options.device), options.trust_remote_code
     if device.type == "meta":
         raise InputError("Nothing can be compared on meta. Use another --device.")
     if absent := [str(folder) for folder in folders if not folder.is_dir()]:
         raise InputError(f"There is no folder {abridged(absent)}. Give quantized models' folders.")
+    _check_page(page)
     opened: dict[Path, tuple[Written, Report | None]] = {}
     scored: list[Standing] = []
     failed: list[Standing] = []
@@ -59,7 +63,20 @@ def rank(folders: Sequence[Path], options: CompareOptions) -> Ranking:
     for place, standing in enumerate(scored):
         standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
     description = inputs.description if inputs else None
-    return Ranking(ok=not failed, against=name, measured_on=description, folders=[*scored, *failed])
+    ranking = Ranking(ok=not failed, against=name, measured_on=description, folders=[*scored, *failed])
+    if os.access(page.parent, os.W_OK):
+        page.write_text(ranking_page(ranking), encoding="utf-8")
+        ranking.page = str(page)
+    else:
+        announce(f"There is no permission to write {page}. Give another place with --html.")
+    return ranking
+
+
+def _check_page(page: Path) -> None:
+    if not page.parent.is_dir() or page.is_dir():
+        raise InputError(f"{page} cannot be a file. Give --html a file's name, in a folder that exists.")
+    if page.exists() and not is_ranking_page(page):
+        raise InputError(f"{page} is not an earlier chart of qtool's, so it stays. Give another name with --html.")
 
 
 def _open(folder: Path, trusted: bool) -> tuple[Written, Report | None]:

@@ -1,5 +1,6 @@
 """Carries out a plan, one block at a time. Whatever the writer has already is passed over."""
 
+import logging
 from collections.abc import Callable
 
 from torch import nn
@@ -76,6 +77,7 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
 def _write_work(plan: Plan, work: Work, calibration: Calibration | None, writer: ShardWriter) -> None:
     stored = plan.outline.stored
     for layer, quantized in quantize_block(work, plan.recipe, calibration):
+        logging.getLogger("qtool").debug("%s: written as %s", layer.name, quantized.format)
         for part, tensor in plan.layout.pack(quantized).items():
             if (name := part_name(stored[layer.weight_key], part)) in writer.awaited:
                 writer.write(name, tensor)

@@ -1,5 +1,6 @@
 """What the stages work on: a block, and the data that flows into it."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -63,6 +64,7 @@ class Log:
 
     def note(self, names: Collection[str], text: str, *, fallback: bool = False) -> None:
         for name in names:
+            logging.getLogger("qtool").debug("%s: %s", name, text)
             self.notes.setdefault(name, []).append(text)
         self.fallbacks += names if fallback else ()
 

@@ -25,8 +25,8 @@ def plan_report(plan: Plan) -> Report:
         max_kl=plan.max_kl,
         seed=plan.options.seed,
         loading_code=_loading_code(plan),
-        running_command=(plan.layout.running_command or "").format(folder=shlex.quote(str(plan.options.output)))
-        or None,
+        running_command=running and running.format(folder=shlex.quote(str(plan.options.output))),
+        command=_command(plan),
         notes=list(dict.fromkeys([*plan.scheme_notes, *plan.notes])),
         recipe=plan.recipe.model_dump(),
         calibration_text=_text_entry(plan.calibration or plan.survey, plan.options.text_column),
@@ -34,6 +34,19 @@ def plan_report(plan: Plan) -> Report:
         left_out=source.left_out,
         tensors=_tensor_entries(plan),
     )
+
+
+def _command(plan: Plan) -> str:
+    """With the revision pinned."""
+    options, words = plan.options, ["qtool", "quantize", plan.source.name]
+    given: dict[str, object] = {"method": None if options.recipe else options.method}
+    given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
+    given["device"] = None if options.device in ("auto", "meta") else options.device
+    given["revision"] = plan.source.revision
+    for key, value in given.items():
+        for each in value if isinstance(value, list) else [] if value is None else [value]:
+            words += [f"--{key.replace('_', '-')}", *([] if each is True else [str(each)])]
+    return shlex.join(words)
 
 
 def _loading_code(plan: Plan) -> str:

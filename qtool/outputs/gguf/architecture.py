@@ -39,8 +39,7 @@ def family(model: Any) -> str:
         f"{kind} rotary scaling": kind not in _ROPE_SETTINGS or (kind == "llama3" and name != "llama"),
         "these rotary settings": set(rope) - _ALWAYS_KNOWN - _ROPE_SETTINGS.get(kind, set()),
         "biases in attention": name == "qwen3" and config.attention_bias,
-        "a head width of its own": name == "qwen2"
-        and _head_width(config) * config.num_attention_heads != config.hidden_size,
+        "a head width of its own": name == "qwen2" and attention_width != config.hidden_size,
     }
     if fault := next((what for what, found in faults.items() if found), None):
         raise InputError(f"This model has {fault}, and llama.cpp's {name} does not. Use --format auto.")

@@ -1,0 +1,44 @@
+"""Where in the data two models differ: the spread of the KL, and the passages with most of it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qtool.inputs.batches import Inputs
+from qtool.report import Bin, Choice, Passage
+from qtool.scores import Scores
+
+_BINS_IN_A_DECADE = 4
+_LEAST_KL = 1e-6
+_PASSAGES, _CONTEXT_TOKENS = 5, 40
+
+
+def kl_histogram(kl: Tensor) -> list[Bin]:
+    """Of the finite values. The first bin has all the smaller ones too."""
+    places = kl[kl.isfinite()].clamp(min=_LEAST_KL).log10().mul(_BINS_IN_A_DECADE).floor().long()
+    first = int(places.min()) if len(places) else 0
+    return [
+        Bin(low=10 ** (place / _BINS_IN_A_DECADE), high=10 ** ((place + 1) / _BINS_IN_A_DECADE), count=count)
+        for place, count in enumerate(torch.bincount(places - first).tolist(), first)
+    ]
+
+
+def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
+    """One at most from each sample."""
+    if inputs.decode is None:
+        return []
+    samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]
+    peaks = {index: float(kl.max()) for index, kl in enumerate(scores.kl) if math.isfinite(kl.max())}
+    passages = []
+    for index in sorted(peaks, key=peaks.__getitem__, reverse=True)[:_PASSAGES]:
+        ids, choices = samples[index][: 2 * _CONTEXT_TOKENS], []
+        if scores.choices is not None:
+            place = int(scores.kl[index].argmax())
+            ids = samples[index][: place + 1][-_CONTEXT_TOKENS:]
+            choices = [
+                Choice(token=inputs.decode([int(token)]), probability=math.exp(log_probability))
+                for log_probability, token in scores.choices[:, :, index, place].tolist()
+            ]
+        passages.append(Passage(text=inputs.decode(ids.tolist()), kl=peaks[index], choices=choices))
+    return passages

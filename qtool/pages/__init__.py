@@ -1,0 +1,1 @@
+"""What people read in an output folder, and the page of `compare`."""

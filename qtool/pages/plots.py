@@ -1,0 +1,71 @@
+"""Charts as inline SVG, in the page's own colours. No user's text goes into one: points are named by the caller."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from markupsafe import Markup
+
+from qtool.report import Bin
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_INK, _ACCENT, _FAINT = "#010101", "#020202", "#030303"
+_PAGE_COLOURS = {_INK: "currentColor", _ACCENT: "var(--accent)", _FAINT: "var(--faint)"}
+_STYLE = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    "axes.edgecolor": _FAINT,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "qtool",
+}
+
+
+class Point(NamedTuple):
+    label: str
+    nbytes: int
+    kl: float
+    stderr: float | None
+    stands_out: bool
+
+
+def size_against_kl(points: Sequence[Point]) -> Markup:
+    def draw(axes: "Axes") -> None:
+        for point in points:
+            place, colour = (point.nbytes / 1e6, point.kl), _ACCENT if point.stands_out else _FAINT
+            axes.errorbar(*place, yerr=point.stderr, fmt="o", color=colour, capsize=3, clip_on=False)
+            axes.annotate(point.label, place, xytext=(7, 5), textcoords="offset points")
+        axes.margins(0.2)
+        axes.set(xlabel="weights (MB)", ylabel="KL from the float model", xlim=(0, None), ylim=(0, None))
+
+    return _chart(draw)
+
+
+def kl_spread(bins: Sequence[Bin]) -> Markup:
+    def draw(axes: "Axes") -> None:
+        total, edges = sum(each.count for each in bins), [bins[0].low, *(each.high for each in bins)]
+        axes.stairs([100 * each.count / total for each in bins], edges, fill=True, color=_ACCENT)
+        axes.set(xscale="log", xlabel="KL of one prediction", ylabel="share of predictions (%)")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+
+    return _chart(draw)
+
+
+def _chart(draw: Callable[["Axes"], None]) -> Markup:
+    from matplotlib import style  # half a second, which a run with no evaluation need not spend
+    from matplotlib.figure import Figure
+
+    with style.context(_STYLE, after_reset=True):
+        figure, drawn = Figure(figsize=(4.6, 2.6), layout="constrained"), io.StringIO()
+        draw(figure.subplots())
+        figure.savefig(
+            drawn, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    svg = drawn.getvalue()
+    for stand_in, colour in _PAGE_COLOURS.items():
+        svg = svg.replace(stand_in, colour)
+    return Markup(svg[svg.index("<svg") :])

@@ -1,0 +1,61 @@
+"""`qtool-report.html`, and the page of `compare`. Each is one file that needs no network and runs no script."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from qtool import phrases
+from qtool.model.layers import is_within
+from qtool.pages.plots import Point, kl_spread, size_against_kl
+from qtool.pages.rendering import render
+from qtool.report import Evaluation, Ranking, Report
+
+PAGE_FILE = "qtool-report.html"
+
+
+class HeatMap(NamedTuple):
+    titles: dict[str, str]
+    """For each layer's name within its block."""
+    rows: dict[str, dict[str, float | None]]
+    largest: float
+
+
+def report_page(report: Report) -> str:
+    found, charts = report.evaluation, {}
+    if found and found.kl is not None:
+        exact = Point("float", report.source_bytes, 0, None, stands_out=False)
+        rounded = Point("quantized", report.output_bytes, found.kl, found.kl_stderr, stands_out=True)
+        charts = {"size": size_against_kl([exact, rounded]), "spread": kl_spread(found.kl_histogram)}
+    recipe = yaml.safe_dump(report.recipe, sort_keys=False)
+    return render("report.html", report=report, charts=charts, heat=found and _heat_map(found), recipe=recipe)
+
+
+def ranking_page(ranking: Ranking) -> str:
+    points = [
+        Point(str(place), each.output_bytes, each.kl, each.kl_stderr, each.best_for_size)
+        for place, each in enumerate(ranking.folders, 1)
+        if each.kl is not None
+    ]
+    return render("ranking.html", ranking=ranking, chart=size_against_kl(points) if points else None)
+
+
+def is_ranking_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<title>qtool compare: " in file.read(1024)
+
+
+def _heat_map(evaluation: Evaluation) -> HeatMap:
+    rows = {
+        block.name: {
+            layer.name.removeprefix(f"{block.name}."): layer.error
+            for layer in evaluation.layers
+            if is_within(layer.name, block.name)
+        }
+        for block in evaluation.blocks
+    }
+    roles = dict.fromkeys(role for row in rows.values() for role in row)
+    leaves = phrases.names_by((role.rpartition(".")[2].removesuffix("_proj"), role) for role in roles)
+    short = {names[0]: leaf for leaf, names in leaves.items() if len(names) == 1}
+    largest = max((layer.error or 0 for layer in evaluation.layers), default=0)
+    return HeatMap({role: short.get(role, role) for role in roles}, rows, largest or 1)

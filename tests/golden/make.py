@@ -1,0 +1,46 @@
+"""Stores what the installed qtool writes, as `python make.py SOURCE`. Run it once for each release, and never again."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import qtool
+from qtool.recipe import shipped_recipe
+
+JOBS = {
+    "compressed-tensors": {"method": "gptq"},
+    "awq": {"method": "int4", "format": "awq"},
+    "bitsandbytes": {"method": "nf4-double"},
+    "qtool": {"method": "int4", "format": "qtool", "bits": 4.5},
+    "gguf": {"method": "int4", "format": "gguf"},
+}
+IDS = [[5, 80, 200, 17]]
+
+
+def make_source(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bpe = Tokenizer(models.BPE({token: index for index, token in enumerate([*alphabet, "th"])}, [("t", "h")]))
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.TokenizersBackend(tokenizer_object=bpe).save_pretrained(folder)
+    sizes = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, initializer_range=0.2, **sizes)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    make_source(source := Path(sys.argv[1]).resolve())
+    (release := Path(__file__).resolve().with_name(qtool.__version__)).mkdir()
+    os.chdir(release)
+    logits = {}
+    for name in sys.argv[2:] or JOBS:
+        qtool.quantize(source, output=name, samples=4, seq_len=32, eval_samples=2, **JOBS[name])
+        logits[name] = qtool.load(name).float()(torch.tensor(IDS)).logits[0, -1, :8].tolist()
+    Path("logits.json").write_text(json.dumps(logits) + "\n")
+    shutil.copy(shipped_recipe("awq"), "recipe.yaml")
