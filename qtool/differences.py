@@ -37,7 +37,7 @@ def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
             place = int(scores.kl[index].argmax())
             ids = samples[index][: place + 1][-_CONTEXT_TOKENS:]
             choices = [
-                Choice(token=inputs.decode([int(token)]), probability=math.exp(log_probability))
+                Choice(id=int(token), token=inputs.decode([int(token)]), probability=math.exp(log_probability))
                 for log_probability, token in scores.choices[:, :, index, place].tolist()
             ]
         passages.append(Passage(text=inputs.decode(ids.tolist()), kl=peaks[index], choices=choices))

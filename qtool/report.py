@@ -72,6 +72,7 @@ class Bin(Record):
 
 
 class Choice(Record):
+    id: int
     token: str
     probability: float
 

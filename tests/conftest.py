@@ -9,6 +9,7 @@ from small_models import QUICK, build, save
 
 import qtool
 from qtool import cli
+from qtool.devices import using_threads
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +38,13 @@ def shared_result(source_of, tmp_path_factory):
 @pytest.fixture
 def result(shared_result, tmp_path):
     return shutil.copytree(shared_result, tmp_path / "result")
+
+
+@pytest.fixture
+def two_threads():
+    """For the kernels: the tests otherwise run on one thread each."""
+    with using_threads(2):
+        yield
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def test_the_column_loop_is_optimal_brain_quantization():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_fused_kernels_equal_their_torch_twins(name, monkeypatch):
+def test_fused_kernels_equal_their_torch_twins(name, monkeypatch, two_threads):
     torch.manual_seed(0)
     inputs, weight = correlated(500), torch.randn(21, 150) * torch.logspace(-8, 2, 21)[:, None]
     weight[3] = 0

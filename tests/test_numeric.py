@@ -35,7 +35,7 @@ def test_packing_is_one_little_endian_integer_a_row(bits, columns):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("name", ["int4", "int8"])
-def test_fused_kernels_equal_their_torch_twins(name, symmetric, dtype, monkeypatch):
+def test_fused_kernels_equal_their_torch_twins(name, symmetric, dtype, monkeypatch, two_threads):
     number = named_format(name, group_size=40, symmetric=symmetric, scale_dtype=dtype)
 
     def results():
@@ -53,7 +53,7 @@ def test_fused_kernels_equal_their_torch_twins(name, symmetric, dtype, monkeypat
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [*FORMATS, "fp8-block"])
-def test_fused_encoding_in_bands_equals_torch_on_the_whole_matrix(name, dtype, monkeypatch):
+def test_fused_encoding_in_bands_equals_torch_on_the_whole_matrix(name, dtype, monkeypatch, two_threads):
     grouping = (
         {"group_size": 40, "group_rows": 3} if name == "fp8-block" else {} if "row" in name else {"group_size": 40}
     )

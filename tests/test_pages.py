@@ -13,9 +13,11 @@ from playwright.sync_api import sync_playwright
 from small_models import QUICK, tokenizer, weight_bytes
 
 import qtool
+from qtool.inputs.text import builtin_text
 from qtool.pages.card import model_card
 
 MARKUP = "<img src=x onerror=alert(1)> **bold** [red]link[red](x) | `tick` {{7*7}} &amp; _it_"
+TEXT = "<b>".join(builtin_text("evaluation").split()[:400])
 SOURCE_CARD = "\ufeff---\r\nlicense: apache-2.0\r\nlanguage: [en]\r\nbase_model: acme/older\r\n---\r\n# Theirs\r\n"
 
 
@@ -25,7 +27,7 @@ def marked(source_of, tmp_path_factory):
     place = tmp_path_factory.mktemp("marked")
     source = shutil.copytree(source_of(), place / MARKUP)
     (source / "README.md").write_bytes(SOURCE_CARD.encode())
-    (text := place / f"{MARKUP}.txt").write_text("<b>x</b>" * 400)
+    (text := place / f"{MARKUP}.txt").write_text(TEXT)
     return qtool.quantize(source, "int4", place / "it's out", eval=text, **QUICK), place / "it's out"
 
 
@@ -53,7 +55,7 @@ def test_the_page_reads_well_and_shows_markup_as_text(scheme, width, marked, bro
     page = opened(browser, folder / "qtool-report.html", color_scheme=scheme, viewport={"width": width, "height": 700})
     text = page.inner_text("body")
     assert text.startswith("Passes the quality gate")
-    assert all(part in text for part in (MARKUP, "<b>", f"{report.evaluation.kl:.4g}", "embed_tokens"))
+    assert [part for part in (MARKUP, "<b>", f"{report.evaluation.kl:.4g}", "embed_tokens") if part not in text] == []
     assert page.locator(".heat td[title]").count() == len(report.evaluation.layers)
     assert [figure.bounding_box()["width"] > 250 for figure in page.locator("svg").all()] == [True, True]
     paper, ink = (
@@ -77,7 +79,7 @@ def test_compare_draws_its_folders_and_replaces_only_its_own_page(marked, browse
 @torch.no_grad()
 def test_the_worst_passage_is_where_the_models_differ_most(marked):
     report, folder = marked
-    windows = torch.tensor(tokenizer()("<b>x</b>" * 400).input_ids).unfold(0, 32, 32)
+    windows = torch.tensor(tokenizer()(TEXT).input_ids).unfold(0, 32, 32)
     ids = windows[torch.arange(4) * (len(windows) // 4)]
     load = transformers.AutoModelForCausalLM.from_pretrained
     p, q = (load(place)(ids).logits[:, :-1].log_softmax(-1) for place in (report.source, folder))

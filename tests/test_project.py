@@ -15,11 +15,19 @@ def test_imports_point_down_the_layers():
     assert done.returncode == 0, done.stdout
 
 
-def test_the_wheel_carries_the_recipes_and_the_text(tmp_path):
+def test_the_wheel_runs_the_main_job_away_from_the_checkout(source_of, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    carried = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    assert {f"qtool/recipes/{path.name}" for path in ROOT.glob("recipes/*")} <= carried
-    assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("qtool/corpus/*/*.txt")} <= carried
+    wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
+    wheel.extractall(tmp_path / "site")
+    assert {"qtool/py.typed", *(f"qtool/recipes/{path.name}" for path in ROOT.glob("recipes/*"))} <= set(
+        wheel.namelist()
+    )
+    assert any(name.endswith("licenses/LICENSE") for name in wheel.namelist())
+    program = "import qtool; import os; assert qtool.__file__.startswith(os.getcwd()); "
+    program += (
+        f"assert qtool.quantize({str(source_of())!r}, 'int4', rounding='compensated', samples=2, eval_samples=2).ok"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path / "site", check=True)
 
 
 def test_every_public_name_resolves():

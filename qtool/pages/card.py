@@ -34,7 +34,6 @@ def model_card(report: Report, source_card: Path | None) -> str:
         source=hub_id or PurePath(report.source).name,
         source_card=source_card and source_card.name,
         has_licence="license" in inherited,
-        folder=folder,
         code=Markup(redacted(code)),  # the folder's name is in it as a literal, which cannot end the line or the fence
         data={"Calibrated on": _data(report.calibration_text), "Measured on": _data(report.evaluation_text)},
     )

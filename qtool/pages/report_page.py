@@ -9,6 +9,7 @@ from qtool import phrases
 from qtool.model.layers import is_within
 from qtool.pages.plots import Point, kl_spread, size_against_kl
 from qtool.pages.rendering import render
+from qtool.recipe import DEFAULT_MAX_KL
 from qtool.report import Evaluation, Ranking, Report
 
 PAGE_FILE = "qtool-report.html"
@@ -28,7 +29,8 @@ def report_page(report: Report) -> str:
         rounded = Point("quantized", report.output_bytes, found.kl, found.kl_stderr, stands_out=True)
         charts = {"size": size_against_kl([exact, rounded]), "spread": kl_spread(found.kl_histogram)}
     recipe = yaml.safe_dump(report.recipe, sort_keys=False)
-    return render("report.html", report=report, charts=charts, heat=found and _heat_map(found), recipe=recipe)
+    heat = found and _heat_map(found)
+    return render("report.html", report=report, charts=charts, heat=heat, recipe=recipe, default_max_kl=DEFAULT_MAX_KL)
 
 
 def ranking_page(ranking: Ranking) -> str:
