@@ -11,7 +11,7 @@ from qtool.scores import Scores
 
 _BINS_IN_A_DECADE = 4
 _LEAST_KL = 1e-6
-_PASSAGES, _CONTEXT_TOKENS = 5, 40
+_PASSAGES, _CONTEXT_TOKENS, _CONTINUATION_TOKENS = 5, 40, 12
 
 
 def kl_histogram(kl: Tensor) -> list[Bin]:
@@ -32,13 +32,15 @@ def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
     peaks = {index: float(kl.max()) for index, kl in enumerate(scores.kl) if math.isfinite(kl.max())}
     passages = []
     for index in sorted(peaks, key=peaks.__getitem__, reverse=True)[:_PASSAGES]:
-        ids, choices = samples[index][: 2 * _CONTEXT_TOKENS], []
+        ids, continuation, choices = samples[index][: 2 * _CONTEXT_TOKENS], "", []
         if scores.choices is not None:
             place = int(scores.kl[index].argmax())
             ids = samples[index][: place + 1][-_CONTEXT_TOKENS:]
+            continuation = inputs.decode(samples[index][place + 1 :][:_CONTINUATION_TOKENS].tolist())
             choices = [
                 Choice(id=int(token), token=inputs.decode([int(token)]), probability=math.exp(log_probability))
                 for log_probability, token in scores.choices[:, :, index, place].tolist()
             ]
-        passages.append(Passage(text=inputs.decode(ids.tolist()), kl=peaks[index], choices=choices))
+        text = inputs.decode(ids.tolist())
+        passages.append(Passage(text=text, continuation=continuation, kl=peaks[index], choices=choices))
     return passages

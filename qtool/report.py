@@ -79,6 +79,8 @@ class Choice(Record):
 
 class Passage(Record):
     text: str
+    continuation: str
+    """How the text really goes on from where the models differ."""
     kl: float
     choices: list[Choice]
     """What the float model and the quantized one most expect next, for a model that continues text."""

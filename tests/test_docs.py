@@ -21,6 +21,10 @@ def examples(language):
     ]
 
 
+def shell_lines(*pages):
+    return "".join(block for page in pages for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+
+
 @pytest.mark.filterwarnings("error::qtool.QtoolWarning")
 @pytest.mark.parametrize("code", examples("python"))
 def test_python_examples_run(code, source_of, tmp_path, monkeypatch):
@@ -39,7 +43,7 @@ def test_recipes_and_batch_files_plan(text, command, source_of, tmp_path):
 
 def test_the_readme_s_commands_run(command, source_of):
     lines = re.findall(
-        r"(?:^|&& )qtool ([^&\n]*)", (DOCS.parent / "README.md").read_text().replace(MODEL, str(source_of())), re.M
+        r"(?:^|&& )qtool ([^&\n]*)", shell_lines(DOCS.parent / "README.md").replace(MODEL, str(source_of())), re.M
     )
     short = {
         "quantize": ["--samples", 4, "--seq-len", 32],
@@ -55,7 +59,7 @@ def test_every_flag_in_the_manual_exists_and_every_flag_is_in_it():
     manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
     commands = typer.main.get_command(cli.app).commands
     flags = {name: {flag for each in command.params for flag in each.opts} for name, command in commands.items()}
-    for name, rest in re.findall(r"^qtool (\w+) ([^#&\n]*)", manual, re.M):
+    for name, rest in re.findall(r"^qtool (\w+) ([^#&\n]*)", shell_lines(*DOCS.glob("*.md")), re.M):
         assert set(re.findall(r"--[\w-]+", rest)) <= flags[name]
     assert {flag for each in flags.values() for flag in each if flag.startswith("--") and flag not in manual} <= {
         "--output"
