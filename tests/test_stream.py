@@ -98,7 +98,7 @@ def test_spilled_activations_give_the_same_result(source_of, tmp_path, monkeypat
     saved, put = [], ActivationStore.put
     monkeypatch.setattr("qtool.planning.memory.ACTIVATION_SHARE", 0)
     monkeypatch.setattr(
-        ActivationStore, "put", lambda *args, **kw: (put(*args, **kw), saved.extend(tmp_path.glob(".*/scratch/*/*")))
+        ActivationStore, "put", lambda *args, **kw: put(*args, **kw) or saved.extend(tmp_path.glob(".*/scratch/*/*"))
     )
     spilled = qtool.quantize(source_of(), "awq", tmp_path / "spilled", samples=4, **QUICK)
     assert saved
