@@ -12,6 +12,12 @@ from qtool import cli
 from qtool.devices import using_threads
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that no test's draws depend on which tests ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def source_of(tmp_path_factory):
     """The folder of a small float model. Shared between tests: copy it before changing it."""

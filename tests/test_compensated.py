@@ -151,6 +151,7 @@ def test_a_later_layer_makes_up_for_the_error_of_an_earlier_one(tmp_path):
         for rounding in ("nearest", "compensated")
     )
     assert compensated.mse < 0.3 * nearest.mse
+    assert compensated.same_weights
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)

@@ -1,5 +1,6 @@
 """How far a quantized module's outputs are from the float module's."""
 
+import math
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -93,13 +94,16 @@ def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> 
 @torch.no_grad()
 def _other_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
     """The layers and parameters that quantizing the float module could not have given."""
-    layers, parameters, strangers = find_layers(float_module), dict(float_module.named_parameters()), []
+    layers, parameters, gaps = find_layers(float_module), dict(float_module.named_parameters()), {}
     for name, part in quantized_module.named_modules():
         if isinstance(part, PackedWeight):
             layer = layers.get(name if name in layers else name.rpartition(".")[0])
             weight = layer.oriented(float_module.get_submodule(layer.name).get_parameter("weight")) if layer else None
-            if weight is None or not _rounds_to(weight, part):
-                strangers.append(name or "weight")
+            gaps[name or "weight"] = _gaps(weight, part)
+    # A fine layer may have been moved to make up for a coarse one.
+    coarsest = max((plain for _, plain in gaps.values()), default=0)
+    limit = min(_ROUNDING_ALLOWANCE * coarsest + 0.01, 0.6)
+    strangers = [name for name, (found, _) in gaps.items() if not found <= limit]
     # Scaling moves norms and biases too. A folder does not say whether it was scaled, so only matrices are held equal.
     for key, parameter in quantized_module.named_parameters():
         if key in parameters and not rescaled and (parameter.dim() > 1 or hasattr(quantized_module, "qtool_tensors")):
@@ -109,11 +113,9 @@ def _other_weights(float_module: nn.Module, quantized_module: nn.Module, rescale
     return strangers
 
 
-def _rounds_to(weight: Tensor, part: PackedWeight) -> bool:
-    """Whether the packed weight is near `weight`, once gains on its rows and columns are allowed for."""
+def _gaps(weight: Tensor | None, part: PackedWeight) -> tuple[float, float]:
     packed = part.packed
-    if weight.shape != (packed.rows, packed.columns):
-        return False
+    if weight is None or weight.shape != (packed.rows, packed.columns):
+        return math.inf, 0
     rows = spread(packed.rows, _SAMPLED_ROWS)
-    found, plain = weight_gaps(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)
-    return found <= min(_ROUNDING_ALLOWANCE * plain + 0.01, 0.6)
+    return weight_gaps(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)

@@ -30,7 +30,6 @@ _ROUNDING_BYTES = 16
 _TUNING_BYTES = 40
 """For each weight of the block: its shift, Adam's two moments, gradients and copies."""
 _RECORDED_HIDDEN = 8
-_MATRICES_IN_A_STAGE = 1
 _COPIES_IN_STORE = 3
 """The embeddings, and a block's inputs and outputs."""
 
@@ -54,9 +53,8 @@ def footprint(
     largest = max(skeleton.blocks, key=lambda name: sum(sizes[key] for key in skeleton.keys_of(name)))
     block = sum(sizes[key] for key in skeleton.keys_of(largest))
     within = (layer for layer in skeleton.layers.values() if is_within(layer.name, largest))
-    layers = [
-        layer for layer in within if not layer.expert or layer.name.startswith(f"{layer.bank}.0.")
-    ]  # one at a time
+    # Experts are rounded one at a time.
+    layers = [layer for layer in within if not layer.expert or layer.name.startswith(f"{layer.bank}.0.")]
     matrix = max((layer.rows * layer.columns for layer in layers), default=0)
     widest = max((max(layer.rows, layer.columns) for layer in layers), default=0)
     most_inputs = max((layer.columns for layer in layers), default=0)
@@ -72,7 +70,7 @@ def footprint(
         if recipe.compensates:  # a second stream, the float inputs of the layers, and each stage's sums and factors
             recorded = sum({layer.columns for layer in layers}) + _RECORDED_HIDDEN * hidden
             stored = 2 * stored + sum(calibration.positions) * recorded * compute.itemsize
-            hessians += _MATRICES_IN_A_STAGE * 4 * most_inputs**2
+            hessians += 4 * most_inputs**2
         phases += [(table * (4 + dtype.itemsize), 0), (rounding + block * 8 + hessians + running, stored)]
         if recipe.tuning_steps:
             graph = max(calibration.positions) * 4 * sum(layer.rows + layer.columns for layer in layers)

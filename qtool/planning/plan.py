@@ -10,10 +10,9 @@ from pathlib import Path
 import torch
 
 from qtool.devices import calibration_dtype, resolve_device
-from qtool.errors import InputError, abridged
+from qtool.errors import InputError
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
-from qtool.model.experts import routers
 from qtool.model.outline import Outline, bare_outline, guess_layers
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.numeric.format import Format
@@ -21,11 +20,12 @@ from qtool.options import QuantizeOptions
 from qtool.outputs.layout import Layout
 from qtool.outputs.native import Native
 from qtool.outputs.written import part_name
-from qtool.planning.assign import GROUP_SIZES, Schemes, assign
+from qtool.planning.assign import Schemes, assign
 from qtool.planning.choose_layout import choose_layout
+from qtool.planning.float_parts import barred_layers, notes_on_float_tensors
 from qtool.planning.gguf_schemes import gguf_schemes
 from qtool.planning.memory import Footprint, bare_footprint, footprint
-from qtool.recipe import Recipe, matches
+from qtool.recipe import Recipe
 from qtool.storage.checkpoint import Checkpoint, Header, main_dtype
 from qtool.storage.fp8 import holds_fp8
 from qtool.storage.shards import Shard
@@ -130,7 +130,7 @@ def make_plan(
     skeleton, checkpoint = float_skeleton(
         source.checkpoint, compare_ties=compare_ties, trusted=options.trust_remote_code
     )
-    schemes, notes = _schemes(source, skeleton, recipe, options), _large_float_tensors(skeleton)
+    schemes, notes = _schemes(source, skeleton, recipe, options), notes_on_float_tensors(skeleton)
     if holds_fp8(checkpoint):
         notes.append("The source is FP8. It is dequantized to bf16, and that is the float model in every comparison.")
     data, evaluation = _inputs(Feeder(source.folder, skeleton, options.text_column), recipe, options, notes)
@@ -179,7 +179,7 @@ def _schemes(source: Source, outline: Outline, recipe: Recipe, options: Quantize
     if options.writes_gguf and isinstance(outline, Skeleton):
         return gguf_schemes(source, outline, recipe, options)
     wanted = Native.name if source.is_bare else options.format
-    barred = _barred_layers(outline) if isinstance(outline, Skeleton) else {}
+    barred = barred_layers(outline) if isinstance(outline, Skeleton) else {}
     assignment = assign(outline.layers, recipe, outline.stored, barred, fuse=not source.is_bare)
     layout, notes = choose_layout(wanted, outline, assignment, main_dtype(source.checkpoint.specs))
     adapted = {name: layout.adapted(outline.layers[name], number) for name, number in assignment.formats.items()}
@@ -187,38 +187,3 @@ def _schemes(source: Source, outline: Outline, recipe: Recipe, options: Quantize
         notes.append(f"Experts are symmetric, as the loaders of the {layout.name} layout require.")
     formats = {name: layout.stored(number) for name, number in adapted.items()}
     return Schemes(layout, formats, assignment.reasons, [*assignment.notes, *notes, *layout.cautions(formats)])
-
-
-def _barred_layers(skeleton: Skeleton) -> dict[str, str]:
-    in_fp32 = skeleton.model._keep_in_fp32_modules or ()
-    tied = {key for pair in skeleton.model.all_tied_weights_keys.items() for key in pair}
-    outer = set(skeleton.outer_keys)
-    barred = dict.fromkeys(
-        routers(skeleton.model, skeleton.layers.__contains__), "a router, whose choices must not move"
-    )
-    for name, layer in skeleton.layers.items():
-        if layer.kind == "linear" and layer.weight_key in outer:
-            barred[name] = "outside the decoder's blocks" if skeleton.continues_text else "outside the blocks"
-        elif layer.kind == "head" and layer.weight_key in tied:
-            barred[name] = "tied to the embedding"
-        elif layer.kind == "linear" and layer.weight_key in tied:
-            barred[name] = "shared between layers"
-        elif layer.kind == "linear" and layer.columns < GROUP_SIZES[-1]:
-            barred[name] = "narrower than a group"
-        elif any(matches(pattern, name) for pattern in in_fp32):
-            barred[name] = "the architecture keeps it in fp32"
-    return barred
-
-
-def _large_float_tensors(skeleton: Skeleton) -> list[str]:
-    """A warning where much of the blocks' weight is in no layer that qtool knows, such as a convolution."""
-    weights = {layer.weight_key for layer in skeleton.layers.values()}
-    outer = set(skeleton.outer_keys)
-    sizes = {key: math.prod(shape) for key, shape in skeleton.shapes.items() if key not in outer}
-    others = [key for key in sizes if key not in weights and len(skeleton.shapes[key]) > 1]
-    share = sum(sizes[key] for key in others) / max(sum(sizes.values()), 1)
-    return (
-        [f"{share:.0%} of the blocks' weight stays float, being no linear layer: {abridged(others)}."]
-        if share > 0.1
-        else []
-    )
