@@ -23,8 +23,8 @@ def compare(name, rows, width, device):
         for tensor in (factorize(inputs.T @ inputs, 0.05).lower.inverse().flip(0, 1).triu(), *grid, number.ladder)
     ]
     found, expected = weight.to(device, copy=True), weight.to(device, copy=True)
-    errors = triton_kernels.round_panel(found, *given, ladders.midpoints(given[-1]))
-    assert torch.equal(errors, ladders.round_panel_in_torch(expected, *given))
+    triton_kernels.round_panel(found, *given, ladders.midpoints(given[-1]))
+    ladders.round_panel_in_torch(expected, *given)
     assert torch.equal(found, expected)
 
 

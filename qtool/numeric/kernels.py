@@ -137,20 +137,21 @@ def _rung(bounds: Floats, steps: Any) -> Any:
 
 @_kernel
 def round_columns(
-    panel: Floats, factor: Floats, scales: Floats, offsets: Floats, levels: Floats, bounds: Floats, errors: Floats
+    panel: Floats, factor: Floats, scales: Floats, offsets: Floats, levels: Floats, bounds: Floats
 ) -> None:
     rows, width = panel.shape
     # A row's columns depend on each other, so several rows go abreast to keep the core busy.
     for bundle in numba.prange((rows + _ABREAST - 1) // _ABREAST):
         first, last = bundle * _ABREAST, min((bundle + 1) * _ABREAST, rows)
+        errors = np.empty(_ABREAST, float32)
         for j in range(width):
             for row in range(first, last):
                 value, scale, offset = panel[row, j], scales[row, j], offsets[row, j]
                 rounded = levels[_rung(bounds, (value - offset) / max(scale, _SMALLEST))] * scale + offset
-                errors[row, j], panel[row, j] = (value - rounded) / factor[j, j], rounded
+                errors[row - first], panel[row, j] = (value - rounded) / factor[j, j], rounded
             shares = factor[j, j + 1 :]
             for row in range(first, last):
-                later, error = panel[row, j + 1 :], errors[row, j]
+                later, error = panel[row, j + 1 :], errors[row - first]
                 for k in range(later.size):
                     later[k] -= error * shares[k]
 

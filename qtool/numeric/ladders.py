@@ -13,16 +13,17 @@ from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.numeric.ranges import ERROR_CAP, error_costs
 
 
-def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
+def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
     """Round the columns of `panel` in place, left to right, pushing each error onto the later ones through `factor`.
 
-    `scales` and `offsets` are those of each weight. Returns the errors, divided by the factor's diagonal.
+    `scales` and `offsets` are those of each weight.
     """
     if panel.is_cuda and os.environ.get("QTOOL_TRITON") == "1":
         from qtool.numeric import triton_kernels
 
-        return triton_kernels.round_panel(panel, factor, scales, offsets, levels, midpoints(levels))
-    return (round_panel_fused if panel.is_cpu else round_panel_in_torch)(panel, factor, scales, offsets, levels)
+        triton_kernels.round_panel(panel, factor, scales, offsets, levels, midpoints(levels))
+    else:
+        (round_panel_fused if panel.is_cpu else round_panel_in_torch)(panel, factor, scales, offsets, levels)
 
 
 def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: tuple[float, ...]) -> Tensor:
@@ -34,15 +35,14 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
     return (search_fused if groups.is_cpu else search_in_torch)(groups, peaks, costs, levels, factors)
 
 
-def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
-    errors, bounds = torch.empty_like(panel), midpoints(levels)
+def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
+    bounds = midpoints(levels)
     for j in range(panel.shape[1]):
         steps = (panel[:, j] - offsets[:, j]) / scales[:, j].clamp(min=SMALLEST_NORMAL)
         rounded = levels[torch.bucketize(steps, bounds)] * scales[:, j] + offsets[:, j]
-        errors[:, j] = (panel[:, j] - rounded) / factor[j, j]
+        errors = (panel[:, j] - rounded) / factor[j, j]
         panel[:, j] = rounded
-        panel[:, j + 1 :] -= errors[:, j, None] * factor[j, j + 1 :]
-    return errors
+        panel[:, j + 1 :] -= errors[:, None] * factor[j, j + 1 :]
 
 
 def search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
@@ -56,12 +56,10 @@ def search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor
     return best
 
 
-def round_panel_fused(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> Tensor:
+def round_panel_fused(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
     from qtool.numeric import kernels
 
-    errors = torch.empty_like(panel)
-    kernels.launch(kernels.round_columns, panel, factor, scales, offsets, levels, midpoints(levels), errors)
-    return errors
+    kernels.launch(kernels.round_columns, panel, factor, scales, offsets, levels, midpoints(levels))
 
 
 def search_fused(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:

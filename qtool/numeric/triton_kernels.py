@@ -1,6 +1,5 @@
 """The column loop for a CUDA device. It has run only in Triton's interpreter, so QTOOL_TRITON=1 must ask for it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,23 +9,19 @@ from qtool.numeric.format import SMALLEST_NORMAL
 _ROWS_IN_A_PROGRAM = 16
 
 
-def round_panel(
-    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor, bounds: Tensor
-) -> Tensor:
-    (rows, width), errors = panel.shape, torch.empty_like(panel)
+def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor, bounds: Tensor) -> None:
+    rows, width = panel.shape
     inputs = (tensor.contiguous() for tensor in (factor, scales, offsets, levels, bounds))
     sizes = _ROWS_IN_A_PROGRAM, triton.next_power_of_2(width), len(bounds).bit_length()
     # A fused multiply-add would round otherwise than the torch twin does.
     _round_columns[(triton.cdiv(rows, _ROWS_IN_A_PROGRAM),)](
-        panel, errors, *inputs, rows, len(bounds), SMALLEST_NORMAL, width, *sizes, enable_fp_fusion=False
+        panel, *inputs, rows, len(bounds), SMALLEST_NORMAL, width, *sizes, enable_fp_fusion=False
     )
-    return errors
 
 
 @triton.jit
 def _round_columns(
     panel: tl.tensor,
-    errors: tl.tensor,
     factor: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
@@ -54,5 +49,4 @@ def _round_columns(
         rounded = tl.load(levels + rung) * scale + offset
         error = tl.div_rn(value - rounded, tl.load(factor + j * width + j))
         tl.store(panel + place, rounded, live)
-        tl.store(errors + place, error, live)
         tile -= error[:, None] * tl.load(factor + j * width + column, column < width, 0.0)[None, :]
