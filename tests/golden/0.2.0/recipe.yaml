@@ -1,0 +1,7 @@
+version: 1
+description: int4 after activation-aware scaling, with compensated rounding. Calibrates on text.
+scheme:
+  type: int4
+transforms: [awq]
+rounding: compensated  # `nearest` is AWQ as its paper has it
+max_kl: 1.5
