@@ -1,5 +1,8 @@
 """Which device a job runs on, and in which dtype it calibrates."""
 
+import ctypes
+import math
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +10,8 @@ import torch
 
 from qtool.errors import MachineError
 from qtool.validation import device_name
+
+_LARGE_BYTES = 64 << 20
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -43,3 +48,9 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def return_freed_memory(wanted_bytes: float = math.inf) -> None:
+    """Before a large allocation, which glibc maps afresh however much freed memory its heap is keeping."""
+    if wanted_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtool.devices import return_freed_memory
 from qtool.differences import kl_histogram, worst_passages
 from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
@@ -37,6 +38,7 @@ def evaluate(
     device: torch.device,
     new_store: Callable[[], ActivationStore] = ActivationStore,
 ) -> Evaluation:
+    return_freed_memory()
     exact = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
     assert isinstance(written.outline, Skeleton)
     twin = replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
@@ -52,6 +54,7 @@ def evaluate(
         del exact_block, rounded_block  # before the next ones load
         expected, found = (flat_output(stream.output(0)) for stream in (exact, rounded))
         blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
+    return_freed_memory()
     if skeleton.continues_text:
         scores = next_token_scores(exact, rounded, inputs.ids, skeleton.vocabulary)
     else:

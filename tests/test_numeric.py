@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import bitsandbytes.functional as bnb
 import ml_dtypes
 import numpy as np
@@ -130,3 +134,12 @@ def test_causal_attention_in_bf16_is_torchs(kv_heads, length, options):
     options = options | {"is_causal": True, "enable_gqa": True}
     expected = torch.nn.functional.scaled_dot_product_attention(*(part.float() for part in parts), **options)
     assert (attention(*parts, **options) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_the_first_kernel_leaves_torch_s_threads_as_they_were():
+    program = (
+        "import qtool, torch; torch.set_num_threads(1); "
+        "qtool.quantize_tensor(torch.ones(4, 128), 'int4'); print(torch.get_num_threads())"
+    )
+    environment = os.environ | {"NUMBA_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "1\n"

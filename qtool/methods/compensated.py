@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from qtool.devices import return_freed_memory
 from qtool.numeric import ladders
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.products import linear
@@ -63,6 +64,7 @@ def factorize(hessian: Tensor, damping: float) -> Factor | None:
     order = energy.argsort(descending=True, stable=True).flip(0)
     # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
     ridge = energy + _FLOOR * max(float(energy.median()), 1e-4 * float(energy.mean()))
+    return_freed_memory(hessian.nbytes)
     damped = torch.empty_like(hessian, memory_format=torch.contiguous_format)
     for tried in (level for level in DAMPINGS if level >= damping):
         for rows, place in zip(order.split(_PANEL), damped.split(_PANEL), strict=True):

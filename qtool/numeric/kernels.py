@@ -24,8 +24,11 @@ _RUN = 128
 
 def launch(kernel: Callable[..., None], *arguments: Any) -> None:
     """Run a kernel on tensors, with as many threads as torch uses. Outputs must be contiguous."""
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     kernel(*(a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
+    if torch.get_num_threads() != threads:  # numba, as it starts, claims every core in the OpenMP that torch uses too
+        torch.set_num_threads(threads)
 
 
 def _kernel(function: Callable[..., None]) -> Callable[..., None]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from qtool.devices import return_freed_memory
+
 _GRAM_PANEL = 256
 _QUERIES_AT_ONCE = 64
 
@@ -79,6 +81,7 @@ class Gram:
     """XᵀX, summed over batches of rows. Always in fp32: one rounded to bf16 is not positive definite."""
 
     def __init__(self, width: int, device: torch.device) -> None:
+        return_freed_memory(4 * width**2)
         self._lower = torch.zeros(width, width, dtype=torch.float32, device=device)
         self.rows = 0
 
