@@ -89,7 +89,7 @@ def loads(written: Written) -> str:
             model = written.outline.model
             # Left to itself, transformers would guess the width of a head.
             extra = {"gguf_file": written.checkpoint.weight_files[0], "config": model.config} if widened else {}
-            _, info = stock_load(model, folder, output_loading_info=True, **extra)
+            _, info = stock_load(model, folder, output_loading_info=True, ignore_mismatched_sizes=True, **extra)
     except Exception as error:  # whatever stops the loader is the finding
         raise CheckFailed(f"The loader fails: {first_line(error)}.") from error
     if faulty := [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]:

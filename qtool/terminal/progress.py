@@ -61,7 +61,7 @@ def _line_writer(console: Console) -> Listener:
         now = time.monotonic()
         if stage != current or done <= first:
             began, current, first = now, stage, done
-        elif now - shown >= _SECONDS_BETWEEN_LINES:
+        elif now - shown >= _SECONDS_BETWEEN_LINES and now - began >= 1:
             shown = now
             console.print(f"{stage}: {done}/{total}, {(now - began) * (total - done) / (done - first):.0f} s left")
 
