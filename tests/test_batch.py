@@ -72,6 +72,12 @@ def test_slots_take_turns_on_the_gpus(tmp_path):
     assert (on_slot(free, 1, 0).device, on_slot(pinned, 1, 2).device) == ("auto", "cpu")
 
 
+@pytest.fixture(autouse=True)
+def eager_workers(monkeypatch):
+    """Ray's workers yield to every other process, and so starve beside the other tests."""
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+
+
 def write_batch(tmp_path, source, /, **first):
     """The first job is the one to kill, and the second has a broken source."""
     (broken := tmp_path / "broken").mkdir()
