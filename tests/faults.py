@@ -53,7 +53,8 @@ def _run(arguments, place, fault, at, changes, log):
         if struck and fault == "short writes":
             resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
-    sys.addaudithook(watch)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     sys.argv = ["qtool", *arguments]
     with log.open("w", buffering=1) as said, redirect_stdout(said), redirect_stderr(said):
+        sys.addaudithook(watch)
         cli.main()
