@@ -1,4 +1,4 @@
-"""Which device a job runs on, and in which dtype it calibrates."""
+"""The machine that a job runs on: its device, its dtype for calibration, its threads and its memory."""
 
 import ctypes
 import math
