@@ -9,6 +9,7 @@ from small_models import DENSE, QUICK, build, save, token_ids
 from test_verify import edit_json, failures, reseal
 
 import qtool
+from qtool.numeric import counts
 from qtool.numeric.blocks import BLOCK_FORMATS
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
 
@@ -40,6 +41,25 @@ def test_rounding_without_data_beats_gguf_s_own(name):
     weight, kind = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)), gguf.GGMLQuantizationType[name]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     assert (BLOCK_FORMATS[name].quantize(weight).decode() - weight).norm() < (theirs - weight).norm()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch, two_threads):
+    weight, number = awkward_weights(seed), BLOCK_FORMATS[name]
+    importance = torch.randn(512, generator=torch.Generator().manual_seed(seed)).exp()
+
+    def row_errors(grid):
+        packed = pack_blocks(number.quantize(weight, grid)).numpy()
+        lost = torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType[name])) - weight
+        return lost.square() @ importance
+
+    searched = number.fit(weight, importance)
+    monkeypatch.setattr(counts, "is_fused", lambda tensor: False)
+    torch.testing.assert_close(number.fit(weight, importance), searched, atol=0, rtol=0)
+    monkeypatch.setattr(counts, "search", lambda _, __, start, *rest: torch.stack([start.counts, start.minimum_counts]))
+    after, before = row_errors(searched), row_errors(number.fit(weight, importance))
+    assert (after <= 1.001 * before).all() and (after / before)[6:].mean() < 0.97
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,15 @@ from torch import nn
 
 from qtool.errors import InputError
 from qtool.jobs.journal import Journal
+from qtool.methods.head import round_head
 from qtool.methods.stages import quantize_block
 from qtool.methods.work import Calibration, Work
 from qtool.model.block import Block
+from qtool.model.layers import Layer
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
+from qtool.numeric.format import Quantized
 from qtool.outputs.written import part_name
 from qtool.planning.plan import Plan
 from qtool.progress import tracked
@@ -69,18 +72,32 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
         _write_work(plan, work, calibration, journal.writer)
         del work  # before the next block loads
         if count == len(skeleton.blocks):
+            if "rounded" in streams and (table := skeleton.output_table) and table in plan.formats:
+                _write_head(journal, skeleton.layers[table], streams["rounded"])
             journal.record(count, {})
         elif all(stream.can_be_saved for stream in streams.values()):
             journal.record(count, streams)
 
 
+def _write_head(journal: Journal, layer: Layer, rounded: Stream) -> None:
+    plan = journal.plan
+    weight = plan.outline.weights_in(plan.checkpoint)(layer.weight_key).to(plan.device)
+    alone = Block("", nn.Module(), {layer.weight_key: weight})
+    work = Work(alone, plan.outline.layers, plan.formats, journal.progress.log)
+    _write_layer(plan, layer, round_head(work, layer, rounded), journal.writer)
+
+
+def _write_layer(plan: Plan, layer: Layer, quantized: Quantized, writer: ShardWriter) -> None:
+    logging.getLogger("qtool").debug("%s: written as %s", layer.name, quantized.format)
+    for part, tensor in plan.layout.pack(quantized).items():
+        if (name := part_name(plan.outline.stored[layer.weight_key], part)) in writer.awaited:
+            writer.write(name, tensor)
+
+
 def _write_work(plan: Plan, work: Work, calibration: Calibration | None, writer: ShardWriter) -> None:
     stored = plan.outline.stored
     for layer, quantized in quantize_block(work, plan.recipe, calibration):
-        logging.getLogger("qtool").debug("%s: written as %s", layer.name, quantized.format)
-        for part, tensor in plan.layout.pack(quantized).items():
-            if (name := part_name(stored[layer.weight_key], part)) in writer.awaited:
-                writer.write(name, tensor)
+        _write_layer(plan, layer, quantized, writer)
     for name, tensor in {stored[key]: tensor for key, tensor in work.block.tensors.items()}.items():
         if name in writer.awaited:
             narrowed = tensor.to(plan.specs[name].dtype)

@@ -16,6 +16,9 @@ from qtool.numeric.format import Format, Quantized
 from qtool.numeric.products import linear
 from qtool.numeric.sampling import spread
 
+SINGULAR = "nearest rounding, since its Hessian is singular at every damping"
+LOST_TO_NEAREST = "nearest rounding, which won on tokens held aside"
+
 _SAMPLED_ROWS = 256
 
 
@@ -26,7 +29,7 @@ class Moments:
     hessian: Tensor
     """XᵀX"""
     drifts: dict[str, Tensor]
-    """EᵀX for each layer."""
+    """EᵀX for each layer, or empty where they are not to be aimed."""
 
     def absorb(self, other: "Moments") -> "Moments":
         """Adds `other`, and frees it: a wide layer's Hessian is among the largest things in memory."""
@@ -43,18 +46,13 @@ def round_guarded(
     output_factors: Mapping[str, Factor],
 ) -> tuple[dict[str, Quantized], str, bool]:
     """Round layers that share an input, and use up the sums. Says how, and whether that was with compensation."""
-    aim, damping, beats_nearest = _Trial(weights, formats, fitted, held).outcome()
+    aim, damping, beats_nearest = Trial(weights, formats, fitted, held).outcome()
     whole = fitted.absorb(held)
     factor = factorize(whole.hessian, damping) if damping else None
     if factor is None or damping is None:
-        return (
-            _nearest(weights, formats, None),
-            "nearest rounding, since its Hessian is singular at every damping",
-            False,
-        )
+        return _nearest(weights, formats, None), SINGULAR, False
     if not beats_nearest:
-        nearest = _nearest(weights, formats, whole.hessian.diagonal())
-        return nearest, "nearest rounding, which won on tokens held aside", False
+        return _nearest(weights, formats, whole.hessian.diagonal()), LOST_TO_NEAREST, False
     aimer = factor if aim == damping else factorize(whole.hessian, aim) if aim else None
     targets = {name: weight + aimer.solve(whole.drifts[name]) if aimer else weight for name, weight in weights.items()}
     rounded = {
@@ -67,7 +65,7 @@ def round_guarded(
     return rounded, f"compensated with damping {factor.damping:g}{aimed}", True
 
 
-class _Trial:
+class Trial:
     """Some rows of each layer, fitted on one part of the tokens and judged on the other.
 
     A loss is the squared error of the output, less what it would be with the float weights.
@@ -78,14 +76,14 @@ class _Trial:
     ) -> None:
         self._formats, self._fitted, self._held = formats, fitted, held
         self._rows = {name: spread(len(weight), _SAMPLED_ROWS) for name, weight in weights.items()}
-        self._samples = {name: weights[name][rows].contiguous() for name, rows in self._rows.items()}
+        self._samples = {name: weights[name][rows].float().contiguous() for name, rows in self._rows.items()}
 
     def outcome(self) -> tuple[float | None, float | None, bool]:
         """The damping to aim with, the one to round with, and whether the two beat nearest rounding.
 
         Each is the level past which more stops helping. Only the best factor so far is kept.
         """
-        aim, targets, aiming_loss, aiming = None, self._samples, math.inf, True
+        aim, targets, aiming_loss, aiming = None, self._samples, math.inf, bool(self._fitted.drifts)
         damping, best, rounding_loss, rounding = None, None, math.inf, True
         for level in DAMPINGS:
             if not (aiming or rounding) or (factor := factorize(self._fitted.hessian, level)) is None:
@@ -118,7 +116,7 @@ class _Trial:
         total = 0.0
         for name, candidate in candidates.items():
             change, rows = candidate - self._samples[name], self._rows[name]
-            pull = 2 * self._held.drifts[name][rows] if with_drift else 0
+            pull = 2 * self._held.drifts[name][rows] if with_drift and self._held.drifts else 0
             total += rows.step * float((linear(change, self._held.hessian) - pull).mul_(change).sum())
         return total
 

@@ -46,6 +46,13 @@ class Skeleton(Outline):
     def loads_tables_apart(self) -> bool:
         return self.continues_text and not self.shares_tables
 
+    @cached_property
+    def output_table(self) -> str | None:
+        """The layer that stores the head's weights, if it can be run apart: the head, or the embedding if tied."""
+        head = f"{self.name_of(self.model.get_output_embeddings())}.weight" if self.loads_tables_apart else None
+        keys = (key for key, name in self.stored.items() if head and name == self.stored.get(head))
+        return next((key.removesuffix(".weight") for key in keys if key in self.outer_keys), None)
+
     @property
     def max_positions(self) -> int | None:
         return max_positions(self.model.config)

@@ -4,17 +4,21 @@ In the K formats a group's scale is a small whole number of steps, and 256 weigh
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from qtool.numeric import ranges
+from qtool.numeric import counts, ranges
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Grid, ungrouped
 
 SUPERBLOCK = 256
 _CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
 _MARGINS = tuple((below, above) for below in (-0.3, 0.0, 0.35) for above in (-0.3, 0.0, 0.35) if below or above)
 """Like a clip, in steps that are left out of a group's range: at its low end, and at its high one."""
+_SIGNED_MOVES = tuple((scale, 0) for scale in sorted(range(-7, 25), key=abs))
+_OFFSET_MOVES = tuple(product(sorted(range(-7, 9), key=abs), sorted(range(-4, 5), key=abs)))
+"""What is tried on a K format's counts, no move first. Without data it gains too little for its time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +67,14 @@ class Blocks(Format):
             return {part: self.stored_scales(values)}
         shared = values.unflatten(1, (-1, SUPERBLOCK // self.group_width(SUPERBLOCK)))
         step = self.stored_scales(shared.amax(-1) / self.most_steps)
-        counts = (shared / step.float()[..., None]).round_().clamp_(least, self.most_steps)
-        return {part: step, steps: counts.flatten(1).half()}
+        taken = (shared / step.float()[..., None]).round_().clamp_(least, self.most_steps)
+        return {part: step, steps: taken.flatten(1).half()}
+
+    def _counts_and_steps(self, grid: Grid, part: str, steps: str) -> tuple[Tensor, Tensor]:
+        return grid[steps].float(), grid[part].float().repeat_interleave(SUPERBLOCK // self.group_width(SUPERBLOCK), 1)
 
     def _by_group(self, grid: Grid, part: str, steps: str) -> Tensor:
-        if not self.most_steps:
-            return grid[part].float()
-        counts = grid[steps].float().unflatten(1, (grid[part].shape[1], -1))
-        return (counts * grid[part].float()[..., None]).flatten(1)
+        return torch.mul(*self._counts_and_steps(grid, part, steps)) if self.most_steps else grid[part].float()
 
     def __str__(self) -> str:
         return self.name
@@ -96,8 +100,14 @@ class SignedBlocks(Blocks):
         signs = torch.where(groups.amax(-1) > -groups.amin(-1), -1.0, 1.0)
         shrinks = tuple(self.top / (self.top + clip) for clip in _CLIPS)
         space = ranges.Space(self.top, True, shrinks, self.scale_dtype, *self.scale_limits)
-        scales, _ = ranges.search(groups * signs[..., None], self._weighting(weight, importance), space)
-        return self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
+        upright, weighting = groups * signs[..., None], self._weighting(weight, importance)
+        scales, _ = ranges.search(upright, weighting, space)
+        grid = self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
+        if self.most_steps and importance is not None:
+            no_minimum, bounds = torch.zeros_like(scales), counts.Bounds(self.top, self.middle, self.most_steps)
+            start = counts.Start(*self._counts_and_steps(grid, "scales", "steps"), no_minimum, no_minimum)
+            grid["steps"] = counts.search(upright, weighting, start, _SIGNED_MOVES, bounds)[0].half()
+        return grid
 
     def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = self._by_group(grid, "scales", "steps")
@@ -138,7 +148,15 @@ class OffsetBlocks(Blocks):
         _, scales, mean_code = line(best[1], mean - best[1] * best[2])
         grid = self._stored(scales, "scales", "steps", least=1)
         minimums = (self._by_group(grid, "scales", "steps") * mean_code - mean).clamp(min=0)
-        return grid | self._stored(minimums, "minimums", "minimum_steps", least=0)
+        grid |= self._stored(minimums, "minimums", "minimum_steps", least=0)
+        if self.most_steps and importance is not None:
+            start = counts.Start(
+                *self._counts_and_steps(grid, "scales", "steps"),
+                *self._counts_and_steps(grid, "minimums", "minimum_steps"),
+            )
+            found = counts.search(groups, weighting, start, _OFFSET_MOVES, counts.Bounds(self.top, 0, self.most_steps))
+            grid["steps"], grid["minimum_steps"] = found.half()
+        return grid
 
     def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         return self._by_group(grid, "scales", "steps"), -self._by_group(grid, "minimums", "minimum_steps")

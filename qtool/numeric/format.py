@@ -1,7 +1,7 @@
 """What every number format offers: fit a grid to each group of weights, encode on it, decode."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -62,22 +62,25 @@ class Format(ABC):
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":
         """`weight` may have any float dtype."""
-        height = max(1, _BAND_WEIGHTS // max(1, weight.shape[1] * self.group_rows)) * self.group_rows
-        if grid is None and weight.is_cpu and len(weight) > height:
-            return self._quantize_in_bands(weight, height)
+        if grid is None and weight.is_cpu and len(weight) > self._band_height(weight, _BAND_WEIGHTS):
+            return self.in_bands(weight, self.quantize, _BAND_WEIGHTS)
         weight = weight.float()
         grid = grid or self.fit(weight)
         return Quantized(self, self.encode(weight, grid), grid)
 
-    def _quantize_in_bands(self, weight: Tensor, height: int) -> "Quantized":
-        """A band is widened, fitted and encoded while it is in the cache, so no fp32 copy of the whole is made."""
+    def in_bands(self, weight: Tensor, rounding: Callable[[Tensor], "Quantized"], band_weights: int) -> "Quantized":
+        """A band of rows is widened and rounded while it is in the cache, so no fp32 copy of the whole is made."""
+        height = min(self._band_height(weight, band_weights), len(weight))
         widened, grids = weight.new_empty((height, weight.shape[1]), dtype=torch.float32), []
         codes = weight.new_empty(weight.shape, dtype=self.code_dtype)
         for band, place in zip(weight.split(height), codes.split(height), strict=True):
-            quantized = self.quantize(widened[: len(band)].copy_(band))
+            quantized = rounding(widened[: len(band)].copy_(band))
             place.copy_(quantized.codes)
             grids.append(quantized.grid)
         return Quantized(self, codes, {part: torch.cat([grid[part] for grid in grids]) for part in self.grid_parts})
+
+    def _band_height(self, weight: Tensor, band_weights: int) -> int:
+        return max(1, band_weights // max(1, weight.shape[1] * self.group_rows)) * self.group_rows
 
     def residual(self, weight: Tensor, grid: Grid) -> Tensor:
         """What rounding to the grid loses."""

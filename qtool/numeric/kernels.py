@@ -117,6 +117,38 @@ def search_ranges(
 
 
 @_kernel
+def search_counts(
+    groups: Floats, costs: Floats, origin: Floats, added: Floats, top: int, zero: int, most_steps: int, found: Floats
+) -> None:
+    """The candidates lie along the vector, so each one's errors add up in the order of the columns."""
+    last, most, moves = float32(top), float32(most_steps), added.shape[1]
+    for row in numba.prange(groups.shape[0]):
+        counts, minimums = np.empty(moves, float32), np.empty(moves, float32)
+        inverses, zeros, totals = np.empty(moves, float32), np.empty(moves, float32), np.empty(moves, float32)
+        for group in range(groups.shape[1]):
+            count, step, minimum_count, minimum_step, slide = origin[:, row, group]
+            for move in range(moves):
+                counts[move] = _nearest_step(count + added[0, move], float32(1), most)
+                slid = np.rint(minimum_count + (counts[move] - count) * slide)
+                minimums[move] = _nearest_step(slid + added[1, move], float32(0), most)
+            for move in range(moves):
+                inverses[move] = float32(1) / (counts[move] * step)
+                zeros[move], totals[move] = minimums[move] * minimum_step * inverses[move] + float32(zero), 0
+            for column in range(groups.shape[2]):
+                value, cost = groups[row, group, column], costs[group, column]
+                for move in range(moves):
+                    level = value * inverses[move] + zeros[move]
+                    miss = _nearest_step(level, float32(0), last) - level
+                    totals[move] += miss * miss * cost
+            best, least = 0, float32(np.inf)
+            for move in range(moves):
+                error = totals[move] * counts[move] * counts[move]
+                if error < least:
+                    best, least = move, error
+            found[0, row, group], found[1, row, group] = counts[best], minimums[best]
+
+
+@_kernel
 def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, lost: Floats) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):

@@ -24,7 +24,10 @@ _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
 _SAMPLED_ROWS = 128
 _HESSIAN_WINDOWS = 16
 _LEFT_BY_CALIBRATION = 0.5
-"""The share of a probe's KL that scaling, and aiming past earlier errors, leave in the blocks. Tables get neither."""
+"""The share of a probe's KL that scaling, and aiming past earlier errors, leave in the blocks.
+
+Compensation leaves about as much in the head, whose probe is rounded to nearest.
+"""
 
 
 class Budget:
@@ -90,7 +93,9 @@ class Budget:
                 rows = layer.oriented(weights(layer.weight_key))[taken].float().contiguous()
                 for index, number in enumerate(numbers):
                     errors[index] += taken.step * float(number.residual(rows, number.fit(rows)).square().sum())
-            share = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if part[0].kind == "linear" and plan.calibration else 1)
+            is_compensated_head = self._recipe.compensates and part[0].name == skeleton.output_table
+            is_helped = is_compensated_head or (part[0].kind == "linear" and plan.calibration)
+            share = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if is_helped else 1)
             losses[part] = [share * error / errors[0] for error in errors[1:]]
         return self._allocated(losses)
 
