@@ -1,5 +1,6 @@
 """Quantized embedding bags, spread table by table over the ranks of a process group."""
 
+import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -64,7 +65,8 @@ class ShardedBags(nn.Module):
 
     def __init__(self, catalog: Catalog, group: Any, as_int8: bool) -> None:
         super().__init__()
-        self._group, self._as_int8 = group, as_int8
+        # Held weakly: gloo's threads live as long as the group, and abort the process if they meet Python's exit.
+        self._group, self._as_int8 = None if group is None else weakref.ref(group), as_int8
         self._rank, self._ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         if self._rank < 0:
             raise InputError("This process is not a member of `group`. Call shard_bags on its members only.")
@@ -114,11 +116,16 @@ class ShardedBags(nn.Module):
             return Packed.empty(_INT8, 0, pooled.shape[1], pooled.device).parts
         return Packed.of(_INT8.quantize(pooled)).parts
 
+    def _live_group(self) -> Any:
+        if self._group is None or (group := self._group()) is None:
+            raise InputError("The process group has been destroyed. Call shard_bags again with a new one.")
+        return group
+
     def _agree(self, *, failed: bool, signature: int) -> None:
         if self._ranks == 1:
             return
         state = torch.tensor([self._rank + 1 if failed else 0, signature, -signature], device=self._wire)
-        dist.all_reduce(state, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(state, dist.ReduceOp.MAX, self._live_group())
         culprit, highest, lowest = state.tolist()
         if culprit and not failed:
             raise QtoolError(f"Rank {culprit - 1} could not pool its tables. Its own error says why.")
@@ -139,7 +146,7 @@ class ShardedBags(nn.Module):
         for name, parts in own.items():
             for key, part in parts.items():
                 received[-1, places[name, key]] = part.contiguous().flatten().view(torch.uint8).to(self._wire)
-        dist.all_gather(list(received[:-1]), received[-1], self._group)
+        dist.all_gather(list(received[:-1]), received[-1], self._live_group())
         return {
             name: {
                 key: received[self.placement[name], places[name, key]].view(part.dtype).view(part.shape).clone()

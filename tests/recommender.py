@@ -68,8 +68,8 @@ def main(rank, ranks, work):
         "folder": outputs(work.parent / "tables", requests),
         "module": outputs(qtool.quantize_module(float_model()["bags"], "embedding-int8"), requests),
     }
-    torch.save(result, work / f"rank{rank}")
     dist.destroy_process_group()
+    torch.save(result | {"no group": error_of(sharded, requests)}, work / f"rank{rank}")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ def test_real_processes_give_the_unsharded_bits(ranks, root):
         assert "Index 870 is out of range" in result["out of range"]
         assert ("Rank 0" if rank else "Index -1") in result["one rank wrong"]
         assert ranks == 1 or "same input" in result["unequal"]
+        assert ranks == 1 or "has been destroyed" in result["no group"]
     assert max(loads) < 1.2 * sum(loads) / ranks
 
 
