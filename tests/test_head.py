@@ -4,13 +4,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from small_models import QUICK, token_ids
+from test_gguf import WIDE
 
 import qtool
 from qtool.jobs import write
 from qtool.methods import head
 
 JOB = QUICK | {"format": "gguf", "samples": 32, "no_eval": True}
-WIDE = {"hidden_size": 256, "attention_bias": False, "mlp_bias": False}
 
 
 @pytest.mark.parametrize(

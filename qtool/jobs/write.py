@@ -82,9 +82,8 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
 def _write_head(journal: Journal, layer: Layer, rounded: Stream) -> None:
     plan = journal.plan
     weight = plan.outline.weights_in(plan.checkpoint)(layer.weight_key).to(plan.device)
-    alone = Block("", nn.Module(), {layer.weight_key: weight})
-    work = Work(alone, plan.outline.layers, plan.formats, journal.progress.log)
-    _write_layer(plan, layer, round_head(work, layer, rounded), journal.writer)
+    quantized = round_head(layer, weight, plan.formats[layer.name], rounded, journal.progress.log)
+    _write_layer(plan, layer, quantized, journal.writer)
 
 
 def _write_layer(plan: Plan, layer: Layer, quantized: Quantized, writer: ShardWriter) -> None:

@@ -8,10 +8,10 @@ from qtool.methods.compensated import factorize, round_compensated
 from qtool.methods.guard import LOST_TO_NEAREST, SINGULAR, Moments, Trial
 from qtool.methods.hessians import check_finite
 from qtool.methods.holdout import first_held_row
-from qtool.methods.work import Flow, Work
+from qtool.methods.work import Flow, Log
 from qtool.model.layers import Layer
 from qtool.model.trace import first_argument
-from qtool.numeric.format import Quantized
+from qtool.numeric.format import Format, Quantized
 from qtool.numeric.products import Gram
 
 _BAND_WEIGHTS = 1 << 22
@@ -19,17 +19,17 @@ _TIED_DAMPING = 1.0
 """A tied table is looked up too, and there all columns count alike. With less damping that side pays for the other."""
 
 
-def round_head(work: Work, layer: Layer, flow: Flow) -> Quantized:
+def round_head(layer: Layer, weight: Tensor, number: Format, flow: Flow, log: Log) -> Quantized:
     """`layer` is the head, or the embedding that it is tied to. It is never aimed, so it needs no float stream."""
-    weight, number = layer.oriented(work.block.tensors[layer.weight_key]), work.formats[layer.name]
+    weight = layer.oriented(weight)
     fitted, held = _moments(flow, weight, layer.name)
-    _, damping, beats_nearest = Trial({layer.name: weight}, work.formats, fitted, held).outcome()
+    _, damping, beats_nearest = Trial({layer.name: weight}, {layer.name: number}, fitted, held).outcome()
     least = _TIED_DAMPING if layer.kind == "embedding" else 0
     factor = factorize(fitted.absorb(held).hessian, max(damping, least)) if damping else None
     if factor is None or not beats_nearest:
-        work.log.note([layer.name], LOST_TO_NEAREST if factor else SINGULAR, fallback=True)
+        log.note([layer.name], LOST_TO_NEAREST if factor else SINGULAR, fallback=True)
         return number.quantize(weight)
-    work.log.note([layer.name], f"compensated with damping {factor.damping:g}")
+    log.note([layer.name], f"compensated with damping {factor.damping:g}")
     return number.in_bands(weight, partial(round_compensated, factor=factor, number=number), _BAND_WEIGHTS)
 
 
