@@ -2,12 +2,15 @@
 
 import inspect
 import json
+import lzma
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 import typer
 from golden.make import IDS, make_source
+from golden.make_pickles import INDICES, INPUT
 from test_verify import failures
 
 import qtool
@@ -82,3 +85,18 @@ def test_a_stored_batch_file_means_what_it_did(file):
     assert [
         job.model_dump(mode="json", include=set(old)) for job, old in zip(read_jobs(file), expected, strict=True)
     ] == expected
+
+
+@pytest.mark.parametrize("file", stored("*/objects.pickle.xz"))
+def test_stored_pickles_open_and_compute_what_they_did(file):
+    objects = pickle.loads(lzma.decompress(file.read_bytes()))
+    for name, (module, expected) in objects.items():
+        if name.startswith("module"):
+            torch.testing.assert_close(module(INPUT), expected)
+    (bags, pooled), (tensor, values) = objects["bags"], objects["tensor"]
+    torch.testing.assert_close(bags({"songs": (INDICES[0], torch.tensor([0]))})["songs"], pooled)
+    assert torch.equal(tensor.dequantize(), values)
+    kinds = {"comparison": qtool.Comparison, "error": qtool.InputError, "verdict": qtool.Verdict}
+    assert all(isinstance(objects[name][0], kind) for name, kind in kinds.items())
+    stored_report = qtool.Report.model_validate_json((file.parent / "compressed-tensors/qtool-report.json").read_text())
+    assert objects["report"][0].to_json() == stored_report.to_json()
