@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qtool.errors import InputError, MachineError, QtoolError, QtoolWarning
+from qtool.common.errors import InputError, MachineError, QtoolError, QtoolWarning
 from qtool.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from qtool.jobs.load import load
     from qtool.jobs.quantize import quantize
     from qtool.jobs.quantize_module import quantize_module
+    from qtool.jobs.shard_bags import shard_bags
     from qtool.jobs.verify import verify
     from qtool.numeric.bnb import quantize_4bit
     from qtool.numeric.tensor import QuantizedTensor, quantize_tensor
-    from qtool.report import Report, Verdict
     from qtool.runtime.awq_product import awq_gemm
-    from qtool.sharding import shard_bags
+    from qtool.schema.report import Report, Verdict
 
 __all__ = [
     "Comparison",
@@ -42,8 +42,8 @@ __all__ = [
 _HOMES = {
     "Comparison": "jobs.compare_modules",
     "QuantizedTensor": "numeric.tensor",
-    "Report": "report",
-    "Verdict": "report",
+    "Report": "schema.report",
+    "Verdict": "schema.report",
     "awq_gemm": "runtime.awq_product",
     "compare": "jobs.compare_modules",
     "load": "jobs.load",
@@ -51,7 +51,7 @@ _HOMES = {
     "quantize_4bit": "numeric.bnb",
     "quantize_module": "jobs.quantize_module",
     "quantize_tensor": "numeric.tensor",
-    "shard_bags": "sharding",
+    "shard_bags": "jobs.shard_bags",
     "verify": "jobs.verify",
 }
 

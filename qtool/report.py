@@ -1,220 +1,29 @@
-"""What a run planned, measured and wrote, and what `verify` found. The field names are the JSON keys."""
+"""Pickles of 0.1 and 0.2 look for the report's classes here."""
 
-import hashlib
-import json
-from pathlib import Path
-from typing import Any, Literal
+from qtool.schema.report import (
+    Bin,
+    Check,
+    Choice,
+    ErrorEntry,
+    Evaluation,
+    Passage,
+    Report,
+    Run,
+    TensorEntry,
+    TextEntry,
+    Verdict,
+)
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from qtool.errors import InputError
-from qtool.redaction import redacted
-from qtool.storage.checkpoint import JSON_LIMIT_BYTES, read_json
-from qtool.storage.side_files import REPORT_FILE
-from qtool.validation import read_text, validated
-
-SCHEMA = 1
-_BLANK_SEAL = "0" * 64
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
-    def to_json(self) -> str:
-        return redacted(json.dumps(self.model_dump(), indent=2))  # ASCII, so that no locale can garble it
-
-
-class Versioned(Record):
-    """What a command prints with --json."""
-
-    ok: bool = True
-    schema_version: int = Field(default=SCHEMA, alias="schema")
-
-
-class TensorEntry(Record):
-    name: str
-    shape: list[int]
-    quantized: bool
-    scheme: str | None
-    reason: str | None
-    """Why it stayed float."""
-    note: str | None = None
-    """What the method did to it."""
-    weight_error: float | None = None
-    """Relative. Measured for a bare weights file, which has no outputs to compare."""
-    parts: list["TensorEntry"] = Field(default_factory=list)
-    """The model's own tensors, where transformers splits, joins or unstacks this one."""
-
-
-class TextEntry(Record):
-    file: str | None
-    """None for the built-in text."""
-    tokens: int
-    windows: int
-    length: int
-    sha256: str
-    """Of the windows' token ids."""
-    rows: int | None = None
-    """Of a table, or the files of a folder."""
-    column: str | None = None
-    description: str | None = None
-
-
-class ErrorEntry(Record):
-    name: str
-    error: float | None
-
-
-class Bin(Record):
-    low: float
-    high: float
-    count: int
-
-
-class Choice(Record):
-    id: int
-    token: str
-    probability: float
-
-
-class Passage(Record):
-    text: str
-    continuation: str
-    """How the text really goes on from where the models differ."""
-    kl: float
-    choices: list[Choice]
-    """What the float model and the quantized one most expect next, for a model that continues text."""
-
-
-class Evaluation(Record):
-    """A figure is None where it is not finite."""
-
-    measure: str = "next token"
-    """What the KL and the agreement are taken over: that, "logits" or "embeddings"."""
-    kl: float | None
-    kl_stderr: float | None
-    kl_median: float | None
-    kl_p99: float | None
-    top1: float
-    ppl: float | None
-    float_ppl: float | None
-    cosine: float | None = None
-    tokens: int
-    layers: list[ErrorEntry]
-    blocks: list[ErrorEntry]
-    kl_histogram: list[Bin] = Field(default_factory=list)
-    passages: list[Passage] = Field(default_factory=list)
-
-    def failure(self, max_kl: float) -> str | None:
-        """Why the model fails the quality gate, if it does."""
-        if self.kl is None:
-            return "The quantized model's outputs hold NaN or infinity."
-        return f"KL {self.kl:.4g} is above the limit of {max_kl:g}." if self.kl > max_kl else None
-
-
-class Run(Record):
-    device: str
-    calibration_dtype: str | None
-    cpu_path: str | None = None
-    micro_batch_tokens: int | None = None
-    threads: int
-    seconds: float
-    versions: dict[str, str]
-    fingerprint: str
-    """Equal for two runs of the same command on the same inputs."""
-
-
-class Report(Versioned):
-    failure: str | None = None
-    source: str
-    revision: str | None
-    output: str
-    method: str
-    format: str
-    source_bytes: int
-    output_bytes: int
-    bits_per_weight: float
-    expected_peak_memory_bytes: int
-    max_kl: float
-    seed: int
-    loading_code: str
-    running_command: str | None = None
-    command: str | None = None
-    notes: list[str]
-    recipe: dict[str, Any]
-    calibration_text: TextEntry | None
-    evaluation_text: TextEntry | None
-    evaluation: Evaluation | None = None
-    run: Run | None = None
-    """None in a plan."""
-    files: dict[str, str] = Field(default_factory=dict)
-    """The SHA-256 of every other file in the folder."""
-    seal: str | None = None
-    """The SHA-256 of this report's own text, with zeros in this place. It shows damage, and is no signature."""
-    left_out: dict[str, str]
-    """Files of the source that were not copied, and why."""
-    tensors: list[TensorEntry]
-
-    @property
-    def stored_tensors(self) -> list[TensorEntry]:
-        """As the output has them."""
-        return list({part.name: part for entry in self.tensors for part in entry.parts or [entry]}.values())
-
-
-class Check(Record):
-    name: str
-    status: Literal["passed", "failed", "skipped"]
-    detail: str
-
-
-class Verdict(Versioned):
-    folder: str
-    checks: list[Check]
-    evaluation: Evaluation | None
-
-
-class Standing(Record):
-    folder: str
-    error: str | None = None
-    """Why it could not be scored."""
-    format: str | None = None
-    method: str | None = None
-    output_bytes: int = 0
-    kl: float | None = None
-    kl_stderr: float | None = None
-    top1: float | None = None
-    ppl: float | None = None
-    best_for_size: bool = False
-    """No other folder is both as small and as close to the float model."""
-
-
-class Ranking(Versioned):
-    against: str
-    measured_on: str | None
-    folders: list[Standing]
-    page: str | None = None
-
-
-def read_report(folder: Path) -> Report:
-    path = folder / REPORT_FILE
-    content = read_json(path)
-    if isinstance(content.get("schema"), int) and content["schema"] > SCHEMA:
-        raise InputError(f"{path} has schema {content['schema']}, from a later qtool. Upgrade qtool to read it.")
-    return validated(Report, content, f"{path} is not a whole qtool report")
-
-
-def write_report(report: Report, folder: Path) -> None:
-    report.seal = _BLANK_SEAL
-    report.seal = _digest(report.to_json())
-    (folder / REPORT_FILE).write_text(report.to_json() + "\n", encoding="utf-8")
-
-
-def seal_holds(report: Report, folder: Path) -> bool:
-    if report.seal is None:
-        return report.run is not None and report.run.versions.get("qtool") == "0.1.0"  # which had no seal
-    text = read_text(folder / REPORT_FILE, "report", JSON_LIMIT_BYTES)
-    return text.endswith("\n") and _digest(text[:-1].replace(report.seal, _BLANK_SEAL)) == report.seal
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+__all__ = [
+    "Bin",
+    "Check",
+    "Choice",
+    "ErrorEntry",
+    "Evaluation",
+    "Passage",
+    "Report",
+    "Run",
+    "TensorEntry",
+    "TextEntry",
+    "Verdict",
+]

@@ -1,5 +1,5 @@
 version: 1
-description: int4 after activation-aware scaling, with compensated rounding. Calibrates on text.
+description: int4 after AWQ's scaling, rounded with GPTQ's error compensation. Calibrates on text.
 scheme:
   type: int4
 transforms: [awq]

@@ -1,5 +1,5 @@
 version: 1
-description: int4 with compensated rounding and no scaling. Calibrates on text.
+description: int4 rounded with GPTQ's error compensation, and no scaling. Calibrates on text.
 scheme:
   type: int4
 rounding: compensated

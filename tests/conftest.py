@@ -9,7 +9,7 @@ from small_models import QUICK, build, save
 
 import qtool
 from qtool import cli
-from qtool.devices import using_threads
+from qtool.common.devices import using_threads
 
 
 @pytest.fixture(autouse=True)

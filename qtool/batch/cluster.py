@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from qtool.errors import InputError, MachineError, first_line
+from qtool.common.errors import InputError, MachineError, first_line
 from qtool.storage.disk import nearest_existing
 from qtool.version import VERSION
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from qtool.errors import InputError, suggestion
-from qtool.options import QuantizeOptions
-from qtool.validation import Strict, known_version, validated
-from qtool.yaml_files import read_yaml
+from qtool.common.errors import InputError, suggestion
+from qtool.common.validation import Strict, known_version, validated
+from qtool.schema.options import QuantizeOptions
+from qtool.schema.yaml_files import read_yaml
 
 BATCH_VERSION = 1
 LIMIT_JOBS = 10_000

@@ -13,7 +13,7 @@ import torch
 
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
-from qtool.progress import tracked
+from qtool.common.progress import tracked
 
 
 def run_here(jobs: Sequence[Job], at_once: int) -> list[Outcome]:

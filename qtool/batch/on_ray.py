@@ -9,9 +9,9 @@ from qtool.batch.cluster import check_nodes, connected
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
 from qtool.batch.worker import work
-from qtool.errors import QtoolError
-from qtool.libraries import quieten_libraries
-from qtool.progress import tracked
+from qtool.common.errors import QtoolError
+from qtool.common.libraries import quieten_libraries
+from qtool.common.progress import tracked
 
 _RETRIES = 3
 _LOCK_SECONDS = 120
@@ -76,8 +76,8 @@ def _survey(job: Job) -> Needs | Outcome:
         plan = plan_job(job.source, job.model_copy(update={"device": "meta"}))
     except QtoolError as error:
         return Outcome.failure(job, str(error))
-    splits = len(plan.shards) > 1 and not (plan.calibration or job.has_budget or job.device == "meta")
-    return Needs(plan.memory.peak_bytes, len(plan.shards) if splits else 0)
+    splits = len(plan.manifest.shards) > 1 and not (plan.data.calibration or job.has_budget or job.device == "meta")
+    return Needs(plan.execution.memory.peak_bytes, len(plan.manifest.shards) if splits else 0)
 
 
 def _write_shard(job: Job, index: int) -> None:

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from qtool.batch.jobs_file import Job
-from qtool.progress import announce
-from qtool.report import Record, Report, Versioned
+from qtool.common.progress import announce
+from qtool.schema.report import Record, Report, Versioned
 
 
 class Outcome(Record):

@@ -7,13 +7,13 @@ from contextlib import redirect_stdout, suppress
 
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
-from qtool.errors import QtoolError
-from qtool.libraries import quieten_libraries
+from qtool.common.errors import QtoolError
+from qtool.common.libraries import quieten_libraries
 
 
 def work(job: Job, threads: int, wait: float = 0) -> Outcome:
     quieten_libraries()
-    from qtool.devices import using_threads
+    from qtool.common.devices import using_threads
     from qtool.jobs.quantize import run_job
 
     try:

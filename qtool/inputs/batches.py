@@ -8,7 +8,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
 from qtool.model.stream import PROBE_TOKENS, Batch
 
 Purpose = Literal["calibration", "evaluation"]
@@ -16,10 +15,6 @@ Purpose = Literal["calibration", "evaluation"]
 _VALUES_IN_A_POSITION = 256
 """Roughly, for a patch of an image or a frame of sound."""
 _OVERLAP_RUN = 16
-
-
-class CannotFeed(InputError):
-    """The model's folder lacks what would turn any data into inputs."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ class Inputs:
 
     @property
     def probe(self) -> Batch:
-        """One short sample, for experiments."""
+        """One short sample, for tracing a block and testing that it streams."""
         longest = max(self.batches, key=lambda batch: next(iter(batch.values())).shape[-1])
         if "input_ids" in longest and "attention_mask" not in longest:
             return {key: part[:1, :PROBE_TOKENS] for key, part in longest.items()}

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qtool.inputs.batches import CannotFeed, Inputs, Purpose
+from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
 from qtool.inputs.text import Tokenizer, builtin_text
 from qtool.model.skeleton import Skeleton
+from qtool.model.tokenizer import CannotFeed
 
 _CAPTION_TOKENS = 32
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import transformers
 
-from qtool.errors import InputError, first_line
-from qtool.inputs.batches import CannotFeed, Inputs, Purpose
+from qtool.common.errors import InputError, first_line
+from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.rows import files_in
 from qtool.model.skeleton import Skeleton
 from qtool.model.stream import Batch
+from qtool.model.tokenizer import CannotFeed
 from qtool.numeric.sampling import evenly
 
 IMAGE_INPUTS, SOUND_INPUTS = ("pixel_values",), ("input_features", "input_values")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qtool.errors import InputError, MachineError, abridged, first_line, suggestion
+from qtool.common.errors import InputError, MachineError, abridged, first_line, suggestion
+from qtool.common.validation import read_text
 from qtool.inputs.batches import Purpose
-from qtool.validation import read_text
 
 LIMIT_BYTES = 32 << 20
 SUFFIXES = (".txt", ".jsonl", ".json", ".csv", ".parquet")

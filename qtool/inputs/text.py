@@ -3,18 +3,18 @@
 import re
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from qtool.errors import InputError, first_line
-from qtool.inputs.batches import CannotFeed, Inputs, Purpose
+from qtool.common.errors import InputError, first_line
+from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.rows import Row, is_data_set, is_plain_text, read_rows
 from qtool.model.skeleton import Skeleton
 from qtool.model.stream import micro_batches
+from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.sampling import evenly
 
-CORPUS = Path(__file__).parents[1] / "corpus"
+CORPUS = Path(__file__).with_name("corpus")
 DEFAULT_LENGTH = 512
 DEFAULT_WINDOWS = {"calibration": 64, "evaluation": 32}
 DEFAULT_PASSAGES = {"calibration": 1024, "evaluation": 512}
@@ -114,19 +114,6 @@ class Tokenizer:
 
 def builtin_text(purpose: Purpose) -> str:
     return "\n".join(path.read_text(encoding="utf-8") for path in sorted((CORPUS / purpose).glob("*.txt")))
-
-
-def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    advice = "Add the model's tokenizer files, or use a data-free --method with --no-eval."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
-    except Exception as error:  # each tokenizer fails in its own way
-        raise CannotFeed(f"No usable tokenizer in {folder} ({first_line(error)[:120]}). {advice}") from error
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:  # what transformers builds from no files at all
-        raise CannotFeed(f"No tokenizer in {folder}. {advice}")
-    return tokenizer
 
 
 def _name(purpose: Purpose, file: Path | None) -> str:

@@ -1,7 +1,6 @@
 """The checks behind `verify`. Each returns what it found, or raises one of the two exceptions here."""
 
 import io
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
@@ -9,22 +8,20 @@ from pathlib import Path
 
 import psutil
 
-from qtool.diagnosis import suspect_layers
-from qtool.errors import InputError, abridged, first_line, machine_faults
-from qtool.evaluate import weight_errors
+from qtool.common.errors import InputError, abridged, first_line, machine_faults
+from qtool.common.progress import tracked
+from qtool.evaluation.diagnosis import suspect_layers
+from qtool.evaluation.evaluate import weight_errors
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.inputs.rows import is_data_set
 from qtool.jobs.load import module_of
 from qtool.jobs.reference import OTHER_LAYERS, Reference
 from qtool.model.architecture import stock_load
-from qtool.model.skeleton import Skeleton
-from qtool.options import VerifyOptions
-from qtool.outputs.gguf.layout import Gguf
 from qtool.outputs.written import Written
-from qtool.progress import tracked
-from qtool.recipe import DEFAULT_MAX_KL
-from qtool.report import Evaluation, Report, TextEntry
+from qtool.schema.options import VerifyOptions
+from qtool.schema.recipe import DEFAULT_MAX_KL
+from qtool.schema.report import Evaluation, Report, TextEntry
 from qtool.storage.checkpoint import Checkpoint, all_finite
 
 _SHARE, _MARGIN = 0.02, 2e-5
@@ -50,7 +47,7 @@ def as_failure() -> Iterator[None]:
 
 def matches_report(written: Written, report: Report) -> None:
     planned = {entry.name: entry.scheme for entry in report.stored_tensors if entry.quantized}
-    found = {name: str(number) for name, (_, number) in written.packed.items()}
+    found = {name: str(format) for name, (_, format) in written.packed.items()}
     disputed = sorted({name for name, _ in set(planned.items()) ^ set(found.items())})
     claims = {
         "the layout": report.format == written.layout.name,
@@ -65,7 +62,7 @@ def finite_values(written: Written) -> str:
     buffers = {name for key, name in written.outline.stored.items() if key not in written.outline.shapes}
     names = [name for name, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point]
     faulty = [n for n in tracked("Reading", names) if n not in buffers and not all_finite(written.checkpoint.read(n))]
-    if isinstance(written.layout, Gguf):  # its scales are among the bytes of its blocks
+    if written.layout.hides_scales:
         grids = ((name, written.read_packed(name).parts.values()) for name in tracked("Reading", list(written.packed)))
         faulty += [name for name, parts in grids if not all(map(all_finite, parts))]
     if faulty:
@@ -75,20 +72,20 @@ def finite_values(written: Written) -> str:
 
 def loads(written: Written) -> str:
     folder, package = written.checkpoint.folder, written.layout.loader_package
-    widened = isinstance(written.layout, Gguf)  # transformers dequantizes it as it loads
-    needed = 4 * sum(map(math.prod, written.outline.shapes.values())) if widened else written.weight_bytes
+    needed = written.layout.loaded_bytes(written.outline, written.weight_bytes)
     if needed > psutil.virtual_memory().available / 2:
         raise CannotCheck("A loader holds the whole model, and this machine has too little memory free for that.")
     if package and not find_spec(package):
         raise CannotCheck(f"transformers needs {package} to open this layout, and it is not installed.")
     try:
         with machine_faults(), redirect_stderr(io.StringIO()):  # compressed-tensors draws bars of its own
-            if package is None or not isinstance(written.outline, Skeleton):
+            if package is None:
                 module_of(written)
                 return "qtool.load opens it."
-            model = written.outline.model
-            # Left to itself, transformers would guess the width of a head.
-            extra = {"gguf_file": written.checkpoint.weight_files[0], "config": model.config} if widened else {}
+            model, extra = (
+                written.outline.skeleton.model,
+                written.layout.loader_options(written.outline, written.checkpoint),
+            )
             _, info = stock_load(model, folder, output_loading_info=True, ignore_mismatched_sizes=True, **extra)
     except Exception as error:  # whatever stops the loader is the finding
         raise CheckFailed(f"The loader fails: {first_line(error)}.") from error

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from qtool.diagnosis import weight_gaps
-from qtool.errors import InputError, QtoolWarning, abridged
+from qtool.common.errors import InputError, QtoolWarning, abridged
+from qtool.evaluation.diagnosis import weight_gaps
 from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running
@@ -83,10 +83,14 @@ def _alike(expected: list[Tensor], found: list[Tensor]) -> bool:
 
 def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> Difference:
     gaps = []
-    for exact, rounded in zip(expected, found, strict=True):
-        if rescaled and exact.dim() > 1 and exact.numel() > exact.shape[-1]:
-            rounded = without_gains(exact.flatten(0, -2), rounded.flatten(0, -2)).view_as(exact)
-        gaps.append((rounded - exact).where(rounded != exact, 0).flatten())  # equal infinities are no error
+    for float_output, quantized_output in zip(expected, found, strict=True):
+        if rescaled and float_output.dim() > 1 and float_output.numel() > float_output.shape[-1]:
+            quantized_output = without_gains(float_output.flatten(0, -2), quantized_output.flatten(0, -2)).view_as(
+                float_output
+            )
+        gaps.append(
+            (quantized_output - float_output).where(quantized_output != float_output, 0).flatten()
+        )  # equal infinities are no error
     gap = torch.cat(gaps).double()
     return Difference(float(gap.square().mean()), float(gap.abs().max()))
 

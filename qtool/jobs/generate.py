@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TextStreamer
 
-from qtool.devices import resolve_device
-from qtool.errors import InputError, machine_faults
-from qtool.inputs.text import load_tokenizer
+from qtool.common.devices import resolve_device
+from qtool.common.errors import InputError, machine_faults
 from qtool.jobs.load import load
 from qtool.model.architecture import stock_load
 from qtool.model.skeleton import float_skeleton, max_positions
+from qtool.model.tokenizer import load_tokenizer
 from qtool.storage.source import open_source
 
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from qtool.progress import tracked
-from qtool.report import Report, seal_holds
+from qtool.common.progress import tracked
+from qtool.outputs.catalog import LAYOUTS
+from qtool.schema.report import Report, seal_holds
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES
 from qtool.storage.disk import checksum
 from qtool.storage.side_files import REPORT_FILE
@@ -38,5 +39,6 @@ def additions(folder: Path, report: Report) -> list[Path]:
 
 
 def _is_loaded(file: str, report: Report) -> bool:
-    is_weights = file.endswith(_LOADED) or (report.format == "gguf" and file.endswith(".gguf"))
+    own_suffix = LAYOUTS[report.format].weight_suffix if report.format in LAYOUTS else _LOADED[0]
+    is_weights = file.endswith((*_LOADED, own_suffix))
     return "/" not in file and (is_weights or file == CONFIG_FILE)

@@ -1,18 +1,17 @@
 """What a run has finished, kept on disk so that the same command can go on from there to the same bytes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel, Field
 
-from qtool.methods.work import Log
+from qtool.common.progress import announce
+from qtool.methods.log import Log
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
 from qtool.planning.plan import Plan
-from qtool.progress import announce
-from qtool.recipe import Recipe
+from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import dtype_name
 from qtool.storage.disk import checksum, flush, flush_tree, remove
 from qtool.storage.shards import ShardWriter
@@ -52,14 +51,14 @@ class Journal:
             return self._set_aside("is damaged")
         if found.fingerprint != self._fingerprint:
             return self._set_aside("was for another source, recipe, text or version of qtool")
-        self._open(replace(plan.with_recipe(found.recipe), calibration_dtype=getattr(torch, found.calibration_dtype)))
+        self._open(plan.with_recipe(found.recipe).calibrating_in(getattr(torch, found.calibration_dtype)))
         self.progress = found
         if not self.writer.keep(found.tensors) or _checksums(self._activations) != found.activations:
             return self._set_aside("is damaged")
         for path in workspace.folder.iterdir():
             if path.name not in self.writer.files:
                 remove(path)
-        self._note(f"Resumed an interrupted run, after {found.blocks} of {len(plan.outline.blocks)} blocks.")
+        self._note(f"Resumed an interrupted run, after {found.blocks} of {len(plan.model.outline.blocks)} blocks.")
         return True
 
     def begin(self, plan: Plan) -> None:
@@ -69,7 +68,7 @@ class Journal:
             fingerprint=self._fingerprint,
             recipe=plan.recipe,
             threads=torch.get_num_threads(),
-            calibration_dtype=dtype_name(plan.calibration_dtype),
+            calibration_dtype=dtype_name(plan.execution.calibration_dtype),
         )
         if plan.options.has_budget:
             self.record(0, {})
@@ -109,7 +108,7 @@ class Journal:
         return self._workspace.root / f"after-block-{self.progress.blocks}"
 
     def _open(self, plan: Plan) -> None:
-        self.plan, self.writer = plan, ShardWriter(self._workspace.folder, plan.specs, plan.shards)
+        self.plan, self.writer = plan, ShardWriter(self._workspace.folder, plan.manifest.specs, plan.manifest.shards)
 
     def _set_aside(self, cause: str) -> bool:
         self._note(f"Started afresh: the unfinished work for this output {cause}.")

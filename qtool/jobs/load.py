@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from qtool.devices import resolve_device
-from qtool.errors import machine_faults
+from qtool.common.devices import resolve_device
+from qtool.common.errors import machine_faults
 from qtool.model.architecture import empty_twin
 from qtool.model.block import cast_floats
 from qtool.model.skeleton import Skeleton
@@ -27,8 +27,7 @@ def load(folder: str | Path, device: str | torch.device = "cpu", *, trust_remote
 
 
 def module_of(written: Written) -> nn.Module:
-    outline = written.outline
-    module = _model(written, outline) if isinstance(outline, Skeleton) else _bare_modules(written)
+    module = _model(written, written.outline.skeleton) if written.outline.has_code else _bare_modules(written)
     return module.eval().requires_grad_(False)
 
 

@@ -7,18 +7,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from qtool.devices import using_threads
-from qtool.errors import InputError, MachineError, abridged, machine_faults
-from qtool.evaluate import evaluate, weight_errors
+from qtool.common.devices import using_threads
+from qtool.common.errors import InputError, MachineError, abridged, machine_faults
+from qtool.common.validation import validated
+from qtool.evaluation.evaluate import evaluate, weight_errors
 from qtool.jobs.companions import write_companions, write_pages
 from qtool.jobs.integrity import additions, checksums, damage
 from qtool.jobs.journal import Journal
 from qtool.jobs.write import write_weights
-from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import MICRO_BATCH_TOKENS
 from qtool.numeric.products import cpu_path
-from qtool.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.outputs.written import Written
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
@@ -26,11 +25,11 @@ from qtool.planning.plan import Plan, plan_job
 from qtool.planning.settle import settled
 from qtool.planning.shortages import shortage
 from qtool.planning.summary import plan_report
-from qtool.report import Report, Run, write_report
+from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
+from qtool.schema.report import Report, Run, write_report
 from qtool.storage.checkpoint import dtype_name
 from qtool.storage.disk import remove
 from qtool.storage.workspace import Workspace
-from qtool.validation import validated
 from qtool.version import VERSION
 
 
@@ -56,7 +55,7 @@ def run_job(
     earlier = earlier_result(source, options)
     plan = plan_job(source, options)
     foreseen = Budget(plan).provisional() if options.has_budget else plan
-    if plan_only or plan.device.type == "meta":
+    if plan_only or plan.execution.device.type == "meta":
         return _forecast(foreseen, earlier), False
     workspace, fingerprint = Workspace(plan.output), plan.fingerprint
     with workspace.claimed(wait):
@@ -69,7 +68,7 @@ def run_job(
         try:
             report = _build(settled(plan), workspace, fingerprint, started)
             if plan.fingerprint != fingerprint:
-                raise InputError(f"{plan.source.name} changed during the run. Run again once it is at rest.")
+                raise InputError(f"{plan.model.source.name} changed during the run. Run again once it is at rest.")
         except InputError:
             remove(workspace.root)  # the way out is another input, which starts afresh
             raise
@@ -99,7 +98,7 @@ def _serves(earlier: Report, plan: Plan, mends: bool) -> bool:
         cause = f"a damaged result ({next(iter(faults.values()))})"
         # A user may have edited a config or the card on purpose.
         if mends and all(
-            file.endswith((".safetensors", ".gguf")) or not (plan.output / file).exists() for file in faults
+            file.endswith(plan.manifest.layout.weight_suffix) or not (plan.output / file).exists() for file in faults
         ):
             return False
     else:
@@ -115,21 +114,21 @@ def _build(plan: Plan, workspace: Workspace, fingerprint: str, started: float) -
         journal.begin(Budget(plan).measured() if plan.options.has_budget else plan)
     journal.adopt_shards()
     plan, progress = journal.plan, journal.progress
-    new_store = _store_maker(workspace.scratch if plan.memory.spills else None)
+    new_store = _store_maker(workspace.scratch if plan.execution.memory.spills else None)
     with using_threads(progress.threads):  # their number decides the order of sums
         write_weights(journal, new_store)
     write_companions(plan, folder)
     report = plan_report(plan)
     for entry in report.stored_tensors:
-        entry.note = progress.log.about(plan.packed_layers.get(entry.name))
-    if fallen := abridged(progress.log.fallbacks):
+        entry.note = progress.log.about(plan.manifest.packed_layers.get(entry.name))
+    if fallen := abridged(progress.log.shortfalls):
         report.notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
     report.notes += journal.notes
     if not plan.options.no_eval:
         _measure(plan, Written.open(folder, trusted=plan.options.trust_remote_code), report, new_store)
     report.run = Run(
-        device=str(plan.device),
-        calibration_dtype=dtype_name(plan.calibration_dtype) if plan.calibration else None,
+        device=str(plan.execution.device),
+        calibration_dtype=dtype_name(plan.execution.calibration_dtype) if plan.data.calibration else None,
         cpu_path=cpu_path(),
         micro_batch_tokens=MICRO_BATCH_TOKENS,
         threads=progress.threads,
@@ -144,13 +143,12 @@ def _build(plan: Plan, workspace: Workspace, fingerprint: str, started: float) -
 
 
 def _measure(plan: Plan, written: Written, report: Report, new_store: Callable[[], ActivationStore]) -> None:
-    checkpoint, skeleton = plan.checkpoint, plan.outline
-    if plan.evaluation and isinstance(skeleton, Skeleton):
-        weights = skeleton.weights_in(checkpoint)
-        report.evaluation = evaluate(skeleton, weights, written, plan.evaluation, plan.device, new_store)
+    if plan.data.evaluation:
+        skeleton, weights = plan.model.outline.skeleton, plan.model.weights
+        report.evaluation = evaluate(skeleton, weights, written, plan.data.evaluation, plan.execution.device, new_store)
         report.failure = report.evaluation.failure(plan.max_kl)
     else:
-        errors = weight_errors(checkpoint, written)
+        errors = weight_errors(plan.model.checkpoint, written)
         for entry in report.tensors:
             entry.weight_error = errors.get(entry.name)
         report.failure = "The quantized weights hold NaN or infinity." if None in errors.values() else None

@@ -8,22 +8,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qtool.errors import InputError, QtoolWarning, abridged
-from qtool.methods.stages import quantize_block
-from qtool.methods.work import UNREACHED, Calibration, Work
+from qtool.common.errors import InputError, QtoolWarning, abridged
+from qtool.common.patterns import matches
+from qtool.common.validation import validated
+from qtool.methods.calibration import Calibration
+from qtool.methods.log import Log, Shortfall
+from qtool.methods.pipeline import Pipeline
 from qtool.model.block import Block
 from qtool.model.layers import Layer, find_layers, qualified
 from qtool.model.plain import Samples, as_block, as_call, check_module, running
 from qtool.model.store import ActivationStore
 from qtool.numeric.packed import Packed, with_packed_scales
 from qtool.numeric.tensor import check_floats
-from qtool.options import RecipeOptions
+from qtool.outputs.request import Scope
 from qtool.planning.assign import assign
-from qtool.recipe import Recipe, matches
-from qtool.report import TensorEntry
 from qtool.runtime.replace import packed_module, tied_head
 from qtool.runtime.weight import PackedWeight
-from qtool.validation import validated
+from qtool.schema.options import RecipeOptions
+from qtool.schema.recipe import Recipe
+from qtool.schema.report import TensorEntry
 
 
 def quantize_module(
@@ -40,27 +43,29 @@ def quantize_module(
         raise InputError("The module is already quantized. Start from the float one.")
     block, layers = as_block(module), find_layers(module, getattr(module, "get_output_embeddings", lambda: None)())
     leaders = _tied_layers(module, layers)
-    assignment = assign(layers, recipe, block.tensors, _barred(module, layers, leaders), fuse=False)
-    if any(getattr(number, "double_quant", False) for number in assignment.formats.values()):
+    assignment = assign(layers, recipe, block.tensors, Scope(recipe.layers, _barred(module, layers, leaders)))
+    if any(getattr(format, "double_quant", False) for format in assignment.formats.values()):
         raise InputError("Double quantization is for the bitsandbytes layout and `quantize_4bit`. Use nf4.")
     weights = {name: block.tensors[layers[name].weight_key] for name in assignment.formats}
-    formats = {name: with_packed_scales(number, weights[name].dtype) for name, number in assignment.formats.items()}
+    formats = {name: with_packed_scales(format, weights[name].dtype) for name, format in assignment.formats.items()}
     for name, weight in weights.items():
         check_floats(weight.float() if weight.dtype.itemsize == 8 else weight, layers[name].weight_key)
 
     on_meta = {name for name, weight in weights.items() if weight.is_meta}
-    work = Work(block, layers, {name: number for name, number in formats.items() if name not in on_meta})
-    data = _calibration(block, recipe, calibration, options) if recipe.needs_data and not on_meta else None
+    real_formats = {name: format for name, format in formats.items() if name not in on_meta}
+    pipeline, log = Pipeline.of(recipe), Log()
+    data = _calibration(block, pipeline, calibration, options) if pipeline.needs_data and not on_meta else None
     with running(module, "the calibration inputs") if data else nullcontext():
-        packed = {layer.name: Packed.of(result) for layer, result in quantize_block(work, recipe, data)}
+        state = pipeline.run(block, layers, real_formats, data, log)
+    packed = {name: Packed.of(quantized) for name, quantized in state.rounded.items()}
     for name in on_meta:
         packed[name] = Packed.empty(formats[name], layers[name].rows, layers[name].columns, weights[name].device)
 
     heads = {name: leader for name, leader in leaders.items() if leader in packed and layers[name].kind != "embedding"}
-    result = _assembled(block, work, packed, heads)
-    entries = _entries(module, work, packed, assignment.reasons)
-    vars(result).update(qtool_tensors=entries, _qtool_rescaled=work.rescaled)
-    _warn_of_surprises(entries, recipe)
+    result = _assembled(block, state.block, layers, packed, heads)
+    entries = _entries(module, layers, packed, assignment.reasons, log)
+    vars(result).update(qtool_tensors=entries, _qtool_rescaled=state.rescaled)
+    _warn_of_surprises(entries, recipe, log)
     return result
 
 
@@ -83,17 +88,19 @@ def _barred(module: nn.Module, layers: dict[str, Layer], leaders: dict[str, str]
     return barred
 
 
-def _calibration(block: Block, recipe: Recipe, data: Iterable[Any] | None, options: RecipeOptions) -> Calibration:
+def _calibration(block: Block, pipeline: Pipeline, data: Iterable[Any] | None, options: RecipeOptions) -> Calibration:
     calls = [as_call(inputs, block.module) for inputs in ([data] if isinstance(data, Tensor | Mapping) else data or ())]
     if not calls:
         raise InputError(f"{options.method_name} needs example inputs. Pass `calibration=[inputs, ...]`, or use int4.")
     samples = Samples(calls, {key: tensor.dtype for key, tensor in block.tensors.items()})
-    rounded = samples if recipe.compensates else None
-    return Calibration(calls[0], samples, rounded, ActivationStore(), options.seed)
+    quantized_stream = samples if pipeline.compensates else None
+    return Calibration(calls[0], samples, quantized_stream, ActivationStore(), options.seed)
 
 
-def _assembled(original: Block, work: Work, packed: dict[str, Packed], heads: dict[str, str]) -> nn.Module:
-    module, tensors = original.module, work.block.tensors
+def _assembled(
+    original: Block, transformed: Block, layers: dict[str, Layer], packed: dict[str, Packed], heads: dict[str, str]
+) -> nn.Module:
+    module, tensors = original.module, transformed.tensors
 
     def own_copy(key: str) -> Tensor | None:
         return tensors[key].to(original.tensors[key].dtype, copy=True) if key in tensors else None
@@ -101,7 +108,7 @@ def _assembled(original: Block, work: Work, packed: dict[str, Packed], heads: di
     # Seeding deepcopy's memo swaps each layer wherever it is referred to, and copies none of their float weights.
     swaps: dict[int, Any] = {}
     for name, matrix in packed.items():
-        part, layer = module.get_submodule(name), work.layers[name]
+        part, layer = module.get_submodule(name), layers[name]
         dtype = original.tensors[layer.weight_key].dtype
         swaps[id(part)] = packed_module(part, layer, matrix, dtype, own_copy(qualified(name, "bias")))
     for name, table in heads.items():
@@ -117,30 +124,34 @@ def _assembled(original: Block, work: Work, packed: dict[str, Packed], heads: di
     return result
 
 
-def _entries(module: nn.Module, work: Work, packed: dict[str, Packed], reasons: dict[str, str]) -> list[TensorEntry]:
-    layer_of = {layer.weight_key: name for name, layer in work.layers.items()}
+def _entries(
+    module: nn.Module, layers: dict[str, Layer], packed: dict[str, Packed], reasons: dict[str, str], log: Log
+) -> list[TensorEntry]:
+    layer_of = {layer.weight_key: name for name, layer in layers.items()}
     entries = []
     for key, parameter in module.named_parameters():
         name, kind = layer_of.get(key), type(module.get_submodule(key.rpartition(".")[0])).__name__
         scheme = str(packed[name].format) if name in packed else None
-        other = "a norm or a bias" if parameter.dim() < 2 else f"qtool does not quantize this part of a {kind}"
+        reason = "a norm or a bias" if parameter.dim() < 2 else f"qtool does not quantize this part of a {kind}"
+        if name is not None:
+            reason = reasons.get(name, "")
         entries.append(
             TensorEntry(
                 name=key,
                 shape=list(parameter.shape),
                 quantized=bool(scheme),
                 scheme=scheme,
-                reason=None if scheme else other if name is None else reasons[name],
-                note=work.log.about(name),
+                reason=None if scheme else reason,
+                note=log.about(name),
             )
         )
     return entries
 
 
-def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe) -> None:
+def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe, log: Log) -> None:
     unasked = [e for e in entries if len(e.shape) > 1 and not any(matches(pattern, e.name) for pattern in recipe.skip)]
     if left := [f"{entry.name} ({entry.reason})" for entry in unasked if not entry.quantized]:
         advice = "`qtool_tensors` lists them all; name them in `skip` to silence this."
         warnings.warn(f"Left float: {abridged(left)}. {advice}", QtoolWarning, stacklevel=3)
-    if unreached := [entry.name for entry in entries if UNREACHED in (entry.note or "")]:
-        warnings.warn(f"{abridged(unreached)}: {UNREACHED}.", QtoolWarning, stacklevel=3)
+    if unreached := log.layers_with(Shortfall.UNREACHED):
+        warnings.warn(f"{abridged(unreached)}: {Shortfall.UNREACHED.wording}.", QtoolWarning, stacklevel=3)

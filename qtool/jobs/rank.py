@@ -4,18 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from qtool.devices import resolve_device
-from qtool.errors import InputError, abridged, machine_faults
+from qtool.common.devices import resolve_device
+from qtool.common.errors import InputError, abridged, machine_faults
+from qtool.common.progress import announce
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.jobs.integrity import damage
 from qtool.jobs.reference import Reference, float_checkpoint
-from qtool.model.skeleton import Skeleton
-from qtool.options import CompareOptions
 from qtool.outputs.written import Written
 from qtool.pages.report_page import is_ranking_page, ranking_page
-from qtool.progress import announce
-from qtool.report import Ranking, Report, Standing, read_report
+from qtool.schema.options import CompareOptions
+from qtool.schema.report import Ranking, Report, Standing, read_report
 from qtool.storage.side_files import REPORT_FILE
 
 
@@ -84,7 +83,7 @@ def _open(folder: Path, trusted: bool) -> tuple[Written, Report | None]:
     if report and (faults := damage(folder, report)):
         raise InputError(f"It is damaged: {abridged(faults.values())}.")
     written = Written.open(folder, trusted=trusted)
-    if not isinstance(written.outline, Skeleton):
+    if not written.outline.has_code:
         raise InputError("It holds bare weights, with no model to run.")
     return written, report
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
-from qtool.errors import InputError
-from qtool.evaluate import evaluate
+from qtool.common.errors import InputError
+from qtool.evaluation.evaluate import evaluate
 from qtool.inputs.batches import Inputs
 from qtool.model.architecture import loader_name
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.streamable import streamable
 from qtool.outputs.written import Written
-from qtool.report import Evaluation
+from qtool.schema.report import Evaluation
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.source import open_source
 
@@ -32,8 +32,7 @@ class Reference:
 
     @classmethod
     def of(cls, stored: Checkpoint, written: Written, *, trusted: bool) -> "Reference":
-        assert isinstance(written.outline, Skeleton)
-        as_causal = loader_name(written.outline.model) == "AutoModelForCausalLM"
+        as_causal = loader_name(written.outline.skeleton.model) == "AutoModelForCausalLM"
         skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
         if skeleton.shapes != written.outline.shapes:
             raise InputError(OTHER_LAYERS)

@@ -7,20 +7,19 @@ from typing import Any
 
 import torch
 
-from qtool.devices import resolve_device
-from qtool.errors import InputError, QtoolError, abridged, machine_faults
-from qtool.inputs.batches import CannotFeed
+from qtool.common.devices import resolve_device
+from qtool.common.errors import InputError, QtoolError, abridged, machine_faults
+from qtool.common.validation import validated
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
 from qtool.jobs.integrity import damage
 from qtool.jobs.reference import Reference, float_checkpoint
-from qtool.model.skeleton import Skeleton
-from qtool.options import VerifyOptions
+from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.written import Written
-from qtool.report import Check, Evaluation, Report, Verdict, read_report
+from qtool.schema.options import VerifyOptions
+from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
-from qtool.validation import validated
 
 
 @machine_faults()
@@ -111,7 +110,7 @@ class _Inspection:
         written, report, options = self.written, self.report, self.options
         if options.quick:
             raise CannotCheck("--quick leaves it out." if report else "Another tool's folder needs it. Drop --quick.")
-        if not isinstance(written.outline, Skeleton):
+        if not written.outline.has_code:
             if options.eval:
                 raise InputError("The folder holds bare weights, with no model to run on text. Drop --eval.")
             if report is None:

@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from qtool.errors import machine_faults
+from qtool.common.errors import machine_faults
 from qtool.jobs.write import write_what_is_left
-from qtool.options import QuantizeOptions
 from qtool.planning.destination import earlier_result
 from qtool.planning.plan import plan_job
 from qtool.planning.settle import with_ties_compared
+from qtool.schema.options import QuantizeOptions
 from qtool.storage.shards import ShardWriter
 from qtool.storage.workspace import Workspace
 
@@ -22,10 +22,10 @@ def write_shard(source: str, options: QuantizeOptions, index: int) -> None:
         return
     plan = with_ties_compared(planned)
     delivered = Workspace(plan.output).delivered / fingerprint
-    if index < len(plan.shards) and not (delivered / (shard := plan.shards[index]).file).exists():
+    if index < len(plan.manifest.shards) and not (delivered / (shard := plan.manifest.shards[index]).file).exists():
         delivered.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=delivered) as draft:
-            writer = ShardWriter(Path(draft), plan.specs, [shard])
+            writer = ShardWriter(Path(draft), plan.manifest.specs, [shard])
             write_what_is_left(plan, writer)
             writer.flush()
             Path(draft, shard.file).replace(delivered / shard.file)

@@ -5,14 +5,16 @@ and its cost does not depend on the number of tokens.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from torch import Tensor
 
-from qtool.methods.compensated import DAMPINGS, factorize, round_compensated
-from qtool.methods.work import Calibration, Work
+from qtool.methods.gptq import DAMPINGS, factorize, round_gptq
+from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
+from qtool.model.block import Block
 from qtool.model.folds import Fold, find_folds, same_function
-from qtool.model.trace import Wiring
+from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.products import linear
 from qtool.numeric.sampling import spread
@@ -26,29 +28,37 @@ Samples = list[tuple[Tensor, int, Format]]
 """For each consumer: some of its rows, how many rows each stands for, and its format."""
 
 
-def scale_block(work: Work, wiring: Wiring, calibration: Calibration) -> None:
-    notes = dict.fromkeys(work.hessians, "not scaled: nothing before it can absorb a scale")
-    search = _best_before_compensation if calibration.rounded else _best_before_nearest
-    scaled, applied = work.block, []
-    for fold in find_folds(work.block, wiring, calibration.probe, calibration.seed):
-        names = [layer.name for layer in fold.consumers]
-        if (hessian := work.hessians.get(names[0])) is not None:
-            scales, exponent = search(fold, _samples(work, fold), hessian)
-            notes |= dict.fromkeys(names, "not scaled: no scaling beat none")
+class AwqScaling(Stage):
+    needs = Needs.DATA | Needs.HESSIANS
+
+    def memory(self, sizes: Sizes) -> Memory:
+        return Memory(sizes.calibrating_bytes, sizes.stream_bytes)
+
+    def run(self, task: BlockTask, state: BlockState) -> BlockState:
+        search = _best_before_compensation if Needs.QUANTIZED_STREAM in task.needs else _best_before_nearest
+        notes = dict.fromkeys(state.hessians, "not scaled: nothing before it can absorb a scale")
+        scaled, applied = state.block, {}
+        for fold in find_folds(state.block, task.wiring, task.data.probe, task.data.seed):
+            names = tuple(layer.name for layer in fold.consumers)
+            if names[0] not in state.hessians:
+                continue
+            scales, exponent = search(fold, _samples(task, state.block, fold), state.hessians[names[0]])
             if exponent:
-                scales = fold.storable(work.block, scales)
-                scaled = fold.apply(scaled, scales)
-                applied.append((names, scales, f"scaled with exponent {exponent:g}, folded into {fold.producer}"))
-    # The real scales reach further than the experiment's, and may meet a clamp that it did not.
-    holds = bool(applied) and same_function(work.block, scaled, calibration.probe)
-    for names, scales, note in applied:
-        notes |= dict.fromkeys(names, note if holds else "not scaled: it would have changed the output")
-        if holds:
-            work.hessians[names[0]].div_(scales).div_(scales[:, None])
-    if holds:
-        work.block, work.rescaled = scaled, True
-    for name, note in notes.items():
-        work.log.note([name], note)
+                applied[names] = fold.storable(state.block, scales)
+                scaled = fold.apply(scaled, applied[names])
+                notes |= dict.fromkeys(names, f"AWQ scales with exponent {exponent:g}, folded into {fold.producer}")
+            else:
+                notes |= dict.fromkeys(names, "not scaled: it rounds best with no AWQ scales")
+        # The real scales reach further than those that tested each fold, and may meet a clamp that they did not.
+        holds = bool(applied) and same_function(state.block, scaled, task.data.probe)
+        for names, scales in applied.items():
+            if holds:
+                state.hessians[names[0]].div_(scales).div_(scales[:, None])
+            else:
+                notes |= dict.fromkeys(names, "not scaled: it would have changed the output")
+        for name, note in notes.items():
+            task.log.note([name], note)
+        return replace(state, block=scaled, rescaled=True) if holds else state
 
 
 def _best_before_nearest(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:
@@ -64,9 +74,9 @@ def _best_before_compensation(fold: Fold, samples: Samples, hessian: Tensor) -> 
     if not exponent or (scaled := factorize((hessian / scales).div_(scales[:, None]), plain.damping)) is None:
         return scales, 0
     gain = 0.0
-    for rows, stride, number in samples:
-        without = rows - round_compensated(rows, plain, number).decode()
-        with_scales = rows - round_compensated(rows * scales, scaled, number).decode() / scales
+    for rows, stride, format in samples:
+        without = rows - round_gptq(rows, plain, format).decode()
+        with_scales = rows - round_gptq(rows * scales, scaled, format).decode() / scales
         gain += stride * float((linear(without, hessian) * without - linear(with_scales, hessian) * with_scales).sum())
     return scales, exponent if gain > 0 else 0
 
@@ -81,9 +91,9 @@ def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Te
     @cache
     def output_error(step: int) -> float:
         scales, total = sizes ** (step / _STEPS), 0.0
-        for rows, stride, number in samples:
+        for rows, stride, format in samples:
             scaled = rows * scales
-            lost = number.residual(scaled, number.fit(scaled, importance / scales.square()))
+            lost = format.residual(scaled, format.fit(scaled, importance / scales.square()))
             total += stride * float(cost(lost.div_(scales)))
         return total
 
@@ -92,8 +102,9 @@ def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Te
     return sizes ** (step / _STEPS), step / _STEPS
 
 
-def _samples(work: Work, fold: Fold) -> Samples:
-    taken = {layer: spread(layer.rows, _SAMPLED_ROWS) for layer in fold.consumers if layer.name in work.formats}
-    return [
-        (work.matrix(layer)[rows].contiguous(), rows.step, work.formats[layer.name]) for layer, rows in taken.items()
-    ]
+def _samples(task: BlockTask, block: Block, fold: Fold) -> Samples:
+    samples = []
+    for name, weight in task.matrices(block, fold.consumers).items():
+        rows = spread(len(weight), _SAMPLED_ROWS)
+        samples.append((weight[rows].contiguous(), rows.step, task.formats[name]))
+    return samples

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.model.block import Block
 from qtool.model.trace import Wiring, first_argument
 from qtool.numeric.products import Gram

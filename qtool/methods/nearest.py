@@ -1,31 +1,72 @@
 """Round each weight to the nearest point of its group's grid."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qtool.methods.experts import expert_moments
+from qtool.methods.log import Shortfall
+from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
+from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import Format, Grid, Quantized
 
 
-def round_nearest(weight: Tensor, hessian: Tensor | None, number: Format) -> Quantized:
+class NearestRounding(Stage):
+    """It needs no data, and clips each group's range by the data that other stages ask for."""
+
+    needs = Needs.NOTHING
+
+    def memory(self, sizes: Sizes) -> Memory:
+        return Memory(sizes.rounding_bytes)
+
+    def prepare(self, task: BlockTask, state: BlockState) -> BlockState:
+        """Experts are never transformed, and are too many for their Hessians to be kept until later."""
+        rounded = dict(state.rounded)
+        for weights, (fitted, held_out) in expert_moments(task, state.block, task.data.float_stream):
+            hessian = fitted.absorb(held_out).hessian
+            rounded |= {name: round_nearest(weight, hessian, task.formats[name]) for name, weight in weights.items()}
+        task.data.scratch.clear()
+        return replace(state, rounded=rounded)
+
+    def run(self, task: BlockTask, state: BlockState) -> BlockState:
+        return round_remaining(task, state)
+
+
+def round_remaining(task: BlockTask, state: BlockState) -> BlockState:
+    """The block's layers that have a format and no codes yet."""
+    rounded = dict(state.rounded)
+    for name, format in task.formats.items():
+        layer = task.layers[name]
+        if name in rounded or layer.weight_key not in state.block.tensors:
+            continue
+        hessian = state.hessians.get(name)
+        if task.calibration and hessian is None and layer.kind != "embedding":
+            task.log.fall_short([name], Shortfall.UNREACHED)
+        rounded[name] = round_nearest(layer.oriented(state.block.tensors[layer.weight_key]).detach(), hessian, format)
+    return replace(state, rounded=rounded)
+
+
+def round_nearest(weight: Tensor, hessian: Tensor | None, format: Format) -> Quantized:
     """With a Hessian, each group's range is clipped to suit the layer's output and not its weights."""
     if hessian is None:
-        return number.quantize(weight)
+        return format.quantize(weight)
     weight = weight.float().contiguous()
-    return number.quantize(weight, _best_clipping(weight, hessian, number))
+    return format.quantize(weight, _best_clipping(weight, hessian, format))
 
 
-def _best_clipping(weight: Tensor, hessian: Tensor, number: Format) -> Grid:
-    width = number.group_width(weight.shape[1])
+def _best_clipping(weight: Tensor, hessian: Tensor, format: Format) -> Grid:
+    width = format.group_width(weight.shape[1])
     blocks = torch.stack([_diagonal_block(hessian, start, width) for start in range(0, len(hessian), width)])
 
     def output_error(grid: Grid) -> Tensor:
-        lost = number.grouped(number.residual(weight, grid)).transpose(0, 1)
+        lost = format.grouped(format.residual(weight, grid)).transpose(0, 1)
         return torch.bmm(lost, blocks).mul_(lost).sum(-1).T
 
-    best = number.fit(weight, hessian.diagonal())
+    best = format.fit(weight, hessian.diagonal())
     least = output_error(best)
-    for grid in number.clipped_grids(weight):
+    for grid in format.clipped_grids(weight):
         error = output_error(grid)
         better = error < least
         least = error.where(better, least)

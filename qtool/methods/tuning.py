@@ -4,53 +4,79 @@ What moves is what every layout can store: each weight's choice of level, the sc
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from qtool.methods.block_loss import BlockLoss
-from qtool.methods.work import Work
+from qtool.methods.log import Shortfall
+from qtool.methods.stage import BlockState, BlockTask, Needs, Stage, needing_gradients
 from qtool.model.block import Block
 from qtool.model.layers import qualified
-from qtool.numeric import ladders
+from qtool.model.sizes import Memory, Sizes
+from qtool.numeric import level_rounding
 from qtool.numeric.format import SMALLEST_NORMAL, Quantized, ungrouped
 
 _GAIN_RATE, _SHIFT_RATE = 1.5e-3, 0.04
 _SHIFT_DECAY = 0.9
 """Pulls a shift back to zero, so that only a steady gradient, and not noise, takes a weight to another level."""
+_DEFAULT_STEPS = 56
+_BYTES_A_WEIGHT = 40
+"""Its shift, Adam's two moments, gradients and copies."""
 
 
-def tune_block(
-    work: Work, rounded: dict[str, Quantized], loss: BlockLoss, steps: int, seed: int
-) -> dict[str, Quantized]:
-    """`rounded` after tuning, or as it was if that does no better on the tokens held aside."""
-    matrices = {name: _Matrix(quantized) for name, quantized in rounded.items()}
-    parameters = (qualified(work.block.name, name) for name, _ in work.block.module.named_parameters())
-    vectors = {key: work.block.tensors[key] for key in parameters if _is_float_vector(work.block.tensors[key])}
-    gains = {key: torch.ones_like(vector, dtype=torch.float32, requires_grad=True) for key, vector in vectors.items()}
-    with torch.enable_grad():
-        _descend(work, matrices, gains, loss, steps, seed)
-    tuned = {name: matrix.settled() for name, matrix in matrices.items()}
-    block = work.block.with_tensors({key: (vectors[key] * gain).to(vectors[key].dtype) for key, gain in gains.items()})
-    before, after = loss.held(work.decoded(work.block, rounded)), loss.held(work.decoded(block, tuned))
-    if not after < before:
-        work.log.note(rounded, "not tuned: it did no better on tokens held aside")
-        return rounded
-    work.block, work.rescaled = block, work.rescaled or bool(gains)
-    work.log.note(rounded, f"tuned, for {1 - after / before:.1%} less error in its block's output")
-    return tuned
+class BlockTuning(Stage):
+    needs = Needs.DATA | Needs.QUANTIZED_STREAM | Needs.FLOAT_OUTPUTS
+
+    def memory(self, sizes: Sizes) -> Memory:
+        graph = 4 * sizes.batch_tokens * sum(layer.rows + layer.columns for layer in sizes.layers)
+        return Memory(sizes.block_weights * _BYTES_A_WEIGHT + graph, 2 * sizes.stream_bytes)
+
+    def run(self, task: BlockTask, state: BlockState) -> BlockState:
+        unreached = set(task.log.layers_with(Shortfall.UNREACHED))
+        names = [name for name in state.rounded if name not in unreached and task.layers[name].kind != "embedding"]
+        if state.streams is None or not names:
+            return state
+        state.streams.forget_parts()
+        with needing_gradients(task.log, names, "not tuned"):
+            return self._tuned(task, state, names, BlockLoss(state.streams))
+        return state
+
+    def _tuned(self, task: BlockTask, state: BlockState, names: list[str], loss: BlockLoss) -> BlockState:
+        """Or `state` as it was, if tuning does no better on the held-out tokens."""
+        block, rounded = state.block, {name: state.rounded[name] for name in names}
+        matrices = {name: _Matrix(quantized) for name, quantized in rounded.items()}
+        parameters = (qualified(block.name, name) for name, _ in block.module.named_parameters())
+        vectors = {key: block.tensors[key] for key in parameters if _is_float_vector(block.tensors[key])}
+        gains = {
+            key: torch.ones_like(vector, dtype=torch.float32, requires_grad=True) for key, vector in vectors.items()
+        }
+        with torch.enable_grad():
+            _descend(task, block, matrices, gains, loss, self.settings.tuning_steps or _DEFAULT_STEPS)
+        tuned = {name: matrix.settled() for name, matrix in matrices.items()}
+        tuned_block = block.with_tensors({key: (vectors[key] * gains[key]).to(vectors[key].dtype) for key in gains})
+        before = loss.held_out(task.decoded(block, rounded))
+        after = loss.held_out(task.decoded(tuned_block, tuned))
+        if not after < before:
+            task.log.note(names, "not tuned: it did no better on held-out tokens")
+            return state
+        task.log.note(names, f"tuned, for {1 - after / before:.1%} less error in its block's output")
+        return replace(
+            state, block=tuned_block, rounded={**state.rounded, **tuned}, rescaled=state.rescaled or bool(gains)
+        )
 
 
 class _Matrix:
-    """A rounded matrix, with a gain on each scale and a shift along the ladder for each weight."""
+    """A rounded matrix, with a gain on each scale and a shift along the levels for each weight."""
 
     def __init__(self, quantized: Quantized) -> None:
-        self._start, number = quantized, quantized.format
-        self._levels = number.ladder.to(quantized.codes.device)
-        scales, offsets = (part[..., None] for part in number.ladder_grid(quantized.grid, len(quantized.codes)))
-        steps = (number.grouped(quantized.decode()) - offsets) / scales.clamp(min=SMALLEST_NORMAL)
-        self._rungs = torch.bucketize(steps, ladders.midpoints(self._levels), out_int32=True).short()
+        self._start, format = quantized, quantized.format
+        self._levels = format.sorted_levels.to(quantized.codes.device)
+        scales, offsets = (part[..., None] for part in format.scales_and_offsets(quantized.grid, len(quantized.codes)))
+        steps = (format.grouped(quantized.decode()) - offsets) / scales.clamp(min=SMALLEST_NORMAL)
+        self._level_indices = torch.bucketize(steps, level_rounding.midpoints(self._levels), out_int32=True).short()
         self.shifts = torch.zeros_like(steps, requires_grad=True)
         self.gains = torch.ones_like(quantized.grid["scales"], dtype=torch.float32, requires_grad=True)
 
@@ -59,26 +85,31 @@ class _Matrix:
         return self._on_grid(self._chosen_levels() + (self.shifts - self.shifts.detach()), self.gains)
 
     def settled(self) -> Quantized:
-        number, grid = self._start.format, self._start.grid
-        codes = number.encode(self._on_grid(self._chosen_levels(), 1.0), grid)
-        return Quantized(number, codes, grid | {"scales": number.stored_scales(grid["scales"] * self.gains)})
+        format, grid = self._start.format, self._start.grid
+        codes = format.encode(self._on_grid(self._chosen_levels(), 1.0), grid)
+        return Quantized(format, codes, grid | {"scales": format.stored_scales(grid["scales"] * self.gains)})
 
     def _chosen_levels(self) -> Tensor:
-        rungs = self.shifts.detach().round().int().add_(self._rungs).clamp_(0, len(self._levels) - 1)
-        return self._levels.index_select(0, rungs.flatten()).view_as(rungs)
+        level_indices = self.shifts.detach().round().int().add_(self._level_indices).clamp_(0, len(self._levels) - 1)
+        return self._levels.index_select(0, level_indices.flatten()).view_as(level_indices)
 
     def _on_grid(self, levels: Tensor, gains: Tensor | float) -> Tensor:
-        number, grid, (rows, columns) = self._start.format, self._start.grid, self._start.codes.shape
-        scales, offsets = number.ladder_grid(grid | {"scales": grid["scales"].float() * gains}, rows)
+        format, grid, (rows, columns) = self._start.format, self._start.grid, self._start.codes.shape
+        scales, offsets = format.scales_and_offsets(grid | {"scales": grid["scales"].float() * gains}, rows)
         return ungrouped(torch.addcmul(offsets[..., None], levels, scales[..., None]), columns)
 
 
 def _descend(
-    work: Work, matrices: Mapping[str, _Matrix], gains: Mapping[str, Tensor], loss: BlockLoss, steps: int, seed: int
+    task: BlockTask,
+    block: Block,
+    matrices: Mapping[str, _Matrix],
+    gains: Mapping[str, Tensor],
+    loss: BlockLoss,
+    steps: int,
 ) -> None:
     def current() -> Block:
-        weights = {work.layers[n].weight_key: work.layers[n].oriented(m.weight()) for n, m in matrices.items()}
-        return work.block.with_tensors(weights | {key: work.block.tensors[key] * gain for key, gain in gains.items()})
+        weights = {task.layers[n].weight_key: task.layers[n].oriented(m.weight()) for n, m in matrices.items()}
+        return block.with_tensors(weights | {key: block.tensors[key] * gain for key, gain in gains.items()})
 
     groups = [
         {"params": [*gains.values(), *(m.gains for m in matrices.values())], "lr": _GAIN_RATE, "weight_decay": 0},
@@ -86,7 +117,7 @@ def _descend(
     ]
     optimizer = torch.optim.AdamW(groups, eps=1e-18, fused=True)  # a weight's gradient may be far below the usual eps
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    for batch in islice(_shuffled(loss.fitted_batches, seed), steps):
+    for batch in islice(_shuffled(loss.fitted_batches, task.data.seed), steps):
         loss.fitted(current(), batch).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,7 +1,7 @@
 """Experts as ordinary linear layers.
 
 transformers keeps a mixture's experts in stacked 3-D parameters, behind one interface for all architectures. Here
-each such bank gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
+each experts module gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,18 +22,18 @@ class Expert(nn.Module):
         self.gate_proj = linear(hidden, inner) if gated else None
         self.up_proj, self.down_proj = linear(hidden, inner), linear(inner, hidden)
 
-    def forward(self, hidden: Tensor, bank: Any) -> Tensor:
+    def forward(self, hidden: Tensor, experts_module: Any) -> Tensor:
         if self.gate_proj is None:
-            return self.down_proj(bank.act_fn(self.up_proj(hidden)))
-        both = torch.stack([self.gate_proj(hidden), self.up_proj(hidden)], -2 if bank.is_concatenated else -1)
-        return self.down_proj(bank._apply_gate(both.flatten(-2)))
+            return self.down_proj(experts_module.act_fn(self.up_proj(hidden)))
+        both = torch.stack([self.gate_proj(hidden), self.up_proj(hidden)], -2 if experts_module.is_concatenated else -1)
+        return self.down_proj(experts_module._apply_gate(both.flatten(-2)))
 
 
 @dataclass(frozen=True)
 class Stack:
-    """One of a bank's 3-D parameters, as transformers has it."""
+    """One of an experts module's 3-D parameters, as transformers has it."""
 
-    bank: str
+    experts_module: str
     count: int
     members: tuple[str, ...]
     """What one expert's slice holds, by the keys within an `Expert`."""
@@ -41,7 +41,7 @@ class Stack:
     interleaved: bool
 
     def key(self, expert: int, member: int) -> str:
-        return f"{self.bank}.{expert}.{self.members[member]}"
+        return f"{self.experts_module}.{expert}.{self.members[member]}"
 
     def cut(self, one_expert: Tensor, member: int) -> Tensor:
         rows, parts = one_expert.T if self.transposed else one_expert, len(self.members)
@@ -51,18 +51,23 @@ class Stack:
 def unstack_experts(model: nn.Module) -> dict[str, Stack]:
     """Changes a model whose parameters are on meta. Returns the parameters that it took away, by their keys."""
     stacks = {}
-    for name, bank in list(_stock_banks(model)):
-        down = bank.down_proj.mT if bank.is_transposed else bank.down_proj
-        (count, hidden, inner), up = down.shape, "gate_up_proj" if bank.has_gate else "up_proj"
-        for stacked, layers in ((up, ("gate_proj", "up_proj")[not bank.has_gate :]), ("down_proj", ("down_proj",))):
-            for suffix, kind in (("", "weight"), ("_bias", "bias"))[: 1 + bank.has_bias]:
-                members, transposed = tuple(f"{layer}.{kind}" for layer in layers), bank.is_transposed and not suffix
-                stacks[f"{name}.{stacked}{suffix}"] = Stack(name, count, members, transposed, not bank.is_concatenated)
-                delattr(bank, stacked + suffix)
+    for name, experts in list(_stock_experts_modules(model)):
+        down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
+        count, hidden, inner = down.shape
+        inward = {"gate_up_proj": ("gate_proj", "up_proj")} if experts.has_gate else {"up_proj": ("up_proj",)}
+        suffixes = {"weight": "", "bias": "_bias"} if experts.has_bias else {"weight": ""}
+        for stacked, layers in {**inward, "down_proj": ("down_proj",)}.items():
+            for kind, suffix in suffixes.items():
+                members = tuple(f"{layer}.{kind}" for layer in layers)
+                transposed = experts.is_transposed and kind == "weight"
+                stacks[f"{name}.{stacked}{suffix}"] = Stack(
+                    name, count, members, transposed, not experts.is_concatenated
+                )
+                delattr(experts, stacked + suffix)
         for index in range(count):
-            expert = Expert(hidden, inner, gated=bank.has_gate, bias=bank.has_bias, dtype=down.dtype)
-            bank.add_module(str(index), expert)
-        bank.forward = partial(_mix, bank)
+            expert = Expert(hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype)
+            experts.add_module(str(index), expert)
+        experts.forward = partial(_mix, experts)
     return stacks
 
 
@@ -79,7 +84,7 @@ def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
     return found
 
 
-def _stock_banks(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _stock_experts_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in model.named_modules():
         own = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
         if all(hasattr(module, flag) for flag in _INTERFACE) and len(own.get("down_proj", ())) == 3:
@@ -88,12 +93,12 @@ def _stock_banks(model: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield name, module
 
 
-def _mix(bank: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _mix(experts_module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     total = torch.zeros_like(hidden_states, dtype=torch.float32)
     for index in top_k_index.unique().tolist():
         tokens, slots = torch.where(top_k_index == index)
-        output = bank.get_submodule(str(index))(hidden_states[tokens], bank)
-        if getattr(bank, "has_post_expert_norm", False):
-            output = bank._apply_post_expert_norm(output, top_k_index[tokens, slots])
+        output = experts_module.get_submodule(str(index))(hidden_states[tokens], experts_module)
+        if getattr(experts_module, "has_post_expert_norm", False):
+            output = experts_module._apply_post_expert_norm(output, top_k_index[tokens, slots])
         total.index_add_(0, tokens, (output * top_k_weights[tokens, slots, None]).float())
     return total.to(hidden_states.dtype)

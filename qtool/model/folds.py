@@ -1,6 +1,7 @@
 """Where a scale on a layer's input channels can be cancelled in whatever produces them.
 
-Pairs are proposed from the block's wiring and shapes, and accepted by experiment, so no architecture is named.
+Pairs are proposed from the block's wiring and shapes. One is accepted only if random scales leave the block's output
+unchanged, so no architecture is named.
 """
 
 from collections.abc import Iterator
@@ -113,7 +114,7 @@ def _proposals(block: Block, wiring: Wiring, consumers: tuple[Layer, ...]) -> It
         return
     linears = {layer.name: layer for members in wiring.readers for layer in members}
     parent = block.submodules().get(first.name.rpartition(".")[0], block.module)
-    # Attention modules have many names for the width of a head. A wrong guess only fails its experiment.
+    # Attention modules have many names for the width of a head. A wrong guess only fails that test.
     head_dims = sorted({size for name, size in vars(parent).items() if "head" in name and type(size) is int})
     inputs = torch.arange(first.columns, device=block.tensors[first.weight_key].device)
     for name in wiring.order[: wiring.order.index(first.name)][::-1][:_PRODUCERS_TRIED]:

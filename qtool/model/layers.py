@@ -22,16 +22,26 @@ class Layer:
     """GPT-2's Conv1D stores [inputs, outputs]."""
     subclassed: bool = False
     expert: bool = False
-    """Part of an expert, in a bank that transformers keeps stacked."""
+    """Part of an expert, which transformers keeps stacked with the others."""
 
     @property
     def weight_key(self) -> str:
         return qualified(self.name, "weight")
 
     @property
-    def bank(self) -> str:
+    def experts_module(self) -> str:
         """Of an expert's layer."""
         return self.name.rsplit(".", 2)[0]
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether it belongs to an expert other than the first, which has the same shapes."""
+        return self.expert and not self.name.startswith(f"{self.experts_module}.0.")
+
+    @property
+    def compared_module(self) -> str:
+        """Where its error is measured. Two models may send an expert different tokens, so experts count together."""
+        return self.experts_module if self.expert else self.name
 
     def oriented(self, weight: Tensor) -> Tensor:
         """From the stored orientation to [rows, columns], or back."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from qtool.errors import InputError, first_line
+from qtool.common.errors import InputError, first_line
 from qtool.model.experts import Stack
 from qtool.storage.checkpoint import Checkpoint, Spec
 from qtool.storage.derived import Derivation, derive

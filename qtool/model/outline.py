@@ -1,14 +1,20 @@
 """What a plan needs to know of a model, whether or not there is code to run it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
+from qtool.common.errors import InputError
 from qtool.model.layers import Kind, Layer, is_within, qualified
-from qtool.numeric.format import FLOAT_DTYPES
+from qtool.numeric.format import FLOAT_DTYPES, Format
 from qtool.storage.checkpoint import Checkpoint, Header
+
+if TYPE_CHECKING:
+    from qtool.model.skeleton import Skeleton
 
 BARE_LAYERS_KEY = "qtool_layers"
 """In the config of a quantized bare weights file: what no architecture is there to say."""
@@ -19,6 +25,8 @@ Weights = Callable[[str], Tensor]
 
 @dataclass(frozen=True)
 class Outline:
+    """By itself, a bare weights file. A `Skeleton` is one that has a model's code."""
+
     layers: dict[str, Layer]
     shapes: dict[str, tuple[int, ...]]
     """Of the parameters. The model's other tensors are buffers."""
@@ -27,6 +35,32 @@ class Outline:
     """The checkpoint's name for each of the model's tensors. Tied tensors share one."""
     duplicates: dict[str, str]
     """Tensors that the checkpoint holds although the config ties them, with the tensor that each is tied to."""
+
+    has_code: ClassVar[bool] = False
+
+    @property
+    def skeleton(self) -> "Skeleton":
+        raise InputError("These are bare weights, with no model to run.")
+
+    @property
+    def continues_text(self) -> bool:
+        return False
+
+    @property
+    def text_only_names(self) -> dict[str, str]:
+        return {}
+
+    def loading_line(self, template: str, folder: str) -> str:
+        return template.format(arguments=repr(folder))
+
+    def output_config(self, source: Path) -> dict[str, Any]:
+        """The config of a quantized copy, less its `quantization_config`."""
+        return {BARE_LAYERS_KEY: {self.stored[layer.weight_key]: asdict(layer) for layer in self.layers.values()}}
+
+    def split_by_expert(self, formats: Mapping[str, Format]) -> tuple[dict[str, Format], dict[str, Format]]:
+        """The formats of the dense layers, and those of the experts' layers."""
+        of_experts = {name: format for name, format in formats.items() if self.layers[name].expert}
+        return {name: format for name, format in formats.items() if name not in of_experts}, of_experts
 
     @cached_property
     def outer_keys(self) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qtool.errors import InputError, QtoolError, first_line, machine_faults
+from qtool.common.errors import InputError, QtoolError, first_line, machine_faults
 from qtool.model.block import Block, Call
 from qtool.model.layers import qualified
 

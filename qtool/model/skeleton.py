@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qtool.errors import InputError, abridged
+from qtool.common.errors import InputError, abridged
 from qtool.model.architecture import empty_twin, is_causal, loader_name, read_model
 from qtool.model.block import Block
 from qtool.model.experts import unstack_experts
@@ -19,7 +19,7 @@ from qtool.model.layers import find_layers, is_within
 from qtool.model.names import Names
 from qtool.model.outline import Outline, Weights
 from qtool.numeric.format import FLOAT_DTYPES
-from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Skeleton(Outline):
     """Whether transformers can load its experts from a tensor for each."""
     shares_tables: bool = False
     """Whether its code uses the embedding or the head in some other way than by calling each once."""
+
+    has_code = True
+
+    @property
+    def skeleton(self) -> "Skeleton":
+        return self
 
     @cached_property
     def continues_text(self) -> bool:
@@ -69,6 +75,20 @@ class Skeleton(Outline):
         decoder = self.name_of(_decoder(self.model))
         within = (name for name in self.layers if decoder and is_within(name, decoder))
         return {name: self.model.base_model_prefix + name.removeprefix(decoder) for name in within}
+
+    def loading_line(self, template: str, folder: str) -> str:
+        trust = ", trust_remote_code=True" if self.is_remote else ""
+        return template.format(loader=loader_name(self.model), arguments=repr(folder) + trust)
+
+    def output_config(self, source: Path) -> dict[str, Any]:
+        config = read_json(source / CONFIG_FILE)
+        if not self.model.all_tied_weights_keys:
+            config["tie_word_embeddings"] = False
+            if "tie_word_embeddings" in (config.get("text_config") or {}):
+                config["text_config"]["tie_word_embeddings"] = False
+        if not self.is_remote:
+            config["architectures"] = [type(self.model).__name__]
+        return config
 
     def name_of(self, module: nn.Module) -> str:
         return next(name for name, candidate in self.model.named_modules() if candidate is module)

@@ -1,17 +1,17 @@
-"""The experiment that every stream rests on: block by block, the model gives what it gives in one pass."""
+"""The test that every stream rests on: block by block, the model gives what it gives in one pass."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError, QtoolError, first_line, machine_faults
+from qtool.common.errors import InputError, QtoolError, first_line, machine_faults
+from qtool.common.progress import tracked
 from qtool.model.block import flat_output
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import PROBE_TOKENS, Batch, Stream
-from qtool.progress import tracked
 
 _MASKED = 1e30
 """Logits beyond this are a model's way to rule a token out."""

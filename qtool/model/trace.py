@@ -1,7 +1,7 @@
 """What one short run shows of a block's wiring."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -28,18 +28,18 @@ class Wiring:
     finished_before: dict[str, list[str]]
     """For each linear layer, the outermost groups of layers that run once, and are done by the time it starts."""
     experts: dict[str, list[tuple[Layer, ...]]]
-    """For each bank, its layers in sets that read the same input. They are in none of the above."""
+    """For each experts module, its layers in sets that read the same input. They are in none of the above."""
 
 
 @torch.no_grad()
-def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
+def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiring:
     inputs: dict[str, list[Any]] = {}  # kept alive, so that no two get the same id
     outputs: dict[str, Tensor] = {}
     ended: list[str] = []
     ended_before: dict[str, int] = {}
     experts = _expert_readers(layers[name] for name in block.submodules() if name in layers)
-    within_banks = tuple(f"{bank}." for bank in experts)
-    modules = {name: module for name, module in block.submodules().items() if not name.startswith(within_banks)}
+    within_experts = tuple(f"{experts_module}." for experts_module in experts)
+    modules = {name: module for name, module in block.submodules().items() if not name.startswith(within_experts)}
     linears = [name for name in modules if name in layers and layers[name].kind != "embedding"]
 
     def begin(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -75,11 +75,11 @@ def trace_wiring(block: Block, layers: dict[str, Layer], probe: Call) -> Wiring:
 
 
 def _expert_readers(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, ...]]]:
-    banks: dict[str, list[tuple[Layer, ...]]] = {}
+    experts_modules: dict[str, list[tuple[Layer, ...]]] = {}
     for _, members in groupby((layer for layer in layers if layer.expert), lambda layer: layer.name.rpartition(".")[0]):
         *inward, down = members
-        banks.setdefault(down.bank, []).extend([tuple(inward), (down,)])
-    return banks
+        experts_modules.setdefault(down.experts_module, []).extend([tuple(inward), (down,)])
+    return experts_modules
 
 
 def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -36,7 +36,7 @@ class Blocks(Format):
         return SUPERBLOCK if self.most_steps else self.group_width(SUPERBLOCK)
 
     @property
-    def ladder(self) -> Tensor:
+    def sorted_levels(self) -> Tensor:
         return torch.arange(self.top + 1, dtype=torch.float32)
 
     def part_shape(self, part: str, rows: int, columns: int) -> tuple[int, int]:
@@ -44,11 +44,11 @@ class Blocks(Format):
         return (rows, columns // self.block_width) if shared else self.grid_shape(rows, columns)
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        codes = self._nearest(self.grouped(weight), *self.ladder_grid(grid, len(weight)))
+        codes = self._nearest(self.grouped(weight), *self.scales_and_offsets(grid, len(weight)))
         return ungrouped(codes.to(torch.uint8), weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        scales, offsets = self.ladder_grid(grid, len(codes))
+        scales, offsets = self.scales_and_offsets(grid, len(codes))
         return ungrouped(self.grouped(codes).float().mul_(scales[..., None]).add_(offsets[..., None]), codes.shape[1])
 
     def _nearest(self, groups: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
@@ -104,12 +104,12 @@ class SignedBlocks(Blocks):
         scales, _ = ranges.search(upright, weighting, space)
         grid = self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
         if self.most_steps and importance is not None:
-            no_minimum, bounds = torch.zeros_like(scales), counts.Bounds(self.top, self.middle, self.most_steps)
+            no_minimum, limits = torch.zeros_like(scales), counts.Limits(self.top, self.middle, self.most_steps)
             start = counts.Start(*self._counts_and_steps(grid, "scales", "steps"), no_minimum, no_minimum)
-            grid["steps"] = counts.search(upright, weighting, start, _SIGNED_MOVES, bounds)[0].half()
+            grid["steps"] = counts.search(upright, weighting, start, _SIGNED_MOVES, limits)[0].half()
         return grid
 
-    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = self._by_group(grid, "scales", "steps")
         return scales, scales * torch.where(grid["signs"] > 0, -self.middle, self.middle - self.top)
 
@@ -154,17 +154,17 @@ class OffsetBlocks(Blocks):
                 *self._counts_and_steps(grid, "scales", "steps"),
                 *self._counts_and_steps(grid, "minimums", "minimum_steps"),
             )
-            found = counts.search(groups, weighting, start, _OFFSET_MOVES, counts.Bounds(self.top, 0, self.most_steps))
+            found = counts.search(groups, weighting, start, _OFFSET_MOVES, counts.Limits(self.top, 0, self.most_steps))
             grid["steps"], grid["minimum_steps"] = found.half()
         return grid
 
-    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         return self._by_group(grid, "scales", "steps"), -self._by_group(grid, "minimums", "minimum_steps")
 
 
 BLOCK_FORMATS: dict[str, Blocks] = {
-    number.name: number
-    for number in (
+    format.name: format
+    for format in (
         SignedBlocks(name="Q4_0", bits=4, group_size=32, top=15),
         OffsetBlocks(name="Q4_1", bits=4, group_size=32, top=15),
         # With no -128, whose sign ggml's kernels cannot turn.

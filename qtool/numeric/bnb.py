@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError, QtoolWarning
+from qtool.common.errors import InputError, QtoolWarning
 from qtool.numeric.tensor import check_floats
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)

@@ -1,33 +1,34 @@
 """The number formats by name."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+from qtool.common.errors import InputError, suggestion
+from qtool.common.registry import Registry
 
-from qtool.errors import InputError, suggestion
-from qtool.numeric.codebook import NF4_LEVELS, Codebook
-from qtool.numeric.format import Format
-from qtool.numeric.integer import Integer
-from qtool.numeric.minifloat import Minifloat
-from qtool.numeric.rowwise import Rowwise
+if TYPE_CHECKING:
+    from qtool.numeric.format import Format
 
-FORMATS: dict[str, Format] = {
-    number.name: number
-    for number in (
-        *(Integer(name=f"int{bits}", bits=bits) for bits in (2, 3, 4, 5, 6, 8)),
-        Codebook(name="nf4", bits=4, levels=NF4_LEVELS),
-        Minifloat(name="fp8", bits=8, mantissa_bits=3, largest=448),
-        Minifloat(name="fp8-480", bits=8, mantissa_bits=3, largest=480),
-        Minifloat(name="fp6", bits=6, mantissa_bits=2, largest=28),
-        Minifloat(name="fp12", bits=12, mantissa_bits=7, largest=510),
-        Rowwise(name="row-int8", bits=8),
-        Rowwise(name="row-int4", bits=4, scale_dtype=torch.float16),
-    )
-}
+FORMATS: "Registry[Format]" = Registry(
+    {
+        "int2": "qtool.numeric.integer:INT2",
+        "int3": "qtool.numeric.integer:INT3",
+        "int4": "qtool.numeric.integer:INT4",
+        "int5": "qtool.numeric.integer:INT5",
+        "int6": "qtool.numeric.integer:INT6",
+        "int8": "qtool.numeric.integer:INT8",
+        "nf4": "qtool.numeric.codebook:NF4",
+        "fp8": "qtool.numeric.minifloat:FP8",
+        "fp8-480": "qtool.numeric.minifloat:FP8_480",
+        "fp6": "qtool.numeric.minifloat:FP6",
+        "fp12": "qtool.numeric.minifloat:FP12",
+        "row-int8": "qtool.numeric.rowwise:ROW_INT8",
+        "row-int4": "qtool.numeric.rowwise:ROW_INT4",
+    }
+)
 
 
-def named_format(name: str, **settings: Any) -> Format:
+def named_format(name: str, **settings: Any) -> "Format":
     if name not in FORMATS:
         raise InputError(f"Unknown number format '{name}'.{suggestion(name, FORMATS)} Known: {', '.join(FORMATS)}.")
     return replace(FORMATS[name], **settings)

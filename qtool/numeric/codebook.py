@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing, ladders
+from qtool.numeric import fusing, level_rounding
 from qtool.numeric.format import Format, Grid, ungrouped
 
 # The levels that define the format (Dettmers et al., QLoRA, appendix E).
@@ -28,7 +28,7 @@ class Codebook(Format):
         return torch.tensor(self.levels, dtype=torch.float32, device=device)
 
     @property
-    def ladder(self) -> Tensor:
+    def sorted_levels(self) -> Tensor:
         return self.table(torch.device("cpu"))
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
@@ -36,19 +36,23 @@ class Codebook(Format):
         groups = self.grouped(weight)
         if importance is None:
             return {"scales": fusing.peaks_of(groups).to(self.scale_dtype)}
-        scales = ladders.search_scales(groups, self.grouped(importance[None])[0], self.table(weight.device), _SHRINKS)
+        scales = level_rounding.search_scales(
+            groups, self.grouped(importance[None])[0], self.table(weight.device), _SHRINKS
+        )
         return {"scales": scales.to(self.scale_dtype)}
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         # The floor and the product with a reciprocal are bitsandbytes' arithmetic: the codes must equal its own.
         inverse = grid["scales"].float().clamp(min=1e-38).reciprocal()
-        groups, bounds = self.grouped(weight), ladders.midpoints(self.table(weight.device))
+        groups, thresholds = self.grouped(weight), level_rounding.midpoints(self.table(weight.device))
         if fusing.is_fused(groups) and len(self.levels) == 16:
             codes = fusing.fused(
-                "encode_sixteen_levels", groups.new_empty(groups.shape, dtype=torch.uint8), groups, inverse, bounds
+                "encode_sixteen_levels", groups.new_empty(groups.shape, dtype=torch.uint8), groups, inverse, thresholds
             )
         else:
-            codes = torch.bucketize((groups * inverse[..., None]).contiguous(), bounds, out_int32=True).to(torch.uint8)
+            codes = torch.bucketize((groups * inverse[..., None]).contiguous(), thresholds, out_int32=True).to(
+                torch.uint8
+            )
         return ungrouped(codes, weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
@@ -57,3 +61,6 @@ class Codebook(Format):
 
     def __str__(self) -> str:
         return super().__str__() + (", double quantization" if self.double_quant else "")
+
+
+NF4 = Codebook(name="nf4", bits=4, levels=NF4_LEVELS)

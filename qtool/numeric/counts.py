@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.numeric.fusing import fused, is_fused
+from qtool.numeric import fusing
 
 _BAND_ROWS = 256
 
@@ -24,34 +24,36 @@ class Start(NamedTuple):
     minimum_steps: Tensor
 
 
-class Bounds(NamedTuple):
+class Limits(NamedTuple):
     top: int
     zero: int
     most_steps: int
 
 
-def search(groups: Tensor, costs: Tensor, start: Start, moves: Sequence[tuple[int, int]], bounds: Bounds) -> Tensor:
+def search(groups: Tensor, costs: Tensor, start: Start, moves: Sequence[tuple[int, int]], limits: Limits) -> Tensor:
     """The two counts [2, rows, groups] with the least weighted squared error. Of equals, the first move wins.
 
     A move adds to the scale's count, slides the minimum to keep the range's centre, and then adds to that.
     """
-    slides = (start.steps * (bounds.top / 2) / start.minimum_steps).where(start.minimum_steps > 0, 0)
+    slides = (start.steps * (limits.top / 2) / start.minimum_steps).where(start.minimum_steps > 0, 0)
     origin, added = torch.stack([*start, slides]), groups.new_tensor(moves).T
-    if is_fused(groups):
-        return fused("search_counts", groups.new_empty(2, *groups.shape[:2]), groups, costs, origin, added, *bounds)
+    if fusing.is_fused(groups):
+        return fusing.fused(
+            "search_counts", groups.new_empty(2, *groups.shape[:2]), groups, costs, origin, added, *limits
+        )
     bands = zip(groups.split(_BAND_ROWS), origin.split(_BAND_ROWS, 1), strict=True)
-    return torch.cat([_search_in_torch(band, costs, own, added, bounds) for band, own in bands], 1)
+    return torch.cat([_search_in_torch(band, costs, own, added, limits) for band, own in bands], 1)
 
 
-def _search_in_torch(groups: Tensor, costs: Tensor, origin: Tensor, added: Tensor, bounds: Bounds) -> Tensor:
+def _search_in_torch(groups: Tensor, costs: Tensor, origin: Tensor, added: Tensor, limits: Limits) -> Tensor:
     count, step, minimum_count, minimum_step, slide = origin[..., None]
-    counts = (count + added[0]).clamp(1, bounds.most_steps)
-    minimums = ((minimum_count + (counts - count) * slide).round() + added[1]).clamp(0, bounds.most_steps)
+    counts = (count + added[0]).clamp(1, limits.most_steps)
+    minimums = ((minimum_count + (counts - count) * slide).round() + added[1]).clamp(0, limits.most_steps)
     inverses = (counts * step).reciprocal()
-    zeros, totals = minimums * minimum_step * inverses + bounds.zero, torch.zeros_like(counts)
+    zeros, totals = minimums * minimum_step * inverses + limits.zero, torch.zeros_like(counts)
     for column in range(groups.shape[2]):
         levels = groups[..., column, None] * inverses + zeros
-        misses = levels.round().clamp(0, bounds.top) - levels
+        misses = levels.round().clamp(0, limits.top) - levels
         totals += misses * misses * costs[:, column, None]
     best = (totals * counts * counts).argmin(-1, keepdim=True)
     return torch.stack([counts.gather(-1, best), minimums.gather(-1, best)])[..., 0]

@@ -11,6 +11,8 @@ Grid = dict[str, Tensor]
 """A format's parameters by name (see `grid_parts`), each [rows, groups]."""
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+GROUP_SIZES = (128, 64, 32)
+"""The usual ones, in the order that a plan tries them."""
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _BAND_WEIGHTS = 1 << 20
 
@@ -47,11 +49,11 @@ class Format(ABC):
         """The fp32 values that the codes stand for."""
 
     @property
-    def ladder(self) -> Tensor:
+    def sorted_levels(self) -> Tensor:
         """The levels in rising order, such that every weight is level * scale + offset. Integers, unless overridden."""
         return torch.arange(2**self.bits, dtype=torch.float32)
 
-    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         """The fp32 scale and offset of each row's groups."""
         scales = grid["scales"].float().repeat_interleave(self.group_rows, 0)[:rows]
         return scales, torch.zeros_like(scales)

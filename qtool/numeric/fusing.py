@@ -1,4 +1,4 @@
-"""The way to the CPU kernels, which are imported only when one runs: numba is slow to load, and a plan needs none."""
+"""The one way to the CPU kernels. They are imported when one runs: numba is slow to load, and a plan needs none."""
 
 import torch
 from torch import Tensor

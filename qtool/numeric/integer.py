@@ -56,7 +56,7 @@ class Integer(Format):
         lost = ranges.residual(self.grouped(weight), grid["scales"].float(), self.zeros(grid), self.top)
         return ungrouped(lost, weight.shape[1])
 
-    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = grid["scales"].float()
         return scales, -self.zeros(grid) * scales
 
@@ -76,3 +76,6 @@ class Integer(Format):
 
     def __str__(self) -> str:
         return super().__str__() + (", symmetric" if self.symmetric else "")
+
+
+INT2, INT3, INT4, INT5, INT6, INT8 = (Integer(name=f"int{bits}", bits=bits) for bits in (2, 3, 4, 5, 6, 8))

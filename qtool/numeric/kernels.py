@@ -10,8 +10,8 @@ import torch
 from numpy import float32
 from numpy.typing import NDArray
 
+from qtool.numeric.error_costs import ERROR_CAP
 from qtool.numeric.format import SMALLEST_NORMAL
-from qtool.numeric.ranges import ERROR_CAP
 
 Floats = NDArray[float32]
 Codes = NDArray[np.integer[Any]]
@@ -83,9 +83,9 @@ def search_ranges(
     dropped_bits: int,
     top: int,
     symmetric: bool,
-    scales: Floats,
-    zeros: Floats,
+    found: Floats,
 ) -> None:
+    scales, zeros = found[0], found[1]
     up_factor, down_factor, least, greatest, least_normal = limits
     last = float32(top)
     for row in numba.prange(groups.shape[0]):
@@ -160,19 +160,19 @@ def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, l
 
 
 @numba.njit(inline="always")
-def _rung(bounds: Floats, steps: Any) -> Any:
-    """How many bounds lie below `steps`: a binary search with no branch to mispredict."""
-    base, span = 0, bounds.size
+def _level_index(thresholds: Floats, steps: Any) -> Any:
+    """How many thresholds lie below `steps`: a binary search with no branch to mispredict."""
+    base, span = 0, thresholds.size
     while span > 1:
         half = span // 2
-        base += half * (bounds[base + half - 1] < steps)
+        base += half * (thresholds[base + half - 1] < steps)
         span -= half
-    return base + (bounds[base] < steps)
+    return base + (thresholds[base] < steps)
 
 
 @_kernel
 def round_columns(
-    panel: Floats, factor: Floats, scales: Floats, offsets: Floats, levels: Floats, bounds: Floats
+    factor: Floats, scales: Floats, offsets: Floats, levels: Floats, thresholds: Floats, panel: Floats
 ) -> None:
     rows, width = panel.shape
     # A row's columns depend on each other, so several rows go abreast to keep the core busy.
@@ -182,7 +182,7 @@ def round_columns(
         for j in range(width):
             for row in range(first, last):
                 value, scale, offset = panel[row, j], scales[row, j], offsets[row, j]
-                rounded = levels[_rung(bounds, (value - offset) / max(scale, _SMALLEST))] * scale + offset
+                rounded = levels[_level_index(thresholds, (value - offset) / max(scale, _SMALLEST))] * scale + offset
                 errors[row - first], panel[row, j] = (value - rounded) / factor[j, j], rounded
             shares = factor[j, j + 1 :]
             for row in range(first, last):
@@ -192,8 +192,8 @@ def round_columns(
 
 
 @_kernel
-def search_ladder_scales(
-    groups: Floats, costs: Floats, levels: Floats, bounds: Floats, shrinks: Floats, scales: Floats
+def search_level_scales(
+    groups: Floats, costs: Floats, levels: Floats, thresholds: Floats, shrinks: Floats, scales: Floats
 ) -> None:
     """`scales` comes in as each group's largest magnitude."""
     for row in numba.prange(groups.shape[0]):
@@ -205,10 +205,10 @@ def search_ladder_scales(
                 inverse = float32(1) / max(peak * shrink, _SMALLEST)
                 for j in range(values.size):
                     steps[j], nearest[j] = values[j] * inverse, levels[0]
-                for rung in range(bounds.size):  # for a short ladder, this vectorises where a search does not
-                    bound, level = bounds[rung], levels[rung + 1]
+                for level_index in range(thresholds.size):  # for a few levels, this vectorises where a search does not
+                    threshold, level = thresholds[level_index], levels[level_index + 1]
                     for j in range(values.size):
-                        nearest[j] = level if bound < steps[j] else nearest[j]
+                        nearest[j] = level if threshold < steps[j] else nearest[j]
                 total = np.int64(0)
                 for j in range(values.size):
                     charge = (nearest[j] - steps[j]) * (nearest[j] - steps[j]) * cost[j]
@@ -239,18 +239,18 @@ def encode_integers(groups: Floats, scales: Floats, zeros: Floats, top: int, cod
 
 
 @_kernel
-def encode_sixteen_levels(groups: Floats, inverses: Floats, bounds: Floats, codes: Codes) -> None:
+def encode_sixteen_levels(groups: Floats, inverses: Floats, thresholds: Floats, codes: Codes) -> None:
     width = groups.shape[2]
     for row in numba.prange(groups.shape[0]):
-        steps, out, fixed = np.empty(groups.shape[1] * width, float32), codes[row].reshape(-1), bounds.copy()
+        steps, out, fixed = np.empty(groups.shape[1] * width, float32), codes[row].reshape(-1), thresholds.copy()
         for group in range(groups.shape[1]):
             values, part, inverse = groups[row, group], steps[group * width :], inverses[row, group]
             for j in range(width):
                 part[j] = values[j] * inverse
         for j in range(steps.size):
             below = 0
-            for rung in range(15):  # a constant, so that this unrolls and the row vectorises
-                below += fixed[rung] < steps[j]
+            for level_index in range(15):  # a constant, so that this unrolls and the row vectorises
+                below += fixed[level_index] < steps[j]
             out[j] = below
 
 

@@ -24,7 +24,7 @@ class Minifloat(Format):
         return 2 - 2 ** (exponent_bits - 1)
 
     @property
-    def ladder(self) -> Tensor:
+    def sorted_levels(self) -> Tensor:
         values = _values(self.bits, self.mantissa_bits, self.least_exponent, self.largest)
         return values[values.isfinite()].unique()
 
@@ -57,7 +57,7 @@ class Minifloat(Format):
         return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
 
     def _row_scales(self, grid: Grid, rows: int) -> Tensor:
-        return self.ladder_grid(grid, rows)[0][..., None]
+        return self.scales_and_offsets(grid, rows)[0][..., None]
 
 
 @cache
@@ -69,3 +69,9 @@ def _values(bits: int, mantissa_bits: int, least_exponent: int, largest: float) 
         size = fraction * 2.0 ** (max(exponent - 1, 0) + least_exponent)
         sizes.append(size if size <= largest else float("nan"))
     return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float32, device="cpu")
+
+
+FP8 = Minifloat(name="fp8", bits=8, mantissa_bits=3, largest=448)
+FP8_480 = Minifloat(name="fp8-480", bits=8, mantissa_bits=3, largest=480)
+FP6 = Minifloat(name="fp6", bits=6, mantissa_bits=2, largest=28)
+FP12 = Minifloat(name="fp12", bits=12, mantissa_bits=7, largest=510)

@@ -27,10 +27,10 @@ class Packed:
         return cls(quantized.format, quantized.codes.shape[1], packed)
 
     @classmethod
-    def empty(cls, number: Format, rows: int, columns: int, device: torch.device) -> "Packed":
-        specs = part_specs(number, rows, columns).items()
+    def empty(cls, format: Format, rows: int, columns: int, device: torch.device) -> "Packed":
+        specs = part_specs(format, rows, columns).items()
         return cls(
-            number, columns, {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
+            format, columns, {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
         )
 
     @property
@@ -42,32 +42,32 @@ class Packed:
 
     def unpack(self, rows: Tensor | slice = slice(None)) -> Quantized:
         """Only the rows asked for are touched."""
-        number, codes = self.format, self.parts["codes"]
+        format, codes = self.format, self.parts["codes"]
         grid_rows = rows
-        if number.group_rows > 1 and not (isinstance(rows, slice) and rows == slice(None)):
-            grid_rows = torch.arange(len(codes), device=codes.device)[rows] // number.group_rows
-            number = replace(number, group_rows=1)
+        if format.group_rows > 1 and not (isinstance(rows, slice) and rows == slice(None)):
+            grid_rows = torch.arange(len(codes), device=codes.device)[rows] // format.group_rows
+            format = replace(format, group_rows=1)
         groups = self.parts["scales"].shape[1]
-        grid = {name: self.parts[name][grid_rows] for name in number.grid_parts}
+        grid = {name: self.parts[name][grid_rows] for name in format.grid_parts}
         if "zeros" in grid:
-            grid["zeros"] = unpack_bits(grid["zeros"], number.bits, groups)
-        return Quantized(number, unpack_bits(codes[rows], number.bits, self.columns), grid)
+            grid["zeros"] = unpack_bits(grid["zeros"], format.bits, groups)
+        return Quantized(format, unpack_bits(codes[rows], format.bits, self.columns), grid)
 
 
-def part_specs(number: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
-    specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, number.bits)))}
-    for name in number.grid_parts:
-        grid, is_packed = number.part_shape(name, rows, columns), name == "zeros"
+def part_specs(format: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
+    specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, format.bits)))}
+    for name in format.grid_parts:
+        grid, is_packed = format.part_shape(name, rows, columns), name == "zeros"
         specs[name] = (
-            (torch.uint8, (grid[0], packed_bytes(grid[1], number.bits))) if is_packed else (number.scale_dtype, grid)
+            (torch.uint8, (grid[0], packed_bytes(grid[1], format.bits))) if is_packed else (format.scale_dtype, grid)
         )
     return specs
 
 
-def with_packed_scales(number: Format, weight_dtype: torch.dtype) -> Format:
+def with_packed_scales(format: Format, weight_dtype: torch.dtype) -> Format:
     """The format with the scale dtype that it has outside any stock layout."""
-    if isinstance(number, Rowwise):
-        return number
+    if isinstance(format, Rowwise):
+        return format
     # A small float's scale is hundreds of times less than its weights, which fp16 holds poorly.
-    narrow = isinstance(number, Integer) and weight_dtype in (torch.float16, torch.bfloat16)
-    return replace(number, scale_dtype=weight_dtype if narrow else torch.float32)
+    narrow = isinstance(format, Integer) and weight_dtype in (torch.float16, torch.bfloat16)
+    return replace(format, scale_dtype=weight_dtype if narrow else torch.float32)

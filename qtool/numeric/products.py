@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qtool.devices import return_freed_memory
+from qtool.common.devices import return_freed_memory
 
 _GRAM_PANEL = 256
 _QUERIES_AT_ONCE = 64

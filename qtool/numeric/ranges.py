@@ -11,11 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.numeric.format import SMALLEST_NORMAL
-
-ERROR_UNITS = 2.0**20
-"""A squared error of one step, in the group's most important column, counts this much."""
-ERROR_CAP = 30 * ERROR_UNITS
+from qtool.numeric import fusing
+from qtool.numeric.error_costs import ERROR_CAP, error_costs
 
 
 class Space(NamedTuple):
@@ -37,15 +34,14 @@ class Space(NamedTuple):
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
-    return (search_fused if groups.is_cpu else search_in_torch)(groups, error_costs(importance), space)
-
-
-def error_costs(importance: Tensor) -> Tensor:
-    return importance / importance.amax(-1, keepdim=True).clamp(min=SMALLEST_NORMAL) * ERROR_UNITS
+    searching = _search_fused if fusing.is_fused(groups) else _search_in_torch
+    return searching(groups, error_costs(importance), space)
 
 
 def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
-    return (residual_fused if groups.is_cpu else residual_in_torch)(groups, scales, zeros, top)
+    if fusing.is_fused(groups):
+        return fusing.fused("rounding_residual", groups.new_empty(groups.shape), groups, scales, zeros, top)
+    return groups - _nearest_steps(groups * scales.reciprocal()[..., None], zeros, top) * scales[..., None]
 
 
 def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -64,7 +60,7 @@ def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, T
         yield scales, (below + 1).clamp(0, space.top), relative
 
 
-def search_in_torch(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
+def _search_in_torch(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     least = groups.new_full(groups.shape[:2], math.inf)
     best_scales, best_zeros = torch.zeros_like(least), torch.zeros_like(least)
     for scales, zeros, relative in candidates(groups, space):
@@ -73,42 +69,21 @@ def search_in_torch(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor
         total = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1)
         error = total.float() * (relative * relative)
         better = error < least
-        least, best_scales, best_zeros = (
-            error.where(better, least),
-            scales.where(better, best_scales),
-            zeros.where(better, best_zeros),
-        )
+        least = error.where(better, least)
+        best_scales = scales.where(better, best_scales)
+        best_zeros = zeros.where(better, best_zeros)
     return best_scales, best_zeros
-
-
-def residual_in_torch(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
-    return groups - _nearest_steps(groups * scales.reciprocal()[..., None], zeros, top) * scales[..., None]
 
 
 def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
     return steps.round().clamp(-zeros[..., None], top - zeros[..., None])
 
 
-def search_fused(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
-    from qtool.numeric import kernels  # numba takes a moment to import, and a plan never needs it
-
-    scales, zeros = groups.new_empty(groups.shape[:2]), groups.new_empty(groups.shape[:2])
+def _search_fused(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     stored = torch.finfo(space.scale_dtype)
-    limits = (*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny)
     dropped_bits = 23 + round(math.log2(stored.eps))
-    arrays = (
-        groups,
-        costs,
-        torch.tensor(space.shrinks, dtype=torch.float32),
-        torch.tensor(limits, dtype=torch.float32),
-    )
-    kernels.launch(kernels.search_ranges, *arrays, dropped_bits, space.top, space.symmetric, scales, zeros)
-    return scales, zeros
-
-
-def residual_fused(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
-    from qtool.numeric import kernels
-
-    lost = groups.new_empty(groups.shape)
-    kernels.launch(kernels.rounding_residual, groups, scales, zeros, top, lost)
-    return lost
+    shrinks = groups.new_tensor(space.shrinks)
+    limits = groups.new_tensor((*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny))
+    found = groups.new_empty(2, *groups.shape[:2])
+    fusing.fused("search_ranges", found, groups, costs, shrinks, limits, dropped_bits, space.top, space.symmetric)
+    return found[0], found[1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.numeric.format import Format, Grid
 
 
@@ -31,8 +31,12 @@ class Rowwise(Format):
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         return codes.float().mul_(grid["scales"].float()).add_(grid["minimums"].float())
 
-    def ladder_grid(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         return grid["scales"].float(), grid["minimums"].float()
 
     def __str__(self) -> str:
         return self.name
+
+
+ROW_INT8 = Rowwise(name="row-int8", bits=8)
+ROW_INT4 = Rowwise(name="row-int4", bits=4, scale_dtype=torch.float16)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import FLOAT_DTYPES
 from qtool.numeric.integer import Integer
@@ -89,12 +89,12 @@ def quantize_tensor(
         raise InputError(f"`symmetric` is for integers, not {name}.")
     if isinstance(named_format(name), Rowwise):
         raise InputError(f"{name} is for embedding tables; use quantize_module. For a tensor, use int8 or int4.")
-    number = named_format(name, group_size=group_size, **({"symmetric": True} if symmetric else {}))
+    chosen = named_format(name, group_size=group_size, **({"symmetric": True} if symmetric else {}))
     rows, columns = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
     if tensor.is_meta or not tensor.numel():
-        packed = Packed.empty(number, rows, columns, tensor.device)
+        packed = Packed.empty(chosen, rows, columns, tensor.device)
     else:
-        packed = Packed.of(number.quantize(tensor.detach().reshape(rows, columns)))
+        packed = Packed.of(chosen.quantize(tensor.detach().reshape(rows, columns)))
     return QuantizedTensor(packed, tensor.shape, tensor.dtype)
 
 

@@ -9,13 +9,15 @@ from qtool.numeric.format import SMALLEST_NORMAL
 _ROWS_IN_A_PROGRAM = 16
 
 
-def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor, bounds: Tensor) -> None:
+def round_panel(
+    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor, thresholds: Tensor
+) -> None:
     rows, width = panel.shape
-    inputs = (tensor.contiguous() for tensor in (factor, scales, offsets, levels, bounds))
-    sizes = _ROWS_IN_A_PROGRAM, triton.next_power_of_2(width), len(bounds).bit_length()
+    inputs = (tensor.contiguous() for tensor in (factor, scales, offsets, levels, thresholds))
+    sizes = _ROWS_IN_A_PROGRAM, triton.next_power_of_2(width), len(thresholds).bit_length()
     # A fused multiply-add would round otherwise than the torch twin does.
     _round_columns[(triton.cdiv(rows, _ROWS_IN_A_PROGRAM),)](
-        panel, *inputs, rows, len(bounds), SMALLEST_NORMAL, width, *sizes, enable_fp_fusion=False
+        panel, *inputs, rows, len(thresholds), SMALLEST_NORMAL, width, *sizes, enable_fp_fusion=False
     )
 
 
@@ -26,9 +28,9 @@ def _round_columns(
     scales: tl.tensor,
     offsets: tl.tensor,
     levels: tl.tensor,
-    bounds: tl.tensor,
+    thresholds: tl.tensor,
     rows: int,
-    bound_count: int,
+    threshold_count: int,
     smallest: float,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -42,11 +44,13 @@ def _round_columns(
     for j in range(width):
         value, place = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1), row * width + j
         scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
-        steps, rung = tl.div_rn(value - offset, tl.maximum(scale, smallest)), tl.zeros_like(row)
+        steps, level_index = tl.div_rn(value - offset, tl.maximum(scale, smallest)), tl.zeros_like(row)
         for halving in tl.static_range(halvings):
-            higher = rung + (1 << (halvings - 1 - halving))
-            rung = tl.where(tl.load(bounds + higher - 1, higher <= bound_count, float("inf")) < steps, higher, rung)
-        rounded = tl.load(levels + rung) * scale + offset
+            higher = level_index + (1 << (halvings - 1 - halving))
+            level_index = tl.where(
+                tl.load(thresholds + higher - 1, higher <= threshold_count, float("inf")) < steps, higher, level_index
+            )
+        rounded = tl.load(levels + level_index) * scale + offset
         error = tl.div_rn(value - rounded, tl.load(factor + j * width + j))
         tl.store(panel + place, rounded, live)
         tile -= error[:, None] * tl.load(factor + j * width + column, column < width, 0.0)[None, :]

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
+from qtool.model.outline import Outline
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_awq, unpack_awq
+from qtool.outputs import stock_loader
 from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec
 
@@ -21,22 +23,25 @@ class AwqGemm(Layout):
     codes_part = "qweight"
     loader_package = "gptqmodel"
 
-    def stored(self, number: Format) -> Format:
-        return replace(number, scale_dtype=torch.float16)
+    def stored(self, format: Format) -> Format:
+        return replace(format, scale_dtype=torch.float16)
 
-    def objection(self, layer: Layer, number: Format) -> str | None:
-        if not isinstance(number, Integer) or number.bits != 4 or number.symmetric or not number.group_size:
-            return f"it holds only asymmetric int4 in groups, not {number}"
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        if not isinstance(format, Integer) or format.bits != 4 or format.symmetric or not format.group_size:
+            return f"it holds only asymmetric int4 in groups, not {format}"
         if layer.transposed or layer.expert or layer.kind != "linear":
             return "it holds only the nn.Linear layers of the blocks"
         return "it needs a multiple of 8 outputs" if layer.rows % 8 else None
 
-    def model_objection(self, formats: Mapping[str, Format], model_type: str) -> str | None:
+    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
         from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
+        model_type = outline.skeleton.model.config.model_type
         if model_type in AWQ_SCALES_MAPPINGS:
             return f"its loaders expect activation scales for a {model_type} model, which qtool does not write"
-        return "it has one group size for the whole model" if len(set(formats.values())) > 1 else None
+        if len(set(formats.values())) > 1:
+            return "it has one group size for the whole model"
+        return stock_loader.objection(outline.skeleton, formats, self.name)
 
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:
         cautions = ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
@@ -44,8 +49,8 @@ class AwqGemm(Layout):
             cautions.append("AWQ's GPU kernels compute in fp16, so a model with activations above 65504 will overflow.")
         return cautions
 
-    def specs(self, layer: Layer, number: Format) -> Header:
-        _, groups = number.grid_shape(layer.rows, layer.columns)
+    def specs(self, layer: Layer, format: Format) -> Header:
+        _, groups = format.grid_shape(layer.rows, layer.columns)
         return {
             "qweight": Spec(torch.int32, (layer.columns, layer.rows // 8)),
             "qzeros": Spec(torch.int32, (groups, layer.rows // 8)),
@@ -56,17 +61,17 @@ class AwqGemm(Layout):
         grid = quantized.grid
         return {"qweight": pack_awq(quantized.codes), "qzeros": pack_awq(grid["zeros"]), "scales": grid["scales"].T}
 
-    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
         grid = {"scales": parts("scales").T, "zeros": unpack_awq(parts("qzeros"))}
-        return Quantized(number, unpack_awq(parts("qweight")), grid)
+        return Quantized(format, unpack_awq(parts("qweight")), grid)
 
-    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
         return {
             "bits": 4,
             "group_size": next(iter(formats.values())).group_size,
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": float_linears(formats, layers),
+            "modules_to_not_convert": float_linears(formats, outline),
         }
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:

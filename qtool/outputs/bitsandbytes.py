@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
+from qtool.model.outline import Outline
 from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales
 from qtool.numeric.catalog import named_format
 from qtool.numeric.codebook import Codebook
 from qtool.numeric.format import Format, Quantized
+from qtool.outputs import stock_loader
 from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec, dtype_name
 
@@ -26,31 +28,35 @@ class Bitsandbytes(Layout):
     codes_part = "weight"
     loader_package = "bitsandbytes"
 
-    def stored(self, number: Format) -> Format:
-        return replace(number, scale_dtype=torch.float32)
+    def stored(self, format: Format) -> Format:
+        return replace(format, scale_dtype=torch.float32)
 
-    def objection(self, layer: Layer, number: Format) -> str | None:
-        if number.name != "nf4":
-            return f"it holds only nf4, not {number.name}"
-        if number.group_size not in BLOCK_SIZES:
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        if format.name != "nf4":
+            return f"it holds only nf4, not {format.name}"
+        if format.group_size not in BLOCK_SIZES:
             return "its groups are a power of two from 32 to 4096"
         if layer.kind == "embedding" or layer.subclassed or layer.expert:
             return "transformers converts only plain linear layers"
         return "its CPU kernel needs a multiple of 32 outputs" if layer.rows % 32 else None
 
-    def model_objection(self, formats: Mapping[str, Format], model_type: str) -> str | None:
-        mixed = len({_is_nested(number) for number in formats.values()}) > 1
-        return "double quantization is on or off for the whole model" if mixed else None
+    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        if len({_is_nested(format) for format in formats.values()}) > 1:
+            return "double quantization is on or off for the whole model"
+        for name in formats:
+            if stock_loader.is_read_directly(outline.skeleton, name):
+                return f"the model's code reads a weight that bitsandbytes keeps packed ({name})"
+        return stock_loader.objection(outline.skeleton, formats, self.name)
 
-    def specs(self, layer: Layer, number: Format) -> Header:
-        blocks = layer.rows * number.grid_shape(layer.rows, layer.columns)[1]
+    def specs(self, layer: Layer, format: Format) -> Header:
+        blocks = layer.rows * format.grid_shape(layer.rows, layer.columns)[1]
         specs = {
             "weight": Spec(torch.uint8, (layer.rows * layer.columns // 2, 1)),
-            "weight.absmax": Spec(torch.uint8 if _is_nested(number) else torch.float32, (blocks,)),
+            "weight.absmax": Spec(torch.uint8 if _is_nested(format) else torch.float32, (blocks,)),
             "weight.quant_map": Spec(torch.float32, (16,)),
-            _STATE + number.name: Spec(torch.uint8, (len(self._state(number, (layer.rows, layer.columns))),)),
+            _STATE + format.name: Spec(torch.uint8, (len(self._state(format, (layer.rows, layer.columns))),)),
         }
-        if _is_nested(number):
+        if _is_nested(format):
             specs["weight.nested_absmax"] = Spec(torch.float32, (-(-blocks // NESTED_BLOCK),))
             specs["weight.nested_quant_map"] = Spec(torch.float32, (256,))
         return specs
@@ -59,42 +65,42 @@ class Bitsandbytes(Layout):
         return part.startswith(_STATE) or super().accepts(part, expected, found)
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
-        number, codes = quantized.format, quantized.codes
-        assert isinstance(number, Codebook)
+        format, codes = quantized.format, quantized.codes
+        assert isinstance(format, Codebook)
         pairs, absmax = codes.reshape(-1, 2), quantized.grid["scales"].flatten().cpu()
         parts = {
             "weight": pairs[:, :1] << 4 | pairs[:, 1:],
             "weight.absmax": absmax,
-            "weight.quant_map": number.table(absmax.device),
+            "weight.quant_map": format.table(absmax.device),
         }
-        state = self._state(number, tuple(codes.shape))
-        if number.double_quant:
+        state = self._state(format, tuple(codes.shape))
+        if format.double_quant:
             parts["weight.absmax"], offset, nested = nest_scales(absmax)
             parts |= {"weight.nested_absmax": nested.absmax, "weight.nested_quant_map": nested.code}
             # The header was written before the offset was known; JSON ignores the padding.
-            state = self._state(number, tuple(codes.shape), float(offset)).ljust(len(state))
-        return parts | {_STATE + number.name: torch.tensor(list(state), dtype=torch.uint8)}
+            state = self._state(format, tuple(codes.shape), float(offset)).ljust(len(state))
+        return parts | {_STATE + format.name: torch.tensor(list(state), dtype=torch.uint8)}
 
-    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
         packed, absmax = parts("weight"), parts("weight.absmax")
-        if _is_nested(number):
-            state = _read_state(parts, number.name)
+        if _is_nested(format):
+            state = _read_state(parts, format.name)
             spans = parts("weight.nested_absmax").repeat_interleave(state["nested_blocksize"])[: len(absmax)]
             absmax = parts("weight.nested_quant_map")[absmax.int()] * spans + state["nested_offset"]
         codes = torch.cat([packed >> 4, packed & 15], 1).view(layer.rows, layer.columns)
-        if number.name == "fp4":
+        if format.name == "fp4":
             codes = _fp4_values().argsort().argsort().to(torch.uint8)[codes.int()]
-        return Quantized(number, codes, {"scales": absmax.view(layer.rows, -1)})
+        return Quantized(format, codes, {"scales": absmax.view(layer.rows, -1)})
 
-    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
         return {
             "load_in_4bit": True,
             "load_in_8bit": False,
             "bnb_4bit_quant_type": "nf4",
             "bnb_4bit_compute_dtype": dtype_name(self.dtype),
             "bnb_4bit_quant_storage": "uint8",
-            "bnb_4bit_use_double_quant": any(_is_nested(number) for number in formats.values()),
-            "llm_int8_skip_modules": float_linears(formats, layers),
+            "bnb_4bit_use_double_quant": any(_is_nested(format) for format in formats.values()),
+            "llm_int8_skip_modules": float_linears(formats, outline),
         }
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
@@ -110,14 +116,14 @@ class Bitsandbytes(Layout):
             return Codebook(name=kind, bits=4, levels=levels, group_size=size, double_quant=nested)
         return named_format(kind, group_size=size, double_quant=nested)
 
-    def _state(self, number: Format, shape: tuple[int, ...], offset: float = _LONGEST_FLOAT) -> bytes:
-        state = {"quant_type": "nf4", "blocksize": number.group_size, "dtype": dtype_name(self.dtype), "shape": shape}
+    def _state(self, format: Format, shape: tuple[int, ...], offset: float = _LONGEST_FLOAT) -> bytes:
+        state = {"quant_type": "nf4", "blocksize": format.group_size, "dtype": dtype_name(self.dtype), "shape": shape}
         nested = {"nested_blocksize": NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": offset}
-        return json.dumps(state | nested if _is_nested(number) else state).encode()
+        return json.dumps(state | nested if _is_nested(format) else state).encode()
 
 
-def _is_nested(number: Format) -> bool:
-    return isinstance(number, Codebook) and number.double_quant
+def _is_nested(format: Format) -> bool:
+    return isinstance(format, Codebook) and format.double_quant
 
 
 def _read_state(parts: Parts, kind: str) -> dict[str, Any]:

@@ -1,16 +1,18 @@
-"""The layouts by name."""
+"""The layouts, by the names that `--format` and a config's `quant_method` give them."""
 
-from qtool.outputs.awq_gemm import AwqGemm
-from qtool.outputs.bitsandbytes import Bitsandbytes
-from qtool.outputs.compressed_tensors import CompressedTensors
-from qtool.outputs.gguf.layout import Gguf
-from qtool.outputs.layout import Layout
-from qtool.outputs.native import Native
+from typing import TYPE_CHECKING
 
-LAYOUTS: dict[str, type[Layout]] = {
-    CompressedTensors.name: CompressedTensors,
-    AwqGemm.name: AwqGemm,
-    Bitsandbytes.name: Bitsandbytes,
-    Gguf.name: Gguf,
-    Native.name: Native,
-}
+from qtool.common.registry import Registry
+
+if TYPE_CHECKING:
+    from qtool.outputs.layout import Layout
+
+LAYOUTS: "Registry[type[Layout]]" = Registry(
+    {
+        "compressed-tensors": "qtool.outputs.compressed_tensors:CompressedTensors",
+        "awq": "qtool.outputs.awq_gemm:AwqGemm",
+        "bitsandbytes": "qtool.outputs.bitsandbytes:Bitsandbytes",
+        "gguf": "qtool.outputs.gguf.layout:Gguf",
+        "qtool": "qtool.outputs.native:Native",
+    }
+)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
+from qtool.model.outline import Outline
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
+from qtool.outputs import stock_loader
 from qtool.outputs.layout import Layout, Parts, by_format, float_linears
 from qtool.storage.checkpoint import Header, Spec
 
@@ -21,73 +23,84 @@ class CompressedTensors(Layout):
     name = "compressed-tensors"
     codes_part = "weight_packed"
     loader_package = "compressed_tensors"
+    budget_tables = ("head",)
 
-    def adapted(self, layer: Layer, number: Format) -> Format:
-        return replace(number, symmetric=True) if layer.expert and isinstance(number, Integer) else number
+    def adapted(self, layer: Layer, format: Format) -> Format:
+        return replace(format, symmetric=True) if layer.expert and isinstance(format, Integer) else format
 
-    def objection(self, layer: Layer, number: Format) -> str | None:
-        if not isinstance(number, Integer) and number.name != "fp8":
-            return f"it has no {number.name}"
-        if layer.expert and number.name == "fp8" and _strategy(number) != "channel":
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        if not isinstance(format, Integer) and format.name != "fp8":
+            return f"it has no {format.name}"
+        if layer.expert and format.name == "fp8" and _strategy(format) != "channel":
             return "transformers takes FP8 experts only with a scale for each channel"
         if layer.transposed:
             return "transformers would give its Conv1D layers random weights"
         return "transformers cannot load a packed embedding" if layer.kind == "embedding" else None
 
+    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        if objection := stock_loader.objection(outline.skeleton, formats, self.name):
+            return objection
+        dense, _ = outline.split_by_expert(formats)
+        if len(set(dense.values())) > 1 and _must_unpack_on_load(outline, dense):
+            return "transformers must unpack this architecture as it loads, and then takes only one scheme"
+        return None
+
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:
-        if any(number.name == "fp8" and _strategy(number) == "group" for number in formats.values()):
+        if any(format.name == "fp8" and _strategy(format) == "group" for format in formats.values()):
             return ["vLLM does not read FP8 in groups. For vLLM, use --method fp8-channel or fp8-block."]
-        if any(number.bits not in (4, 8) for number in formats.values()):
-            return ["Integers of other widths than 4 and 8 bits load in transformers, and are untried in vLLM."]
+        if any(format.bits not in (4, 8) for format in formats.values()):
+            return ["Integers of other than 4 and 8 bits load in transformers, and are untried in vLLM."]
         return []
 
-    def specs(self, layer: Layer, number: Format) -> Header:
-        grid = number.grid_shape(layer.rows, layer.columns)
-        specs = {"weight_scale": Spec(number.scale_dtype, grid)}
-        if not isinstance(number, Integer):
+    def specs(self, layer: Layer, format: Format) -> Header:
+        grid = format.grid_shape(layer.rows, layer.columns)
+        specs = {"weight_scale": Spec(format.scale_dtype, grid)}
+        if not isinstance(format, Integer):
             return specs | {"weight": Spec(torch.float8_e4m3fn, (layer.rows, layer.columns))}
-        specs["weight_packed"] = Spec(torch.int32, (layer.rows, packed_words(layer.columns, number.bits)))
+        specs["weight_packed"] = Spec(torch.int32, (layer.rows, packed_words(layer.columns, format.bits)))
         specs["weight_shape"] = Spec(torch.int64, (2,))
-        if not number.symmetric:
-            specs["weight_zero_point"] = Spec(torch.int32, (packed_words(layer.rows, number.bits), grid[1]))
+        if not format.symmetric:
+            specs["weight_zero_point"] = Spec(torch.int32, (packed_words(layer.rows, format.bits), grid[1]))
         return specs
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
-        number, codes, grid = quantized.format, quantized.codes, quantized.grid
+        format, codes, grid = quantized.format, quantized.codes, quantized.grid
         parts = {"weight_scale": grid["scales"]}
-        if not isinstance(number, Integer):
+        if not isinstance(format, Integer):
             return parts | {"weight": codes.cpu().contiguous().view(torch.float8_e4m3fn)}
         # The layout stores signed values plus half their range, which are our unsigned codes.
-        parts |= {"weight_packed": pack_words(codes, number.bits), "weight_shape": torch.tensor(codes.shape)}
-        if not number.symmetric:
-            parts["weight_zero_point"] = pack_words(grid["zeros"].T, number.bits).T
+        parts |= {"weight_packed": pack_words(codes, format.bits), "weight_shape": torch.tensor(codes.shape)}
+        if not format.symmetric:
+            parts["weight_zero_point"] = pack_words(grid["zeros"].T, format.bits).T
         return parts
 
-    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
         grid = {"scales": parts("weight_scale")}
-        if not isinstance(number, Integer):
-            return Quantized(number, parts("weight").view(torch.uint8), grid)
-        if not number.symmetric:
-            grid["zeros"] = unpack_words(parts("weight_zero_point").T, number.bits, layer.rows).T
-        return Quantized(number, unpack_words(parts("weight_packed"), number.bits, layer.columns), grid)
+        if not isinstance(format, Integer):
+            return Quantized(format, parts("weight").view(torch.uint8), grid)
+        if not format.symmetric:
+            grid["zeros"] = unpack_words(parts("weight_zero_point").T, format.bits, layer.rows).T
+        return Quantized(format, unpack_words(parts("weight_packed"), format.bits, layer.columns), grid)
 
-    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
-        experts = {name: number for name, number in formats.items() if layers[name].expert}
-        schemes = by_format({name: number for name, number in formats.items() if name not in experts})
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        dense, of_experts = outline.split_by_expert(formats)
+        aliases = {alias: dense[name] for name, alias in outline.text_only_names.items() if name in dense}
+        schemes = by_format(dense | aliases)
         # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
-        alone = len(schemes) == 1 and not experts
-        groups = [_group(number, ["Linear"] if alone else names) for number, names in schemes.items()]
+        alone = len(schemes) == 1 and not of_experts
+        groups = [_group(format, ["Linear"] if alone else names) for format, names in schemes.items()]
         # transformers finds the experts' group by a pattern that has the word in it.
-        for number, names in by_format(experts).items():
-            banks = "|".join(dict.fromkeys(layers[name].bank.rpartition(".")[2] for name in names))
-            groups.append(_group(number, [rf"re:.*\.(?P<experts>{banks})\.\d+\.\w+$"]))
+        for format, names in by_format(of_experts).items():
+            holders = "|".join(dict.fromkeys(outline.layers[name].experts_module.rpartition(".")[2] for name in names))
+            groups.append(_group(format, [rf"re:.*\.(?P<experts>{holders})\.\d+\.\w+$"]))
         kinds = {group["format"] for group in groups}
-        return {
+        config = {
             "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": float_linears(formats, layers),
+            "ignore": float_linears(formats, outline),
         }
+        return config | {"dequantize": True} if _must_unpack_on_load(outline, dense) else config
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
         for key in ("kv_cache_scheme", "sparsity_config", "moe_sparsity_config", "transform_config"):
@@ -115,6 +128,15 @@ class CompressedTensors(Layout):
         return named_format(f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"])
 
 
+def _must_unpack_on_load(outline: Outline, dense: Mapping[str, Format]) -> bool:
+    """transformers unpacks at the first forward pass unless the config says otherwise. For some that is too late."""
+    without_weight = [name for name, format in dense.items() if isinstance(format, Integer)]
+    if not without_weight:
+        return False
+    # An encoder is often called directly, by `generate` or sentence-transformers, which skips the hook that unpacks.
+    return not outline.continues_text or stock_loader.initializer_reads(outline.skeleton, without_weight)
+
+
 def _closeness(layer: Layer, targets: list[str]) -> int:
     """A name beats a pattern, and that a class. 0 is no match."""
     patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
@@ -123,21 +145,21 @@ def _closeness(layer: Layer, targets: list[str]) -> int:
     return 2 if any(re.match(each, layer.name) for each in patterns) else int("Linear" in targets)
 
 
-def _strategy(number: Format) -> str:
-    return "block" if number.group_rows > 1 else "group" if number.group_size else "channel"
+def _strategy(format: Format) -> str:
+    return "block" if format.group_rows > 1 else "group" if format.group_size else "channel"
 
 
-def _group(number: Format, targets: list[str]) -> dict[str, Any]:
-    integer, strategy = isinstance(number, Integer), _strategy(number)
+def _group(format: Format, targets: list[str]) -> dict[str, Any]:
+    integer, strategy = isinstance(format, Integer), _strategy(format)
     weights: dict[str, Any] = {
         "type": "int" if integer else "float",
-        "num_bits": number.bits,
-        "symmetric": getattr(number, "symmetric", True),
+        "num_bits": format.bits,
+        "symmetric": getattr(format, "symmetric", True),
         "strategy": strategy,
         "dynamic": False,
     }
     if strategy == "group":
-        weights["group_size"] = number.group_size
+        weights["group_size"] = format.group_size
     elif strategy == "block":
-        weights["block_structure"] = [number.group_rows, number.group_size]
+        weights["block_structure"] = [format.group_rows, format.group_size]
     return {"targets": targets, "format": "pack-quantized" if integer else "float-quantized", "weights": weights}

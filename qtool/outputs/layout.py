@@ -9,10 +9,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from qtool.model.float_parts import barred_layers
 from qtool.model.layers import Layer
+from qtool.model.outline import Outline
 from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
 from qtool.numeric.packed import Packed
-from qtool.storage.checkpoint import Checkpoint, Header, Spec
+from qtool.outputs.request import Request, Scope
+from qtool.outputs.vllm import FUSED_LAYERS
+from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 from qtool.storage.shards import Shard, lay_out
 
 Parts = Callable[[str], Tensor]
@@ -37,33 +41,61 @@ class Layout(ABC):
     """What transformers imports to open this layout; None where it cannot."""
     running_command: ClassVar[str | None] = None
     """For a layout whose own loader is a program."""
+    library_name: ClassVar[str | None] = "transformers"
+    """For the card on the hub."""
+    weight_suffix: ClassVar[str] = ".safetensors"
+    hides_scales: ClassVar[bool] = False
+    """Whether its scales lie among the bytes of its codes, and not in float tensors."""
+    budget_tables: ClassVar[tuple[str, ...] | None] = None
+    """The kinds of table that a size budget may pack too. None where the layout cannot mix bit widths at all."""
+
+    @classmethod
+    def scope(cls, request: Request) -> Scope:
+        """It may refuse the request."""
+        if not request.outline.has_code:
+            return Scope(request.kinds, {})
+        return Scope(request.kinds, barred_layers(request.outline.skeleton), FUSED_LAYERS)
+
+    @classmethod
+    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple["Layout", dict[str, Format], list[str]]:
+        """For writing: the layout, the formats that it takes in place of the recipe's, and notes for the user."""
+        return cls(main_dtype(request.source.checkpoint.specs)), dict(formats), []
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple["Layout", Checkpoint]:
         """For reading a folder that has this `quantization_config`."""
         return cls(), Checkpoint.open(folder)
 
-    def stored(self, number: Format) -> Format:
+    def stored(self, format: Format) -> Format:
         """The format with its scales in the dtype that this layout stores."""
-        return replace(number, scale_dtype=self.dtype)
+        return replace(format, scale_dtype=self.dtype)
 
-    def adapted(self, layer: Layer, number: Format) -> Format:
+    def adapted(self, layer: Layer, format: Format) -> Format:
         """The nearest format to `number` that this layout's loader takes for the layer."""
-        return number
+        return format
 
     @abstractmethod
-    def objection(self, layer: Layer, number: Format) -> str | None:
+    def objection(self, layer: Layer, format: Format) -> str | None:
         """Why this layout, or its loader, would get the layer wrong. Short groups are asked about apart."""
 
-    def model_objection(self, formats: Mapping[str, Format], model_type: str) -> str | None:
+    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        """Why its loader would get the model wrong, although the layout can hold each of its layers."""
         return None
+
+    def loaded_bytes(self, outline: Outline, file_bytes: int) -> int:
+        """What transformers holds once it has opened the folder."""
+        return file_bytes
+
+    def loader_options(self, outline: Outline, checkpoint: Checkpoint) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        return {}
 
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:
         """What a user should know before they deploy the result."""
         return []
 
     @abstractmethod
-    def specs(self, layer: Layer, number: Format) -> Header:
+    def specs(self, layer: Layer, format: Format) -> Header:
         """The tensors that `pack` will give."""
 
     def float_specs(self, name: str, spec: Spec) -> Header:
@@ -82,16 +114,16 @@ class Layout(ABC):
     def pack(self, quantized: Quantized) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized: ...
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized: ...
 
-    def decoded(self, layer: Layer, number: Format, parts: Parts) -> Tensor:
-        return self.unpack(layer, number, parts).decode()
+    def decoded(self, layer: Layer, format: Format, parts: Parts) -> Tensor:
+        return self.unpack(layer, format, parts).decode()
 
-    def packed(self, layer: Layer, number: Format, parts: Parts) -> Packed:
-        return Packed.of(self.unpack(layer, number, parts))
+    def packed(self, layer: Layer, format: Format, parts: Parts) -> Packed:
+        return Packed.of(self.unpack(layer, format, parts))
 
     @abstractmethod
-    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
         """The `quantization_config`, less its `quant_method`."""
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
@@ -103,15 +135,17 @@ class Layout(ABC):
         """The format that a `quantization_config` gives a layer; None for float."""
 
 
-def float_linears(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> list[str]:
-    """The layers that a loader must be told to leave alone."""
-    return [name for name, layer in layers.items() if layer.kind != "embedding" and name not in formats]
+def float_linears(formats: Mapping[str, Format], outline: Outline) -> list[str]:
+    """The layers that a loader must be told to leave alone, by every name that it may know them by."""
+    names = [name for name, layer in outline.layers.items() if layer.kind != "embedding" and name not in formats]
+    aliases = outline.text_only_names
+    return list(dict.fromkeys([*names, *(aliases[name] for name in names if name in aliases)]))
 
 
 def by_format(formats: Mapping[str, Format]) -> dict[Format, list[str]]:
     grouped: dict[Format, list[str]] = {}
-    for name, number in formats.items():
-        grouped.setdefault(number, []).append(name)
+    for name, format in formats.items():
+        grouped.setdefault(format, []).append(name)
     return grouped
 
 

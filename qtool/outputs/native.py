@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
+from qtool.model.outline import Outline
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.packed import Packed, part_specs, with_packed_scales
@@ -24,18 +25,20 @@ class Native(Layout):
     holds_short_groups = True
     loading_code = OWN_LOADING
     loader_package = None
+    library_name = None
+    budget_tables = ("head", "embedding")
 
-    def stored(self, number: Format) -> Format:
-        return with_packed_scales(number, self.dtype)
+    def stored(self, format: Format) -> Format:
+        return with_packed_scales(format, self.dtype)
 
-    def objection(self, layer: Layer, number: Format) -> str | None:
-        return "it has no double quantization" if getattr(number, "double_quant", False) else None
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        return "it has no double quantization" if getattr(format, "double_quant", False) else None
 
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:
         return ["The result needs `qtool.load`: stock loaders do not open qtool's own layout."]
 
-    def specs(self, layer: Layer, number: Format) -> Header:
-        grid = {name: Spec(*spec) for name, spec in part_specs(number, layer.rows, layer.columns).items()}
+    def specs(self, layer: Layer, format: Format) -> Header:
+        grid = {name: Spec(*spec) for name, spec in part_specs(format, layer.rows, layer.columns).items()}
         codes = Spec(torch.uint8, (grid.pop("codes").nbytes,))
         return {"weight": codes} | {f"weight_{name}": spec for name, spec in grid.items()}
 
@@ -44,18 +47,18 @@ class Native(Layout):
         # Flat, under the float tensor's name: a stock loader then fails on the shape, and cannot invent weights.
         return {"weight": grid.pop("codes").flatten()} | {f"weight_{name}": part for name, part in grid.items()}
 
-    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
-        return self.packed(layer, number, parts).unpack()
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
+        return self.packed(layer, format, parts).unpack()
 
-    def packed(self, layer: Layer, number: Format, parts: Parts) -> Packed:
-        grid = {name: parts(f"weight_{name}") for name in number.grid_parts}
-        return Packed(number, layer.columns, {"codes": parts("weight").view(layer.rows, -1), **grid})
+    def packed(self, layer: Layer, format: Format, parts: Parts) -> Packed:
+        grid = {name: parts(f"weight_{name}") for name in format.grid_parts}
+        return Packed(format, layer.columns, {"codes": parts("weight").view(layer.rows, -1), **grid})
 
-    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
         schemes = [
-            {"type": number.name, **{key: getattr(number, key) for key in _SETTINGS if hasattr(number, key)}}
+            {"type": format.name, **{key: getattr(format, key) for key in _SETTINGS if hasattr(format, key)}}
             | {"modules": names}
-            for number, names in by_format(formats).items()
+            for format, names in by_format(formats).items()
         ]
         return {"version": LAYOUT_VERSION, "schemes": schemes}
 

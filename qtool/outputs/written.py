@@ -11,7 +11,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from qtool.errors import InputError, abridged, first_line
+from qtool.common.errors import InputError, abridged, first_line
 from qtool.model.layers import Layer
 from qtool.model.outline import BARE_LAYERS_KEY, Outline, bare_outline
 from qtool.numeric.format import Format
@@ -47,8 +47,8 @@ class Written:
         written = cls(checkpoint, layout, _outline(checkpoint, layout, settings, trusted), {})
         for layer in written.outline.layers.values():
             with _fitting(folder, name := written.outline.stored[layer.weight_key]):
-                if number := layout.described_format(config, layer, written._parts(name)):
-                    written.packed[name] = layer, number
+                if format := layout.described_format(config, layer, written._parts(name)):
+                    written.packed[name] = layer, format
         if not written.packed:
             raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
         with _fitting(folder, "the tensors"):
@@ -60,9 +60,9 @@ class Written:
         return sum((self.checkpoint.folder / file).stat().st_size for file in self.checkpoint.weight_files)
 
     def read_packed(self, name: str) -> Packed:
-        layer, number = self.packed[name]
-        packed = self.layout.packed(layer, number, self._parts(name))
-        return replace(packed, format=replace(number, scale_dtype=packed.parts["scales"].dtype))
+        layer, format = self.packed[name]
+        packed = self.layout.packed(layer, format, self._parts(name))
+        return replace(packed, format=replace(format, scale_dtype=packed.parts["scales"].dtype))
 
     @property
     def float_names(self) -> list[str]:
@@ -75,8 +75,8 @@ class Written:
         name = self.outline.stored[key]
         if name not in self.packed:
             return self.checkpoint.read(name)
-        layer, number = self.packed[name]
-        return layer.oriented(self.layout.decoded(layer, number, self._parts(name))).contiguous()
+        layer, format = self.packed[name]
+        return layer.oriented(self.layout.decoded(layer, format, self._parts(name))).contiguous()
 
     def _parts(self, name: str) -> Parts:
         return lambda part: self.checkpoint.read(part_name(name, part))

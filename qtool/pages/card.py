@@ -8,11 +8,12 @@ import yaml
 from huggingface_hub import ModelCard
 from markupsafe import Markup
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
+from qtool.common.redaction import redacted
+from qtool.common.validation import read_text
+from qtool.outputs.catalog import LAYOUTS
 from qtool.pages.rendering import render
-from qtool.redaction import redacted
-from qtool.report import Report, TextEntry
-from qtool.validation import read_text
+from qtool.schema.report import Report, TextEntry
 
 CARD_FILE = "README.md"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -23,13 +24,15 @@ def model_card(report: Report, source_card: Path | None) -> str:
     hub_id, inherited = _hub_id(report), _inherited(source_card) if source_card else {}
     metadata = ({"base_model": hub_id} if hub_id else {}) | {"base_model_relation": "quantized"} | inherited
     metadata["tags"] = list(dict.fromkeys(["qtool", report.format]))
-    if report.format in ("compressed-tensors", "bitsandbytes", "awq"):
-        metadata["library_name"] = "transformers"
+    if library := LAYOUTS[report.format].library_name:
+        metadata["library_name"] = library
+    command = LAYOUTS[report.format].running_command
     folder = Path(report.output).resolve().name
     code = report.loading_code.replace(repr(report.output), repr(folder)).replace("; ", "\n\n", 1)
     return render(
         "card.md",
         report=report,
+        command=command and command.format(folder="."),
         metadata=Markup(redacted(yaml.safe_dump(metadata, sort_keys=False))),
         source=hub_id or PurePath(report.source).name,
         source_card=source_card and source_card.name,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
-from qtool.report import Bin
+from qtool.schema.report import Bin
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from qtool import phrases
+from qtool.pages import phrases
 from qtool.version import VERSION
 
 

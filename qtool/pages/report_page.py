@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import yaml
 
-from qtool import phrases
 from qtool.model.layers import is_within
+from qtool.pages import phrases
 from qtool.pages.plots import Point, kl_spread, size_against_kl
 from qtool.pages.rendering import render
-from qtool.recipe import DEFAULT_MAX_KL
-from qtool.report import Evaluation, Ranking, Report
+from qtool.schema.recipe import DEFAULT_MAX_KL
+from qtool.schema.report import Evaluation, Ranking, Report
 
 PAGE_FILE = "qtool-report.html"
 
@@ -25,9 +25,9 @@ class HeatMap(NamedTuple):
 def report_page(report: Report) -> str:
     found, charts = report.evaluation, {}
     if found and found.kl is not None:
-        exact = Point("float", report.source_bytes, 0, None, stands_out=False)
-        rounded = Point("quantized", report.output_bytes, found.kl, found.kl_stderr, stands_out=True)
-        charts = {"size": size_against_kl([exact, rounded]), "spread": kl_spread(found.kl_histogram)}
+        float_point = Point("float", report.source_bytes, 0, None, stands_out=False)
+        quantized_point = Point("quantized", report.output_bytes, found.kl, found.kl_stderr, stands_out=True)
+        charts = {"size": size_against_kl([float_point, quantized_point]), "spread": kl_spread(found.kl_histogram)}
     recipe = yaml.safe_dump(report.recipe, sort_keys=False)
     heat = found and _heat_map(found)
     return render("report.html", report=report, charts=charts, heat=heat, recipe=recipe, default_max_kl=DEFAULT_MAX_KL)

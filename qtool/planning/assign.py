@@ -1,31 +1,21 @@
 """Gives each layer its number format, or the reason that it stays float."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from qtool.errors import InputError, abridged, suggestion
+from qtool.common.errors import InputError, abridged, suggestion
+from qtool.common.patterns import matches
 from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format
-from qtool.numeric.format import Format
-from qtool.outputs.layout import Layout
-from qtool.recipe import Recipe, Scheme, matches
+from qtool.numeric.format import GROUP_SIZES, Format
+from qtool.outputs.request import Scope
+from qtool.schema.recipe import Recipe, Scheme
 
-GROUP_SIZES = (128, 64, 32)
 _NF4_GROUP_SIZES = (64, 32)
 """bitsandbytes' own default comes first."""
 _BLOCK = 128
 _KINDS = {"linear": "a linear layer", "embedding": "an embedding", "head": "the output head"}
-_FUSED_SETS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-"""Siblings that vLLM joins into one matrix, by these names."""
-
-
-class Schemes(NamedTuple):
-    layout: Layout
-    formats: dict[str, Format]
-    reasons: dict[str, str]
-    """Why each other layer stays float."""
-    notes: list[str]
 
 
 @dataclass
@@ -37,20 +27,17 @@ class Assignment:
     notes: list[str] = field(default_factory=list)
 
 
-def assign(
-    layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], barred: Mapping[str, str], *, fuse: bool
-) -> Assignment:
-    """`keys` are all the model's tensors; `barred` layers stay float for the reason given; `fuse` serves vLLM."""
+def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], scope: Scope) -> Assignment:
+    """`keys` are all the model's tensors."""
     _check_patterns(recipe, keys)
     result = Assignment()
     schemes: dict[str, Scheme] = {}
     for name, layer in layers.items():
-        if reason := _why_float(layer, recipe) or barred.get(name):
+        if reason := _why_float(layer, recipe, scope):
             result.reasons[name] = reason
         else:
             schemes[name] = recipe.scheme_for(layer.weight_key)
-    if fuse:
-        _unite_fused_sets(layers, schemes, result)
+    _unite_fused_sets(fused_sets(layers, scope.fused), schemes, result)
     if not schemes:
         causes = abridged(dict.fromkeys(result.reasons.values())) or "it has no layer of a kind that qtool quantizes"
         raise InputError(f"Nothing would be quantized ({causes}). Skip less, or use another method.")
@@ -75,25 +62,28 @@ def _check_patterns(recipe: Recipe, keys: Collection[str]) -> None:
             raise InputError(f"The pattern '{pattern}' matches no module of the model.{hint}")
 
 
-def _why_float(layer: Layer, recipe: Recipe) -> str | None:
-    if layer.kind not in recipe.layers:
+def _why_float(layer: Layer, recipe: Recipe, scope: Scope) -> str | None:
+    if layer.kind not in scope.kinds:
         return f"{_KINDS[layer.kind]}, kept by the recipe"
-    return next((f"skipped by '{pattern}'" for pattern in recipe.skip if matches(pattern, layer.weight_key)), None)
+    for pattern in recipe.skip:
+        if matches(pattern, layer.weight_key):
+            return f"skipped by '{pattern}'"
+    return scope.barred.get(layer.name)
 
 
-def fused_sets(names: Iterable[str]) -> list[list[str]]:
+def fused_sets(names: Iterable[str], fused: Sequence[tuple[str, ...]]) -> list[list[str]]:
     """The layers, in sets that must share a scheme."""
     sets: dict[object, list[str]] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
-        siblings = next((siblings for siblings in _FUSED_SETS if leaf in siblings), leaf)
+        siblings = next((siblings for siblings in fused if leaf in siblings), leaf)
         sets.setdefault((parent, siblings), []).append(name)
     return list(sets.values())
 
 
-def _unite_fused_sets(layers: Mapping[str, Layer], schemes: dict[str, Scheme], result: Assignment) -> None:
+def _unite_fused_sets(sets: list[list[str]], schemes: dict[str, Scheme], result: Assignment) -> None:
     raised = []
-    for members in fused_sets(layers):
+    for members in sets:
         if left := next((name for name in members if name not in schemes), None):
             for name in (name for name in members if schemes.pop(name, None)):
                 result.reasons[name] = f"vLLM fuses it with {left.rpartition('.')[2]}, which stays float"
@@ -106,8 +96,8 @@ def _unite_fused_sets(layers: Mapping[str, Layer], schemes: dict[str, Scheme], r
 
 
 def _fineness(scheme: Scheme) -> tuple[int, bool, int]:
-    number = scheme_format(scheme)
-    return number.bits, scheme.grouping == "group", -(number.group_size or 0)
+    format = scheme_format(scheme)
+    return format.bits, scheme.grouping == "group", -(format.group_size or 0)
 
 
 def scheme_format(scheme: Scheme, default_size: int = GROUP_SIZES[0]) -> Format:

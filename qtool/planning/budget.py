@@ -5,17 +5,14 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from qtool.errors import InputError
-from qtool.model.skeleton import Skeleton
-from qtool.numeric.format import SMALLEST_NORMAL, Format
+from qtool.common.errors import InputError
+from qtool.evaluation.sensitivity import Part, measure_parts
+from qtool.numeric.format import GROUP_SIZES, SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
-from qtool.outputs.compressed_tensors import CompressedTensors
-from qtool.outputs.native import Native
-from qtool.planning.assign import GROUP_SIZES, fused_sets, scheme_format
+from qtool.planning.assign import fused_sets, scheme_format
 from qtool.planning.knapsack import Option, least_loss
 from qtool.planning.plan import Plan
-from qtool.recipe import Rule, Scheme
-from qtool.sensitivity import Part, measure_parts
+from qtool.schema.recipe import Rule, Scheme
 
 _BITS = (2, 3, 4, 5, 6, 8)
 _PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
@@ -24,7 +21,7 @@ _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
 _SAMPLED_ROWS = 128
 _HESSIAN_WINDOWS = 16
 _LEFT_BY_CALIBRATION = 0.5
-"""The share of a probe's KL that scaling, and aiming past earlier errors, leave in the blocks.
+"""The share of a probe's KL that scaling, and correcting for earlier layers' errors, leave in the blocks.
 
 Compensation leaves about as much in the head, whose probe is rounded to nearest.
 """
@@ -34,17 +31,20 @@ class Budget:
     """The choices open to a plan that has `--bits` or `--max-size`. One that cannot be met is refused at once."""
 
     def __init__(self, plan: Plan) -> None:
-        if not plan.recipe.scheme.type.startswith("int") or not isinstance(plan.layout, CompressedTensors | Native):
+        if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_tables is None:
             raise InputError(
-                "A size budget mixes integer widths, which needs an integer --method, such as awq or int4, "
+                "A size budget mixes bit widths, which needs an integer --method, such as awq or int4, "
                 "and --format auto, compressed-tensors or qtool."
             )
-        if not (isinstance(plan.outline, Skeleton) and plan.outline.continues_text):
+        if not plan.model.outline.continues_text:
             raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
         self._recipe = plan.recipe.model_copy(update={"layers": _kinds(plan)})
         self._base = base = plan.with_recipe(self._recipe)
-        layers = base.outline.layers
-        parts = [tuple(layers[name] for name in names) for names in fused_sets(base.formats)]
+        layers = base.model.outline.layers
+        parts = [
+            tuple(layers[name] for name in names)
+            for names in fused_sets(base.manifest.formats, base.manifest.scope.fused)
+        ]
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is. So do experts.
         self._choices = {
             part: self._schemes(part)
@@ -72,29 +72,29 @@ class Budget:
 
     def measured(self) -> Plan:
         """Each part's KL is measured once, and scaled to its other schemes by their squared weight error."""
-        plan, skeleton = self._base, self._base.outline
-        assert isinstance(skeleton, Skeleton) and plan.survey
-        weights = skeleton.weights_in(plan.checkpoint)
-        ids = _spread(plan.survey.ids, _MEASURED_WINDOWS)[:, :_MEASURED_LENGTH]
+        plan = self._base
+        skeleton, weights, compensates = plan.model.outline.skeleton, plan.model.weights, plan.pipeline.compensates
+        assert plan.data.survey
+        ids = _spread(plan.data.survey.ids, _MEASURED_WINDOWS)[:, :_MEASURED_LENGTH]
         # Flipped, so that the Hessians come from other windows than the measurement does.
-        calibration = _spread(plan.survey.ids.flip(0), _HESSIAN_WINDOWS) if self._recipe.compensates else None
+        calibration = _spread(plan.data.survey.ids.flip(0), _HESSIAN_WINDOWS) if compensates else None
         probes = {
             part: next(f for f in map(self._format, schemes) if f.bits == _PROBE_BITS[part[0].kind])
             for part, schemes in self._choices.items()
         }
         losses = {}
-        for part, kl in measure_parts(skeleton, weights, probes, ids, calibration, plan.device).items():
+        for part, kl in measure_parts(skeleton, weights, probes, ids, calibration, plan.execution.device).items():
             if not math.isfinite(kl):
                 raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
-            numbers = [probes[part], *map(self._format, self._choices[part])]
-            errors = [SMALLEST_NORMAL] * len(numbers)
+            formats = [probes[part], *map(self._format, self._choices[part])]
+            errors = [SMALLEST_NORMAL] * len(formats)
             for layer in part:
                 taken = spread(layer.rows, _SAMPLED_ROWS)
                 rows = layer.oriented(weights(layer.weight_key))[taken].float().contiguous()
-                for index, number in enumerate(numbers):
-                    errors[index] += taken.step * float(number.residual(rows, number.fit(rows)).square().sum())
-            is_compensated_head = self._recipe.compensates and part[0].name == skeleton.output_table
-            is_helped = is_compensated_head or (part[0].kind == "linear" and plan.calibration)
+                for index, format in enumerate(formats):
+                    errors[index] += taken.step * float(format.residual(rows, format.fit(rows)).square().sum())
+            is_compensated_head = compensates and part[0].name == skeleton.output_table
+            is_helped = is_compensated_head or (part[0].kind == "linear" and plan.data.calibration)
             share = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if is_helped else 1)
             losses[part] = [share * error / errors[0] for error in errors[1:]]
         return self._allocated(losses)
@@ -126,11 +126,11 @@ class Budget:
         ]
 
     def _format(self, scheme: Scheme) -> Format:
-        return self._base.layout.stored(scheme_format(scheme))
+        return self._base.manifest.layout.stored(scheme_format(scheme))
 
     def _bytes(self, part: Part, scheme: Scheme) -> int:
-        number = self._format(scheme)
-        return sum(spec.nbytes for layer in part for spec in self._base.layout.specs(layer, number).values())
+        format = self._format(scheme)
+        return sum(spec.nbytes for layer in part for spec in self._base.manifest.layout.specs(layer, format).values())
 
     def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
         names: dict[Scheme, list[str]] = {}
@@ -143,14 +143,14 @@ class Budget:
     def _room(plan: Plan) -> int:
         """The bytes that the budget has left."""
         if plan.options.max_size:
-            return plan.options.max_size - plan.output_bytes
-        return math.floor((plan.options.bits or 0) * plan.packed_weights / 8) - plan.packed_bytes
+            return plan.options.max_size - plan.manifest.output_bytes
+        return math.floor((plan.options.bits or 0) * plan.manifest.packed_weights / 8) - plan.manifest.packed_bytes
 
 
 def _kinds(plan: Plan) -> list[str]:
     """Tables count towards a file's size, so under --max-size they are candidates where the layout holds them."""
-    tables = ["head", "embedding"] if isinstance(plan.layout, Native) else ["head"]
-    return list(dict.fromkeys([*plan.recipe.layers, *(tables if plan.options.max_size else [])]))
+    tables = plan.manifest.layout.budget_tables if plan.options.max_size else None
+    return list(dict.fromkeys([*plan.recipe.layers, *(tables or ())]))
 
 
 def _spread(windows: Tensor, count: int) -> Tensor:
@@ -162,7 +162,9 @@ def _weights(part: Part) -> int:
 
 
 def _least_possible(smallest: Plan) -> str:
+    manifest = smallest.manifest
     if not smallest.options.max_size:
-        return f"The least is --bits {math.ceil(800 * smallest.packed_bytes / smallest.packed_weights) / 100}."
-    hint = "" if isinstance(smallest.layout, Native) else " --format qtool can pack the embedding too."
-    return f"The least is --max-size {math.ceil(smallest.output_bytes / 1e4) / 100}MB.{hint}"
+        return f"The least is --bits {math.ceil(800 * manifest.packed_bytes / manifest.packed_weights) / 100}."
+    packs_embedding = "embedding" in (manifest.layout.budget_tables or ())
+    hint = "" if packs_embedding else " --format qtool can pack the embedding too."
+    return f"The least is --max-size {math.ceil(manifest.output_bytes / 1e4) / 100}MB.{hint}"

@@ -2,55 +2,48 @@
 
 from collections.abc import Iterable, Mapping
 
-import torch
-
-from qtool.errors import InputError, abridged
+from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
 from qtool.model.outline import Outline
-from qtool.model.skeleton import Skeleton
-from qtool.outputs.bitsandbytes import Bitsandbytes
+from qtool.numeric.format import Format
 from qtool.outputs.catalog import LAYOUTS
-from qtool.outputs.compressed_tensors import CompressedTensors
 from qtool.outputs.layout import Layout
-from qtool.outputs.native import Native
+from qtool.outputs.request import Request
 from qtool.planning.assign import Assignment
-from qtool.planning.stock_loader import loader_objection
+
+DEFAULT_LAYOUT, NF4_LAYOUT, OWN_LAYOUT = "compressed-tensors", "bitsandbytes", "qtool"
 
 
-def choose_layout(
-    wanted: str, outline: Outline, assignment: Assignment, dtype: torch.dtype
-) -> tuple[Layout, list[str]]:
-    """The layout, and notes on the choice."""
+def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tuple[Layout, dict[str, Format], list[str]]:
+    """The layout, its formats, and notes on the choice. `auto` is a stock layout if that is right, or else qtool's."""
+    all_nf4 = all(format.name == "nf4" for format in assignment.formats.values())
+    stock = NF4_LAYOUT if all_nf4 else DEFAULT_LAYOUT
+    objections: dict[str, str] = {}
+    for name in (stock, OWN_LAYOUT) if wanted == "auto" else (wanted,):
+        layout, formats, notes = LAYOUTS[name].planned(request, assignment.formats)
+        objection = _objection(layout, request.outline, formats, assignment.chosen_sizes)
+        if objection is None:
+            passed_over = [f"The {other} layout is wrong for this job: {why}." for other, why in objections.items()]
+            return layout, formats, [*passed_over, *notes]
+        objections[name] = objection
     if wanted != "auto":
-        layout = LAYOUTS[wanted](dtype)
-        if objection := _objection(layout, outline, assignment):
-            raise InputError(f"The {wanted} layout is wrong for this job: {objection}. Use --format auto.")
-        return layout, []
-    all_nf4 = all(number.name == "nf4" for number in assignment.formats.values())
-    stock, native = (Bitsandbytes if all_nf4 else CompressedTensors)(dtype), Native(dtype)
-    if not (objection := _objection(stock, outline, assignment)):
-        return stock, []
-    if last_objection := _objection(native, outline, assignment):
-        raise InputError(
-            f"No layout suits this job. {stock.name}: {objection}. qtool: {last_objection}. Use another method."
-        )
-    return native, [f"The {stock.name} layout is wrong for this job: {objection}."]
+        raise InputError(f"The {wanted} layout is wrong for this job: {objections[wanted]}. Use --format auto.")
+    causes = " ".join(f"{name}: {why}." for name, why in objections.items())
+    raise InputError(f"No layout suits this job. {causes} Use another method.")
 
 
-def _objection(layout: Layout, outline: Outline, assignment: Assignment) -> str | None:
-    layers, formats = outline.layers, assignment.formats
-    for name, number in formats.items():
-        if objection := layout.objection(layers[name], number):
+def _objection(layout: Layout, outline: Outline, formats: Mapping[str, Format], chosen_sizes: set[str]) -> str | None:
+    layers = outline.layers
+    for name, format in formats.items():
+        if objection := layout.objection(layers[name], format):
             return f"{objection} ({name})"
-    if layout.loader_package and isinstance(outline, Skeleton):
-        model_type = outline.model.config.model_type
-        if objection := layout.model_objection(formats, model_type) or loader_objection(outline, formats, layout):
-            return objection
+    if objection := layout.model_objection(outline, formats):
+        return objection
     ragged = [name for name, f in formats.items() if f.group_rows == 1 and layers[name].columns % (f.group_size or 1)]
     if layout.holds_short_groups or not ragged:
         return None
     # A size that the user chose is never traded for another layout behind their back.
-    if chosen := [name for name in ragged if name in assignment.chosen_sizes]:
+    if chosen := [name for name in ragged if name in chosen_sizes]:
         raise InputError(
             f"Groups of {formats[chosen[0]].group_size} do not divide the inputs of {_with_widths(chosen, layers)}, "
             f"as the {layout.name} layout requires. {_sizes_that_fit(layers[name].columns for name in formats)}"

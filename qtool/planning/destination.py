@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from qtool.errors import InputError, MachineError
-from qtool.options import QuantizeOptions
-from qtool.report import Report, read_report
+from qtool.common.errors import InputError, MachineError
+from qtool.schema.options import QuantizeOptions
+from qtool.schema.report import Report, read_report
 from qtool.storage.disk import nearest_existing
 from qtool.storage.side_files import REPORT_FILE
 

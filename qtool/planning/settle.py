@@ -4,31 +4,33 @@ from dataclasses import replace
 
 import torch
 
-from qtool.model.skeleton import Skeleton
 from qtool.model.streamable import runs_in, streamable
 from qtool.planning.plan import Plan, make_plan
 
 
 def with_ties_compared(plan: Plan) -> Plan:
-    plan.source.fetch_weights()
-    checkpoint, pairs = plan.checkpoint, plan.outline.duplicates.items()
-    if any(not torch.equal(checkpoint.read(one), checkpoint.read(other)) for one, other in pairs):
-        plan = make_plan(plan.source, plan.recipe, plan.options, plan.device, compare_ties=True)
+    model = plan.model
+    model.source.fetch_weights()
+    read = model.checkpoint.read
+    if any(not torch.equal(read(one), read(other)) for one, other in model.outline.duplicates.items()):
+        plan = make_plan(model.source, plan.recipe, plan.options, plan.execution.device, compare_ties=True)
         plan.notes.append("The config ties the head to the embedding, but their tensors differ. Both are kept.")
     return plan
 
 
 def settled(plan: Plan) -> Plan:
     plan = with_ties_compared(plan)
-    inputs, planned = plan.calibration or plan.survey or plan.evaluation, plan.outline
-    if inputs and isinstance(planned, Skeleton):
-        weights, narrow = planned.weights_in(plan.checkpoint), plan.calibration_dtype
-        skeleton = streamable(planned, weights, inputs.probe, plan.device)
-        plan = replace(plan, outline=skeleton)
-        risky = plan.calibration and narrow != torch.float32
-        if risky and not runs_in(narrow, skeleton, weights, inputs.batches[-1], plan.device):
-            plan = replace(plan, calibration_dtype=torch.float32)
-        if skeleton.blocks != planned.blocks:
-            plan = replace(plan, memory=replace(plan.memory, spills=False))
-            plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
-    return plan
+    model, execution = plan.model, plan.execution
+    inputs = plan.data.calibration or plan.data.survey or plan.data.evaluation
+    if inputs is None:
+        return plan
+    skeleton = streamable(model.outline.skeleton, model.weights, inputs.probe, execution.device)
+    narrow = execution.calibration_dtype
+    risky = plan.data.calibration and narrow != torch.float32
+    if risky and not runs_in(narrow, skeleton, model.weights, inputs.batches[-1], execution.device):
+        execution = replace(execution, calibration_dtype=torch.float32)
+    if skeleton.blocks != model.outline.blocks:
+        execution = replace(execution, memory=replace(execution.memory, spills=False))
+        plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
+    model = replace(model, outline=skeleton)
+    return replace(plan, model=model, manifest=replace(plan.manifest, model=model), execution=execution)

@@ -11,7 +11,7 @@ def shortage(plan: Plan) -> str | None:
 
 
 def _of_disk(plan: Plan) -> str | None:
-    needed = plan.output_bytes + sum(plan.source.sizes[file] for file in plan.source.side_files)
+    needed = plan.manifest.output_bytes + sum(plan.model.source.sizes[file] for file in plan.model.source.side_files)
     if needed <= (free := free_bytes(plan.output) + Workspace(plan.output).used_bytes):
         return None
     return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."
@@ -19,13 +19,13 @@ def _of_disk(plan: Plan) -> str | None:
 
 def _of_memory(plan: Plan) -> str | None:
     """Only beyond the estimate's own error, and only where the work is in main memory."""
-    needed, held = plan.memory.peak_bytes, machine_bytes()
-    if plan.device.type not in ("cpu", "meta") or needed <= ESTIMATE_MARGIN * held:
+    needed, held = plan.execution.memory.peak_bytes, machine_bytes()
+    if plan.execution.device.type not in ("cpu", "meta") or needed <= ESTIMATE_MARGIN * held:
         return None
     options = {
-        "lower --seq-len": plan.calibration or plan.evaluation,
-        "pass --no-eval": plan.evaluation,
-        "use a data-free --method": plan.calibration,
+        "lower --seq-len": plan.data.calibration or plan.data.evaluation,
+        "pass --no-eval": plan.data.evaluation,
+        "use a data-free --method": plan.data.calibration,
         "use a larger machine": True,
     }
     ways = ", or ".join(way for way, helps in options.items() if helps)

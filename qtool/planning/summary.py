@@ -4,57 +4,48 @@ import math
 import shlex
 
 from qtool.inputs.batches import Inputs
-from qtool.model.architecture import loader_name
-from qtool.model.skeleton import Skeleton
+from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
-from qtool.report import Report, TensorEntry, TextEntry
+from qtool.schema.report import Report, TensorEntry, TextEntry
 
 
 def plan_report(plan: Plan) -> Report:
-    source, running = plan.source, plan.layout.running_command
+    source, running = plan.model.source, plan.manifest.layout.running_command
     return Report(
         source=source.name,
         revision=source.revision,
         output=str(plan.options.output),
         method=plan.options.method_name,
-        format=plan.layout.name,
+        format=plan.manifest.layout.name,
         source_bytes=source.weight_bytes,
-        output_bytes=plan.output_bytes,
-        bits_per_weight=math.floor(8e4 * plan.packed_bytes / plan.packed_weights) / 1e4,
-        expected_peak_memory_bytes=plan.memory.peak_bytes,
+        output_bytes=plan.manifest.output_bytes,
+        bits_per_weight=math.floor(8e4 * plan.manifest.packed_bytes / plan.manifest.packed_weights) / 1e4,
+        expected_peak_memory_bytes=plan.execution.memory.peak_bytes,
         max_kl=plan.max_kl,
         seed=plan.options.seed,
-        loading_code=_loading_code(plan),
+        loading_code=plan.model.outline.loading_line(plan.manifest.layout.loading_code, str(plan.options.output)),
         running_command=running and running.format(folder=shlex.quote(str(plan.options.output))),
         command=_command(plan),
-        notes=list(dict.fromkeys([*plan.scheme_notes, *plan.notes])),
+        notes=list(dict.fromkeys([*plan.manifest.notes, *plan.notes])),
         recipe=plan.recipe.model_dump(),
-        calibration_text=_text_entry(plan.calibration or plan.survey, plan.options.text_column),
-        evaluation_text=_text_entry(plan.evaluation, plan.options.text_column),
+        calibration_text=_text_entry(plan.data.calibration or plan.data.survey, plan.options.text_column),
+        evaluation_text=_text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
-        tensors=_tensor_entries(plan),
+        tensors=_tensor_entries(plan.manifest),
     )
 
 
 def _command(plan: Plan) -> str:
     """With the revision pinned."""
-    options, words = plan.options, ["qtool", "quantize", plan.source.name]
+    options, words = plan.options, ["qtool", "quantize", plan.model.source.name]
     given: dict[str, object] = {"method": None if options.recipe else options.method}
     given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
     given["device"] = None if options.device in ("auto", "meta") else options.device
-    given["revision"] = plan.source.revision
+    given["revision"] = plan.model.source.revision
     for key, value in given.items():
         for each in value if isinstance(value, list) else [] if value is None else [value]:
             words += [f"--{key.replace('_', '-')}", *([] if each is True else [str(each)])]
     return shlex.join(words)
-
-
-def _loading_code(plan: Plan) -> str:
-    outline, arguments = plan.outline, repr(str(plan.options.output))
-    if not isinstance(outline, Skeleton):
-        return plan.layout.loading_code.format(arguments=arguments)
-    arguments += ", trust_remote_code=True" * outline.is_remote
-    return plan.layout.loading_code.format(loader=loader_name(outline.model), arguments=arguments)
 
 
 def _text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
@@ -72,9 +63,9 @@ def _text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
     )
 
 
-def _tensor_entries(plan: Plan) -> list[TensorEntry]:
+def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
     """One for each tensor of the source, in the model's order."""
-    own, checkpoint = _own_entries(plan), plan.checkpoint
+    own, checkpoint = _own_entries(manifest), manifest.model.checkpoint
     places, placed = {name: place for place, name in enumerate(own)}, []
     for name, spec in checkpoint.stored_specs.items():
         parts = [own[part] for part in checkpoint.made_from(name)]
@@ -91,18 +82,22 @@ def _tensor_entries(plan: Plan) -> list[TensorEntry]:
     return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _own_entries(plan: Plan) -> dict[str, TensorEntry]:
-    outline, specs = plan.outline, plan.checkpoint.specs
-    reasons = {n: f"the model does not load it; {'copied as it is' if n in plan.specs else 'left out'}" for n in specs}
+def _own_entries(manifest: Manifest) -> dict[str, TensorEntry]:
+    outline, specs = manifest.model.outline, manifest.model.checkpoint.specs
+    reasons = {
+        n: f"the model does not load it; {'copied as it is' if n in manifest.specs else 'left out'}" for n in specs
+    }
     for name in outline.stored.values():
         reasons[name] = "a norm or a bias" if len(specs[name].shape) < 2 else "not a linear layer's weight"
     # In reverse, so that a tied table keeps the embedding's reason and not the head's.
-    reasons |= {outline.stored[outline.layers[name].weight_key]: why for name, why in reversed(plan.reasons.items())}
+    reasons |= {
+        outline.stored[outline.layers[name].weight_key]: why for name, why in reversed(manifest.reasons.items())
+    }
     reasons |= {name: f"tied to {leader}, and stored once" for name, leader in outline.duplicates.items()}
     entries = {}
     for name in dict.fromkeys([*outline.stored.values(), *specs]):
-        layer = plan.packed_layers.get(name)
-        scheme, reason = (None, reasons[name]) if layer is None else (str(plan.formats[layer]), None)
+        layer = manifest.packed_layers.get(name)
+        scheme, reason = (None, reasons[name]) if layer is None else (str(manifest.formats[layer]), None)
         shape = list(specs[name].shape)
         entries[name] = TensorEntry(name=name, shape=shape, quantized=bool(scheme), scheme=scheme, reason=reason)
     return entries

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.numeric.packing import unpack_awq, unpack_llm_awq
 from qtool.numeric.tensor import check_floats
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
 from qtool.numeric.packed import Packed
 from qtool.numeric.rowwise import Rowwise

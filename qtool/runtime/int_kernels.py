@@ -15,23 +15,23 @@ _INT4_GROUPS = (32, 64, 128, 256)
 _TILE = 16
 
 
-def fits_int4_kernel(number: Format, rows: int, columns: int) -> bool:
-    grouped = number.group_size in _INT4_GROUPS and columns % number.group_size == 0
-    return isinstance(number, Integer) and number.bits in (4, 8) and grouped and rows % _TILE == 0
+def fits_int4_kernel(format: Format, rows: int, columns: int) -> bool:
+    grouped = format.group_size in _INT4_GROUPS and columns % format.group_size == 0
+    return isinstance(format, Integer) and format.bits in (4, 8) and grouped and rows % _TILE == 0
 
 
-def fits_int8_kernel(number: Format, columns: int) -> bool:
+def fits_int8_kernel(format: Format, columns: int) -> bool:
     """Other widths crash the kernel, or make it silently wrong."""
-    by_row = isinstance(number, Integer) and number.symmetric and number.group_size is None
-    return by_row and number.bits == 8 and columns % _TILE == 0
+    by_row = isinstance(format, Integer) and format.symmetric and format.group_size is None
+    return by_row and format.bits == 8 and columns % _TILE == 0
 
 
 def to_planes(quantized: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each plane's codes, and its [groups, rows, 2] scales and offsets for w = (code - 8) * scale + offset."""
-    number, codes = quantized.format, quantized.codes
-    assert isinstance(number, Integer)
-    scales, zeros = quantized.grid["scales"].float(), number.zeros(quantized.grid)
-    if number.bits == 4:
+    format, codes = quantized.format, quantized.codes
+    assert isinstance(format, Integer)
+    scales, zeros = quantized.grid["scales"].float(), format.zeros(quantized.grid)
+    if format.bits == 4:
         planes = [(codes, scales, (8 - zeros) * scales)]
     else:
         planes = [(codes & 15, scales, (8 + 128 - zeros) * scales), (codes >> 4, 16 * scales, 0 * scales)]

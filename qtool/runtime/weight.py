@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
 from qtool.numeric.packed import Packed
 

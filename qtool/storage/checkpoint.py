@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from qtool.errors import InputError, abridged, first_line
+from qtool.common.errors import InputError, abridged, first_line
+from qtool.common.validation import read_text
 from qtool.numeric.format import FLOAT_DTYPES
 from qtool.storage.pickled import is_pickled, pickled_tensors
-from qtool.validation import read_text
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.storage.checkpoint import Checkpoint, Spec
+from qtool.storage.decoder import Decoder
 from qtool.storage.derived import Derivation, derive
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -17,23 +18,29 @@ _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _ACTIVATION_SCALES = (".input_scale", ".activation_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale")
 
 
-def holds_fp8(checkpoint: Checkpoint) -> bool:
-    return any(spec.dtype in _FP8 for spec in checkpoint.stored_specs.values())
+class Fp8Decoder(Decoder):
+    note = "The source is FP8. It is dequantized to bf16, and that is the float model in every comparison."
 
+    def applies(self) -> bool:
+        specs = self.checkpoint.specs
+        holds_integers = any(name.endswith(".weight_packed") for name in specs)
+        return any(spec.dtype in _FP8 for spec in specs.values()) and not holds_integers
 
-def dequantized(checkpoint: Checkpoint, quantization_config: Mapping[str, Any]) -> Checkpoint:
-    derivations, scale_names = {}, []
-    for name, spec in checkpoint.specs.items():
-        if spec.dtype in _FP8:
-            scales = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in checkpoint.specs), None)
-            if scales is None and quantization_config:
+    def decoded(self) -> Checkpoint:
+        specs, derivations = self.checkpoint.specs, {}
+        dropped = [name for name in specs if name.endswith(_ACTIVATION_SCALES)]
+        for name, spec in specs.items():
+            if spec.dtype not in _FP8:
+                continue
+            scales = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in specs), None)
+            if scales is None and self.config:
                 raise InputError(f"{name} is FP8, and its scales are missing. Fetch the checkpoint again.")
-            block = scales and _block(name, spec, checkpoint.specs[scales], quantization_config)
-            compute = partial(_scaled, checkpoint, name, scales, block or (1, 1))
+            block = _block(name, spec, specs[scales], self.config) if scales else (1, 1)
+            compute = partial(_scaled, self.checkpoint, name, scales, block)
             derivations[name] = Derivation((name,), Spec(torch.bfloat16, spec.shape), compute)
-            scale_names += [scales] if scales else []
-    unused = [name for name in checkpoint.specs if name.endswith(_ACTIVATION_SCALES)] if derivations else []
-    return derive(checkpoint, derivations, [*scale_names, *unused])
+            if scales:
+                dropped.append(scales)
+        return derive(self.checkpoint, derivations, dropped)
 
 
 def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, paginate, validate_repo_id  # type: ignore[attr-defined]
 
-from qtool.errors import InputError, MachineError, first_line
+from qtool.common.errors import InputError, MachineError, first_line
 from qtool.storage.checkpoint import CONFIG_FILE, Header, header_from
 from qtool.storage.disk import checksum
 

@@ -9,7 +9,7 @@ from zipfile import is_zipfile
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError, abridged, first_line, machine_faults
+from qtool.common.errors import InputError, abridged, first_line, machine_faults
 
 SUFFIXES = (".bin", ".pt", ".pth")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")

@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from qtool.errors import InputError
-from qtool.progress import tracked
+from qtool.common.errors import InputError
+from qtool.common.progress import tracked
 from qtool.storage import hub
+from qtool.storage.catalog import DECODERS
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES, Checkpoint, Header, entry_file, read_header, read_json
 from qtool.storage.disk import sampled_checksum
-from qtool.storage.fp8 import dequantized, holds_fp8
 from qtool.storage.pickled import is_pickled
 from qtool.storage.side_files import REPORT_FILE, sort_side_files
 
@@ -26,6 +26,7 @@ class Source:
     left_out: dict[str, str]
     digests: dict[str, str] = field(default_factory=dict)
     """The SHA-256 that the hub gives for its large files."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def is_bare(self) -> bool:
@@ -123,12 +124,13 @@ def _open_repository(name: str, revision: str | None) -> Source:
 
 def _source(name: str, revision: str | None, checkpoint: Checkpoint, sizes: dict[str, int]) -> Source:
     _require_config(name, sizes)
-    quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config")
-    packed = REPORT_FILE in sizes or any(tensor.endswith(".weight_packed") for tensor in checkpoint.specs)
-    if quantization and (packed or not holds_fp8(checkpoint) or not isinstance(quantization, dict)):
+    quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config") or {}
+    decoders = [kind(checkpoint, quantization) for kind in DECODERS.values()] if isinstance(quantization, dict) else []
+    decoder = next((each for each in decoders if each.applies()), None)
+    if quantization and (decoder is None or REPORT_FILE in sizes):
         raise InputError(f"The model in {name} is already quantized. Start from its float checkpoint.")
-    floats = dequantized(checkpoint, quantization or {})
-    return Source(name, revision, floats, sizes, *sort_side_files(sizes, checkpoint.weight_files))
+    source = Source(name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files))
+    return replace(source, checkpoint=decoder.decoded(), notes=[decoder.note]) if decoder else source
 
 
 def _require_config(name: str, sizes: dict[str, int]) -> None:

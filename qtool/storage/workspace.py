@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.storage.disk import flush, flush_tree, remove
 
 

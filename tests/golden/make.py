@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import qtool
-from qtool.recipe import shipped_recipe
+from qtool.schema.recipe import shipped_recipe
 
 JOBS = {
     "compressed-tensors": {"method": "gptq"},

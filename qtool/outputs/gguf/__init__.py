@@ -1,1 +1,1 @@
-"""GGUF, for llama.cpp and Ollama. Their names, their order of rows and their tokenizers stay in this package."""
+"""GGUF, for llama.cpp and Ollama: its types and their mix, its names, its order of rows and its tokenizers."""

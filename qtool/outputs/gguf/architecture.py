@@ -7,7 +7,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 
 _FAMILIES = {
     "LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA,

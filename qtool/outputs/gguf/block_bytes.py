@@ -8,17 +8,17 @@ from qtool.numeric.blocks import Blocks, SignedBlocks
 from qtool.numeric.format import Grid, Quantized
 
 
-def row_bytes(number: Blocks, columns: int) -> int:
-    width, size = GGML_QUANT_SIZES[GGMLQuantizationType[number.name]]
+def row_bytes(format: Blocks, columns: int) -> int:
+    width, size = GGML_QUANT_SIZES[GGMLQuantizationType[format.name]]
     return columns // width * size
 
 
 def pack_blocks(quantized: Quantized) -> Tensor:
-    number, rows = quantized.format, len(quantized.codes)
-    assert isinstance(number, Blocks)
-    codes = _mirrored(quantized.codes, number, quantized.grid).cpu().reshape(-1, number.block_width)
+    format, rows = quantized.format, len(quantized.codes)
+    assert isinstance(format, Blocks)
+    codes = _mirrored(quantized.codes, format, quantized.grid).cpu().reshape(-1, format.block_width)
     grid = {name: part.cpu().reshape(len(codes), -1) for name, part in quantized.grid.items()}
-    match number.name:
+    match format.name:
         case "Q4_0":
             fields = [_bytes(grid["scales"] * grid["signs"]), _stacked(codes, 4, 16)]
         case "Q4_1":
@@ -37,13 +37,13 @@ def pack_blocks(quantized: Quantized) -> Tensor:
     return torch.cat(fields, 1).view(rows, -1)
 
 
-def unpack_blocks(packed: Tensor, number: Blocks) -> Quantized:
-    blocks = packed.reshape(-1, row_bytes(number, number.block_width))
-    match number.name:
+def unpack_blocks(packed: Tensor, format: Blocks) -> Quantized:
+    blocks = packed.reshape(-1, row_bytes(format, format.block_width))
+    match format.name:
         case "Q4_0" | "Q8_0":
             scales = _halves(blocks[:, :2])
             grid = {"scales": scales.abs(), "signs": _signs(scales)}
-            codes = _unstacked(blocks[:, 2:], 4, 16) if number.bits == 4 else blocks[:, 2:] + 127
+            codes = _unstacked(blocks[:, 2:], 4, 16) if format.bits == 4 else blocks[:, 2:] + 127
         case "Q4_1":
             grid = {"scales": _halves(blocks[:, :2]), "minimums": -_halves(blocks[:, 2:4])}
             codes = _unstacked(blocks[:, 4:], 4, 16)
@@ -60,15 +60,15 @@ def unpack_blocks(packed: Tensor, number: Blocks) -> Quantized:
             grid = {"scales": _halves(scales), "signs": _signs(counts), "steps": counts.abs()}
             codes = _unstacked(low, 4, 64) | _unstacked(high, 2, 32) << 4
     grid = {name: part.reshape(len(packed), -1) for name, part in grid.items()}
-    return Quantized(number, _mirrored(codes.reshape(len(packed), -1), number, grid), grid)
+    return Quantized(format, _mirrored(codes.reshape(len(packed), -1), format, grid), grid)
 
 
-def _mirrored(codes: Tensor, number: Blocks, grid: Grid) -> Tensor:
+def _mirrored(codes: Tensor, format: Blocks, grid: Grid) -> Tensor:
     """From codes that rise with the weight to the file's, or back."""
-    if not isinstance(number, SignedBlocks):
+    if not isinstance(format, SignedBlocks):
         return codes
-    groups = number.grouped(codes)
-    return groups.where(grid["signs"][..., None] > 0, number.top - groups).flatten(1)
+    groups = format.grouped(codes)
+    return groups.where(grid["signs"][..., None] > 0, format.top - groups).flatten(1)
 
 
 def _stacked(codes: Tensor, bits: int, run: int) -> Tensor:

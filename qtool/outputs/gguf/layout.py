@@ -1,6 +1,7 @@
 """One GGUF file, beside a config that leads from the source's names to its own."""
 
 import copy
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
@@ -13,14 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
+from qtool.model.outline import Outline
 from qtool.numeric.blocks import BLOCK_FORMATS, Blocks
 from qtool.numeric.format import Format, Quantized
-from qtool.outputs.gguf.architecture import row_order
+from qtool.outputs.gguf import schemes
+from qtool.outputs.gguf.architecture import frequency_divisors, row_order
 from qtool.outputs.gguf.block_bytes import pack_blocks, row_bytes, unpack_blocks
 from qtool.outputs.gguf.reading import DIVISORS, FILE, GgufCheckpoint
 from qtool.outputs.layout import OWN_LOADING, Layout, Parts, by_format
+from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Header, Spec
 from qtool.storage.shards import Shard
 
@@ -42,6 +46,31 @@ class Gguf(Layout):
     loader_package = "gguf"
     loading_code = OWN_LOADING
     running_command = f"llama-cli -m {{folder}}/{FILE}"
+    library_name = None
+    weight_suffix = ".gguf"
+    hides_scales = True
+
+    @classmethod
+    def scope(cls, request: Request) -> Scope:
+        schemes.check_request(request)
+        stored = schemes.names_in_the_file(request.outline.skeleton)
+        tied = [name for name, layer in request.outline.layers.items() if layer.weight_key not in stored]
+        return Scope(["linear", "embedding", "head"], dict.fromkeys(tied, "tied to the embedding"))
+
+    @classmethod
+    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
+        skeleton = request.outline.skeleton
+        layers, own_names = [skeleton.layers[name] for name in formats], schemes.names_in_the_file(skeleton)
+        main, notes = schemes.main_type(request, layers)
+        mixed = schemes.mixed_formats(request, main, layers)
+        metadata, cautions = schemes.file_metadata(request, main)
+        layout = cls(
+            names={skeleton.stored[key]: name for key, name in own_names.items()},
+            types={own_names[layer.weight_key]: mixed[layer.name].name for layer in layers},
+            metadata=metadata,
+            divisors=frequency_divisors(skeleton.model),
+        )
+        return layout, mixed, [*notes, *cautions]
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
@@ -54,10 +83,20 @@ class Gguf(Layout):
             raise InputError(f"{folder / FILE} and its config disagree about the tensors' types.")
         return cls(names=names), checkpoint
 
-    def objection(self, layer: Layer, number: Format) -> str | None:
-        assert isinstance(number, Blocks)
-        short = layer.columns % number.block_width
-        return f"{number.name} needs a multiple of {number.block_width} inputs, not {layer.columns}" if short else None
+    def stored(self, format: Format) -> Format:
+        return format
+
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        """None, since `planned` chooses the types itself."""
+        return None
+
+    def loaded_bytes(self, outline: Outline, file_bytes: int) -> int:
+        """transformers dequantizes it as it loads."""
+        return 4 * sum(map(math.prod, outline.shapes.values()))
+
+    def loader_options(self, outline: Outline, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Without the config, transformers would guess the width of a head."""
+        return {"gguf_file": checkpoint.weight_files[0], "config": outline.skeleton.model.config}
 
     def float_specs(self, name: str, spec: Spec) -> Header:
         """llama.cpp refuses a tensor that it has no use for, and takes vectors only in fp32."""
@@ -65,9 +104,9 @@ class Gguf(Layout):
             return {}
         return {name: Spec(torch.float32, spec.shape) if len(spec.shape) == 1 else spec}
 
-    def specs(self, layer: Layer, number: Format) -> Header:
-        assert isinstance(number, Blocks)
-        return {"weight": Spec(torch.uint8, (layer.rows, row_bytes(number, layer.columns)))}
+    def specs(self, layer: Layer, format: Format) -> Header:
+        assert isinstance(format, Blocks)
+        return {"weight": Spec(torch.uint8, (layer.rows, row_bytes(format, layer.columns)))}
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
         assert self.metadata
@@ -92,16 +131,16 @@ class Gguf(Layout):
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         return {"weight": pack_blocks(quantized)}
 
-    def unpack(self, layer: Layer, number: Format, parts: Parts) -> Quantized:
-        assert isinstance(number, Blocks)
-        return unpack_blocks(parts("weight"), number)
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
+        assert isinstance(format, Blocks)
+        return unpack_blocks(parts("weight"), format)
 
-    def decoded(self, layer: Layer, number: Format, parts: Parts) -> Tensor:
+    def decoded(self, layer: Layer, format: Format, parts: Parts) -> Tensor:
         """By the format's makers' own code."""
-        return torch.from_numpy(gguf.dequantize(parts("weight").numpy(), gguf.GGMLQuantizationType[number.name]))
+        return torch.from_numpy(gguf.dequantize(parts("weight").numpy(), gguf.GGMLQuantizationType[format.name]))
 
-    def describe(self, formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> dict[str, Any]:
-        kinds = {number.name: layers for number, layers in by_format(formats).items()}
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        kinds = {format.name: layers for format, layers in by_format(formats).items()}
         return {"version": LAYOUT_VERSION, "types": kinds, "tensors": dict(self.names)}
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError, abridged, first_line
+from qtool.common.errors import InputError, abridged, first_line
 from qtool.numeric.blocks import BLOCK_FORMATS
 from qtool.outputs.gguf.architecture import row_order
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec

@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from qtool.errors import InputError
+from qtool.common.errors import InputError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED_WORDS = (

@@ -1,0 +1,289 @@
+"""The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
+
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from qtool.cli import flags
+from qtool.common.errors import InputError, QtoolError, machine_faults
+from qtool.common.libraries import quieten_libraries
+from qtool.common.redaction import redacted
+
+if TYPE_CHECKING:
+    from qtool.schema.report import Versioned
+
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"qtool {command}" for command in commands)])
+
+
+app = typer.Typer(
+    help="Quantize a model one block at a time, measure what it cost, and verify the result.",
+    epilog=_examples("plan MODEL", "quantize MODEL --method awq", "verify out/"),
+    context_settings={"help_option_names": ["--help", "-h"]},
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _before_any_command(
+    version: flags.Version = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Its flags are read where they are needed, from the context."""
+
+
+@app.command(
+    "plan",
+    help="Show what `quantize` would do, from the config and the tensor headers alone.",
+    epilog=_examples("plan MODEL", "plan MODEL --format gguf --json"),
+)
+@app.command(
+    "quantize",
+    help="Quantize a model, evaluate it against the float one, and write a folder.",
+    epilog=_examples(
+        "quantize MODEL --calib chats.jsonl -o small",
+        "quantize MODEL --format gguf",
+        "quantize MODEL --method int4 --no-eval",
+        "quantize MODEL --max-size 4GB --max-kl 0.1",
+    ),
+)
+def quantize(
+    context: typer.Context,
+    source: Annotated[str, Argument(help="A hub id, a model folder, or one weights file.")],
+    device: flags.DeviceOrMeta = "auto",
+    method: flags.Method = None,
+    recipe: flags.RecipeFile = None,
+    group_size: flags.GroupSize = None,
+    rounding: flags.Rounding = None,
+    bits: flags.Bits = None,
+    max_size: flags.MaxSize = None,
+    skip: flags.Skip = None,
+    seed: flags.Seed = 0,
+    output: flags.Output = Path("out"),
+    format: flags.Layout = "auto",
+    gguf_type: flags.GgufType = None,
+    shard_size: flags.ShardSize = None,
+    overwrite: flags.Overwrite = False,
+    calib: flags.Calib = None,
+    samples: flags.Samples = None,
+    seq_len: flags.SeqLen = None,
+    eval: flags.Eval = None,
+    eval_samples: flags.EvalSamples = None,
+    no_eval: flags.NoEval = False,
+    max_kl: flags.MaxKl = None,
+    text_column: flags.TextColumn = None,
+    revision: flags.Revision = None,
+    trust_remote_code: flags.Trust = False,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    from qtool.cli.results import show_report
+    from qtool.common.validation import validated
+    from qtool.schema.options import QuantizeOptions
+
+    if method and recipe:
+        raise InputError("Give --method or --recipe, not both.")
+    options = validated(QuantizeOptions, _job_flags(context, "source"), "Bad option")
+    options.resolved_recipe()  # a bad recipe need not wait for torch to load
+    with _working(context):
+        from qtool.jobs.quantize import run_job
+
+        report, _ = run_job(source, options, plan_only=context.info_name == "plan")
+    _finish(context, report, show_report, is_the_answer=report.run is None)
+
+
+@app.command(
+    help="Check a folder: checksums, structure, loading, and the evaluation once more.",
+    epilog=_examples("verify out/ --quick", "verify their-folder/ --against MODEL --max-kl 0.2"),
+)
+def verify(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(help="An output of `qtool quantize` or, with --against, of another tool.")],
+    quick: Annotated[bool, Option("--quick", help="Leave out the evaluation.")] = False,
+    device: flags.Device = "auto",
+    against: flags.Against = None,
+    trust_remote_code: flags.Trust = False,
+    eval: flags.Eval = None,
+    eval_samples: flags.EvalSamples = None,
+    seq_len: flags.SeqLen = None,
+    max_kl: flags.MaxKl = None,
+    text_column: flags.TextColumn = None,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    from qtool.cli.results import show_verdict
+
+    with _working(context):
+        from qtool.jobs.verify import verify as verify_folder
+
+        verdict = verify_folder(folder, **_job_flags(context, "folder"))
+    _finish(context, verdict, show_verdict)
+
+
+@app.command(
+    help="Rank quantized folders of one model by KL and size, on the same windows.",
+    epilog=_examples("compare out-awq/ out-nf4/", "compare ours/ theirs/ --against MODEL --eval chats.jsonl"),
+)
+def compare(
+    context: typer.Context,
+    folders: Annotated[list[Path], Argument(help="Outputs of qtool or of other tools.")],
+    html: Annotated[Path, Option(help="Where the chart goes.")] = Path("qtool-compare.html"),
+    device: flags.Device = "auto",
+    against: flags.Against = None,
+    trust_remote_code: flags.Trust = False,
+    eval: flags.Eval = None,
+    eval_samples: flags.EvalSamples = None,
+    seq_len: flags.SeqLen = None,
+    text_column: flags.TextColumn = None,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    from qtool.cli.results import show_ranking
+    from qtool.common.validation import validated
+    from qtool.schema.options import CompareOptions
+
+    options = validated(CompareOptions, _job_flags(context, "folders", "html"), "Bad option")
+    with _working(context):
+        from qtool.jobs.rank import rank
+
+        ranking = rank([folder.expanduser() for folder in folders], options, html.expanduser())
+    _finish(context, ranking, show_ranking, is_the_answer=True)
+
+
+@app.command(
+    help="Run the jobs of a YAML file, each in its own process. A rerun does only what is left.",
+    epilog=_examples("batch jobs.yaml --jobs 2", "batch jobs.yaml --ray HOST:6379"),
+)
+def batch(
+    context: typer.Context,
+    file: Annotated[Path, Argument(help="With `jobs:` or `matrix:`, and `defaults:`.")],
+    jobs: Annotated[int | None, Option(min=1, help="Jobs at once. Default: one on each machine.")] = None,
+    ray: Annotated[str | None, Option(help="A Ray cluster's address, or local to start one.")] = None,
+    as_json: flags.AsJson = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    from qtool.batch.jobs_file import read_jobs
+    from qtool.cli.results import show_batch
+
+    listed = read_jobs(file.expanduser())
+    with _working(context), machine_faults():
+        from qtool.batch.local import run_here
+        from qtool.batch.on_ray import run_on_ray
+        from qtool.batch.results import BatchResult
+
+        outcomes = run_on_ray(listed, ray, jobs) if ray else run_here(listed, jobs or 1)
+    _finish(context, BatchResult(ok=all(outcome.ok for outcome in outcomes), jobs=outcomes), show_batch)
+
+
+@app.command(
+    help="Stream a quantized model's reply to a prompt.",
+    epilog=_examples('generate out/ "Why is the sky blue?" --against MODEL'),
+)
+def generate(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(help="An output of `qtool quantize`.")],
+    prompt: Annotated[str, Argument(help="Sent through the chat template, if the model has one.")],
+    against: Annotated[str | None, Option(help="A float model, whose reply is shown beside it.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
+    device: flags.Device = "auto",
+    trust_remote_code: flags.Trust = False,
+    quiet: flags.Quiet = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    from qtool.cli.replies import show_replies, show_reply
+
+    with _working(context):
+        from qtool.jobs.generate import replies
+
+        found = replies(folder, prompt, against, max_new_tokens, device, trust_remote_code)
+    if against:
+        show_replies(dict(zip((f"quantized: {folder}", f"float: {against}"), found, strict=True)))
+    else:
+        show_reply(found[0])
+
+
+@app.command(help="List the built-in recipes, or print one.", epilog=_examples("recipes awq > mine.yaml"))
+def recipes(name: Annotated[str | None, Argument(help="The recipe to print as YAML.")] = None) -> None:
+    from qtool.cli.results import show_recipes
+    from qtool.schema.recipe import read_recipe, shipped_recipe, shipped_recipes
+
+    if name:
+        print(shipped_recipe(name).read_text(encoding="utf-8"), end="")
+    else:
+        show_recipes({method: read_recipe(path).description for method, path in shipped_recipes().items()})
+
+
+def _job_flags(context: typer.Context, *others: str) -> dict[str, Any]:
+    own = {*others, "as_json", "quiet", "verbose"}
+    return {name: value for name, value in context.params.items() if value is not None and name not in own}
+
+
+def _is_set(context: typer.Context, flag: str) -> bool:
+    """Before the command's name, or after it."""
+    return bool(context.params[flag] or context.find_root().params[flag])
+
+
+@contextmanager
+def _working(context: typer.Context) -> Iterator[None]:
+    """Show progress, and keep whatever a library prints out of standard output."""
+    from qtool.cli.progress import showing_progress
+
+    quiet, verbose = _is_set(context, "quiet"), _is_set(context, "verbose")
+    if quiet and verbose:
+        raise InputError("Give --quiet or --verbose, not both.")
+    if not verbose:
+        quieten_libraries()
+    with redirect_stdout(sys.stderr), showing_progress(quiet=quiet, verbose=verbose):
+        yield
+
+
+def _finish(context: typer.Context, result: "Versioned", show: Any, *, is_the_answer: bool = False) -> None:
+    """--quiet drops a summary of success, but not what the command was run to see."""
+    if context.params["as_json"]:
+        print(result.to_json())
+    elif is_the_answer or not (result.ok and _is_set(context, "quiet")):
+        show(result)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command, and return its exit code."""
+    try:
+        code = app(arguments or ["--help"], prog_name="qtool", standalone_mode=False) or 0
+    except QtoolError as error:
+        return _fail(str(error), error.exit_code, arguments)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} See --help.", InputError.exit_code, arguments)
+    except Exception as error:
+        _fail(f"qtool failed unexpectedly, which is a bug: {error!r}", 1, arguments)
+        raise
+    if code == 128 + signal.SIGINT:
+        return _fail("Interrupted. The same command goes on from the last finished block.", code, arguments)
+    return code
+
+
+def _fail(message: str, code: int, arguments: list[str]) -> int:
+    from qtool.cli.text import show_error
+
+    show_error(message)
+    if "--json" in arguments:
+        print(json.dumps({"ok": False, "error": redacted(message)}))
+    return code
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, as for Ctrl-C
+    sys.exit(run(sys.argv[1:]))

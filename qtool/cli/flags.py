@@ -1,0 +1,74 @@
+"""The command line's flags, with their help. `schema/options.py` checks their values."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from qtool.outputs.catalog import LAYOUTS
+from qtool.version import VERSION
+
+_METHOD, _DATA, _OUTPUT, _SOURCE, _PRINTING = "Method", "Calibration and evaluation", "Output", "Source", "Printing"
+
+
+def _methods(incomplete: str) -> list[str]:
+    from qtool.schema.recipe import shipped_recipes
+
+    return [name for name in shipped_recipes() if name.startswith(incomplete)]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"qtool {VERSION}")
+        raise Exit
+
+
+Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+DeviceOrMeta = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps, or meta to plan only.")]
+
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub id.", rich_help_panel=_SOURCE)]
+Against = Annotated[str | None, Option(help="The float model. Default: the report's.", rich_help_panel=_SOURCE)]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.", rich_help_panel=_SOURCE)]
+
+Method = Annotated[
+    str | None, Option(help="See `qtool recipes`. Default: awq.", autocompletion=_methods, rich_help_panel=_METHOD)
+]
+RecipeFile = Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_METHOD)]
+GroupSize = Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_METHOD)]
+Rounding = Annotated[str | None, Option(help="nearest, or compensated (GPTQ).", rich_help_panel=_METHOD)]
+Bits = Annotated[
+    float | None, Option(help="Mix bit widths, to this many bits a weight at most.", rich_help_panel=_METHOD)
+]
+MaxSize = Annotated[str | None, Option(help="Mix bit widths to fit a file size, as 100MB.", rich_help_panel=_METHOD)]
+Skip = Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_METHOD)]
+Seed = Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_METHOD)]
+
+Output = Annotated[Path, Option("--output", "-o", help="The folder to write.", rich_help_panel=_OUTPUT)]
+Layout = Annotated[str, Option(help=f"auto, {', '.join(LAYOUTS)}.", rich_help_panel=_OUTPUT)]
+GgufType = Annotated[
+    str | None, Option(help="Q4_K, Q4_0, Q4_1 or Q8_0. Default: the first that fits.", rich_help_panel=_OUTPUT)
+]
+ShardSize = Annotated[str | None, Option(help="The largest weight file. Default: 5GB.", rich_help_panel=_OUTPUT)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qtool.", rich_help_panel=_OUTPUT)]
+
+Calib = Annotated[
+    Path | None,
+    Option(
+        help="A .txt, .jsonl, .json, .csv or .parquet file; a folder of those, of images or of audio; hf:OWNER/NAME.",
+        rich_help_panel=_DATA,
+    ),
+]
+Samples = Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_DATA)]
+Eval = Annotated[Path | None, Option(help="Evaluation data, in the forms of --calib.", rich_help_panel=_DATA)]
+EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_DATA)]
+SeqLen = Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_DATA)]
+TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_DATA)]
+NoEval = Annotated[bool, Option("--no-eval", help="Do not evaluate.", rich_help_panel=_DATA)]
+MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the recipe's.", rich_help_panel=_DATA)]
+
+AsJson = Annotated[bool, Option("--json", help="One JSON document instead of a summary.", rich_help_panel=_PRINTING)]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="No progress, and only failures.", rich_help_panel=_PRINTING)]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="What each layer gets, and libraries' warnings.", rich_help_panel=_PRINTING)
+]

@@ -1,0 +1,126 @@
+"""What each command prints when it is done."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from qtool.cli.text import grid, plain, table
+from qtool.common.errors import abridged
+from qtool.pages import phrases
+
+if TYPE_CHECKING:
+    from qtool.batch.results import BatchResult
+    from qtool.schema.report import Ranking, Report, Verdict
+
+_STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
+
+
+def show_recipes(descriptions: dict[str, str]) -> None:
+    Console().print(grid(descriptions.items()))
+
+
+def show_report(report: "Report") -> None:
+    console = Console()
+    if report.run is None:
+        console.print(plain(f"Plan for {report.source}", "bold"), _tensor_table(report), "", sep="\n")
+    elif report.ok:
+        console.print(plain(f"Wrote {report.output} in {report.run.seconds:.0f} s", "bold green"))
+    else:
+        console.print(plain(f"{report.output} was kept, but fails the quality gate. {report.failure}", "bold red"))
+    console.print(grid(_summary_rows(report)))
+    if report.run and report.ok:
+        console.print("\nRun it with:" if report.running_command else "\nLoad it with:")
+        console.print(plain(report.running_command or report.loading_code), soft_wrap=True)
+
+
+def show_verdict(verdict: "Verdict") -> None:
+    console, rows = Console(), Table.grid(padding=(0, 2))
+    for check in verdict.checks:
+        rows.add_row(plain(check.status, _STATUS_STYLES[check.status]), plain(check.name), plain(check.detail))
+    if verdict.evaluation and (worst := "\n".join(phrases.worst_layers(verdict.evaluation, 3))):
+        rows.add_row("", "worst layers", plain(worst))
+    console.print(rows)
+    skipped = [check.name for check in verdict.checks if check.status == "skipped"]
+    if not verdict.ok:
+        console.print(plain(f"{verdict.folder} fails verification.", "bold red"))
+    elif skipped:
+        console.print(
+            plain(f"{verdict.folder} passes, but these checks were not made: {', '.join(skipped)}.", "yellow")
+        )
+    else:
+        console.print(plain(f"{verdict.folder} passes every check.", "bold green"))
+
+
+def show_ranking(ranking: "Ranking") -> None:
+    rows = (
+        (
+            s.folder,
+            s.method or s.format or "",
+            phrases.size(s.output_bytes),
+            f"{s.kl:.4g}",
+            f"{s.top1:.1%}",
+            "yes" * s.best_for_size,
+        )
+        for s in ranking.folders
+        if not s.error
+    )
+    console = Console()
+    console.print(table(("folder", "method", "size", "KL", "top-1", "best for its size"), rows))
+    if ranking.measured_on:
+        console.print(plain(f"Against {ranking.against}, on {ranking.measured_on}."))
+    if ranking.page:
+        console.print(plain(f"The chart is in {ranking.page}."))
+    for standing in (each for each in ranking.folders if each.error):
+        console.print(plain(f"{standing.folder} was not scored. ", "bold red") + plain(str(standing.error)))
+
+
+def show_batch(result: "BatchResult") -> None:
+    rows = (
+        (
+            j.status,
+            j.output,
+            j.method,
+            phrases.size(j.output_bytes) if j.output_bytes else "",
+            "" if j.kl is None else f"{j.kl:.4g}",
+        )
+        for j in result.jobs
+    )
+    console, failed = Console(), [job for job in result.jobs if not job.ok]
+    console.print(table(("status", "output", "method", "size", "KL"), rows))
+    for job in failed:
+        console.print(plain(f"{job.output}: ", "bold red") + plain(str(job.error)))
+    count = len(result.jobs)
+    console.print(plain(f"{count - len(failed)} of {count} jobs are finished.", "bold red" if failed else "bold green"))
+
+
+def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
+    yield "Method", phrases.method(report)
+    yield "Quantized", "\n".join(phrases.schemes(report))
+    yield "Size", phrases.sizes(report)
+    if report.run is None:
+        yield "Memory", f"about {phrases.size(report.expected_peak_memory_bytes)} at the peak"
+    else:
+        worst = phrases.worst_layers(report.evaluation, 1) if report.evaluation else []
+        yield "Quality", "\n".join([*phrases.quality(report), *(f"worst layer: {layer}" for layer in worst)])
+        if report.evaluation_text and report.evaluation_text.description:
+            yield "Measured on", report.evaluation_text.description
+        lines = (f"{phrases.counted(names)}: {why}" for why, names in phrases.left_float(report).items())
+        yield "Left float", "\n".join(lines) or "nothing"
+        yield "Report", str(Path(report.output, "qtool-report.html"))
+    if report.left_out:
+        yield "Not copied", abridged(report.left_out)
+    for note in report.notes:
+        yield "Note", note
+
+
+def _tensor_table(report: "Report") -> Table:
+    outcomes = phrases.names_by((str(entry.scheme or entry.reason), entry.name) for entry in report.tensors)
+    rows = (
+        (pattern.removesuffix(".weight"), str(count), outcome)
+        for outcome, names in outcomes.items()
+        for pattern, count in phrases.alike(names)
+    )
+    return table(("tensor", "count", "scheme, or why float"), rows)

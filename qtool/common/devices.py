@@ -1,0 +1,56 @@
+"""The machine that a job runs on: its device, its dtype for calibration, its threads and its memory."""
+
+import ctypes
+import math
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from qtool.common.errors import MachineError
+from qtool.common.validation import device_name
+
+_LARGE_BYTES = 64 << 20
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """The device that `name` stands for. One that is missing is an error, never a fallback."""
+    wanted = device_name(name)
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(wanted)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise MachineError(
+            f"Device '{name}' is not available: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA "
+            "devices. Use --device cpu, or check the driver and the torch build."
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise MachineError("Device 'mps' is not available: it needs Apple silicon. Use --device cpu.")
+    return device
+
+
+def calibration_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware multiplies it natively. Chosen from flags, not timings, so that runs repeat."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        flags = torch.cpu.get_capabilities()
+        native = device.type == "cpu" and any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def return_freed_memory(wanted_bytes: float = math.inf) -> None:
+    """Before a large allocation, which glibc maps afresh however much freed memory its heap is keeping."""
+    if wanted_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,148 @@
+"""How far a written model is from its float source, in fp32, with one block of each in memory."""
+
+import math
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtool.common.devices import return_freed_memory
+from qtool.common.progress import tracked
+from qtool.evaluation.differences import kl_histogram, worst_passages
+from qtool.evaluation.scores import LOGITS_AT_ONCE, Scores, next_token_scores, output_scores
+from qtool.inputs.batches import Inputs
+from qtool.model.block import Block, Call, flat_output
+from qtool.model.folds import without_gains
+from qtool.model.outline import Weights
+from qtool.model.sizes import Memory, Sizes
+from qtool.model.skeleton import Skeleton
+from qtool.model.store import ActivationStore
+from qtool.model.stream import Stream
+from qtool.model.trace import first_output
+from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.outputs.written import Written
+from qtool.schema.report import ErrorEntry, Evaluation
+from qtool.storage.checkpoint import Checkpoint, read_json
+
+
+@torch.no_grad()
+def evaluate(
+    skeleton: Skeleton,
+    weights: Weights,
+    written: Written,
+    inputs: Inputs,
+    device: torch.device,
+    new_store: Callable[[], ActivationStore] = ActivationStore,
+) -> Evaluation:
+    return_freed_memory()
+    float_stream = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
+    twin = replace(written.outline.skeleton, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+    quantized_stream = Stream.start(twin.runnable(device, torch.float32), written.weights, inputs.batches, new_store())
+    quantized = {layer.compared_module for layer, _ in written.packed.values()}
+    layers, blocks = [], []
+    for name in tracked("Evaluating", skeleton.blocks):
+        float_block, quantized_block = (
+            stream.load_next().to(torch.float32) for stream in (float_stream, quantized_stream)
+        )
+        layers += _layer_errors(float_block, quantized_block, float_stream.call(0), quantized)
+        float_stream.advance(float_block)
+        quantized_stream.advance(quantized_block)
+        del float_block, quantized_block  # before the next ones load
+        expected, found = (flat_output(stream.output(0)) for stream in (float_stream, quantized_stream))
+        blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
+    return_freed_memory()
+    if skeleton.continues_text:
+        scores = next_token_scores(float_stream, quantized_stream, inputs.ids, skeleton.vocabulary)
+    else:
+        scores = output_scores(float_stream, quantized_stream, _pooling(written.checkpoint.folder))
+    return _summary(scores, inputs, layers, blocks)
+
+
+def evaluation_memory(sizes: Sizes) -> Memory:
+    """Two streams, with a block of each model and its layers' outputs, or else with both heads and some logits."""
+    running = 4 * sizes.batch_tokens * (4 * sizes.widest + sum(layer.rows for layer in sizes.layers))
+    in_a_block = sizes.rounding_bytes + 8 * sizes.block_weights + running
+    scoring = sizes.table_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
+    return Memory(max(in_a_block, scoring), 2 * sizes.stream_bytes)
+
+
+def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:
+    kl = torch.cat(scores.kl)
+    # Tokens of one window depend on each other, so windows are the samples behind the standard error.
+    samples = torch.stack([each.mean() for each in scores.kl]) if len(scores.kl) > 1 else kl
+    float_ppl, ppl = (_finite(loss.mean().exp()) for loss in scores.losses) if scores.losses else (None, None)
+    return Evaluation(
+        measure=scores.measure,
+        kl=_finite(kl.mean()),
+        kl_stderr=_finite(samples.std() / math.sqrt(len(samples))) if len(samples) > 1 else None,
+        kl_median=_finite(kl.median()),
+        kl_p99=_finite(kl.sort().values[math.ceil(0.99 * len(kl)) - 1]),
+        top1=float(scores.agrees.double().mean()),
+        ppl=ppl,
+        float_ppl=float_ppl,
+        cosine=None if scores.cosines is None else _finite(scores.cosines.mean()),
+        tokens=len(kl),
+        layers=layers,
+        blocks=blocks,
+        kl_histogram=kl_histogram(kl),
+        passages=worst_passages(scores, inputs),
+    )
+
+
+def _pooling(folder: Path) -> str:
+    """As a sentence-transformers folder states it; otherwise the mean."""
+    stated = next((read_json(path) for path in sorted(folder.glob("*_Pooling/config.json"))), {})
+    modes = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
+    chosen = (
+        mode for key, mode in modes.items() if stated.get(f"pooling_mode_{key}") or stated.get("pooling_mode") == key
+    )
+    return next(chosen, "mean")
+
+
+def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:
+    """For weights with no model to run: the relative error of each quantized tensor, by its name in the source."""
+    errors = {}
+    for name in tracked("Comparing", list(written.packed)):
+        expected, found = source.read(name).float(), written.weights(written.packed[name][0].weight_key)
+        errors[name] = _finite(found.sub_(expected).norm() / expected.norm().clamp(min=SMALLEST_NORMAL))
+    return errors
+
+
+def _layer_errors(
+    float_block: Block, quantized_block: Block, call: Call, quantized: Collection[str]
+) -> list[ErrorEntry]:
+    """The relative error of each quantized layer's output, when both blocks get the float model's input."""
+    expected: dict[str, Tensor] = {}
+    errors: dict[str, float | None] = {}
+
+    def keep(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
+        expected.setdefault(name, _rows(output).clone())
+
+    def compare(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
+        if name not in errors and name in expected and expected[name].shape == _rows(output).shape:
+            errors[name] = _finite(_relative_error(expected.pop(name), _rows(output)))
+
+    for block, hook in ((float_block, keep), (quantized_block, compare)):
+        with ExitStack() as hooks:
+            for name, module in block.submodules().items():
+                if name in quantized:
+                    hooks.enter_context(module.register_forward_hook(partial(hook, name)))
+            block.run(call)
+    return [ErrorEntry(name=name, error=error) for name, error in errors.items()]
+
+
+def _rows(output: Any) -> Tensor:
+    return torch.atleast_2d(first_output(output)).flatten(0, -2)
+
+
+def _relative_error(expected: Tensor, found: Tensor) -> Tensor:
+    return (expected - without_gains(expected, found)).norm() / expected.norm().clamp(min=SMALLEST_NORMAL)
+
+
+def _finite(value: Tensor) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,133 @@
+"""Chooses how far GPTQ, and the correction for earlier layers' errors (GPTAQ, Qronos), trust the calibration data.
+
+Both can overfit, so each gets its own damping: the one that does best on held-out tokens.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qtool.methods.gptq import DAMPINGS, Factor, factorize, round_gptq
+from qtool.methods.log import Log, Shortfall
+from qtool.methods.sums import Moments
+from qtool.methods.yaqa import round_yaqa
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.products import linear
+from qtool.numeric.sampling import spread
+
+_SAMPLED_ROWS = 256
+
+
+class Dampings(NamedTuple):
+    rounding: float | None
+    """None where the Hessian is singular at every level."""
+    correction: float | None
+    """None where correcting for earlier errors does not help."""
+    beats_nearest: bool
+
+
+def round_with_best_damping(
+    weights: Mapping[str, Tensor],
+    formats: Mapping[str, Format],
+    moments: tuple[Moments, Moments],
+    output_factors: Mapping[str, Factor],
+    log: Log,
+) -> dict[str, Quantized]:
+    """Round layers that share an input. The sums, to fit on and held out, are used up."""
+    fitted, held_out = moments
+    best = Trial(weights, formats, fitted, held_out).best_dampings()
+    whole = fitted.absorb(held_out)
+    factor = factorize(whole.hessian, best.rounding) if best.rounding else None
+    if factor is None:
+        log.fall_short(weights, Shortfall.SINGULAR)
+        return _nearest(weights, formats, None)
+    if not best.beats_nearest:
+        log.fall_short(weights, Shortfall.LOST_TO_NEAREST)
+        return _nearest(weights, formats, whole.hessian.diagonal())
+
+    correcting: Factor | None = factor
+    if best.correction != best.rounding:
+        correcting = factorize(whole.hessian, best.correction) if best.correction else None
+    log.note(weights, f"GPTQ with damping {factor.damping:g}")
+    if correcting:
+        log.note(weights, f"corrected for the error of earlier layers, with damping {correcting.damping:g}")
+    rounded = {}
+    for name, weight in weights.items():
+        target = weight + correcting.solve(whole.drifts[name]) if correcting else weight
+        if name in output_factors:
+            rounded[name] = round_yaqa(target, factor, output_factors[name], formats[name])
+            log.note([name], "YAQA across its rows")
+        else:
+            rounded[name] = round_gptq(target, factor, formats[name])
+    return rounded
+
+
+class Trial:
+    """Some rows of each layer, fitted on one part of the tokens and judged on the other.
+
+    A loss is the squared error of the output, less what it would be with the float weights.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], formats: Mapping[str, Format], fitted: Moments, held_out: Moments
+    ) -> None:
+        self._formats, self._fitted, self._held_out = formats, fitted, held_out
+        self._rows = {name: spread(len(weight), _SAMPLED_ROWS) for name, weight in weights.items()}
+        self._samples = {name: weights[name][rows].float().contiguous() for name, rows in self._rows.items()}
+
+    def best_dampings(self) -> Dampings:
+        """Each is the level past which more stops helping. The two searches share each factor, which is costly."""
+        correction, targets, correction_loss = None, self._samples, math.inf
+        rounding, best_factor, rounding_loss = None, None, math.inf
+        correction_improves, rounding_improves = bool(self._fitted.drifts), True
+        for level in DAMPINGS:
+            factor = factorize(self._fitted.hessian, level)
+            if factor is None:
+                break
+            if correction_improves:
+                corrected = self._corrected(factor)
+                loss = self._loss(corrected)
+                correction_improves = loss < correction_loss
+                if correction_improves:
+                    correction, targets, correction_loss = level, corrected, loss
+            if rounding_improves:
+                loss = self._loss(self._rounded(self._samples, factor), with_drift=False)
+                rounding_improves = loss < rounding_loss
+                if rounding_improves:
+                    rounding, best_factor, rounding_loss = level, factor, loss
+            del factor  # before the next is made
+            if not (correction_improves or rounding_improves):
+                break
+        if correction_loss >= 0:
+            correction, targets = None, self._samples
+        # A tie counts as a loss: it means that no token was held out.
+        wins = best_factor is not None and self._loss(self._rounded(targets, best_factor)) < self._nearest_loss()
+        return Dampings(rounding, correction, wins)
+
+    def _nearest_loss(self) -> float:
+        rounded = _nearest(self._samples, self._formats, self._fitted.hessian.diagonal())
+        return self._loss({name: quantized.decode() for name, quantized in rounded.items()})
+
+    def _corrected(self, factor: Factor) -> dict[str, Tensor]:
+        return {n: sample + factor.solve(self._fitted.drifts[n][self._rows[n]]) for n, sample in self._samples.items()}
+
+    def _rounded(self, targets: dict[str, Tensor], factor: Factor) -> dict[str, Tensor]:
+        return {name: round_gptq(target, factor, self._formats[name]).decode() for name, target in targets.items()}
+
+    def _loss(self, candidates: dict[str, Tensor], *, with_drift: bool = True) -> float:
+        total = 0.0
+        for name, candidate in candidates.items():
+            change, rows = candidate - self._samples[name], self._rows[name]
+            pull = 2 * self._held_out.drifts[name][rows] if with_drift and self._held_out.drifts else 0
+            total += rows.step * float((linear(change, self._held_out.hessian) - pull).mul_(change).sum())
+        return total
+
+
+def _nearest(
+    weights: Mapping[str, Tensor], formats: Mapping[str, Format], importance: Tensor | None
+) -> dict[str, Quantized]:
+    return {
+        name: formats[name].quantize(weight, formats[name].fit(weight, importance)) for name, weight in weights.items()
+    }

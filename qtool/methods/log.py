@@ -1,0 +1,47 @@
+"""What was done to each layer, for the report."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+
+class Shortfall(StrEnum):
+    """A way in which a layer got less than its recipe asks for."""
+
+    UNREACHED = auto()
+    SINGULAR = auto()
+    LOST_TO_NEAREST = auto()
+
+    @property
+    def wording(self) -> str:
+        return _WORDINGS[self]
+
+
+_WORDINGS = {
+    Shortfall.UNREACHED: "rounded without data, since the calibration data never reached it",
+    Shortfall.SINGULAR: "nearest rounding, since its Hessian is singular at every damping",
+    Shortfall.LOST_TO_NEAREST: "nearest rounding, which beat GPTQ on held-out tokens",
+}
+
+
+@dataclass
+class Log:
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    shortfalls: dict[str, list[Shortfall]] = field(default_factory=dict)
+
+    def note(self, layers: Collection[str], text: str) -> None:
+        for name in layers:
+            logging.getLogger("qtool").debug("%s: %s", name, text)
+            self.notes.setdefault(name, []).append(text)
+
+    def fall_short(self, layers: Collection[str], how: Shortfall) -> None:
+        self.note(layers, how.wording)
+        for name in layers:
+            self.shortfalls.setdefault(name, []).append(how)
+
+    def layers_with(self, *kinds: Shortfall) -> list[str]:
+        return [name for name, found in self.shortfalls.items() if set(found) & set(kinds)]
+
+    def about(self, layer: str | None) -> str | None:
+        return "; ".join(self.notes.get(layer or "", ())) or None

@@ -1,0 +1,135 @@
+"""What every stage is: an object that says what it needs and what memory it takes, and takes a block one step on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from functools import cached_property
+from typing import ClassVar, Protocol
+
+from torch import Tensor
+
+from qtool.common.errors import first_line, machine_faults
+from qtool.methods.calibration import Calibration
+from qtool.methods.gptq import Factor
+from qtool.methods.log import Log
+from qtool.methods.two_streams import TwoStreams
+from qtool.model.block import Block
+from qtool.model.layers import Layer
+from qtool.model.sizes import Memory, Sizes
+from qtool.model.trace import Wiring, trace_wiring
+from qtool.numeric.format import Format, Quantized
+
+
+class Needs(Flag):
+    NOTHING = 0
+    DATA = auto()
+    """Calibration inputs, carried through the float model."""
+    HESSIANS = auto()
+    """XᵀX of each layer's inputs, in `BlockState.hessians`."""
+    QUANTIZED_STREAM = auto()
+    """The inputs carried through the blocks as they were rounded, too."""
+    FLOAT_OUTPUTS = auto()
+    """What the float block returns, in `BlockState.streams`."""
+
+
+class Settings(Protocol):
+    """What a recipe says of the algorithms."""
+
+    @property
+    def transforms(self) -> Sequence[str]: ...
+
+    @property
+    def rounding(self) -> str: ...
+
+    @property
+    def two_sided(self) -> bool: ...
+
+    @property
+    def refinements(self) -> Sequence[str]: ...
+
+    @property
+    def tuning_steps(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class BlockTask:
+    """What every stage is given, and none changes."""
+
+    original: Block
+    layers: Mapping[str, Layer]
+    formats: Mapping[str, Format]
+    """Of the layers to round. It may name those of other blocks too."""
+    needs: Needs
+    """Of all the stages together."""
+    calibration: Calibration | None
+    log: Log
+
+    @property
+    def data(self) -> Calibration:
+        assert self.calibration, "a stage that reads data must say so in its `needs`"
+        return self.calibration
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        return trace_wiring(self.original, self.layers, self.data.probe)
+
+    def matrices(self, block: Block, layers: Iterable[Layer]) -> dict[str, Tensor]:
+        """The fp32 weights [rows, columns] of those of `layers` that are to be rounded."""
+        wanted = (layer for layer in layers if layer.name in self.formats)
+        return {
+            layer.name: layer.oriented(block.tensors[layer.weight_key]).detach().float().contiguous()
+            for layer in wanted
+        }
+
+    def decoded(self, block: Block, rounded: Mapping[str, Quantized]) -> Block:
+        """`block` with the values that some of its layers were rounded to."""
+        changed = {}
+        for name, quantized in rounded.items():
+            key = self.layers[name].weight_key
+            changed[key] = self.layers[name].oriented(quantized.decode()).to(block.tensors[key].dtype).contiguous()
+        return block.with_tensors(changed)
+
+
+@dataclass(frozen=True)
+class BlockState:
+    """What one stage hands to the next."""
+
+    block: Block
+    """In floats, as the transforms and refinements left it."""
+    rounded: Mapping[str, Quantized] = field(default_factory=dict)
+    """Codes and grids by layer. They know no layout: writers pack them."""
+    hessians: dict[str, Tensor] = field(default_factory=dict)
+    output_factors: Mapping[str, Factor] = field(default_factory=dict)
+    """YAQA's Hessians over each layer's outputs."""
+    streams: TwoStreams | None = None
+    rescaled: bool = False
+    """Whether channels inside the block now differ from the float model's by a gain."""
+
+
+@dataclass(frozen=True)
+class Stage(ABC):
+    settings: Settings
+
+    needs: ClassVar[Needs]
+
+    @abstractmethod
+    def memory(self, sizes: Sizes) -> Memory:
+        """At its peak, on the largest block."""
+
+    def prepare(self, task: BlockTask, state: BlockState) -> BlockState:
+        """Before any stage runs, while the float stream is sure to be waiting at this block."""
+        return state
+
+    @abstractmethod
+    def run(self, task: BlockTask, state: BlockState) -> BlockState: ...
+
+
+@contextmanager
+def needing_gradients(log: Log, names: Collection[str], outcome: str) -> Iterator[None]:
+    try:
+        with machine_faults():
+            yield
+    except RuntimeError as error:  # autograd's word for an operation with no derivative, or one done in place
+        log.note(names, f"{outcome}: {first_line(error)}")

@@ -1,0 +1,87 @@
+"""Compensation across a layer's rows as well as its columns, as in YAQA (Tseng et al.).
+
+The block's output is far more sensitive to some combinations of a layer's outputs than to others. Rows are rounded a
+few at a time, and the rows that remain cancel the part of their error that matters.
+"""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtool.methods.gptq import Factor, factorize, round_gptq
+from qtool.methods.stage import BlockState, BlockTask, Needs, Stage, needing_gradients
+from qtool.model.block import Block, float_leaves
+from qtool.model.sizes import Memory, Sizes
+from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
+from qtool.numeric.products import Gram
+from qtool.numeric.sampling import spread
+
+_SURVEYED_BATCHES = 8
+_DAMPING = 0.25
+_BANDS = 48
+"""The rows of a band are rounded together, and cannot make up for each other."""
+
+
+class YaqaHessians(Stage):
+    """Finds the Hessians over layers' outputs, which GPTQ's stage then rounds with."""
+
+    needs = Needs.DATA | Needs.QUANTIZED_STREAM
+
+    def memory(self, sizes: Sizes) -> Memory:
+        return Memory(sizes.calibrating_bytes, 2 * sizes.stream_bytes)
+
+    def run(self, task: BlockTask, state: BlockState) -> BlockState:
+        state.hessians.clear()  # the transforms are done with them, and they are large
+        # A layer that adds to the residual stream has none: within the block, all its outputs count alike.
+        ran = (layer.name for readers in task.wiring.readers for layer in readers if layer.name in task.formats)
+        names = [name for name in ran if name not in task.wiring.writers and task.formats[name].group_rows == 1]
+        with needing_gradients(task.log, names, "no YAQA"):
+            return replace(state, output_factors=_output_factors(task, state.block, names))
+        return state
+
+
+@torch.enable_grad()
+def _output_factors(task: BlockTask, block: Block, names: Collection[str]) -> dict[str, Factor]:
+    """From GᵀG, where G is the gradient at a layer's output of a random projection of the block's."""
+    flow = task.data.float_stream
+    block, modules = flow.prepared(block), block.submodules()
+    grams = {name: Gram(task.layers[name].rows, block.tensors[task.layers[name].weight_key].device) for name in names}
+    generator = torch.Generator().manual_seed(task.data.seed)
+    watched: list[tuple[str, Tensor]] = []
+
+    def watch(name: str, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        watched.append((name, output.requires_grad_()))
+        return output.clone()  # for the model to change in place
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(modules[name].register_forward_hook(partial(watch, name)))
+        for batch in flow.batches[spread(len(flow.batches), _SURVEYED_BATCHES)]:
+            outputs = [output for output in float_leaves(block.run(flow.call(batch))) if output.requires_grad]
+            if outputs:
+                directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+                gradients = torch.autograd.grad(outputs, [o for _, o in watched], directions, materialize_grads=True)
+                for (name, _), gradient in zip(watched, gradients, strict=True):
+                    # Tempered, so that a few tokens do not decide for all.
+                    sizes = gradient.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
+                    grams[name].add(gradient * sizes.rsqrt())
+            watched.clear()
+    factors = {name: factorize(grams.pop(name).total(), _DAMPING) for name in names}
+    return {name: factor for name, factor in factors.items() if factor}
+
+
+def round_yaqa(target: Tensor, inputs: Factor, outputs: Factor, format: Format) -> Quantized:
+    lost = target[outputs.order]
+    bands: list[Quantized] = []
+    for span in outputs.spans(-(-len(target) // _BANDS)):
+        corrected = lost[span] + outputs.correction(lost.T, span, outputs.own_inverse(span)).T
+        bands.insert(0, round_gptq(corrected.contiguous(), inputs, format))
+        lost[span] -= bands[0].decode()
+    places = outputs.order.argsort()
+    grid = {part: torch.cat([band.grid[part] for band in bands])[places] for part in format.grid_parts}
+    return Quantized(format, torch.cat([band.codes for band in bands])[places], grid)

@@ -1,0 +1,66 @@
+"""Rounding onto any format's values, seen as sorted levels: w = levels[i] * scale + offset.
+
+Each job has a torch form for any device and a fused one for a CPU, and the two give the same bits.
+"""
+
+import math
+import os
+
+import torch
+from torch import Tensor
+
+from qtool.numeric import fusing
+from qtool.numeric.error_costs import ERROR_CAP, error_costs
+from qtool.numeric.format import SMALLEST_NORMAL
+
+
+def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
+    """Round the columns of `panel` in place, left to right, pushing each error onto the later ones through `factor`.
+
+    `scales` and `offsets` are those of each weight.
+    """
+    if panel.is_cuda and os.environ.get("QTOOL_TRITON") == "1":
+        from qtool.numeric import triton_kernels
+
+        triton_kernels.round_panel(panel, factor, scales, offsets, levels, midpoints(levels))
+    elif fusing.is_fused(panel):
+        fusing.fused("round_columns", panel, factor, scales, offsets, levels, midpoints(levels))
+    else:
+        round_panel_in_torch(panel, factor, scales, offsets, levels)
+
+
+def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: tuple[float, ...]) -> Tensor:
+    """For levels within [-1, 1]: the shrink of each group's largest magnitude with the least weighted error."""
+    peaks = groups.abs().amax(-1)
+    # Errors count in about one step between levels, as they do for integers.
+    costs = error_costs(importance) * (len(levels) / 2) ** 2
+    factors = torch.tensor(shrinks, dtype=torch.float32, device=groups.device)
+    if fusing.is_fused(groups):
+        best = peaks.contiguous()
+        return fusing.fused("search_level_scales", best, groups, costs, levels, midpoints(levels), factors)
+    return _search_in_torch(groups, peaks, costs, levels, factors)
+
+
+def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
+    thresholds = midpoints(levels)
+    for j in range(panel.shape[1]):
+        steps = (panel[:, j] - offsets[:, j]) / scales[:, j].clamp(min=SMALLEST_NORMAL)
+        rounded = levels[torch.bucketize(steps, thresholds)] * scales[:, j] + offsets[:, j]
+        errors = (panel[:, j] - rounded) / factor[j, j]
+        panel[:, j] = rounded
+        panel[:, j + 1 :] -= errors[:, None] * factor[j, j + 1 :]
+
+
+def _search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
+    least, best, thresholds = torch.full_like(peaks, math.inf), peaks, midpoints(levels)
+    for shrink in shrinks:
+        scales = peaks * shrink
+        steps = (groups * scales.clamp(min=SMALLEST_NORMAL).reciprocal()[..., None]).contiguous()
+        misses = levels[torch.bucketize(steps, thresholds)] - steps
+        error = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1).float() * (shrink * shrink)
+        best, least = scales.where(error < least, best), torch.minimum(error, least)
+    return best
+
+
+def midpoints(levels: Tensor) -> Tensor:
+    return (levels[:-1] + levels[1:]) / 2

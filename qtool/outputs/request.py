@@ -1,0 +1,33 @@
+"""What a job asks of a layout, and what the layout makes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qtool.model.outline import Outline
+from qtool.numeric.format import Format
+from qtool.storage.source import Source
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    outline: Outline
+    kinds: Sequence[str]
+    """The kinds of layer that the recipe quantizes."""
+    main_format: Format
+    """The recipe's. Where it leaves the size of groups open, that is the smallest usual one."""
+    has_rules: bool
+    calibrates: bool
+    variant: str | None
+    """Of a layout that has several, as `--gguf-type` names one."""
+
+
+class Scope(NamedTuple):
+    """Which layers may be quantized."""
+
+    kinds: Sequence[str]
+    barred: dict[str, str]
+    """Layers that stay float, each with the reason."""
+    fused: Sequence[tuple[str, ...]] = ()
+    """Siblings that a loader joins into one matrix, by the last part of their names."""

@@ -1,0 +1,75 @@
+"""Where transformers would get a model wrong, although the layout can hold each of its layers."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from qtool.numeric.format import Format
+
+if TYPE_CHECKING:
+    from qtool.model.skeleton import Skeleton
+
+_READ_DIRECTLY = {
+    "BambaMixer": ("out_proj",),
+    "BloomAttention": ("dense",),
+    "BloomMLP": ("dense_4h_to_h",),
+    "DisentangledSelfAttention": ("in_proj",),
+    "FalconH1Mixer": ("out_proj",),
+    "FalconMambaMixer": ("dt_proj", "out_proj", "x_proj"),
+    "Gemma3nTextAltUp": ("correction_coefs", "prediction_coefs"),
+    "GraniteMoeHybridMambaLayer": ("out_proj",),
+    "JambaMambaMixer": ("dt_proj", "out_proj", "x_proj"),
+    "LSHSelfAttention": ("query_key", "value"),
+    "LongcatFlashTopkRouter": ("classifier",),
+    "Mamba2Mixer": ("out_proj",),
+    "MambaMixer": ("dt_proj", "out_proj", "x_proj"),
+    "NemotronHMamba2Mixer": ("out_proj",),
+    "TDNNLayer": ("kernel",),
+    "WavLMAttention": ("k_proj", "out_proj", "q_proj", "v_proj"),
+    "Zamba2MambaMixer": ("out_proj",),
+}
+"""Modules within blocks, in transformers 5.27, that use these layers' `weight` without calling the layer."""
+
+
+def objection(skeleton: "Skeleton", formats: Mapping[str, Format], quant_method: str) -> str | None:
+    """What holds for every layout that transformers opens."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    for kind in {type(module).__name__ for module in skeleton.model.modules()} & set(MODULES_TO_PATCH_FOR_QUANTIZATION):
+        if quant_method in MODULES_TO_PATCH_FOR_QUANTIZATION[kind]["quantization_methods"]:
+            return f"transformers would swap {kind} for a module with other weights"
+    of_experts = {formats.get(name) for name, layer in skeleton.layers.items() if layer.expert}
+    if of_experts and not skeleton.loader_stacks_experts:
+        return "transformers takes this architecture's experts only as float stacks"
+    if None in of_experts or len(of_experts) > 1:
+        return "transformers needs every expert quantized, and all in one scheme"
+    return None
+
+
+def is_read_directly(skeleton: "Skeleton", layer: str) -> bool:
+    parent, _, leaf = layer.rpartition(".")
+    holder = skeleton.model.get_submodule(parent)
+    if not getattr(holder, "slow_but_exact", True):  # BLOOM reads them only under that switch
+        return False
+    return leaf in _READ_DIRECTLY.get(type(holder).__name__, ())
+
+
+def initializer_reads(skeleton: "Skeleton", layers: list[str]) -> bool:
+    """The loader ends by running the model's own initializer, which may reach for a weight that is now packed."""
+    from qtool.model.architecture import stock_twin  # bare weights need no transformers
+
+    twin = stock_twin(skeleton.model, torch.float32)
+    for name in layers:
+        del twin.get_submodule(name).weight
+    for module in twin.modules():
+        module._is_hf_initialized = False
+    for parameter in twin.parameters():
+        parameter._is_hf_initialized = True
+    try:
+        twin.initialize_weights()
+    except AttributeError as error:
+        return "'weight'" in str(error)
+    except (RuntimeError, NotImplementedError):  # it computes with values, which meta tensors lack
+        pass
+    return False

@@ -1,0 +1,83 @@
+"""A report's figures in words, for the terminal, the page and the card."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+from qtool.common.redaction import redacted
+
+if TYPE_CHECKING:
+    from qtool.schema.report import Evaluation, Report
+
+Key = TypeVar("Key")
+
+
+def printable(text: str) -> str:
+    """With its control characters spelt out, so that a name cannot steer a terminal or reorder a page."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in redacted(text))
+
+
+def size(count: int) -> str:
+    if count < 1e6:
+        return f"{count / 1e3:.1f} kB"
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def figure(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4g}"
+
+
+def method(report: "Report") -> str:
+    return f"{report.method}, {report.recipe['rounding']} rounding, {report.format} layout"
+
+
+def sizes(report: "Report") -> str:
+    both = f"{size(report.source_bytes)} to {size(report.output_bytes)}"
+    return f"{both}, {report.bits_per_weight:.2f} bits a quantized weight"
+
+
+def schemes(report: "Report") -> list[str]:
+    grouped = names_by((entry.scheme, entry.name) for entry in report.tensors if entry.scheme)
+    return [f"{counted(names)}: {scheme}" for scheme, names in sorted(grouped.items())]
+
+
+def left_float(report: "Report") -> dict[str, list[str]]:
+    """The tensors' names, by reason."""
+    return names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
+
+
+def quality(report: "Report") -> list[str]:
+    if (found := report.evaluation) is None:
+        worst = max(report.tensors, key=lambda entry: -1 if entry.weight_error is None else entry.weight_error)
+        if worst.weight_error is None:
+            return ["not evaluated"]
+        return [f"no model to run; the largest weight error is {worst.weight_error:.2%}, in {worst.name}"]
+    kl, stderr, median, p99 = map(figure, (found.kl, found.kl_stderr, found.kl_median, found.kl_p99))
+    agreement = f"top-1 agreement {found.top1:.1%}"
+    second = {
+        "next token": f"{agreement}; perplexity {figure(found.ppl)}, float {figure(found.float_ppl)}",
+        "embeddings": f"mean cosine {found.cosine or 0:.4f}; same nearest neighbour {found.top1:.1%}",
+    }
+    return [f"KL {kl} +/- {stderr} (median {median}, 99th percentile {p99})", second.get(found.measure, agreement)]
+
+
+def worst_layers(evaluation: "Evaluation", count: int) -> list[str]:
+    worst = sorted(evaluation.layers, key=lambda layer: -(layer.error or 0))[:count]
+    return [f"{layer.name}: its output has a relative error of {layer.error or 0:.1%}" for layer in worst]
+
+
+def alike(names: Iterable[str]) -> list[tuple[str, int]]:
+    """Tensors that differ only in their block number, as one pattern and their count."""
+    grouped = names_by((re.sub(r"\.\d+(?=\.)", ".*", name), name) for name in names)
+    return [(each[0] if len(each) == 1 else pattern, len(each)) for pattern, each in grouped.items()]
+
+
+def names_by(pairs: Iterable[tuple[Key, str]]) -> dict[Key, list[str]]:
+    grouped: dict[Key, list[str]] = {}
+    for key, name in pairs:
+        grouped.setdefault(key, []).append(name)
+    return grouped
+
+
+def counted(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{len(names)} tensors"

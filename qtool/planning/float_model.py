@@ -1,0 +1,31 @@
+"""The model that a job starts from."""
+
+from dataclasses import dataclass
+
+from qtool.model.outline import Outline, Weights, bare_outline, guess_layers
+from qtool.model.skeleton import float_skeleton
+from qtool.schema.recipe import Recipe
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.source import Source
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    source: Source
+    checkpoint: Checkpoint
+    """The source's, with a tensor for each of the model's."""
+    outline: Outline
+
+    @classmethod
+    def of(cls, source: Source, recipe: Recipe, *, trusted: bool, compare_ties: bool) -> "FloatModel":
+        """Only comparing tied tensors reads any weights."""
+        if source.is_bare:
+            specs = source.checkpoint.specs
+            layers = guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear")
+            return cls(source, source.checkpoint, bare_outline(layers, specs))
+        skeleton, checkpoint = float_skeleton(source.checkpoint, compare_ties=compare_ties, trusted=trusted)
+        return cls(source, checkpoint, skeleton)
+
+    @property
+    def weights(self) -> Weights:
+        return self.outline.weights_in(self.checkpoint)

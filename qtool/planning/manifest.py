@@ -1,0 +1,94 @@
+"""Every tensor and file of the output, settled before any weight is read."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from qtool.methods.pipeline import Pipeline
+from qtool.numeric.format import GROUP_SIZES, Format
+from qtool.outputs.catalog import LAYOUTS
+from qtool.outputs.layout import Layout
+from qtool.outputs.request import Request, Scope
+from qtool.outputs.written import part_name
+from qtool.planning.assign import assign, scheme_format
+from qtool.planning.choose_layout import DEFAULT_LAYOUT, OWN_LAYOUT, choose_layout
+from qtool.planning.float_model import FloatModel
+from qtool.schema.options import QuantizeOptions
+from qtool.schema.recipe import Recipe
+from qtool.storage.checkpoint import Header
+from qtool.storage.shards import Shard
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: FloatModel
+    layout: Layout
+    scope: Scope
+    formats: dict[str, Format]
+    """By layer."""
+    reasons: dict[str, str]
+    """Why each other layer stays float."""
+    notes: list[str]
+    shard_bytes: int | None
+
+    @cached_property
+    def packed_layers(self) -> dict[str, str]:
+        """The layer behind each source tensor that is quantized."""
+        return {self.model.outline.stored[self.model.outline.layers[name].weight_key]: name for name in self.formats}
+
+    def specs_of(self, tensor: str) -> Header:
+        """What one of the source's tensors becomes."""
+        if (layer := self.packed_layers.get(tensor)) is None:
+            return self.layout.float_specs(tensor, self.model.checkpoint.specs[tensor])
+        parts = self.layout.specs(self.model.outline.layers[layer], self.formats[layer])
+        return {part_name(tensor, part): spec for part, spec in parts.items()}
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(spec.nbytes for name in self.packed_layers for spec in self.specs_of(name).values())
+
+    @property
+    def packed_weights(self) -> int:
+        return sum(math.prod(self.model.checkpoint.specs[name].shape) for name in self.packed_layers)
+
+    @cached_property
+    def specs(self) -> Header:
+        """Every tensor of the output, in the model's order."""
+        specs: Header = {}
+        for name in dict.fromkeys([*self.model.outline.stored.values(), *self.model.checkpoint.specs]):
+            if name not in self.model.outline.duplicates:
+                specs |= self.specs_of(name)
+        return specs
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return self.layout.files(self.specs, self.shard_bytes)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(shard.nbytes for shard in self.shards)
+
+
+def plan_manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions) -> Manifest:
+    outline = model.outline
+    request = Request(
+        source=model.source,
+        outline=outline,
+        kinds=recipe.layers,
+        main_format=scheme_format(recipe.scheme, GROUP_SIZES[-1]),
+        has_rules=bool(recipe.rules),
+        calibrates=Pipeline.of(recipe).needs_data,
+        variant=options.gguf_type,
+    )
+    wanted = options.layout_name if outline.has_code else OWN_LAYOUT
+    scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)
+    assignment = assign(outline.layers, recipe, outline.stored, scope)
+    layout, chosen, notes = choose_layout(wanted, request, assignment)
+    adapted = {name: layout.adapted(outline.layers[name], format) for name, format in chosen.items()}
+    if adapted != chosen:
+        notes.append(f"Experts are symmetric, as the loaders of the {layout.name} layout require.")
+    formats = {name: layout.stored(format) for name, format in adapted.items()}
+    if chosen == assignment.formats:  # or else the layout has set the groups itself
+        notes = [*assignment.notes, *notes]
+    notes += layout.cautions(formats)
+    return Manifest(model, layout, scope, formats, assignment.reasons, notes, options.shard_size)

@@ -1,0 +1,1 @@
+"""What users write and read: flags, recipes and reports."""

@@ -1,0 +1,97 @@
+"""The flags of each job, checked once for the command line and for Python."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+
+from qtool.common.validation import Strict, device_name, one_of
+from qtool.outputs.catalog import LAYOUTS
+from qtool.schema.recipe import AnyCase, Patterns, Recipe, Rounding, read_recipe, shipped_recipe
+
+DEFAULT_METHOD = "awq"
+
+Count = Annotated[int, Field(ge=1)]
+Limit = Annotated[float, Field(ge=0)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Text = Annotated[str, BeforeValidator(str)]
+GgufType = Annotated[
+    Literal["Q4_0", "Q4_1", "Q8_0", "Q4_K"], BeforeValidator(lambda name: str(name).strip().upper().removesuffix("_M"))
+]
+
+
+class RecipeOptions(Strict):
+    method: Annotated[str, AnyCase] = DEFAULT_METHOD
+    recipe: UserPath | None = None
+    group_size: Annotated[int, Field(ge=2)] | None = None
+    rounding: Rounding | None = None
+    skip: Patterns = Field(default_factory=list)
+    seed: int = Field(0, ge=0, lt=2**63)
+
+    @property
+    def method_name(self) -> str:
+        return self.recipe.stem if self.recipe else self.method
+
+    def resolved_recipe(self) -> Recipe:
+        recipe = read_recipe(self.recipe or shipped_recipe(self.method))
+        return recipe.overridden(group_size=self.group_size, rounding=self.rounding, skip=self.skip)
+
+
+class EvaluationOptions(Strict):
+    device: Annotated[Text, AfterValidator(device_name)] = "auto"
+    eval: UserPath | None = None
+    eval_samples: Count | None = None
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    text_column: str | None = None
+    trust_remote_code: bool = False
+
+
+class QuantizeOptions(RecipeOptions, EvaluationOptions):
+    output: UserPath = Path("out")
+    format: Annotated[str, AnyCase, one_of(LAYOUTS, "auto")] = "auto"
+    gguf_type: GgufType | None = None
+    bits: Annotated[float, Field(gt=0)] | None = None
+    max_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None
+    calib: UserPath | None = None
+    samples: Count | None = None
+    max_kl: Limit | None = None
+    no_eval: bool = False
+    revision: str | None = None
+    overwrite: bool = False
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.bits or self.max_size)
+
+    @property
+    def layout_name(self) -> str:
+        """Or "auto"."""
+        return "gguf" if self.gguf_type else self.format
+
+    @model_validator(mode="after")
+    def _flags_agree(self) -> Self:
+        if self.gguf_type and self.format not in ("auto", "gguf"):
+            raise ValueError("--gguf-type is for --format gguf; drop one of them")
+        if self.layout_name == "gguf" and (self.has_budget or self.shard_size):
+            raise ValueError("a GGUF is one file, whose size --gguf-type sets; drop --bits, --max-size or --shard-size")
+        if self.no_eval and self.max_kl is not None:
+            raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
+        if self.bits and self.max_size:
+            raise ValueError("give --bits or --max-size, not both")
+        return self
+
+
+class CompareOptions(EvaluationOptions):
+    against: Text | None = None
+
+
+class VerifyOptions(CompareOptions):
+    max_kl: Limit | None = None
+    quick: bool = False
+
+    @model_validator(mode="after")
+    def _gate_has_an_evaluation(self) -> Self:
+        if self.quick and (self.eval or self.eval_samples):
+            raise ValueError("--quick runs no evaluation; drop it, or drop --eval and --eval-samples")
+        return self

@@ -1,0 +1,131 @@
+"""Recipes: YAML that says which layers get which number format, and by which algorithm."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import yaml
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from qtool.common.errors import InputError, suggestion
+from qtool.common.patterns import matches
+from qtool.common.validation import Strict, known_version, one_of, validated
+from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
+from qtool.numeric.catalog import FORMATS
+from qtool.schema.yaml_files import read_yaml
+
+RECIPE_VERSION = 1
+DEFAULT_MAX_KL = 1.5
+RECIPE_FILE = "qtool-recipe.yaml"
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
+Rounding = Annotated[str, AnyCase, one_of(ROUNDINGS)]
+LayerKind = Annotated[Literal["linear", "embedding", "head"], AnyCase]
+Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
+
+
+class Scheme(Strict):
+    type: Annotated[str, AnyCase, one_of(FORMATS)]
+    granularity: Annotated[Literal["group", "channel", "block"], AnyCase] = "group"
+    group_size: Annotated[int, Field(ge=2)] | None = None
+    """None lets the plan choose one that fits the model."""
+    symmetric: bool = False
+    double_quant: bool = False
+
+    @model_validator(mode="after")
+    def _settings_suit_the_type(self) -> Self:
+        if self.symmetric and not self.type.startswith("int"):
+            raise ValueError("`symmetric` is for integer types")
+        if self.double_quant and self.type != "nf4":
+            raise ValueError("`double_quant` is for nf4")
+        if self.granularity == "block" and self.type != "fp8":
+            raise ValueError("`granularity: block` is for fp8")
+        if self.group_size and self.granularity != "group":
+            raise ValueError("`group_size` is for `granularity: group`")
+        if self.by_row and self.group_size:
+            raise ValueError(f"{self.type} has one scale for each row, and takes no group size")
+        return self
+
+    @property
+    def by_row(self) -> bool:
+        return self.type.startswith("row-")
+
+    @property
+    def grouping(self) -> str:
+        return "channel" if self.by_row else self.granularity
+
+
+class Rule(Strict):
+    match: Annotated[Patterns, Field(min_length=1)]
+    scheme: Scheme
+
+
+class Recipe(Strict):
+    version: Annotated[int, known_version(RECIPE_VERSION, "recipes")] = RECIPE_VERSION
+    description: str = ""
+    layers: Annotated[list[LayerKind], OneOrMany] = Field(default=["linear"], min_length=1)
+    scheme: Scheme
+    rules: list[Rule] = Field(default_factory=list)
+    """Other schemes for some modules. The last rule that matches wins."""
+    skip: Patterns = Field(default_factory=list)
+    transforms: Annotated[list[Annotated[str, AnyCase, one_of(TRANSFORMS)]], OneOrMany] = Field(default_factory=list)
+    rounding: Rounding = "nearest"
+    two_sided: bool = Field(False, validation_alias=AliasChoices("two_sided", "yaqa"))
+    """YAQA: compensate across rows as well as columns."""
+    refinements: Annotated[list[Annotated[str, AnyCase, one_of(REFINEMENTS)]], OneOrMany] = Field(default_factory=list)
+    """Stages that improve a block after it is rounded."""
+    tuning_steps: int = Field(0, ge=0, le=100_000)
+    """Steps of gradient descent on each rounded block. Setting it adds the `tuning` refinement."""
+    max_kl: float = Field(DEFAULT_MAX_KL, gt=0)
+
+    @model_validator(mode="after")
+    def _refinements_have_their_start(self) -> Self:
+        if (self.two_sided or self.tuning_steps or self.refinements) and self.rounding == "nearest":
+            raise ValueError(
+                "YAQA, tuning and other refinements need compensated rounding; use that, or another method"
+            )
+        return self
+
+    @property
+    def patterns(self) -> list[str]:
+        return [*self.skip, *(pattern for rule in self.rules for pattern in rule.match)]
+
+    def rule_for(self, name: str) -> Rule | None:
+        return next((rule for rule in reversed(self.rules) if any(matches(p, name) for p in rule.match)), None)
+
+    def scheme_for(self, name: str) -> Scheme:
+        return (self.rule_for(name) or self).scheme
+
+    def to_yaml(self) -> str:
+        """With every top-level key, so that it means the same if a default changes."""
+        schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
+        return yaml.safe_dump(self.model_dump() | schemes, sort_keys=False)
+
+    def overridden(self, *, group_size: int | None, rounding: str | None, skip: list[str]) -> "Recipe":
+        content = self.model_dump()
+        content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding)
+        for holder in (content, *content["rules"]) if group_size else ():
+            holder["scheme"] |= {"granularity": "group", "group_size": group_size}
+        return validated(Recipe, content, "The flags do not suit the recipe")
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def shipped_recipe(method: str) -> Path:
+    recipes, name = shipped_recipes(), method.strip().lower()
+    if name not in recipes:
+        raise InputError(f"Unknown method '{method}'.{suggestion(name, recipes)} Methods: {', '.join(recipes)}.")
+    return recipes[name]
+
+
+def read_recipe(path: Path) -> Recipe:
+    content = read_yaml(path, "recipe")
+    if not isinstance(content, dict):
+        raise InputError(f"Recipe {path} holds no `key: value` lines. `qtool recipes int4` prints one to start from.")
+    return validated(Recipe, content, f"Recipe {path}")

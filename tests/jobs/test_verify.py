@@ -1,0 +1,102 @@
+import shutil
+
+import pytest
+import torch
+from folders import LAYER, edit_json, failures, reseal
+from safetensors.torch import load_file, save_file
+from small_models import QUICK, build, save
+
+import qtool
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    reseal(folder)
+
+
+def flip_a_byte(folder):
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[-5000] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+
+
+def edit_scheme(folder, **changes):
+    edit_json(folder / "config.json", lambda c: c["quantization_config"]["config_groups"]["group_0"].update(changes))
+    reseal(folder)
+
+
+DAMAGE = {
+    "flipped byte": (flip_a_byte, "checksums", "model.safetensors has changed"),
+    "lost file": (lambda f: (f / "tokenizer.json").unlink(), "checksums", "tokenizer.json is missing"),
+    "stale shard": (
+        lambda f: shutil.copy(f / "model.safetensors", f / "old.safetensors"),
+        "checksums",
+        "old.safetensors",
+    ),
+    "no report": (lambda f: (f / "qtool-report.json").unlink(), "report", "not a finished output"),
+    "cut report": (lambda f: (f / "qtool-report.json").write_text("{"), "report", "not valid JSON"),
+    "lost scale": (lambda f: edit_tensors(f, lambda t: t.pop(f"{LAYER}.weight_scale")), "structure", LAYER),
+    "other bits": (
+        lambda f: edit_scheme(f, weights={"type": "int", "num_bits": 8, "symmetric": False, "group_size": 128}),
+        "structure",
+        "weight_packed",
+    ),
+    "NaN scale": (lambda f: edit_tensors(f, lambda t: t[f"{LAYER}.weight_scale"][0].fill_(torch.nan)), "finite", LAYER),
+    "unknown key": (lambda f: edit_scheme(f, surprise=1), "loads", "loader fails"),
+    "shifted zeros": (
+        lambda f: edit_tensors(f, lambda t: t[f"{LAYER}.weight_zero_point"].sub_(0x22222222)),
+        "evaluation",
+        "the report says",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_found_and_named(kind, result):
+    damage, check, detail = DAMAGE[kind]
+    damage(result)
+    assert detail in failures(qtool.verify(result, quick=check != "evaluation", device="cpu"))[check]
+
+
+def test_the_layer_errors_point_at_the_damaged_layer(result):
+    DAMAGE["shifted zeros"][0](result)
+    assert max(qtool.verify(result).evaluation.layers, key=lambda layer: layer.error).name == LAYER
+
+
+def test_an_index_that_disagrees_with_its_shards_fails(source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.storage.shards.SHARD_BYTES", 100_000)
+    qtool.quantize(source_of(), "int4", tmp_path, no_eval=True)
+    shard = sorted(tmp_path.glob("*.safetensors"))[-1]
+    tensors = load_file(shard)
+    lost, _ = tensors.popitem()
+    save_file(tensors, shard)
+    reseal(tmp_path)
+    assert lost in failures(qtool.verify(tmp_path, quick=True))["structure"]
+
+
+def test_without_the_source_it_says_what_it_could_not_check(source, tmp_path):
+    qtool.quantize(source, "int4", tmp_path / "out", **QUICK)
+    moved = source.rename(tmp_path / "moved")
+    verdict = qtool.verify(tmp_path / "out")
+    assert verdict.ok
+    assert [(c.name, "--against" in c.detail) for c in verdict.checks if c.status == "skipped"] == [
+        ("evaluation", True)
+    ]
+    assert {check.status for check in qtool.verify(tmp_path / "out", against=moved).checks} == {"passed"}
+
+
+def test_another_float_model_does_not_pass_for_the_source(result, source_of, tmp_path):
+    other = build()
+    other.model.norm.weight.data.mul_(2)
+    assert "evaluation" in failures(qtool.verify(result, against=save(other, tmp_path / "other")))
+    with pytest.raises(qtool.InputError, match="other layers"):
+        qtool.verify(result, against=source_of("gpt2"))
+
+
+def test_a_gate_with_nothing_to_judge_fails(source_of, tmp_path):
+    qtool.quantize(source_of(), "int4", tmp_path, no_eval=True)
+    assert qtool.verify(tmp_path, quick=True).ok
+    assert "quality" in failures(qtool.verify(tmp_path, quick=True, max_kl=1))
+    assert "quality" in failures(qtool.verify(tmp_path, max_kl=1e-9, eval_samples=2))

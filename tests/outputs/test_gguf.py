@@ -1,0 +1,146 @@
+"""GGUF, against the gguf package and transformers. test_llama_cpp.py runs the files."""
+
+import gguf
+import pytest
+import torch
+import transformers
+from folders import edit_json, failures, reseal
+from safetensors.torch import load_file, save_file
+from small_models import DENSE, QUICK, WIDE, build, save, token_ids
+
+import qtool
+from qtool.numeric import counts
+from qtool.numeric.blocks import BLOCK_FORMATS
+from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
+
+
+def awkward_weights(seed):
+    generator = torch.Generator().manual_seed(seed)
+    weight = torch.randn(24, 512, generator=generator) * 10.0 ** torch.randint(-3, 2, (24, 1), generator=generator)
+    weight[0], weight[1], weight[2, :32], weight[3, 7] = 0, 0.25, 0, weight[3].abs().max() * 40
+    weight[4], weight[5] = weight[4].abs(), -weight[5].abs()
+    return weight
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
+def test_gguf_s_dequantizer_reads_what_was_rounded(name, seed):
+    weight, format = awkward_weights(seed), BLOCK_FORMATS[name]
+    quantized = format.quantize(weight, format.fit(weight, torch.rand(512).square() if seed else None))
+    packed = pack_blocks(quantized)
+    theirs = torch.from_numpy(gguf.dequantize(packed.numpy(), gguf.GGMLQuantizationType[name]))
+    assert torch.equal(theirs, quantized.decode())
+    assert torch.equal(theirs, unpack_blocks(packed, format).decode())
+    assert ((theirs - weight).norm(dim=1) <= 3.5 / 2**format.bits * weight.norm(dim=1) + 1e-5).all()
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q8_0"])
+def test_rounding_without_data_beats_gguf_s_own(name):
+    weight, kind = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)), gguf.GGMLQuantizationType[name]
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+    assert (BLOCK_FORMATS[name].quantize(weight).decode() - weight).norm() < (theirs - weight).norm()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch, two_threads):
+    weight, format = awkward_weights(seed), BLOCK_FORMATS[name]
+    importance = torch.randn(512, generator=torch.Generator().manual_seed(seed)).exp()
+
+    def row_errors(grid):
+        packed = pack_blocks(format.quantize(weight, grid)).numpy()
+        lost = torch.from_numpy(gguf.dequantize(packed, gguf.GGMLQuantizationType[name])) - weight
+        return lost.square() @ importance
+
+    searched = format.fit(weight, importance)
+    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    torch.testing.assert_close(format.fit(weight, importance), searched, atol=0, rtol=0)
+    monkeypatch.setattr(counts, "search", lambda _, __, start, *rest: torch.stack([start.counts, start.minimum_counts]))
+    after, before = row_errors(searched), row_errors(format.fit(weight, importance))
+    assert (after <= 1.001 * before).all() and (after / before)[6:].mean() < 0.97
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "flags", "types"),
+    [
+        ("llama", WIDE, {"method": "best"}, {"Q4_K", "Q6_K"}),
+        ("llama", WIDE | {"tie_word_embeddings": False}, {"method": "int4", "gguf_type": "q4_1"}, {"Q4_1", "Q6_K"}),
+        ("qwen2", DENSE, {"method": "awq", "rounding": "nearest"}, {"Q4_0", "Q8_0"}),
+        ("qwen3", {"dtype": torch.bfloat16}, {"method": "int8", "skip": ["0.self_attn.q_proj"]}, {"Q8_0", "BF16"}),
+    ],
+)
+@torch.no_grad()
+def test_transformers_opens_the_model_that_was_evaluated(model_type, changes, flags, types, source_of, tmp_path):
+    out = tmp_path / "out"
+    report = qtool.quantize(source_of(model_type, **changes), output=out, format="gguf", samples=4, **flags, **QUICK)
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(out / "model.gguf").tensors} == {"F32", *types}
+    assert (report.ok, report.output_bytes) == (True, (out / "model.gguf").stat().st_size)
+    assert {check.status for check in qtool.verify(out).checks} == {"passed"}
+    config = transformers.AutoConfig.from_pretrained(report.source) if model_type == "qwen3" else None  # for head_dim
+    options = {"gguf_file": "model.gguf", "config": config, "dtype": torch.float32}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out, **options)
+    expected, found = theirs(token_ids()).logits, qtool.load(out).float()(token_ids()).logits
+    assert (found - expected).norm() < 5e-3 * expected.norm()
+
+
+def test_compensation_lowers_the_error(source_of, tmp_path):
+    source, flags = source_of("llama", **WIDE), {"format": "gguf", "samples": 32, **QUICK}
+    nearest, compensated = (qtool.quantize(source, m, tmp_path / m, **flags).evaluation.kl for m in ("int4", "gptq"))
+    assert compensated < 0.7 * nearest
+
+
+def test_a_tensor_that_the_model_does_not_load_is_left_out(source, tmp_path):
+    stale = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    save_file(load_file(source / "model.safetensors") | {stale: torch.ones(16)}, source / "model.safetensors")
+    report = qtool.quantize(source, "int4", tmp_path / "out", format="gguf", no_eval=True)
+    assert next(entry.reason for entry in report.tensors if entry.name == stale).endswith("left out")
+    assert len(gguf.GGUFReader(tmp_path / "out/model.gguf").tensors) == len(report.tensors) - 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "flags", "message"),
+    [
+        ("gemma2", {}, [], "not Gemma2ForCausalLM"),
+        ("llama", {"hidden_act": "gelu"}, [], "activation gelu"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, [], "dynamic rotary"),
+        ("llama", {"intermediate_size": 200}, [], "multiple of 32"),
+        ("llama", {}, ["--gguf-type", "Q4_K_M"], "Use --gguf-type Q4_0"),
+        ("llama", {}, ["--gguf-type", "Q5_K"], "'Q4_K'"),
+        ("llama", {}, ["--method", "nf4"], "no nf4"),
+        ("llama", {}, ["--group-size", 64], "fix their groups"),
+        ("llama", {}, ["--bits", 4], "--gguf-type"),
+    ],
+)
+def test_what_llama_cpp_would_get_wrong_is_refused_in_the_plan(model_type, changes, flags, message, command, tmp_path):
+    done = command("plan", save(build(model_type, **changes), tmp_path / "source"), "--format", "gguf", *flags)
+    assert (done.code, message in done.err) == (2, True), done.err
+
+
+def test_a_tokenizer_that_llama_cpp_would_not_follow_is_refused(command, source):
+    edit_json(source / "tokenizer.json", lambda tokenizer: tokenizer.update(normalizer={"type": "Lowercase"}))
+    assert "cannot hold this model's tokenizer" in command("plan", source, "--format", "gguf").err
+
+
+def spoil_a_scale(folder):
+    reader = gguf.GGUFReader(folder / "model.gguf", "r+")
+    next(tensor for tensor in reader.tensors if tensor.name == "blk.1.ffn_up.weight").data[3, :2] = 0xFF
+    reader.data.flush()
+
+
+def cut_short(folder):
+    (folder / "model.gguf").write_bytes((folder / "model.gguf").read_bytes()[:-1000])
+
+
+def retype(folder):
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace("Q4_0", "Q4_K"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "check", "detail"),
+    [(spoil_a_scale, "finite", "up_proj"), (cut_short, "structure", "damaged"), (retype, "structure", "types")],
+)
+def test_verify_looks_inside_the_file(damage, check, detail, source_of, tmp_path):
+    qtool.quantize(source_of(), "int4", tmp_path / "out", format="gguf", no_eval=True)
+    damage(tmp_path / "out")
+    reseal(tmp_path / "out")
+    assert detail in failures(qtool.verify(tmp_path / "out", quick=True))[check]
