@@ -99,8 +99,11 @@ def _json(text: str, place: str, advice: str) -> Any:
 def _csv(text: str, file: Path) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), LIMIT_BYTES))
     text = re.sub(r"\Asep=[,;\t]$", "", text, flags=re.MULTILINE)  # Excel's hint; the header shows the same
-    first = text.lstrip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
+    try:
+        delimiter = csv.Sniffer().sniff(text.lstrip().partition("\n")[0], ",;\t").delimiter
+    except csv.Error:  # a header of one column has none
+        delimiter = ","
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     filled = (cells for cells in reader if "".join(cells).strip())
     try:
         names = next(filled, [])

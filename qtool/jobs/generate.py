@@ -1,13 +1,13 @@
 """Greedy replies from a quantized folder and, for comparison, from its float model."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, TextStreamer
+from transformers import PreTrainedModel, TextIteratorStreamer
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, machine_faults
@@ -57,34 +57,21 @@ def _prompt_ids(tokenizer: Any, prompt: str) -> torch.Tensor:
 
 
 def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) -> Iterator[str]:
-    pieces: SimpleQueue[str | BaseException | None] = SimpleQueue()
-    abandoned = Event()
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    streamer.on_finalized_text = lambda text, stream_end=False: pieces.put(text)
-
-    def run() -> None:
+    streamer, abandoned = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True), Event()
+    with machine_faults(), ThreadPoolExecutor(1) as worker:
+        reply = worker.submit(
+            model.generate,
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            num_beams=1,
+            streamer=streamer,
+            stopping_criteria=[lambda *args, **kwargs: abandoned.is_set()],
+        )
+        reply.add_done_callback(lambda _: streamer.end())  # or an error would leave the reader waiting
         try:
-            with machine_faults():
-                model.generate(
-                    ids,
-                    attention_mask=torch.ones_like(ids),
-                    max_new_tokens=max_new_tokens,
-                    do_sample=False,
-                    num_beams=1,
-                    streamer=streamer,
-                    stopping_criteria=[lambda *args, **kwargs: abandoned.is_set()],
-                )
-        except BaseException as error:
-            pieces.put(error)
-        pieces.put(None)
-
-    worker = Thread(target=run)
-    worker.start()
-    try:
-        while (piece := pieces.get()) is not None:
-            if isinstance(piece, BaseException):
-                raise piece
-            yield piece
-    finally:
-        abandoned.set()
-        worker.join()
+            yield from streamer
+        finally:
+            abandoned.set()
+        reply.result()

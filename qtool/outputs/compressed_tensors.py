@@ -83,6 +83,8 @@ class CompressedTensors(Layout):
         return Quantized(format, unpack_words(parts("weight_packed"), format.bits, layer.columns), grid)
 
     def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        from compressed_tensors.quantization import QuantizationConfig
+
         dense, of_experts = outline.split_by_expert(formats)
         aliases = {alias: dense[name] for name, alias in outline.text_only_names.items() if name in dense}
         schemes = by_format(dense | aliases)
@@ -100,6 +102,7 @@ class CompressedTensors(Layout):
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": float_linears(formats, outline),
         }
+        QuantizationConfig.model_validate(config)
         return config | {"dequantize": True} if _must_unpack_on_load(outline, dense) else config
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:

@@ -1,25 +1,26 @@
 """The Hugging Face hub, with its failures turned into qtool's errors."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any
+from urllib.parse import quote
 
-import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, paginate, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    httpx,
+    validate_repo_id,
+)
 
 from qtool.common.errors import InputError, MachineError, first_line
 from qtool.storage.checkpoint import CONFIG_FILE, Header, header_from
 from qtool.storage.disk import checksum
 
-Answer = TypeVar("Answer")
-
-_ATTEMPTS = 3
-_LONGEST_PAUSE = 60
-_BUSY = (429, 500, 502, 503, 504)
+_RETRIES = 2
 
 
 class Unreachable(MachineError):
@@ -36,11 +37,11 @@ def is_repository_id(name: str) -> bool:
 
 def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int], dict[str, str]]:
     """The commit that `revision` stands for, the size of each of its files, and the SHA-256 of the large ones."""
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    api = f"{constants.ENDPOINT}/api/models/{name}"
     with _explained(name, revision):
-        commit = str(_patiently(lambda: huggingface_hub.model_info(name, revision=revision, timeout=timeout)).sha)
-        tree = f"{constants.ENDPOINT}/api/models/{name}/tree/{commit}"  # `list_repo_tree` would wait for ever
-        files = [e for e in paginate(tree, {"recursive": True}, build_hf_headers(), timeout) if e["type"] == "file"]
+        commit = next(_pages(f"{api}/revision/{quote(revision, safe='')}" if revision else api))["sha"]
+        entries = [entry for page in _pages(f"{api}/tree/{commit}?recursive=true") for entry in page]
+    files = [entry for entry in entries if entry["type"] == "file"]
     for path in (PurePosixPath(file["path"]) for file in files):
         if path.is_absolute() or ".." in path.parts:
             raise InputError(f"{name} lists {path}, which is outside its own folder. Do not use this model.")
@@ -48,26 +49,28 @@ def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int], di
     return commit, sizes, {file["path"]: file["lfs"]["oid"] for file in files if file.get("lfs")}
 
 
-def download(name: str, commit: str, file: str, digest: str | None = None) -> Path:
-    for _ in range(_ATTEMPTS):
-        try:
-            with _explained(name, commit):
-                path = Path(_patiently(lambda: huggingface_hub.hf_hub_download(name, file, revision=commit)))
-        except OSError as error:
-            if "Consistency check" not in str(error):  # the library's word for a file of the wrong size
-                raise
-        else:
-            if digest is None or checksum(path) == digest:
-                return path
-            for spoilt in {path.resolve(), path}:
-                spoilt.unlink()
-    raise MachineError(f"{file} of {name} arrived damaged {_ATTEMPTS} times. Check the network, then run again.")
+def download(name: str, commit: str, file: str, digest: str | None = None, *, again: bool = False) -> Path:
+    """The library retries a broken transfer, but checks only a file's size. A damaged file gets one more try."""
+    try:
+        with _explained(name, commit):
+            path = Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+    except OSError as error:
+        if "Consistency check" not in str(error):  # the library's word for a file of the wrong size
+            raise
+    else:
+        if digest is None or checksum(path) == digest:
+            return path
+        for spoilt in {path.resolve(), path}:
+            spoilt.unlink()
+    if again:
+        raise MachineError(f"{file} of {name} arrived damaged twice. Check the network, then run again.")
+    return download(name, commit, file, digest, again=True)
 
 
 def read_header(name: str, commit: str, file: str) -> Header:
     """A weight file's header, by a range request."""
     with _explained(name, commit):
-        found = _patiently(lambda: huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit))
+        found = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit)
     return header_from({key: (tensor.dtype, tensor.shape) for key, tensor in found.tensors.items()})
 
 
@@ -82,19 +85,15 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
     return next((folder for folder in found if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))), None)
 
 
-def _patiently(ask: Callable[[], Answer]) -> Answer:
-    """For the requests that the library does not repeat when the hub is busy."""
-    for attempt in range(1, _ATTEMPTS):
-        try:
-            return ask()
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code not in _BUSY:
-                raise
-            pause = error.response.headers.get("Retry-After", "")
-            time.sleep(min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else attempt)
-        except (httpx2.ReadTimeout, httpx2.ReadError, httpx2.RemoteProtocolError):
-            pass
-    return ask()
+def _pages(url: str | None) -> Iterator[Any]:
+    """Of the hub's API. `model_info` and `list_repo_tree` neither retry nor, for the second, time out."""
+    while url:
+        response = http_backoff(
+            "GET", url, max_retries=_RETRIES, headers=build_hf_headers(), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
+        hf_raise_for_status(response)
+        yield response.json()
+        url = response.links.get("next", {}).get("url")
 
 
 @contextmanager
@@ -105,7 +104,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         raise InputError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except errors.SafetensorsParsingError as error:
         raise InputError(f"The weights of {name} are damaged ({first_line(error)}). Try another --revision.") from error
-    except (httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             at = f" at revision '{revision}'" if revision else ""
             raise InputError(

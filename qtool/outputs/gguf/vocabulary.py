@@ -2,9 +2,10 @@
 
 import json
 import re
+import tempfile
 from typing import Any
 
-from gguf import GGUFWriter, TokenType
+from gguf import GGUFWriter, SpecialVocab, TokenType
 
 from qtool.common.errors import InputError
 
@@ -111,19 +112,16 @@ def _only_marks_spaces(step: dict[str, Any]) -> bool:
 
 
 def _add_special_tokens(writer: GGUFWriter, tokenizer: Any, size: int) -> None:
-    for role in ("bos", "eos", "unk", "pad"):
-        if (index := getattr(tokenizer, f"{role}_token_id")) is not None and index < size:
-            getattr(writer, f"add_{role}_token_id")(index)
+    with tempfile.TemporaryDirectory() as folder:  # saved again, so that it is read as transformers loaded it
+        tokenizer.save_pretrained(folder)
+        special = SpecialVocab(folder, n_vocab=size, special_token_types=("bos", "eos", "unk", "pad"))
+    # What the tokenizer does to a text counts, and not what its files say.
     bare, framed = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (False, True))
     begins, ends = framed[0] != bare[0], framed[-1] != bare[-1]
     if framed != [tokenizer.bos_token_id] * begins + bare + [tokenizer.eos_token_id] * ends:
         raise _refusal("it puts other tokens around a text than its BOS and EOS")
-    writer.add_add_bos_token(begins)
-    writer.add_add_eos_token(ends)
-    if isinstance(template := tokenizer.chat_template, dict):
-        writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
-    elif template:
-        writer.add_chat_template(template)
+    special.add_special_token = {"bos": begins, "eos": ends}
+    special.add_to_gguf(writer, quiet=True)
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
