@@ -15,6 +15,7 @@ from qtool.jobs.companions import write_companions, write_pages
 from qtool.jobs.integrity import additions, checksums, damage
 from qtool.jobs.journal import Journal
 from qtool.jobs.write import write_weights
+from qtool.methods.log import Shortfall
 from qtool.model.store import ActivationStore
 from qtool.model.stream import MICRO_BATCH_TOKENS
 from qtool.numeric.products import cpu_path
@@ -121,8 +122,10 @@ def _build(plan: Plan, workspace: Workspace, fingerprint: str, started: float) -
     report = plan_report(plan)
     for entry in report.stored_tensors:
         entry.note = progress.log.about(plan.manifest.packed_layers.get(entry.name))
-    if fallen := abridged(progress.log.shortfalls):
+    to_nearest = progress.log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR, Shortfall.LOST_TO_NEAREST)
+    if fallen := abridged(to_nearest):
         report.notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
+    report.notes += progress.log.warnings(Shortfall.NO_YAQA, Shortfall.NO_TUNING)
     report.notes += journal.notes
     if not plan.options.no_eval:
         _measure(plan, Written.open(folder, trusted=plan.options.trust_remote_code), report, new_store)

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+from qtool.common.errors import abridged
+
 
 class Shortfall(StrEnum):
     """A way in which a layer got less than its recipe asks for."""
@@ -12,6 +14,8 @@ class Shortfall(StrEnum):
     UNREACHED = auto()
     SINGULAR = auto()
     LOST_TO_NEAREST = auto()
+    NO_YAQA = auto()
+    NO_TUNING = auto()
 
     @property
     def wording(self) -> str:
@@ -22,6 +26,8 @@ _WORDINGS = {
     Shortfall.UNREACHED: "rounded without data, since the calibration data never reached it",
     Shortfall.SINGULAR: "nearest rounding, since its Hessian is singular at every damping",
     Shortfall.LOST_TO_NEAREST: "nearest rounding, which beat GPTQ on held-out tokens",
+    Shortfall.NO_YAQA: "rounded without YAQA, since no gradient passes through its block",
+    Shortfall.NO_TUNING: "not tuned, since no gradient passes through its block",
 }
 
 
@@ -35,13 +41,16 @@ class Log:
             logging.getLogger("qtool").debug("%s: %s", name, text)
             self.notes.setdefault(name, []).append(text)
 
-    def fall_short(self, layers: Collection[str], how: Shortfall) -> None:
-        self.note(layers, how.wording)
+    def fall_short(self, layers: Collection[str], how: Shortfall, detail: str = "") -> None:
+        self.note(layers, f"{how.wording} ({detail})" if detail else how.wording)
         for name in layers:
             self.shortfalls.setdefault(name, []).append(how)
 
     def layers_with(self, *kinds: Shortfall) -> list[str]:
         return [name for name, found in self.shortfalls.items() if set(found) & set(kinds)]
+
+    def warnings(self, *kinds: Shortfall) -> list[str]:
+        return [f"{abridged(layers)}: {kind.wording}." for kind in kinds if (layers := self.layers_with(kind))]
 
     def about(self, layer: str | None) -> str | None:
         return "; ".join(self.notes.get(layer or "", ())) or None

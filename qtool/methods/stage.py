@@ -1,8 +1,7 @@
 """What every stage is: an object that says what it needs and what memory it takes, and takes a block one step on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import cached_property
@@ -10,7 +9,6 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from qtool.common.errors import first_line, machine_faults
 from qtool.methods.calibration import Calibration
 from qtool.methods.gptq import Factor
 from qtool.methods.log import Log
@@ -124,12 +122,3 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, task: BlockTask, state: BlockState) -> BlockState: ...
-
-
-@contextmanager
-def needing_gradients(log: Log, names: Collection[str], outcome: str) -> Iterator[None]:
-    try:
-        with machine_faults():
-            yield
-    except RuntimeError as error:  # autograd's word for an operation with no derivative, or one done in place
-        log.note(names, f"{outcome}: {first_line(error)}")

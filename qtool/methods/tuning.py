@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from qtool.methods.block_loss import BlockLoss
+from qtool.methods.gradients import needing_gradients
 from qtool.methods.log import Shortfall
-from qtool.methods.stage import BlockState, BlockTask, Needs, Stage, needing_gradients
+from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.model.block import Block
 from qtool.model.layers import qualified
 from qtool.model.sizes import Memory, Sizes
@@ -40,13 +41,14 @@ class BlockTuning(Stage):
         if state.streams is None or not names:
             return state
         state.streams.forget_parts()
-        with needing_gradients(task.log, names, "not tuned"):
+        with needing_gradients(task.log, names, Shortfall.NO_TUNING):
             return self._tuned(task, state, names, BlockLoss(state.streams))
         return state
 
     def _tuned(self, task: BlockTask, state: BlockState, names: list[str], loss: BlockLoss) -> BlockState:
         """Or `state` as it was, if tuning does no better on the held-out tokens."""
-        block, rounded = state.block, {name: state.rounded[name] for name in names}
+        rounded = {name: state.rounded[name] for name in names}
+        block = task.decoded(state.block, {name: state.rounded[name] for name in state.rounded.keys() - names})
         matrices = {name: _Matrix(quantized) for name, quantized in rounded.items()}
         parameters = (qualified(block.name, name) for name, _ in block.module.named_parameters())
         vectors = {key: block.tensors[key] for key in parameters if _is_float_vector(block.tensors[key])}

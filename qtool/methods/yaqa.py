@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from qtool.methods.gptq import Factor, factorize, round_gptq
-from qtool.methods.stage import BlockState, BlockTask, Needs, Stage, needing_gradients
+from qtool.methods.gradients import NoGradient, needing_gradients
+from qtool.methods.log import Shortfall
+from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.model.block import Block, float_leaves
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
@@ -40,7 +42,7 @@ class YaqaHessians(Stage):
         # A layer that adds to the residual stream has none: within the block, all its outputs count alike.
         ran = (layer.name for readers in task.wiring.readers for layer in readers if layer.name in task.formats)
         names = [name for name in ran if name not in task.wiring.writers and task.formats[name].group_rows == 1]
-        with needing_gradients(task.log, names, "no YAQA"):
+        with needing_gradients(task.log, names, Shortfall.NO_YAQA):
             return replace(state, output_factors=_output_factors(task, state.block, names))
         return state
 
@@ -63,6 +65,8 @@ def _output_factors(task: BlockTask, block: Block, names: Collection[str]) -> di
             hooks.enter_context(modules[name].register_forward_hook(partial(watch, name)))
         for batch in flow.batches[spread(len(flow.batches), _SURVEYED_BATCHES)]:
             outputs = [output for output in float_leaves(block.run(flow.call(batch))) if output.requires_grad]
+            if watched and not outputs:
+                raise NoGradient("its output is detached")
             if outputs:
                 directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
                 gradients = torch.autograd.grad(outputs, [o for _, o in watched], directions, materialize_grads=True)

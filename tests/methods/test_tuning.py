@@ -3,6 +3,7 @@ import torch
 from small_models import QUICK
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
 from qtool.methods.tuning import _Matrix
@@ -51,14 +52,39 @@ def test_tuning_that_only_learns_its_inputs_by_heart_is_undone(tmp_path, monkeyp
     assert all("not tuned" in entry.note for entry in result.qtool_tensors if entry.quantized)
 
 
-def test_a_module_with_no_gradient_is_rounded_and_says_so(tmp_path):
-    class Detached(nn.Sequential):
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize(
+    "last_step",
+    [torch.Tensor.detach, lambda x: x.sigmoid().mul_(2), lambda x: torch.from_numpy(x.numpy()), lambda x: x // 0.01],
+    ids=["detached", "in place", "numpy", "no derivative"],
+)
+def test_a_module_with_no_gradient_is_rounded_and_warns(last_step):
+    class Opaque(nn.Sequential):
         def forward(self, inputs):
-            return super().forward(inputs).detach()
+            return last_step(super().forward(inputs))
 
-    result = tuned(Detached(nn.Linear(32, 8)), "{type: int4}", [torch.randn(400, 32)], tmp_path)
+    with pytest.warns(qtool.QtoolWarning) as warned:
+        result = qtool.quantize_module(Opaque(nn.Linear(32, 8)), "best", calibration=[torch.randn(400, 32)])
+    said = "".join(str(each.message) for each in warned)
     assert result.qtool_tensors[0].quantized
-    assert "not tuned" in result.qtool_tensors[0].note
+    assert "without YAQA" in said and "not tuned" in said
+
+
+def test_a_report_says_when_best_lost_its_refinements(source_of, tmp_path, monkeypatch):
+    forward = LlamaDecoderLayer.forward
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())
+    notes = "".join(qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK).notes)
+    assert "without YAQA" in notes and "not tuned" in notes
+
+
+@pytest.mark.parametrize("step", ["qtool.methods.tuning._descend", "qtool.methods.yaqa.Gram"])
+def test_any_other_error_in_a_refinement_stops_the_run(step, source_of, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("The size of tensor a must match the size of tensor b")
+
+    monkeypatch.setattr(step, fail)
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK)
 
 
 def test_best_beats_the_default_in_the_same_layout(source_of, tmp_path):
