@@ -70,10 +70,13 @@ def _submit(job: Job, needs: Needs, cores: int, offers: list[dict[str, float]]) 
 
 def _survey(job: Job) -> Needs | Outcome:
     quieten_libraries()
+    from qtool.jobs.quantize import finished_result
     from qtool.planning.plan import plan_job
 
     try:
         plan = plan_job(job.source, job.model_copy(update={"device": "meta"}))
+        if finished := finished_result(plan, job.device):  # it needs no node with room for it
+            return Outcome.of(job, finished, reused=True)
     except QtoolError as error:
         return Outcome.failure(job, str(error))
     splits = len(plan.manifest.shards) > 1 and not (plan.data.calibration or job.has_budget or job.device == "meta")

@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from qtool.common.devices import using_threads
 from qtool.common.errors import InputError, MachineError, abridged, machine_faults
 from qtool.common.validation import validated
@@ -57,7 +59,8 @@ def run_job(
     plan = plan_job(source, options)
     foreseen = Budget(plan).provisional() if options.has_budget else plan
     if plan_only or plan.execution.device.type == "meta":
-        return _forecast(foreseen, earlier), False
+        finished = finished_result(plan, "auto" if options.device == "meta" else options.device)
+        return _forecast(foreseen, earlier, is_done=finished is not None and not options.overwrite), False
     workspace, fingerprint = Workspace(plan.output), plan.fingerprint
     with workspace.claimed(wait):
         earlier = earlier_result(source, options)
@@ -77,13 +80,25 @@ def run_job(
     return report, False
 
 
-def _forecast(plan: Plan, earlier: Report | None) -> Report:
+def finished_result(plan: Plan, device: str) -> Report | None:
+    """The report, if the output holds this job's result intact. The plan may be on meta, and the job for `device`."""
+    earlier = earlier_result(plan.model.source.name, plan.options)
+    if earlier is None or earlier.run is None:
+        return None
+    made_on = torch.device(earlier.run.device).type
+    same_job = device.partition(":")[0] in ("auto", made_on) and earlier.run.fingerprint == plan.fingerprint_on(made_on)
+    return earlier if same_job and not damage(plan.output, earlier) else None
+
+
+def _forecast(plan: Plan, earlier: Report | None, *, is_done: bool) -> Report:
     report = plan_report(plan)
     if plan.options.has_budget:
         report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
-    if earlier:
+    if is_done:
+        report.notes.append(f"{plan.options.output} already holds this result, so there is nothing to do.")
+    elif earlier:
         report.notes.append(f"{plan.options.output} holds an earlier result; replacing it needs --overwrite.")
-    if lack := shortage(plan):
+    if not is_done and (lack := shortage(plan)):
         report.notes.append(lack)
     return report
 

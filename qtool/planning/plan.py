@@ -61,10 +61,13 @@ class Plan:
 
     @property
     def fingerprint(self) -> str:
+        return self.fingerprint_on(self.execution.device.type)
+
+    def fingerprint_on(self, device_type: str) -> str:
         options, data = self.options, self.data
         texts = [windows and windows.digest for windows in (data.calibration, data.survey, data.evaluation)]
         recipe = self.recipe.model_dump(exclude=None if self.recipe.refinements else {"refinements"})
-        settings = [recipe, self.manifest.layout.name, self.max_kl, options.seed, self.execution.device.type]
+        settings = [recipe, self.manifest.layout.name, self.max_kl, options.seed, device_type]
         settings += [options.no_eval, options.bits, options.max_size, options.shard_size]
         settings += [options.trust_remote_code, options.gguf_type]
         return hashlib.sha256(json.dumps([VERSION, self.model.source.identity, settings, texts]).encode()).hexdigest()

@@ -13,6 +13,7 @@ from small_models import SUPPORT, weight_bytes
 import qtool
 from qtool.batch.jobs_file import read_jobs
 from qtool.batch.local import on_slot
+from qtool.batch.on_ray import _survey
 
 EVERY_FAULT = os.environ.get("QTOOL_ALL_FAULTS") == "1"
 DEFAULTS = {"device": "cpu", "no-eval": True}
@@ -159,6 +160,16 @@ def test_on_ray_a_killed_worker_s_job_resumes_and_shards_are_shared_out(two_node
             "failed",
             *["skipped"] * others,
         ]
+
+
+def test_on_ray_a_finished_job_asks_no_node_for_room(source_of, tmp_path):
+    listed = {"source": str(source_of()), "method": "int4", "no_eval": True, "output": str(tmp_path / "out")}
+    (job,) = jobs_in(tmp_path, yaml.safe_dump({"jobs": [listed]}))
+    assert _survey(job).memory > 0
+    qtool.quantize(**listed)
+    assert _survey(job).status == "skipped"
+    (tmp_path / "out/model.safetensors").write_bytes(b"")
+    assert _survey(job).memory > 0
 
 
 def test_an_address_where_nothing_listens_is_refused(command, tmp_path):

@@ -145,3 +145,11 @@ def test_a_run_that_cannot_fit_is_refused_at_the_start(source, tmp_path, monkeyp
     with pytest.raises(qtool.MachineError, match=r"there are 0.1 GB: lower --seq-len, or pass --no-eval"):
         qtool.quantize(source, "int4", **QUICK)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_finished_run_needs_no_memory(source, monkeypatch):
+    qtool.quantize(source, "int4", **QUICK)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**8))
+    assert "nothing was done" in qtool.quantize(source, "int4", **QUICK).notes[-1]
+    notes = "".join(qtool.quantize(source, "int4", **QUICK | {"device": "meta"}).notes)
+    assert "nothing to do" in notes and "of memory" not in notes
