@@ -6,6 +6,8 @@ from difflib import get_close_matches
 
 from qtool.common.redaction import redacted
 
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
+
 
 class QtoolError(Exception):
     """The base of every error that qtool raises on purpose. Its message names the cause and the way out."""
@@ -49,17 +51,25 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For code that takes another library's error as a finding about its input. It looks at the causes too."""
+    cause: BaseException | None = error
+    while cause is not None:
+        # torch's CPU allocator raises a plain RuntimeError, so the text is all there is to go by.
+        says_so = isinstance(cause, RuntimeError | OSError) and any(sign in str(cause) for sign in _OUT_OF_MEMORY)
+        if says_so or isinstance(cause, MemoryError):
+            raise MachineError("Out of memory. Lower --samples or --seq-len, or use another --device.") from cause
+        cause = cause.__cause__
+
+
 @contextmanager
 def machine_faults() -> Iterator[None]:
     """Report a full disk or exhausted memory as the machine's fault."""
     try:
         yield
-    except OSError as error:
-        raise MachineError(
-            f"{first_line(error)}. Check the disk and its permissions; the same command then resumes."
-        ) from error
-    except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator raises a plain RuntimeError, so the text is all there is to go by.
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
-            raise
-        raise MachineError("Out of memory. Lower --samples or --seq-len, or use another --device.") from error
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        if isinstance(error, OSError):
+            advice = "Check the disk and its permissions; the same command then resumes."
+            raise MachineError(f"{first_line(error)}. {advice}") from error
+        raise

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from qtool.common.errors import InputError, abridged, first_line, machine_faults
+from qtool.common.errors import InputError, abridged, first_line
 from qtool.common.progress import tracked
 from qtool.evaluation.diagnosis import suspect_layers
 from qtool.evaluation.evaluate import weight_errors
@@ -78,7 +78,7 @@ def loads(written: Written) -> str:
     if package and not find_spec(package):
         raise CannotCheck(f"transformers needs {package} to open this layout, and it is not installed.")
     try:
-        with machine_faults(), redirect_stderr(io.StringIO()):  # compressed-tensors draws bars of its own
+        with redirect_stderr(io.StringIO()):  # compressed-tensors draws bars of its own
             if package is None:
                 module_of(written)
                 return "qtool.load opens it."

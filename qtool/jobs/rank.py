@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qtool.common.devices import resolve_device
-from qtool.common.errors import InputError, abridged, machine_faults
+from qtool.common.errors import InputError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.progress import announce
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
@@ -34,6 +34,7 @@ def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Rankin
         try:
             opened[folder] = _open(folder, trusted)
         except InputError as error:
+            raise_if_out_of_memory(error)
             failed.append(Standing(folder=str(folder), error=str(error)))
     name, revision = _float_source([report for _, report in opened.values() if report], options.against)
     checkpoint = float_checkpoint(name, revision)
@@ -44,6 +45,7 @@ def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Rankin
             if added := abridged(reference.unexplained(written)):
                 raise InputError(f"qtool cannot tell what {added} would do to the model.")
         except InputError as error:
+            raise_if_out_of_memory(error)
             failed.append(Standing(folder=str(folder), error=str(error)))
             continue
         feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from qtool.common.devices import resolve_device
-from qtool.common.errors import InputError, QtoolError, abridged, machine_faults
+from qtool.common.errors import InputError, QtoolError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.validation import validated
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
@@ -71,10 +71,12 @@ class _Inspection:
         try:
             self.checks.append(Check(name=name, status="passed", detail=make()))
         except CannotCheck as reason:
+            raise_if_out_of_memory(reason)
             # With no checksums, the evaluation is all that can vouch for a folder.
             vital = name == "evaluation" and self.report is None
             self.checks.append(Check(name=name, status="failed" if vital else "skipped", detail=str(reason)))
         except CheckFailed as fault:
+            raise_if_out_of_memory(fault)
             self.checks.append(Check(name=name, status="failed", detail=str(fault)))
         return self.checks[-1].status != "failed"
 

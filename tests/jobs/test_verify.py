@@ -100,3 +100,19 @@ def test_a_gate_with_nothing_to_judge_fails(source_of, tmp_path):
     assert qtool.verify(tmp_path, quick=True).ok
     assert "quality" in failures(qtool.verify(tmp_path, quick=True, max_kl=1))
     assert "quality" in failures(qtool.verify(tmp_path, max_kl=1e-9, eval_samples=2))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "transformers.AutoModelForCausalLM.from_pretrained",
+        "transformers.AutoTokenizer.from_pretrained",
+        "transformers.LlamaForCausalLM._from_config",
+        "qtool.evaluation.evaluate.next_token_scores",
+    ],
+)
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**58), lambda: bytearray(2**60)], ids=["torch", "python"])
+def test_running_out_of_memory_is_the_machine_s_fault_and_no_finding(step, allocate, command, result, monkeypatch):
+    monkeypatch.setattr(step, lambda *args, **kwargs: allocate())
+    done = command("verify", result, "--json")
+    assert (done.code, "Out of memory" in done.json.get("error", "")) == (3, True)
