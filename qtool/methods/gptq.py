@@ -13,7 +13,7 @@ from torch.linalg import solve_triangular
 
 from qtool.common.devices import return_freed_memory
 from qtool.numeric import level_rounding
-from qtool.numeric.format import Format, Quantized
+from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.products import linear
 
 DAMPINGS = (0.01, 0.05, 0.25, 1.0, 5.0)
@@ -77,8 +77,8 @@ def factorize(hessian: Tensor, damping: float) -> Factor | None:
     return None
 
 
-def round_gptq(target: Tensor, factor: Factor, format: Format) -> Quantized:
-    grid = format.fit(target, factor.importance)
+def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None = None) -> Quantized:
+    grid = grid or format.fit(target, factor.importance)
     scales, offsets = format.scales_and_offsets(grid, len(target))
     groups = factor.order // format.group_width(target.shape[1])
     levels, lost = format.sorted_levels.to(target.device), target[:, factor.order]

@@ -1,5 +1,6 @@
 """GPTQ for a language model's head, from the activations that leave the last block."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -33,4 +34,8 @@ def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Lo
         log.fall_short([layer.name], Shortfall.LOST_TO_NEAREST if factor else Shortfall.SINGULAR)
         return format.quantize(weight)
     log.note([layer.name], f"GPTQ with damping {factor.damping:g}")
-    return format.in_bands(weight, partial(round_gptq, factor=factor, format=format), _BAND_WEIGHTS)
+    return _in_bands(weight, format, partial(round_gptq, factor=factor, format=format))
+
+
+def _in_bands(weight: Tensor, format: Format, rounding: Callable[[Tensor], Quantized]) -> Quantized:
+    return rounding(weight.float()) if format.spans_rows else format.in_bands(weight, rounding, _BAND_WEIGHTS)

@@ -89,7 +89,7 @@ class _Matrix:
     def settled(self) -> Quantized:
         format, grid = self._start.format, self._start.grid
         codes = format.encode(self._on_grid(self._chosen_levels(), 1.0), grid)
-        return Quantized(format, codes, grid | {"scales": format.stored_scales(grid["scales"] * self.gains)})
+        return Quantized(format, codes, format.with_scales(grid, grid["scales"] * self.gains))
 
     def _chosen_levels(self) -> Tensor:
         level_indices = self.shifts.detach().round().int().add_(self._level_indices).clamp_(0, len(self._levels) - 1)

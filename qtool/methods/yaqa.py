@@ -81,11 +81,13 @@ def _output_factors(task: BlockTask, block: Block, names: Collection[str]) -> di
 
 def round_yaqa(target: Tensor, inputs: Factor, outputs: Factor, format: Format) -> Quantized:
     lost = target[outputs.order]
+    whole_grid = format.fit(target, inputs.importance) if format.spans_rows else {}
     bands: list[Quantized] = []
     for span in outputs.spans(-(-len(target) // _BANDS)):
         corrected = lost[span] + outputs.correction(lost.T, span, outputs.own_inverse(span)).T
-        bands.insert(0, round_gptq(corrected.contiguous(), inputs, format))
+        own_grid = {name: part[outputs.order[span]] for name, part in whole_grid.items()}
+        bands.insert(0, round_gptq(corrected.contiguous(), inputs, format, own_grid))
         lost[span] -= bands[0].decode()
     places = outputs.order.argsort()
     grid = {part: torch.cat([band.grid[part] for band in bands])[places] for part in format.grid_parts}
-    return Quantized(format, torch.cat([band.codes for band in bands])[places], grid)
+    return Quantized(format, torch.cat([band.codes for band in bands])[places], whole_grid or grid)

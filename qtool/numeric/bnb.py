@@ -69,6 +69,10 @@ def nest_scales(absmax: Tensor) -> tuple[Tensor, Tensor, Any]:
     return codes, offset, state
 
 
+def unnest_scales(codes: Tensor, table: Tensor, peaks: Tensor, block: int, offset: float) -> Tensor:
+    return table[codes.int()] * peaks.repeat_interleave(block)[: len(codes)] + offset
+
+
 @cache
 def _nested_table() -> Tensor:
     from bitsandbytes import functional

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qtool.numeric import fusing, level_rounding
+from qtool.numeric.bnb import nest_scales, unnest_scales
 from qtool.numeric.format import Format, Grid, ungrouped
 
 # The levels that define the format (Dettmers et al., QLoRA, appendix E).
@@ -15,6 +16,7 @@ NF4_LEVELS = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+BEFORE_NESTING = "scales_before_nesting"
 _SHRINKS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
 
 
@@ -23,6 +25,10 @@ class Codebook(Format):
     levels: tuple[float, ...]
     double_quant: bool = False
     """Store the scales in 8 bits too."""
+
+    @property
+    def spans_rows(self) -> bool:
+        return self.double_quant
 
     def table(self, device: torch.device) -> Tensor:
         return torch.tensor(self.levels, dtype=torch.float32, device=device)
@@ -39,7 +45,15 @@ class Codebook(Format):
         scales = level_rounding.search_scales(
             groups, self.grouped(importance[None])[0], self.table(weight.device), _SHRINKS
         )
-        return {"scales": scales.to(self.scale_dtype)}
+        return self.with_scales({}, scales) if self.double_quant else {"scales": scales.to(self.scale_dtype)}
+
+    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
+        """Quantizing the scales a second time would move them again, so a writer is given those from before."""
+        if not self.double_quant:
+            return super().with_scales(grid, scales)
+        codes, offset, state = nest_scales(scales.detach().flatten().cpu())
+        stored = unnest_scales(codes, state.code, state.absmax, state.blocksize, float(offset))
+        return {"scales": stored.view_as(scales).to(scales.device), BEFORE_NESTING: scales.detach()}
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         # The floor and the product with a reciprocal are bitsandbytes' arithmetic: the codes must equal its own.

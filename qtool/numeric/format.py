@@ -36,6 +36,11 @@ class Format(ABC):
     def code_dtype(self) -> torch.dtype:
         return torch.uint8 if self.bits <= 8 else torch.int16
 
+    @property
+    def spans_rows(self) -> bool:
+        """Whether a row's stored scales depend on other rows', so that a grid must be fitted to the whole matrix."""
+        return False
+
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         """The grid for `weight`. A format that searches counts the error of column j `importance[j]` times."""
@@ -114,6 +119,10 @@ class Format(ABC):
     def stored_scales(self, scales: Tensor) -> Tensor:
         """Scales as they will be stored, so that rounding sees what the loader will."""
         return scales.clamp(*self.scale_limits).to(self.scale_dtype)
+
+    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
+        """A whole matrix's grid with other scales, as they will be stored."""
+        return grid | {"scales": self.stored_scales(scales)}
 
     def __str__(self) -> str:
         if self.group_rows > 1:

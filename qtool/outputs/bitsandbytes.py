@@ -10,9 +10,9 @@ from torch import Tensor
 
 from qtool.model.layers import Layer
 from qtool.model.outline import Outline
-from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales
+from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales, unnest_scales
 from qtool.numeric.catalog import named_format
-from qtool.numeric.codebook import Codebook
+from qtool.numeric.codebook import BEFORE_NESTING, Codebook
 from qtool.numeric.format import Format, Quantized
 from qtool.outputs import stock_loader
 from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
@@ -67,7 +67,8 @@ class Bitsandbytes(Layout):
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         format, codes = quantized.format, quantized.codes
         assert isinstance(format, Codebook)
-        pairs, absmax = codes.reshape(-1, 2), quantized.grid["scales"].flatten().cpu()
+        pairs = codes.reshape(-1, 2)
+        absmax = quantized.grid.get(BEFORE_NESTING, quantized.grid["scales"]).flatten().cpu()
         parts = {
             "weight": pairs[:, :1] << 4 | pairs[:, 1:],
             "weight.absmax": absmax,
@@ -85,8 +86,8 @@ class Bitsandbytes(Layout):
         packed, absmax = parts("weight"), parts("weight.absmax")
         if _is_nested(format):
             state = _read_state(parts, format.name)
-            spans = parts("weight.nested_absmax").repeat_interleave(state["nested_blocksize"])[: len(absmax)]
-            absmax = parts("weight.nested_quant_map")[absmax.int()] * spans + state["nested_offset"]
+            table, peaks = parts("weight.nested_quant_map"), parts("weight.nested_absmax")
+            absmax = unnest_scales(absmax, table, peaks, state["nested_blocksize"], state["nested_offset"])
         codes = torch.cat([packed >> 4, packed & 15], 1).view(layer.rows, layer.columns)
         if format.name == "fp4":
             codes = _fp4_values().argsort().argsort().to(torch.uint8)[codes.int()]

@@ -19,6 +19,7 @@ from qtool.inputs.text import builtin_text
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Quantized
 from qtool.outputs.awq_gemm import AwqGemm
+from qtool.outputs.bitsandbytes import Bitsandbytes
 from qtool.outputs.compressed_tensors import CompressedTensors
 from qtool.outputs.written import Written
 
@@ -183,3 +184,18 @@ def test_gpt2_in_int4_needs_qtool_load_and_transformers_refuses_it(source_of, tm
     assert (qtool.load(tmp_path)(token_ids()).logits - expected).norm() < 0.01 * expected.norm()
     with pytest.raises(RuntimeError, match="mismatch"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("stages", ["", "yaqa: true", "tuning_steps: 8", "layers: [linear, head]"])
+def test_double_quantization_stores_the_scales_that_gptq_rounded_against(stages, source_of, tmp_path, monkeypatch):
+    rounded, pack = [], Bitsandbytes.pack
+    monkeypatch.setattr(Bitsandbytes, "pack", lambda self, q: rounded.append((q, pack(self, q))) or rounded[-1][1])
+    monkeypatch.setattr("qtool.methods.head._BAND_WEIGHTS", 100 * 128)
+    (tmp_path / "r.yaml").write_text(f"scheme: {{type: nf4, double_quant: true}}\nrounding: compensated\n{stages}")
+    source = source_of(tie_word_embeddings=False)
+    qtool.quantize(source, recipe=tmp_path / "r.yaml", output=tmp_path / "out", samples=16, seq_len=32, no_eval=True)
+    assert len(rounded) >= 14
+    for quantized, parts in rounded:
+        state = bnb.QuantState.from_dict({name: part for name, part in parts.items() if name != "weight"}, "cpu")
+        theirs = bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset
+        torch.testing.assert_close(quantized.grid["scales"].flatten(), theirs, rtol=1e-5, atol=1e-8)
