@@ -12,9 +12,11 @@ from qtool.methods.calibration import Calibration
 from qtool.methods.head import round_head
 from qtool.methods.log import Log
 from qtool.methods.stage import BlockState
+from qtool.methods.tables import round_tables, with_tables
 from qtool.model.block import Block
+from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.stream import Batch, Stream
 from qtool.numeric.format import Quantized
 from qtool.outputs.written import part_name
 from qtool.planning.manifest import Manifest
@@ -65,7 +67,7 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
         "float": Stream.start(skeleton, weights, inputs.batches, new_store()),
     }
     if plan.pipeline.compensates:
-        streams["quantized"] = Stream.start(skeleton, weights, inputs.batches, new_store())
+        streams["quantized"] = _quantized_stream(journal, skeleton, inputs.batches, new_store)
     journal.restore(streams)
     scratch = new_store()
     for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=progress.blocks), progress.blocks + 1):
@@ -83,10 +85,24 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
             journal.record(count, streams)
 
 
+def _quantized_stream(
+    journal: Journal, skeleton: Skeleton, batches: list[Batch], new_store: Callable[[], ActivationStore]
+) -> Stream:
+    """It starts from the rounded embeddings, which are written here. A resumed run rounds them again, alike."""
+    manifest, weights = journal.plan.manifest, journal.plan.model.weights
+    log = Log() if journal.progress.blocks else journal.progress.log
+    tables = round_tables(skeleton, weights, manifest.formats, batches, new_store, log)
+    for name in tables:
+        _write_layer(manifest, name, tables[name], journal.writer)
+    stream = Stream.start(skeleton, with_tables(skeleton, weights, tables), batches, new_store())
+    tables.clear()
+    return stream
+
+
 def _write_head(journal: Journal, stream: Stream) -> None:
     plan = journal.plan
     skeleton, formats = plan.model.outline.skeleton, plan.manifest.formats
-    if skeleton.output_table in formats:
+    if skeleton.output_table in formats and skeleton.layers[skeleton.output_table].kind == "head":
         layer = skeleton.layers[skeleton.output_table]
         weight = plan.model.weights(layer.weight_key).to(plan.execution.device)
         quantized = round_head(layer, weight, formats[layer.name], stream, journal.progress.log)

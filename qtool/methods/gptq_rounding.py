@@ -26,7 +26,11 @@ class GptqRounding(Stage):
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         state.hessians.clear()  # the transforms are done with them, and they are large
         streams = TwoStreams(state.block, task.wiring, task.data, keep_outputs=Needs.FLOAT_OUTPUTS in task.needs)
-        running, rounded = state.block, dict(state.rounded)
+        tables = (task.layers[name] for name in state.block.submodules() if name in task.layers)
+        rounded = dict(state.rounded)
+        for name, table in task.matrices(state.block, (each for each in tables if each.kind == "embedding")).items():
+            rounded[name] = task.formats[name].quantize(table)
+        running = task.decoded(state.block, rounded)
         for readers in task.wiring.readers:
             weights = task.matrices(state.block, readers)
             moments = streams.moments(running, weights, readers) if weights else None

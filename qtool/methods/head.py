@@ -1,4 +1,4 @@
-"""GPTQ for a language model's head, from the activations that leave the last block."""
+"""GPTQ for a language model's head, or the table that it is tied to, from the activations that leave the last block."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,10 +29,14 @@ def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Lo
     fitted, held_out = sums.moments(layer.name)
     best = Trial({layer.name: weight}, {layer.name: format}, fitted, held_out).best_dampings()
     least = _TIED_DAMPING if layer.kind == "embedding" else 0
-    factor = factorize(fitted.absorb(held_out).hessian, max(best.rounding, least)) if best.rounding else None
-    if factor is None or not best.beats_nearest:
-        log.fall_short([layer.name], Shortfall.LOST_TO_NEAREST if factor else Shortfall.SINGULAR)
+    hessian = fitted.absorb(held_out).hessian
+    factor = factorize(hessian, max(best.rounding, least)) if best.rounding else None
+    if factor is None:
+        log.fall_short([layer.name], Shortfall.SINGULAR)
         return format.quantize(weight)
+    if not best.beats_nearest:
+        log.fall_short([layer.name], Shortfall.LOST_TO_NEAREST)
+        return _in_bands(weight, format, lambda band: format.quantize(band, format.fit(band, hessian.diagonal())))
     log.note([layer.name], f"GPTQ with damping {factor.damping:g}")
     return _in_bands(weight, format, partial(round_gptq, factor=factor, format=format))
 

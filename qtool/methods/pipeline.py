@@ -10,7 +10,7 @@ import torch
 from qtool.methods.calibration import Calibration
 from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
 from qtool.methods.hessians import gather_hessians
-from qtool.methods.log import Log, Shortfall
+from qtool.methods.log import Log
 from qtool.methods.nearest import round_remaining
 from qtool.methods.stage import BlockState, BlockTask, Needs, Settings, Stage
 from qtool.methods.yaqa import YaqaHessians
@@ -76,9 +76,7 @@ class Pipeline:
         for stage in self.stages:
             state = stage.run(task, state)
         if state.streams:
-            unreached = log.layers_with(Shortfall.UNREACHED)
-            reached = {name: quantized for name, quantized in state.rounded.items() if name not in unreached}
-            state.streams.advance(task.decoded(state.block, reached))
+            state.streams.advance(task.decoded(state.block, state.rounded))
         elif Needs.HESSIANS not in self.needs:
             _advance_float_stream(task)
         return state

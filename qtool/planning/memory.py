@@ -39,7 +39,7 @@ def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.
     sizes = Sizes.of(model.outline, stored_dtype)
     phases = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)]
     if data.calibration:
-        looking_up = Memory(sizes.table_weights * (4 + stored_dtype.itemsize))
+        looking_up = Memory(sizes.table_weights * (5 + stored_dtype.itemsize))  # as stored, as codes, and in fp32
         phases += [looking_up, pipeline.memory(_running(sizes, data.calibration, compute))]
     if data.evaluation:
         phases.append(evaluation_memory(_running(sizes, data.evaluation, torch.float32)))

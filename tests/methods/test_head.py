@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import gguf
 import pytest
 import torch
@@ -8,7 +10,14 @@ from small_models import QUICK, WIDE, token_ids
 import qtool
 from qtool.jobs import write
 from qtool.methods import head
+from qtool.methods.damping import Dampings
+from qtool.methods.log import Log
+from qtool.model.block import Call
+from qtool.model.layers import Layer
+from qtool.model.plain import Samples
+from qtool.numeric.catalog import named_format
 
+COARSE_TABLE = "scheme: {type: int8}, rules: [{match: embed_tokens, scheme: {type: int2}}]"
 JOB = QUICK | {"format": "gguf", "samples": 32, "no_eval": True}
 
 
@@ -39,15 +48,46 @@ def test_bands_of_rows_are_rounded_as_the_whole_is(source_of, tmp_path, monkeypa
     assert whole.ok and (one - other).norm() < 1e-3 * one.norm()
 
 
-def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(source_of, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("tied", "step"), [(False, "round_head"), (True, "_write_head")])
+def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, source_of, tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    unbroken = qtool.quantize(source_of(**WIDE), "gptq", tmp_path / "unbroken", **JOB)
+    unbroken = qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "unbroken", **JOB)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(write, "round_head", interrupt)
-        qtool.quantize(source_of(**WIDE), "gptq", tmp_path / "out", **JOB)
-    resumed = qtool.quantize(source_of(**WIDE), "gptq", tmp_path / "out", **JOB)
+        patch.setattr(write, step, interrupt)
+        qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "out", **JOB)
+    resumed = qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "out", **JOB)
     assert "Resumed an interrupted run, after 1 of 2 blocks." in resumed.notes
     assert resumed.files["model.gguf"] == unbroken.files["model.gguf"]
     assert resumed.tensors == unbroken.tensors
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@torch.no_grad()
+def test_the_blocks_make_up_for_the_error_of_a_quantized_embedding(tied, source_of, tmp_path):
+    kl = {}
+    for layers in ("embedding", "[embedding, linear]"):
+        (tmp_path / "r.yaml").write_text(f"{{layers: {layers}, rounding: compensated, {COARSE_TABLE}}}")
+        flags = {"recipe": tmp_path / "r.yaml", "output": tmp_path / "out", "seq_len": 128, "overwrite": True}
+        kl[layers] = qtool.quantize(source_of(tie_word_embeddings=tied), **flags).evaluation.kl
+    assert kl["[embedding, linear]"] < 0.85 * kl["embedding"]
+
+
+def test_in_a_plain_module_too_a_layer_makes_up_for_the_embedding_before_it(tmp_path):
+    ids = torch.randint(40, (4000,))
+    module = torch.nn.Sequential(OrderedDict(embed_tokens=torch.nn.Embedding(40, 64), top=torch.nn.Linear(64, 8)))
+    (tmp_path / "r.yaml").write_text(f"{{layers: [embedding, linear], {COARSE_TABLE}}}")
+    nearest, compensated = (
+        qtool.quantize_module(module, recipe=tmp_path / "r.yaml", rounding=rounding, calibration=[ids])
+        for rounding in ("nearest", "compensated")
+    )
+    assert qtool.compare(module, compensated, ids).mse < 0.2 * qtool.compare(module, nearest, ids).mse
+
+
+def test_a_head_that_falls_back_to_nearest_rounding_still_weighs_its_inputs(monkeypatch):
+    monkeypatch.setattr(head.Trial, "best_dampings", lambda self: Dampings(0.01, None, beats_nearest=False))
+    inputs, weight, int3 = torch.randn(500, 64) * torch.randn(64).exp(), torch.randn(90, 64), named_format("int3")
+    rounded = head.round_head(Layer("head", "head", 90, 64), weight, int3, Samples([Call((inputs,))], {}), Log())
+    weighed, blind = ((inputs @ (each.decode() - weight).T).norm() for each in (rounded, int3.quantize(weight)))
+    assert weighed < 0.9 * blind
