@@ -1,3 +1,4 @@
+import copy
 import json
 import zlib
 from pathlib import Path
@@ -6,8 +7,10 @@ import numpy as np
 import pyarrow
 import pytest
 import torch
+import transformers
 from pyarrow import parquet
 from small_models import opened, tokenizer
+from tokenizers import processors
 
 import qtool
 from qtool.inputs.text import Tokenizer, builtin_text
@@ -43,6 +46,17 @@ def test_rows_are_packed_and_chats_use_the_template(windows_of):
     rows = [{"text": "Hi"}, {"messages": [{"role": "User ", "Content": "Why?"}]}]
     ids = windows_of("a.jsonl", "\n".join(map(json.dumps, rows)), length=128).ids
     assert tokenizer().decode(ids[0]) == "Hi<s><s>[user] Why?\n<s>"
+
+
+def test_a_chat_has_one_bos_where_both_the_template_and_the_tokenizer_add_it(source, tmp_path):
+    own = copy.deepcopy(tokenizer())
+    own.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    own.eos_token = "~"
+    own.save_pretrained(source)
+    assert transformers.AutoTokenizer.from_pretrained(source)("Why?").input_ids[0] == 0
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Why?"}]}))
+    ids = Tokenizer(source, opened(source)[0]).windows("calibration", tmp_path / "a.jsonl", 1, 128).ids
+    assert own.decode(ids[0]) == "<s>[user] Why?\n~"
 
 
 def test_windows_shrink_to_the_text_and_the_model(windows_of):
