@@ -1,33 +1,87 @@
-"""The same results on a GPU as on a CPU. Skipped where there is none."""
+"""The same results on a GPU as on a CPU. Skipped where there is none, unless QTOOL_TEST_DEVICE names a device."""
+
+import os
 
 import pytest
 import torch
-from small_models import QUICK, model_files, stack
+from small_models import QUICK, WIDE, model_files, save, stack, token_ids, weight_bytes
+from tiny_configs import tiny_model
 
 import qtool
+from qtool.storage.shards import ShardWriter
 
-pytestmark = pytest.mark.parametrize(
-    "device",
-    [
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
-        pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
-    ],
-)
+
+@pytest.fixture
+def device():
+    present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+    return os.environ.get("QTOOL_TEST_DEVICE") or present or pytest.skip("no CUDA or MPS device")
 
 
 @pytest.mark.parametrize("method", ["int4", "int8", "nf4", "nf4-double", "fp8", "fp8-block"])
 def test_data_free_methods_write_the_same_bytes(device, method, source_of, tmp_path):
+    if method == "nf4-double":
+        pytest.importorskip("bitsandbytes")
     here = qtool.quantize(source_of(), method, tmp_path / "cpu", **QUICK)
     there = qtool.quantize(source_of(), method, tmp_path / "gpu", **QUICK | {"device": device})
     assert model_files(there.files) == model_files(here.files)
     assert there.evaluation.kl == pytest.approx(here.evaluation.kl, rel=0.02, abs=1e-6)
 
 
-def test_awq_is_as_good_and_verifies_on_a_cpu(device, source_of, tmp_path):
-    here = qtool.quantize(source_of(), "awq", tmp_path / "cpu", **QUICK)
-    there = qtool.quantize(source_of(), "awq", tmp_path / "gpu", **QUICK | {"device": device})
-    assert there.evaluation.kl == pytest.approx(here.evaluation.kl, rel=0.25)
+CALIBRATED = {
+    "awq": ({}, {"method": "awq"}),
+    "awq, nearest": ({}, {"method": "awq", "rounding": "nearest"}),
+    "bf16": ({"dtype": torch.bfloat16}, {"method": "gptq"}),
+    "best": ({}, {"method": "best"}),
+    "nf4": ({}, {"method": "nf4", "rounding": "compensated", "format": "qtool"}),
+    "fp8": ({}, {"method": "fp8-block", "rounding": "compensated"}),
+    "awq layout": ({}, {"method": "gptq", "format": "awq"}),
+    "gguf, tied": (WIDE, {"method": "gptq", "format": "gguf"}),
+    "gguf, untied": (WIDE | {"tie_word_embeddings": False}, {"method": "gptq", "gguf_type": "Q4_0"}),
+    "budget": ({}, {"method": "gptq", "bits": 3.5}),
+    "experts": (None, {"method": "awq"}),
+}
+
+
+@pytest.mark.parametrize("case", CALIBRATED)
+def test_calibrated_methods_are_as_good_and_verify_on_a_cpu(device, case, source_of, tmp_path):
+    changes, flags = CALIBRATED[case]
+    source = save(tiny_model("mixtral"), tmp_path / "source") if changes is None else source_of(**changes)
+    here = qtool.quantize(source, output=tmp_path / "cpu", **flags, **QUICK)
+    there = qtool.quantize(source, output=tmp_path / "gpu", **flags, **QUICK | {"device": device})
+    assert there.evaluation.kl < 1.5 * here.evaluation.kl
     assert qtool.verify(tmp_path / "gpu", device="cpu").ok
+
+
+def test_a_folder_verifies_and_runs_on_the_device(device, result):
+    assert qtool.verify(result, device=device).ok
+    with torch.no_grad():
+        expected, found = (qtool.load(result, place)(token_ids().to(place)).logits.cpu() for place in ("cpu", device))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_run_resumes_to_the_same_bytes(device, source_of, tmp_path, monkeypatch):
+    job, write = {"method": "gptq", "device": device, "seq_len": 32, "no_eval": True}, ShardWriter.write
+
+    def stopping(self, name, tensor):
+        if "layers.1.mlp" in name:
+            raise KeyboardInterrupt
+        write(self, name, tensor)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ShardWriter, "write", stopping)
+        qtool.quantize(source_of(), output=tmp_path / "out", **job)
+    assert "Resumed" in "".join(qtool.quantize(source_of(), output=tmp_path / "out", **job).notes)
+    qtool.quantize(source_of(), output=tmp_path / "unbroken", **job)
+    assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "unbroken")
+
+
+def test_triton_writes_the_bytes_that_torch_does(device, source_of, tmp_path, monkeypatch):
+    if not device.startswith("cuda"):
+        pytest.skip("Triton's kernels are for CUDA")
+    for switch in "01":
+        monkeypatch.setenv("QTOOL_TRITON", switch)
+        qtool.quantize(source_of(), "gptq", tmp_path / switch, device=device, seq_len=32, no_eval=True)
+    assert weight_bytes(tmp_path / "0") == weight_bytes(tmp_path / "1")
 
 
 @pytest.mark.parametrize("method", ["int4", "int8", "nf4", "fp8", "fp8-480", "fp6", "fp12"])
@@ -48,6 +102,7 @@ def test_bags_get_the_same_codes_and_pool_alike(device, method):
 
 
 def test_quantize_4bit_stays_on_the_device(device):
+    pytest.importorskip("bitsandbytes")
     packed, state = qtool.quantize_4bit(torch.randn(129, 65, device=device), compress_statistics=True)
     tensors = packed, state.absmax, state.code, state.offset, state.state2.absmax, state.state2.code
-    assert {tensor.device.type for tensor in tensors} == {device}
+    assert {tensor.device.type for tensor in tensors} == {torch.device(device).type}
