@@ -3,5 +3,5 @@ description: int4 after AWQ's scaling, rounded with GPTQ's error compensation. C
 scheme:
   type: int4
 transforms: [awq]
-rounding: compensated  # `nearest` is AWQ as its paper has it
+rounding: compensated  # `nearest` is AWQ's scaling and clipping alone
 max_kl: 1.5

@@ -1,5 +1,5 @@
 version: 1
-description: fp8 with a scale for each 128x128 block, for vLLM. Needs no data.
+description: fp8 with a scale for each 128x128 block. Needs no data.
 scheme:
   type: fp8
   granularity: block

@@ -42,7 +42,8 @@ def round_remaining(task: BlockTask, state: BlockState) -> BlockState:
         if name in rounded or layer.weight_key not in state.block.tensors:
             continue
         hessian = state.hessians.get(name)
-        if task.calibration and hessian is None and layer.kind != "embedding":
+        was_measured = bool(task.needs & (Needs.HESSIANS | Needs.QUANTIZED_STREAM))
+        if task.calibration and was_measured and hessian is None and layer.kind != "embedding":
             task.log.fall_short([name], Shortfall.UNREACHED)
         rounded[name] = round_nearest(layer.oriented(state.block.tensors[layer.weight_key]).detach(), hessian, format)
     return replace(state, rounded=rounded)

@@ -46,8 +46,8 @@ class CompressedTensors(Layout):
         return None
 
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:
-        if any(format.name == "fp8" and _strategy(format) == "group" for format in formats.values()):
-            return ["vLLM does not read FP8 in groups. For vLLM, use --method fp8-channel or fp8-block."]
+        if any(format.name == "fp8" and _strategy(format) != "channel" for format in formats.values()):
+            return ["vLLM does not read FP8 weights in groups or blocks. For vLLM, use --method fp8-channel."]
         if any(format.bits not in (4, 8) for format in formats.values()):
             return ["Integers of other than 4 and 8 bits load in transformers, and are untried in vLLM."]
         return []
