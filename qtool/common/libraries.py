@@ -1,9 +1,12 @@
-"""Other libraries' chatter, for the programs that qtool starts. As a library, qtool leaves it to its caller."""
+"""Other libraries' versions, and their chatter."""
 
 import logging
 import os
 import sys
 import warnings
+from importlib.metadata import version
+
+from packaging.version import Version
 
 _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -13,8 +16,12 @@ _QUIET = {
 }
 
 
+def is_older(package: str, than: str) -> bool:
+    return Version(version(package)) < Version(than)
+
+
 def quieten_libraries() -> None:
-    """Before they are imported."""
+    """Before they are imported, in the programs that qtool starts. As a library, qtool leaves this to its caller."""
     for variable, value in _QUIET.items():
         os.environ.setdefault(variable, value)
     if not sys.warnoptions:

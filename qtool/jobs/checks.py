@@ -88,6 +88,9 @@ def loads(written: Written) -> str:
             )
             _, info = stock_load(model, folder, output_loading_info=True, ignore_mismatched_sizes=True, **extra)
     except Exception as error:  # whatever stops the loader is the finding
+        formats = {layer.name: format for layer, format in written.packed.values()}
+        if known_fault := written.layout.installed_loader_fault(written.outline, formats):
+            raise CannotCheck(f"The loader fails: {first_line(error)}. {known_fault}") from error
         raise CheckFailed(f"The loader fails: {first_line(error)}.") from error
     if faulty := [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]:
         raise CheckFailed(f"transformers finds no fitting weights for {abridged(sorted(faulty))}.")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.common.libraries import is_older
 from qtool.model.layers import Layer
 from qtool.model.outline import Outline
 from qtool.numeric.catalog import named_format
@@ -43,6 +44,17 @@ class CompressedTensors(Layout):
         dense, _ = outline.split_by_expert(formats)
         if len(set(dense.values())) > 1 and _must_unpack_on_load(outline, dense):
             return "transformers must unpack this architecture as it loads, and then takes only one scheme"
+        return None
+
+    def installed_loader_fault(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        dense, _ = outline.split_by_expert(formats)
+        integers = {name: format for name, format in dense.items() if isinstance(format, Integer)}
+        if is_older("transformers", "5.27") and stock_loader.initializer_reads(outline.skeleton, list(integers)):
+            return "The installed transformers may unpack this architecture too late to open it. 5.27 does not."
+        if is_older("compressed-tensors", "0.21") and not all(format.symmetric for format in integers.values()):
+            return (
+                "With the installed compressed-tensors, transformers may fail on asymmetric integers. 0.21 mends that."
+            )
         return None
 
     def cautions(self, formats: Mapping[str, Format]) -> list[str]:

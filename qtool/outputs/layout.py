@@ -82,6 +82,10 @@ class Layout(ABC):
         """Why its loader would get the model wrong, although the layout can hold each of its layers."""
         return None
 
+    def installed_loader_fault(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        """Why the libraries of this environment may fail on a folder that later versions open."""
+        return None
+
     def loaded_bytes(self, outline: Outline, file_bytes: int) -> int:
         """What transformers holds once it has opened the folder."""
         return file_bytes

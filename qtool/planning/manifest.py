@@ -91,4 +91,6 @@ def plan_manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions) -
     if chosen == assignment.formats:  # or else the layout has set the groups itself
         notes = [*assignment.notes, *notes]
     notes += layout.cautions(formats)
+    if fault := layout.installed_loader_fault(outline, formats):
+        notes.append(fault)
     return Manifest(model, layout, scope, formats, assignment.reasons, notes, options.shard_size)

@@ -49,11 +49,14 @@ def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int], di
     return commit, sizes, {file["path"]: file["lfs"]["oid"] for file in files if file.get("lfs")}
 
 
-def download(name: str, commit: str, file: str, digest: str | None = None, *, again: bool = False) -> Path:
-    """The library retries a broken transfer, but checks only a file's size. A damaged file gets one more try."""
+def download(name: str, commit: str, file: str, digest: str | None = None, retries: int = _RETRIES) -> Path:
+    """The library resumes a broken transfer. It checks only a file's size, and gives up on a busy server."""
     try:
         with _explained(name, commit):
             path = Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+    except Unreachable as error:
+        if not (retries and isinstance(error.__cause__, errors.HfHubHTTPError)):
+            raise
     except OSError as error:
         if "Consistency check" not in str(error):  # the library's word for a file of the wrong size
             raise
@@ -62,9 +65,9 @@ def download(name: str, commit: str, file: str, digest: str | None = None, *, ag
             return path
         for spoilt in {path.resolve(), path}:
             spoilt.unlink()
-    if again:
-        raise MachineError(f"{file} of {name} arrived damaged twice. Check the network, then run again.")
-    return download(name, commit, file, digest, again=True)
+    if not retries:
+        raise MachineError(f"{file} of {name} arrived damaged {_RETRIES + 1} times. Check the network, then run again.")
+    return download(name, commit, file, digest, retries - 1)
 
 
 def read_header(name: str, commit: str, file: str) -> Header:

@@ -13,6 +13,7 @@ from small_models import token_ids, tokenizer
 from tiny_configs import tiny_config, tiny_model
 
 import qtool
+from qtool.common.libraries import is_older
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 SENTENCES = [f"{count} boats left the {place}." for count in (2, 30, 417) for place in ("harbour", "bay", "old mill")]
@@ -75,6 +76,7 @@ def test_an_embedder_is_judged_by_its_cosine_and_keeps_its_stages(pooling, sente
     assert 1 - report.evaluation.cosine == pytest.approx(1 - torch.cosine_similarity(*pooled).mean().item(), rel=0.01)
 
 
+@pytest.mark.xfail(is_older("transformers", "5.27"), reason="it unpacks T5 too late", raises=AttributeError)
 def test_an_encoder_decoder_is_streamed_through_both_halves(sentences, tmp_path):
     config = hf.T5Config(vocab_size=512, d_model=128, d_ff=256, d_kv=32, num_layers=2, num_heads=4)
     config.decoder_start_token_id = 0

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from small_models import QUICK, build, save
 
 import qtool
+from qtool.common.libraries import is_older
 
 
 def edit_tensors(folder, change):
@@ -56,6 +57,8 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_found_and_named(kind, result):
     damage, check, detail = DAMAGE[kind]
+    if check == "loads" and is_older("compressed-tensors", "0.21"):
+        pytest.skip("this loader has a fault of its own with asymmetric integers, so its failure is no finding")
     damage(result)
     assert detail in failures(qtool.verify(result, quick=check != "evaluation", device="cpu"))[check]
 
