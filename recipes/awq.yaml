@@ -4,4 +4,3 @@ scheme:
   type: int4
 transforms: [awq]
 rounding: compensated  # `nearest` is AWQ's scaling and clipping alone
-max_kl: 1.5

@@ -6,4 +6,3 @@ transforms: [awq]
 rounding: compensated
 yaqa: true
 tuning_steps: 56
-max_kl: 1.5

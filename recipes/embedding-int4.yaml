@@ -3,4 +3,3 @@ description: Embedding tables in 4 bits by row; other layers stay float. Needs n
 layers: [embedding]
 scheme:
   type: row-int4
-max_kl: 1.5

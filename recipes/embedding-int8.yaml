@@ -3,4 +3,3 @@ description: Embedding tables in 8 bits by row; other layers stay float. Needs n
 layers: [embedding]
 scheme:
   type: row-int8
-max_kl: 0.5

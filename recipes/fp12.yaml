@@ -2,4 +2,3 @@ version: 1
 description: 12-bit floats (e4m7) in groups, in qtool's own layout. Needs no data.
 scheme:
   type: fp12
-max_kl: 0.5

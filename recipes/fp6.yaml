@@ -2,4 +2,3 @@ version: 1
 description: 6-bit floats (e3m2) in groups, in qtool's own layout. Needs no data.
 scheme:
   type: fp6
-max_kl: 1.0

@@ -2,4 +2,3 @@ version: 1
 description: 8-bit floats (e4m3fn) in groups. Needs no data.
 scheme:
   type: fp8
-max_kl: 0.5

@@ -3,4 +3,3 @@ description: int4 rounded with GPTQ's error compensation, and no scaling. Calibr
 scheme:
   type: int4
 rounding: compensated
-max_kl: 1.5

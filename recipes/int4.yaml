@@ -2,4 +2,3 @@ version: 1
 description: 4-bit integers in groups, with a range search. Needs no data.
 scheme:
   type: int4
-max_kl: 1.5

@@ -3,4 +3,3 @@ description: nf4 with its scales in 8 bits too. Needs no data.
 scheme:
   type: nf4
   double_quant: true
-max_kl: 1.5

@@ -2,4 +2,3 @@ version: 1
 description: 4-bit normal floats, equal to bitsandbytes' own. Needs no data.
 scheme:
   type: nf4
-max_kl: 1.5

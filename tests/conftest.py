@@ -10,6 +10,9 @@ from small_models import QUICK, build, save
 import qtool
 from qtool import cli
 from qtool.common.devices import using_threads
+from qtool.evaluation import replies
+
+replies.REPLY_TOKENS = 4  # hundreds of runs evaluate a random model, whose replies say nothing
 
 
 @pytest.fixture(autouse=True)

@@ -99,8 +99,13 @@ def _finish(job: Job, cores: int, *shards: None) -> Outcome:
 def _with_whole_paths(job: Job) -> Job:
     """Workers have another working directory. Hub ids and data sets stay as they are."""
     paths = {
-        key: path.resolve() for key in ("recipe", "calib", "eval") if (path := getattr(job, key)) and path.exists()
+        key: path.resolve()
+        for key in ("recipe", "calib", "eval", "prompts")
+        if (path := getattr(job, key)) and path.exists()
     }
+    tasks = [
+        str(Path(task).expanduser().resolve()) if Path(task).expanduser().is_file() else task for task in job.tasks
+    ]
     source = Path(job.source).expanduser()
     named = {"output": job.output.resolve(), "source": str(source.absolute()) if source.exists() else job.source}
-    return job.model_copy(update=paths | named)
+    return job.model_copy(update=paths | named | {"tasks": tasks})

@@ -4,7 +4,7 @@ from typing import Literal
 
 from qtool.batch.jobs_file import Job
 from qtool.common.progress import announce
-from qtool.schema.report import Record, Report, Versioned
+from qtool.schema.report import Grade, Record, Report, Versioned
 
 
 class Outcome(Record):
@@ -16,6 +16,7 @@ class Outcome(Record):
     error: str | None = None
     output_bytes: int | None = None
     kl: float | None = None
+    grade: Grade | None = None
     seconds: float | None = None
 
     @classmethod
@@ -35,6 +36,7 @@ class Outcome(Record):
             error=report.failure,
             output_bytes=report.output_bytes,
             kl=report.evaluation.kl if report.evaluation else None,
+            grade=report.evaluation.grade if report.evaluation else None,
             seconds=report.run.seconds if report.run else None,
         )
 

@@ -50,6 +50,9 @@ GgufType = Annotated[
     str | None, Option(help="Q4_K, Q4_0, Q4_1 or Q8_0. Default: the first that fits.", rich_help_panel=_OUTPUT)
 ]
 ShardSize = Annotated[str | None, Option(help="The largest weight file. Default: 5GB.", rich_help_panel=_OUTPUT)]
+Include = Annotated[
+    list[str] | None, Option(help="Copy the source's files that match this glob, too.", rich_help_panel=_OUTPUT)
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qtool.", rich_help_panel=_OUTPUT)]
 
 Calib = Annotated[
@@ -64,8 +67,17 @@ Eval = Annotated[Path | None, Option(help="Evaluation data, in the forms of --ca
 EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_DATA)]
 SeqLen = Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_DATA)]
 TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_DATA)]
+Prompts = Annotated[
+    Path | None, Option(help="Prompts for both models to answer, one on each line.", rich_help_panel=_DATA)
+]
+Tasks = Annotated[
+    list[str] | None, Option(help="lm-eval tasks or task files, with commas between them.", rich_help_panel=_DATA)
+]
+TaskSamples = Annotated[int | None, Option(help="Of each task. Default: all.", rich_help_panel=_DATA)]
 NoEval = Annotated[bool, Option("--no-eval", help="Do not evaluate.", rich_help_panel=_DATA)]
-MaxKl = Annotated[float | None, Option(help="Exit 1 above this KL. Default: the recipe's.", rich_help_panel=_DATA)]
+MaxKl = Annotated[
+    float | None, Option(help="Exit 1 above this KL. Default: if the grade is broken.", rich_help_panel=_DATA)
+]
 
 AsJson = Annotated[bool, Option("--json", help="One JSON document instead of a summary.", rich_help_panel=_PRINTING)]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="No progress, and only failures.", rich_help_panel=_PRINTING)]

@@ -13,8 +13,10 @@ from qtool.pages import phrases
 
 if TYPE_CHECKING:
     from qtool.batch.results import BatchResult
-    from qtool.schema.report import Ranking, Report, Verdict
+    from qtool.schema.report import Evaluation, Ranking, Report, Verdict
 
+_GRADE_STYLES: dict[str | None, str] = {"lossless": "green", "close": "green", "broken": "red"}
+_NAMED_FILES = 12
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
@@ -27,9 +29,15 @@ def show_report(report: "Report") -> None:
     if report.run is None:
         console.print(plain(f"Plan for {report.source}", "bold"), _tensor_table(report), "", sep="\n")
     elif report.ok:
-        console.print(plain(f"Wrote {report.output} in {report.run.seconds:.0f} s", "bold green"))
+        style = _GRADE_STYLES.get(report.evaluation.grade if report.evaluation else None, "yellow")
+        console.print(plain(f"Wrote {report.output} in {report.run.seconds:.0f} s", f"bold {style}"))
     else:
-        console.print(plain(f"{report.output} was kept, but fails the quality gate. {report.failure}", "bold red"))
+        cause = (
+            ""
+            if report.gate == "grade" and report.evaluation and report.evaluation.grade == "broken"
+            else f" {report.failure}"
+        )
+        console.print(plain(f"{report.output} was kept, but fails the quality gate.{cause}", "bold red"))
     console.print(grid(_summary_rows(report)))
     if report.run and report.ok:
         console.print("\nRun it with:" if report.running_command else "\nLoad it with:")
@@ -42,6 +50,8 @@ def show_verdict(verdict: "Verdict") -> None:
         rows.add_row(plain(check.status, _STATUS_STYLES[check.status]), plain(check.name), plain(check.detail))
     if verdict.evaluation and (worst := "\n".join(phrases.worst_layers(verdict.evaluation, 3))):
         rows.add_row("", "worst layers", plain(worst))
+    for label, text in _verdict_rows(verdict.evaluation):
+        rows.add_row("", label.lower(), plain(text))
     console.print(rows)
     skipped = [check.name for check in verdict.checks if check.status == "skipped"]
     if not verdict.ok:
@@ -62,13 +72,17 @@ def show_ranking(ranking: "Ranking") -> None:
             phrases.size(s.output_bytes),
             f"{s.kl:.4g}",
             f"{s.top1:.1%}",
-            "yes" * s.best_for_size,
+            str(s.grade),
+            "yes" if s.best_for_size else "",
         )
         for s in ranking.folders
         if not s.error
     )
     console = Console()
-    console.print(table(("folder", "method", "size", "KL", "top-1", "best for its size"), rows))
+    console.print(table(("folder", "method", "size", "KL", "top-1", "grade", "best for its size"), rows))
+    for standing in ranking.folders:
+        for score in standing.tasks:
+            console.print(plain(f"{standing.folder}: {phrases.task(score)}"))
     if ranking.measured_on:
         console.print(plain(f"Against {ranking.against}, on {ranking.measured_on}."))
     if ranking.page:
@@ -85,18 +99,31 @@ def show_batch(result: "BatchResult") -> None:
             j.method,
             phrases.size(j.output_bytes) if j.output_bytes else "",
             "" if j.kl is None else f"{j.kl:.4g}",
+            j.grade or "",
         )
         for j in result.jobs
     )
     console, failed = Console(), [job for job in result.jobs if not job.ok]
-    console.print(table(("status", "output", "method", "size", "KL"), rows))
+    console.print(table(("status", "output", "method", "size", "KL", "grade"), rows))
     for job in failed:
         console.print(plain(f"{job.output}: ", "bold red") + plain(str(job.error)))
     count = len(result.jobs)
     console.print(plain(f"{count - len(failed)} of {count} jobs are finished.", "bold red" if failed else "bold green"))
 
 
+def _verdict_rows(found: "Evaluation | None") -> Iterator[tuple[str, str]]:
+    if found is None or found.grade is None:
+        return
+    yield "Grade", f"{found.grade}. {found.meaning}"
+    yield "Next", str(found.next_step)
+    if faults := phrases.reply_faults(found):
+        yield "Replies", faults
+    if found.tasks:
+        yield "Tasks", "\n".join(map(phrases.task, found.tasks))
+
+
 def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
+    yield from _verdict_rows(report.evaluation)
     yield "Method", phrases.method(report)
     yield "Quantized", "\n".join(phrases.schemes(report))
     yield "Size", phrases.sizes(report)
@@ -110,8 +137,10 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
         lines = (f"{phrases.counted(names)}: {why}" for why, names in phrases.left_float(report).items())
         yield "Left float", "\n".join(lines) or "nothing"
         yield "Report", str(Path(report.output, "qtool-report.html"))
+    if report.in_memory:
+        yield "Once loaded", "\n".join(phrases.in_memory(report))
     if report.left_out:
-        yield "Not copied", abridged(report.left_out)
+        yield "Not copied", f"{abridged(report.left_out, _NAMED_FILES)}. --include GLOB copies more."
     for note in report.notes:
         yield "Note", note
 

@@ -4,8 +4,10 @@ import ctypes
 import math
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from qtool.common.errors import MachineError
@@ -54,3 +56,10 @@ def return_freed_memory(wanted_bytes: float = math.inf) -> None:
     """Before a large allocation, which glibc maps afresh however much freed memory its heap is keeping."""
     if wanted_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def machine_bytes() -> int:
+    """A container's limit, where it has one."""
+    with suppress(OSError, ValueError):
+        return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), psutil.virtual_memory().total)
+    return psutil.virtual_memory().total

@@ -12,6 +12,7 @@ _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TQDM_DISABLE": "1",
 }
 
@@ -26,5 +27,5 @@ def quieten_libraries() -> None:
         os.environ.setdefault(variable, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
-    for name in ("bitsandbytes", "gguf", "matplotlib"):
+    for name in ("bitsandbytes", "gguf", "lm_eval", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)

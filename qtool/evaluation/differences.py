@@ -39,7 +39,7 @@ def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
             continuation = inputs.decode(samples[index][place + 1 :][:_CONTINUATION_TOKENS].tolist())
             choices = [
                 Choice(id=int(token), token=inputs.decode([int(token)]), probability=math.exp(log_probability))
-                for log_probability, token in scores.choices[:, :, index, place].tolist()
+                for log_probability, token in scores.choices[index][:, :, place].tolist()
             ]
         text = inputs.decode(ids.tolist())
         passages.append(Passage(text=text, continuation=continuation, kl=peaks[index], choices=choices))

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from qtool.common.devices import return_freed_memory
 from qtool.common.progress import tracked
 from qtool.evaluation.differences import kl_histogram, worst_passages
+from qtool.evaluation.pooling import Pooling
 from qtool.evaluation.scores import LOGITS_AT_ONCE, Scores, next_token_scores, output_scores
 from qtool.inputs.batches import Inputs
+from qtool.inputs.feeder import is_embedder
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.outline import Weights
@@ -27,7 +29,7 @@ from qtool.model.trace import first_output
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.outputs.written import Written
 from qtool.schema.report import ErrorEntry, Evaluation
-from qtool.storage.checkpoint import Checkpoint, read_json
+from qtool.storage.checkpoint import Checkpoint
 
 
 @torch.no_grad()
@@ -36,9 +38,11 @@ def evaluate(
     weights: Weights,
     written: Written,
     inputs: Inputs,
+    folder: Path,
     device: torch.device,
     new_store: Callable[[], ActivationStore] = ActivationStore,
 ) -> Evaluation:
+    """`folder` is the float model's."""
     return_freed_memory()
     float_stream = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
     twin = replace(written.outline.skeleton, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
@@ -56,10 +60,10 @@ def evaluate(
         expected, found = (flat_output(stream.output(0)) for stream in (float_stream, quantized_stream))
         blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
     return_freed_memory()
-    if skeleton.continues_text:
-        scores = next_token_scores(float_stream, quantized_stream, inputs.ids, skeleton.vocabulary)
+    if skeleton.continues_text and not is_embedder(folder):
+        scores = next_token_scores(float_stream, quantized_stream, inputs, skeleton.vocabulary)
     else:
-        scores = output_scores(float_stream, quantized_stream, _pooling(written.checkpoint.folder))
+        scores = output_scores(float_stream, quantized_stream, Pooling(folder))
     return _summary(scores, inputs, layers, blocks)
 
 
@@ -86,22 +90,13 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
         ppl=ppl,
         float_ppl=float_ppl,
         cosine=None if scores.cosines is None else _finite(scores.cosines.mean()),
+        neighbour_overlap=scores.neighbour_overlap,
         tokens=len(kl),
         layers=layers,
         blocks=blocks,
         kl_histogram=kl_histogram(kl),
         passages=worst_passages(scores, inputs),
     )
-
-
-def _pooling(folder: Path) -> str:
-    """As a sentence-transformers folder states it; otherwise the mean."""
-    stated = next((read_json(path) for path in sorted(folder.glob("*_Pooling/config.json"))), {})
-    modes = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
-    chosen = (
-        mode for key, mode in modes.items() if stated.get(f"pooling_mode_{key}") or stated.get("pooling_mode") == key
-    )
-    return next(chosen, "mean")
 
 
 def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:

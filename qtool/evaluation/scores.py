@@ -10,10 +10,13 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
+from qtool.evaluation.pooling import Pooling
+from qtool.inputs.batches import Inputs
 from qtool.model.block import float_leaves
-from qtool.model.stream import Stream, micro_batches
+from qtool.model.stream import Stream
 
 LOGITS_AT_ONCE = 1 << 23
+_NEIGHBOURS = 10
 _SIMILARITY_SCALE = 20
 """What sentence-transformers multiplies cosines by, to train on them as logits."""
 
@@ -27,8 +30,9 @@ class Scores:
     losses: tuple[Tensor, Tensor] | None = None
     """The float model's and the quantized one's, where the right answers are known."""
     cosines: Tensor | None = None
-    choices: Tensor | None = None
-    """Each model's likeliest next token: [model, its log-probability or its id, window, place]."""
+    neighbour_overlap: float | None = None
+    choices: list[Tensor] | None = None
+    """For each sample, each model's likeliest next token: [model, its log-probability or its id, place]."""
 
 
 def token_kl(p: Tensor, q: Tensor) -> Tensor:
@@ -37,40 +41,49 @@ def token_kl(p: Tensor, q: Tensor) -> Tensor:
     return q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp()).sum(-1)
 
 
-def next_token_scores(float_stream: Stream, quantized_stream: Stream, windows: Tensor, vocabulary: int) -> Scores:
+def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: Inputs, vocabulary: int) -> Scores:
     at_once = max(1, LOGITS_AT_ONCE // vocabulary)
-    targets = windows.roll(-1, 1).flatten().to(float_stream.device)
-    chunks = range(sum(math.ceil(batch.numel() / at_once) for batch in micro_batches(windows)))
-    scores, start = torch.empty(7, len(targets)), 0
-    for _, *logits in zip(
-        tracked("Scoring", chunks), float_stream.logits(at_once), quantized_stream.logits(at_once), strict=True
-    ):
+    samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]
+    targets = torch.cat([sample.roll(-1) for sample in samples]).to(float_stream.device)
+    chunks = range(sum(math.ceil(batch["input_ids"].numel() / at_once) for batch in inputs.batches))
+    both = zip(tracked("Scoring", chunks), float_stream.logits(at_once), quantized_stream.logits(at_once), strict=True)
+    figures, start = torch.empty(7, len(targets)), 0
+    for _, *logits in both:
         p, q = (part.float().log_softmax(-1) for part in logits)
         target = targets[start : start + len(p), None]
         choices = [part.float() for side in (p, q) for part in side.max(-1)]
         losses = [-side.gather(1, target)[:, 0] for side in (p, q)]
-        scores[:, start : start + len(p)] = torch.stack([token_kl(p, q), *losses, *choices])
+        figures[:, start : start + len(p)] = torch.stack([token_kl(p, q), *losses, *choices]).cpu()
         start += len(p)
-    scored = scores.double().view(-1, *windows.shape)[..., :-1]
-    (kl, float_loss, loss), chosen = scored[:3], scored[3:].unflatten(0, (2, 2))
+    by_sample = figures.double().split([len(sample) for sample in samples], 1)
+    firsts = inputs.scored_from or [0] * len(samples)
+    scored = [part[:, first:-1] for part, first in zip(by_sample, firsts, strict=True)]
+    _, float_loss, loss, _, float_choice, _, choice = torch.cat(scored, 1)
     _check_float_model(float_loss)
-    return Scores("next token", list(kl), chosen[0, 1] == chosen[1, 1], (float_loss, loss), choices=chosen)
+    kl, chosen = [part[0] for part in scored], [part[3:].unflatten(0, (2, 2)) for part in scored]
+    return Scores("next token", kl, float_choice == choice, (float_loss, loss), choices=chosen)
 
 
-def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: str) -> Scores:
+def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: Pooling) -> Scores:
     """By its logits where a model has some, and otherwise by its embeddings."""
     kl: list[Tensor] = []
     agrees, embeddings = [], []
     for batch in tracked("Scoring", float_stream.batches):
-        outputs = float_stream.final_output(batch), quantized_stream.final_output(batch)
+        outputs = _final_output(float_stream, batch), _final_output(quantized_stream, batch)
         if name := next((key for key in outputs[0] if key.endswith("logits")), None):
             _check_float_model(outputs[0][name].clamp(min=0))
             p, q = (_log_probabilities(output[name]) for output in outputs)
             agrees.append((p.argmax(-1) == q.argmax(-1)).flatten().cpu())
             kl += token_kl(p, q).reshape(len(p), -1).cpu().double()
         else:
-            embeddings.append(torch.stack([_pooled(output, pooling) for output in outputs]).cpu())
+            states = (float_leaves(output.get("last_hidden_state", output))[0] for output in outputs)
+            embeddings.append(torch.stack([pooling(each.float().cpu()) for each in states]))
     return _embedding_scores(torch.cat(embeddings, 1)) if embeddings else Scores("logits", kl, torch.cat(agrees))
+
+
+def _final_output(stream: Stream, batch: int) -> Mapping[str, Any]:
+    """A language model comes here only as an embedder, which pools what its head would be given."""
+    return {"last_hidden_state": stream.call(batch).args[0]} if stream.has_head_apart else stream.final_output(batch)
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
@@ -79,24 +92,20 @@ def _log_probabilities(logits: Tensor) -> Tensor:
     return torch.nn.functional.pad(logits, (0, int(logits.shape[-1] == 1))).log_softmax(-1)
 
 
-def _pooled(output: Mapping[str, Any], pooling: str) -> Tensor:
-    hidden = float_leaves(output.get("last_hidden_state", output))[0].float()
-    if hidden.dim() != 3:
-        return hidden.flatten(1)
-    return hidden.mean(1) if pooling == "mean" else hidden[:, 0 if pooling == "first" else -1]
-
-
 def _embedding_scores(embeddings: Tensor) -> Scores:
-    """The KL and the agreement are those of a search: each sample ranks the others."""
+    """The KL, the agreement and the overlap are those of a search: each sample ranks the others."""
     _check_float_model(embeddings[0])
     unit = torch.nn.functional.normalize(embeddings.double(), dim=-1)
-    if unit.shape[1] < 3:
-        raise InputError(f"An embedder is evaluated by ranking samples, and {unit.shape[1]} are too few. Give more.")
+    count, cosines = unit.shape[1], unit.prod(0).sum(-1)
     similarities = (unit @ unit.mT).mul_(_SIMILARITY_SCALE)
-    similarities.diagonal(dim1=1, dim2=2).fill_(-math.inf)
+    overlap = None
+    if count > 2:  # with fewer there is nothing to rank, and only the cosine tells
+        similarities.diagonal(dim1=1, dim2=2).fill_(-math.inf)
+        expected, found = similarities.topk(min(_NEIGHBOURS, math.ceil(count / 4))).indices
+        overlap = float((expected[:, :, None] == found[:, None]).any(-1).double().mean())
     p, q = similarities.log_softmax(-1)
     agrees = p.argmax(-1) == q.argmax(-1)
-    return Scores("embeddings", list(token_kl(p, q)[:, None]), agrees, cosines=unit.prod(0).sum(-1))
+    return Scores("embeddings", list(token_kl(p, q)[:, None]), agrees, cosines=cosines, neighbour_overlap=overlap)
 
 
 def _check_float_model(values: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qtool.model.stream import PROBE_TOKENS, Batch
+from qtool.model.stream import PROBE_TOKENS, Batch, first_sample
 
 Purpose = Literal["calibration", "evaluation"]
 
@@ -31,11 +31,17 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
     decode: Callable[[list[int]], str] | None = field(default=None, compare=False)
     """For inputs that are text."""
+    labels: list[str] = field(default_factory=list)
+    """For images or sounds that the model answers: what to call each batch in the report."""
+    scored_from: list[int] | None = None
+    """For each sample, the first token whose prediction counts. By default all do."""
+    lacking: str | None = None
+    """What the user must pass, where these inputs only stand in for the kind that the model is made for."""
 
     @property
     def ids(self) -> Tensor:
-        """[windows, length], for a text that was cut into windows."""
-        return torch.cat(self._main)
+        """[windows, length], of the text that was cut into windows."""
+        return torch.cat([batch["input_ids"] for batch in self.batches if len(batch) == 1])
 
     @property
     def count(self) -> int:
@@ -56,7 +62,7 @@ class Inputs:
         longest = max(self.batches, key=lambda batch: next(iter(batch.values())).shape[-1])
         if "input_ids" in longest and "attention_mask" not in longest:
             return {key: part[:1, :PROBE_TOKENS] for key, part in longest.items()}
-        return {key: part[:1] for key, part in longest.items()}
+        return first_sample(longest)
 
     @property
     def digest(self) -> str:

@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from qtool.inputs.batches import Inputs, Purpose
+from qtool.inputs.image_prompts import image_files, image_prompts
 from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
 from qtool.inputs.text import Tokenizer, builtin_text
 from qtool.model.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
+from qtool.storage.side_files import SENTENCE_MODULES_FILE
 
 _CAPTION_TOKENS = 32
+
+
+def is_embedder(folder: Path) -> bool:
+    return (folder / SENTENCE_MODULES_FILE).exists()
 
 
 class Feeder:
@@ -23,7 +29,10 @@ class Feeder:
 
     def inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
         model = self._skeleton.model
-        if self._skeleton.continues_text:
+        if self._skeleton.sees_images:
+            return self._for_vision_language(purpose, origin, count, length)
+        judged_as_embedder = purpose == "evaluation" and is_embedder(self._folder)
+        if self._skeleton.continues_text and not judged_as_embedder:
             return self._tokenizer.windows(purpose, origin, count, length)
         if model.main_input_name == "input_ids":
             inputs = self._tokenizer.passages(purpose, origin, count, length)
@@ -36,6 +45,21 @@ class Feeder:
             )
         has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
         return self._with_decoder_text(inputs, purpose) if has_decoder else inputs
+
+    def _for_vision_language(
+        self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None
+    ) -> Inputs:
+        if origin is None or not image_files(origin):
+            text = self._tokenizer.windows(purpose, origin, count, length)
+            return text if origin else replace(text, lacking="a folder of images")
+        images = image_prompts(self._folder, self._skeleton, purpose, origin, count)
+        if purpose == "evaluation":
+            return images
+        # Prompts are short, and what the model then writes is text, so that must be calibrated on too.
+        text = self._tokenizer.windows(purpose, None, count, length)
+        description = f"{images.description}, and {text.description}"
+        batches = [*images.batches, *text.batches]
+        return replace(images, batches=batches, description=description, tokens=images.tokens + text.tokens, labels=[])
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -52,6 +76,8 @@ class Feeder:
             batch | {"decoder_input_ids": self._shifted(text)}
             for batch, text in zip(inputs.batches, texts, strict=True)
         ]
+        if purpose == "evaluation" and inputs.labels:  # the float model's own transcripts take this text's place
+            return replace(inputs, batches=batches)
         return replace(inputs, batches=batches, description=f"{inputs.description}; the decoder read {told}")
 
     def _shifted(self, ids: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from qtool.model.tokenizer import CannotFeed
 from qtool.numeric.sampling import evenly
 
 IMAGE_INPUTS, SOUND_INPUTS = ("pixel_values",), ("input_features", "input_values")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 _DEFAULT_COUNTS = {"calibration": 64, "evaluation": 32}
 _NOISE_COUNT = 8
@@ -40,27 +40,36 @@ def media_inputs(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Pat
         random = np.random.default_rng(0)
         batches = [batch(medium.noise(random)) for _ in range(count or _NOISE_COUNT)]
         note = f"The evaluation used random noise, which shows little. Give a folder of {medium.name} with --eval."
-        return Inputs(batches, f"{len(batches)} {medium.name} of random noise", None, notes=[note])
+        description = f"{len(batches)} {medium.name} of random noise"
+        return Inputs(batches, description, None, notes=[note], lacking=f"a folder of {medium.name}")
     files = files_in(origin, medium.suffixes) if origin.is_dir() else [origin]
     if not files or files[0].suffix.lower() not in medium.suffixes:
         raise InputError(f"{origin} holds no {medium.name} ({', '.join(medium.suffixes)}), which this model takes.")
     wanted = count or _DEFAULT_COUNTS[purpose]
-    batches = [batch(_opened(medium.read, file)) for file in evenly(files, wanted)]
-    notes = [f"{origin} holds {len(files)} {medium.name} for the {purpose}, not {wanted}."] * (len(files) < wanted)
-    return Inputs(batches, f"{len(batches)} {medium.name} from {origin}", str(origin.resolve()), 0, len(files), notes)
+    taken = evenly(files, wanted)
+    batches = [batch(opened(medium.read, file)) for file in taken]
+    notes = (
+        [f"{origin} holds {len(files)} {medium.name} for the {purpose}, not {wanted}."] if len(files) < wanted else []
+    )
+    description, labels = f"{len(batches)} {medium.name} from {origin}", [file.name for file in taken]
+    return Inputs(batches, description, str(origin.resolve()), rows=len(files), notes=notes, labels=labels)
+
+
+def read_image(file: Path) -> Any:
+    from PIL import Image, ImageOps
+
+    with Image.open(file) as image:
+        return ImageOps.exif_transpose(image).convert("RGB")
 
 
 class _Images:
-    name, suffixes = "images", _IMAGE_SUFFIXES
+    name, suffixes = "images", IMAGE_SUFFIXES
 
     def __init__(self, folder: Path, trusted: bool) -> None:
-        self._processor = _preprocessor("AutoImageProcessor", folder, trusted)
+        self._processor = preprocessor("AutoImageProcessor", folder, trusted)
 
     def read(self, file: Path) -> Any:
-        from PIL import Image, ImageOps
-
-        with Image.open(file) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+        return read_image(file)
 
     def noise(self, random: np.random.Generator) -> Any:
         from PIL import Image
@@ -75,7 +84,7 @@ class _Sounds:
     name, suffixes = "sounds", _SOUND_SUFFIXES
 
     def __init__(self, folder: Path, trusted: bool) -> None:
-        self._processor = _preprocessor("AutoFeatureExtractor", folder, trusted)
+        self._processor = preprocessor("AutoFeatureExtractor", folder, trusted)
         self._rate = self._processor.sampling_rate
 
     def read(self, file: Path) -> Any:
@@ -95,7 +104,7 @@ class _Sounds:
         return self._processor(samples, sampling_rate=self._rate, return_tensors="pt")
 
 
-def _preprocessor(auto_class: str, folder: Path, trusted: bool) -> Any:
+def preprocessor(auto_class: str, folder: Path, trusted: bool) -> Any:
     try:
         return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=trusted)
     except Exception as error:  # each preprocessor fails in its own way
@@ -105,7 +114,7 @@ def _preprocessor(auto_class: str, folder: Path, trusted: bool) -> Any:
         ) from error
 
 
-def _opened(read: Callable[[Path], Any], file: Path) -> Any:
+def opened(read: Callable[[Path], Any], file: Path) -> Any:
     try:
         return read(file)
     except Exception as error:  # each decoder fails in its own way

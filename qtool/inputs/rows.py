@@ -4,14 +4,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from qtool.common.errors import InputError, MachineError, abridged, first_line, suggestion
 from qtool.common.validation import read_text
-from qtool.inputs.batches import Purpose
 
 LIMIT_BYTES = 32 << 20
 SUFFIXES = (".txt", ".jsonl", ".json", ".csv", ".parquet")
@@ -38,12 +37,14 @@ def is_plain_text(origin: Path) -> bool:
     return origin.suffix.lower() == ".txt" and not origin.is_dir()
 
 
-def read_rows(origin: Path, purpose: Purpose, column: str | None) -> list[Row]:
+def read_rows(
+    origin: Path, purpose: str, column: str | None, usual_columns: Sequence[str] = ("messages", "text")
+) -> list[Row]:
     """Empty rows are left out. A .txt file is one row."""
     from_hub = is_data_set(origin)
     rows, size = [], 0
     for place, record in _data_set(str(origin), purpose) if from_hub else _files(origin, purpose):
-        content = _content(record, place, column)
+        content = _content(record, place, column, usual_columns)
         if content.strip() if isinstance(content, str) else content:
             rows.append(Row(place, content))
             size += len(str(content))
@@ -61,7 +62,7 @@ def files_in(folder: Path, suffixes: Iterable[str]) -> list[Path]:
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
-def _files(origin: Path, purpose: Purpose) -> Records:
+def _files(origin: Path, purpose: str) -> Records:
     files = files_in(origin, SUFFIXES) if origin.is_dir() else [origin]
     if not files or files[0].suffix.lower() not in SUFFIXES:
         raise InputError(
@@ -134,7 +135,7 @@ def _parquet(file: Path) -> Records:
         ) from error
 
 
-def _data_set(spec: str, purpose: Purpose) -> Records:
+def _data_set(spec: str, purpose: str) -> Records:
     try:
         from datasets import load_dataset
     except ImportError as error:
@@ -156,15 +157,19 @@ def _data_set(spec: str, purpose: Purpose) -> Records:
         raise MachineError(f"Cannot fetch {name} ({first_line(error)}). Check the network, or give a file.") from error
 
 
-def _content(record: Any, place: str, column: str | None) -> str | list[Any]:
+def _content(record: Any, place: str, column: str | None, usual_columns: Sequence[str]) -> str | list[Any]:
     if record is None or isinstance(record, str):
         return record or ""
     fields = {str(key).strip().lower(): value for key, value in record.items()} if isinstance(record, Mapping) else {}
-    names = [column.strip().lower()] if column else ["messages", "text"]
+    names = [column.strip().lower()] if column else list(usual_columns)
     values = [fields[name] for name in names if name in fields]
     value = next((value for value in values if value not in (None, "", [])), "")
     if not values or not isinstance(value, str | list):
-        wanted = f"a '{column}' string or list" if column else "a 'text' string or a 'messages' list"
+        wanted = (
+            f"a '{column}' string or list"
+            if column
+            else " or ".join(f"a '{name}'" for name in reversed(names)) + " column"
+        )
         hint = suggestion(names[-1], fields) if column else " Name another with --text-column."
         raise InputError(f"{place} needs {wanted}. It has: {', '.join(fields)[:120]}.{hint}")
     return value if isinstance(value, str) else [_tidied(message) for message in value]

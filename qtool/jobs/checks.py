@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,15 +12,17 @@ from qtool.common.errors import InputError, abridged, first_line
 from qtool.common.progress import tracked
 from qtool.evaluation.diagnosis import suspect_layers
 from qtool.evaluation.evaluate import weight_errors
+from qtool.evaluation.grade import gate_failure
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.inputs.rows import is_data_set
 from qtool.jobs.load import module_of
 from qtool.jobs.reference import OTHER_LAYERS, Reference
 from qtool.model.architecture import stock_load
+from qtool.model.text_interface import text_interface
+from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
-from qtool.schema.recipe import DEFAULT_MAX_KL
 from qtool.schema.report import Evaluation, Report, TextEntry
 from qtool.storage.checkpoint import Checkpoint, all_finite
 
@@ -145,14 +147,37 @@ def agreement(found: Evaluation, reported: Evaluation | None) -> str:
 
 
 def quality(found: Evaluation | None, report: Report | None, max_kl: float | None) -> str:
+    """A folder keeps the gate that it recorded, unless the user gives a limit."""
     if report and not report.ok:
-        raise CheckFailed(f"The folder failed its gate when it was made. {report.failure}")
-    evaluation, own_limit = (found or report.evaluation, report.max_kl) if report else (found, DEFAULT_MAX_KL)
-    limit = own_limit if max_kl is None else max_kl
+        way_out = "To judge it by another limit, run its `qtool quantize` command with --max-kl."
+        raise CheckFailed(f"The folder failed its gate when it was made. {report.failure} {way_out}")
+    evaluation = found or (report.evaluation if report else None)
     if evaluation is None:
         if max_kl is not None:
             raise CheckFailed("--max-kl was given, but there is no evaluation to hold to it.")
         raise CannotCheck("No KL has been measured, so there is none to judge.")
-    if failure := evaluation.failure(limit):
+    limit = report.max_kl if max_kl is None and report and report.gate == "max_kl" else max_kl
+    if failure := gate_failure(evaluation, limit):
         raise CheckFailed(failure)
+    if limit is None:
+        return f"{'Its' if found else 'The reported'} grade is {evaluation.grade}."
     return f"{'KL' if found else 'The reported KL'} {evaluation.kl:.4g} is within the limit of {limit:g}."
+
+
+def text_handling(written: Written, source: Path | None, *, trusted: bool) -> str | None:
+    """Against the float model's `source` folder, where one is given. None for a model that takes no text."""
+    config, folder = written.outline.skeleton.model.config, written.checkpoint.folder
+    expected = None
+    with suppress(CannotFeed):
+        expected = text_interface(source, config, trusted=trusted) if source else None
+    if not any(file.name.startswith(("tokenizer", "vocab")) for file in folder.iterdir()):
+        if expected:
+            raise CannotCheck("The folder has no tokenizer. Copy the float model's into it, for a loader to use.")
+        return None
+    with as_failure():
+        found = text_interface(folder, config, trusted=trusted)
+    if expected is None:
+        return "The tokenizer loads, and encodes a probe text."
+    if different := [part for part in expected if found[part] != expected[part]]:
+        raise CheckFailed(f"The folder and the float model differ in {'; '.join(different)}.")
+    return "The vocabulary, a probe text's ids, the chat template and the stop tokens are the float model's."

@@ -11,19 +11,16 @@ from qtool.schema.recipe import RECIPE_FILE
 from qtool.schema.report import Report
 from qtool.storage.checkpoint import CONFIG_FILE, write_json
 from qtool.storage.shards import write_index
-from qtool.storage.side_files import REPORT_FILE
 from qtool.storage.source import Source
 
 
 def write_companions(plan: Plan, folder: Path) -> None:
     """After the weights, so that nothing can open a folder that lacks some."""
     write_index(folder, plan.manifest.specs, plan.manifest.shards)
-    for file in set(plan.model.source.side_files) - {REPORT_FILE}:
+    source = plan.model.source
+    for file in _present(source):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(
-            plan.model.source.folder / file,
-            folder / (_kept_as(plan.model.source) if file == _source_card(plan.model.source) else file),
-        )
+        shutil.copyfile(source.folder / file, folder / (_kept_as(source) if file == _source_card(source) else file))
     if plan.options.has_budget:
         (folder / RECIPE_FILE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
     layout, outline = plan.manifest.layout, plan.model.outline
@@ -34,13 +31,19 @@ def write_companions(plan: Plan, folder: Path) -> None:
 
 
 def write_pages(plan: Plan, report: Report, folder: Path) -> None:
-    source_card = folder / _kept_as(plan.model.source) if _source_card(plan.model.source) else None
+    kept = folder / _kept_as(plan.model.source)
+    source_card = kept if kept.exists() else None
     (folder / CARD_FILE).write_text(model_card(report, source_card), encoding="utf-8")
     (folder / PAGE_FILE).write_text(report_page(report), encoding="utf-8")
 
 
+def _present(source: Source) -> list[str]:
+    """A file that was removed during the run is no reason to lose the run."""
+    return [file for file in source.side_files if (source.folder / file).exists()]
+
+
 def _source_card(source: Source) -> str | None:
-    return min((file for file in source.side_files if file.lower() == CARD_FILE.lower()), default=None)
+    return min((file for file in _present(source) if file.lower() == CARD_FILE.lower()), default=None)
 
 
 def _kept_as(source: Source) -> str:

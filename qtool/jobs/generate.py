@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, TextIteratorStreamer
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, machine_faults
+from qtool.inputs.prompts import prompt_ids
 from qtool.jobs.load import load
 from qtool.model.architecture import stock_load
 from qtool.model.skeleton import float_skeleton, max_positions
@@ -32,7 +33,7 @@ def replies(
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise InputError(f"{folder} holds a {type(model).__name__}, which does not reply to text. Use `qtool verify`.")
     tokenizer = load_tokenizer(folder.expanduser(), model.config, trusted=trusted)
-    ids = _prompt_ids(tokenizer, prompt).to(target)
+    ids = torch.tensor([prompt_ids(tokenizer, prompt.encode(errors="replace").decode())], device=target)
     positions = max_positions(model.config)
     room = positions - ids.shape[1] if positions else max_new_tokens
     if room < 1:
@@ -46,14 +47,6 @@ def replies(
         source.fetch_weights()
         models.append(stock_load(skeleton.model, source.folder).to(target))
     return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
-
-
-def _prompt_ids(tokenizer: Any, prompt: str) -> torch.Tensor:
-    prompt = prompt.encode(errors="replace").decode()
-    if not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt", verbose=False).input_ids
-    turn = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt").input_ids
 
 
 def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) -> Iterator[str]:

@@ -7,7 +7,7 @@ from qtool.outputs.catalog import LAYOUTS
 from qtool.schema.report import Report, seal_holds
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES
 from qtool.storage.disk import checksum
-from qtool.storage.side_files import REPORT_FILE
+from qtool.storage.side_files import REPORT_FILE, is_read_by_loaders
 from qtool.storage.source import folder_files
 
 _LOADED = (".safetensors", ".bin", "adapter_config.json", *INDEX_FILES)
@@ -26,7 +26,11 @@ def damage(folder: Path, report: Report) -> dict[str, str]:
         for file, digest in report.files.items()
         if found.get(file) != digest
     }
-    faults |= {file: f"{file} is a stray" for file in found if file not in report.files and _is_loaded(file, report)}
+    for file in found.keys() - report.files.keys():
+        if _is_loaded(file, report):
+            faults[file] = f"{file} is a stray"
+        elif is_read_by_loaders(file):
+            faults[file] = f"{file} was added, and a loader would use it"
     return faults | ({} if seal_holds(report, folder) else {REPORT_FILE: f"{REPORT_FILE} has changed"})
 
 

@@ -16,10 +16,12 @@ from qtool.storage.checkpoint import dtype_name
 from qtool.storage.disk import checksum, flush, flush_tree, remove
 from qtool.storage.shards import ShardWriter
 from qtool.storage.workspace import Workspace
+from qtool.version import VERSION
 
 
 class Progress(BaseModel):
     fingerprint: str
+    version: str = ""
     recipe: Recipe
     """With the schemes that a size budget chose."""
     threads: int
@@ -49,9 +51,10 @@ class Journal:
             found = Progress.model_validate_json(workspace.progress_file.read_bytes())
         except ValueError:
             return self._set_aside("is damaged")
-        if found.fingerprint != self._fingerprint:
+        if (found.fingerprint, found.version) != (self._fingerprint, VERSION):
             return self._set_aside("was for another source, recipe, text or version of qtool")
-        self._open(plan.with_recipe(found.recipe).calibrating_in(getattr(torch, found.calibration_dtype)))
+        recipe = found.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
+        self._open(plan.with_recipe(recipe).calibrating_in(getattr(torch, found.calibration_dtype)))
         self.progress = found
         if not self.writer.keep(found.tensors) or _checksums(self._activations) != found.activations:
             return self._set_aside("is damaged")
@@ -66,6 +69,7 @@ class Journal:
         self._open(plan)
         self.progress = Progress(
             fingerprint=self._fingerprint,
+            version=VERSION,
             recipe=plan.recipe,
             threads=torch.get_num_threads(),
             calibration_dtype=dtype_name(plan.execution.calibration_dtype),

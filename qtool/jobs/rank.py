@@ -7,10 +7,11 @@ from pathlib import Path
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.progress import announce
-from qtool.inputs.batches import Inputs
+from qtool.evaluation.exam import plan_exam
+from qtool.evaluation.examiner import Examiner
 from qtool.inputs.feeder import Feeder
 from qtool.jobs.integrity import damage
-from qtool.jobs.reference import Reference, float_checkpoint
+from qtool.jobs.reference import Reference, float_checkpoint, was_calibrated
 from qtool.outputs.written import Written
 from qtool.pages.report_page import is_ranking_page, ranking_page
 from qtool.schema.options import CompareOptions
@@ -38,7 +39,7 @@ def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Rankin
             failed.append(Standing(folder=str(folder), error=str(error)))
     name, revision = _float_source([report for _, report in opened.values() if report], options.against)
     checkpoint = float_checkpoint(name, revision)
-    inputs: Inputs | None = None
+    examiner: Examiner | None = None
     for folder, (written, report) in opened.items():
         try:
             reference = Reference.of(checkpoint, written, trusted=trusted)
@@ -48,22 +49,25 @@ def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Rankin
             raise_if_out_of_memory(error)
             failed.append(Standing(folder=str(folder), error=str(error)))
             continue
-        feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
-        inputs = inputs or feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
-        found = reference.evaluate(written, inputs, device)
+        if examiner is None:
+            feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
+            inputs = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
+            exam = plan_exam(checkpoint.folder, reference.skeleton, inputs, options, device, unasked=False)
+            examiner = reference.examiner(exam, device)
+        found = examiner.judge(written, calibrated=was_calibrated(report))
         standing = Standing(
             folder=str(folder),
             format=written.layout.name,
             method=report.method if report else None,
             output_bytes=written.weight_bytes,
             error="Its outputs hold NaN or infinity." if found.kl is None else None,
-            **found.model_dump(include={"kl", "kl_stderr", "top1", "ppl"}),
+            **found.model_dump(include={"kl", "kl_stderr", "kl_p99", "top1", "ppl", "grade", "replies", "tasks"}),
         )
         (failed if standing.error else scored).append(standing)
     scored.sort(key=lambda each: (each.kl, each.output_bytes))
     for place, standing in enumerate(scored):
         standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
-    description = inputs.description if inputs else None
+    description = examiner.exam.inputs.description if examiner else None
     ranking = Ranking(ok=not failed, against=name, measured_on=description, folders=[*scored, *failed])
     if os.access(page.parent, os.W_OK):
         page.write_text(ranking_page(ranking), encoding="utf-8")

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from qtool.common.errors import InputError
-from qtool.evaluation.evaluate import evaluate
-from qtool.inputs.batches import Inputs
+from qtool.evaluation.exam import Exam
+from qtool.evaluation.examiner import Examiner
 from qtool.model.architecture import loader_name
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.streamable import streamable
 from qtool.outputs.written import Written
-from qtool.schema.report import Evaluation
+from qtool.schema.report import Report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.source import open_source
 
@@ -47,7 +47,10 @@ class Reference:
         known = {*written.outline.stored.values(), *self.checkpoint.specs, *self.checkpoint.stored_specs}
         return [name for name in written.float_names if name not in known]
 
-    def evaluate(self, written: Written, inputs: Inputs, device: torch.device) -> Evaluation:
-        return evaluate(
-            streamable(self.skeleton, self.weights, inputs.probe, device), self.weights, written, inputs, device
-        )
+    def examiner(self, exam: Exam, device: torch.device) -> Examiner:
+        skeleton = streamable(self.skeleton, self.weights, exam.inputs.probe, device)
+        return Examiner(skeleton, self.weights, self.checkpoint.folder, exam, device)
+
+
+def was_calibrated(report: Report | None) -> bool | None:
+    return report.recipe["rounding"] != "nearest" if report else None

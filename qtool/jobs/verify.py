@@ -10,16 +10,18 @@ import torch
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, QtoolError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.validation import validated
+from qtool.evaluation.exam import plan_exam
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
 from qtool.jobs.integrity import damage
-from qtool.jobs.reference import Reference, float_checkpoint
+from qtool.jobs.reference import Reference, float_checkpoint, was_calibrated
 from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
+from qtool.storage.source import open_source
 
 
 @machine_faults()
@@ -49,27 +51,37 @@ class _Inspection:
         self.evaluation: Evaluation | None = None
 
     def run(self) -> None:
-        if self._check("report", self._read_report):
-            intact = self._check("checksums", self._compare_checksums)
-            if self._check("structure", self._open):
-                finite = self._check("finite", lambda: checks.finite_values(self.written))
-                if (
-                    self._check("loads", lambda: checks.loads(self.written))
-                    and finite
-                    and (intact or self.options.against)
-                ):
-                    self._check("evaluation", self._evaluate)
-                    if (reference := self.reference) and not (self.report and intact):
-                        self._check("layers", lambda: checks.sound_layers(reference, self.written))
-                    self._check("quality", lambda: checks.quality(self.evaluation, self.report, self.options.max_kl))
+        self._run_until_a_failure()
         made = {check.name for check in self.checks}
         for name in ("checksums", "structure", "finite", "loads", "evaluation", "quality"):
             if name not in made:
                 self.checks.append(Check(name=name, status="skipped", detail="An earlier check failed."))
 
-    def _check(self, name: str, make: Callable[[], str]) -> bool:
+    def _run_until_a_failure(self) -> None:
+        """Or rather, until one that leaves the later checks with nothing sound to work on."""
+        if not self._check("report", self._read_report):
+            return
+        intact = self._check("checksums", self._compare_checksums)
+        if not self._check("structure", self._open):
+            return
+        finite = self._check("finite", lambda: checks.finite_values(self.written))
+        loads = self._check("loads", lambda: checks.loads(self.written))
+        if self.written.outline.has_code:
+            self._check("tokenizer", self._compare_text_handling)
+        if not (finite and loads and (intact or self.options.against)):
+            return
+        self._check("evaluation", self._evaluate)
+        reference = self.reference
+        if reference and not (self.report and intact):
+            self._check("layers", lambda: checks.sound_layers(reference, self.written))
+        self._check("quality", lambda: checks.quality(self.evaluation, self.report, self.options.max_kl))
+
+    def _check(self, name: str, make: Callable[[], str | None]) -> bool:
+        """A check that finds nothing to apply to gives None, and is not listed."""
         try:
-            self.checks.append(Check(name=name, status="passed", detail=make()))
+            if (detail := make()) is None:
+                return True
+            self.checks.append(Check(name=name, status="passed", detail=detail))
         except CannotCheck as reason:
             raise_if_out_of_memory(reason)
             # With no checksums, the evaluation is all that can vouch for a folder.
@@ -108,6 +120,13 @@ class _Inspection:
             checks.matches_report(self.written, self.report)
         return f"Index, config and {len(self.written.checkpoint.specs)} tensors agree."
 
+    def _compare_text_handling(self) -> str | None:
+        """Without --against, the checksums vouch that these files are the source's as they were."""
+        against, report = self.options.against, self.report
+        revision = report.revision if report and report.source == against else None
+        source = open_source(against, revision).folder if against else None
+        return checks.text_handling(self.written, source, trusted=self.options.trust_remote_code)
+
     def _evaluate(self) -> str:
         written, report, options = self.written, self.report, self.options
         if options.quick:
@@ -131,8 +150,14 @@ class _Inspection:
             if options.eval:
                 raise
             raise CannotCheck(f"The model was not evaluated. {error}") from error
-        self.reference, self.evaluation = reference, reference.evaluate(written, inputs, self.device)
-        comparable = earlier and earlier.sha256 == inputs.digest
+        exam = plan_exam(self.folder if report else checkpoint.folder, reference.skeleton, inputs, options, self.device)
+        self.reference = reference
+        self.evaluation = reference.examiner(exam, self.device).judge(written, calibrated=was_calibrated(report))
+        # 0.2 had a decoder read unrelated text, and not the float model's transcript.
+        measured_alike = not exam.answers_inputs or (report and report.evaluation and report.evaluation.replies)
+        comparable = earlier and earlier.sha256 == inputs.digest and measured_alike
+        if report and report.evaluation and report.evaluation.grade is None and self.evaluation.measure == "embeddings":
+            comparable = False  # it pooled more simply, too
         return checks.agreement(self.evaluation, report.evaluation if report and comparable else None)
 
     @contextmanager

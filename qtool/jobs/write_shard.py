@@ -6,6 +6,7 @@ from pathlib import Path
 from qtool.common.errors import machine_faults
 from qtool.jobs.write import write_what_is_left
 from qtool.planning.destination import earlier_result
+from qtool.planning.fingerprints import has_these_weights, weights_fingerprint
 from qtool.planning.plan import plan_job
 from qtool.planning.settle import with_ties_compared
 from qtool.schema.options import QuantizeOptions
@@ -17,8 +18,8 @@ from qtool.storage.workspace import Workspace
 def write_shard(source: str, options: QuantizeOptions, index: int) -> None:
     """It needs no lock: the file appears by a rename, under the fingerprint of its job."""
     earlier, planned = earlier_result(source, options), plan_job(source, options)
-    fingerprint = planned.fingerprint
-    if earlier and (not options.overwrite or (earlier.run and earlier.run.fingerprint == fingerprint)):
+    fingerprint = weights_fingerprint(planned)
+    if earlier and (not options.overwrite or has_these_weights(earlier, planned)):
         return
     plan = with_ties_compared(planned)
     delivered = Workspace(plan.output).delivered / fingerprint

@@ -23,7 +23,7 @@ class Moments:
     def absorb(self, other: "Moments") -> "Moments":
         """Adds `other`, and frees it: a wide layer's Hessian is among the largest things in memory."""
         self.hessian.add_(other.hessian)
-        other.hessian.set_()
+        other.hessian.set_()  # type: ignore[call-overload]
         return Moments(self.hessian, {name: drift + other.drifts[name] for name, drift in self.drifts.items()})
 
 

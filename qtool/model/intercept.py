@@ -1,6 +1,6 @@
 """Stepping into a forward pass: replacing what modules do, or stopping at one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,6 +36,12 @@ def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
 
 def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
+
+
+def replaying(values: Iterable[Any]) -> Callable[..., Any]:
+    """One for each call."""
+    left = iter(values)
+    return lambda *args, **kwargs: next(left)
 
 
 @contextmanager

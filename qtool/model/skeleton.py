@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from qtool.common.errors import InputError, abridged
 from qtool.model.architecture import empty_twin, is_causal, loader_name, read_model
@@ -47,6 +48,23 @@ class Skeleton(Outline):
     def is_remote(self) -> bool:
         """Defined by code that came with it."""
         return self.model.is_remote_code()
+
+    @cached_property
+    def towers(self) -> list[nn.Module]:
+        """The models for images or sound inside a language model's wrapper."""
+        if not self.continues_text:
+            return []
+        found: dict[str, nn.Module] = {}
+        text_parts = [*self.blocks, self.name_of(self.model.get_input_embeddings())]
+        for name, module in self.model.named_modules():
+            is_apart = not any(is_within(part, name) or is_within(name, part) for part in text_parts)
+            if isinstance(module, PreTrainedModel) and is_apart and not any(is_within(name, outer) for outer in found):
+                found[name] = module
+        return list(found.values())
+
+    @property
+    def sees_images(self) -> bool:
+        return self.continues_text and getattr(self.model.config, "vision_config", None) is not None
 
     @property
     def loads_tables_apart(self) -> bool:

@@ -7,7 +7,7 @@ forward: earlier blocks are bypassed with the stored activations, and the pass i
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qtool.model.block import Block, Call, cast_floats
-from qtool.model.intercept import replaced_forwards, returning, run_until
+from qtool.model.intercept import replaced_forwards, replaying, returning, run_until
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
@@ -42,6 +42,8 @@ class Stream:
         self._outer = Block("", model, self._read([key for key in skeleton.outer_keys if key not in tables]))
         caches = skeleton.continues_text or "use_cache" in inspect.signature(model.forward).parameters
         self._switches = {"return_dict": True} | ({"use_cache": False} if caches else {})
+        self._tower_outputs: dict[int, dict[nn.Module, list[Any]]] = {}
+        """By batch. A tower lies before the first block, and would otherwise run again for every block."""
         lists = [name.rpartition(".")[0] for name in skeleton.blocks]
         self._list_ends = {count for count in range(1, len(lists)) if lists[count - 1] != lists[count]}
 
@@ -59,7 +61,8 @@ class Stream:
             for index, given in enumerate(batches):
                 batch = {"input_ids": given} if isinstance(given, Tensor) else given
                 if stream._embedding:
-                    run_until(outer, stream._inputs(batch), stream._blocks[0])
+                    with stream._recording_towers(index):
+                        run_until(outer, stream._inputs(batch), stream._blocks[0])
                 store.put(f"inputs-{index}", (batch, tuple(looked_up)), copy=True)
                 looked_up.clear()
         store.put("position", (0, len(batches)))
@@ -73,6 +76,10 @@ class Stream:
     @property
     def batches(self) -> range:
         return range(self._store.get("position", self.device)[1])
+
+    @property
+    def has_head_apart(self) -> bool:
+        return self._head is not None
 
     def load_next(self) -> Block:
         """The next block, with its tensors as they are stored."""
@@ -178,10 +185,24 @@ class Stream:
             return self._outer.run(self._inputs(batch))
 
     @contextmanager
+    def _recording_towers(self, batch: int) -> Iterator[None]:
+        outputs = self._tower_outputs[batch] = {}
+
+        def keep(tower: nn.Module, args: Any, output: Any) -> None:
+            outputs.setdefault(tower, []).append(copy.copy(output))  # the wrapper may set its fields afterwards
+
+        with ExitStack() as hooks:
+            for tower in self._skeleton.towers:
+                hooks.enter_context(tower.register_forward_hook(keep))
+            yield
+
+    @contextmanager
     def _bypassed(self, batch: int) -> Iterator[Call]:
         inputs, looked_up = self._store.get(f"inputs-{batch}", self.device)
-        lookups, finished, start = iter(looked_up), self.finished, 0
-        forwards = {self._embedding: lambda *args, **kwargs: next(lookups)} if self._embedding else {}
+        finished, start = self.finished, 0
+        forwards = {self._embedding: replaying(looked_up)} if self._embedding else {}
+        for tower, outputs in self._tower_outputs.get(batch, {}).items():
+            forwards[tower] = replaying(map(copy.copy, outputs))
         for end in sorted(count for count in {*self._list_ends, finished} if 0 < count <= finished):
             # The last block gets a copy of its own, untouched by in-place work between the earlier ones.
             ignored, last = (self._store.get(f"after-{end}-{batch}", self.device) for _ in range(2))
@@ -207,3 +228,9 @@ class Stream:
 
 def micro_batches(windows: Tensor) -> Sequence[Tensor]:
     return windows.split(max(1, MICRO_BATCH_TOKENS // windows.shape[1]))
+
+
+def first_sample(batch: Batch) -> Batch:
+    """A batch of one stays whole: its images may be stored as many patches."""
+    is_single = len(next(iter(batch.values()))) == 1
+    return batch if is_single else {name: part[:1] for name, part in batch.items()}

@@ -11,7 +11,7 @@ from qtool.model.block import flat_output
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import PROBE_TOKENS, Batch, Stream
+from qtool.model.stream import PROBE_TOKENS, Batch, Stream, first_sample
 
 _MASKED = 1e30
 """Logits beyond this are a model's way to rule a token out."""
@@ -40,8 +40,7 @@ def runs_in(dtype: torch.dtype, skeleton: Skeleton, weights: Weights, batch: Bat
     """Some models mix a narrow dtype with fp32 in ways that fail."""
     try:
         with machine_faults():
-            sample = {name: part[:1] for name, part in batch.items()}
-            stream = Stream.start(skeleton.runnable(device, dtype), weights, [sample], ActivationStore())
+            stream = Stream.start(skeleton.runnable(device, dtype), weights, [first_sample(batch)], ActivationStore())
             for _ in skeleton.blocks:
                 stream.advance(stream.load_next())
     except RuntimeError:

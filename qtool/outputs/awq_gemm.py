@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_awq, unpack_awq
 from qtool.outputs import stock_loader
-from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
+from qtool.outputs.layout import PACKED, Layout, Parts, float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec
 
 
@@ -22,6 +22,7 @@ class AwqGemm(Layout):
     name = "awq"
     codes_part = "qweight"
     loader_package = "gptqmodel"
+    in_memory: ClassVar = {"transformers": PACKED, "vLLM": PACKED}
 
     def stored(self, format: Format) -> Format:
         return replace(format, scale_dtype=torch.float16)

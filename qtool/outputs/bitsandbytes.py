@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from qtool.numeric.catalog import named_format
 from qtool.numeric.codebook import BEFORE_NESTING, Codebook
 from qtool.numeric.format import Format, Quantized
 from qtool.outputs import stock_loader
-from qtool.outputs.layout import Layout, Parts, float_linears, is_left_float
+from qtool.outputs.layout import PACKED, Layout, Parts, float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec, dtype_name
 
 _STATE = "weight.quant_state.bitsandbytes__"
@@ -27,6 +27,7 @@ class Bitsandbytes(Layout):
     name = "bitsandbytes"
     codes_part = "weight"
     loader_package = "bitsandbytes"
+    in_memory: ClassVar = {"transformers": PACKED}
 
     def stored(self, format: Format) -> Format:
         return replace(format, scale_dtype=torch.float32)

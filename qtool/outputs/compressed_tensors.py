@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
 from qtool.outputs import stock_loader
-from qtool.outputs.layout import Layout, Parts, by_format, float_linears
+from qtool.outputs.layout import PACKED, WIDENED, Layout, Parts, by_format, float_linears
 from qtool.storage.checkpoint import Header, Spec
 
 
@@ -24,6 +24,7 @@ class CompressedTensors(Layout):
     name = "compressed-tensors"
     codes_part = "weight_packed"
     loader_package = "compressed_tensors"
+    in_memory: ClassVar = {"transformers": WIDENED, "vLLM": PACKED}
     budget_tables = ("head",)
 
     def adapted(self, layer: Layer, format: Format) -> Format:

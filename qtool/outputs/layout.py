@@ -22,6 +22,7 @@ from qtool.storage.shards import Shard, lay_out
 Parts = Callable[[str], Tensor]
 """Reads one of a layer's stored tensors, by the name that follows the layer's own."""
 
+PACKED, WIDENED = "stays packed", "is widened to float again, which saves no memory"
 OWN_LOADING = "import qtool; model = qtool.load({arguments})"
 STOCK_LOADING = "from transformers import {loader}; model = {loader}.from_pretrained({arguments})"
 
@@ -41,6 +42,8 @@ class Layout(ABC):
     """What transformers imports to open this layout; None where it cannot."""
     running_command: ClassVar[str | None] = None
     """For a layout whose own loader is a program."""
+    in_memory: ClassVar[Mapping[str, str]] = {}
+    """What becomes of the weights in each stock loader."""
     library_name: ClassVar[str | None] = "transformers"
     """For the card on the hub."""
     weight_suffix: ClassVar[str] = ".safetensors"

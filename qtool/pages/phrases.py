@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
-    from qtool.schema.report import Evaluation, Report
+    from qtool.schema.report import Evaluation, Report, TaskScore
 
 Key = TypeVar("Key")
 
@@ -58,7 +58,31 @@ def quality(report: "Report") -> list[str]:
         "next token": f"{agreement}; perplexity {figure(found.ppl)}, float {figure(found.float_ppl)}",
         "embeddings": f"mean cosine {found.cosine or 0:.4f}; same nearest neighbour {found.top1:.1%}",
     }
-    return [f"KL {kl} +/- {stderr} (median {median}, 99th percentile {p99})", second.get(found.measure, agreement)]
+    lines = [f"KL {kl} +/- {stderr} (median {median}, 99th percentile {p99})", second.get(found.measure, agreement)]
+    if found.neighbour_overlap is not None:
+        lines.append(f"a search keeps {found.neighbour_overlap:.1%} of its nearest neighbours")
+    if found.word_error is not None:
+        lines.append(f"word error {found.word_error:.1%}, against the float model's transcripts")
+    return lines
+
+
+def reply_faults(found: "Evaluation") -> str | None:
+    if not found.replies:
+        return found.replies_left_out and f"left out. {found.replies_left_out}"
+    loops, empty, endless = found.reply_faults["loop"], found.reply_faults["empty"], found.reply_faults["no stop"]
+    faults = f"{loops} loop, {empty} are empty and {endless} never stop"
+    return f"of {len(found.replies)}, {faults}, where the float model's do not"
+
+
+def task(score: "TaskScore") -> str:
+    stderr = "" if score.difference_stderr is None else f" +/- {score.difference_stderr:.3f}"
+    change = f"{score.float:.3f} to {score.quantized:.3f}, a change of {score.quantized - score.float:+.3f}{stderr}"
+    return f"{score.task} ({score.metric}): {change}; {score.flipped:.1%} of {score.samples} answers flipped"
+
+
+def in_memory(report: "Report") -> list[str]:
+    loaders = names_by((fate, loader) for loader, fate in report.in_memory.items())
+    return [f"in {' and '.join(names)}, the model {fate}" for fate, names in loaders.items()]
 
 
 def worst_layers(evaluation: "Evaluation", count: int) -> list[str]:

@@ -9,7 +9,6 @@ from qtool.model.layers import is_within
 from qtool.pages import phrases
 from qtool.pages.plots import Point, kl_spread, size_against_kl
 from qtool.pages.rendering import render
-from qtool.schema.recipe import DEFAULT_MAX_KL
 from qtool.schema.report import Evaluation, Ranking, Report
 
 PAGE_FILE = "qtool-report.html"
@@ -30,7 +29,7 @@ def report_page(report: Report) -> str:
         charts = {"size": size_against_kl([float_point, quantized_point]), "spread": kl_spread(found.kl_histogram)}
     recipe = yaml.safe_dump(report.recipe, sort_keys=False)
     heat = found and _heat_map(found)
-    return render("report.html", report=report, charts=charts, heat=heat, recipe=recipe, default_max_kl=DEFAULT_MAX_KL)
+    return render("report.html", report=report, charts=charts, heat=heat, recipe=recipe)
 
 
 def ranking_page(ranking: Ranking) -> str:

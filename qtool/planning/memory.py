@@ -1,17 +1,16 @@
 """The memory that a run is expected to need."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import psutil
 import torch
 
+from qtool.common.devices import machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
 from qtool.methods.pipeline import Pipeline
 from qtool.model.sizes import ROUNDING_BYTES, Memory, Sizes
+from qtool.model.whole import whole_bytes
 from qtool.planning.data import Data
 from qtool.planning.float_model import FloatModel
 from qtool.storage.checkpoint import Header, main_dtype
@@ -43,6 +42,8 @@ def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.
         phases += [looking_up, pipeline.memory(_running(sizes, data.calibration, compute))]
     if data.evaluation:
         phases.append(evaluation_memory(_running(sizes, data.evaluation, torch.float32)))
+    if data.exam and data.exam.needs_whole_models:
+        phases.append(Memory(whole_bytes(model.outline.skeleton) + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # One block's output is a transformers object, which only memory can hold.
     spills = len(model.outline.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
@@ -57,10 +58,3 @@ def _running(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
 def bare_footprint(specs: Header) -> Footprint:
     largest = max(math.prod(spec.shape) * (spec.dtype.itemsize + ROUNDING_BYTES) for spec in specs.values())
     return Footprint(_LIBRARIES + largest, spills=False)
-
-
-def machine_bytes() -> int:
-    """A container's limit, where it has one."""
-    with suppress(OSError, ValueError):
-        return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), psutil.virtual_memory().total)
-    return psutil.virtual_memory().total

@@ -1,7 +1,5 @@
 """The plan of a whole job on a checkpoint."""
 
-import hashlib
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +7,6 @@ import torch
 
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.common.errors import InputError
-from qtool.inputs.feeder import Feeder
 from qtool.methods.pipeline import Pipeline
 from qtool.model.float_parts import notes_on_float_tensors
 from qtool.planning.choose_layout import OWN_LAYOUT
@@ -20,7 +17,6 @@ from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.storage.source import Source, open_source
-from qtool.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -56,26 +52,14 @@ class Plan:
         return self.options.output.resolve()
 
     @property
-    def max_kl(self) -> float:
+    def max_kl(self) -> float | None:
+        """The user's own limit, by flag or recipe. With none, the grade decides."""
         return self.recipe.max_kl if self.options.max_kl is None else self.options.max_kl
-
-    @property
-    def fingerprint(self) -> str:
-        return self.fingerprint_on(self.execution.device.type)
-
-    def fingerprint_on(self, device_type: str) -> str:
-        options, data = self.options, self.data
-        texts = [windows and windows.digest for windows in (data.calibration, data.survey, data.evaluation)]
-        recipe = self.recipe.model_dump(exclude=None if self.recipe.refinements else {"refinements"})
-        settings = [recipe, self.manifest.layout.name, self.max_kl, options.seed, device_type]
-        settings += [options.no_eval, options.bits, options.max_size, options.shard_size]
-        settings += [options.trust_remote_code, options.gguf_type]
-        return hashlib.sha256(json.dumps([VERSION, self.model.source.identity, settings, texts]).encode()).hexdigest()
 
 
 def plan_job(name: str | Path, options: QuantizeOptions) -> Plan:
     recipe, device = options.resolved_recipe(), resolve_device(options.device)
-    return make_plan(open_source(name, options.revision), recipe, options, device)
+    return make_plan(open_source(name, options.revision, options.include), recipe, options, device)
 
 
 def make_plan(
@@ -90,7 +74,7 @@ def make_plan(
         data, memory, notes = Data(), bare_footprint(model.checkpoint.specs), []
     else:
         skeleton = model.outline.skeleton
-        data = plan_data(Feeder(source.folder, skeleton, options.text_column), options, calibrates=pipeline.needs_data)
+        data = plan_data(source.folder, skeleton, options, device, calibrates=pipeline.needs_data)
         memory = footprint(model, pipeline, data, compute)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *data.notes]
     return Plan(options, recipe, model, manifest, data, Execution(device, compute, memory), notes)
@@ -98,7 +82,8 @@ def make_plan(
 
 def _check_bare_job(source: Source, options: QuantizeOptions, *, calibrates: bool) -> None:
     cause = f"{source.name} is a bare weights file, with no model to run"
-    if calibrates or options.max_kl is not None or options.eval or options.has_budget:
+    needs_a_model = options.eval or options.prompts or options.tasks or options.has_budget
+    if calibrates or needs_a_model or options.max_kl is not None:
         raise InputError(
             f"{cause} on text. Give the model's folder, or a data-free --method with no gate, text or budget."
         )

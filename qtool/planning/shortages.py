@@ -1,6 +1,7 @@
 """Whether the machine has the disk and the memory for a plan."""
 
-from qtool.planning.memory import ESTIMATE_MARGIN, machine_bytes
+from qtool.common.devices import machine_bytes
+from qtool.planning.memory import ESTIMATE_MARGIN
 from qtool.planning.plan import Plan
 from qtool.storage.disk import free_bytes
 from qtool.storage.workspace import Workspace

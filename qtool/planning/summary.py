@@ -3,7 +3,10 @@
 import math
 import shlex
 
+from qtool.evaluation.grade import KL
 from qtool.inputs.batches import Inputs
+from qtool.inputs.feeder import is_embedder
+from qtool.outputs.layout import PACKED
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.report import Report, TensorEntry, TextEntry
@@ -11,6 +14,9 @@ from qtool.schema.report import Report, TensorEntry, TextEntry
 
 def plan_report(plan: Plan) -> Report:
     source, running = plan.model.source, plan.manifest.layout.running_command
+    exam = plan.data.exam
+    left_out = [exam.replies_left_out] if exam and exam.replies_left_out else []
+    max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
         source=source.name,
         revision=source.revision,
@@ -21,18 +27,27 @@ def plan_report(plan: Plan) -> Report:
         output_bytes=plan.manifest.output_bytes,
         bits_per_weight=math.floor(8e4 * plan.manifest.packed_bytes / plan.manifest.packed_weights) / 1e4,
         expected_peak_memory_bytes=plan.execution.memory.peak_bytes,
-        max_kl=plan.max_kl,
+        max_kl=max_kl,
+        gate="grade" if plan.max_kl is None else "max_kl",
         seed=plan.options.seed,
         loading_code=plan.model.outline.loading_line(plan.manifest.layout.loading_code, str(plan.options.output)),
         running_command=running and running.format(folder=shlex.quote(str(plan.options.output))),
+        in_memory=_in_memory(plan),
         command=_command(plan),
-        notes=list(dict.fromkeys([*plan.manifest.notes, *plan.notes])),
-        recipe=plan.recipe.model_dump(),
+        notes=list(dict.fromkeys([*plan.manifest.notes, *plan.notes, *left_out])),
+        recipe=plan.recipe.model_dump() | {"max_kl": plan.recipe.max_kl or KL.degraded},
         calibration_text=_text_entry(plan.data.calibration or plan.data.survey, plan.options.text_column),
         evaluation_text=_text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(plan.manifest),
     )
+
+
+def _in_memory(plan: Plan) -> dict[str, str]:
+    by_loader = dict(plan.manifest.layout.in_memory)
+    if "transformers" in by_loader and is_embedder(plan.model.source.folder):
+        by_loader["sentence-transformers"] = by_loader["transformers"]
+    return by_loader | {"qtool.load": PACKED}
 
 
 def _command(plan: Plan) -> str:

@@ -11,6 +11,12 @@ from qtool.schema.recipe import AnyCase, Patterns, Recipe, Rounding, read_recipe
 
 DEFAULT_METHOD = "awq"
 
+
+def _comma_separated(given: object) -> list[str]:
+    parts = given if isinstance(given, list | tuple) else [given or ""]
+    return list(dict.fromkeys(name.strip() for part in parts for name in str(part).split(",") if name.strip()))
+
+
 Count = Annotated[int, Field(ge=1)]
 Limit = Annotated[float, Field(ge=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -43,6 +49,9 @@ class EvaluationOptions(Strict):
     eval_samples: Count | None = None
     seq_len: Annotated[int, Field(ge=2)] | None = None
     text_column: str | None = None
+    prompts: UserPath | None = None
+    tasks: Annotated[list[str], BeforeValidator(_comma_separated)] = Field(default_factory=list)
+    task_samples: Count | None = None
     trust_remote_code: bool = False
 
 
@@ -58,6 +67,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     max_kl: Limit | None = None
     no_eval: bool = False
     revision: str | None = None
+    include: Patterns = Field(default_factory=list)
     overwrite: bool = False
 
     @property
@@ -77,6 +87,8 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
             raise ValueError("a GGUF is one file, whose size --gguf-type sets; drop --bits, --max-size or --shard-size")
         if self.no_eval and self.max_kl is not None:
             raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
+        if self.no_eval and (self.prompts or self.tasks):
+            raise ValueError("--prompts and --tasks are part of the evaluation that --no-eval turns off; drop one")
         if self.bits and self.max_size:
             raise ValueError("give --bits or --max-size, not both")
         return self
@@ -92,6 +104,8 @@ class VerifyOptions(CompareOptions):
 
     @model_validator(mode="after")
     def _gate_has_an_evaluation(self) -> Self:
-        if self.quick and (self.eval or self.eval_samples):
-            raise ValueError("--quick runs no evaluation; drop it, or drop --eval and --eval-samples")
+        if self.quick and (self.eval or self.eval_samples or self.prompts or self.tasks):
+            raise ValueError(
+                "--quick runs no evaluation; drop it, or drop --eval, --eval-samples, --prompts and --tasks"
+            )
         return self

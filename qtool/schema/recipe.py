@@ -14,7 +14,6 @@ from qtool.numeric.catalog import FORMATS
 from qtool.schema.yaml_files import read_yaml
 
 RECIPE_VERSION = 1
-DEFAULT_MAX_KL = 1.5
 RECIPE_FILE = "qtool-recipe.yaml"
 
 _PACKAGE = Path(__file__).parents[1]
@@ -80,7 +79,8 @@ class Recipe(Strict):
     """Stages that improve a block after it is rounded."""
     tuning_steps: int = Field(0, ge=0, le=100_000)
     """Steps of gradient descent on each rounded block. Setting it adds the `tuning` refinement."""
-    max_kl: float = Field(DEFAULT_MAX_KL, gt=0)
+    max_kl: Annotated[float, Field(gt=0)] | None = None
+    """The user's own limit, in place of the grade."""
 
     @model_validator(mode="after")
     def _refinements_have_their_start(self) -> Self:
@@ -103,7 +103,7 @@ class Recipe(Strict):
     def to_yaml(self) -> str:
         """With every top-level key, so that it means the same if a default changes."""
         schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
-        return yaml.safe_dump(self.model_dump() | schemes, sort_keys=False)
+        return yaml.safe_dump(self.model_dump(exclude_none=True) | schemes, sort_keys=False)
 
     def overridden(self, *, group_size: int | None, rounding: str | None, skip: list[str]) -> "Recipe":
         content = self.model_dump()

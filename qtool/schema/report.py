@@ -1,5 +1,6 @@
 """What a run planned, measured and wrote, and what `verify` found. The field names are the JSON keys."""
 
+import builtins
 import hashlib
 import json
 from pathlib import Path
@@ -93,6 +94,32 @@ class Passage(Record):
     """What the float model and the quantized one most expect next, for a model that continues text."""
 
 
+Grade = Literal["lossless", "close", "degraded", "broken", "unjudged"]
+Fault = Literal["loop", "empty", "no stop"]
+
+
+class Reply(Record):
+    """Greedy. For a model that takes sound, `prompt` names the file and the replies are transcripts."""
+
+    prompt: str
+    float: str
+    quantized: str
+    faults: list[Fault] = Field(default_factory=list)
+    """Of the quantized model's reply, where the float model's is free of them."""
+
+
+class TaskScore(Record):
+    task: str
+    metric: str
+    samples: int
+    float: builtins.float
+    quantized: builtins.float
+    difference_stderr: builtins.float | None
+    """Of the paired differences."""
+    flipped: builtins.float
+    """The share of samples whose score changed, either way."""
+
+
 class Evaluation(Record):
     """A figure is None where it is not finite."""
 
@@ -111,12 +138,18 @@ class Evaluation(Record):
     blocks: list[ErrorEntry]
     kl_histogram: list[Bin] = Field(default_factory=list)
     passages: list[Passage] = Field(default_factory=list)
-
-    def failure(self, max_kl: float) -> str | None:
-        """Why the model fails the quality gate, if it does."""
-        if self.kl is None:
-            return "The quantized model's outputs hold NaN or infinity."
-        return f"KL {self.kl:.4g} is above the limit of {max_kl:g}." if self.kl > max_kl else None
+    neighbour_overlap: float | None = None
+    word_error: float | None = None
+    """Against the float model's transcripts."""
+    grade: Grade | None = None
+    """None only in a report of 0.1 or 0.2."""
+    meaning: str | None = None
+    next_step: str | None = None
+    replies: list[Reply] = Field(default_factory=list)
+    reply_faults: dict[Fault, int] = Field(default_factory=dict)
+    replies_left_out: str | None = None
+    """Why there are none."""
+    tasks: list[TaskScore] = Field(default_factory=list)
 
 
 class Run(Record):
@@ -128,7 +161,11 @@ class Run(Record):
     seconds: float
     versions: dict[str, str]
     fingerprint: str
-    """Equal for two runs of the same command on the same inputs."""
+    """Of all that decides the weights."""
+    finishing_fingerprint: str | None = None
+    """Of the rest: the evaluation, the gate and the copied files."""
+    notes: list[str] = Field(default_factory=list)
+    """Those of the report's notes that tell of the rounding, and so outlive a new evaluation."""
 
 
 class Report(Versioned):
@@ -143,9 +180,13 @@ class Report(Versioned):
     bits_per_weight: float
     expected_peak_memory_bytes: int
     max_kl: float
+    gate: Literal["grade", "max_kl"] = "max_kl"
+    """What decides `ok`. With "grade", `max_kl` is the KL above which a model is broken."""
     seed: int
     loading_code: str
     running_command: str | None = None
+    in_memory: dict[str, str] = Field(default_factory=dict)
+    """For each loader, whether it keeps the weights packed."""
     command: str | None = None
     notes: list[str]
     recipe: dict[str, Any]
@@ -191,6 +232,10 @@ class Standing(Record):
     kl_stderr: float | None = None
     top1: float | None = None
     ppl: float | None = None
+    kl_p99: float | None = None
+    grade: Grade | None = None
+    replies: list[Reply] = Field(default_factory=list)
+    tasks: list[TaskScore] = Field(default_factory=list)
     best_for_size: bool = False
     """No other folder is both as small and as close to the float model."""
 

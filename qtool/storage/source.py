@@ -1,7 +1,9 @@
 """A float model to read from: a folder, a bare weights file, or a hub repository fetched only as far as needed."""
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from qtool.common.errors import InputError
@@ -9,9 +11,9 @@ from qtool.common.progress import tracked
 from qtool.storage import hub
 from qtool.storage.catalog import DECODERS
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES, Checkpoint, Header, entry_file, read_header, read_json
-from qtool.storage.disk import sampled_checksum
+from qtool.storage.disk import checksum, sampled_checksum
 from qtool.storage.pickled import is_pickled
-from qtool.storage.side_files import REPORT_FILE, sort_side_files
+from qtool.storage.side_files import REPORT_FILE, is_wanted, sort_side_files
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,18 @@ class Source:
     def weight_bytes(self) -> int:
         return sum(self.sizes[file] for file in self.checkpoint.weight_files)
 
+    def stamp(self, file: str) -> tuple[str, int, int, str]:
+        """Changes when the file does, and reads only samples: they tell apart two files of one size and date."""
+        path = self.folder / file
+        return file, path.stat().st_size, path.stat().st_mtime_ns, sampled_checksum(path)
+
     @property
     def identity(self) -> object:
-        """Changes when the source does, and reads only samples: they tell apart two files of one size and date."""
-        files = sorted({*self.checkpoint.weight_files, *self.side_files, CONFIG_FILE} & set(self.sizes))
-        paths = {file: self.folder / file for file in files}
-        return self.revision or [
-            (file, path.stat().st_size, path.stat().st_mtime_ns, sampled_checksum(path)) for file, path in paths.items()
-        ]
+        """Of what decides the quantized weights: the float ones, the config, and the model's own code."""
+        if self.revision:
+            return self.revision
+        described = [file for file in self.side_files if file.endswith(".py")] + ([] if self.is_bare else [CONFIG_FILE])
+        return [*map(self.stamp, self.checkpoint.weight_files), *(checksum(self.folder / file) for file in described)]
 
     def fetch_weights(self) -> None:
         absent = [file for file in self.checkpoint.weight_files if not (self.folder / file).exists()]
@@ -57,7 +63,7 @@ class Source:
                 hub.download(self.name, self.revision, file, self.digests.get(file))
 
 
-def open_source(name: str | Path, revision: str | None = None) -> Source:
+def open_source(name: str | Path, revision: str | None = None, included: Sequence[str] = ()) -> Source:
     """Read a source's headers and small files, and none of its weights."""
     path = Path(name).expanduser()
     if not str(name).strip():
@@ -65,31 +71,33 @@ def open_source(name: str | Path, revision: str | None = None) -> Source:
     if path.exists() and revision:
         raise InputError(f"--revision is for hub ids, and {name} is on this disk. Drop the flag.")
     if path.is_dir():
-        return _open_folder(path.resolve(), str(path.resolve()), None)
+        return _open_folder(path.resolve(), str(path.resolve()), None, included)
     if path.exists():
         return _open_file(path.absolute())
     if not hub.is_repository_id(str(name)):
         raise InputError(f"There is no folder or file {name}, and that is not a hub id (owner/name). Check the path.")
-    return _open_repository(str(name), revision)
+    return _open_repository(str(name), revision, included)
 
 
-def folder_files(folder: Path) -> dict[str, int]:
+def folder_files(folder: Path, is_needed: Callable[[str], bool] = lambda file: True) -> dict[str, int]:
     """The size of each file below `folder`, by relative path. Hidden folders, such as .git, are not the model's."""
     sizes = {}
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         for path in (Path(parent, name) for name in files):
-            if not path.exists():
-                raise InputError(f"{path} is a link to a file that is gone. Restore the file or remove the link.")
-            if not path.is_file():
+            file = path.relative_to(folder).as_posix()
+            if path.is_file():
+                sizes[file] = path.stat().st_size
+            elif is_needed(file) and path.exists():
                 raise InputError(f"{path} is a pipe or a device, not a file. Remove it.")
-            sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+            elif is_needed(file):
+                raise InputError(f"{path} is a link to a file that is gone. Restore the file or remove the link.")
     return sizes
 
 
-def _open_folder(folder: Path, name: str, revision: str | None) -> Source:
+def _open_folder(folder: Path, name: str, revision: str | None, included: Sequence[str]) -> Source:
     checkpoint = Checkpoint.open(folder)
-    return _source(name, revision, checkpoint, folder_files(folder))
+    return _source(name, revision, checkpoint, folder_files(folder, is_wanted), included, folder.joinpath)
 
 
 def _open_file(path: Path) -> Source:
@@ -99,13 +107,13 @@ def _open_file(path: Path) -> Source:
     return Source(str(path), None, checkpoint, {path.name: path.stat().st_size}, [], {})
 
 
-def _open_repository(name: str, revision: str | None) -> Source:
+def _open_repository(name: str, revision: str | None, included: Sequence[str]) -> Source:
     try:
         commit, sizes, digests = hub.list_files(name, revision)
     except hub.Unreachable:
         if (cached := hub.cached_snapshot(name, revision)) is None:
             raise
-        return _open_folder(cached, name, cached.name)
+        return _open_folder(cached, name, cached.name, included)
     _require_config(name, sizes)
     folder = hub.download(name, commit, CONFIG_FILE).parent
     if (entry := entry_file(sizes)) in INDEX_FILES:
@@ -116,20 +124,30 @@ def _open_repository(name: str, revision: str | None) -> Source:
             hub.download(name, commit, file, digests.get(file))
         return read_header(folder / file) if (folder / file).exists() else hub.read_header(name, commit, file)
 
-    source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes)
+    fetch = partial(hub.download, name, commit)
+    source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes, included, fetch)
     for file in source.side_files:
-        hub.download(name, commit, file)
+        fetch(file)
     return replace(source, digests=digests)
 
 
-def _source(name: str, revision: str | None, checkpoint: Checkpoint, sizes: dict[str, int]) -> Source:
+def _source(
+    name: str,
+    revision: str | None,
+    checkpoint: Checkpoint,
+    sizes: dict[str, int],
+    included: Sequence[str],
+    fetch: Callable[[str], Path],
+) -> Source:
     _require_config(name, sizes)
     quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config") or {}
     decoders = [kind(checkpoint, quantization) for kind in DECODERS.values()] if isinstance(quantization, dict) else []
     decoder = next((each for each in decoders if each.applies()), None)
     if quantization and (decoder is None or REPORT_FILE in sizes):
         raise InputError(f"The model in {name} is already quantized. Start from its float checkpoint.")
-    source = Source(name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files))
+    source = Source(
+        name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files, included, fetch)
+    )
     return replace(source, checkpoint=decoder.decoded(), notes=[decoder.note]) if decoder else source
 
 

@@ -1,5 +1,6 @@
 """Where an output is built: hidden beside its destination, so that it appears by one rename, whole or not at all."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +54,15 @@ class Workspace:
         for path in set(self.root.glob("*")) - {self.delivered}:
             remove(path)
         self.folder.mkdir(parents=True)
+
+    def start_from(self, files: Iterable[str]) -> None:
+        """With some files of the present output, which stays as it is until the new one is published."""
+        self.start_afresh()
+        for file in files:
+            try:
+                os.link(self.output / file, self.folder / file)
+            except OSError:  # a file system with no hard links
+                shutil.copyfile(self.output / file, self.folder / file)
 
     def publish(self, kept: Iterable[Path]) -> None:
         """`kept` are a user's own files and folders in the old output."""

@@ -93,7 +93,7 @@ def test_a_failed_gate_keeps_the_folder_and_fails_verify(command, source_of):
     assert command("verify", "out", "--quick").code == 1
 
 
-@pytest.mark.parametrize(("factor", "failure"), [(-30, "above the limit"), (torch.nan, "NaN")])
+@pytest.mark.parametrize(("factor", "failure"), [(-30, "grade is broken"), (torch.nan, "NaN")])
 def test_the_default_gate_fails_a_model_that_was_written_wrong(factor, failure, command, tmp_path, monkeypatch):
     model = build()
     model.model.norm.weight.data.mul_(8)  # confident, as a trained model is

@@ -119,3 +119,36 @@ def test_running_out_of_memory_is_the_machine_s_fault_and_no_finding(step, alloc
     monkeypatch.setattr(step, lambda *args, **kwargs: allocate())
     done = command("verify", result, "--json")
     assert (done.code, "Out of memory" in done.json.get("error", "")) == (3, True)
+
+
+@pytest.mark.parametrize("name", ["special_tokens_map.json", "added_tokens.json", "chat_template.json"])
+def test_a_file_that_a_loader_would_use_may_not_be_added(name, command, result):
+    (result / "my-notes.md").write_text("Harmless.")
+    assert command("verify", result, "--quick").code == 0
+    (result / name).write_text('{"eos_token": "~"}' if "special" in name else "{}")
+    done = command("verify", result, "--quick")
+    assert (done.code, name in done.out) == (1, True)
+
+
+def swap_two_tokens(tokenizer):
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["^"], vocabulary["~"] = vocabulary["~"], vocabulary["^"]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda f: edit_json(f / "tokenizer.json", swap_two_tokens), "tokenizer's vocabulary"),
+        (lambda f: edit_json(f / "tokenizer.json", lambda t: t.update(normalizer={"type": "Lowercase"})), "probe text"),
+        (lambda f: edit_json(f / "tokenizer_config.json", lambda t: t.update(eos_token="~")), "special tokens"),
+        (lambda f: edit_json(f / "generation_config.json", lambda g: g.update(eos_token_id=5)), "stop tokens"),
+        (lambda f: (f / "chat_template.jinja").unlink(), "chat template"),
+        (lambda f: (f / "chat_template.jinja").write_text("{{ messages[0].content }}"), "chat template"),
+        (lambda f: (f / "tokenizer.json").write_text("{"), "No usable tokenizer"),
+    ],
+)
+def test_with_no_report_what_a_loader_does_to_text_is_held_to_the_source(change, named, result, source_of):
+    (result / "qtool-report.json").unlink()
+    assert failures(qtool.verify(result, against=source_of(), **QUICK)) == {}
+    change(result)
+    assert named in failures(qtool.verify(result, against=source_of(), **QUICK))["tokenizer"]

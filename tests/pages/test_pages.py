@@ -28,7 +28,8 @@ def marked(source_of, tmp_path_factory):
     source = shutil.copytree(source_of(), place / MARKUP)
     (source / "README.md").write_bytes(SOURCE_CARD.encode())
     (text := place / f"{MARKUP}.txt").write_text(TEXT)
-    return qtool.quantize(source, "int4", place / "it's out", eval=text, **QUICK), place / "it's out"
+    (prompts := place / "prompts.txt").write_text(f"{MARKUP}\nWhy?")
+    return qtool.quantize(source, "int4", place / "it's out", eval=text, prompts=prompts, **QUICK), place / "it's out"
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +55,11 @@ def test_the_page_reads_well_and_shows_markup_as_text(scheme, width, marked, bro
     report, folder = marked
     page = opened(browser, folder / "qtool-report.html", color_scheme=scheme, viewport={"width": width, "height": 700})
     text = page.inner_text("body")
-    assert text.startswith("Passes the quality gate")
+    assert text.startswith(report.evaluation.grade.capitalize())
     assert [part for part in (MARKUP, "<b>", f"{report.evaluation.kl:.4g}", "embed_tokens") if part not in text] == []
+    for part in ("h1", ".next", ".reply blockquote"):  # on the first screen
+        assert page.locator(part).first.bounding_box()["y"] < 600
+    assert page.locator(".reply > p").first.inner_text() == MARKUP
     assert page.locator(".heat td[title]").count() == len(report.evaluation.layers)
     assert [figure.bounding_box()["width"] > 250 for figure in page.locator("svg").all()] == [True, True]
     paper, ink = (
@@ -140,7 +144,7 @@ def test_the_report_s_command_gives_the_same_weights(command, source_of, tmp_pat
     assert weight_bytes(tmp_path / "a b") == weight_bytes(tmp_path / "first")
 
 
-@pytest.mark.parametrize(("flags", "verdict"), [({"no_eval": True}, "not run"), (QUICK | {"max_kl": 1e-12}, "Fails")])
+@pytest.mark.parametrize(("flags", "verdict"), [({"no_eval": True}, "not run"), (QUICK | {"max_kl": 1e-12}, "fails")])
 def test_a_model_that_was_not_shown_to_be_good_does_not_look_it(flags, verdict, source_of, tmp_path):
     qtool.quantize(source_of(), "int4", tmp_path / "out", **flags)
     page, card = ((tmp_path / "out" / name).read_text() for name in ("qtool-report.html", "README.md"))

@@ -4,12 +4,13 @@ import inspect
 import json
 import lzma
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import typer
-from folders import failures
+from folders import edit_json, failures, reseal
 from golden.make import IDS, make_source
 from golden.make_pickles import INDICES, INPUT
 
@@ -17,8 +18,10 @@ import qtool
 from qtool import cli
 from qtool.batch.jobs_file import read_jobs
 from qtool.schema.recipe import shipped_recipes
+from qtool.storage.source import open_source
 
 GOLDEN = Path(__file__).parents[1] / "golden"
+FINGERPRINT_OF_0_2 = "3674c4343a51b7a23f5ed3f14a5759bff91f61679a7d4e434545989215846021"
 
 
 def stored(pattern):
@@ -100,3 +103,33 @@ def test_stored_pickles_open_and_compute_what_they_did(file):
     assert all(isinstance(objects[name][0], kind) for name, kind in kinds.items())
     stored_report = qtool.Report.model_validate_json((file.parent / "compressed-tensors/qtool-report.json").read_text())
     assert objects["report"][0].to_json() == stored_report.to_json()
+
+
+def test_the_command_of_a_0_2_folder_still_finds_its_work_done(tmp_path, monkeypatch):
+    """A hub source, whose identity is its commit. The fingerprint is the one that 0.2.0 gave this job."""
+    make_source(tmp_path / "source")
+    local = open_source(tmp_path / "source")
+    monkeypatch.setattr("qtool.planning.plan.open_source", lambda *args: replace(local, name="a/b", revision="c0ffee"))
+    job = {
+        "method": "gptq",
+        "output": tmp_path / "out",
+        "device": "cpu",
+        "samples": 4,
+        "seq_len": 32,
+        "eval_samples": 2,
+    }
+    qtool.quantize("a/b", **job)
+
+    def as_0_2_wrote_it(report):
+        report["run"].update(fingerprint=FINGERPRINT_OF_0_2, finishing_fingerprint=None, versions={"qtool": "0.2.0"})
+        report["recipe"].update(
+            description="int4 with compensated rounding and no scaling. Calibrates on text.", max_kl=1.5
+        )
+        report.update(max_kl=1.5, gate="max_kl")
+
+    edit_json(tmp_path / "out/qtool-report.json", as_0_2_wrote_it)
+    reseal(tmp_path / "out")
+    assert "nothing was done" in qtool.quantize("a/b", **job).notes[-1]
+    assert "were kept" in qtool.quantize("a/b", **job | {"eval_samples": 3}).notes[-1]
+    with pytest.raises(qtool.InputError, match="--overwrite"):
+        qtool.quantize("a/b", **job | {"samples": 5})

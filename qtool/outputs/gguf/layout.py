@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gguf
 import numpy as np
@@ -23,7 +23,7 @@ from qtool.outputs.gguf import schemes
 from qtool.outputs.gguf.architecture import frequency_divisors, row_order
 from qtool.outputs.gguf.block_bytes import pack_blocks, row_bytes, unpack_blocks
 from qtool.outputs.gguf.reading import DIVISORS, FILE, GgufCheckpoint
-from qtool.outputs.layout import OWN_LOADING, Layout, Parts, by_format
+from qtool.outputs.layout import OWN_LOADING, PACKED, WIDENED, Layout, Parts, by_format
 from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Header, Spec
 from qtool.storage.shards import Shard
@@ -44,6 +44,7 @@ class Gguf(Layout):
     name = "gguf"
     codes_part = "weight"
     loader_package = "gguf"
+    in_memory: ClassVar = {"llama.cpp": PACKED, "transformers": WIDENED}
     loading_code = OWN_LOADING
     running_command = f"llama-cli -m {{folder}}/{FILE}"
     library_name = None

@@ -1,0 +1,135 @@
+"""Puts an exam to a float model and to quantized ones, and grades each of those."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from qtool.common.errors import first_line, raise_if_out_of_memory
+from qtool.common.progress import announce, tracked
+from qtool.evaluation import replies
+from qtool.evaluation.evaluate import evaluate
+from qtool.evaluation.exam import Exam
+from qtool.evaluation.grade import graded
+from qtool.evaluation.tasks import Answers, paired_scores
+from qtool.inputs.batches import Inputs
+from qtool.model.outline import Weights
+from qtool.model.skeleton import Skeleton
+from qtool.model.store import ActivationStore
+from qtool.model.stream import Batch
+from qtool.model.whole import whole_model
+from qtool.outputs.written import Written
+from qtool.schema.report import Evaluation, Fault
+
+_STARTING_TOKENS = 8
+"""Room for those with which a decoder is told its language and task."""
+
+
+@dataclass
+class _Sitting:
+    """What one whole model gave."""
+
+    to_inputs: list[replies.Generated] = field(default_factory=list)
+    to_prompts: list[replies.Generated] = field(default_factory=list)
+    tasks: Answers = field(default_factory=dict)
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """The float model sits the exam once, however many are compared with it. One whole model is held at a time."""
+
+    skeleton: Skeleton
+    """As `streamable` gave it."""
+    weights: Weights
+    folder: Path
+    exam: Exam
+    device: torch.device
+    new_store: Callable[[], ActivationStore] = ActivationStore
+
+    def judge(self, written: Written, *, calibrated: bool | None) -> Evaluation:
+        exam, expected = self.exam, self._float_sitting
+        inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else exam.inputs
+        found = evaluate(self.skeleton, self.weights, written, inputs, self.folder, self.device, self.new_store)
+        found.replies_left_out = exam.replies_left_out
+        if found.kl is not None:
+            self._compare(
+                found, expected, self._sit(written.outline.skeleton, written.weights, written.checkpoint.folder)
+            )
+        lacking = inputs.lacking
+        if expected.to_inputs and not any(reply.text for reply in expected.to_inputs):
+            lacking = "inputs to which the float model has an answer, such as speech,"
+        elif inputs.labels and not expected.to_inputs and "decoder_input_ids" in inputs.batches[0]:
+            lacking = "the same inputs, where the model can generate,"  # its decoder has read unrelated text
+        is_noise = lacking is not None and not self.skeleton.continues_text
+        return graded(found, lacking, is_noise=is_noise, calibrated=calibrated)
+
+    @cached_property
+    def _float_sitting(self) -> _Sitting:
+        return self._sit(self.skeleton, self.weights, self.folder)
+
+    def _sit(self, skeleton: Skeleton, weights: Weights, folder: Path) -> _Sitting:
+        exam, sitting = self.exam, _Sitting()
+        if not exam.needs_whole_models:
+            return sitting
+        model = whole_model(skeleton, weights, folder, self.device)
+        try:
+            for batch in tracked("Replying", exam.inputs.batches) if exam.answers_inputs else ():
+                sitting.to_inputs += replies.answer(model, exam.tokenizer, batch, self._limit_for(batch))
+            if prompts := list(exam.prompts.values()):
+                limit = replies.generation_room(skeleton.max_positions, max(map(len, prompts)), replies.REPLY_TOKENS)
+                sitting.to_prompts = replies.answer_prompts(model, exam.tokenizer, prompts, limit)
+        except Exception as error:  # each architecture's own code for generating; the report says that it failed
+            raise_if_out_of_memory(error)
+            sitting = _Sitting(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
+        if exam.tasks:
+            announce("Running the tasks.")
+            sitting.tasks = exam.tasks.answers(model, exam.tokenizer)
+        return sitting
+
+    def _limit_for(self, batch: Batch) -> int:
+        if self.skeleton.continues_text:
+            return replies.generation_room(
+                self.skeleton.max_positions, batch["input_ids"].shape[1], replies.REPLY_TOKENS
+            )
+        positions = getattr(self.skeleton.model.config, "max_target_positions", None)
+        return replies.generation_room(positions, _STARTING_TOKENS, replies.TRANSCRIPT_TOKENS)
+
+    def _with_float_replies(self, answers: list[replies.Generated]) -> Inputs:
+        """Both models are then scored on what the float model really says, and not on the prompts."""
+        inputs = self.exam.inputs
+        pairs = [(batch, torch.tensor([answer.ids])) for batch, answer in zip(inputs.batches, answers, strict=True)]
+        if self.skeleton.continues_text:
+            firsts = [batch["input_ids"].shape[1] - 1 for batch in inputs.batches]
+            return replace(inputs, batches=[_continued(batch, ids) for batch, ids in pairs], scored_from=firsts)
+        if "decoder_input_ids" in inputs.batches[0]:
+            return replace(inputs, batches=[batch | {"decoder_input_ids": ids[:, :-1]} for batch, ids in pairs])
+        return inputs
+
+    def _compare(self, evaluation: Evaluation, expected: _Sitting, found: _Sitting) -> None:
+        evaluation.tasks = paired_scores(expected.tasks, found.tasks)
+        if failure := expected.failure or found.failure:
+            evaluation.replies_left_out = failure
+            return
+        labels = [*(self.exam.inputs.labels if expected.to_inputs else ()), *self.exam.prompts]
+        both = zip(labels, expected.to_inputs + expected.to_prompts, found.to_inputs + found.to_prompts, strict=True)
+        evaluation.replies = [replies.side_by_side(*each) for each in both]
+        counts = Counter(fault for reply in evaluation.replies for fault in reply.faults)
+        evaluation.reply_faults = {fault: counts[fault] for fault in get_args(Fault)} if evaluation.replies else {}
+        if expected.to_inputs and not self.skeleton.continues_text:
+            evaluation.word_error = replies.word_error(evaluation.replies)
+
+
+def _continued(batch: Batch, reply: torch.Tensor) -> Batch:
+    """Whatever else the batch has for each token is that of plain, visible text."""
+    added = {"input_ids": reply, "attention_mask": torch.ones_like(reply)}
+    return {
+        name: torch.cat([part, added.get(name, torch.zeros_like(reply)).to(part.dtype)], 1)
+        if part.shape == batch["input_ids"].shape
+        else part
+        for name, part in batch.items()
+    }

@@ -1,0 +1,111 @@
+"""From figures to a grade, and from a grade to the quality gate. `benchmarks/grades` gives the evidence."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qtool.schema.report import Evaluation, Grade
+
+GRADES: tuple[Grade, ...] = ("lossless", "close", "degraded", "broken")
+
+
+class Limits(NamedTuple):
+    """The most that a figure may be in each grade. Beyond the last, a model is broken."""
+
+    lossless: float
+    close: float
+    degraded: float
+
+    def grade(self, value: float) -> Grade:
+        return GRADES[sum(value > limit for limit in self)]
+
+
+KL = Limits(0.01, 0.15, 0.6)
+KL_P99 = Limits(0.1, 1.5, 5.0)
+TOP1_MISSES = Limits(0.07, 0.25, 0.5)
+WORD_ERROR = Limits(0.02, 0.1, 0.35)
+COSINE_DISTANCE = Limits(0.002, 0.03, 0.15)
+NEIGHBOUR_MISSES = Limits(0.04, 0.15, 0.35)
+STAND_IN_MAX_KL = 1.5
+"""The gate on random noise, which can show that a model is ruined and nothing finer."""
+
+_FEWEST_PREDICTIONS = {"next token": 16, "embeddings": 3}
+_STEADY_PREDICTIONS = 500
+"""With fewer, a share or a percentile hangs on a handful of them."""
+_MEANINGS = {
+    "lossless": "The quantized model behaves as the float one does",
+    "close": "The quantized model words some answers differently, and is nearly as accurate",
+    "degraded": "The quantized model still works, but is clearly less accurate than the float one",
+    "broken": "The quantized model has lost most of what the float one could do",
+}
+
+
+class Finding(NamedTuple):
+    grade: Grade
+    evidence: str
+
+
+def graded(found: Evaluation, lacking: str | None, *, is_noise: bool, calibrated: bool | None) -> Evaluation:
+    """The worst of its figures decides. `calibrated` is None for another tool's model."""
+    worst = max(_findings(found), key=lambda finding: GRADES.index(finding.grade))
+    grade, meaning = worst.grade, f"{_MEANINGS[worst.grade]}: {worst.evidence}."
+    next_step = _next_step(grade, calibrated)
+    is_surely_broken = found.kl is None or (grade == "broken" and not is_noise)
+    if lacking and not is_surely_broken:
+        grade, meaning = "unjudged", "The model was not tried on the kind of input that it is made for."
+        next_step = f"Pass {lacking} with --eval."
+    elif found.tokens < _FEWEST_PREDICTIONS.get(found.measure, 1) and not is_surely_broken:
+        grade, meaning = "unjudged", f"{found.tokens} predictions are too few to judge the model by."
+        next_step = "Pass more data with --eval."
+    return found.model_copy(update={"grade": grade, "meaning": meaning, "next_step": next_step})
+
+
+def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
+    """Why the model fails the quality gate, if it does. A user's limit takes the place of the grade."""
+    if found.kl is None:
+        return "The quantized model's outputs hold NaN or infinity."
+    if max_kl is None and found.grade != "unjudged":
+        return f"Its grade is broken. {found.meaning}" if found.grade == "broken" else None
+    limit = STAND_IN_MAX_KL if max_kl is None else max_kl
+    return f"KL {found.kl:.4g} is above the limit of {limit:g}." if found.kl > limit else None
+
+
+def _findings(found: Evaluation) -> Iterator[Finding]:
+    if found.kl is None:
+        yield Finding("broken", "its outputs hold NaN or infinity")
+        return
+    if found.measure == "embeddings":
+        cosine = found.cosine or 0
+        yield Finding(COSINE_DISTANCE.grade(1 - cosine), f"the mean cosine between their embeddings is {cosine:.4f}")
+        if found.neighbour_overlap is not None and found.tokens >= _STEADY_PREDICTIONS / 10:
+            overlap = found.neighbour_overlap
+            yield Finding(
+                NEIGHBOUR_MISSES.grade(1 - overlap), f"a search keeps {overlap:.0%} of its nearest neighbours"
+            )
+        return
+    if found.word_error is not None:
+        yield Finding(
+            WORD_ERROR.grade(found.word_error), f"its transcripts have a word error of {found.word_error:.1%}"
+        )
+    yield Finding(KL.grade(found.kl), f"its KL is {found.kl:.3g}")
+    # Where the float model is itself undecided, first choices flip at no cost, and the KL shows that.
+    if found.tokens >= _STEADY_PREDICTIONS and found.kl > KL.lossless:
+        yield Finding(TOP1_MISSES.grade(1 - found.top1), f"their first choices agree {found.top1:.0%} of the time")
+    if found.tokens >= _STEADY_PREDICTIONS and found.kl_p99 is not None:
+        yield Finding(KL_P99.grade(found.kl_p99), f"one prediction in a hundred has a KL above {found.kl_p99:.3g}")
+    faulty = sum(bool(reply.faults) for reply in found.replies)
+    if faulty > len(found.replies) / 2 and faulty > 2 and found.kl > KL.lossless:
+        yield Finding("degraded", f"{faulty} of {len(found.replies)} replies loop, are empty or never stop")
+    for score in found.tasks:
+        drop = score.float - score.quantized
+        if score.metric.startswith(("acc", "exact_match")) and drop > max(0.05, 3 * (score.difference_stderr or 1)):
+            yield Finding("degraded", f"{score.task} falls from {score.float:.1%} to {score.quantized:.1%}")
+
+
+def _next_step(grade: Grade, calibrated: bool | None) -> str:
+    if grade == "lossless":
+        return "Ship it. For a smaller file, try fewer bits."
+    if grade == "close":
+        return "Try it on your own data, with --eval, --prompts or --tasks, and then ship it."
+    if calibrated:
+        return "Give it more bits, as with --bits 5 or --method int8, or calibrate on your own data with --calib."
+    return "Use a calibrated method, such as --method awq, or more bits, as with --method int8."

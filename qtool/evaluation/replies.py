@@ -1,0 +1,101 @@
+"""Greedy replies of a whole model, and the faults that quantization tends to put in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.model.stream import Batch
+from qtool.numeric.products import FastProducts
+from qtool.schema.report import Fault, Reply
+
+REPLY_TOKENS = 64
+TRANSCRIPT_TOKENS = 160
+"""Thirty seconds of speech are about 100."""
+_PROMPTS_AT_ONCE = 8
+_LOOP_SPAN, _LOOP_RUN = 24, 3
+
+
+@dataclass(frozen=True)
+class Generated:
+    ids: list[int]
+    """With the stop token, and for an encoder-decoder the tokens that start it."""
+    text: str
+    limit: int
+    stopped: bool
+
+
+def generation_room(positions: int | None, prompt_tokens: int, wanted: int) -> int:
+    return min(wanted, positions - prompt_tokens) if positions else wanted
+
+
+def answer_prompts(model: Any, tokenizer: Any, prompts: Sequence[list[int]], limit: int) -> list[Generated]:
+    found = []
+    for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
+        group = prompts[start : start + _PROMPTS_AT_ONCE]
+        longest = max(map(len, group))
+        ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in group])
+        mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in group])
+        found += answer(model, tokenizer, {"input_ids": ids, "attention_mask": mask}, limit)
+    return found
+
+
+@torch.no_grad()
+def answer(model: Any, tokenizer: Any, batch: Batch, limit: int) -> list[Generated]:
+    """For a model with no decoder, such as one that transcribes by CTC, its likeliest token at each place."""
+    given = {name: part.to(model.device) for name, part in batch.items() if name != "decoder_input_ids"}
+    with FastProducts():
+        if not model.can_generate():
+            rows = model(**given).logits.argmax(-1).tolist()
+            return [Generated(ids, tokenizer.decode(ids), limit, stopped=True) for ids in rows]
+        stops = _stop_tokens(model, tokenizer)
+        greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+        ends = (
+            {"eos_token_id": stops, "pad_token_id": stops[0]} if stops and not model.config.is_encoder_decoder else {}
+        )
+        sequences: Tensor = model.generate(
+            **given, **greedy, **ends, max_new_tokens=limit, return_dict_in_generate=True
+        ).sequences
+    # A decoder's first token may be its stop token too.
+    skipped, first_own = (0, 1) if model.config.is_encoder_decoder else (batch["input_ids"].shape[1], 0)
+    found = []
+    for ids in sequences[:, skipped:].tolist():
+        end = next((place + 1 for place in range(first_own, len(ids)) if ids[place] in stops), None)
+        text = tokenizer.decode(ids[: end - 1] if end else ids, skip_special_tokens=True)
+        found.append(Generated(ids[:end], text.strip(), limit, stopped=end is not None))
+    return found
+
+
+def side_by_side(prompt: str, expected: Generated, found: Generated) -> Reply:
+    # A reply that is merely longer than the limit has not lost its stop token, so the float one must end well within.
+    should_stop = expected.stopped and len(expected.ids) <= expected.limit // 2
+    faults: dict[Fault, bool] = {
+        "loop": _loops(found) and not _loops(expected),
+        "empty": bool(expected.text) and not found.text,
+        "no stop": should_stop and not found.stopped,
+    }
+    return Reply(prompt=prompt, float=expected.text, quantized=found.text, faults=[f for f in faults if faults[f]])
+
+
+def _loops(reply: Generated) -> bool:
+    """Whether it never ends, and its last tokens are mostly runs that it has written before."""
+    runs = [tuple(reply.ids[place : place + _LOOP_RUN]) for place in range(len(reply.ids) - _LOOP_RUN + 1)]
+    repeats = [run in runs[:place] for place, run in enumerate(runs)][-_LOOP_SPAN:]
+    return not reply.stopped and sum(repeats) >= 0.8 * _LOOP_SPAN
+
+
+def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:
+    stated = model.generation_config.eos_token_id
+    listed = stated if isinstance(stated, list) else [stated]
+    return [token for token in dict.fromkeys([*listed, tokenizer.eos_token_id]) if token is not None]
+
+
+def word_error(replies: Sequence[Reply]) -> float | None:
+    """Letter case and punctuation aside. None where the float model heard no words."""
+    import jiwer
+
+    tidy = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveMultipleSpaces(), jiwer.Strip()])
+    expected, found = tidy([reply.float for reply in replies]), tidy([reply.quantized for reply in replies])
+    return float(jiwer.wer(expected, found)) if any(expected) else None

@@ -1,0 +1,91 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+from small_models import QUICK, tokenizer
+from transformers import AutoModelForCausalLM
+
+import qtool
+from qtool.evaluation import replies
+from qtool.evaluation.replies import Generated, side_by_side
+
+PROMPTS = ["Why?", "Tell me, at some length, about the caf\u00e9."]
+
+
+def stock_reply(folder, prompt):
+    ids = tokenizer().apply_chat_template([{"role": "user", "content": prompt}], return_tensors="pt").input_ids
+    whole = AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=12, do_sample=False)
+    return tokenizer().decode(whole[0, ids.shape[1] :], skip_special_tokens=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\n".join(PROMPTS)),
+        ("A.TXT", "\ufeff" + "\r\n\r\n".join(PROMPTS) + " \r\n"),
+        ("a.jsonl", "\n".join(json.dumps({"Prompt": prompt}) for prompt in PROMPTS)),
+    ],
+)
+def test_the_replies_are_those_of_stock_transformers(name, content, source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(replies, "REPLY_TOKENS", 12)
+    source = source_of(tie_word_embeddings=False, initializer_range=0.2)
+    (tmp_path / name).write_bytes(content.encode())
+    found = qtool.quantize(source, "int4", tmp_path / "out", prompts=tmp_path / name, **QUICK).evaluation.replies
+    expected = [(prompt, stock_reply(source, prompt), stock_reply(tmp_path / "out", prompt)) for prompt in PROMPTS]
+    assert [(reply.prompt, reply.float, reply.quantized) for reply in found] == expected
+    assert any(reply.float != reply.quantized for reply in found)
+
+
+def test_verify_and_compare_give_replies_too(result, command, tmp_path):
+    reported = json.loads((result / "qtool-report.json").read_text())["evaluation"]["replies"]
+    assert len(reported) == 4 and command("verify", result, "--json").json["evaluation"]["replies"] == reported
+    (tmp_path / "p.txt").write_text("Why?")
+    (ranked,) = command("compare", result, "--prompts", "p.txt", "--seq-len", 32, "--json").json["folders"]
+    assert ([reply["prompt"] for reply in ranked["replies"]], ranked["grade"]) == (["Why?"], "lossless")
+
+
+GOOD = Generated(list(range(10)), "Paris.", 64, stopped=True)
+LONG = Generated(list(range(64)), "And so on", 64, stopped=False)
+LOOP = Generated([9, 8, 7, 6] + [1, 2, 3] * 20, "``` ``` ```", 64, stopped=False)
+
+
+@pytest.mark.parametrize(
+    ("expected", "found", "faults"),
+    [
+        (GOOD, GOOD, []),
+        (GOOD, LOOP, ["loop", "no stop"]),
+        (GOOD, LONG, ["no stop"]),
+        (GOOD, Generated([0], "", 64, stopped=True), ["empty"]),
+        (LOOP, LOOP, []),
+        (Generated(list(range(60)), "Just in time.", 64, stopped=True), LONG, []),
+    ],
+)
+def test_only_faults_that_the_float_model_lacks_are_counted(expected, found, faults):
+    assert side_by_side("", expected, found).faults == faults
+
+
+def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.evaluation.exam.UNASKED_BYTES", 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr("qtool.evaluation.examiner.whole_model", lambda *args: pytest.fail("held a whole model"))
+        report = qtool.quantize(source_of(), "int4", tmp_path / "out", **QUICK)
+    assert (report.evaluation.replies, "--prompts" in report.evaluation.replies_left_out) == ([], True)
+    assert report.evaluation.replies_left_out in report.notes
+    (tmp_path / "p.txt").write_text("Why?")
+    assert qtool.quantize(source_of(), "int4", tmp_path / "out", prompts=tmp_path / "p.txt", **QUICK).evaluation.replies
+
+
+def test_the_plan_counts_the_whole_model_that_replies_need(source_of, tmp_path, monkeypatch):
+    for home in ("qtool.evaluation.exam", "qtool.planning.memory"):
+        monkeypatch.setattr(f"{home}.whole_bytes", lambda skeleton: 19 * 10**8)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**10))
+    assert qtool.quantize(source_of(), "int4", tmp_path, device="meta").expected_peak_memory_bytes > 19 * 10**8
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=3 * 10**9))
+    assert qtool.quantize(source_of(), "int4", tmp_path, device="meta").expected_peak_memory_bytes < 19 * 10**8
+
+
+@pytest.mark.parametrize(("content", "message"), [(" \n", "holds 0 prompts"), ("word " * 200, "Shorten it")])
+def test_bad_prompts_are_refused_in_the_plan(content, message, source_of, tmp_path):
+    (tmp_path / "p.txt").write_text(content)
+    with pytest.raises(qtool.InputError, match=message):
+        qtool.quantize(source_of(), output=tmp_path / "out", prompts=tmp_path / "p.txt", device="meta")
