@@ -35,7 +35,7 @@ _MEANINGS = {
     "lossless": "The quantized model behaves as the float one does",
     "close": "The quantized model words some answers differently, and is nearly as accurate",
     "degraded": "The quantized model still works, but is clearly less accurate than the float one",
-    "broken": "The quantized model has lost most of what the float one could do",
+    "broken": "The quantized model has lost much of what the float one could do",
 }
 
 
@@ -86,12 +86,15 @@ def _findings(found: Evaluation) -> Iterator[Finding]:
         yield Finding(
             WORD_ERROR.grade(found.word_error), f"its transcripts have a word error of {found.word_error:.1%}"
         )
-    yield Finding(KL.grade(found.kl), f"its KL is {found.kl:.3g}")
-    # Where the float model is itself undecided, first choices flip at no cost, and the KL shows that.
-    if found.tokens >= _STEADY_PREDICTIONS and found.kl > KL.lossless:
-        yield Finding(TOP1_MISSES.grade(1 - found.top1), f"their first choices agree {found.top1:.0%} of the time")
+    by_kl = KL.grade(found.kl)
+    yield Finding(by_kl, f"its KL is {found.kl:.3g}")
     if found.tokens >= _STEADY_PREDICTIONS and found.kl_p99 is not None:
-        yield Finding(KL_P99.grade(found.kl_p99), f"one prediction in a hundred has a KL above {found.kl_p99:.3g}")
+        by_tail = _at_most_one_worse(KL_P99.grade(found.kl_p99), by_kl)
+        yield Finding(by_tail, f"one prediction in a hundred has a KL above {found.kl_p99:.3g}")
+    # Where the float model is itself undecided, first choices flip at no cost, and the KL shows that.
+    if found.tokens >= _STEADY_PREDICTIONS and by_kl != "lossless":
+        by_top1 = _at_most_one_worse(TOP1_MISSES.grade(1 - found.top1), by_kl)
+        yield Finding(by_top1, f"their first choices agree {found.top1:.0%} of the time")
     faulty = sum(bool(reply.faults) for reply in found.replies)
     if faulty > len(found.replies) / 2 and faulty > 2 and found.kl > KL.lossless:
         yield Finding("degraded", f"{faulty} of {len(found.replies)} replies loop, are empty or never stop")
@@ -99,6 +102,10 @@ def _findings(found: Evaluation) -> Iterator[Finding]:
         drop = score.float - score.quantized
         if score.metric.startswith(("acc", "exact_match")) and drop > max(0.05, 3 * (score.difference_stderr or 1)):
             yield Finding("degraded", f"{score.task} falls from {score.float:.1%} to {score.quantized:.1%}")
+
+
+def _at_most_one_worse(grade: Grade, than: Grade) -> Grade:
+    return GRADES[min(GRADES.index(grade), GRADES.index(than) + 1)]
 
 
 def _next_step(grade: Grade, calibrated: bool | None) -> str:

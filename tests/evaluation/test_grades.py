@@ -94,8 +94,9 @@ FALLEN = TaskScore(task="t", metric="acc", samples=900, float=0.7, quantized=0.5
     [
         ({"kl": 0.05}, "close"),
         ({"kl": None}, "broken"),
-        ({"kl": 0.05, "kl_p99": 20}, "broken"),
-        ({"kl": 0.05, "top1": 0.3}, "broken"),
+        ({"kl": 0.05, "kl_p99": 20}, "degraded"),
+        ({"kl": 0.05, "top1": 0.3}, "degraded"),
+        ({"kl": 0.3, "top1": 0.3}, "broken"),
         ({"kl": 0.05, "replies": FAULTY}, "degraded"),
         ({"tasks": [FALLEN]}, "degraded"),
         ({"tasks": [FALLEN.model_copy(update={"difference_stderr": 0.2})]}, "lossless"),

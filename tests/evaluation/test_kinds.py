@@ -251,7 +251,7 @@ def vision_language(tmp_path):
 @torch.no_grad()
 def test_a_vision_language_model_is_scored_on_its_own_replies_to_images(vision_language, tmp_path, monkeypatch):
     (source, images, processor), passes, forward = vision_language, [], hf.CLIPVisionModel.forward
-    assert qtool.quantize(source, "int4", tmp_path / "text", seq_len=32).evaluation.grade == "unjudged"
+    assert qtool.quantize(source, "int8", tmp_path / "text", seq_len=32).evaluation.grade == "unjudged"
     monkeypatch.setattr(hf.CLIPVisionModel, "forward", lambda *args, **kw: passes.append(1) or forward(*args, **kw))
     report = qtool.quantize(source, "awq", tmp_path / "out", calib=images, eval=images, samples=5, seq_len=32)
     assert report.evaluation.grade != "unjudged" and "5 images with prompts" in report.calibration_text.description
