@@ -108,4 +108,6 @@ def _with_whole_paths(job: Job) -> Job:
     ]
     source = Path(job.source).expanduser()
     named = {"output": job.output.resolve(), "source": str(source.absolute()) if source.exists() else job.source}
+    if job.adapter and Path(job.adapter).expanduser().exists():
+        named["adapter"] = str(Path(job.adapter).expanduser().absolute())
     return job.model_copy(update=paths | named | {"tasks": tasks})

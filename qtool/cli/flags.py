@@ -28,6 +28,7 @@ Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 DeviceOrMeta = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps, or meta to plan only.")]
 
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub id.", rich_help_panel=_SOURCE)]
+Adapter = Annotated[str | None, Option(help="A PEFT folder or hub id, to merge in.", rich_help_panel=_SOURCE)]
 Against = Annotated[str | None, Option(help="The float model. Default: the report's.", rich_help_panel=_SOURCE)]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.", rich_help_panel=_SOURCE)]
 
@@ -58,15 +59,16 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier outpu
 Calib = Annotated[
     Path | None,
     Option(
-        help="A .txt, .jsonl, .json, .csv or .parquet file; a folder of those, of images or of audio; hf:OWNER/NAME.",
+        help="Text or chats, as a file, a folder or a hub data set; or a folder of images or of audio.",
         rich_help_panel=_DATA,
     ),
 ]
+CalibColumn = Annotated[str | None, Option(help="The column of --calib to read.", rich_help_panel=_DATA)]
 Samples = Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_DATA)]
 Eval = Annotated[Path | None, Option(help="Evaluation data, in the forms of --calib.", rich_help_panel=_DATA)]
 EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_DATA)]
 SeqLen = Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_DATA)]
-TextColumn = Annotated[str | None, Option(help="The column that holds the text.", rich_help_panel=_DATA)]
+TextColumn = Annotated[str | None, Option(help="The column that holds the text, in any data.", rich_help_panel=_DATA)]
 Prompts = Annotated[
     Path | None, Option(help="Prompts for both models to answer, one on each line.", rich_help_panel=_DATA)
 ]

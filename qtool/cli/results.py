@@ -129,6 +129,11 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Size", phrases.sizes(report)
     if report.run is None:
         yield "Memory", f"about {phrases.size(report.expected_peak_memory_bytes)} at the peak"
+        for label, text in (("Calibration", report.calibration_text), ("Evaluation", report.evaluation_text)):
+            if text:
+                yield label, str(text.description)
+                if text.file and text.first_sample:
+                    yield "  starts with", text.first_sample.replace("\n", "\\n")
     else:
         worst = phrases.worst_layers(report.evaluation, 1) if report.evaluation else []
         yield "Quality", "\n".join([*phrases.quality(report), *(f"worst layer: {layer}" for layer in worst)])

@@ -19,7 +19,7 @@ class Limits(NamedTuple):
         return GRADES[sum(value > limit for limit in self)]
 
 
-KL = Limits(0.01, 0.15, 0.6)
+KL = Limits(0.01, 0.15, 0.5)
 KL_P99 = Limits(0.1, 1.5, 5.0)
 TOP1_MISSES = Limits(0.07, 0.25, 0.5)
 WORD_ERROR = Limits(0.02, 0.1, 0.35)

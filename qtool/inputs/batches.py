@@ -15,6 +15,7 @@ Purpose = Literal["calibration", "evaluation"]
 _VALUES_IN_A_POSITION = 256
 """Roughly, for a patch of an image or a frame of sound."""
 _OVERLAP_RUN = 16
+_SHOWN_TOKENS = 80
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class Inputs:
         if "input_ids" in longest and "attention_mask" not in longest:
             return {key: part[:1, :PROBE_TOKENS] for key, part in longest.items()}
         return first_sample(longest)
+
+    @property
+    def first_sample(self) -> str | None:
+        """Its start, with its special tokens."""
+        return self.decode(self._main[0][0, :_SHOWN_TOKENS].tolist()) if self.decode else None
 
     @property
     def digest(self) -> str:

@@ -28,7 +28,7 @@ def builtin_prompts(tokenizer: Any) -> list[str]:
 
 def read_prompts(file: Path) -> list[str]:
     """A line of a .txt file each, or a row of any other kind of data file."""
-    rows = read_rows(file, "prompts", None, usual_columns=("prompt", "text"))
+    rows = read_rows(file, "prompts", ("prompt", "text")).rows
     if chat := next((row for row in rows if not isinstance(row.content, str)), None):
         raise InputError(f"{chat.place} is a list, and a prompt is one string. Give the user's message alone.")
     texts = [str(row.content) for row in rows]

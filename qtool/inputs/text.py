@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from qtool.common.errors import InputError, first_line
+from qtool.common.errors import InputError
 from qtool.inputs.batches import Inputs, Purpose
-from qtool.inputs.rows import Row, is_data_set, is_plain_text, read_rows
+from qtool.inputs.chats import Renderer
+from qtool.inputs.rows import SAMPLE_CHARACTERS, is_data_set, is_plain_text, read_rows
 from qtool.model.skeleton import Skeleton
 from qtool.model.stream import micro_batches
 from qtool.model.tokenizer import load_tokenizer
@@ -19,6 +20,8 @@ DEFAULT_LENGTH = 512
 DEFAULT_WINDOWS = {"calibration": 64, "evaluation": 32}
 DEFAULT_PASSAGES = {"calibration": 1024, "evaluation": 512}
 _PASSAGE_BATCH_TOKENS = 512
+_USUAL_PASSAGE_TOKENS = 128
+_MOST_CHARACTERS_A_TOKEN = 8
 
 
 class Tokenizer:
@@ -30,17 +33,20 @@ class Tokenizer:
 
     def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
-        rows = self._rows(purpose, file)
+        wanted_count, (wanted_length, notes) = count or DEFAULT_WINDOWS[purpose], self._length(length, None)
+        texts, has_chats = self._texts(purpose, file, wanted_count * wanted_length, notes)
         packed = file is not None and not is_plain_text(file)
         ending = [self._tokenizer.eos_token_id] if packed and self._tokenizer.eos_token_id is not None else []
-        ids = [token for row in rows for token in (*self.encode(self._text(row)), *ending)]
+        ids = [token for text in texts for token in (*self.encode(text), *ending)]
         name = _name(purpose, file)
         if len(ids) < 2:
             raise InputError(f"{name} holds {len(ids)} tokens. Give a file with some text in it.")
-        self._check_ids(max(ids))
-        wanted_count, (wanted_length, notes) = count or DEFAULT_WINDOWS[purpose], self._length(length, None)
-        length = min(wanted_length, len(ids))
-        whole = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
+        opening = [] if has_chats else self._added_bos()  # a chat has its own, from its template
+        self._check_ids(max(ids + opening))
+        own_length = min(wanted_length - len(opening), len(ids))
+        whole = torch.tensor(ids[: len(ids) // own_length * own_length]).view(-1, own_length)
+        whole = torch.cat([whole.new_tensor(opening).expand(len(whole), -1), whole], 1)
+        length = whole.shape[1]
         count = min(wanted_count, len(whole))
         if (count, length) != (wanted_count, wanted_length):
             notes.append(
@@ -53,20 +59,20 @@ class Tokenizer:
         )
         batches = [{"input_ids": part} for part in micro_batches(whole[chosen])]
         description = f"{count} windows of {length} tokens from {file or 'the built-in text'}"
-        joined = len(rows) if packed else None
+        joined = len(texts) if packed else None
         return Inputs(batches, description, origin_name(file), len(ids), joined, notes, self._tokenizer.decode)
 
     def passages(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """Rows, or the lines of a .txt file, each with its special tokens. One over `length` is split."""
-        texts = [self._text(row) for row in self._rows(purpose, file)]
+        wanted = count or DEFAULT_PASSAGES[purpose]
+        length, notes = self._length(length, self._tokenizer.model_max_length)
+        texts, _ = self._texts(purpose, file, wanted * _USUAL_PASSAGE_TOKENS, notes)
         if file is None:
             texts = [part for part in re.split(r"(?<=[.?!])\s+|\n", texts[0]) if len(part.split()) > 3]
         elif texts and is_plain_text(file):
             texts = [line for line in texts[0].splitlines() if line.strip()]
         if not texts:
             raise InputError(f"{_name(purpose, file)} holds 0 tokens. Give a file with some text in it.")
-        wanted = count or DEFAULT_PASSAGES[purpose]
-        length, notes = self._length(length, self._tokenizer.model_max_length)
         encoded = self._tokenizer(
             evenly(texts, wanted), truncation=True, max_length=length, return_overflowing_tokens=True
         )
@@ -74,10 +80,12 @@ class Tokenizer:
         self._check_ids(max(map(max, taken)))
         if len(taken) < wanted:
             notes.append(f"{_name(purpose, file)} holds {len(taken):,} passages, not {wanted:,}.")
-        alike = (
-            torch.tensor(list(group)).split(max(1, _PASSAGE_BATCH_TOKENS // size))
-            for size, group in groupby(taken, len)
+        # Without a padding token, a decoder's classifier refuses a batch of more than one.
+        takes_batches = getattr(self._skeleton.model.config.get_text_config(), "pad_token_id", 0) is not None
+        batch_tokens = (
+            _PASSAGE_BATCH_TOKENS if takes_batches or "Classification" not in type(self._skeleton.model).__name__ else 1
         )
+        alike = (torch.tensor(list(group)).split(max(1, batch_tokens // size)) for size, group in groupby(taken, len))
         batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for parts in alike for ids in parts]
         description = f"{len(taken)} passages from {file or 'the built-in text'}"
         tokens = sum(map(len, taken))
@@ -86,18 +94,22 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    def _rows(self, purpose: Purpose, file: Path | None) -> list[Row]:
-        return read_rows(file, purpose, self._column) if file else [Row("", builtin_text(purpose))]
+    def _texts(self, purpose: Purpose, file: Path | None, tokens: int, notes: list[str]) -> tuple[list[str], bool]:
+        """At least enough for `tokens`, and whether any is a chat. Adds to `notes`."""
+        if file is None:
+            return [builtin_text(purpose)], False
+        wanted = max(SAMPLE_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * tokens)
+        found = read_rows(file, purpose, [self._column] if self._column else (), wanted)
+        renderer = Renderer(self._tokenizer)
+        texts = [renderer.text(row) for row in found.rows]
+        notes += [*found.notes, *renderer.notes]
+        return texts, bool(self._tokenizer.chat_template) and any(
+            not isinstance(row.content, str) for row in found.rows
+        )
 
-    def _text(self, row: Row) -> str:
-        text = row.content
-        if not isinstance(text, str):
-            try:
-                text = str(self._tokenizer.apply_chat_template(text, tokenize=False))
-            except Exception as error:  # a template is the model's own program, and raises what it likes
-                cause = first_line(error)[:120]
-                raise InputError(f"{row.place}: the chat template fails ({cause}). Use 'text'.") from error
-        return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair; tokenizers refuse it
+    def _added_bos(self) -> list[int]:
+        framed, bos = self._tokenizer("a").input_ids, self._tokenizer.bos_token_id
+        return [bos] if framed[:1] == [bos] != self.encode("a")[:1] else []
 
     def _length(self, asked: int | None, most: int | None) -> tuple[int, list[str]]:
         length = min(filter(None, (asked or DEFAULT_LENGTH, self._skeleton.max_positions, most)))

@@ -15,6 +15,9 @@ from qtool.planning.fingerprints import finishing_fingerprint
 from qtool.planning.plan import Plan
 from qtool.schema.report import Report, write_report
 
+_NEAR_CHANCE = 0.1
+"""Of the vocabulary's size, which is the perplexity of guessing."""
+
 
 def finish(plan: Plan, report: Report, folder: Path, new_store: Callable[[], ActivationStore], started: float) -> None:
     """`folder` has the weights. `report` tells how they were made, and gets the rest."""
@@ -35,6 +38,14 @@ def _measure(plan: Plan, written: Written, report: Report, new_store: Callable[[
         skeleton, device = model.outline.skeleton, plan.execution.device
         examiner = Examiner(skeleton, model.weights, model.source.folder, plan.data.exam, device, new_store)
         report.evaluation = examiner.judge(written, calibrated=plan.pipeline.compensates)
+        float_ppl = report.evaluation.float_ppl
+        if float_ppl and float_ppl > _NEAR_CHANCE * skeleton.vocabulary:
+            warning = (
+                f"The float model is itself near chance on the evaluation text: its perplexity is {float_ppl:,.0f}."
+            )
+            report.notes.insert(
+                0, f"{warning} Check the source and its tokenizer, since the grade only compares the two."
+            )
         report.failure = gate_failure(report.evaluation, plan.max_kl)
     else:
         errors = weight_errors(model.checkpoint, written)

@@ -13,10 +13,11 @@ from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, machine_faults
 from qtool.inputs.prompts import prompt_ids
 from qtool.jobs.load import load
-from qtool.model.architecture import stock_load
+from qtool.model.adapted import open_model
 from qtool.model.skeleton import float_skeleton, max_positions
 from qtool.model.tokenizer import load_tokenizer
-from qtool.storage.source import open_source
+from qtool.model.whole import whole_model
+from qtool.storage.checkpoint import main_dtype
 
 
 @machine_faults()
@@ -40,12 +41,13 @@ def replies(
         raise InputError(f"The prompt is {ids.shape[1]} tokens, and the model takes {positions}. Shorten it.")
     models = [model]
     if against:
-        source = open_source(against)
-        skeleton, _ = float_skeleton(source.checkpoint, compare_ties=False, trusted=trusted)
+        source = open_model(against, trusted=trusted)
+        skeleton, checkpoint = float_skeleton(source.checkpoint, compare_ties=False, trusted=trusted)
         if skeleton.vocabulary != model.get_input_embeddings().num_embeddings:
             raise InputError(f"{against} has another vocabulary. Give the model that {folder} was made from.")
         source.fetch_weights()
-        models.append(stock_load(skeleton.model, source.folder).to(target))
+        weights, dtype = skeleton.weights_in(checkpoint), main_dtype(checkpoint.specs)
+        models.append(whole_model(skeleton, weights, source.folder, target, dtype))
     return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
 
 

@@ -92,6 +92,13 @@ def _has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
 
 def _forecast(plan: Plan, foreseen: Plan, earlier: Report | None) -> Report:
     options, report = plan.options, plan_report(foreseen)
+    shown = (
+        (report.calibration_text, plan.data.calibration or plan.data.survey),
+        (report.evaluation_text, plan.data.evaluation),
+    )
+    for entry, inputs in shown:
+        if entry and inputs:
+            entry.first_sample = inputs.first_sample
     if options.has_budget:
         report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
     if earlier and not options.overwrite and _has_intact_weights(earlier, plan, options.device):

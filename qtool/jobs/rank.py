@@ -11,7 +11,7 @@ from qtool.evaluation.exam import plan_exam
 from qtool.evaluation.examiner import Examiner
 from qtool.inputs.feeder import Feeder
 from qtool.jobs.integrity import damage
-from qtool.jobs.reference import Reference, float_checkpoint, was_calibrated
+from qtool.jobs.reference import FloatName, Reference, was_calibrated
 from qtool.outputs.written import Written
 from qtool.pages.report_page import is_ranking_page, ranking_page
 from qtool.schema.options import CompareOptions
@@ -37,8 +37,8 @@ def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Rankin
         except InputError as error:
             raise_if_out_of_memory(error)
             failed.append(Standing(folder=str(folder), error=str(error)))
-    name, revision = _float_source([report for _, report in opened.values() if report], options.against)
-    checkpoint = float_checkpoint(name, revision)
+    name = _float_name([report for _, report in opened.values() if report], options)
+    checkpoint = name.checkpoint(trusted=trusted)
     examiner: Examiner | None = None
     for folder, (written, report) in opened.items():
         try:
@@ -68,7 +68,9 @@ def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Rankin
     for place, standing in enumerate(scored):
         standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
     description = examiner.exam.inputs.description if examiner else None
-    ranking = Ranking(ok=not failed, against=name, measured_on=description, folders=[*scored, *failed])
+    ranking = Ranking(
+        ok=not failed, against=name.adapter or name.source, measured_on=description, folders=[*scored, *failed]
+    )
     if os.access(page.parent, os.W_OK):
         page.write_text(ranking_page(ranking), encoding="utf-8")
         ranking.page = str(page)
@@ -94,10 +96,10 @@ def _open(folder: Path, trusted: bool) -> tuple[Written, Report | None]:
     return written, report
 
 
-def _float_source(reports: list[Report], against: str | None) -> tuple[str, str | None]:
-    sources = list(dict.fromkeys((report.source, report.revision) for report in reports))
-    if against:
-        return next((source for source in sources if source[0] == against), (against, None))
+def _float_name(reports: list[Report], options: CompareOptions) -> FloatName:
+    if options.against:
+        return FloatName.given(options.against, options.adapter, reports)
+    sources = list(dict.fromkeys(map(FloatName.of, reports)))
     if len(sources) != 1:
         cause = "come from different float models" if sources else "have no intact report that names their float model"
         raise InputError(f"The folders {cause}. Give the one to compare them with as --against.")

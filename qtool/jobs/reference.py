@@ -1,12 +1,15 @@
 """The float model that a finished folder is measured against."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from qtool.common.errors import InputError
 from qtool.evaluation.exam import Exam
 from qtool.evaluation.examiner import Examiner
+from qtool.model.adapted import open_model
 from qtool.model.architecture import loader_name
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton, float_skeleton
@@ -14,15 +17,38 @@ from qtool.model.streamable import streamable
 from qtool.outputs.written import Written
 from qtool.schema.report import Report
 from qtool.storage.checkpoint import Checkpoint
-from qtool.storage.source import open_source
+from qtool.storage.source import Source
 
 OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
 
 
-def float_checkpoint(name: str, revision: str | None) -> Checkpoint:
-    source = open_source(name, revision)
-    source.fetch_weights()
-    return source.checkpoint
+class FloatName(NamedTuple):
+    """What it takes to open a float model again."""
+
+    source: str
+    revision: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+
+    @classmethod
+    def of(cls, report: Report) -> "FloatName":
+        return cls(report.source, report.revision, report.adapter, report.adapter_revision)
+
+    @classmethod
+    def given(cls, source: str, adapter: str | None, reports: Iterable[Report]) -> "FloatName":
+        """At the revisions that a report pins, where it names the same model."""
+        recorded = (cls.of(report) for report in reports if (report.source, report.adapter) == (source, adapter))
+        return next(recorded, cls(source, adapter=adapter))
+
+    def open(self, *, trusted: bool) -> Source:
+        return open_model(
+            self.source, self.revision, adapter=self.adapter, adapter_revision=self.adapter_revision, trusted=trusted
+        )
+
+    def checkpoint(self, *, trusted: bool) -> Checkpoint:
+        source = self.open(trusted=trusted)
+        source.fetch_weights()
+        return source.checkpoint
 
 
 @dataclass(frozen=True)

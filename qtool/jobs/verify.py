@@ -14,14 +14,13 @@ from qtool.evaluation.exam import plan_exam
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
 from qtool.jobs.integrity import damage
-from qtool.jobs.reference import Reference, float_checkpoint, was_calibrated
+from qtool.jobs.reference import FloatName, Reference, was_calibrated
 from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
-from qtool.storage.source import open_source
 
 
 @machine_faults()
@@ -122,10 +121,15 @@ class _Inspection:
 
     def _compare_text_handling(self) -> str | None:
         """Without --against, the checksums vouch that these files are the source's as they were."""
-        against, report = self.options.against, self.report
-        revision = report.revision if report and report.source == against else None
-        source = open_source(against, revision).folder if against else None
-        return checks.text_handling(self.written, source, trusted=self.options.trust_remote_code)
+        trusted = self.options.trust_remote_code
+        source = self._float_name().open(trusted=trusted) if self.options.against else None
+        return checks.text_handling(self.written, source.folder if source else None, trusted=trusted)
+
+    def _float_name(self) -> FloatName:
+        if self.options.against:
+            return FloatName.given(self.options.against, self.options.adapter, filter(None, [self.report]))
+        assert self.report
+        return FloatName.of(self.report)
 
     def _evaluate(self) -> str:
         written, report, options = self.written, self.report, self.options
@@ -163,10 +167,8 @@ class _Inspection:
     @contextmanager
     def _float_source(self) -> Iterator[Checkpoint]:
         """A source that the user named must serve. The report's own may be gone, or have changed."""
-        own, revision = (self.report.source, self.report.revision) if self.report else ("", None)
-        name = self.options.against or own
         try:
-            yield float_checkpoint(name, revision if name == own else None)
+            yield self._float_name().checkpoint(trusted=self.options.trust_remote_code)
         except QtoolError as error:
             if self.options.against:
                 raise

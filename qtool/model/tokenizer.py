@@ -1,5 +1,6 @@
 """A model's own tokenizer."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
     from transformers import AutoTokenizer
 
     advice = "Add the model's tokenizer files, or use a data-free --method with --no-eval."
+    lacks_packages = not all(map(find_spec, ("sentencepiece", "google")))
+    if lacks_packages and not (folder / "tokenizer.json").exists() and any(folder.glob("*.model")):
+        raise CannotFeed(
+            f"The tokenizer in {folder} is a SentencePiece model. Run `pip install sentencepiece protobuf`."
+        )
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
     except Exception as error:  # each tokenizer fails in its own way

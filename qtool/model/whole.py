@@ -1,4 +1,4 @@
-"""A whole model in memory, in fp32, for what cannot be done a block at a time: generating, and tasks."""
+"""A whole model in memory, for what cannot be done a block at a time: generating, and tasks."""
 
 import math
 from contextlib import suppress
@@ -21,14 +21,16 @@ def whole_bytes(skeleton: Skeleton) -> int:
     return 4 * sum(map(math.prod, once_each.values()))
 
 
-def whole_model(skeleton: Skeleton, weights: Weights, folder: Path, device: torch.device) -> Any:
+def whole_model(
+    skeleton: Skeleton, weights: Weights, folder: Path, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Any:
     """`folder` has its generation config, if it has one."""
     return_freed_memory()
-    model = empty_twin(skeleton.model, torch.float32)
+    model = empty_twin(skeleton.model, dtype)
     held: dict[str, torch.Tensor] = {}  # by stored name, which keeps tied tensors tied
     for key, name in skeleton.stored.items():
         if name not in held:
-            tensor = cast_floats(weights(key), torch.float32).to(device)
+            tensor = cast_floats(weights(key), dtype).to(device)
             held[name] = nn.Parameter(tensor, requires_grad=False) if key in skeleton.shapes else tensor
         owner, _, attribute = key.rpartition(".")
         setattr(model.get_submodule(owner), attribute, held[name])

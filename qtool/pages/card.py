@@ -34,6 +34,7 @@ def model_card(report: Report, source_card: Path | None) -> str:
         report=report,
         command=command and command.format(folder="."),
         metadata=Markup(redacted(yaml.safe_dump(metadata, sort_keys=False))),
+        adapter=report.adapter and (report.adapter if report.adapter_revision else PurePath(report.adapter).name),
         source=hub_id or PurePath(report.source).name,
         source_card=source_card and source_card.name,
         has_licence="license" in inherited,

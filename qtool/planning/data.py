@@ -34,7 +34,8 @@ def plan_data(
     seen = evaluation = exam = None
     notes = []
     if calibrates or options.has_budget:
-        seen = feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
+        own_feeder = Feeder(folder, skeleton, options.calib_column) if options.calib_column else feeder
+        seen = own_feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
     elif options.calib or options.samples:
         notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
     if not options.no_eval:

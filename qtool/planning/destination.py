@@ -13,7 +13,8 @@ from qtool.storage.side_files import REPORT_FILE
 def earlier_result(source: str | Path, options: QuantizeOptions) -> Report | None:
     """The report of qtool's earlier output at this place; None if the place is free. Anything else is refused."""
     output = options.output.resolve()
-    for path in filter(None, (Path(source).expanduser(), options.recipe, options.calib, options.eval, options.prompts)):
+    models = (Path(name).expanduser() for name in (source, options.adapter) if name)
+    for path in filter(None, (*models, options.recipe, options.calib, options.eval, options.prompts)):
         if path.exists() and path.resolve().is_relative_to(output):
             raise InputError(f"The output {output} is, or holds, the input {path}. Choose another folder with -o.")
     existing = nearest_existing(output)

@@ -8,6 +8,7 @@ import torch
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.common.errors import InputError
 from qtool.methods.pipeline import Pipeline
+from qtool.model.adapted import open_model
 from qtool.model.float_parts import notes_on_float_tensors
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
@@ -16,7 +17,7 @@ from qtool.planning.manifest import Manifest, plan_manifest
 from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
-from qtool.storage.source import Source, open_source
+from qtool.storage.source import Source
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ class Plan:
 
 def plan_job(name: str | Path, options: QuantizeOptions) -> Plan:
     recipe, device = options.resolved_recipe(), resolve_device(options.device)
-    return make_plan(open_source(name, options.revision, options.include), recipe, options, device)
+    source = open_model(
+        name, options.revision, adapter=options.adapter, included=options.include, trusted=options.trust_remote_code
+    )
+    return make_plan(source, recipe, options, device)
 
 
 def make_plan(

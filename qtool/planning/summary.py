@@ -20,6 +20,8 @@ def plan_report(plan: Plan) -> Report:
     return Report(
         source=source.name,
         revision=source.revision,
+        adapter=source.adapter,
+        adapter_revision=source.adapter_revision,
         output=str(plan.options.output),
         method=plan.options.method_name,
         format=plan.manifest.layout.name,
@@ -36,7 +38,9 @@ def plan_report(plan: Plan) -> Report:
         command=_command(plan),
         notes=list(dict.fromkeys([*plan.manifest.notes, *plan.notes, *left_out])),
         recipe=plan.recipe.model_dump() | {"max_kl": plan.recipe.max_kl or KL.degraded},
-        calibration_text=_text_entry(plan.data.calibration or plan.data.survey, plan.options.text_column),
+        calibration_text=_text_entry(
+            plan.data.calibration or plan.data.survey, plan.options.calib_column or plan.options.text_column
+        ),
         evaluation_text=_text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(plan.manifest),
@@ -56,6 +60,7 @@ def _command(plan: Plan) -> str:
     given: dict[str, object] = {"method": None if options.recipe else options.method}
     given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
     given["device"] = None if options.device in ("auto", "meta") else options.device
+    given["adapter"] = plan.model.source.adapter
     given["revision"] = plan.model.source.revision
     for key, value in given.items():
         for each in value if isinstance(value, list) else [] if value is None else [value]:
@@ -88,7 +93,11 @@ def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
             entry = parts[0]
         else:
             scheme = next((part.scheme for part in parts if part.scheme), None)
-            reason = None if scheme else next((part.reason for part in parts), "an FP8 scale, applied to its weight")
+            reason = (
+                None
+                if scheme
+                else next((part.reason for part in parts), "part of the source's own quantization, and decoded")
+            )
             shape = list(spec.shape)
             entry = TensorEntry(
                 name=name, shape=shape, quantized=bool(scheme), scheme=scheme, reason=reason, parts=parts

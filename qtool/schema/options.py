@@ -52,6 +52,7 @@ class EvaluationOptions(Strict):
     prompts: UserPath | None = None
     tasks: Annotated[list[str], BeforeValidator(_comma_separated)] = Field(default_factory=list)
     task_samples: Count | None = None
+    adapter: Text | None = None
     trust_remote_code: bool = False
 
 
@@ -63,6 +64,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
     shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None
     calib: UserPath | None = None
+    calib_column: str | None = None
     samples: Count | None = None
     max_kl: Limit | None = None
     no_eval: bool = False
@@ -96,6 +98,12 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
 class CompareOptions(EvaluationOptions):
     against: Text | None = None
+
+    @model_validator(mode="after")
+    def _an_adapter_has_its_base(self) -> Self:
+        if self.adapter and not self.against:
+            raise ValueError("--adapter goes with --against, which names its base")
+        return self
 
 
 class VerifyOptions(CompareOptions):

@@ -66,6 +66,8 @@ class TextEntry(Record):
     """Of a table, or the files of a folder."""
     column: str | None = None
     description: str | None = None
+    first_sample: str | None = None
+    """Its start, as the model sees it. Only in a plan: a finished report is published, and the data may be private."""
 
 
 class ErrorEntry(Record):
@@ -172,6 +174,8 @@ class Report(Versioned):
     failure: str | None = None
     source: str
     revision: str | None
+    adapter: str | None = None
+    adapter_revision: str | None = None
     output: str
     method: str
     format: str

@@ -5,6 +5,16 @@ from typing import TYPE_CHECKING
 from qtool.common.registry import Registry
 
 if TYPE_CHECKING:
-    from qtool.storage.decoder import Decoder
+    from qtool.storage.decoders.decoder import Decoder
 
-DECODERS: "Registry[type[Decoder]]" = Registry({"fp8": "qtool.storage.fp8:Fp8Decoder"})
+DECODERS: "Registry[type[Decoder]]" = Registry(
+    {
+        "fp8": "qtool.storage.decoders.fp8:Fp8Decoder",
+        "compressed-tensors": "qtool.storage.decoders.compressed_tensors:CompressedTensorsDecoder",
+        "mxfp4": "qtool.storage.decoders.mxfp4:Mxfp4Decoder",
+        "awq": "qtool.storage.decoders.awq:AwqDecoder",
+        "gptq": "qtool.storage.decoders.gptq:GptqDecoder",
+        "bitsandbytes": "qtool.storage.decoders.bitsandbytes:BitsandbytesDecoder",
+        "torch.compile": "qtool.storage.decoders.compiled:CompiledDecoder",
+    }
+)

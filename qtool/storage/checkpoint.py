@@ -22,6 +22,7 @@ INDEX_FILES = (INDEX_FILE, "pytorch_model.bin.index.json")
 WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", INDEX_FILES[1])
 """In the order that transformers looks for them."""
 CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 JSON_LIMIT_BYTES = 128 << 20
 
 DTYPES = {
@@ -91,6 +92,9 @@ class Checkpoint:
     def stored_specs(self) -> Header:
         """Of the tensors as the files have them."""
         return self.specs
+
+    def is_derived(self, name: str) -> bool:
+        return False
 
     def made_from(self, stored: str) -> list[str]:
         """The tensors here that one of `stored_specs` became."""
@@ -174,10 +178,6 @@ def entry_file(present: Collection[str]) -> str:
     """The weights file, or the index, that a model is read from."""
     if usual := next((file for file in WEIGHT_FILES if file in present), None):
         return usual
-    if "adapter_config.json" in present:
-        raise InputError(
-            "The source is an adapter, not a whole model. Merge it into its base model, and quantize that."
-        )
     others = sorted(file for file in present if is_pickled(file) and "/" not in file and file != "training_args.bin")
     if len(others) != 1:
         found = f" Rename the right one of {abridged(others)} to pytorch_model.bin." if others else ""

@@ -1,7 +1,7 @@
 """A checkpoint in which some tensors are computed from the stored ones as they are read."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -14,6 +14,11 @@ class Derivation:
     sources: tuple[str, ...]
     spec: Spec
     compute: Callable[[], Tensor]
+    compute_entry: Callable[[int], Tensor] | None = None
+
+    def read_apart(self, compute_entry: Callable[[int], Tensor]) -> "Derivation":
+        """With a way to one entry along the first dimension, which spares computing a whole stack for each expert."""
+        return replace(self, compute_entry=compute_entry)
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,10 @@ class Derived(Checkpoint):
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
         if name not in self.derivations:
             return self.base.read(name, index, mapped=mapped)
-        tensor = self.derivations[name].compute()
+        derivation = self.derivations[name]
+        if index is not None and derivation.compute_entry:
+            return derivation.compute_entry(index)
+        tensor = derivation.compute()
         return tensor if index is None else tensor[index]
 
     @property
@@ -34,6 +42,9 @@ class Derived(Checkpoint):
     @property
     def stored_specs(self) -> Header:
         return self.base.stored_specs
+
+    def is_derived(self, name: str) -> bool:
+        return name in self.derivations
 
     def made_from(self, stored: str) -> list[str]:
         kept = (self._successors.get(name, [name]) for name in self.base.made_from(stored))

@@ -1,13 +1,13 @@
 """The Hugging Face hub, with its failures turned into qtool's errors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, try_to_load_from_cache
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
@@ -16,8 +16,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     validate_repo_id,
 )
 
-from qtool.common.errors import InputError, MachineError, first_line
-from qtool.storage.checkpoint import CONFIG_FILE, Header, header_from
+from qtool.common.errors import InputError, MachineError, first_line, raise_if_out_of_memory
+from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, Header, header_from
 from qtool.storage.disk import checksum
 
 _RETRIES = 2
@@ -57,6 +57,11 @@ def download(name: str, commit: str, file: str, digest: str | None = None, retri
     except Unreachable as error:
         if not (retries and isinstance(error.__cause__, errors.HfHubHTTPError)):
             raise
+    except RuntimeError as error:  # all that hf_xet raises, which fetches most large files
+        raise_if_out_of_memory(error)
+        if not retries:
+            advice = "Check the network and the disk, then run again; HF_HUB_DISABLE_XET=1 downloads by plain HTTP."
+            raise Unreachable(f"Cannot fetch {file} of {name} ({first_line(error)[:160]}). {advice}") from error
     except OSError as error:
         if "Consistency check" not in str(error):  # the library's word for a file of the wrong size
             raise
@@ -78,14 +83,25 @@ def read_header(name: str, commit: str, file: str) -> Header:
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
-    """The cached copy of a revision. With none named, the newest that has weights."""
-    # Files are fetched by commit, which leaves no record of the branch in the cache.
-    config = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
-    found = [Path(config).parent] if isinstance(config, str) else []
-    if revision is None:
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-        found += sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime)
+    """The cached copy of a revision. For the main branch, failing that, the newest that has weights."""
+    configs = (try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG_FILE, ADAPTER_CONFIG_FILE))
+    found = [Path(config).parent for config in configs if isinstance(config, str)]
+    if revision in (None, constants.DEFAULT_REVISION):
+        found += sorted((_cache_of(name) / "snapshots").glob("*"), key=lambda path: -path.stat().st_mtime)
     return next((folder for folder in found if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))), None)
+
+
+def remember_revision(name: str, revision: str | None, commit: str) -> None:
+    """So that it is found offline. A record that is there already leads to files that someone has, and stays."""
+    record = _cache_of(name) / "refs" / (revision or constants.DEFAULT_REVISION)
+    if revision != commit and ".." not in record.parts and not record.exists():
+        with suppress(OSError):  # a cache may be read-only
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(commit)
+
+
+def _cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
 def _pages(url: str | None) -> Iterator[Any]:

@@ -9,16 +9,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from qtool.common.errors import InputError, suggestion
-from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES, read_json
+from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FILES, read_json
 
 REPORT_FILE = "qtool-report.json"
 SENTENCE_MODULES_FILE = "modules.json"
 """Marks a sentence-transformers folder, whose numbered subfolders are further stages of the model."""
-_READ_BY_LOADERS = (
-    "generation_config.json", "*processor_config.json", "normalizer.json", "chat_template.json", "*.jinja",
+_OF_TOKENIZERS = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json",
     "vocab*.json", "vocab*.txt", "*_vocab.json", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "byte_maps.json",
     "word_shape.json", "word_pronunciation.json", "tokenizer.model*", "*.model", "*.spm", "*.tiktoken", "*.tokenizer",
+    "chat_template.json", "*.jinja",
+)  # fmt: skip
+_READ_BY_LOADERS = (
+    *_OF_TOKENIZERS, "generation_config.json", "*processor_config.json", "normalizer.json",
     SENTENCE_MODULES_FILE, "sentence_*_config.json", "config_sentence_transformers.json",
 )  # fmt: skip
 _TEMPLATE_FOLDERS = ("additional_chat_templates", "templates")
@@ -27,6 +30,7 @@ _NOTICES = re.compile(
 )
 _WEIGHT_SUFFIXES = {
     ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite",
+    ".nemo", ".npz", ".npy", ".pkl", ".llamafile", ".data", ".mlmodel",
 }  # fmt: skip
 
 
@@ -36,6 +40,10 @@ def is_read_by_loaders(file: str) -> bool:
     if folder:
         return folder in _TEMPLATE_FOLDERS and name.endswith(".jinja")
     return any(fnmatchcase(name, pattern) for pattern in _READ_BY_LOADERS)
+
+
+def is_tokenizer_file(file: str) -> bool:
+    return any(fnmatchcase(file, pattern) for pattern in _OF_TOKENIZERS)
 
 
 def is_wanted(file: str) -> bool:
@@ -48,13 +56,13 @@ def sort_side_files(
     files: Collection[str], weight_files: Collection[str], included: Sequence[str], fetch: Callable[[str], Path]
 ) -> tuple[list[str], dict[str, str]]:
     """The files to copy, and the reason for each one left out. A folder with nothing to copy is named as a whole."""
-    others = sorted(set(files) - {*weight_files, CONFIG_FILE, *INDEX_FILES, REPORT_FILE})
+    others = sorted(set(files) - {*weight_files, CONFIG_FILE, *INDEX_FILES, REPORT_FILE, ADAPTER_CONFIG_FILE})
     copied = {file for file in others if is_wanted(file)}
     if SENTENCE_MODULES_FILE in files:
         copied |= {file for file in others if _is_of_a_sentence_module(file)}
     copied |= _own_code(others, [CONFIG_FILE, *(file for file in copied if file.endswith("_config.json"))], fetch)
     for pattern in included:
-        copied |= _matching(pattern, others)
+        copied |= matching_files(pattern, others)
     entered = {file.partition("/")[0] for file in copied}
     left_out: dict[str, str] = {}
     for file in (file for file in others if file not in copied):
@@ -90,13 +98,13 @@ def _own_code(files: Collection[str], configs: Iterable[str], fetch: Callable[[s
     return found
 
 
-def _matching(pattern: str, files: Collection[str]) -> set[str]:
+def matching_files(pattern: str, files: Collection[str]) -> set[str]:
     wanted = pattern.removeprefix("./").rstrip("/")
     found = {file for file in files if fnmatchcase(file, wanted) or fnmatchcase(file, f"{wanted}/*")}
     if not found:
         raise InputError(f"--include '{pattern}' matches none of the source's other files.{suggestion(wanted, files)}")
     # Beside the quantized weights, a loader might pick these up in their place.
-    if rivals := sorted(file for file in found if "/" not in file and _holds_weights(file)):
+    if rivals := sorted(f for f in found if "/" not in f and (_holds_weights(f) or f == ADAPTER_CONFIG_FILE)):
         raise InputError(f"--include '{pattern}' would copy other weights, such as {rivals[0]}. Narrow the pattern.")
     return found
 

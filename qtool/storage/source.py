@@ -1,19 +1,42 @@
 """A float model to read from: a folder, a bare weights file, or a hub repository fetched only as far as needed."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
-from qtool.common.errors import InputError
+from qtool.common.errors import InputError, first_line
 from qtool.common.progress import tracked
 from qtool.storage import hub
 from qtool.storage.catalog import DECODERS
-from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILES, Checkpoint, Header, entry_file, read_header, read_json
+from qtool.storage.checkpoint import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    INDEX_FILES,
+    WEIGHT_FILES,
+    Checkpoint,
+    Header,
+    entry_file,
+    read_header,
+    read_json,
+)
+from qtool.storage.decoders.decoder import Decoder
 from qtool.storage.disk import checksum, sampled_checksum
 from qtool.storage.pickled import is_pickled
 from qtool.storage.side_files import REPORT_FILE, is_wanted, sort_side_files
+
+
+class HoldsAdapter(InputError):
+    """Where whole weights lie beside it, nothing tells whether they have it merged in already."""
+
+    def __init__(self, name: str = "", *, is_whole: bool = True) -> None:
+        super().__init__(
+            f"{name} holds both a whole model and an adapter ({ADAPTER_CONFIG_FILE}). To merge the adapter in, add "
+            f"--adapter {name}. If the weights have it merged already, move the adapter's files out of the folder."
+            if is_whole
+            else f"{name} is an adapter, not a whole model. Give its base model, with --adapter {name}."
+        )
+        self.is_whole = is_whole
 
 
 @dataclass(frozen=True)
@@ -29,6 +52,9 @@ class Source:
     digests: dict[str, str] = field(default_factory=dict)
     """The SHA-256 that the hub gives for its large files."""
     notes: list[str] = field(default_factory=list)
+    adapter: str | None = None
+    """The hub id or absolute path of one that is merged into the weights as they are read."""
+    adapter_revision: str | None = None
 
     @property
     def is_bare(self) -> bool:
@@ -63,20 +89,24 @@ class Source:
                 hub.download(self.name, self.revision, file, self.digests.get(file))
 
 
-def open_source(name: str | Path, revision: str | None = None, included: Sequence[str] = ()) -> Source:
+def open_source(
+    name: str | Path, revision: str | None = None, included: Sequence[str] = (), *, beside_an_adapter: bool = False
+) -> Source:
     """Read a source's headers and small files, and none of its weights."""
     path = Path(name).expanduser()
     if not str(name).strip():
         raise InputError("The source is empty. Give a model folder or a hub id.")
     if path.exists() and revision:
         raise InputError(f"--revision is for hub ids, and {name} is on this disk. Drop the flag.")
+    if (path / ADAPTER_CONFIG_FILE).is_file() and not beside_an_adapter:
+        raise HoldsAdapter(str(name), is_whole=_is_whole({each.name for each in path.iterdir()}))
     if path.is_dir():
         return _open_folder(path.resolve(), str(path.resolve()), None, included)
     if path.exists():
         return _open_file(path.absolute())
     if not hub.is_repository_id(str(name)):
         raise InputError(f"There is no folder or file {name}, and that is not a hub id (owner/name). Check the path.")
-    return _open_repository(str(name), revision, included)
+    return _open_repository(str(name), revision, included, beside_an_adapter)
 
 
 def folder_files(folder: Path, is_needed: Callable[[str], bool] = lambda file: True) -> dict[str, int]:
@@ -107,24 +137,32 @@ def _open_file(path: Path) -> Source:
     return Source(str(path), None, checkpoint, {path.name: path.stat().st_size}, [], {})
 
 
-def _open_repository(name: str, revision: str | None, included: Sequence[str]) -> Source:
+def _open_repository(name: str, revision: str | None, included: Sequence[str], beside_an_adapter: bool) -> Source:
     try:
         commit, sizes, digests = hub.list_files(name, revision)
     except hub.Unreachable:
-        if (cached := hub.cached_snapshot(name, revision)) is None:
+        cached = hub.cached_snapshot(name, revision)
+        if cached is None:
             raise
+        if (cached / ADAPTER_CONFIG_FILE).exists() and not beside_an_adapter:
+            raise HoldsAdapter(name, is_whole=_is_whole({each.name for each in cached.iterdir()})) from None
         return _open_folder(cached, name, cached.name, included)
+    if ADAPTER_CONFIG_FILE in sizes and not beside_an_adapter:
+        raise HoldsAdapter(name, is_whole=_is_whole(sizes))
     _require_config(name, sizes)
     folder = hub.download(name, commit, CONFIG_FILE).parent
+    hub.remember_revision(name, revision, commit)
     if (entry := entry_file(sizes)) in INDEX_FILES:
         hub.download(name, commit, entry)
 
     def header_of(file: str) -> Header:
         if is_pickled(file):  # it has no header that could be fetched alone
-            hub.download(name, commit, file, digests.get(file))
+            fetch(file)
         return read_header(folder / file) if (folder / file).exists() else hub.read_header(name, commit, file)
 
-    fetch = partial(hub.download, name, commit)
+    def fetch(file: str) -> Path:
+        return folder / file if (folder / file).exists() else hub.download(name, commit, file, digests.get(file))
+
     source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes, included, fetch)
     for file in source.side_files:
         fetch(file)
@@ -140,15 +178,47 @@ def _source(
     fetch: Callable[[str], Path],
 ) -> Source:
     _require_config(name, sizes)
-    quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config") or {}
-    decoders = [kind(checkpoint, quantization) for kind in DECODERS.values()] if isinstance(quantization, dict) else []
-    decoder = next((each for each in decoders if each.applies()), None)
-    if quantization and (decoder is None or REPORT_FILE in sizes):
-        raise InputError(f"The model in {name} is already quantized. Start from its float checkpoint.")
     source = Source(
         name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files, included, fetch)
     )
-    return replace(source, checkpoint=decoder.decoded(), notes=[decoder.note]) if decoder else source
+    quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config") or {}
+    if quantization and REPORT_FILE in sizes:
+        raise InputError(f"The model in {name} is already quantized, by qtool. Start from its float checkpoint.")
+    decoders = [kind(checkpoint, quantization) for kind in DECODERS.values()] if isinstance(quantization, dict) else []
+    decoder = next((each for each in decoders if each.applies()), None)
+    if decoder is None and quantization:
+        method = quantization.get("quant_method") if decoders else quantization
+        raise InputError(
+            f"The model in {name} is already quantized, by a scheme that qtool does not decode ({str(method)[:40]}). "
+            "Start from its float checkpoint."
+        )
+    if decoder is None:
+        return source
+    for file in checkpoint.weight_files if decoder.needs_weights else ():
+        fetch(file)
+    return replace(source, checkpoint=_decoded(decoder), notes=[decoder.note] if decoder.note else [])
+
+
+def _decoded(decoder: Decoder) -> Checkpoint:
+    try:
+        decoded = decoder.decoded()
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise decoder.refusal(f"its config and its tensors disagree ({first_line(error)})") from error
+    if decoded is decoder.checkpoint:
+        raise decoder.refusal("its config says that it is already quantized, and none of its tensors is")
+    # A tensor beside a decoded weight belongs to a scheme, and leaving it out would change the model.
+    owners = {
+        name.rpartition(".")[0] for name in decoded.specs if name.endswith(".weight") and decoded.is_derived(name)
+    }
+    for name in decoded.specs:
+        owner, _, part = name.rpartition(".")
+        if owner in owners and part not in ("weight", "bias") and not decoded.is_derived(name):
+            raise decoder.refusal(f"qtool does not know what {name} does")
+    return decoded
+
+
+def _is_whole(files: Collection[str]) -> bool:
+    return CONFIG_FILE in files and any(file in files for file in WEIGHT_FILES)
 
 
 def _require_config(name: str, sizes: dict[str, int]) -> None:

@@ -17,7 +17,7 @@ from qtool.numeric.minifloat import Minifloat
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.native import Native
 from qtool.storage.catalog import DECODERS
-from qtool.storage.decoder import Decoder
+from qtool.storage.decoders.decoder import Decoder
 from qtool.storage.derived import Derivation, derive
 
 E2M1 = Minifloat(name="e2m1", bits=4, mantissa_bits=1, largest=6)
@@ -40,7 +40,7 @@ class Observer(Stage):
 
 
 class Negated(Decoder):
-    note = "The source holds its weights negated."
+    scheme = "negated"
 
     def applies(self):
         return self.config.get("quant_method") == "negated"
@@ -87,5 +87,5 @@ def test_a_kind_of_source(register, source, shared_result, tmp_path):
     save_file({name: torch.neg(tensor) for name, tensor in tensors.items()}, source / "model.safetensors")
     edit_config(source, quantization_config={"quant_method": "negated"})
     register(DECODERS, "negated", "Negated")
-    assert Negated.note in qtool.quantize(source, "int4", tmp_path / "out", no_eval=True).notes
+    assert "(negated)" in "".join(qtool.quantize(source, "int4", tmp_path / "out", no_eval=True).notes)
     assert weight_bytes(tmp_path / "out") == weight_bytes(shared_result)

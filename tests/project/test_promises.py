@@ -109,7 +109,9 @@ def test_the_command_of_a_0_2_folder_still_finds_its_work_done(tmp_path, monkeyp
     """A hub source, whose identity is its commit. The fingerprint is the one that 0.2.0 gave this job."""
     make_source(tmp_path / "source")
     local = open_source(tmp_path / "source")
-    monkeypatch.setattr("qtool.planning.plan.open_source", lambda *args: replace(local, name="a/b", revision="c0ffee"))
+    monkeypatch.setattr(
+        "qtool.planning.plan.open_model", lambda *args, **flags: replace(local, name="a/b", revision="c0ffee")
+    )
     job = {
         "method": "gptq",
         "output": tmp_path / "out",

@@ -14,6 +14,7 @@ import pytest
 from small_models import build, save, weight_bytes
 
 import qtool
+from qtool.storage.hub import download
 
 COMMIT = "c0ffee" + "0" * 34
 TOKEN = "made-up-token-for-tests"
@@ -23,6 +24,7 @@ TOKEN = "made-up-token-for-tests"
 def hub(tmp_path):
     folder = save(build(), tmp_path / "repository", max_shard_size="600KB")
     (folder / "pytorch_model.bin").write_text("never needed")
+    (folder / "model.nemo").write_text("never needed")
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     fetched, faults = set(), {}  # each list of faults is for the next requests whose path holds its key
 
@@ -91,9 +93,11 @@ def test_a_plan_fetches_no_weights_and_a_run_only_what_it_needs(hub, tmp_path):
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
     code, made = hub.run("quantize", *job)
     assert (code, made["output_bytes"]) == (0, planned["output_bytes"])
-    assert hub.files - hub.fetched == {"pytorch_model.bin"}
+    assert hub.files - hub.fetched == {"pytorch_model.bin", "model.nemo"}
     code, offline = hub.run("quantize", *job, "-o", "again", HF_HUB_OFFLINE="1")
     assert (code, offline["revision"]) == (0, COMMIT)
+    for revision in ("main", "v1"):
+        assert hub.run("plan", *job, "--revision", revision, HF_HUB_OFFLINE="1")[1]["revision"] == COMMIT
     assert weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "out")
 
 
@@ -136,3 +140,12 @@ def test_a_token_that_is_typed_by_mistake_is_not_repeated(command):
     for source in (f"https://me:{token}@example.invalid/acme/tiny", f"./{token}"):
         done = command("quantize", source, "--json")
         assert (done.code, token in done.out + done.err) == (2, False)
+
+
+def test_a_fault_of_hf_xet_is_the_machine_s(monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("Data processing error: CAS service error")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(qtool.MachineError, match=r"CAS service.*HF_HUB_DISABLE_XET"):
+        download("acme/tiny", COMMIT, "model.safetensors")

@@ -71,7 +71,7 @@ def test_an_adapter_is_explained(tmp_path):
     (tmp_path / "lora").mkdir()
     (tmp_path / "lora" / "adapter_config.json").write_text("{}")
     torch.save({}, tmp_path / "lora" / "adapter_model.bin")
-    with pytest.raises(qtool.InputError, match=r"adapter.*Merge"):
+    with pytest.raises(qtool.InputError, match=r"cannot merge the adapter.*its kind is None"):
         qtool.quantize(tmp_path / "lora", output=tmp_path / "out")
 
 
@@ -90,7 +90,7 @@ def test_fp8_with_block_scales_is_dequantized_and_named_as_the_baseline(tmp_path
     found, expected = (qtool.quantize(f, "int4", tmp_path / f"{f.name}-out", **QUICK) for f in (fp8, plain))
     assert (model_files(found.files), found.evaluation) == (model_files(expected.files), expected.evaluation)
     assert {entry.name for entry in found.tensors} == set(stored)
-    assert any("FP8" in note for note in found.notes)
+    assert any("(FP8)" in note and "Rounding twice" in note for note in found.notes)
     assert all(check.status == "passed" for check in qtool.verify(found.output).checks)
 
 

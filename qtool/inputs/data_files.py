@@ -1,0 +1,232 @@
+"""The records of a data file, read lazily. Of a large file that can be read at any place, only some spans are."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from qtool.common.errors import InputError, abridged, first_line
+from qtool.inputs.shapes import is_known_header
+from qtool.numeric.sampling import evenly
+
+WHOLE_BYTES = 16 << 20
+"""A file up to this size is read whole."""
+SPANS = 64
+PLAIN_SUFFIXES = (".txt", ".md", ".markdown")
+_LONGEST_ROW = 32 << 20
+_TITLE_LINES = 10
+_NO_DELIMITER = "\x1f"
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: io.BufferedReader(_arrow().input_stream(str(path), compression="zstd")),
+}
+
+Records = Iterator[tuple[str, Any]]
+"""Each row as its file has it, with its place for messages."""
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    columns: Sequence[str]
+    """Those that the user named."""
+    wanted: int
+    """About how many bytes to take from a large file."""
+
+    def records(self) -> Records:
+        try:
+            yield from _READERS[kind_of(self.path)](self)
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self.path} is not UTF-8. Save it as UTF-8.") from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise InputError(f"Cannot read {self.path}: {cause}. Check the path and the file.") from error
+
+    @property
+    def is_large(self) -> bool:
+        return self.path.stat().st_size > max(WHOLE_BYTES, 2 * self.wanted)
+
+    @property
+    def is_read_in_spans(self) -> bool:
+        is_seekable = self.path.suffix.lower() in (*PLAIN_SUFFIXES, ".jsonl", ".ndjson", ".parquet")
+        return is_seekable and self.is_large
+
+    @contextmanager
+    def text(self) -> Iterator[IO[str]]:
+        if self.path.is_char_device():
+            raise InputError(f"{self.path} is a device. Give a file.")
+        decompress = _DECOMPRESSORS.get(self.path.suffix.lower())
+        with io.TextIOWrapper(decompress(self.path) if decompress else self.path.open("rb"), "utf-8-sig") as text:
+            yield text
+
+    def lines(self, text: IO[str]) -> Iterator[str]:
+        while line := text.readline(_LONGEST_ROW):
+            if len(line) == _LONGEST_ROW:
+                raise InputError(f"{self.path} has a line over the limit of {_LONGEST_ROW >> 20} MiB. Split it.")
+            yield self.checked(line)
+
+    def checked(self, text: str) -> str:
+        if "\0" in text:
+            raise InputError(f"{self.path} holds NUL bytes, as UTF-16 or binary files do. Save it as UTF-8.")
+        return text
+
+    def span_starts(self) -> list[int]:
+        return [index * self.path.stat().st_size // SPANS for index in range(SPANS)]
+
+
+def kind_of(path: Path) -> str:
+    """The suffix, under that of any compression."""
+    is_compressed = path.suffix.lower() in _DECOMPRESSORS
+    return (path.with_suffix("") if is_compressed else path).suffix.lower()
+
+
+def _plain(file: DataFile) -> Records:
+    if not file.is_read_in_spans:
+        with file.text() as text:
+            yield str(file.path), file.checked(text.read(max(WHOLE_BYTES, 2 * file.wanted) + 1))
+        return
+    spans = []
+    with file.path.open("rb") as stream:
+        for start in file.span_starts():
+            stream.seek(start)
+            # A character at either end may have been cut in two.
+            span = re.sub(rb"\A[\x80-\xbf]*|[\xc0-\xff][\x80-\xbf]*\Z", b"", stream.read(file.wanted // SPANS))
+            spans.append(file.checked(span.decode("utf-8-sig").replace("\r\n", "\n")))
+    yield str(file.path), "\n".join(spans)
+
+
+def _json_lines(file: DataFile) -> Records:
+    advice = "Give one object on each line."
+    if not file.is_read_in_spans:
+        with file.text() as text:
+            for number, line in enumerate(file.lines(text), 1):
+                if line.strip():
+                    yield f"{file.path}, line {number}", _json(line, f"{file.path}, line {number}", advice)
+        return
+    with file.path.open("rb") as stream:
+        for start in file.span_starts():
+            if start > stream.tell():
+                stream.seek(start - 1)
+                stream.readline(_LONGEST_ROW)
+            end = stream.tell() + 2 * file.wanted // SPANS  # much of JSON is not text
+            while stream.tell() < end and (row := stream.readline(_LONGEST_ROW)):
+                place = f"{file.path}, the line at byte {stream.tell() - len(row):,}"
+                if row.strip():
+                    yield place, _json(file.checked(row.decode("utf-8-sig")), place, advice)
+
+
+def _json_list(file: DataFile) -> Records:
+    with file.text() as text:
+        start = file.checked(text.read(WHOLE_BYTES))
+        is_whole = not text.read(1)
+    first, _, rest = start.lstrip().partition("\n")
+    if first.startswith("{") and first.rstrip().endswith("}") and rest.strip():  # as `datasets` saves a .json
+        yield from _json_lines(file)
+        return
+    content = _json(start, str(file.path), "Mend it.") if is_whole and start.strip() else []
+    items = content if isinstance(content, list) else [content]
+    for number, record in enumerate(items if is_whole else _first_items(file, start), 1):
+        yield f"{file.path}, item {number}", record
+
+
+def _first_items(file: DataFile, start: str) -> list[Any]:
+    """Of a list that goes on beyond `start`. The last one may have been cut short."""
+    from pydantic_core import from_json
+
+    try:
+        items = from_json(start, allow_partial=True)
+    except ValueError as error:
+        raise InputError(f"{file.path} is not JSON ({first_line(error)}). Mend it.") from error
+    if not isinstance(items, list):
+        raise InputError(f"{file.path} is one object of over {WHOLE_BYTES >> 20} MiB. Give a list of rows, or JSONL.")
+    return items[:-1]
+
+
+def _json(text: str, place: str, advice: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not JSON ({first_line(error)}). {advice}") from error
+
+
+def _table(file: DataFile) -> Records:
+    """The header is the first line that names a known column, so a title or Excel's `sep=` may stand above it."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
+    with file.text() as text:
+        lines = file.lines(text)
+        top = list(islice(lines, _TITLE_LINES))
+        headers = [next(csv.reader([line], delimiter=_delimiter(line), skipinitialspace=True), []) for line in top]
+        filled = [index for index, line in enumerate(top) if line.strip(" ,;\t\n")]
+        known = (index for index in filled if is_known_header(headers[index], file.columns))
+        if (start := next(known, filled[0] if filled else None)) is None:
+            return
+        names, delimiter = headers[start], _delimiter(top[start])
+        reader = csv.reader(chain(top[start + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                place = f"{file.path}, line {start + 1 + reader.line_num}"
+                if "".join(cells[len(names) :]).strip():
+                    raise InputError(
+                        f"{place} has {len(cells)} cells, and the header ({abridged(names)}) has {len(names)}. "
+                        "Put quotes around a text that holds the delimiter."
+                    )
+                if "".join(cells).strip() and cells != names:
+                    yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+        except csv.Error as error:
+            line = start + 1 + reader.line_num
+            raise InputError(f"{file.path}, line {line} is not CSV ({error}). Check its quotes.") from error
+
+
+def _delimiter(header: str) -> str:
+    try:
+        return csv.Sniffer().sniff(header.strip("\n"), ",;\t").delimiter
+    except csv.Error:  # one column, whose texts may hold any sign
+        return _NO_DELIMITER
+
+
+def _parquet(file: DataFile) -> Records:
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
+            groups = range(table.num_row_groups)
+            chosen = evenly(groups, SPANS) if file.is_read_in_spans else groups
+            for group in chosen:
+                before, taken = sum(table.metadata.row_group(earlier).num_rows for earlier in range(group)), 0
+                for batch in table.iter_batches(64, [group]):
+                    yield from ((f"{file.path}, row {before + n}", row) for n, row in enumerate(batch.to_pylist(), 1))
+                    before, taken = before + len(batch), taken + batch.nbytes
+                    if file.is_read_in_spans and taken > file.wanted / len(chosen):
+                        break
+    except _arrow().ArrowException as error:
+        raise InputError(f"Cannot read {file.path} as Parquet ({first_line(error)}). Check the file.") from error
+
+
+def _arrow() -> Any:
+    import pyarrow  # slow to load, and most data needs none
+
+    return pyarrow
+
+
+_READERS: dict[str, Callable[[DataFile], Records]] = {
+    **dict.fromkeys(PLAIN_SUFFIXES, _plain),
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json_list,
+    ".csv": _table,
+    ".tsv": _table,
+    ".parquet": _parquet,
+}
+SUFFIXES = tuple(_READERS)

@@ -1,0 +1,227 @@
+"""A base model with an adapter, as one source. Each tensor is merged as it is read, so no merged copy is written."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.auto import modeling_auto
+
+from qtool.common.errors import InputError, MachineError
+from qtool.model.architecture import read_model
+from qtool.model.experts import unstack_experts
+from qtool.model.layers import find_layers
+from qtool.model.lora import Change, changes_of
+from qtool.model.names import Names
+from qtool.storage.adapter import Adapter, open_adapter
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, main_dtype, read_json, write_json
+from qtool.storage.disk import checksum
+from qtool.storage.side_files import is_tokenizer_file, is_wanted, matching_files, sort_side_files
+from qtool.storage.source import HoldsAdapter, Source, open_source
+
+_CLASSES_BY_TASK = {
+    "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+}
+
+
+@dataclass(frozen=True)
+class _Merged(Checkpoint):
+    """Its folder has the merged model's config, and links to its other files."""
+
+    base: Checkpoint
+    merges: Mapping[str, Callable[[], Tensor]]
+
+    def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
+        if name not in self.merges:
+            return self.base.read(name, index, mapped=mapped)
+        tensor = self.merges[name]().to(self.specs[name].dtype)
+        return tensor if index is None else tensor[index]
+
+    @property
+    def weight_files(self) -> list[str]:
+        return self.base.weight_files
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AdaptedSource(Source):
+    base: Source
+    lora: Adapter
+
+    @property
+    def identity(self) -> object:
+        (weights,) = self.lora.checkpoint.weight_files
+        return [self.base.identity, self.lora.config, checksum(self.lora.checkpoint.folder / weights)]
+
+    def fetch_weights(self) -> None:
+        self.base.fetch_weights()
+
+
+def open_model(
+    name: str | Path,
+    revision: str | None = None,
+    *,
+    adapter: str | None = None,
+    adapter_revision: str | None = None,
+    included: Sequence[str] = (),
+    trusted: bool = False,
+) -> Source:
+    """A whole model, an adapter whose config names its base, or a base with an `adapter`."""
+    if adapter:
+        lora = open_adapter(adapter, adapter_revision)
+        return _adapted(open_source(name, revision, beside_an_adapter=True), lora, included, trusted)
+    try:
+        return open_source(name, revision, included)
+    except HoldsAdapter as found:
+        if found.is_whole:
+            raise
+    lora = open_adapter(str(name), revision)
+    base_name, way_out = (
+        lora.config.get("base_model_name_or_path"),
+        f"Give the base as the source, with --adapter {name}.",
+    )
+    if not base_name:
+        raise InputError(f"The adapter {name} does not name its base model. {way_out}")
+    try:
+        base = open_source(base_name, None if Path(base_name).exists() else lora.config.get("revision"))
+    except (InputError, MachineError) as error:
+        raise type(error)(f"The adapter's base, {base_name}, cannot be had. {error} {way_out}") from error
+    return _adapted(base, lora, included, trusted)
+
+
+def _adapted(base: Source, lora: Adapter, included: Sequence[str], trusted: bool) -> Source:
+    if base.is_bare:
+        raise InputError(f"{base.name} is a bare weights file. An adapter needs its base model's folder.")
+    folder = Path(tempfile.mkdtemp(prefix="qtool-"))
+    try:
+        places, left_out = _side_files(base, lora, included)
+        for file, place in places.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).symlink_to(place)
+        checkpoint = _merged(base, lora, folder, trusted)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    sizes = base.sizes | {file: place.stat().st_size for file, place in places.items()}
+    notes = [*base.notes, f"The float model is {base.name} with the adapter {lora.name} merged in."]
+    source = _AdaptedSource(
+        base.name,
+        base.revision,
+        checkpoint,
+        sizes,
+        sorted(places),
+        left_out,
+        base.digests,
+        notes,
+        lora.name,
+        lora.revision,
+        base=base,
+        lora=lora,
+    )
+    weakref.finalize(checkpoint, shutil.rmtree, folder, ignore_errors=True)
+    return source
+
+
+def _side_files(base: Source, lora: Adapter, included: Sequence[str]) -> tuple[dict[str, Path], dict[str, str]]:
+    """Where each is. An adapter's tokenizer takes the place of the base's, whole, since it may have more tokens."""
+    home = lora.checkpoint.folder
+    own = {file for file in lora.sizes if is_wanted(file) and file.lower() != "readme.md"}  # peft's card is a form
+    own |= {file for pattern in included for file in matching_files(pattern, lora.sizes)}
+    has_tokenizer = any(file.startswith(("tokenizer.", "vocab")) for file in own)
+    places = {file: base.folder / file for file in base.side_files if not (has_tokenizer and is_tokenizer_file(file))}
+    _, left_out = sort_side_files(lora.sizes, lora.checkpoint.weight_files, included, home.joinpath)
+    return places | {file: home / file for file in own}, base.left_out | left_out
+
+
+def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged:
+    changes = changes_of(lora)
+    config = _merged_config(base, lora, changes, trusted)
+    write_json(folder / CONFIG_FILE, config)
+    model = read_model(folder, trusted=trusted)
+    names = Names(model, unstack_experts(model))
+    loaded = names.as_loaded(base.checkpoint)
+    stored = names.stored(loaded.specs)
+    layers, shapes = find_layers(model), {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    changes = _by_model_key(changes, names, shapes, lora)
+    specs, merges, originals = dict(loaded.specs), {}, dict(stored)
+    for follower, leader in model.all_tied_weights_keys.items():
+        if shared := stored.get(leader) or stored.get(follower):
+            originals = {leader: shared, follower: shared} | originals
+        if not _stay_tied(changes.get(leader), changes.get(follower)):
+            write_json(folder / CONFIG_FILE, _with_text_settings(config, tie_word_embeddings=False))
+            for key in (leader, follower):
+                changes.setdefault(key, Change(lora, key))
+        elif leader in changes:  # one tensor serves both
+            changes.pop(follower, None)
+            specs.pop(stored.get(follower, ""), None)
+    for key, change in changes.items():
+        transposed = change.module in layers and layers[change.module].transposed
+        original = originals.get(key)
+        starts_right = "whole" in change.parts or (original and loaded.specs[original].shape == shapes[key])
+        if not (starts_right and change.fits(shapes[key], transposed=transposed)):
+            raise lora.refusal(f"its change to {key} does not fit {base.name}, which may not be its base")
+        name = stored.get(key, key)
+        specs[name] = Spec(loaded.specs[original].dtype if original else main_dtype(loaded.specs), shapes[key])
+        merges[name] = partial(change.apply, partial(loaded.read, original or ""), transposed=transposed)
+    files = dict.fromkeys(specs, lora.checkpoint.weight_files[0]) | loaded.files
+    return _Merged(folder, specs, files, loaded, merges)
+
+
+def _by_model_key(changes: dict[str, Change], names: Names, keys: dict[str, Any], lora: Adapter) -> dict[str, Change]:
+    """An adapter may be older than a renaming in transformers."""
+    renamed = {old: key for key, old in names.stored([key for key in changes if key not in keys]).items()}
+    if stranger := next((key for key in changes if key not in keys and key not in renamed), None):
+        raise lora.refusal(f"the base model has no {stranger}, and may not be its base")
+    return {renamed.get(key, key): change for key, change in changes.items()}
+
+
+def _stay_tied(leader: Change | None, follower: Change | None) -> bool:
+    """The model as it ran with its adapter counts. There, a change to the embedding or the head alone parts them."""
+    if (
+        leader and set(leader.parts) <= {"whole", "tokens"} and "tokens" in leader.parts
+    ):  # peft shares these with the head
+        return follower is None or set(follower.parts) <= {"whole", "tokens"}
+    if leader is None or follower is None:
+        return leader is follower
+    if set(leader.parts) | set(follower.parts) != {"whole"}:
+        return False
+    read = leader.adapter.checkpoint.read
+    return torch.equal(read(leader.parts["whole"]), read(follower.parts["whole"]))
+
+
+def _merged_config(base: Source, lora: Adapter, changes: dict[str, Change], trusted: bool) -> dict[str, Any]:
+    """With the head of the adapter's task, and the tokens that it added."""
+    config = read_json(base.folder / CONFIG_FILE)
+    config.pop("quantization_config", None)
+    replaced = {key: change.shape("whole") for key, change in changes.items() if "whole" in change.parts}
+    if classes := _CLASSES_BY_TASK.get(str(lora.config.get("task_type"))):
+        if config.get("model_type") not in classes:
+            raise lora.refusal(f"transformers has no {lora.config['task_type']} class for its base")
+        config["architectures"] = [classes[config["model_type"]]]
+        heads = [
+            shape[0]
+            for key, shape in replaced.items()
+            if key.endswith(("score.weight", "classifier.weight", "out_proj.weight"))
+        ]
+        if heads and min(heads) != len(config.get("id2label") or ()):
+            labels = {str(index): f"LABEL_{index}" for index in range(min(heads))}
+            config |= {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
+    model = read_model(base.folder, trusted=trusted)
+    table = model.get_input_embeddings()
+    name = next((name for name, module in model.named_modules() if module is table), "").rpartition(".")[2]
+    rows = next((shape[0] for key, shape in replaced.items() if key.endswith(f"{name}.weight")), None) if name else None
+    return _with_text_settings(config, vocab_size=rows) if rows and rows != len(table.weight) else config
+
+
+def _with_text_settings(config: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    if isinstance(config.get("text_config"), dict):
+        outer = {key: value for key, value in settings.items() if key in config or key == "tie_word_embeddings"}
+        return config | outer | {"text_config": config["text_config"] | settings}
+    return config | settings

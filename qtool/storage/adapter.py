@@ -1,0 +1,96 @@
+"""A PEFT adapter's files and settings. Any kind or option that qtool would not merge exactly is refused by name."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qtool.common.errors import InputError
+from qtool.storage import hub
+from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, Checkpoint, read_header, read_json
+from qtool.storage.side_files import is_wanted
+from qtool.storage.source import folder_files
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_UNDERSTOOD = {
+    "peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
+    "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "lora_bias", "bias", "lora_dropout",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "fan_in_fan_out",
+    "trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "eva_config", "runtime_config",
+    "megatron_core", "qalora_group_size",
+}  # fmt: skip
+_LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal")
+"""Other ways to start a LoRA, such as PiSSA and LoftQ, change the base weights, and do not save the change."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    """The hub id, or the absolute path."""
+    revision: str | None
+    config: dict[str, Any]
+    checkpoint: Checkpoint
+    sizes: dict[str, int]
+
+    def scale(self, module: str, rank: int) -> float:
+        patterns = self.config.get("alpha_pattern") or {}
+        own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        alpha = next(own, self.config.get("lora_alpha", 8))
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def trained_tokens(self, module: str) -> list[int]:
+        stated = self.config.get("trainable_token_indices") or []
+        if isinstance(stated, dict):
+            return next((indices for name, indices in stated.items() if module.endswith(name)), [])
+        return stated
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"qtool cannot merge the adapter {self.name}: {cause}. Merge it with peft, and quantize that."
+        )
+
+
+def open_adapter(name: str, revision: str | None = None) -> Adapter:
+    """Adapters are small, so one on the hub is fetched whole."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        folder = folder.resolve()
+        name, revision, sizes = str(folder), None, folder_files(folder, is_wanted)
+    elif hub.is_repository_id(name):
+        folder, revision, sizes = _fetched(name, revision)
+    else:
+        raise InputError(f"There is no folder {name}, and that is not a hub id (owner/name). Check --adapter.")
+    weights = next((file for file in _WEIGHT_FILES if file in sizes), None)
+    if ADAPTER_CONFIG_FILE not in sizes or weights is None:
+        raise InputError(f"The adapter {name} needs {ADAPTER_CONFIG_FILE} and {_WEIGHT_FILES[0]}, as peft saves them.")
+    checkpoint = Checkpoint.of_one_file(folder / weights, read_header(folder / weights))
+    adapter = Adapter(name, revision, read_json(folder / ADAPTER_CONFIG_FILE), checkpoint, sizes)
+    _check_config(adapter)
+    return adapter
+
+
+def _fetched(name: str, revision: str | None) -> tuple[Path, str, dict[str, int]]:
+    try:
+        commit, sizes, digests = hub.list_files(name, revision)
+    except hub.Unreachable:
+        if (cached := hub.cached_snapshot(name, revision)) is None:
+            raise
+        return cached, cached.name, folder_files(cached)
+    if ADAPTER_CONFIG_FILE not in sizes:
+        raise InputError(f"{name} has no {ADAPTER_CONFIG_FILE}, so it is no adapter. Give it as the source.")
+    weights = [file for file in _WEIGHT_FILES if file in sizes][:1]
+    for file in (*weights, *filter(is_wanted, sizes)):
+        hub.download(name, commit, file, digests.get(file))
+    hub.remember_revision(name, revision, commit)
+    return hub.download(name, commit, ADAPTER_CONFIG_FILE).parent, commit, sizes
+
+
+def _check_config(adapter: Adapter) -> None:
+    config = adapter.config
+    if str(config.get("peft_type")).upper() != "LORA":
+        raise adapter.refusal(f"its kind is {config.get('peft_type')}, and qtool merges LoRA, rsLoRA and DoRA")
+    if config.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE:
+        raise adapter.refusal(f"it was started with {config['init_lora_weights']}, which changes the base weights")
+    if option := next((key for key, value in config.items() if value and key not in _UNDERSTOOD), None):
+        raise adapter.refusal(f"it uses {option}")

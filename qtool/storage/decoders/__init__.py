@@ -1,0 +1,1 @@
+"""Quantized and renamed checkpoints, each read as the float one that it stands for."""

@@ -1,0 +1,75 @@
+"""An FP8 or MXFP8 checkpoint, read as the bf16 one that it stands for."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.common.errors import InputError
+from qtool.storage.checkpoint import Checkpoint, Spec
+from qtool.storage.decoders.decoder import ACTIVATION_PARTS, Decoder, scale_values
+from qtool.storage.derived import Derivation, derive
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+"""Despite its name, the first is a factor like the second."""
+_METHODS = ("", "fp8", "fbgemm_fp8", "mxfp8", "modelopt")
+
+
+class Fp8Decoder(Decoder):
+    scheme = "FP8"
+
+    def applies(self) -> bool:
+        specs = self.checkpoint.specs
+        holds_narrower = any(name.endswith(("weight_scale_2", "weight_packed")) for name in specs)
+        return self.method in _METHODS and any(spec.dtype in FP8 for spec in specs.values()) and not holds_narrower
+
+    def decoded(self) -> Checkpoint:
+        specs = self.checkpoint.specs
+        derivations = {name: fp8_weight(self, name) for name, spec in specs.items() if spec.dtype in FP8}
+        dropped = [name + suffix for name in derivations for suffix in _SCALE_SUFFIXES]
+        return derive(self.checkpoint, derivations, [*dropped, *(n for n in specs if n.endswith(ACTIVATION_PARTS))])
+
+
+def fp8_weight(decoder: Decoder, name: str) -> Derivation:
+    specs = decoder.checkpoint.specs
+    scales = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in specs), None)
+    owner = name.removesuffix("weight")
+    unexplained = (other for other in specs if other.startswith(owner) and "scale" in other.removeprefix(owner))
+    if scales is None and (decoder.config or any(unexplained)):
+        raise decoder.refusal(f"{name} has no scales by a name that qtool knows")
+    if scales and not (specs[scales].dtype.is_floating_point or specs[scales].dtype == torch.uint8):
+        raise decoder.refusal(f"the scales of {name} are {specs[scales]}")
+    block = _block(name, specs[name], specs[scales], decoder.config) if scales else (1, 1)
+    compute = partial(_scaled, decoder.checkpoint, name, scales, block)
+    return Derivation((name,), Spec(torch.bfloat16, specs[name].shape), compute)
+
+
+def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> tuple[int, ...]:
+    """The rows and columns that share a scale. Only the config can tell where the last block is short."""
+    grid = (*scales.shape, 1, 1)[:2] if len(scales.shape) < 2 else scales.shape[-2:]
+    shape = weight.shape[-2:]
+    groups = config.get("config_groups") or {}
+    stated = [
+        config.get("weight_block_size"),
+        *((g.get("weights") or {}).get("block_structure") for g in groups.values()),
+    ]
+    even = [size // count if size % count == 0 else 0 for size, count in zip(shape, grid, strict=False)]
+    # A stack of experts needs scales with its own leading dimension, or else one for all.
+    stacks_alike = weight.shape[:-2] == scales.shape[:-2] or scales.nbytes == scales.dtype.itemsize
+    for block in (*filter(None, stated), even) if stacks_alike else ():
+        if len(block) == 2 and all(block) and tuple(-(-n // b) for n, b in zip(shape, block, strict=True)) == grid:
+            return tuple(block)
+    raise InputError(f"The scales of {name} are {scales}, which fits no FP8 layout. Start from the float checkpoint.")
+
+
+def _scaled(checkpoint: Checkpoint, name: str, scale_name: str | None, block: tuple[int, ...]) -> Tensor:
+    weight = checkpoint.read(name).float()
+    if scale_name:
+        scales = scale_values(checkpoint.read(scale_name))
+        scales = scales.view(-1, 1) if scales.dim() < 2 else scales
+        spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+        weight *= spread[..., : weight.shape[-2], : weight.shape[-1]]
+    return weight.bfloat16()
