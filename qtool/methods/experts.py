@@ -47,7 +47,7 @@ class _RoutedTokens:
                 call = run_until(running, flow.call(batch), self._experts)
             except NotReached:
                 continue
-            store.put(f"routed-{batch}", (*call.args, *call.kwargs.values()))
+            store.put(f"routed-{batch}", tuple(self._experts.routing(*call.args, **call.kwargs)))
             self._batches.append(batch)
 
     def sums(self, layer: Layer) -> SplitSums:

@@ -15,10 +15,10 @@ from transformers.models.auto import modeling_auto
 
 from qtool.common.errors import InputError, MachineError
 from qtool.model.architecture import read_model
-from qtool.model.experts import unstack_experts
 from qtool.model.layers import find_layers
 from qtool.model.lora import Change, changes_of
 from qtool.model.names import Names
+from qtool.model.unstacking import unstack_experts
 from qtool.storage.adapter import Adapter, open_adapter
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, main_dtype, read_json, write_json
 from qtool.storage.disk import checksum

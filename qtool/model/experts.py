@@ -4,15 +4,24 @@ transformers keeps a mixture's experts in stacked 3-D parameters, behind one int
 each experts module gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+NO_EXPERT = -1
+
+
+class Routing(NamedTuple):
+    """What an experts module's `routing` makes of its arguments. Each part has a row for each token."""
+
+    hidden: Tensor
+    choices: Tensor
+    shares: Tensor
 
 
 class Expert(nn.Module):
@@ -37,8 +46,10 @@ class Stack:
     count: int
     members: tuple[str, ...]
     """What one expert's slice holds, by the keys within an `Expert`."""
-    transposed: bool
-    interleaved: bool
+    transposed: bool = False
+    interleaved: bool = False
+    flat: bool = False
+    """Whether it is a matrix, with one expert's rows below another's."""
 
     def key(self, expert: int, member: int) -> str:
         return f"{self.experts_module}.{expert}.{self.members[member]}"
@@ -48,34 +59,45 @@ class Stack:
         return (rows[member::parts] if self.interleaved else rows.chunk(parts)[member]).contiguous()
 
 
-def unstack_experts(model: nn.Module) -> dict[str, Stack]:
-    """Changes a model whose parameters are on meta. Returns the parameters that it took away, by their keys."""
+def has_stock_experts(module: Any) -> bool:
+    own = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
+    if not all(hasattr(module, flag) for flag in _INTERFACE) or len(own.get("down_proj", ())) != 3:
+        return False
+    up = own.get("gate_up_proj" if module.has_gate else "up_proj")
+    return bool(up and up[0] == own["down_proj"][0])
+
+
+def unstack_stock_experts(name: str, experts: Any) -> dict[str, Stack]:
     stacks = {}
-    for name, experts in list(_stock_experts_modules(model)):
-        down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
-        count, hidden, inner = down.shape
-        inward = {"gate_up_proj": ("gate_proj", "up_proj")} if experts.has_gate else {"up_proj": ("up_proj",)}
-        suffixes = {"weight": "", "bias": "_bias"} if experts.has_bias else {"weight": ""}
-        for stacked, layers in {**inward, "down_proj": ("down_proj",)}.items():
-            for kind, suffix in suffixes.items():
-                members = tuple(f"{layer}.{kind}" for layer in layers)
-                transposed = experts.is_transposed and kind == "weight"
-                stacks[f"{name}.{stacked}{suffix}"] = Stack(
-                    name, count, members, transposed, not experts.is_concatenated
-                )
-                delattr(experts, stacked + suffix)
-        for index in range(count):
-            expert = Expert(hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype)
-            experts.add_module(str(index), expert)
-        experts.forward = partial(_mix, experts)
+    down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
+    count, hidden, inner = down.shape
+    inward = {"gate_up_proj": ("gate_proj", "up_proj")} if experts.has_gate else {"up_proj": ("up_proj",)}
+    suffixes = {"weight": "", "bias": "_bias"} if experts.has_bias else {"weight": ""}
+    for stacked, layers in {**inward, "down_proj": ("down_proj",)}.items():
+        for kind, suffix in suffixes.items():
+            members = tuple(f"{layer}.{kind}" for layer in layers)
+            transposed = experts.is_transposed and kind == "weight"
+            stacks[f"{name}.{stacked}{suffix}"] = Stack(name, count, members, transposed, not experts.is_concatenated)
+            delattr(experts, stacked + suffix)
+    add_experts(
+        experts,
+        [Expert(hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype) for _ in range(count)],
+    )
     return stacks
+
+
+def add_experts(experts_module: Any, experts: list[Expert]) -> None:
+    for index, expert in enumerate(experts):
+        experts_module.add_module(str(index), expert)
+    experts_module.routing = _stock_routing
+    experts_module.forward = partial(_mix, experts_module)
 
 
 def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
     """The linear layers beside some experts that choose among them, or that weigh a shared one."""
     found = []
     for name, module in model.named_modules():
-        if "experts" in module._modules:
+        if "experts" in module._modules or "router" in module._modules:
             for inner, layer in module.named_modules():
                 child = inner.partition(".")[0]
                 is_candidate = child != "experts" and is_linear(f"{name}.{inner}")
@@ -84,21 +106,17 @@ def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
     return found
 
 
-def _stock_experts_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    for name, module in model.named_modules():
-        own = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
-        if all(hasattr(module, flag) for flag in _INTERFACE) and len(own.get("down_proj", ())) == 3:
-            up = own.get("gate_up_proj" if module.has_gate else "up_proj")
-            if up and up[0] == own["down_proj"][0]:
-                yield name, module
+def _stock_routing(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
+    return Routing(*(part.flatten(0, -2) for part in (hidden_states, top_k_index, top_k_weights)))
 
 
-def _mix(experts_module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    total = torch.zeros_like(hidden_states, dtype=torch.float32)
-    for index in top_k_index.unique().tolist():
-        tokens, slots = torch.where(top_k_index == index)
-        output = experts_module.get_submodule(str(index))(hidden_states[tokens], experts_module)
+def _mix(experts_module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    hidden, choices, shares = experts_module.routing(hidden_states, *args, **kwargs)
+    total = torch.zeros_like(hidden, dtype=torch.float32)
+    for index in choices[choices != NO_EXPERT].unique().tolist():
+        tokens, slots = torch.where(choices == index)
+        output = experts_module.get_submodule(str(index))(hidden[tokens], experts_module)
         if getattr(experts_module, "has_post_expert_norm", False):
-            output = experts_module._apply_post_expert_norm(output, top_k_index[tokens, slots])
-        total.index_add_(0, tokens, (output * top_k_weights[tokens, slots, None]).float())
-    return total.to(hidden_states.dtype)
+            output = experts_module._apply_post_expert_norm(output, choices[tokens, slots])
+        total.index_add_(0, tokens, (output * shares[tokens, slots, None]).float())
+    return total.to(hidden.dtype).view_as(hidden_states)

@@ -43,7 +43,7 @@ class Names:
                 compute = partial(lambda key, made: converted(key)[made], key, made)
                 derivations[made] = Derivation(tuple(dict(members)), Spec(blank.dtype, tuple(blank.shape)), compute)
         checkpoint = derive(checkpoint, derivations)
-        return derive(checkpoint, self._unstacked(checkpoint, derivations))
+        return self.unstacked(checkpoint, derivations)
 
     def stored(self, names: Iterable[str]) -> dict[str, str]:
         """The checkpoint's name for each tensor of the model that it holds."""
@@ -62,9 +62,11 @@ class Names:
         """Whether most of the model's tensors are absent from these."""
         return len({key for _, key, _ in self._renamed(names)}) < 0.9 * len(dict(self._model.named_parameters()))
 
-    def stacks_on_load(self, name: str) -> bool:
-        """Whether transformers would find its way from this tensor of one expert to the stack."""
-        return any(pattern for _, _, pattern in self._renamed([name]))
+    def stacks_on_load(self, stored: Mapping[str, str]) -> bool:
+        """Whether transformers would find its way to the stacks from each expert's tensor in `stored`."""
+        keys = (stack.key(0, member) for stack in self._stacks.values() for member in range(len(stack.members)))
+        names = (stored[key] for key in keys if key in stored and key.endswith("weight"))
+        return all(any(pattern for _, _, pattern in self._renamed([name])) for name in names)
 
     def _renamed(self, names: Iterable[str]) -> Iterable[tuple[str, str, str | None]]:
         """Each name that the model has a use for, its key, and the pattern of the converter that takes it, if any."""
@@ -98,12 +100,15 @@ class Names:
             ) from error
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
-    def _unstacked(self, checkpoint: Checkpoint, converted: Iterable[str]) -> dict[str, Derivation]:
+    def unstacked(self, checkpoint: Checkpoint, converted: Iterable[str] = ()) -> Checkpoint:
+        """With a tensor for each expert in place of each stack. `converted` names are the model's keys already."""
         keys = {name: key for name, key, pattern in self._renamed(checkpoint.specs) if not pattern}
         derivations = {}
         for name, key in (keys | {name: name for name in converted}).items():
             if stack := self._stacks.get(key):
                 whole = _blank(checkpoint, name)
+                if stack.flat and whole.dim() and len(whole) % stack.count == 0:
+                    whole = whole.unflatten(0, (stack.count, -1))
                 if whole.shape[:1] != (stack.count,):
                     raise InputError(f"{name} is {list(whole.shape)}, but the config has {stack.count} experts.")
                 for member in range(len(stack.members)):
@@ -111,7 +116,7 @@ class Names:
                     for expert in range(stack.count):
                         compute = partial(_one_expert, checkpoint, name, stack, expert, member)
                         derivations[stack.key(expert, member)] = Derivation((name,), spec, compute)
-        return derivations
+        return derive(checkpoint, derivations)
 
 
 def _blank(checkpoint: Checkpoint, name: str) -> Tensor:
@@ -119,4 +124,6 @@ def _blank(checkpoint: Checkpoint, name: str) -> Tensor:
 
 
 def _one_expert(checkpoint: Checkpoint, name: str, stack: Stack, expert: int, member: int) -> Tensor:
+    if stack.flat:
+        return stack.cut(checkpoint.read(name, mapped=True).chunk(stack.count)[expert].clone(), member)
     return stack.cut(checkpoint.read(name, expert), member)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from qtool.common.errors import InputError
-from qtool.model.layers import Kind, Layer, is_within, qualified
+from qtool.model.layers import Kind, Layer, qualified
 from qtool.numeric.format import FLOAT_DTYPES, Format
 from qtool.storage.checkpoint import Checkpoint, Header
 
@@ -69,7 +69,16 @@ class Outline:
         return [key for key in self.stored if not key.startswith(prefixes)]
 
     def keys_of(self, module: str) -> list[str]:
-        return [key for key in self.stored if is_within(key, module)]
+        return list(self._keys_by_module.get(module, ()))
+
+    @cached_property
+    def _keys_by_module(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for key in self.stored:
+            parts = key.split(".")
+            for depth in range(len(parts) + 1):
+                found.setdefault(".".join(parts[:depth]), []).append(key)
+        return found
 
     def weights_in(self, checkpoint: Checkpoint) -> Weights:
         # Buffers may hold infinities on purpose, as masks do.

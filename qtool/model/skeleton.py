@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 from qtool.common.errors import InputError, abridged
 from qtool.model.architecture import empty_twin, is_causal, loader_name, read_model
 from qtool.model.block import Block
-from qtool.model.experts import unstack_experts
 from qtool.model.layers import find_layers, is_within
 from qtool.model.names import Names
 from qtool.model.outline import Outline, Weights
+from qtool.model.unstacking import unstack_experts
 from qtool.numeric.format import FLOAT_DTYPES
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
 
@@ -137,11 +137,22 @@ def max_positions(config: Any) -> int | None:
     return positions if positions and positions > 0 else None
 
 
-def build_skeleton(folder: Path, names: Collection[str], *, trusted: bool, as_causal: bool) -> Skeleton:
-    """The model in `folder`, given the names that the tensors of its float checkpoint had."""
-    model = _fitting_model(folder, names, trusted=trusted, untied=False, as_causal=as_causal)
+def quantized_skeleton(
+    checkpoint: Checkpoint, codes_part: str, *, trusted: bool, as_causal: bool
+) -> tuple[Skeleton, Checkpoint]:
+    """The skeleton of a checkpoint in which `codes_part` stands for some weights, and its float stacks taken apart."""
+
+    def float_names(specs: Header) -> list[str]:
+        return [re.sub(rf"\.{codes_part}$", ".weight", name) for name in specs]
+
+    model = _fitting_model(
+        checkpoint.folder, float_names(checkpoint.specs), trusted=trusted, untied=False, as_causal=as_causal
+    )
+    mapping = Names(model, unstack_experts(model))
+    unstacked = mapping.unstacked(checkpoint)
+    names = float_names(unstacked.specs)
     # qtool stores tied tensors once, so two that are both there differ.
-    return _matched(model, Names(model, unstack_experts(model)), names, trusted, distinct=names)
+    return _matched(model, mapping, names, trusted, distinct=names), unstacked
 
 
 def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool, as_causal: bool) -> Any:
@@ -198,7 +209,7 @@ def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool, di
     found = find_layers(model, model.get_output_embeddings())
     layers = {name: layer for name, layer in found.items() if layer.weight_key in stored}
     ordered = {key: stored[key] for key in model.state_dict() if key in stored}
-    stackable = all(mapping.stacks_on_load(stored[layer.weight_key]) for layer in layers.values() if layer.expert)
+    stackable = mapping.stacks_on_load(stored)
     skeleton = Skeleton(layers, shapes, _find_blocks(model), ordered, duplicates, model, trusted, stackable)
     return skeleton if skeleton.blocks else skeleton.as_one_block()
 

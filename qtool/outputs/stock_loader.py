@@ -34,17 +34,22 @@ _READ_DIRECTLY = {
 
 def objection(skeleton: "Skeleton", formats: Mapping[str, Format], quant_method: str) -> str | None:
     """What holds for every layout that transformers opens."""
-    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
-
-    for kind in {type(module).__name__ for module in skeleton.model.modules()} & set(MODULES_TO_PATCH_FOR_QUANTIZATION):
-        if quant_method in MODULES_TO_PATCH_FOR_QUANTIZATION[kind]["quantization_methods"]:
-            return f"transformers would swap {kind} for a module with other weights"
-    of_experts = {formats.get(name) for name, layer in skeleton.layers.items() if layer.expert}
-    if of_experts and not skeleton.loader_stacks_experts:
+    if has_plain_experts(skeleton, quant_method):
+        return None
+    if not skeleton.loader_stacks_experts:
         return "transformers takes this architecture's experts only as float stacks"
+    of_experts = {formats.get(name) for name, layer in skeleton.layers.items() if layer.expert}
     if None in of_experts or len(of_experts) > 1:
         return "transformers needs every expert quantized, and all in one scheme"
     return None
+
+
+def has_plain_experts(skeleton: "Skeleton", quant_method: str) -> bool:
+    """Whether transformers, as it opens this layout, swaps the stacks for a linear layer of each expert."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as SWAPS
+
+    kinds = {type(module).__name__ for module in skeleton.model.modules()} & set(SWAPS)
+    return any(quant_method in SWAPS[kind]["quantization_methods"] for kind in kinds)
 
 
 def is_read_directly(skeleton: "Skeleton", layer: str) -> bool:

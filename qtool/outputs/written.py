@@ -44,10 +44,14 @@ class Written:
             layout, checkpoint = LAYOUTS[config["quant_method"]].opened(folder, config)
             if unreadable := layout.unreadable(config):
                 raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
-        written = cls(checkpoint, layout, _outline(checkpoint, layout, settings, trusted), {})
+        outline, checkpoint = _outline(checkpoint, layout, settings, trusted)
+        written = cls(checkpoint, layout, outline, {})
         for layer in written.outline.layers.values():
             with _fitting(folder, name := written.outline.stored[layer.weight_key]):
-                if format := layout.described_format(config, layer, written._parts(name)):
+                is_from_a_float_stack = checkpoint.is_derived(name)
+                if not is_from_a_float_stack and (
+                    format := layout.described_format(config, layer, written._parts(name))
+                ):
                     written.packed[name] = layer, format
         if not written.packed:
             raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
@@ -109,18 +113,20 @@ def _fitting(folder: Path, what: str) -> Iterator[None]:
         raise InputError(f"The quantization_config in {folder} does not fit {what} ({cause}).") from error
 
 
-def _outline(checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any], trusted: bool) -> Outline:
+def _outline(
+    checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any], trusted: bool
+) -> tuple[Outline, Checkpoint]:
     if BARE_LAYERS_KEY in settings:
         try:
             layers = TypeAdapter(dict[str, Layer]).validate_python(settings[BARE_LAYERS_KEY])
         except ValidationError as error:
             raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged.") from error
-        return bare_outline(layers, ())
-    from qtool.model.skeleton import build_skeleton  # only a model needs transformers
+        return bare_outline(layers, ()), checkpoint
+    from qtool.model.skeleton import quantized_skeleton  # only a model needs transformers
 
-    codes = f".{layout.codes_part}"
-    names = [name.removesuffix(codes) + ".weight" if name.endswith(codes) else name for name in checkpoint.specs]
-    return build_skeleton(checkpoint.folder, names, trusted=trusted, as_causal=_is_causal_only(checkpoint.folder))
+    return quantized_skeleton(
+        checkpoint, layout.codes_part, trusted=trusted, as_causal=_is_causal_only(checkpoint.folder)
+    )
 
 
 def _is_causal_only(folder: Path) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", INDEX_FILES[1])
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 JSON_LIMIT_BYTES = 128 << 20
+_WORTH_MAPPING_BYTES = 4 << 20
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -106,9 +108,16 @@ class Checkpoint:
         if is_pickled(path):
             tensor = pickled_tensors(path)[name].detach()
             return (tensor if index is None else tensor[index]).clone(memory_format=torch.contiguous_format)
+        if index is None and not (mapped and self.specs[name].nbytes >= _WORTH_MAPPING_BYTES):
+            return self._opened(path).get_tensor(name)
         # Opened for each tensor: mapped pages count as this process's memory for as long as their mapping lives.
-        with safe_open(path, "pt", backend="mmap" if mapped or index is not None else "pread") as file:
+        with safe_open(path, "pt", backend="mmap") as file:
             return file.get_tensor(name) if index is None else file.get_slice(name)[index].clone()
+
+    @cached_property
+    def _opened(self) -> Callable[[Path], Any]:
+        """Opening a file parses its whole header, which for a small tensor costs far more than reading it."""
+        return lru_cache(maxsize=4)(partial(safe_open, framework="pt", backend="pread"))
 
     def read_finite(self, name: str) -> Tensor:
         tensor = self.read(name, mapped=True)

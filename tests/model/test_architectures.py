@@ -1,4 +1,4 @@
-"""The sweep's checks on the dozen architectures that differ the most."""
+"""The sweep's checks on the architectures that differ the most."""
 
 import pytest
 from small_models import save
@@ -19,6 +19,9 @@ EXPECTED = {
     "mixtral": "passes",
     "qwen3_next": "passes",
     "mamba": "passes",
+    "llama4_text": "passes",
+    "dbrx": "needs qtool.load",
+    "jetmoe": "needs qtool.load",
     "gpt_oss": "needs qtool.load",
     "gpt2": "needs qtool.load",
 }
@@ -36,7 +39,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model_type", EXPECTED)
-def test_the_four_checks_hold(model_type, outcomes):
+def test_the_checks_hold(model_type, outcomes):
     if outcomes[model_type].status == "wrong" and is_older(*OLD_LOADER_FAULTS.get(model_type, ("torch", "0"))):
         assert outcomes[model_type].reasons[0].startswith("C: ")
         pytest.xfail("a fault of the older loader, of which the plan warns")

@@ -7,9 +7,11 @@ A. Scaling, with no rounding, leaves the logits unchanged.
 B. The streamed forward equals the ordinary one.
 C. In a fresh process, the stock loader opens the `int4` and `awq` folders whole, with the logits that qtool evaluated.
 D. Every tensor of the source is quantized or copied, and so is every other file.
+E. At least 80% of the weight in its blocks is quantized.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -38,13 +40,14 @@ from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint
 
 METHODS = ("int4", "awq")
+BULK = 0.8
 _CAVEATS = ("layout is wrong", "cannot run apart", "stays float")
 
 
 @dataclass
 class Outcome:
     status: str = "passes"
-    """Or "needs qtool.load", "refused", "wrong" or "not built"."""
+    """Or "needs qtool.load", "mostly float", "refused", "wrong" or "not built"."""
     reasons: list = field(default_factory=list)
 
 
@@ -82,6 +85,8 @@ def _try(model_type, place):
         assert close(_logits(stock), expected), "A"
         for report in reports:
             assert report.ok, report.failure
+            if (share := _quantized_share(skeleton, report)) < BULK:
+                return Outcome("mostly float", [f"Only {share:.0%} of the blocks' weight is quantized."])
             _check_nothing_is_lost(source, report)
             _hand_to_loader(skeleton, report)
     except qtool.InputError as error:
@@ -91,6 +96,16 @@ def _try(model_type, place):
         return Outcome("wrong", [repr(error)])
     notes = dict.fromkeys(note for report in reports for note in report.notes if any(s in note for s in _CAVEATS))
     return Outcome("needs qtool.load" if any(r.format == "qtool" for r in reports) else "passes", list(notes))
+
+
+def _quantized_share(skeleton, report):
+    quantized = {entry.name for entry in report.stored_tensors if entry.quantized}
+    sizes = {
+        skeleton.stored[key]: math.prod(shape)
+        for key, shape in skeleton.shapes.items()
+        if key not in skeleton.outer_keys
+    }
+    return sum(size for name, size in sizes.items() if name in quantized) / sum(sizes.values())
 
 
 def close(found, expected):
@@ -157,7 +172,7 @@ def _short(reasons):
 def table(outcomes):
     named = {status: [name for name, o in outcomes.items() if o.status == status] for status in ("passes", "not built")}
     built = len(outcomes) - len(named["not built"])
-    summary = f"With transformers {transformers.__version__}, {len(named['passes'])} of {built} pass all four checks:"
+    summary = f"With transformers {transformers.__version__}, {len(named['passes'])} of {built} pass all five checks:"
     rows = [
         f"| {name} | {outcome.status} | {_short(outcome.reasons)} |"
         for name, outcome in outcomes.items()

@@ -1,0 +1,71 @@
+"""Takes a model's experts out of their stacks, in the few families that keep them in a way of their own too."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtool.model.experts import NO_EXPERT, Expert, Routing, Stack, add_experts, has_stock_experts, unstack_stock_experts
+
+
+def unstack_experts(model: nn.Module) -> dict[str, Stack]:
+    """Changes a model whose parameters are on meta. Returns the parameters that it took away, by their keys."""
+    stacks = {}
+    for name, module in list(model.named_modules()):
+        if has_stock_experts(module):
+            stacks |= unstack_stock_experts(name, module)
+        elif type(module).__module__.startswith("transformers.") and type(module).__name__ in _OWN_WAYS:
+            stacks |= _OWN_WAYS[type(module).__name__](name, module)
+    return stacks
+
+
+def _llama4(name: str, experts: Any) -> dict[str, Stack]:
+    experts.has_gate, experts.has_bias, experts.is_transposed, experts.is_concatenated = True, False, True, True
+    experts._apply_gate = partial(_gated, experts.act_fn)
+    stacks = unstack_stock_experts(name, experts)
+    experts.routing = partial(_llama4_routing, experts.num_experts)
+    return stacks
+
+
+def _llama4_routing(count: int, hidden_states: Tensor) -> Routing:
+    """Every expert is given every token, already multiplied by its share, which for most is zero."""
+    owners = torch.arange(count, device=hidden_states.device).repeat_interleave(len(hidden_states) // count)
+    choices = owners.where(hidden_states.any(-1), NO_EXPERT)[:, None]
+    return Routing(hidden_states, choices, hidden_states.new_ones(choices.shape))
+
+
+def _dbrx(name: str, experts: Any) -> dict[str, Stack]:
+    count, matrices = experts.num_experts, experts.mlp
+    (all_rows, hidden), dtype = matrices.w1.shape, matrices.w1.dtype
+    experts.is_concatenated, experts._apply_gate = True, partial(_gated, matrices.activation_fn)
+    del matrices.w1, matrices.v1, matrices.w2
+    add_experts(experts, [Expert(hidden, all_rows // count, gated=True, bias=False, dtype=dtype) for _ in range(count)])
+    layers = {"w1": "gate_proj", "v1": "up_proj", "w2": "down_proj"}
+    return {
+        f"{name}.mlp.{matrix}": Stack(name, count, (f"{layer}.weight",), transposed=matrix == "w2", flat=True)
+        for matrix, layer in layers.items()
+    }
+
+
+def _jetmoe(name: str, experts: Any) -> dict[str, Stack]:
+    """Each of these modules is one layer of every expert, so its parts become plain linear layers."""
+    (count, outputs, inputs), dtype = experts.weight.shape, experts.weight.dtype
+    del experts.weight
+    for index in range(count):
+        experts.add_module(str(index), nn.Linear(inputs, outputs, bias=False, device="meta", dtype=dtype))
+    experts.forward = partial(_each_on_its_own_rows, experts)
+    return {f"{name}.weight": Stack(name, count, ("weight",))}
+
+
+def _each_on_its_own_rows(experts: nn.Module, inputs: Tensor, expert_size: list[int]) -> Tensor:
+    return torch.cat([layer(rows) for layer, rows in zip(experts.children(), inputs.split(expert_size), strict=True)])
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return activation(gate) * up
+
+
+_OWN_WAYS = {"Llama4TextExperts": _llama4, "DbrxExperts": _dbrx, "JetMoeParallelExperts": _jetmoe}
