@@ -33,7 +33,7 @@ class BlockTuning(Stage):
 
     def memory(self, sizes: Sizes) -> Memory:
         graph = 4 * sizes.batch_tokens * sum(layer.rows + layer.columns for layer in sizes.layers)
-        return Memory(sizes.block_weights * _BYTES_A_WEIGHT + graph, 2 * sizes.stream_bytes)
+        return Memory(sizes.block_weights * _BYTES_A_WEIGHT + graph + 2 * sizes.mixing_bytes, 2 * sizes.stream_bytes)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         unreached = set(task.log.layers_with(Shortfall.UNREACHED))

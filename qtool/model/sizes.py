@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 from statistics import median_low
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from qtool.model.layers import Layer, is_within
 from qtool.model.outline import Outline
@@ -14,6 +15,9 @@ ROUNDING_BYTES = 16
 """For each weight of the matrix being rounded."""
 _COPIES_IN_A_STREAM = 3
 """The embeddings, and a block's inputs and outputs."""
+_COPIES_OF_SCORES = 4
+"""In eager attention: the products, the masked scores, and the softmax before and after its cast."""
+_COPIES_OF_A_MASK = 3
 
 
 class Memory(NamedTuple):
@@ -32,6 +36,11 @@ class Sizes:
     table_weights: int
     """Of the largest tensor outside the blocks."""
     stored_dtype: torch.dtype
+    score_copies: int = 0
+    """How many numbers attention holds at once for each pair of tokens."""
+    state_width: int = 0
+    """How many numbers a state-space or linear-attention layer holds at once for each token."""
+    window_tokens: int = 0
     batch_tokens: int = 0
     total_tokens: int = 0
     compute_dtype: torch.dtype = torch.float32
@@ -43,7 +52,13 @@ class Sizes:
         largest = max(by_block, key=by_block.__getitem__)
         layers = [layer for layer in outline.layers.values() if is_within(layer.name, largest) and not layer.is_repeat]
         table = max(weights.get(key, 0) for key in outline.outer_keys or weights)
-        return cls(layers, by_block[largest], table, stored_dtype)
+        config = outline.skeleton.model.config.get_text_config()
+        return cls(layers, by_block[largest], table, stored_dtype, _score_copies(config), _state_width(config, layers))
+
+    @property
+    def mixing_bytes(self) -> int:
+        """What a micro-batch takes where tokens meet. Attention's part grows with the square of the window."""
+        return 4 * self.batch_tokens * (self.score_copies * self.window_tokens + self.state_width)
 
     @property
     def hidden_size(self) -> int:
@@ -68,8 +83,29 @@ class Sizes:
         """That, with two fp32 copies of the block, its Hessians, and a micro-batch running through it."""
         hessians = 4 * sum(layer.columns**2 for layer in self.layers) + 8 * self.most_inputs**2
         running = self.batch_tokens * self.widest * (4 * self.compute_dtype.itemsize + 8)
-        return self.rounding_bytes + 8 * self.block_weights + hessians + running
+        return self.rounding_bytes + 8 * self.block_weights + hessians + running + self.mixing_bytes
 
     @property
     def stream_bytes(self) -> int:
         return _COPIES_IN_A_STREAM * self.total_tokens * self.hidden_size * self.compute_dtype.itemsize
+
+
+def _score_copies(config: Any) -> int:
+    """Fused attention holds a mask and no scores. An indexer, which picks the tokens to attend to, has its own."""
+    eager_heads = _setting(config, "num_attention_heads") if config._attn_implementation == "eager" else 0
+    indexer_heads = _setting(config, "index_n_heads", "indexer_n_heads")
+    return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads)
+
+
+def _state_width(config: Any, layers: list[Layer]) -> int:
+    """Without their own kernels, Mamba's layers spell out the state at every token."""
+    states = _setting(config, "state_size", "mamba_d_state", "ssm_state_size")
+    inner = max((layer.columns for layer in layers if layer.name.endswith("out_proj")), default=0)
+    return _COPIES_OF_SCORES * states * inner
+
+
+def _setting(config: Any, *names: str) -> int:
+    """The first of these that the config has, at its largest if it differs from layer to layer."""
+    settings = config.to_dict()
+    given = (settings.get(config.attribute_map.get(name, name)) for name in names)
+    return max(tree_leaves(next(filter(None, given), 0)))

@@ -104,7 +104,7 @@ class Stream:
     def advance_with(self, run: Callable[[int, Call], Any]) -> None:
         finished = self.finished
         for batch in self.batches:
-            self._store.put(f"after-{finished + 1}-{batch}", run(batch, self.call(batch)))
+            self._store.put(f"after-{finished + 1}-{batch}", self._worth_keeping(run(batch, self.call(batch))))
         # The old activations go only once the new ones are whole, so a store on disk survives an interruption.
         self._store.put("position", (finished + 1, len(self.batches)))
         # An encoder's last output stays, for the decoder to read.
@@ -210,6 +210,16 @@ class Stream:
             forwards[self._blocks[end - 1]], start = returning(last), end
         with replaced_forwards(forwards):
             yield self._inputs(inputs)
+
+    def _worth_keeping(self, output: Any) -> Any:
+        """Some decoders' blocks also return their attention weights, which nothing reads and which dwarf the rest."""
+        if not (self._skeleton.continues_text and type(output) is tuple and isinstance(output[0], Tensor)):
+            return output
+        square = (output[0].shape[-2],) * 2
+        return (
+            output[0],
+            *(None if isinstance(part, Tensor) and part.shape[2:] == square else part for part in output[1:]),
+        )
 
     def _inputs(self, batch: Batch) -> Call:
         tensors = {name: cast_floats(tensor.to(self.device), self.dtype) for name, tensor in batch.items()}

@@ -52,7 +52,11 @@ def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.
 
 
 def _running(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
-    return replace(sizes, batch_tokens=max(inputs.positions), total_tokens=sum(inputs.positions), compute_dtype=dtype)
+    batch_tokens, total_tokens = max(inputs.positions), sum(inputs.positions)
+    window_tokens = min(inputs.length, batch_tokens)
+    return replace(
+        sizes, window_tokens=window_tokens, batch_tokens=batch_tokens, total_tokens=total_tokens, compute_dtype=dtype
+    )
 
 
 def bare_footprint(specs: Header) -> Footprint:

@@ -126,3 +126,19 @@ def test_blocks_that_talk_through_their_arguments_are_run_together(source_of, tm
     assert any("cannot run apart" in note for note in report.notes)
     assert 0 < report.evaluation.kl < 0.05
     assert qtool.verify(tmp_path / "out").ok
+
+
+def test_attention_weights_that_a_block_returns_are_not_stored(tmp_path):
+    skeleton, weights = opened(save(build("bloom"), tmp_path))
+    stream = Stream.start(skeleton, weights, [token_ids()], ActivationStore())
+    stream.advance(stream.load_next())
+    assert [leaf.shape for leaf in stream.output(0) if leaf is not None] == [(2, 32, 128)]
+
+
+def test_the_estimate_holds_the_scores_of_eager_attention(tmp_path):
+    source = save(build("bloom", max_position_embeddings=4096), tmp_path / "source")
+    short, long = (
+        qtool.quantize(source, "int4", tmp_path / "out", device="meta", seq_len=length).expected_peak_memory_bytes
+        for length in (128, 4096)
+    )
+    assert long - short > 3 * (4 * 4096 * 4096 * 4)  # three copies, of four heads, in fp32

@@ -82,7 +82,7 @@ def hub(tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield SimpleNamespace(run=run, fetched=fetched, files=set(files), faults=faults, folder=folder)
+        yield SimpleNamespace(run=run, fetched=fetched, files=set(files), served=files, faults=faults, folder=folder)
         server.shutdown()
 
 
@@ -149,3 +149,22 @@ def test_a_fault_of_hf_xet_is_the_machine_s(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     with pytest.raises(qtool.MachineError, match=r"CAS service.*HF_HUB_DISABLE_XET"):
         download("acme/tiny", COMMIT, "model.safetensors")
+
+
+def test_an_adapter_on_the_hub_is_a_source(hub, source, tmp_path):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    settings = peft.LoraConfig(r=4, init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source), settings).save_pretrained(tmp_path / "lora")
+    hub.served.clear()
+    hub.served.update({path.name: path.read_bytes() for path in (tmp_path / "lora").iterdir()})
+    code, report = hub.run("quantize", "acme/tiny", "--method", "int8", "--no-eval")
+    assert (code, report["source"], report["adapter"], report["adapter_revision"]) == (
+        0,
+        str(source),
+        "acme/tiny",
+        COMMIT,
+    )
+    qtool.quantize(tmp_path / "lora", "int8", tmp_path / "local", no_eval=True)
+    assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "local")

@@ -41,6 +41,7 @@ _DEPTHS = [
     "num_decoder_layers",
     "num_encoder_layers",
 ]
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _MULTI_HEAD = {"num_key_value_heads": 4}
 _REQUIRED = {"head_dim": 32, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
 """Some default configs leave these empty, although their models need them."""
@@ -74,11 +75,13 @@ _ADJUSTMENTS = {
 """Settings that must agree with the sizes above in ways that their names do not show."""
 
 
-def tiny_config(model_type):
+def tiny_config(model_type, positions=None):
     default = transformers.CONFIG_MAPPING[model_type]()
     settings = _shrunk(default.to_dict()) | _ADJUSTMENTS.get(model_type, {})
     if settings.get("text_config"):
         settings["text_config"] |= _ADJUSTMENTS.get(f"{model_type}_text", {})
+    for part in (settings, settings.get("text_config") or {}) if positions else ():
+        part |= {name: positions for name in _POSITIONS if name in part}
     if hasattr(default, "is_decoder"):
         settings["is_decoder"] = True
     return type(default).from_dict(settings)
@@ -115,9 +118,9 @@ def _shrunk(settings):
 
 
 @torch.no_grad()
-def tiny_model(model_type):
+def tiny_model(model_type, positions=None):
     """Drawn so that a wrong scaling shows: norms and biases random, and a few channels large."""
-    config = tiny_config(model_type)
+    config = tiny_config(model_type, positions)
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if size > 40_000_000:
