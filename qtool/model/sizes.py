@@ -15,9 +15,9 @@ ROUNDING_BYTES = 16
 """For each weight of the matrix being rounded."""
 _COPIES_IN_A_STREAM = 3
 """The embeddings, and a block's inputs and outputs."""
-_COPIES_OF_SCORES = 4
-"""In eager attention: the products, the masked scores, and the softmax before and after its cast."""
-_COPIES_OF_A_MASK = 3
+_COPIES_OF_SCORES = 3
+"""In eager attention: the products, the masked scores, and their softmax."""
+_COPIES_OF_A_MASK = 2
 
 
 class Memory(NamedTuple):
