@@ -19,9 +19,14 @@ args = parser.parse_args()
 
 torch.set_grad_enabled(False)
 exact = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-rounded, loading = AutoModelForCausalLM.from_pretrained(args.folder, dtype=torch.float32, output_loading_info=True)
+layout = json.loads((args.folder / "config.json").read_text())["quantization_config"].get("format", "")
+unpacked_in = torch.bfloat16 if layout.startswith(("nvfp4", "mx")) else torch.float32
+rounded, loading = AutoModelForCausalLM.from_pretrained(args.folder, dtype=unpacked_in, output_loading_info=True)
 if loading["missing_keys"]:
     raise SystemExit(f"{args.folder} has no weights for {min(loading['missing_keys'])}.")
+if unpacked_in != torch.float32:  # the first pass unpacks, which for these works only in bf16
+    rounded(torch.zeros(1, 1, dtype=torch.long))
+    torch.nn.Module.float(rounded)
 scores = []
 for window in task.windows(args.model, args.text, args.windows, args.length):
     p, q = (model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1) for model in (exact, rounded))

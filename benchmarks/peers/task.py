@@ -12,7 +12,7 @@ def arguments(*methods: str) -> argparse.Namespace:
     parser.add_argument("model")
     parser.add_argument("--method", choices=methods, required=True)
     parser.add_argument("--output", required=True)
-    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--group-size", type=int)
     parser.add_argument("--calib", type=Path, required=True)
     parser.add_argument("--samples", type=int, required=True)
     parser.add_argument("--seq-len", type=int, required=True)

@@ -38,6 +38,7 @@ Method = Annotated[
 RecipeFile = Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_METHOD)]
 GroupSize = Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_METHOD)]
 Rounding = Annotated[str | None, Option(help="nearest, or compensated (GPTQ).", rich_help_panel=_METHOD)]
+KvCache = Annotated[str | None, Option(help="fp8, to store scales for a server's KV cache.", rich_help_panel=_METHOD)]
 Bits = Annotated[
     float | None, Option(help="Mix bit widths, to this many bits a weight at most.", rich_help_panel=_METHOD)
 ]
@@ -50,6 +51,7 @@ Layout = Annotated[str, Option(help=f"auto, {', '.join(LAYOUTS)}.", rich_help_pa
 GgufType = Annotated[
     str | None, Option(help="Q4_K, Q4_0, Q4_1 or Q8_0. Default: the first that fits.", rich_help_panel=_OUTPUT)
 ]
+TensorParallel = Annotated[int, Option(help="Choose groups that split over this many GPUs.", rich_help_panel=_OUTPUT)]
 ShardSize = Annotated[str | None, Option(help="The largest weight file. Default: 5GB.", rich_help_panel=_OUTPUT)]
 Include = Annotated[
     list[str] | None, Option(help="Copy the source's files that match this glob, too.", rich_help_panel=_OUTPUT)

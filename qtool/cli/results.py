@@ -142,6 +142,10 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
         lines = (f"{phrases.counted(names)}: {why}" for why, names in phrases.left_float(report).items())
         yield "Left float", "\n".join(lines) or "nothing"
         yield "Report", str(Path(report.output, "qtool-report.html"))
+    if report.runs_on:
+        yield "Runs on", "\n".join(phrases.runs_on(report))
+    for command in phrases.serving_commands(report):
+        yield "Serve with", command
     if report.in_memory:
         yield "Once loaded", "\n".join(phrases.in_memory(report))
     if report.left_out:

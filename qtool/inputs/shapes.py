@@ -139,7 +139,8 @@ def _parsed(value: Any, kind: type = list) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             found = json.loads(value)
-            if isinstance(found, kind) and (kind is dict or all(isinstance(part, dict) for part in found)):
+            objects = found if isinstance(found, list) else [found]
+            if isinstance(found, kind) and all(isinstance(part, dict) for part in objects):
                 return found
     return value
 

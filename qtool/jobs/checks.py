@@ -74,6 +74,9 @@ def finite_values(written: Written) -> str:
 
 def loads(written: Written) -> str:
     folder, package = written.checkpoint.folder, written.layout.loader_package
+    formats = {layer.name: format for layer, format in written.packed.values()}
+    if package and "transformers" not in written.layout.runs_on(written.outline, formats):
+        raise CannotCheck("The folder is for vLLM alone, and transformers would get it wrong.")
     needed = written.layout.loaded_bytes(written.outline, written.weight_bytes)
     if needed > psutil.virtual_memory().available / 2:
         raise CannotCheck("A loader holds the whole model, and this machine has too little memory free for that.")
@@ -90,7 +93,6 @@ def loads(written: Written) -> str:
             )
             _, info = stock_load(model, folder, output_loading_info=True, ignore_mismatched_sizes=True, **extra)
     except Exception as error:  # whatever stops the loader is the finding
-        formats = {layer.name: format for layer, format in written.packed.values()}
         if known_fault := written.layout.installed_loader_fault(written.outline, formats):
             raise CannotCheck(f"The loader fails: {first_line(error)}. {known_fault}") from error
         raise CheckFailed(f"The loader fails: {first_line(error)}.") from error

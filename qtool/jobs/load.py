@@ -11,6 +11,7 @@ from qtool.common.devices import resolve_device
 from qtool.common.errors import machine_faults
 from qtool.model.architecture import empty_twin
 from qtool.model.block import cast_floats
+from qtool.model.serving import serve
 from qtool.model.skeleton import Skeleton
 from qtool.outputs.written import Written
 from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
@@ -52,6 +53,7 @@ def _model(written: Written, skeleton: Skeleton) -> nn.Module:
                 model.set_submodule(layer.name, packed_module(module, layer, written.read_packed(name), dtype, bias))
             else:
                 model.set_submodule(layer.name, tied_head(model.get_submodule(holder.name), bias))
+    serve(model, skeleton.serving)
     with suppress(OSError):  # many models have no generation config
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     return model

@@ -46,6 +46,8 @@ def quantize_module(
     assignment = assign(layers, recipe, block.tensors, Scope(recipe.layers, _barred(module, layers, leaders)))
     if any(getattr(format, "double_quant", False) for format in assignment.formats.values()):
         raise InputError("Double quantization is for the bitsandbytes layout and `quantize_4bit`. Use nf4.")
+    if recipe.kv_cache or any(format.inputs or format.is_for_servers for format in assignment.formats.values()):
+        raise InputError(f"{options.method_name} is for a server's kernels. Save the model, and use `quantize`.")
     weights = {name: block.tensors[layers[name].weight_key] for name in assignment.formats}
     formats = {name: with_packed_scales(format, weights[name].dtype) for name, format in assignment.formats.items()}
     for name, weight in weights.items():

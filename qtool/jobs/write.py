@@ -11,9 +11,10 @@ from qtool.jobs.journal import Journal
 from qtool.methods.calibration import Calibration
 from qtool.methods.head import round_head
 from qtool.methods.log import Log
-from qtool.methods.stage import BlockState
+from qtool.methods.stage import BlockState, Server
 from qtool.methods.tables import round_tables, with_tables
 from qtool.model.block import Block
+from qtool.model.layers import fused_sets
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Batch, Stream
@@ -49,12 +50,26 @@ def write_what_is_left(plan: Plan, writer: ShardWriter) -> None:
 
 def _write_without_data(plan: Plan, keys: list[str], writer: ShardWriter) -> None:
     manifest, outline, pipeline = plan.manifest, plan.model.outline, plan.pipeline
-    for key in keys:
-        if any(name in writer.awaited for name in manifest.specs_of(outline.stored[key])):
-            layer = key.removesuffix(".weight")
-            formats = {layer: manifest.formats[layer]} if layer in manifest.formats else {}
-            alone = Block("", nn.Module(), {key: plan.model.weights(key).to(plan.execution.device)})
-            _write_block(manifest, pipeline.run(alone, outline.layers, formats, None, Log()), writer)
+    for together in _rounded_together(manifest, keys):
+        if any(name in writer.awaited for key in together for name in manifest.specs_of(outline.stored[key])):
+            layers = (key.removesuffix(".weight") for key in together)
+            formats = {layer: manifest.formats[layer] for layer in layers if layer in manifest.formats}
+            alone = Block("", nn.Module(), {key: plan.model.weights(key).to(plan.execution.device) for key in together})
+            _write_block(manifest, pipeline.run(alone, outline.layers, formats, None, Log(), _server(manifest)), writer)
+
+
+def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:
+    """Each tensor alone, but for the layers that share a scale."""
+    layers = {key.removesuffix(".weight"): key for key in keys}
+    sharing = {
+        name: key for name, key in layers.items() if name in manifest.formats and manifest.formats[name].shares_a_scale
+    }
+    joined = [[sharing[name] for name in names] for names in fused_sets(sharing, manifest.scope.fused)]
+    return joined + [[key] for key in keys if key.removesuffix(".weight") not in sharing]
+
+
+def _server(manifest: Manifest) -> Server:
+    return Server(manifest.scope.fused, manifest.cache_names.keys(), manifest.layout.dtype)
 
 
 def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], ActivationStore]) -> None:
@@ -74,7 +89,9 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
         block, probe = skeleton.load_block(name, weights, device), streams["probe"].call(0)
         streams["probe"].advance(block)
         calibration = Calibration(probe, streams["float"], streams.get("quantized"), scratch, plan.options.seed)
-        state = plan.pipeline.run(block, skeleton.layers, plan.manifest.formats, calibration, progress.log)
+        state = plan.pipeline.run(
+            block, skeleton.layers, plan.manifest.formats, calibration, progress.log, _server(plan.manifest)
+        )
         _write_block(plan.manifest, state, journal.writer)
         del block, state  # before the next block loads
         if count == len(skeleton.blocks):
@@ -105,7 +122,8 @@ def _write_head(journal: Journal, stream: Stream) -> None:
     if skeleton.output_table in formats and skeleton.layers[skeleton.output_table].kind == "head":
         layer = skeleton.layers[skeleton.output_table]
         weight = plan.model.weights(layer.weight_key).to(plan.execution.device)
-        quantized = round_head(layer, weight, formats[layer.name], stream, journal.progress.log)
+        format = formats[layer.name].for_peak(float(weight.abs().max()))
+        quantized = round_head(layer, weight, format, stream, journal.progress.log)
         _write_layer(plan.manifest, layer.name, quantized, journal.writer)
 
 
@@ -121,6 +139,10 @@ def _write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: S
 def _write_block(manifest: Manifest, state: BlockState, writer: ShardWriter) -> None:
     for layer, quantized in state.rounded.items():
         _write_layer(manifest, layer, quantized, writer)
+    for module, rounding in state.serving.items():
+        for part, tensor in manifest.layout.pack_serving(rounding).items():
+            if (name := manifest.serving_name(module, part)) in writer.awaited:
+                writer.write(name, tensor)
     stored = manifest.model.outline.stored
     for name, tensor in {stored[key]: tensor for key, tensor in state.block.tensors.items()}.items():
         if name in writer.awaited:

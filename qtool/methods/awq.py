@@ -26,6 +26,8 @@ _SAMPLED_ROWS = 512
 
 Samples = list[tuple[Tensor, int, Format]]
 """For each consumer: some of its rows, how many rows each stands for, and its format."""
+Search = Callable[[Fold, Samples, Tensor], tuple[Tensor, str] | None]
+"""Given the consumers' Hessian too: the scales and what to call them, or None if none help."""
 
 
 class AwqScaling(Stage):
@@ -35,18 +37,18 @@ class AwqScaling(Stage):
         return Memory(sizes.calibrating_bytes, sizes.stream_bytes)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
-        search = _best_before_compensation if Needs.QUANTIZED_STREAM in task.needs else _best_before_nearest
+        search = self.searcher(task, state)
         notes = dict.fromkeys(state.hessians, "not scaled: nothing before it can absorb a scale")
         scaled, applied = state.block, {}
         for fold in find_folds(state.block, task.wiring, task.data.probe, task.data.seed):
             names = tuple(layer.name for layer in fold.consumers)
             if names[0] not in state.hessians:
                 continue
-            scales, exponent = search(fold, _samples(task, state.block, fold), state.hessians[names[0]])
-            if exponent:
+            if found := search(fold, _samples(task, state.block, fold), state.hessians[names[0]]):
+                scales, description = found
                 applied[names] = fold.storable(state.block, scales)
                 scaled = fold.apply(scaled, applied[names])
-                notes |= dict.fromkeys(names, f"AWQ scales with exponent {exponent:g}, folded into {fold.producer}")
+                notes |= dict.fromkeys(names, f"{description}, folded into {fold.producer}")
             else:
                 notes |= dict.fromkeys(names, "not scaled: it rounds best with no AWQ scales")
         # The real scales reach further than those that tested each fold, and may meet a clamp that they did not.
@@ -59,6 +61,15 @@ class AwqScaling(Stage):
         for name, note in notes.items():
             task.log.note([name], note)
         return replace(state, block=scaled, rescaled=True) if holds else state
+
+    def searcher(self, task: BlockTask, state: BlockState) -> Search:
+        best = _best_before_compensation if Needs.QUANTIZED_STREAM in task.needs else _best_before_nearest
+
+        def search(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, str] | None:
+            scales, exponent = best(fold, samples, hessian)
+            return (scales, f"AWQ scales with exponent {exponent:g}") if exponent else None
+
+        return search
 
 
 def _best_before_nearest(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:

@@ -7,7 +7,9 @@ from qtool.common.registry import Registry
 if TYPE_CHECKING:
     from qtool.methods.stage import Stage
 
-TRANSFORMS: "Registry[type[Stage]]" = Registry({"awq": "qtool.methods.awq:AwqScaling"})
+TRANSFORMS: "Registry[type[Stage]]" = Registry(
+    {"awq": "qtool.methods.awq:AwqScaling", "smoothing": "qtool.methods.smoothing:Smoothing"}
+)
 ROUNDINGS: "Registry[type[Stage]]" = Registry(
     {
         "nearest": "qtool.methods.nearest:NearestRounding",

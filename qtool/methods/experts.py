@@ -1,6 +1,7 @@
 """The tokens that a router sends to each expert."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class _RoutedTokens:
     def __init__(self, block: Block, experts_module: str, flow: Flow, store: ActivationStore) -> None:
         self._block, self._flow, self._store = block, flow, store
         self._modules = block.submodules()
-        self._experts = self._modules[experts_module]
+        self._experts: Any = self._modules[experts_module]
         self._batches = []
         running = flow.prepared(block)
         for batch in flow.batches:
@@ -56,7 +57,7 @@ class _RoutedTokens:
         index = int(name.rpartition(".")[2])
         device = self._block.tensors[layer.weight_key].device
         own = {key: tensor for key, tensor in self._block.tensors.items() if key.startswith(f"{name}.")}
-        expert = self._flow.prepared(Block(name, self._modules[name], own))
+        expert = self._flow.prepared(Block(name, self._modules[name], own).with_serving(self._block.serving))
         sums = SplitSums(layer.columns, device, len(self._flow.batches))
         for batch in self._batches:
             hidden, choices, shares = self._store.get(f"routed-{batch}", device)

@@ -30,7 +30,7 @@ class GptqRounding(Stage):
         rounded = dict(state.rounded)
         for name, table in task.matrices(state.block, (each for each in tables if each.kind == "embedding")).items():
             rounded[name] = task.formats[name].quantize(table)
-        running = task.decoded(state.block, rounded)
+        running = task.decoded(state.block, rounded).with_serving(state.serving)
         for readers in task.wiring.readers:
             weights = task.matrices(state.block, readers)
             moments = streams.moments(running, weights, readers) if weights else None

@@ -12,10 +12,12 @@ from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
 from qtool.methods.hessians import gather_hessians
 from qtool.methods.log import Log
 from qtool.methods.nearest import round_remaining
-from qtool.methods.stage import BlockState, BlockTask, Needs, Settings, Stage
+from qtool.methods.stage import BlockState, BlockTask, Needs, Server, Settings, Stage
+from qtool.methods.static_scales import StaticScales
 from qtool.methods.yaqa import YaqaHessians
 from qtool.model.block import Block
 from qtool.model.layers import Layer
+from qtool.model.serving import dynamic_roundings
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import Format
 from qtool.numeric.sampling import spread
@@ -27,16 +29,20 @@ _SURVEYED_BATCHES = 4
 @dataclass(frozen=True)
 class Pipeline:
     stages: list[Stage]
+    transforms: int
+    """How many of them, from the first, change the float weights."""
 
     @classmethod
     def of(cls, recipe: Settings) -> "Pipeline":
         kinds = [TRANSFORMS[name] for name in recipe.transforms]
+        if recipe.has_static_scales:
+            kinds.append(StaticScales)
         if recipe.two_sided:
             kinds.append(YaqaHessians)
         kinds.append(ROUNDINGS[recipe.rounding])
         refinements = [*recipe.refinements, "tuning"] if recipe.tuning_steps else recipe.refinements
         kinds += [REFINEMENTS[name] for name in dict.fromkeys(refinements)]
-        return cls([kind(recipe) for kind in kinds])
+        return cls([kind(recipe) for kind in kinds], len(recipe.transforms))
 
     @property
     def needs(self) -> Needs:
@@ -62,22 +68,33 @@ class Pipeline:
         formats: Mapping[str, Format],
         calibration: Calibration | None,
         log: Log,
+        server: Server | None = None,
     ) -> BlockState:
         """Rounds those of the block's layers that have a format, and moves the streams on to the next block."""
-        task, state = BlockTask(block, layers, formats, self.needs, calibration, log), BlockState(block)
+        task = BlockTask(block, layers, formats, self.needs, calibration, log, server or Server()).with_shared_scales(
+            block
+        )
+        state = BlockState(block)
         if calibration is None:  # a recipe that needs no data, or a table that lies outside the blocks
             for stage in (stage for stage in self.stages if stage.needs == Needs.NOTHING):
                 state = stage.run(task, state)
             return round_remaining(task, state)
+        state = replace(
+            state, serving=dynamic_roundings({name: formats[name] for name in block.submodules() if name in formats})
+        )
         for stage in self.stages:
             state = stage.prepare(task, state)
         if Needs.HESSIANS in self.needs:
             state = replace(state, hessians=self._hessians(task))
-        for stage in self.stages:
+        for stage in self.stages[: self.transforms]:
+            state = stage.run(task, state)
+        if state.rescaled:
+            task = task.with_shared_scales(state.block)
+        for stage in self.stages[self.transforms :]:
             state = stage.run(task, state)
         if state.streams:
-            state.streams.advance(task.decoded(state.block, state.rounded))
-        elif Needs.HESSIANS not in self.needs:
+            state.streams.advance(task.decoded(state.block, state.rounded).with_serving(state.serving))
+        elif Needs.HESSIANS not in self.needs or Needs.WAITING_STREAM in self.needs:
             _advance_float_stream(task)
         return state
 
@@ -85,7 +102,7 @@ class Pipeline:
         hessians: dict[str, torch.Tensor] = {}
         flow = task.data.float_stream
         with gather_hessians(task.original, task.wiring, task.formats, hessians):
-            if self.compensates:
+            if self.compensates or Needs.WAITING_STREAM in self.needs:
                 running = flow.prepared(task.original)
                 for batch in flow.batches[spread(len(flow.batches), _SURVEYED_BATCHES)]:
                     running.run(flow.call(batch))

@@ -1,12 +1,13 @@
 """What every stage is: an object that says what it needs and what memory it takes, and takes a block one step on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import cached_property
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from qtool.methods.calibration import Calibration
@@ -14,7 +15,8 @@ from qtool.methods.gptq import Factor
 from qtool.methods.log import Log
 from qtool.methods.two_streams import TwoStreams
 from qtool.model.block import Block
-from qtool.model.layers import Layer
+from qtool.model.layers import Layer, fused_sets
+from qtool.model.serving import Serving
 from qtool.model.sizes import Memory, Sizes
 from qtool.model.trace import Wiring, trace_wiring
 from qtool.numeric.format import Format, Quantized
@@ -30,10 +32,15 @@ class Needs(Flag):
     """The inputs carried through the blocks as they were rounded, too."""
     FLOAT_OUTPUTS = auto()
     """What the float block returns, in `BlockState.streams`."""
+    WAITING_STREAM = auto()
+    """The float stream still waiting at the block when the stage runs."""
 
 
 class Settings(Protocol):
     """What a recipe says of the algorithms."""
+
+    @property
+    def has_static_scales(self) -> bool: ...
 
     @property
     def transforms(self) -> Sequence[str]: ...
@@ -51,6 +58,16 @@ class Settings(Protocol):
     def tuning_steps(self) -> int: ...
 
 
+class Server(NamedTuple):
+    """What the program that will run the model asks of its scales."""
+
+    fused: Sequence[tuple[str, ...]] = ()
+    """Siblings that it joins into one matrix, by the last part of their names."""
+    cached: Collection[str] = ()
+    """The attention modules whose keys and values it keeps in FP8."""
+    scale_dtype: torch.dtype = torch.float32
+
+
 @dataclass(frozen=True)
 class BlockTask:
     """What every stage is given, and none changes."""
@@ -63,6 +80,7 @@ class BlockTask:
     """Of all the stages together."""
     calibration: Calibration | None
     log: Log
+    server: Server
 
     @property
     def data(self) -> Calibration:
@@ -72,6 +90,16 @@ class BlockTask:
     @cached_property
     def wiring(self) -> Wiring:
         return trace_wiring(self.original, self.layers, self.data.probe)
+
+    def with_shared_scales(self, block: Block) -> "BlockTask":
+        """With the scale fixed that each set of joined layers shares, for the weights as `block` has them."""
+        held = (key.removesuffix(".weight") for key in block.tensors)
+        sharing = [name for name in held if name in self.formats and self.formats[name].shares_a_scale]
+        fixed: dict[str, Format] = {}
+        for names in fused_sets(sharing, self.server.fused):
+            peak = max(float(block.tensors[self.layers[name].weight_key].abs().max()) for name in names)
+            fixed |= {name: self.formats[name].for_peak(peak) for name in names}
+        return replace(self, formats={**self.formats, **fixed}) if fixed else self
 
     def matrices(self, block: Block, layers: Iterable[Layer]) -> dict[str, Tensor]:
         """The fp32 weights [rows, columns] of those of `layers` that are to be rounded."""
@@ -102,6 +130,8 @@ class BlockState:
     output_factors: Mapping[str, Factor] = field(default_factory=dict)
     """YAQA's Hessians over each layer's outputs."""
     streams: TwoStreams | None = None
+    serving: Serving = field(default_factory=dict)
+    """What the server will round as the block runs, with the scales to store."""
     rescaled: bool = False
     """Whether channels inside the block now differ from the float model's by a gain."""
 

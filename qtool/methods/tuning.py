@@ -49,6 +49,7 @@ class BlockTuning(Stage):
         """Or `state` as it was, if tuning does no better on the held-out tokens."""
         rounded = {name: state.rounded[name] for name in names}
         block = task.decoded(state.block, {name: state.rounded[name] for name in state.rounded.keys() - names})
+        block = block.with_serving(state.serving)
         matrices = {name: _Matrix(quantized) for name, quantized in rounded.items()}
         parameters = (qualified(block.name, name) for name, _ in block.module.named_parameters())
         vectors = {key: block.tensors[key] for key in parameters if _is_float_vector(block.tensors[key])}

@@ -10,6 +10,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qtool.model.layers import qualified
+from qtool.model.serving import Serving, served, within
 from qtool.numeric.products import FastProducts
 
 
@@ -33,6 +34,7 @@ class Block:
     module: nn.Module
     tensors: dict[str, Tensor]
     """By their names in the whole model."""
+    serving: Serving = field(default_factory=dict)
 
     def run(self, call: Call) -> Any:
         """Repeatable at will. Gradients reach the tensors that ask for them."""
@@ -42,7 +44,7 @@ class Block:
         """As the model would run it, free to change its arguments in place."""
         start = len(self.name) + 1 if self.name else 0
         local = {key[start:]: tensor for key, tensor in self.tensors.items()}
-        with FastProducts():
+        with FastProducts(), served(self.module, self.name, self.serving):
             return functional_call(self.module, local, call.args, call.kwargs, tie_weights=False)
 
     def to(self, dtype: torch.dtype) -> "Block":
@@ -50,6 +52,9 @@ class Block:
 
     def with_tensors(self, changed: Mapping[str, Tensor]) -> "Block":
         return replace(self, tensors={**self.tensors, **changed})
+
+    def with_serving(self, serving: Serving) -> "Block":
+        return replace(self, serving=within(serving, self.name))
 
     def submodules(self) -> dict[str, nn.Module]:
         return {qualified(self.name, name): module for name, module in self.module.named_modules()}

@@ -1,5 +1,6 @@
 """The layers of a module whose weights can be quantized."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -72,3 +73,13 @@ def qualified(parent: str, child: str) -> str:
 
 def is_within(name: str, parent: str) -> bool:
     return not parent or name == parent or name.startswith(f"{parent}.")
+
+
+def fused_sets(names: Iterable[str], fused: Sequence[tuple[str, ...]]) -> list[list[str]]:
+    """The layers, in sets that must share a scheme."""
+    sets: dict[object, list[str]] = {}
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        siblings = next((siblings for siblings in fused if leaf in siblings), leaf)
+        sets.setdefault((parent, siblings), []).append(name)
+    return list(sets.values())

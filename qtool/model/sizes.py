@@ -92,7 +92,9 @@ class Sizes:
 
 def _score_copies(config: Any) -> int:
     """Fused attention holds a mask and no scores. An indexer, which picks the tokens to attend to, has its own."""
-    eager_heads = _setting(config, "num_attention_heads") if config._attn_implementation == "eager" else 0
+    masks_each_head = hasattr(config, "keep_window_size")  # Doge's masks are as large as scores
+    is_eager = config._attn_implementation == "eager" or masks_each_head
+    eager_heads = _setting(config, "num_attention_heads") if is_eager else 0
     indexer_heads = _setting(config, "index_n_heads", "indexer_n_heads")
     return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads)
 

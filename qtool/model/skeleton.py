@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from qtool.model.block import Block
 from qtool.model.layers import find_layers, is_within
 from qtool.model.names import Names
 from qtool.model.outline import Outline, Weights
+from qtool.model.serving import Serving
 from qtool.model.unstacking import unstack_experts
 from qtool.numeric.format import FLOAT_DTYPES
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
@@ -32,6 +33,7 @@ class Skeleton(Outline):
     """Whether transformers can load its experts from a tensor for each."""
     shares_tables: bool = False
     """Whether its code uses the embedding or the head in some other way than by calling each once."""
+    serving: Serving = field(default_factory=dict)
 
     has_code = True
 
@@ -112,7 +114,8 @@ class Skeleton(Outline):
         return next(name for name, candidate in self.model.named_modules() if candidate is module)
 
     def load_block(self, name: str, weights: Weights, device: torch.device) -> Block:
-        return Block(name, self.model.get_submodule(name), {key: weights(key).to(device) for key in self.keys_of(name)})
+        tensors = {key: weights(key).to(device) for key in self.keys_of(name)}
+        return Block(name, self.model.get_submodule(name), tensors).with_serving(self.serving)
 
     def with_blocks(self, blocks: list[str]) -> "Skeleton":
         return replace(self, blocks=blocks)

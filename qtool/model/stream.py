@@ -39,7 +39,11 @@ class Stream:
         self._embedding = model.get_input_embeddings() if skeleton.loads_tables_apart else None
         self._head = model.get_output_embeddings() if skeleton.loads_tables_apart else None
         tables = {key for module in (self._embedding, self._head) for key in self._outer_keys_of(module)}
-        self._outer = Block("", model, self._read([key for key in skeleton.outer_keys if key not in tables]))
+        outer_keys = [key for key in skeleton.outer_keys if key not in tables]
+        self._served_outside = {
+            name: each for name, each in skeleton.serving.items() if f"{name}.weight" in skeleton.outer_keys
+        }
+        self._outer = Block("", model, self._read(outer_keys))
         caches = skeleton.continues_text or "use_cache" in inspect.signature(model.forward).parameters
         self._switches = {"return_dict": True} | ({"use_cache": False} if caches else {})
         self._tower_outputs: dict[int, dict[nn.Module, list[Any]]] = {}
@@ -139,7 +143,7 @@ class Stream:
 
     def head(self) -> Block:
         """The model outside its blocks, with the head loaded."""
-        return self._with_table(self._head)
+        return self._with_table(self._head).with_serving(self._served_outside)
 
     def logits(self, tokens_at_once: int, head: Block | None = None) -> Iterator[Tensor]:
         """After the last block: the logits [tokens, vocabulary] of every window in turn, a few tokens at a time."""

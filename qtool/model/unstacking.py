@@ -12,7 +12,7 @@ from qtool.model.experts import NO_EXPERT, Expert, Routing, Stack, add_experts, 
 
 def unstack_experts(model: nn.Module) -> dict[str, Stack]:
     """Changes a model whose parameters are on meta. Returns the parameters that it took away, by their keys."""
-    stacks = {}
+    stacks: dict[str, Stack] = {}
     for name, module in list(model.named_modules()):
         if has_stock_experts(module):
             stacks |= unstack_stock_experts(name, module)

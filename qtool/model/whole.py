@@ -13,6 +13,7 @@ from qtool.common.devices import return_freed_memory
 from qtool.model.architecture import empty_twin
 from qtool.model.block import cast_floats
 from qtool.model.outline import Weights
+from qtool.model.serving import serve
 from qtool.model.skeleton import Skeleton
 
 
@@ -34,6 +35,7 @@ def whole_model(
             held[name] = nn.Parameter(tensor, requires_grad=False) if key in skeleton.shapes else tensor
         owner, _, attribute = key.rpartition(".")
         setattr(model.get_submodule(owner), attribute, held[name])
+    serve(model, skeleton.serving)
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.to(device)

@@ -8,6 +8,7 @@ from qtool.common.registry import Registry
 
 if TYPE_CHECKING:
     from qtool.numeric.format import Format
+    from qtool.numeric.input_formats import InputFormat
 
 FORMATS: "Registry[Format]" = Registry(
     {
@@ -22,8 +23,22 @@ FORMATS: "Registry[Format]" = Registry(
         "fp8-480": "qtool.numeric.minifloat:FP8_480",
         "fp6": "qtool.numeric.minifloat:FP6",
         "fp12": "qtool.numeric.minifloat:FP12",
+        "nvfp4": "qtool.numeric.server_floats:NVFP4",
+        "mxfp4": "qtool.numeric.server_floats:MXFP4",
+        "mxfp8": "qtool.numeric.server_floats:MXFP8",
         "row-int8": "qtool.numeric.rowwise:ROW_INT8",
         "row-int4": "qtool.numeric.rowwise:ROW_INT4",
+    }
+)
+INPUT_FORMATS: "Registry[InputFormat]" = Registry(
+    {
+        "int8-token": "qtool.numeric.input_formats:INT8_TOKEN",
+        "fp8-token": "qtool.numeric.input_formats:FP8_TOKEN",
+        "fp8-group": "qtool.numeric.input_formats:FP8_GROUP",
+        "fp8-static": "qtool.numeric.input_formats:FP8_STATIC",
+        "nvfp4": "qtool.numeric.input_formats:NVFP4_INPUTS",
+        "mxfp4": "qtool.numeric.input_formats:MXFP4_INPUTS",
+        "mxfp8": "qtool.numeric.input_formats:MXFP8_INPUTS",
     }
 )
 

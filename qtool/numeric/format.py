@@ -3,9 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from qtool.numeric.input_formats import InputFormat
 
 Grid = dict[str, Tensor]
 """A format's parameters by name (see `grid_parts`), each [rows, groups]."""
@@ -27,6 +31,17 @@ class Format(ABC):
     """Columns that share a grid; None is the whole row. A row's last group may be short."""
     group_rows: int = 1
     scale_dtype: torch.dtype = torch.float32
+    inputs: "InputFormat | None" = None
+    """What the layer's inputs are rounded to as it runs. None leaves them float."""
+
+    shares_a_scale: ClassVar[bool] = False
+    """Whether matrices that a server joins have one scale between them, which `for_peak` fixes before rounding."""
+    is_for_servers: ClassVar[bool] = False
+    """Whether only a layout for servers stores its scales as they are meant to be."""
+
+    def for_peak(self, peak: float) -> Self:
+        """For matrices whose largest magnitude is `peak`."""
+        return self
 
     @property
     def grid_parts(self) -> tuple[str, ...]:
@@ -124,10 +139,14 @@ class Format(ABC):
         """A whole matrix's grid with other scales, as they will be stored."""
         return grid | {"scales": self.stored_scales(scales)}
 
-    def __str__(self) -> str:
+    @property
+    def grouping(self) -> str:
         if self.group_rows > 1:
-            return f"{self.name}, blocks of {self.group_rows}x{self.group_size}"
-        return f"{self.name}, groups of {self.group_size}" if self.group_size else f"{self.name}, by channel"
+            return f"blocks of {self.group_rows}x{self.group_size}"
+        return f"groups of {self.group_size}" if self.group_size else "by channel"
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.grouping}" + (f", with {self.inputs.description}" if self.inputs else "")
 
 
 @dataclass(frozen=True)

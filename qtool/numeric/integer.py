@@ -74,8 +74,9 @@ class Integer(Format):
         grid = {"scales": scales.to(self.scale_dtype)}
         return grid if self.symmetric else grid | {"zeros": zeros.to(torch.uint8)}
 
-    def __str__(self) -> str:
-        return super().__str__() + (", symmetric" if self.symmetric else "")
+    @property
+    def grouping(self) -> str:
+        return super().grouping + (", symmetric" if self.symmetric else "")
 
 
 INT2, INT3, INT4, INT5, INT6, INT8 = (Integer(name=f"int{bits}", bits=bits) for bits in (2, 3, 4, 5, 6, 8))

@@ -56,6 +56,14 @@ class Minifloat(Format):
         values = table[self.grouped(codes).int()]
         return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
 
+    def nearest(self, values: Tensor) -> Tensor:
+        """fp32 values, with no scale, rounded to the nearest level. Ties go to even codes."""
+        size = values.abs().clamp_(max=self.largest)
+        exponent = (size.view(torch.int32) >> _FP32_MANTISSA).clamp_(min=self.least_exponent + _FP32_BIAS)
+        # Added to this, a value keeps only the bits that the format has.
+        large = (exponent.add_(_FP32_MANTISSA - self.mantissa_bits) << _FP32_MANTISSA).view(torch.float32)
+        return size.add_(large).sub_(large).copysign_(values)
+
     def _row_scales(self, grid: Grid, rows: int) -> Tensor:
         return self.scales_and_offsets(grid, rows)[0][..., None]
 
@@ -74,4 +82,5 @@ def _values(bits: int, mantissa_bits: int, least_exponent: int, largest: float) 
 FP8 = Minifloat(name="fp8", bits=8, mantissa_bits=3, largest=448)
 FP8_480 = Minifloat(name="fp8-480", bits=8, mantissa_bits=3, largest=480)
 FP6 = Minifloat(name="fp6", bits=6, mantissa_bits=2, largest=28)
+FP4 = Minifloat(name="fp4", bits=4, mantissa_bits=1, largest=6)
 FP12 = Minifloat(name="fp12", bits=12, mantissa_bits=7, largest=510)

@@ -89,6 +89,8 @@ def quantize_tensor(
         raise InputError(f"`symmetric` is for integers, not {name}.")
     if isinstance(named_format(name), Rowwise):
         raise InputError(f"{name} is for embedding tables; use quantize_module. For a tensor, use int8 or int4.")
+    if named_format(name).is_for_servers:
+        raise InputError(f"{name} is for whole checkpoints; use quantize. For a tensor, use fp8, fp6 or int4.")
     chosen = named_format(name, group_size=group_size, **({"symmetric": True} if symmetric else {}))
     rows, columns = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
     if tensor.is_meta or not tensor.numel():

@@ -13,8 +13,9 @@ from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_awq, unpack_awq
-from qtool.outputs import stock_loader
+from qtool.outputs import stock_loader, vllm
 from qtool.outputs.layout import PACKED, Layout, Parts, float_linears, is_left_float
+from qtool.outputs.loader import OPENS, Loader
 from qtool.storage.checkpoint import Header, Spec
 
 
@@ -44,11 +45,19 @@ class AwqGemm(Layout):
             return "it has one group size for the whole model"
         return stock_loader.objection(outline.skeleton, formats, self.name)
 
-    def cautions(self, formats: Mapping[str, Format]) -> list[str]:
+    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
         cautions = ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
         if self.dtype != torch.float16:
             cautions.append("AWQ's GPU kernels compute in fp16, so a model with activations above 65504 will overflow.")
         return cautions
+
+    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+        in_transformers = Loader([("opens it, with GPTQModel installed", False)])
+        return {
+            "vllm": vllm.loader(outline.skeleton, formats, is_tested=False),
+            "transformers": in_transformers,
+            "qtool": OPENS,
+        }
 
     def specs(self, layer: Layer, format: Format) -> Header:
         _, groups = format.grid_shape(layer.rows, layer.columns)

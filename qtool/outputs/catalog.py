@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 LAYOUTS: "Registry[type[Layout]]" = Registry(
     {
-        "compressed-tensors": "qtool.outputs.compressed_tensors:CompressedTensors",
+        "compressed-tensors": "qtool.outputs.compressed_tensors.layout:CompressedTensors",
         "awq": "qtool.outputs.awq_gemm:AwqGemm",
         "bitsandbytes": "qtool.outputs.bitsandbytes:Bitsandbytes",
         "gguf": "qtool.outputs.gguf.layout:Gguf",

@@ -12,10 +12,12 @@ from torch import Tensor
 from qtool.model.float_parts import barred_layers
 from qtool.model.layers import Layer
 from qtool.model.outline import Outline
+from qtool.model.serving import CacheRounding, InputRounding
 from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
 from qtool.numeric.packed import Packed
+from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
-from qtool.outputs.vllm import FUSED_LAYERS
+from qtool.outputs.vllm import fused_layers
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 from qtool.storage.shards import Shard, lay_out
 
@@ -49,6 +51,8 @@ class Layout(ABC):
     weight_suffix: ClassVar[str] = ".safetensors"
     hides_scales: ClassVar[bool] = False
     """Whether its scales lie among the bytes of its codes, and not in float tensors."""
+    is_for_servers: ClassVar[bool] = False
+    """Whether it holds input formats, servers' weight formats and a KV cache's scales."""
     budget_tables: ClassVar[tuple[str, ...] | None] = None
     """The kinds of table that a size budget may pack too. None where the layout cannot mix bit widths at all."""
 
@@ -57,7 +61,12 @@ class Layout(ABC):
         """It may refuse the request."""
         if not request.outline.has_code:
             return Scope(request.kinds, {})
-        return Scope(request.kinds, barred_layers(request.outline.skeleton), FUSED_LAYERS)
+        return Scope(
+            request.kinds,
+            barred_layers(request.outline.skeleton),
+            fused_layers(request.outline.skeleton),
+            request.ranks,
+        )
 
     @classmethod
     def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple["Layout", dict[str, Format], list[str]]:
@@ -73,9 +82,16 @@ class Layout(ABC):
         """The format with its scales in the dtype that this layout stores."""
         return replace(format, scale_dtype=self.dtype)
 
-    def adapted(self, layer: Layer, format: Format) -> Format:
-        """The nearest format to `number` that this layout's loader takes for the layer."""
-        return format
+    def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
+        """The nearest formats that this layout's loaders take, and notes on what was changed."""
+        return dict(formats), []
+
+    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+        """The programs that open the result."""
+        return ({"transformers": OPENS} if self.loader_package else {}) | {"qtool": OPENS}
+
+    def loading_template(self, outline: Outline, formats: Mapping[str, Format]) -> str:
+        return self.loading_code
 
     @abstractmethod
     def objection(self, layer: Layer, format: Format) -> str | None:
@@ -97,7 +113,7 @@ class Layout(ABC):
         """For `from_pretrained`."""
         return {}
 
-    def cautions(self, formats: Mapping[str, Format]) -> list[str]:
+    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
         """What a user should know before they deploy the result."""
         return []
 
@@ -119,6 +135,23 @@ class Layout(ABC):
 
     @abstractmethod
     def pack(self, quantized: Quantized) -> dict[str, Tensor]: ...
+
+    def cached_modules(self, outline: Outline) -> dict[str, str]:
+        """The attention modules whose cache has scales, each with its name in the checkpoint."""
+        return {}
+
+    @property
+    def cache_specs(self) -> Header:
+        """The tensors that each of those gets."""
+        return {}
+
+    def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:
+        """The scales to store. Those for a layer's inputs are among its `specs`."""
+        return {}
+
+    def unpack_serving(self, format: Format | None, parts: Parts) -> InputRounding | CacheRounding | None:
+        """For a layer in `format`, or with None for an attention module's cache."""
+        return None
 
     @abstractmethod
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized: ...

@@ -34,7 +34,7 @@ class Native(Layout):
     def objection(self, layer: Layer, format: Format) -> str | None:
         return "it has no double quantization" if getattr(format, "double_quant", False) else None
 
-    def cautions(self, formats: Mapping[str, Format]) -> list[str]:
+    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
         return ["The result needs `qtool.load`: stock loaders do not open qtool's own layout."]
 
     def specs(self, layer: Layer, format: Format) -> Header:

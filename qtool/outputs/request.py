@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from qtool.model.layers import Layer
 from qtool.model.outline import Outline
 from qtool.numeric.format import Format
+from qtool.outputs.vllm_ranks import split_inputs
 from qtool.storage.source import Source
 
 
@@ -21,6 +23,11 @@ class Request:
     calibrates: bool
     variant: str | None
     """Of a layout that has several, as `--gguf-type` names one."""
+    is_named: bool = False
+    """Whether the user asked for this layout, and not for `auto`."""
+    kv_cache: bool = False
+    ranks: int = 1
+    """The GPUs that tensor parallelism is to spread each layer over."""
 
 
 class Scope(NamedTuple):
@@ -31,3 +38,8 @@ class Scope(NamedTuple):
     """Layers that stay float, each with the reason."""
     fused: Sequence[tuple[str, ...]] = ()
     """Siblings that a loader joins into one matrix, by the last part of their names."""
+    ranks: int = 1
+
+    def grouped_width(self, layer: Layer) -> int:
+        """What a group size must divide: the inputs that one GPU holds."""
+        return split_inputs(layer, self.ranks)

@@ -1,4 +1,108 @@
-"""What vLLM demands of the layouts that it reads."""
+"""What vLLM 0.35 demands of the layouts that it reads. `tests/consumers` holds these rules against its loader."""
 
-FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-"""Siblings that vLLM joins into one matrix, which must therefore share a format."""
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from qtool.model.layers import Layer, fused_sets
+from qtool.numeric.format import Format
+from qtool.numeric.integer import Integer
+from qtool.outputs import vllm_ranks
+from qtool.outputs.loader import Loader
+
+if TYPE_CHECKING:
+    from qtool.model.skeleton import Skeleton
+
+TESTED_FAMILIES = (
+    "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "granite", "lfm2", "qwen3_5",
+    "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "llama4_text", "granitemoe",
+)  # fmt: skip
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_FUSED = (
+    _QKV, ("gate_proj", "up_proj", "dense_h_to_4h"), ("w1", "w3"), ("query", "key", "value"), ("fc1", "fc3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"), ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"),
+    ("wq_a", "wkv", "wgate"), ("wq", "wk", "wv", "weights_proj"), ("wq_du", "wk_dv", "wv_dv", "wr_du"),
+    ("key_proj", "value_proj"), ("input_mix_weight_down", "block_inject_weight"),
+)  # fmt: skip
+_FUSED_WITH_QKV = {
+    "olmo_hybrid": ("g_proj",),
+    "bailing": ("b_proj",),
+    "kimi_k3": ("b_proj", "f_a_proj"),
+    "glm5_next": ("b_proj", "f_a_proj", "g_a_proj"),
+    "beam": ("output_gate_proj",),
+    "ricursive": ("g_proj",),
+}
+"""By the start of the model type."""
+
+_GENERATIONS = {7.5: "Turing (T4)", 8.0: "Ampere (A100)", 8.9: "Ada (L4) and Hopper (H100)", 10.0: "Blackwell (B200)"}
+_NATIVE_FROM = {"fp8-token": 8.9, "fp8-static": 8.9, "fp8-group": 8.9, "nvfp4": 10.0, "mxfp4": 10.0, "mxfp8": 10.0}
+"""The compute capability whose tensor cores take these inputs. Older cards leave the inputs float."""
+
+
+def fused_layers(skeleton: "Skeleton") -> tuple[tuple[str, ...], ...]:
+    """Siblings that vLLM joins into one matrix, which must therefore share a format."""
+    model_type = skeleton.model.config.get_text_config().model_type
+    own = [(*_QKV, *more) for start, more in _FUSED_WITH_QKV.items() if model_type.startswith(start)]
+    return (*own, *_FUSED)
+
+
+def draft_patterns(skeleton: "Skeleton", tensors: Iterable[str]) -> tuple[str, ...]:
+    """For multi-token prediction weights, which stay float. vLLM builds its draft model under the same config."""
+    depth, found = len(skeleton.blocks), {}
+    for name in tensors:
+        beyond = re.match(r"(model\.(?:language_model\.)?layers\.(\d+))\.", name)
+        if prefix := re.match(r"(model\.)?mtp(_layers)?(?=\.)", name):
+            found[prefix[0]] = True
+        elif beyond and int(beyond[2]) >= depth:
+            found[beyond[1]] = True
+    loaded = tuple(skeleton.stored.values())
+    unloaded = (prefix for prefix in found if not any(name.startswith(f"{prefix}.") for name in loaded))
+    return tuple(rf"re:^{re.escape(prefix)}\..*" for prefix in unloaded)
+
+
+def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None:
+    """Why vLLM would refuse a compressed-tensors folder."""
+    for name, format in formats.items():
+        if why := _layer_objection(skeleton.layers[name], format):
+            return why
+    of_experts = {formats.get(name) for name, layer in skeleton.layers.items() if layer.expert}
+    family = skeleton.model.config.get_text_config().model_type
+    if len(of_experts) > 1:
+        return "vLLM needs the experts all in one scheme"
+    if not skeleton.loader_stacks_experts and family not in TESTED_FAMILIES:
+        return "vLLM is not known to take this architecture's experts one by one"
+    for names in fused_sets(formats, fused_layers(skeleton)):
+        if any(skeleton.layers[name].rows % formats[name].group_rows for name in names[:-1]):
+            return f"vLLM joins {names[0]} to its siblings, and the blocks do not divide its outputs"
+    return None
+
+
+def loader(
+    skeleton: "Skeleton", formats: Mapping[str, Format], *, kv_cache: bool = False, is_tested: bool = True
+) -> Loader:
+    config, distinct = skeleton.model.config, set(formats.values())
+    is_known = config.model_type in TESTED_FAMILIES
+    usual_bits = all(format.bits in (4, 8) for format in distinct)
+    claims = [
+        ("loads it" if is_known else "loads it, if it has this architecture", is_tested and is_known and usual_bits)
+    ]
+    least = 8.0 if any(format.name == "mxfp4" for format in distinct) else 7.5
+    claims.append((f"needs {_GENERATIONS[least]} or a later GPU", False))
+    if native := max((_NATIVE_FROM.get(format.inputs.name, 0) for format in distinct if format.inputs), default=0):
+        claims.append((f"rounds the inputs from {_GENERATIONS[native]} on, and leaves them float before", False))
+    if kv_cache:
+        claims.append(("turns its FP8 cache on by itself", False))
+    counts = vllm_ranks.possible(skeleton, formats)
+    claims.append((f"takes a tensor-parallel size of {', '.join(map(str, counts))}", False))
+    return Loader(claims, "vllm serve {folder}", least, counts[-1])
+
+
+def _layer_objection(layer: Layer, format: Format) -> str | None:
+    if format.name == "fp8" and format.group_size and not format.inputs:
+        return "vLLM takes FP8 weights in blocks only where 128 divides every layer's inputs, and never in groups"
+    if layer.expert and format.group_rows > 1 and layer.rows % format.group_rows:
+        return "vLLM needs the blocks to divide each expert's width"
+    if layer.expert and isinstance(format, Integer) and format.inputs and format.bits != 8:
+        return "vLLM has no GPU kernel for 4-bit experts with int8 inputs"
+    return None

@@ -57,7 +57,7 @@ class Written:
             raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
         with _fitting(folder, "the tensors"):
             written._check_headers()
-        return written
+        return written._with_serving() if outline.has_code else written
 
     @property
     def weight_bytes(self) -> int:
@@ -71,7 +71,7 @@ class Written:
     @property
     def float_names(self) -> list[str]:
         """The stored tensors that are no part of a quantized layer."""
-        parts = {part_name(name, part) for name, scheme in self.packed.items() for part in self.layout.specs(*scheme)}
+        parts = self._expected_parts()
         return [name for name in self.checkpoint.specs if name not in parts]
 
     def weights(self, key: str) -> Tensor:
@@ -85,13 +85,26 @@ class Written:
     def _parts(self, name: str) -> Parts:
         return lambda part: self.checkpoint.read(part_name(name, part))
 
-    def _check_headers(self) -> None:
-        found, faults = self.checkpoint.specs, []
-        expected = {
-            part_name(name, part): (part, spec)
-            for name, scheme in self.packed.items()
-            for part, spec in self.layout.specs(*scheme).items()
+    def _expected_parts(self) -> dict[str, tuple[str, Spec]]:
+        """By stored name: the tensors of the quantized layers, and the cache's scales."""
+        holders = {name: self.layout.specs(*scheme) for name, scheme in self.packed.items()}
+        holders |= dict.fromkeys(self.layout.cached_modules(self.outline).values(), self.layout.cache_specs)
+        return {part_name(name, part): (part, spec) for name, specs in holders.items() for part, spec in specs.items()}
+
+    def _with_serving(self) -> "Written":
+        """With a skeleton that rounds what a server would, as it runs."""
+        holders: dict[str, tuple[str, Format | None]] = {
+            layer.name: (name, format) for name, (layer, format) in self.packed.items()
         }
+        holders |= {module: (name, None) for module, name in self.layout.cached_modules(self.outline).items()}
+        found = {
+            module: self.layout.unpack_serving(format, self._parts(name)) for module, (name, format) in holders.items()
+        }
+        serving = {module: rounding for module, rounding in found.items() if rounding}
+        return replace(self, outline=replace(self.outline.skeleton, serving=serving))
+
+    def _check_headers(self) -> None:
+        found, faults, expected = self.checkpoint.specs, [], self._expected_parts()
         for key, shape in self.outline.shapes.items():
             if (name := self.outline.stored[key]) not in self.packed:
                 expected[name] = "", Spec(torch.float32, shape)

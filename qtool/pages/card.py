@@ -26,7 +26,7 @@ def model_card(report: Report, source_card: Path | None) -> str:
     metadata["tags"] = list(dict.fromkeys(["qtool", report.format]))
     if library := LAYOUTS[report.format].library_name:
         metadata["library_name"] = library
-    command = LAYOUTS[report.format].running_command
+    command = LAYOUTS[report.format].running_command or ("vllm serve {folder}" if "vllm" in report.runs_on else None)
     folder = Path(report.output).resolve().name
     code = report.loading_code.replace(repr(report.output), repr(folder)).replace("; ", "\n\n", 1)
     return render(

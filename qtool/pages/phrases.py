@@ -85,6 +85,17 @@ def in_memory(report: "Report") -> list[str]:
     return [f"in {' and '.join(names)}, the model {fate}" for fate, names in loaders.items()]
 
 
+def runs_on(report: "Report") -> list[str]:
+    bases = {"tested": "tested", "source": "read from its source"}
+    return [
+        f"{name}: {claim.text} ({bases[claim.basis]})" for name, each in report.runs_on.items() for claim in each.claims
+    ]
+
+
+def serving_commands(report: "Report") -> list[str]:
+    return [each.command for each in report.runs_on.values() if each.command and each.command != report.running_command]
+
+
 def worst_layers(evaluation: "Evaluation", count: int) -> list[str]:
     worst = sorted(evaluation.layers, key=lambda layer: -(layer.error or 0))[:count]
     return [f"{layer.name}: its output has a relative error of {layer.error or 0:.1%}" for layer in worst]

@@ -1,16 +1,17 @@
 """Gives each layer its number format, or the reason that it stays float."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qtool.common.errors import InputError, abridged, suggestion
 from qtool.common.patterns import matches
-from qtool.model.layers import Layer
-from qtool.numeric.catalog import named_format
+from qtool.model.layers import Layer, fused_sets
+from qtool.numeric.catalog import INPUT_FORMATS, named_format
 from qtool.numeric.format import GROUP_SIZES, Format
+from qtool.numeric.server_floats import FP8_TENSOR
 from qtool.outputs.request import Scope
-from qtool.schema.recipe import Recipe, Scheme
+from qtool.schema.recipe import FIXED_GROUP_SIZES, Recipe, Scheme
 
 _NF4_GROUP_SIZES = (64, 32)
 """bitsandbytes' own default comes first."""
@@ -42,9 +43,13 @@ def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], s
         causes = abridged(dict.fromkeys(result.reasons.values())) or "it has no layer of a kind that qtool quantizes"
         raise InputError(f"Nothing would be quantized ({causes}). Skip less, or use another method.")
     result.chosen_sizes = {name for name, scheme in schemes.items() if scheme.group_size}
-    open_sized = [name for name, s in schemes.items() if s.grouping == "group" and not s.group_size]
+    open_sized = [
+        name
+        for name, s in schemes.items()
+        if s.grouping == "group" and not (s.group_size or s.type in FIXED_GROUP_SIZES)
+    ]
     sizes = _NF4_GROUP_SIZES if any(schemes[name].type == "nf4" for name in open_sized) else GROUP_SIZES
-    widths = {layers[name].columns for name in open_sized}
+    widths = {scope.grouped_width(layers[name]) for name in open_sized}
     size = next((size for size in sizes if all(width % size == 0 for width in widths)), sizes[-1])
     if size != sizes[0]:
         odd = abridged(str(width) for width in sorted(widths) if width % sizes[0])
@@ -71,16 +76,6 @@ def _why_float(layer: Layer, recipe: Recipe, scope: Scope) -> str | None:
     return scope.barred.get(layer.name)
 
 
-def fused_sets(names: Iterable[str], fused: Sequence[tuple[str, ...]]) -> list[list[str]]:
-    """The layers, in sets that must share a scheme."""
-    sets: dict[object, list[str]] = {}
-    for name in names:
-        parent, _, leaf = name.rpartition(".")
-        siblings = next((siblings for siblings in fused if leaf in siblings), leaf)
-        sets.setdefault((parent, siblings), []).append(name)
-    return list(sets.values())
-
-
 def _unite_fused_sets(sets: list[list[str]], schemes: dict[str, Scheme], result: Assignment) -> None:
     raised = []
     for members in sets:
@@ -102,9 +97,12 @@ def _fineness(scheme: Scheme) -> tuple[int, bool, int]:
 
 def scheme_format(scheme: Scheme, default_size: int = GROUP_SIZES[0]) -> Format:
     grouping: dict[str, dict[str, Any]] = {
-        "group": {"group_size": scheme.group_size or default_size},
+        "group": {"group_size": scheme.group_size or FIXED_GROUP_SIZES.get(scheme.type, default_size)},
         "channel": {},
         "block": {"group_size": _BLOCK, "group_rows": _BLOCK},
     }
     switches = {name: True for name in ("symmetric", "double_quant") if getattr(scheme, name)}
-    return named_format(scheme.type, **grouping[scheme.grouping], **switches)
+    inputs = INPUT_FORMATS[scheme.inputs] if scheme.inputs else None
+    if scheme.grouping == "tensor":
+        return replace(FP8_TENSOR, inputs=inputs)
+    return named_format(scheme.type, **grouping[scheme.grouping], **switches, inputs=inputs)

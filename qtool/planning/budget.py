@@ -7,9 +7,10 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.evaluation.sensitivity import Part, measure_parts
+from qtool.model.layers import fused_sets
 from qtool.numeric.format import GROUP_SIZES, SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
-from qtool.planning.assign import fused_sets, scheme_format
+from qtool.planning.assign import scheme_format
 from qtool.planning.knapsack import Option, least_loss
 from qtool.planning.plan import Plan
 from qtool.schema.recipe import Rule, Scheme
@@ -35,6 +36,10 @@ class Budget:
             raise InputError(
                 "A size budget mixes bit widths, which needs an integer --method, such as awq or int4, "
                 "and --format auto, compressed-tensors or qtool."
+            )
+        if any(scheme.inputs for scheme in plan.recipe.schemes):
+            raise InputError(
+                "A size budget mixes bit widths, which servers take only with float inputs. Use awq or int4."
             )
         if not plan.model.outline.continues_text:
             raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
@@ -115,7 +120,11 @@ class Budget:
 
     def _schemes(self, part: Part) -> list[Scheme]:
         chosen = self._recipe.scheme.group_size
-        dividing = [size for size in GROUP_SIZES if all(layer.columns % size == 0 for layer in part)]
+        dividing = [
+            size
+            for size in GROUP_SIZES
+            if all(self._base.manifest.scope.grouped_width(layer) % size == 0 for layer in part)
+        ]
         sizes = [chosen] if chosen else dividing or GROUP_SIZES
         return [
             Scheme.model_validate(

@@ -21,7 +21,9 @@ def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tupl
     objections: dict[str, str] = {}
     for name in (stock, OWN_LAYOUT) if wanted == "auto" else (wanted,):
         layout, formats, notes = LAYOUTS[name].planned(request, assignment.formats)
-        objection = _objection(layout, request.outline, formats, assignment.chosen_sizes)
+        objection = _serving_objection(layout, request, formats) or _objection(
+            layout, request.outline, formats, assignment.chosen_sizes
+        )
         if objection is None:
             passed_over = [f"The {other} layout is wrong for this job: {why}." for other, why in objections.items()]
             return layout, formats, [*passed_over, *notes]
@@ -30,6 +32,16 @@ def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tupl
         raise InputError(f"The {wanted} layout is wrong for this job: {objections[wanted]}. Use --format auto.")
     causes = " ".join(f"{name}: {why}." for name, why in objections.items())
     raise InputError(f"No layout suits this job. {causes} Use another method.")
+
+
+def _serving_objection(layout: Layout, request: Request, formats: Mapping[str, Format]) -> str | None:
+    if layout.is_for_servers:
+        return None
+    if request.kv_cache:
+        return "it has no scales for a KV cache"
+    return next(
+        (f"it cannot hold {format}" for format in formats.values() if format.inputs or format.is_for_servers), None
+    )
 
 
 def _objection(layout: Layout, outline: Outline, formats: Mapping[str, Format], chosen_sizes: set[str]) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from qtool.evaluation.tasks import is_task_file
 from qtool.planning.plan import Plan
@@ -57,7 +58,7 @@ def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
     assert earlier.run
     options, source = plan.options, plan.model.source
     recorded = {key: earlier.recipe.get(key) for key in ("description", "max_kl")}
-    recipe = plan.recipe.model_dump(exclude=None if plan.recipe.refinements else {"refinements"}) | recorded
+    recipe = _as_0_2_had_it(plan.recipe.model_dump()) | recorded
     no_eval = options.no_eval if source.is_bare else earlier.evaluation_text is None
     settings = [recipe, plan.manifest.layout.name, earlier.max_kl, options.seed, device_type, no_eval]
     settings += [options.bits, options.max_size, options.shard_size, options.trust_remote_code, options.gguf_type]
@@ -67,6 +68,16 @@ def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
     files = [file for file in sorted(source.sizes) if not {file, file.partition("/")[0] + "/"} & uncounted]
     identity = source.revision or list(map(source.stamp, files))
     return _digest([earlier.run.versions.get("qtool"), identity, settings, texts])
+
+
+def _as_0_2_had_it(content: Any) -> Any:
+    """A recipe without the keys that came later, where it does not use them."""
+    if isinstance(content, list):
+        return [_as_0_2_had_it(part) for part in content]
+    if not isinstance(content, dict):
+        return content
+    later = ("refinements", "kv_cache", "inputs")
+    return {key: _as_0_2_had_it(value) for key, value in content.items() if value or key not in later}
 
 
 def _digest(content: object) -> str:

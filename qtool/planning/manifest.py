@@ -13,6 +13,7 @@ from qtool.outputs.written import part_name
 from qtool.planning.assign import assign, scheme_format
 from qtool.planning.choose_layout import DEFAULT_LAYOUT, OWN_LAYOUT, choose_layout
 from qtool.planning.float_model import FloatModel
+from qtool.planning.tensor_parallel import check_tensor_parallel
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header
@@ -43,6 +44,17 @@ class Manifest:
         parts = self.layout.specs(self.model.outline.layers[layer], self.formats[layer])
         return {part_name(tensor, part): spec for part, spec in parts.items()}
 
+    @cached_property
+    def cache_names(self) -> dict[str, str]:
+        """The checkpoint's name for each attention module whose cache has scales."""
+        return self.layout.cached_modules(self.model.outline)
+
+    def serving_name(self, module: str, part: str) -> str:
+        """Of a scale for a layer's inputs, or for an attention module's cache."""
+        if module in self.cache_names:
+            return f"{self.cache_names[module]}.{part}"
+        return part_name(self.model.outline.stored[f"{module}.weight"], part)
+
     @property
     def packed_bytes(self) -> int:
         return sum(spec.nbytes for name in self.packed_layers for spec in self.specs_of(name).values())
@@ -58,6 +70,8 @@ class Manifest:
         for name in dict.fromkeys([*self.model.outline.stored.values(), *self.model.checkpoint.specs]):
             if name not in self.model.outline.duplicates:
                 specs |= self.specs_of(name)
+        for module in self.cache_names:
+            specs |= {self.serving_name(module, part): spec for part, spec in self.layout.cache_specs.items()}
         return specs
 
     @cached_property
@@ -79,18 +93,22 @@ def plan_manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions) -
         has_rules=bool(recipe.rules),
         calibrates=Pipeline.of(recipe).needs_data,
         variant=options.gguf_type,
+        is_named=options.layout_name != "auto",
+        kv_cache=bool(recipe.kv_cache),
+        ranks=options.tensor_parallel,
     )
     wanted = options.layout_name if outline.has_code else OWN_LAYOUT
     scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)
     assignment = assign(outline.layers, recipe, outline.stored, scope)
     layout, chosen, notes = choose_layout(wanted, request, assignment)
-    adapted = {name: layout.adapted(outline.layers[name], format) for name, format in chosen.items()}
-    if adapted != chosen:
-        notes.append(f"Experts are symmetric, as the loaders of the {layout.name} layout require.")
+    adapted, adaptations = layout.adapted(outline, chosen)
+    notes += adaptations
     formats = {name: layout.stored(format) for name, format in adapted.items()}
     if chosen == assignment.formats:  # or else the layout has set the groups itself
         notes = [*assignment.notes, *notes]
-    notes += layout.cautions(formats)
+    if request.ranks > 1:
+        check_tensor_parallel(layout, outline, formats, request.ranks)
+    notes += layout.cautions(outline, formats)
     if fault := layout.installed_loader_fault(outline, formats):
         notes.append(fault)
     return Manifest(model, layout, scope, formats, assignment.reasons, notes, options.shard_size)

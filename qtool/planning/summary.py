@@ -2,19 +2,22 @@
 
 import math
 import shlex
+from collections.abc import Collection
 
 from qtool.evaluation.grade import KL
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import is_embedder
 from qtool.outputs.layout import PACKED
+from qtool.outputs.loader import Loader
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
-from qtool.schema.report import Report, TensorEntry, TextEntry
+from qtool.schema.report import Claim, Report, RunsOn, TensorEntry, TextEntry
 
 
 def plan_report(plan: Plan) -> Report:
     source, running = plan.model.source, plan.manifest.layout.running_command
-    exam = plan.data.exam
+    exam, layout, outline, formats = plan.data.exam, plan.manifest.layout, plan.model.outline, plan.manifest.formats
+    loaders = layout.runs_on(outline, formats)
     left_out = [exam.replies_left_out] if exam and exam.replies_left_out else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
@@ -32,9 +35,10 @@ def plan_report(plan: Plan) -> Report:
         max_kl=max_kl,
         gate="grade" if plan.max_kl is None else "max_kl",
         seed=plan.options.seed,
-        loading_code=plan.model.outline.loading_line(plan.manifest.layout.loading_code, str(plan.options.output)),
+        loading_code=outline.loading_line(layout.loading_template(outline, formats), str(plan.options.output)),
         running_command=running and running.format(folder=shlex.quote(str(plan.options.output))),
-        in_memory=_in_memory(plan),
+        in_memory=_in_memory(plan, loaders),
+        runs_on={name: _runs_on(loader, plan) for name, loader in loaders.items()},
         command=_command(plan),
         notes=list(dict.fromkeys([*plan.manifest.notes, *plan.notes, *left_out])),
         recipe=plan.recipe.model_dump() | {"max_kl": plan.recipe.max_kl or KL.degraded},
@@ -47,8 +51,20 @@ def plan_report(plan: Plan) -> Report:
     )
 
 
-def _in_memory(plan: Plan) -> dict[str, str]:
-    by_loader = dict(plan.manifest.layout.in_memory)
+def _runs_on(loader: Loader, plan: Plan) -> RunsOn:
+    command = loader.command and loader.command.format(folder=shlex.quote(str(plan.options.output)))
+    if command and plan.options.tensor_parallel > 1:
+        command += f" --tensor-parallel-size {plan.options.tensor_parallel}"
+    return RunsOn(
+        command=command,
+        min_compute_capability=loader.min_compute_capability,
+        max_tensor_parallel=loader.max_tensor_parallel,
+        claims=[Claim(text=text, basis="tested" if is_tested else "source") for text, is_tested in loader.claims],
+    )
+
+
+def _in_memory(plan: Plan, loaders: Collection[str]) -> dict[str, str]:
+    by_loader = {name: fate for name, fate in plan.manifest.layout.in_memory.items() if name.lower() in loaders}
     if "transformers" in by_loader and is_embedder(plan.model.source.folder):
         by_loader["sentence-transformers"] = by_loader["transformers"]
     return by_loader | {"qtool.load": PACKED}

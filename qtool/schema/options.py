@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_val
 
 from qtool.common.validation import Strict, device_name, one_of
 from qtool.outputs.catalog import LAYOUTS
-from qtool.schema.recipe import AnyCase, Patterns, Recipe, Rounding, read_recipe, shipped_recipe
+from qtool.schema.recipe import AnyCase, KvCache, Patterns, Recipe, Rounding, method_named, read_recipe, shipped_recipe
 
 DEFAULT_METHOD = "awq"
 
@@ -32,15 +32,18 @@ class RecipeOptions(Strict):
     group_size: Annotated[int, Field(ge=2)] | None = None
     rounding: Rounding | None = None
     skip: Patterns = Field(default_factory=list)
+    kv_cache: KvCache | None = None
     seed: int = Field(0, ge=0, lt=2**63)
 
     @property
     def method_name(self) -> str:
-        return self.recipe.stem if self.recipe else self.method
+        return self.recipe.stem if self.recipe else method_named(self.method)
 
     def resolved_recipe(self) -> Recipe:
         recipe = read_recipe(self.recipe or shipped_recipe(self.method))
-        return recipe.overridden(group_size=self.group_size, rounding=self.rounding, skip=self.skip)
+        return recipe.overridden(
+            group_size=self.group_size, rounding=self.rounding, skip=self.skip, kv_cache=self.kv_cache
+        )
 
 
 class EvaluationOptions(Strict):
@@ -60,6 +63,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     output: UserPath = Path("out")
     format: Annotated[str, AnyCase, one_of(LAYOUTS, "auto")] = "auto"
     gguf_type: GgufType | None = None
+    tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
     shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None

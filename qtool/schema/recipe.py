@@ -10,11 +10,14 @@ from qtool.common.errors import InputError, suggestion
 from qtool.common.patterns import matches
 from qtool.common.validation import Strict, known_version, one_of, validated
 from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
-from qtool.numeric.catalog import FORMATS
+from qtool.numeric.catalog import FORMATS, INPUT_FORMATS
 from qtool.schema.yaml_files import read_yaml
 
 RECIPE_VERSION = 1
 RECIPE_FILE = "qtool-recipe.yaml"
+FIXED_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+_OTHER_NAMES = {"w4a16": "awq", "w4a16-asym": "awq", "w8a16": "int8"}
+"""llm-compressor's presets, where a hyphen for each underscore does not already give a method."""
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
@@ -23,17 +26,20 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
 Rounding = Annotated[str, AnyCase, one_of(ROUNDINGS)]
+KvCache = Annotated[Literal["fp8"], AnyCase]
 LayerKind = Annotated[Literal["linear", "embedding", "head"], AnyCase]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 
 
 class Scheme(Strict):
     type: Annotated[str, AnyCase, one_of(FORMATS)]
-    granularity: Annotated[Literal["group", "channel", "block"], AnyCase] = "group"
+    granularity: Annotated[Literal["group", "channel", "block", "tensor"], AnyCase] = "group"
     group_size: Annotated[int, Field(ge=2)] | None = None
     """None lets the plan choose one that fits the model."""
     symmetric: bool = False
     double_quant: bool = False
+    inputs: Annotated[str, AnyCase, one_of(INPUT_FORMATS)] | None = None
+    """What a server rounds the layer's inputs to."""
 
     @model_validator(mode="after")
     def _settings_suit_the_type(self) -> Self:
@@ -41,8 +47,11 @@ class Scheme(Strict):
             raise ValueError("`symmetric` is for integer types")
         if self.double_quant and self.type != "nf4":
             raise ValueError("`double_quant` is for nf4")
-        if self.granularity == "block" and self.type != "fp8":
-            raise ValueError("`granularity: block` is for fp8")
+        if self.granularity in ("block", "tensor") and self.type != "fp8":
+            raise ValueError(f"`granularity: {self.granularity}` is for fp8")
+        own_size = FIXED_GROUP_SIZES.get(self.type)
+        if own_size and (self.granularity != "group" or self.group_size not in (None, own_size)):
+            raise ValueError(f"{self.type} always has groups of {own_size}")
         if self.group_size and self.granularity != "group":
             raise ValueError("`group_size` is for `granularity: group`")
         if self.by_row and self.group_size:
@@ -79,6 +88,7 @@ class Recipe(Strict):
     """Stages that improve a block after it is rounded."""
     tuning_steps: int = Field(0, ge=0, le=100_000)
     """Steps of gradient descent on each rounded block. Setting it adds the `tuning` refinement."""
+    kv_cache: KvCache | None = None
     max_kl: Annotated[float, Field(gt=0)] | None = None
     """The user's own limit, in place of the grade."""
 
@@ -89,6 +99,14 @@ class Recipe(Strict):
                 "YAQA, tuning and other refinements need compensated rounding; use that, or another method"
             )
         return self
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [self.scheme, *(rule.scheme for rule in self.rules)]
+
+    @property
+    def has_static_scales(self) -> bool:
+        return bool(self.kv_cache) or any(INPUT_FORMATS[each.inputs].is_static for each in self.schemes if each.inputs)
 
     @property
     def patterns(self) -> list[str]:
@@ -105,9 +123,13 @@ class Recipe(Strict):
         schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
         return yaml.safe_dump(self.model_dump(exclude_none=True) | schemes, sort_keys=False)
 
-    def overridden(self, *, group_size: int | None, rounding: str | None, skip: list[str]) -> "Recipe":
+    def overridden(
+        self, *, group_size: int | None, rounding: str | None, skip: list[str], kv_cache: str | None = None
+    ) -> "Recipe":
         content = self.model_dump()
-        content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding)
+        content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding, kv_cache=kv_cache or self.kv_cache)
+        if rounding == "nearest":  # the way to ask for a server's scheme without calibration
+            content["transforms"] = [name for name in self.transforms if name != "smoothing"]
         for holder in (content, *content["rules"]) if group_size else ():
             holder["scheme"] |= {"granularity": "group", "group_size": group_size}
         return validated(Recipe, content, "The flags do not suit the recipe")
@@ -117,8 +139,13 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"), key=lambda path: path.stem)}
 
 
+def method_named(method: str) -> str:
+    name = method.strip().lower().replace("_", "-")
+    return _OTHER_NAMES.get(name, name)
+
+
 def shipped_recipe(method: str) -> Path:
-    recipes, name = shipped_recipes(), method.strip().lower()
+    recipes, name = shipped_recipes(), method_named(method)
     if name not in recipes:
         raise InputError(f"Unknown method '{method}'.{suggestion(name, recipes)} Methods: {', '.join(recipes)}.")
     return recipes[name]

@@ -170,6 +170,19 @@ class Run(Record):
     """Those of the report's notes that tell of the rounding, and so outlive a new evaluation."""
 
 
+class Claim(Record):
+    text: str
+    basis: Literal["tested", "source"]
+    """Whether one of qtool's tests covers it, or it was read from the loader's source."""
+
+
+class RunsOn(Record):
+    command: str | None = None
+    min_compute_capability: float | None = None
+    max_tensor_parallel: int | None = None
+    claims: list[Claim]
+
+
 class Report(Versioned):
     failure: str | None = None
     source: str
@@ -191,6 +204,8 @@ class Report(Versioned):
     running_command: str | None = None
     in_memory: dict[str, str] = Field(default_factory=dict)
     """For each loader, whether it keeps the weights packed."""
+    runs_on: dict[str, RunsOn] = Field(default_factory=dict)
+    """By each loader that opens the result."""
     command: str | None = None
     notes: list[str]
     recipe: dict[str, Any]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from small_models import build, save, snapshot
 
-from qtool.outputs.compressed_tensors import CompressedTensors
+from qtool.outputs.compressed_tensors.layout import CompressedTensors
 from qtool.storage.shards import ShardWriter
 
 SHORT = ["--device", "cpu", "--seq-len", 32, "--eval-samples", 2]

@@ -20,7 +20,7 @@ from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Quantized
 from qtool.outputs.awq_gemm import AwqGemm
 from qtool.outputs.bitsandbytes import Bitsandbytes
-from qtool.outputs.compressed_tensors import CompressedTensors
+from qtool.outputs.compressed_tensors.layout import CompressedTensors
 from qtool.outputs.written import Written
 
 MIXED = """

@@ -66,6 +66,7 @@ _ADJUSTMENTS = {
     },
     "dots1": {"n_shared_experts": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": {"moe_layers": [0, 1]},
     "mamba2": {"num_heads": 8},
     "reformer": {"axial_pos_embds": False, "axial_pos_embds_dim": [64, 64]},
     "xmod": {"default_language": "en_XX"},

@@ -24,6 +24,7 @@ from qtool.outputs.gguf.architecture import frequency_divisors, row_order
 from qtool.outputs.gguf.block_bytes import pack_blocks, row_bytes, unpack_blocks
 from qtool.outputs.gguf.reading import DIVISORS, FILE, GgufCheckpoint
 from qtool.outputs.layout import OWN_LOADING, PACKED, WIDENED, Layout, Parts, by_format
+from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Header, Spec
 from qtool.storage.shards import Shard
@@ -104,6 +105,9 @@ class Gguf(Layout):
         if name not in self.names:
             return {}
         return {name: Spec(torch.float32, spec.shape) if len(spec.shape) == 1 else spec}
+
+    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+        return {"llama.cpp": OPENS._replace(command=self.running_command)} | super().runs_on(outline, formats)
 
     def specs(self, layer: Layer, format: Format) -> Header:
         assert isinstance(format, Blocks)

@@ -1,0 +1,99 @@
+"""What a server rounds as a model runs: some layers' inputs, and the keys and values that attention caches."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from qtool.model.layers import is_within
+from qtool.numeric.format import Format
+from qtool.numeric.input_formats import FP8_STATIC, InputFormat
+
+CacheFilter = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class InputRounding:
+    format: InputFormat
+    scale: float | None = None
+
+    def attach(self, module: nn.Module) -> RemovableHandle:
+        return module.register_forward_pre_hook(self._round)
+
+    def _round(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self.format.round(args[0], self.scale), *args[1:]
+
+
+@dataclass(frozen=True)
+class CacheRounding:
+    key_scale: float
+    value_scale: float
+
+    def attach(self, module: nn.Module) -> RemovableHandle:
+        return filter_cache(module, self._round)
+
+    def _round(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return FP8_STATIC.round(keys, self.key_scale), FP8_STATIC.round(values, self.value_scale)
+
+
+Serving = Mapping[str, InputRounding | CacheRounding]
+"""By the name of the layer, or of the attention module."""
+
+
+def dynamic_roundings(formats: Mapping[str, Format]) -> Serving:
+    """Of the layers whose inputs are rounded with no stored scale."""
+    inputs = {name: format.inputs for name, format in formats.items() if format.inputs}
+    return {name: InputRounding(format) for name, format in inputs.items() if not format.is_static}
+
+
+def within(serving: Serving, module: str) -> Serving:
+    return {name: rounding for name, rounding in serving.items() if is_within(name, module)}
+
+
+@contextmanager
+def served(module: nn.Module, name: str, serving: Serving) -> Iterator[None]:
+    """`name` is the module's own."""
+    with ExitStack() as hooks:
+        for target, rounding in serving.items():
+            hooks.enter_context(rounding.attach(module.get_submodule(target.removeprefix(name).removeprefix("."))))
+        yield
+
+
+def serve(model: nn.Module, serving: Serving) -> None:
+    """For good."""
+    for name, rounding in serving.items():
+        rounding.attach(model.get_submodule(name))
+
+
+def filter_cache(attention: nn.Module, change: CacheFilter) -> RemovableHandle:
+    """Keys and values pass through `change` on their way to the cache, whether or not the model was given one."""
+    keyword = cache_keyword(attention)
+    assert keyword
+    return attention.register_forward_pre_hook(partial(_swap_cache, keyword, change), with_kwargs=True)
+
+
+def cache_keyword(attention: nn.Module) -> str | None:
+    """transformers has had several names for it."""
+    parameters = inspect.signature(type(attention).forward).parameters
+    return next((name for name in ("cache", "past_key_values", "past_key_value") if name in parameters), None)
+
+
+def _swap_cache(keyword: str, change: CacheFilter, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return args, kwargs | {keyword: _FilteredCache(change, kwargs.get(keyword))}
+
+
+class _FilteredCache:
+    def __init__(self, change: CacheFilter, cache: Any) -> None:
+        self._change, self._cache = change, cache
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        changed = self._change(keys, values)
+        return changed if self._cache is None else self._cache.update(*changed, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)

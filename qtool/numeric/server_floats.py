@@ -1,0 +1,133 @@
+"""Small floats with the scales that servers' kernels take: one for a whole tensor, NVFP4's, and MX's powers of two.
+
+Whatever the layout stores, a grid here holds the plain fp32 factor of each group.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from qtool.numeric import fusing
+from qtool.numeric.format import SMALLEST_NORMAL, Grid, ungrouped
+from qtool.numeric.minifloat import FP4, FP8, Minifloat
+
+_EXPONENT_MASK, _QUARTER_OF_A_MANTISSA = 0x7F800000, 1 << 21
+_LEAST_PEAK = 1e-20
+_LEAST_FP8 = 2.0**-9
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFloat(Minifloat):
+    """One scale for the matrix, and for those that a server joins to it."""
+
+    scale: float | None = field(default=None, compare=False)
+
+    shares_a_scale: ClassVar[bool] = True
+    is_for_servers: ClassVar[bool] = True
+
+    def for_peak(self, peak: float) -> Self:
+        """With room above the peak, since GPTQ moves weights."""
+        return replace(self, scale=float(super().stored_scales(torch.tensor(1.25 * peak / self.largest))))
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        scale = self.scale or self.for_peak(float(weight.abs().max())).scale
+        return {"scales": weight.new_full((len(weight), 1), scale or 0, dtype=self.scale_dtype)}
+
+    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
+        return grid
+
+    @property
+    def grouping(self) -> str:
+        return "one scale"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Searched(Minifloat):
+    """Each group takes the storable scale that loses least."""
+
+    is_for_servers: ClassVar[bool] = True
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        groups = self.grouped(weight)
+        costs = (
+            1 if importance is None else self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
+        )
+        peaks = fusing.peaks_of(groups)
+        best, least = peaks, torch.full_like(peaks, torch.inf)
+        for scales in self.candidates(peaks):
+            error = self._lost(groups, scales).square_().mul_(costs).sum(-1)
+            best, least = scales.where(error < least, best), torch.minimum(error, least)
+        return {"scales": best}
+
+    def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
+        raise NotImplementedError
+
+    def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
+        return ({"scales": scales} for scales in self.candidates(fusing.peaks_of(self.grouped(weight))))
+
+    def residual(self, weight: Tensor, grid: Grid) -> Tensor:
+        return ungrouped(self._lost(self.grouped(weight), grid["scales"]), weight.shape[1])
+
+    def _lost(self, groups: Tensor, scales: Tensor) -> Tensor:
+        return self.nearest(groups / scales[..., None]).mul_(-scales[..., None]).add_(groups)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nvfp4(_Searched):
+    """A group's scale is an FP8 number, over a `global_scale` that joined matrices share."""
+
+    global_scale: float | None = field(default=None, compare=False)
+
+    shares_a_scale: ClassVar[bool] = True
+
+    def for_peak(self, peak: float) -> Self:
+        """With room for the widest candidate in the group that has the peak."""
+        return replace(self, global_scale=nvfp4_global_scale(1.75 * peak))
+
+    def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
+        """From a peak that is clipped by a sixth to one that lands on the level 4, about an FP8 step apart."""
+        overall = self.global_scale or self.for_peak(float(peaks.max())).global_scale
+        assert overall
+        return (nvfp4_scales(peaks * (1.09**step / self.largest), overall) for step in range(-2, 7))
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        assert self.global_scale
+        return nvfp4_scales(scales, self.global_scale)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Microscaled(_Searched):
+    """The OCP's MX formats, where a group's scale is a power of two."""
+
+    shifts: tuple[int, ...]
+    """The exponents to try, from the one that servers give their inputs."""
+
+    def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
+        usual = mx_scales(peaks, self.largest)
+        return (usual * 2.0**shift for shift in self.shifts)
+
+    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
+        return grid  # no small change of a power of two can be stored
+
+
+def nvfp4_global_scale(peak: float) -> float:
+    return float(torch.tensor(FP8.largest * FP4.largest / max(peak, _LEAST_PEAK), dtype=torch.float32))
+
+
+def nvfp4_scales(wanted: Tensor, global_scale: float) -> Tensor:
+    return FP8.nearest(wanted * global_scale).clamp_(min=_LEAST_FP8).div_(wanted.new_full((), global_scale))
+
+
+def mx_scales(peaks: Tensor, largest: float) -> Tensor:
+    """The peak's power of two, or from a significand of 1.75 the next, over that of the largest level."""
+    pattern = peaks.clamp(min=_LEAST_PEAK).view(torch.int32).add_(_QUARTER_OF_A_MANTISSA)
+    return (pattern & _EXPONENT_MASK).view(torch.float32) / 2 ** (int(largest).bit_length() - 1)
+
+
+FP8_TENSOR = TensorFloat(name="fp8", bits=8, mantissa_bits=3, largest=448)
+NVFP4 = Nvfp4(name="nvfp4", bits=4, mantissa_bits=1, largest=6, group_size=16)
+MXFP4 = Microscaled(name="mxfp4", bits=4, mantissa_bits=1, largest=6, group_size=32, shifts=(0, -1, 1))
+MXFP8 = Microscaled(name="mxfp8", bits=8, mantissa_bits=3, largest=448, group_size=32, shifts=(0,))

@@ -1,0 +1,177 @@
+"""The layout itself: what it takes, who opens it, and its config."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from qtool.model.layers import Layer
+from qtool.model.outline import Outline
+from qtool.model.serving import CacheRounding, InputRounding
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN, NVFP4_INPUTS, InputFormat
+from qtool.numeric.integer import Integer
+from qtool.numeric.server_floats import Microscaled, Nvfp4
+from qtool.outputs import vllm
+from qtool.outputs.compressed_tensors import cache, in_transformers, schemes, targets, tensors
+from qtool.outputs.layout import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED, Layout, Parts
+from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.request import Request
+from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
+
+
+@dataclass(frozen=True)
+class CompressedTensors(Layout):
+    kv_cache: bool = False
+    may_serve_vllm_alone: bool = False
+    """Only where the user named the layout: transformers gives no error for some of what it gets wrong."""
+    draft_patterns: tuple[str, ...] = ()
+
+    name = "compressed-tensors"
+    codes_part = "weight_packed"
+    loader_package = "compressed_tensors"
+    in_memory: ClassVar = {"transformers": WIDENED, "vLLM": PACKED}
+    is_for_servers = True
+    budget_tables = ("head",)
+
+    @classmethod
+    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
+        if request.kv_cache:
+            cache.check_cache(request.outline)
+        specs = request.source.checkpoint.specs
+        drafts = vllm.draft_patterns(request.outline.skeleton, specs)
+        return cls(main_dtype(specs), request.kv_cache, request.is_named, drafts), dict(formats), []
+
+    @classmethod
+    def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
+        return cls(kv_cache=bool(config.get("kv_cache_scheme"))), Checkpoint.open(folder)
+
+    def stored(self, format: Format) -> Format:
+        return format if isinstance(format, Nvfp4 | Microscaled) else super().stored(format)
+
+    def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
+        blocks_divide = all(outline.layers[name].columns % 128 == 0 for name in formats)
+        adapted, notes = dict(formats), {}
+        for name, format in formats.items():
+            is_expert = outline.layers[name].expert
+            float_input_fp8 = schemes.strategy(format) if format.name == "fp8" and not format.inputs else None
+            if is_expert and isinstance(format, Integer) and not format.symmetric:
+                adapted[name] = replace(format, symmetric=True)
+                notes[f"Experts are symmetric, as the loaders of the {self.name} layout require."] = True
+            elif float_input_fp8 == "block" and blocks_divide:
+                adapted[name] = replace(format, inputs=FP8_GROUP)
+                notes["Inputs are FP8 too, since vLLM takes FP8 blocks in no other way."] = True
+            elif float_input_fp8 == "channel" and is_expert:
+                adapted[name] = replace(format, inputs=FP8_TOKEN)
+                notes["The experts' inputs are FP8 too, since vLLM takes FP8 experts in no other way."] = True
+        return adapted, list(notes)
+
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        if objection := schemes.objection(format):
+            return objection
+        if layer.transposed:
+            return "transformers would give its Conv1D layers random weights"
+        if format.inputs and layer.columns % (format.inputs.group_size or 1):
+            return f"groups of {format.inputs.group_size} do not divide its {layer.columns} inputs"
+        if format.inputs and format.inputs.is_static and layer.kind == "head":
+            return "qtool measures input scales only within the blocks, so leave the head out of the recipe's `layers`"
+        return "transformers cannot load a packed embedding" if layer.kind == "embedding" else None
+
+    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        adapted, _ = self.adapted(outline, formats)
+        objection = in_transformers.experts_objection(outline, adapted)
+        if objection is None:
+            return in_transformers.dense_objection(outline, adapted)
+        if also := vllm.objection(outline.skeleton, adapted):
+            return f"{objection}, and {also}"
+        return None if self.may_serve_vllm_alone else f"{objection}; for vLLM alone, pass --format {self.name}"
+
+    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+        loaders = {}
+        if not vllm.objection(outline.skeleton, formats):
+            loaders["vllm"] = vllm.loader(outline.skeleton, formats, kv_cache=self.kv_cache)
+        if not in_transformers.experts_objection(outline, formats):
+            loaders["transformers"] = in_transformers.loader(outline, formats, kv_cache=self.kv_cache)
+        return loaders | {"qtool": OPENS}
+
+    def loading_template(self, outline: Outline, formats: Mapping[str, Format]) -> str:
+        if in_transformers.experts_objection(outline, formats):
+            return OWN_LOADING
+        is_narrowed = in_transformers.needs_bfloat16(formats)
+        return STOCK_LOADING.replace("{arguments}", '{arguments}, dtype="bfloat16"') if is_narrowed else STOCK_LOADING
+
+    def installed_loader_fault(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        return in_transformers.installed_fault(outline, formats)
+
+    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
+        if objection := in_transformers.experts_objection(outline, formats):
+            return [f"Do not open the result in transformers: {objection}."]
+        if objection := vllm.objection(outline.skeleton, formats):
+            return [f"vLLM will not load the result: {objection}. For vLLM, use --method fp8-dynamic, w8a8 or awq."]
+        if any(format.bits not in (4, 8) for format in formats.values()):
+            return ["Integers of other than 4 and 8 bits load in transformers, and are untried in vLLM."]
+        return []
+
+    def specs(self, layer: Layer, format: Format) -> Header:
+        return tensors.specs(layer, format) | (self._input_specs(format.inputs) if format.inputs else {})
+
+    def pack(self, quantized: Quantized) -> dict[str, Tensor]:
+        return tensors.pack(quantized)
+
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
+        return tensors.unpack(layer, format, parts)
+
+    def cached_modules(self, outline: Outline) -> dict[str, str]:
+        return cache.cached_modules(outline) if self.kv_cache else {}
+
+    @property
+    def cache_specs(self) -> Header:
+        return dict.fromkeys(("k_scale", "v_scale"), Spec(self.dtype, (1,)))
+
+    def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:
+        if isinstance(rounding, CacheRounding):
+            scales = zip(self.cache_specs, (rounding.key_scale, rounding.value_scale), strict=True)
+            return {part: torch.tensor([scale], dtype=self.dtype) for part, scale in scales}
+        specs = self._input_specs(rounding.format)
+        return {part: torch.tensor([rounding.scale], dtype=spec.dtype) for part, spec in specs.items()}
+
+    def unpack_serving(self, format: Format | None, parts: Parts) -> InputRounding | CacheRounding | None:
+        if format is None:
+            return CacheRounding(*(float(parts(part)) for part in self.cache_specs))
+        if format.inputs is None:
+            return None
+        return InputRounding(format.inputs, *(float(parts(part)) for part in self._input_specs(format.inputs)))
+
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        from compressed_tensors.quantization import QuantizationConfig
+
+        groups = targets.config_groups(formats, outline)
+        kinds = {group["format"] for group in groups}
+        config: dict[str, Any] = {
+            "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": [*targets.ignored(formats, outline), *self.draft_patterns],
+        }
+        if self.kv_cache:
+            config["kv_cache_scheme"] = schemes.FP8_CACHE
+        QuantizationConfig.model_validate(copy.deepcopy(config))
+        if in_transformers.must_unpack_on_load(outline, outline.split_by_expert(formats)[0]):
+            config["dequantize"] = True
+        return config
+
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        return schemes.unreadable(config)
+
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        group = targets.group_of(config, layer)
+        return schemes.format_of(group) if group else None
+
+    def _input_specs(self, inputs: InputFormat) -> Header:
+        if inputs == NVFP4_INPUTS:
+            return {"input_global_scale": Spec(torch.float32, (1,))}
+        return {"input_scale": Spec(self.dtype, (1,))} if inputs.is_static else {}

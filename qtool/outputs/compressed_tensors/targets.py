@@ -1,0 +1,66 @@
+"""Which layers a `quantization_config` gives to which scheme. transformers and vLLM must both read it alike."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from qtool.model.layers import Layer
+from qtool.model.outline import Outline
+from qtool.numeric.format import Format
+from qtool.outputs.compressed_tensors import schemes
+from qtool.outputs.layout import by_format, float_linears
+
+
+def config_groups(formats: Mapping[str, Format], outline: Outline) -> list[dict[str, Any]]:
+    dense, of_experts = outline.split_by_expert(formats)
+    by_scheme = by_format(dense)
+    # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
+    is_alone = len(by_scheme) == 1
+    groups = []
+    for format, names in by_scheme.items():
+        aliases = [outline.text_only_names[name] for name in names if name in outline.text_only_names]
+        targets = ["Linear"] if is_alone else list(dict.fromkeys([*names, *aliases, *_stored_names(names, outline)]))
+        # In vLLM the head is no Linear, and wrappers move it.
+        has_head = any(outline.layers[name].kind == "head" for name in names)
+        groups.append(schemes.group(format, [*targets, "re:.*lm_head$"] if has_head else targets))
+    # transformers finds the experts' group by a pattern that has the word in it.
+    for format, names in by_format(of_experts).items():
+        holders = "|".join(dict.fromkeys(outline.layers[name].experts_module.rpartition(".")[2] for name in names))
+        groups.append(schemes.group(format, [rf"re:.*\.(?P<experts>{holders})\.\d+\.\w+$"]))
+    return groups
+
+
+def ignored(formats: Mapping[str, Format], outline: Outline) -> list[str]:
+    names = float_linears(formats, outline)
+    has_float_head = "lm_head" in names and bool(outline.text_only_names or outline.skeleton.towers)
+    names += [*_stored_names(names, outline), *_bare_matrices(outline), *(["re:.*lm_head$"] if has_float_head else [])]
+    return list(dict.fromkeys(names))
+
+
+def group_of(config: Mapping[str, Any], layer: Layer) -> Mapping[str, Any] | None:
+    if layer.kind == "embedding" or _closeness(layer, config.get("ignore") or []):
+        return None
+    group = max(config["config_groups"].values(), key=lambda group: _closeness(layer, group["targets"]))
+    return group if _closeness(layer, group["targets"]) else None
+
+
+def _stored_names(names: Iterable[str], outline: Outline) -> list[str]:
+    """vLLM goes by the checkpoint's names, where transformers may have renamed the layers."""
+    layers = (outline.layers[name] for name in names if name in outline.layers)
+    return [outline.stored[layer.weight_key].removesuffix(".weight") for layer in layers if layer.kind == "linear"]
+
+
+def _bare_matrices(outline: Outline) -> list[str]:
+    """Such as most routers, which are linear layers in vLLM and plain parameters in transformers."""
+    keys = (key for key, shape in outline.shapes.items() if len(shape) == 2 and key.endswith(".weight"))
+    return [
+        outline.stored[key].removesuffix(".weight") for key in keys if key.removesuffix(".weight") not in outline.layers
+    ]
+
+
+def _closeness(layer: Layer, targets: list[str]) -> int:
+    """A name beats a pattern, and that a class. 0 is no match."""
+    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
+    if layer.name in targets:
+        return 3
+    return 2 if any(re.match(each, layer.name) for each in patterns) else int("Linear" in targets)

@@ -1,0 +1,82 @@
+"""How vLLM's tensor parallelism cuts a model's layers, and which schemes survive the cuts."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from qtool.model.layers import Layer
+from qtool.numeric.format import GROUP_SIZES, Format
+
+if TYPE_CHECKING:
+    from qtool.model.skeleton import Skeleton
+
+_COUNTS = (1, 2, 3, 4, 6, 8, 16)
+_CUT_ALONG_INPUTS = {
+    "o_proj",
+    "out_proj",
+    "dense",
+    "wo",
+    "down_proj",
+    "dense_4h_to_h",
+    "fc2",
+    "w2",
+    "c_proj",
+    "output_linear",
+}
+_KEPT_WHOLE = {"q_a_proj", "kv_a_proj_with_mqa"}
+
+
+def split_inputs(layer: Layer, ranks: int) -> int:
+    """How many of the layer's inputs one rank holds."""
+    return layer.columns // ranks if _leaf(layer) in _CUT_ALONG_INPUTS else layer.columns
+
+
+def fault(skeleton: "Skeleton", formats: Mapping[str, Format], ranks: int) -> str | None:
+    """Why the model does not split over so many."""
+    if why := _heads_fault(skeleton, ranks):
+        return why
+    faults = (_layer_fault(skeleton, skeleton.layers[name], format, ranks) for name, format in formats.items())
+    return next(filter(None, faults), None)
+
+
+def possible(skeleton: "Skeleton", formats: Mapping[str, Format]) -> list[int]:
+    distinct = {name: format for name, format in formats.items() if not skeleton.layers[name].is_repeat}
+    return [ranks for ranks in _COUNTS if ranks == 1 or fault(skeleton, distinct, ranks) is None]
+
+
+def group_sizes(skeleton: "Skeleton", formats: Mapping[str, Format], ranks: int) -> list[int]:
+    """Those that would split, for schemes that leave the size open."""
+    if _heads_fault(skeleton, ranks) or not all(format.name.startswith("int") for format in formats.values()):
+        return []
+    widths = {split_inputs(skeleton.layers[name], ranks) for name in formats}
+    return [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
+
+
+def _heads_fault(skeleton: "Skeleton", ranks: int) -> str | None:
+    heads, kv_heads = _heads(skeleton)
+    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+        return f"it has {heads} attention heads, and {kv_heads} for keys and values"
+    return None
+
+
+def _layer_fault(skeleton: "Skeleton", layer: Layer, format: Format, ranks: int) -> str | None:
+    if ranks == 1 or layer.kind != "linear" or _leaf(layer) in _KEPT_WHOLE:
+        return None
+    if _leaf(layer) in _CUT_ALONG_INPUTS:
+        if layer.columns % (ranks * (format.group_size or 1)):
+            return f"each would hold {layer.columns / ranks:g} inputs of {layer.name}, which is {format}"
+        return None
+    parts = min(ranks, _heads(skeleton)[1]) if _leaf(layer) in ("k_proj", "v_proj") else ranks
+    if layer.rows % (parts * format.group_rows):
+        return f"each would hold {layer.rows / parts:g} outputs of {layer.name}, which is {format}"
+    return None
+
+
+def _heads(skeleton: "Skeleton") -> tuple[int, int]:
+    settings = skeleton.model.config.get_text_config()
+    names = (settings.attribute_map.get(name, name) for name in ("num_attention_heads", "num_key_value_heads"))
+    heads, kv_heads = (count if isinstance(count := vars(settings).get(name), int) else 0 for name in names)
+    return heads, kv_heads or heads or 1
+
+
+def _leaf(layer: Layer) -> str:
+    return layer.name.rpartition(".")[2]

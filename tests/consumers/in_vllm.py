@@ -1,0 +1,145 @@
+"""Each folder that `runs_on` promises to vLLM loads there. `tests/consumers/run` runs this."""
+
+import json
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from small_models import build, save
+from tiny_configs import tiny_model
+
+import qtool
+from qtool.outputs.vllm import TESTED_FAMILIES
+
+METHODS = {
+    "int4": "WNA16", "int8": "WNA16", "fp8-channel": "Fp8", "fp8-block": "W8A8Fp8", "fp8-dynamic": "Fp8",
+    "fp8-static": "Fp8", "w8a8": "W8A8Int8", "w4a8": "WNA8Int", "nvfp4": "p4", "nvfp4a16": "p4", "mxfp4": "Mxfp4",
+    "mxfp8": "Mxfp8",
+}  # fmt: skip
+"""Each with a part of the name of the class that vLLM must choose for it."""
+AS_PUBLISHED = {
+    "lfm2": {"block_dim": 128, "conv_dim": 128},
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4_moe": {"head_dim": 32},
+}
+"""Settings that real checkpoints have and vLLM reads, but that transformers' default configs lack."""
+QUICKLY = {"rounding": "nearest", "samples": 1, "seq_len": 32, "no_eval": True, "format": "compressed-tensors"}
+
+
+@pytest.fixture(scope="session")
+def vllm():
+    command = [os.environ["VLLM_PYTHON"], Path(__file__).with_name("vllm_loader.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def load(folder, ranks=1):
+            print(json.dumps([str(folder), ranks]), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield load
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    @cache
+    def make(name):
+        if name == "wide":  # every width divides by 128 twice over
+            model = build("qwen3", hidden_size=256, head_dim=128, num_key_value_heads=2, intermediate_size=512)
+        else:
+            model = tiny_model(name)
+        folder = save(model, tmp_path_factory.mktemp(name), torch.bfloat16)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | AS_PUBLISHED.get(name, {})))
+        if name == "gemma3":  # as it is published
+            tensors = load_file(folder / "model.safetensors")
+            renamed = {
+                key.replace("vision_model.", "").replace("tower.", "tower.vision_model."): t
+                for key, t in tensors.items()
+            }
+            save_file(renamed, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    return make
+
+
+def loaded(vllm, report, ranks=1):
+    assert "vllm" in report.runs_on
+    answer = vllm(report.output, ranks)
+    assert "error" not in answer, answer["error"]
+    assert answer["warnings"] == []
+    return answer
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", [*TESTED_FAMILIES, "wide"])
+def test_every_scheme_loads(name, method, family, vllm, tmp_path):
+    try:
+        report = qtool.quantize(family(name), method, tmp_path, **QUICKLY)
+    except qtool.InputError as refusal:
+        report = refusal
+    if isinstance(report, qtool.InputError) or "vllm" not in report.runs_on:
+        assert method in ("fp8-block", "w4a8") and name != "wide", report
+        pytest.skip("the plan says that vLLM will not load it")
+    chosen = set(loaded(vllm, report)["schemes"].values())
+    assert chosen and all(METHODS[method] in scheme for scheme in chosen), chosen
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *(
+            (name, method)
+            for name in ("wide", "qwen3_moe")
+            for method in METHODS
+            if (name, method) not in (("qwen3_moe", "fp8-block"), ("qwen3_moe", "w4a8"))
+        ),
+        *((name, "fp8-dynamic") for name in TESTED_FAMILIES if name != "deepseek_v3"),
+    ],
+)
+def test_the_cache_gets_its_scales(name, method, family, vllm, tmp_path):
+    report = qtool.quantize(family(name), method, tmp_path, kv_cache="fp8", **QUICKLY)
+    stored = [
+        float(t)
+        for key, t in load_file(tmp_path / "model.safetensors").items()
+        if key.endswith((".k_scale", ".v_scale"))
+    ]
+    assert stored and sorted(loaded(vllm, report)["cache_scales"]) == sorted(stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("llama", "int4"), ("qwen3_moe", "int4"), ("wide", "fp8-block"), ("llama", "nvfp4")]
+)
+def test_two_ranks_load_their_halves(name, method, family, vllm, tmp_path):
+    loaded(vllm, qtool.quantize(family(name), method, tmp_path, tensor_parallel=2, **QUICKLY), ranks=2)
+
+
+def test_a_quantized_head_loads(source_of, vllm, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("scheme: {type: int4}\nlayers: [linear, head]")
+    source = source_of("qwen3", torch.bfloat16, tie_word_embeddings=False)
+    report = qtool.quantize(source, recipe=tmp_path / "recipe.yaml", output=tmp_path / "out", **QUICKLY)
+    assert "lm_head" in loaded(vllm, report)["schemes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "skipped"), [("lfm2", "w1"), ("deepseek_v3", "q_a_proj"), ("qwen3_5", "in_proj_z"), ("llama", "k_proj")]
+)
+def test_a_joined_set_is_skipped_whole(name, skipped, family, vllm, tmp_path):
+    loaded(vllm, qtool.quantize(family(name), "int4", tmp_path, skip=[skipped], **QUICKLY))
+
+
+def test_what_the_plan_says_will_not_load_does_not(family, vllm, tmp_path):
+    report = qtool.quantize(family("llama"), "fp8", tmp_path / "groups", **QUICKLY)
+    assert "vllm" not in report.runs_on and "error" in vllm(report.output)
+    report = qtool.quantize(family("llama"), "int4", tmp_path / "whole", **QUICKLY)
+    assert report.runs_on["vllm"].max_tensor_parallel == 1 and "error" in vllm(report.output, 2)
+
+
+def test_a_missing_tensor_is_noticed(family, vllm, tmp_path):
+    qtool.quantize(family("llama"), "w8a8", tmp_path, **QUICKLY)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.0.mlp.down_proj.weight_scale"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert "down_proj.weight_scale" in vllm(tmp_path)["error"]
