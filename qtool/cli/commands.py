@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import io
 import json
 import signal
 import sys
@@ -302,4 +303,6 @@ def _fail(message: str, code: int, arguments: list[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, as for Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -25,6 +25,8 @@ SPANS = 64
 PLAIN_SUFFIXES = (".txt", ".md", ".markdown")
 _LONGEST_ROW = 32 << 20
 _TITLE_LINES = 10
+_FENCE = "```"
+"""Ends a table that was pasted from a chat or a page."""
 _NO_DELIMITER = "\x1f"
 _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
@@ -182,7 +184,7 @@ def _table(file: DataFile) -> Records:
                         f"{place} has {len(cells)} cells, and the header ({abridged(names)}) has {len(names)}. "
                         "Put quotes around a text that holds the delimiter."
                     )
-                if "".join(cells).strip() and cells != names:
+                if "".join(cells).strip() not in ("", _FENCE) and cells != names:
                     yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
         except csv.Error as error:
             line = start + 1 + reader.line_num

@@ -69,9 +69,8 @@ def quality(report: "Report") -> list[str]:
 def reply_faults(found: "Evaluation") -> str | None:
     if not found.replies:
         return found.replies_left_out and f"left out. {found.replies_left_out}"
-    loops, empty, endless = found.reply_faults["loop"], found.reply_faults["empty"], found.reply_faults["no stop"]
-    faults = f"{loops} loop, {empty} are empty and {endless} never stop"
-    return f"of {len(found.replies)}, {faults}, where the float model's do not"
+    counts = ", ".join(f"{fault} {count}" for fault, count in found.reply_faults.items() if count)
+    return f"{len(found.replies)} compared. Faults that the float model does not have: {counts or 'none'}"
 
 
 def task(score: "TaskScore") -> str:

@@ -49,3 +49,10 @@ def test_quiet_says_only_what_failed(command, source_of, tmp_path):
 def test_verbose_says_what_each_layer_got(command, source_of):
     assert "layers.1.mlp.down_proj: " in command("quantize", source_of(), *JOB, "-v").err
     assert "down_proj" not in command("quantize", source_of(), *JOB, "--overwrite").err
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(source_of, tmp_path):
+    (tmp_path / "text.txt").write_text("H\u00e9llo there", encoding="utf-8")
+    command = [sys.executable, "-m", "qtool", "plan", source_of(), "--calib", "text.txt"]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert (done.returncode, rb"H\xe9llo" in done.stdout) == (0, True)

@@ -17,7 +17,7 @@ def device():
     return os.environ.get("QTOOL_TEST_DEVICE") or present or pytest.skip("no CUDA or MPS device")
 
 
-@pytest.mark.parametrize("method", ["int4", "int8", "nf4", "nf4-double", "fp8", "fp8-block"])
+@pytest.mark.parametrize("method", ["int4", "int8", "nf4", "nf4-double", "fp8", "fp8-block", "fp8-dynamic", "mxfp8"])
 def test_data_free_methods_write_the_same_bytes(device, method, source_of, tmp_path):
     if method == "nf4-double":
         pytest.importorskip("bitsandbytes")
@@ -39,6 +39,10 @@ CALIBRATED = {
     "gguf, untied": (WIDE | {"tie_word_embeddings": False}, {"method": "gptq", "gguf_type": "Q4_0"}),
     "budget": ({}, {"method": "gptq", "bits": 3.5}),
     "experts": (None, {"method": "awq"}),
+    "w8a8, fp8 cache": ({}, {"method": "w8a8", "kv_cache": "fp8"}),
+    "nvfp4": ({}, {"method": "nvfp4"}),
+    "mxfp4": ({}, {"method": "mxfp4"}),
+    "fp8-static experts": (None, {"method": "fp8-static", "format": "compressed-tensors"}),
 }
 
 

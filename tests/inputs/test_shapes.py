@@ -181,3 +181,8 @@ def test_only_a_part_of_a_large_file_is_read(name, is_spread, tmp_path, monkeypa
     numbers = [int(word) for word in text.split() if len(word) == 6 and word.isdigit()]
     assert 5_000 < len(text) < 25_000 and len(set(numbers)) == len(numbers)
     assert (max(numbers) > 25_000, "part of it" in found.notes[-1]) == (is_spread, True)
+
+
+def test_a_table_in_a_markdown_fence_is_the_table(tmp_path):
+    (tmp_path / "rows.csv").write_text("```csv\ntext,id\nSome words,1\n```\n")
+    assert [row.content for row in read_rows(tmp_path / "rows.csv", "calibration").rows] == ["Some words"]
