@@ -9,9 +9,11 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from folders import failures
 from safetensors.torch import load_file, save_file
 from small_models import QUICK, build, save, token_ids
+from tiny_configs import tiny_model
 from transformers import AutoModelForCausalLM
 
 import qtool
+from qtool.methods.sums import SplitSums
 from qtool.numeric.catalog import INPUT_FORMATS
 from qtool.outputs.written import Written
 from qtool.schema.recipe import shipped_recipe
@@ -165,3 +167,33 @@ def test_draft_weights_are_declared_float(source, tmp_path):
     qtool.quantize(source, "fp8-dynamic", tmp_path / "out", no_eval=True)
     ignored = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]["ignore"]
     assert set(ignored) == {"lm_head", r"re:^mtp\..*", r"re:^model\.layers\.2\..*"}
+
+
+def test_gptq_sees_the_rounded_inputs(source_of, tmp_path, monkeypatch):
+    seen, add = [], SplitSums.add
+    monkeypatch.setattr(
+        SplitSums, "add", lambda self, batch, inputs, *rest: seen.append(inputs) or add(self, batch, inputs, *rest)
+    )
+    qtool.quantize(source_of(), "nvfp4", tmp_path, samples=4, seq_len=32, no_eval=True)
+    assert all(len(group.abs().unique()) <= 8 for inputs in seen for group in inputs[0].view(-1, 16)) and len(seen) == 8
+
+
+@pytest.mark.parametrize("method", ["w8a8", "fp8-static", "nvfp4", "mxfp8", "mxfp4", "fp8-dynamic"])
+def test_experts_that_transformers_would_misread_need_the_layout_named(method, tmp_path):
+    source, flags = (
+        save(tiny_model("qwen3_moe"), tmp_path / "source", torch.bfloat16),
+        FLAGS | {"output": tmp_path / "out"},
+    )
+    is_for_vllm_alone = method not in ("mxfp4", "fp8-dynamic")
+    if is_for_vllm_alone:
+        with pytest.raises(qtool.InputError, match="for vLLM alone, pass --format compressed-tensors"):
+            qtool.quantize(source, method, **flags)
+    report = qtool.quantize(source, method, format="compressed-tensors", **flags)
+    assert set(report.runs_on) == {"vllm", "qtool"} | (set() if is_for_vllm_alone else {"transformers"})
+    assert report.evaluation.kl < 0.05 and qtool.verify(tmp_path / "out").ok
+    if not is_for_vllm_alone:
+        stacks, written = stock_in_fp32(tmp_path / "out").model.layers[1].mlp.experts, Written.open(tmp_path / "out")
+        assert (
+            distance(stacks.down_proj[2].detach(), written.weights("model.layers.1.mlp.experts.2.down_proj.weight"))
+            < 0.004
+        )
