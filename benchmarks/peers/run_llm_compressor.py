@@ -31,12 +31,13 @@ if args.method.startswith("model-free"):
     scheme = "FP8_DYNAMIC" if args.method.endswith("dynamic") else scheme
     model_free_ptq(args.model, args.output, scheme, ignore=["model.embed_tokens", "lm_head"], device="cpu")
     raise SystemExit
-rounding = GPTQModifier if args.method == "gptq" else QuantizationModifier
-stages = [rounding(config_groups={"linear": {"targets": ["Linear"], "weights": int4}}, ignore=["lm_head"])]
 if args.method in SERVED:
     preset, rounding, smooths = SERVED[args.method]
     stages = [SmoothQuantModifier(smoothing_strength=0.8 if preset == "W8A8" else 0.5)] if smooths else []
     stages.append(rounding(targets="Linear", scheme=preset, ignore=["lm_head"]))
+else:
+    rounding = GPTQModifier if args.method == "gptq" else QuantizationModifier
+    stages = [rounding(config_groups={"linear": {"targets": ["Linear"], "weights": int4}}, ignore=["lm_head"])]
 if args.method == "awq":
     stages.insert(0, AWQModifier())
     if not torch.accelerator.is_available():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.fusing import peaks_of
 from qtool.numeric.minifloat import FP4, FP8, Minifloat
 from qtool.numeric.server_floats import mx_scales, nvfp4_global_scale, nvfp4_scales
 
@@ -25,8 +26,13 @@ class InputFormat(ABC):
     """Whether it has a scale that is measured on calibration data, and stored."""
 
     def round(self, inputs: Tensor, stored_scale: float | None = None) -> Tensor:
-        groups = inputs.detach().float().unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
-        rounded = self._round_groups(groups, stored_scale).flatten(-2).to(inputs.dtype)
+        groups = (
+            inputs.detach()
+            .float()
+            .reshape(-1, inputs.shape[-1])
+            .unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
+        )
+        rounded = self._round_groups(groups, stored_scale).reshape(inputs.shape).to(inputs.dtype)
         return inputs + (rounded - inputs).detach() if inputs.requires_grad else rounded
 
     def scale_for(self, peak: float, dtype: torch.dtype) -> float:
@@ -39,13 +45,13 @@ class InputFormat(ABC):
 
 class DynamicInt8(InputFormat):
     def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor:
-        scales = _peaks(groups).div_(_INT8_HALF_RANGE).clamp_(min=SMALLEST_NORMAL)
+        scales = peaks_of(groups).div_(_INT8_HALF_RANGE).clamp_(min=SMALLEST_NORMAL)[..., None]
         return (groups / scales).round_().clamp_(-128, 127).mul_(scales)
 
 
 class DynamicFp8(InputFormat):
     def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor:
-        return _on_levels(FP8, groups, _peaks(groups).div_(FP8.largest).clamp_(min=SMALLEST_NORMAL))
+        return FP8.rounded(groups, peaks_of(groups).div_(FP8.largest).clamp_(min=SMALLEST_NORMAL))
 
 
 class StaticFp8(InputFormat):
@@ -56,7 +62,7 @@ class StaticFp8(InputFormat):
 
     def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor:
         assert stored_scale is not None
-        return _on_levels(FP8, groups, groups.new_full((), stored_scale))
+        return FP8.rounded(groups, groups.new_full(groups.shape[:2], stored_scale))
 
 
 class Nvfp4Inputs(InputFormat):
@@ -69,7 +75,7 @@ class Nvfp4Inputs(InputFormat):
 
     def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor:
         assert stored_scale is not None
-        return _on_levels(FP4, groups, nvfp4_scales(_peaks(groups).div_(FP4.largest), stored_scale))
+        return FP4.rounded(groups, nvfp4_scales(peaks_of(groups).div_(FP4.largest), stored_scale))
 
 
 @dataclass(frozen=True)
@@ -77,15 +83,7 @@ class MicroscaledInputs(InputFormat):
     levels: Minifloat = FP4
 
     def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor:
-        return _on_levels(self.levels, groups, mx_scales(_peaks(groups), self.levels.largest))
-
-
-def _peaks(groups: Tensor) -> Tensor:
-    return groups.abs().amax(-1, keepdim=True)
-
-
-def _on_levels(levels: Minifloat, groups: Tensor, scales: Tensor) -> Tensor:
-    return levels.nearest(groups / scales).mul_(scales)
+        return self.levels.rounded(groups, mx_scales(peaks_of(groups), self.levels.largest))
 
 
 INT8_TOKEN = DynamicInt8("int8-token", "int8 inputs by token")

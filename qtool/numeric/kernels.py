@@ -269,3 +269,18 @@ def encode_minifloats(
                 per_unit = np.int32((mantissa_bits + 127 - exponent) << 23).view(float32)
                 code = np.int32((exponent - least) << mantissa_bits) + np.int32(np.rint(size * per_unit))
                 out[j] = code | (np.int32(scaled.view(np.int32) < 0) << (bits - 1))
+
+
+@_kernel
+def round_to_minifloats(
+    groups: Floats, scales: Floats, largest: float, least_exponent: int, mantissa_bits: int, rounded: Floats
+) -> None:
+    most, least, added = float32(largest), np.int32(least_exponent + 127), np.int32(23 - mantissa_bits)
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            values, out, scale = groups[row, group], rounded[row, group], scales[row, group]
+            for j in range(values.size):
+                scaled = float32(values[j] / scale)
+                size = float32(most if abs(scaled) > most else abs(scaled))
+                large = np.int32((max(np.int32(size.view(np.int32) >> 23), least) + added) << 23).view(float32)
+                out[j] = np.copysign(float32(size + large) - large, scaled) * scale

@@ -56,6 +56,13 @@ class Minifloat(Format):
         values = table[self.grouped(codes).int()]
         return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
 
+    def rounded(self, groups: Tensor, scales: Tensor) -> Tensor:
+        """[rows, groups, width] as it would decode, with a scale for each group."""
+        if fusing.is_fused(groups):
+            shape = float(self.largest), self.least_exponent, self.mantissa_bits
+            return fusing.fused("round_to_minifloats", groups.new_empty(groups.shape), groups, scales, *shape)
+        return self.nearest(groups / scales[..., None]).mul_(scales[..., None])
+
     def nearest(self, values: Tensor) -> Tensor:
         """fp32 values, with no scale, rounded to the nearest level. Ties go to even codes."""
         size = values.abs().clamp_(max=self.largest)

@@ -72,7 +72,7 @@ class _Searched(Minifloat):
         return ungrouped(self._lost(self.grouped(weight), grid["scales"]), weight.shape[1])
 
     def _lost(self, groups: Tensor, scales: Tensor) -> Tensor:
-        return self.nearest(groups / scales[..., None]).mul_(-scales[..., None]).add_(groups)
+        return self.rounded(groups, scales).neg_().add_(groups)
 
 
 @dataclass(frozen=True, kw_only=True)

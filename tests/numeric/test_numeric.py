@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from qtool.numeric.catalog import FORMATS, named_format
+from qtool.numeric.minifloat import FP4, FP8
 from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
 from qtool.numeric.products import Gram, attention, linear
 
@@ -141,3 +142,15 @@ def test_the_first_kernel_leaves_torch_s_threads_as_they_were():
     )
     environment = os.environ | {"NUMBA_NUM_THREADS": "2"}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "1\n"
+
+
+@pytest.mark.parametrize(("levels", "dtype"), [(FP4, "float4_e2m1fn"), (FP8, "float8_e4m3fn")])
+def test_rounding_to_small_floats_is_that_of_ml_dtypes_fused_or_not(levels, dtype):
+    import ml_dtypes
+
+    values = levels.sorted_levels
+    ties = (values[1:] + values[:-1]) / 2
+    groups = torch.cat([values, ties, torch.randn(999) * torch.randn(999).mul(3).exp()]).view(1, 1, -1)
+    expected = groups.clamp(-levels.largest, levels.largest).numpy().astype(getattr(ml_dtypes, dtype)).astype("float32")
+    assert torch.equal(levels.nearest(groups), torch.from_numpy(expected))
+    assert torch.equal(levels.rounded(groups * 4, torch.full((1, 1), 4.0)), 4 * torch.from_numpy(expected))
