@@ -22,8 +22,9 @@ _LARGEST_SHARE = 4
 class Sample:
     """Evenly spread rows of each batch, and the one with its peak."""
 
-    def __init__(self, batches: int) -> None:
-        self._wanted = max(8, _ROWS // batches)
+    def __init__(self, additions: int) -> None:
+        """`additions` is about how often `add` will be called."""
+        self._wanted = max(2, _ROWS // additions)
         self._rows: list[Tensor] = []
         self._counts: list[Tensor] = []
 

@@ -31,15 +31,14 @@ class StaticScales(Stage):
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         flow, modules, dtype = task.data.float_stream, state.block.submodules(), task.server.scale_dtype
-        sets = [(layers, format, Sample(len(flow.batches))) for layers, format in _sharing_a_scale(task)]
+        sets, watched = [], {}
+        for layers, sampled, format in _sharing_a_scale(task):
+            sets.append((layers, format, sample := Sample(len(flow.batches) * len(sampled))))
+            watched |= dict.fromkeys(sampled, sample)
         caches = {
             name: (Sample(len(flow.batches)), Sample(len(flow.batches)))
             for name in task.server.cached
             if name in modules
-        }
-        # Of layers that read one input, the first is enough. Each expert has its own tokens.
-        watched = {
-            layer.name: sample for layers, _, sample in sets for layer in layers if layer is layers[0] or layer.expert
         }
         with ExitStack() as hooks:
             for name, pair in caches.items():
@@ -58,16 +57,20 @@ class StaticScales(Stage):
         return replace(state, serving=serving)
 
 
-def _sharing_a_scale(task: BlockTask) -> Iterator[tuple[list[Layer], InputFormat]]:
-    """Layers with one input; and a module's experts together, since vLLM would give them all their largest scale."""
-    sets = list(task.wiring.readers)
+def _sharing_a_scale(task: BlockTask) -> Iterator[tuple[list[Layer], list[str], InputFormat]]:
+    """Each set's layers, those whose inputs to sample, and its format.
+
+    A set has one input, or else is all of a module's experts, to which vLLM would give their largest scale anyway.
+    """
+    sets = [[readers] for readers in task.wiring.readers]
     for reader_sets in task.wiring.experts.values():
-        inward, down = reader_sets[::2], reader_sets[1::2]
-        sets += [tuple(layer for readers in part for layer in readers) for part in (inward, down)]
-    for layers in sets:
-        inputs = {layer: task.formats[layer.name].inputs for layer in layers if layer.name in task.formats}
+        sets += [reader_sets[::2], reader_sets[1::2]]  # the inward layers, and the down projections
+    for reader_sets in sets:
+        layers = [layer for readers in reader_sets for layer in readers if layer.name in task.formats]
+        inputs = {layer: task.formats[layer.name].inputs for layer in layers}
         for format in dict.fromkeys(each for each in inputs.values() if each and each.is_static):
-            yield [layer for layer in inputs if inputs[layer] == format], format
+            own = [layer for layer in layers if inputs[layer] == format]
+            yield own, [layer.name for layer in own if layer.expert or layer is own[0]], format
 
 
 def _sample_cache(of_keys: Sample, of_values: Sample, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,8 @@ def model_card(report: Report, source_card: Path | None) -> str:
     metadata["tags"] = list(dict.fromkeys(["qtool", report.format]))
     if library := LAYOUTS[report.format].library_name:
         metadata["library_name"] = library
-    command = LAYOUTS[report.format].running_command or ("vllm serve {folder}" if "vllm" in report.runs_on else None)
+    is_tried_in_vllm = "vllm" in report.runs_on and report.runs_on["vllm"].claims[0].basis == "tested"
+    command = "vllm serve {folder}" if is_tried_in_vllm else LAYOUTS[report.format].running_command
     folder = Path(report.output).resolve().name
     code = report.loading_code.replace(repr(report.output), repr(folder)).replace("; ", "\n\n", 1)
     return render(
