@@ -39,6 +39,11 @@ class Format(ABC):
     is_for_servers: ClassVar[bool] = False
     """Whether only a layout for servers stores its scales as they are meant to be."""
 
+    @property
+    def awaits_a_peak(self) -> bool:
+        """Whether it shares a scale that is not fixed yet. Rounding then takes the matrix's own."""
+        return False
+
     def for_peak(self, peak: float) -> Self:
         """For matrices whose largest magnitude is `peak`."""
         return self
@@ -84,6 +89,8 @@ class Format(ABC):
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":
         """`weight` may have any float dtype."""
+        if grid is None and self.awaits_a_peak:
+            return self.for_peak(float(weight.abs().max())).quantize(weight)
         if grid is None and weight.is_cpu and len(weight) > self._band_height(weight, _BAND_WEIGHTS):
             return self.in_bands(weight, self.quantize, _BAND_WEIGHTS)
         weight = weight.float()

@@ -28,6 +28,10 @@ class TensorFloat(Minifloat):
     shares_a_scale: ClassVar[bool] = True
     is_for_servers: ClassVar[bool] = True
 
+    @property
+    def awaits_a_peak(self) -> bool:
+        return self.scale is None
+
     def for_peak(self, peak: float) -> Self:
         """With room above the peak, since GPTQ moves weights."""
         return replace(self, scale=float(super().stored_scales(torch.tensor(1.25 * peak / self.largest))))
@@ -82,6 +86,10 @@ class Nvfp4(_Searched):
     global_scale: float | None = field(default=None, compare=False)
 
     shares_a_scale: ClassVar[bool] = True
+
+    @property
+    def awaits_a_peak(self) -> bool:
+        return self.global_scale is None
 
     def for_peak(self, peak: float) -> Self:
         """With room for the widest candidate in the group that has the peak."""

@@ -110,6 +110,7 @@ def wait_for(find, batch):
     return found
 
 
+@pytest.mark.slow
 def test_a_bad_source_and_a_kill_cost_their_own_jobs_alone(source, tmp_path):
     others = write_batch(tmp_path, source)
     batch = start_batch(tmp_path, "--jobs", "2")
@@ -139,6 +140,7 @@ def two_nodes():
         yield cluster
 
 
+@pytest.mark.slow
 def test_on_ray_a_killed_worker_s_job_resumes_and_shards_are_shared_out(two_nodes, source_of, tmp_path):
     deep, slow = source_of(num_hidden_layers=12), {"method": "gptq", "samples": 8, "seq_len": 64}
     others = write_batch(tmp_path, source_of(), source=str(deep), **slow)
@@ -162,6 +164,7 @@ def test_on_ray_a_killed_worker_s_job_resumes_and_shards_are_shared_out(two_node
         ]
 
 
+@pytest.mark.slow
 def test_on_ray_a_finished_job_asks_no_node_for_room(source_of, tmp_path):
     listed = {"source": str(source_of()), "method": "int4", "no_eval": True, "output": str(tmp_path / "out")}
     (job,) = jobs_in(tmp_path, yaml.safe_dump({"jobs": [listed]}))
@@ -172,6 +175,7 @@ def test_on_ray_a_finished_job_asks_no_node_for_room(source_of, tmp_path):
     assert _survey(job).memory > 0
 
 
+@pytest.mark.slow
 def test_an_address_where_nothing_listens_is_refused(command, tmp_path):
     (tmp_path / "jobs.yaml").write_text("jobs: [{source: a}]")
     with socket.socket() as deaf:
@@ -181,6 +185,7 @@ def test_an_address_where_nothing_listens_is_refused(command, tmp_path):
     assert "HOST:PORT" in command("batch", "jobs.yaml", "--ray", "head").err
 
 
+@pytest.mark.slow
 def test_a_local_cluster_listens_on_loopback_alone(source_of, tmp_path):
     jobs = [{"source": str(source_of()), "method": "int4", "output": "out"}]
     (tmp_path / "jobs.yaml").write_text(yaml.safe_dump({"defaults": DEFAULTS, "jobs": jobs}))

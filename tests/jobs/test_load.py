@@ -11,7 +11,7 @@ from qtool.outputs.written import Written
 CASES = {
     "compressed-tensors": ("llama", {}, {"method": "int4"}),
     "int8": ("llama", {}, {"method": "int8"}),
-    "fp8-block": ("llama", {}, {"method": "fp8-block"}),
+    "fp8-block": ("llama", {}, {"method": "fp8-block", "format": "qtool"}),
     "awq-layout": ("llama", {}, {"method": "awq", "format": "awq", "samples": 2}),
     "bitsandbytes": ("gpt2", {}, {"method": "nf4-double"}),
     "fp6": ("llama", {}, {"method": "fp6"}),

@@ -65,6 +65,7 @@ def test_a_kill_at_any_moment_ends_in_the_same_bytes(seed, unbroken, tmp_path):
     assert_recovers(unbroken, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_ends_in_the_same_bytes(unbroken, tmp_path):
     writes = range(1, unbroken.changes + 1)
     for at in writes if EVERY_FAULT else random.Random(0).sample(writes, 3):

@@ -87,6 +87,7 @@ def test_any_other_error_in_a_refinement_stops_the_run(step, source_of, tmp_path
         qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK)
 
 
+@pytest.mark.slow
 def test_best_beats_the_default_in_the_same_layout(source_of, tmp_path):
     default, best = (
         qtool.quantize(source_of(), m, tmp_path / m, **QUICK | {"seq_len": 128, "samples": 256})

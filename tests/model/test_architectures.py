@@ -39,6 +39,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model_type", EXPECTED)
+@pytest.mark.slow
 def test_the_checks_hold(model_type, outcomes):
     if outcomes[model_type].status == "wrong" and is_older(*OLD_LOADER_FAULTS.get(model_type, ("torch", "0"))):
         assert outcomes[model_type].reasons[0].startswith("C: ")

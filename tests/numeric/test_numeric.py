@@ -89,7 +89,8 @@ def test_degenerate_groups_stay_finite_and_zeros_stay_zero(name, dtype):
     assert decoded.isfinite().all()
     assert quantized.grid["scales"].isfinite().all()
     assert not decoded[0].any()
-    assert torch.allclose(decoded[1], weight[1], rtol=0.02)
+    if not quantized.format.shares_a_scale:  # or else the other rows' huge values decide
+        assert torch.allclose(decoded[1], weight[1], rtol=0.02)
 
 
 @pytest.mark.parametrize(("name", "oracle"), [("fp8", ml_dtypes.float8_e4m3fn), ("fp6", ml_dtypes.float6_e3m2fn)])

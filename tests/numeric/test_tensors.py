@@ -51,6 +51,7 @@ def errors_beside_qpytorch(float_quantize, name, grid, seed, shape, rows):
 
 
 @pytest.mark.parametrize(("shape", "rows"), [((4, 1024), None), ((4, 1, 1024), [1, 3])])
+@pytest.mark.slow
 class TestBesideQPyTorch:
     @pytest.mark.parametrize("name", QPYTORCH)
     def test_each_draw(self, name, shape, rows, float_quantize):

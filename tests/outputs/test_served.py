@@ -50,7 +50,7 @@ def test_inputs_are_rounded_as_compressed_tensors_rounds_them(name, seed):
     assert torch.isclose(format.round(inputs, stored), expected, rtol=1e-5, atol=0).float().mean() > 0.999
 
 
-@pytest.mark.parametrize("kv_cache", [None, "fp8"])
+@pytest.mark.parametrize("kv_cache", [pytest.param(None, marks=pytest.mark.slow), "fp8"])
 @pytest.mark.parametrize("method", METHODS)
 @torch.no_grad()
 def test_transformers_computes_what_qtool_evaluated(method, kv_cache, source_of, tmp_path):

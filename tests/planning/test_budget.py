@@ -36,6 +36,7 @@ def test_the_greedy_choice_fits_and_is_near_the_best_of_all(seed):
     assert sum(option.loss for option in chosen) <= 1.15 * best
 
 
+@pytest.mark.slow
 def test_bits_are_used_and_never_exceeded_and_more_of_them_help(uneven, tmp_path):
     reports = {
         bits: qtool.quantize(uneven, "int4", tmp_path / str(bits), bits=bits, **QUICK) for bits in (3, 3.5, 4, 5, 6)

@@ -116,6 +116,7 @@ def test_a_model_that_cannot_be_had_says_why(arguments, variables, code, message
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_passing_faults_of_the_hub_change_nothing(hub, tmp_path):
     hub.faults.update({"/tree/": ["silence"], "/api/": [429, "silence"], "model-00001": ["garbled", "cut", 503]})
     code, made = hub.run("quantize", "acme/tiny", "--method", "int4", "--no-eval")
@@ -129,6 +130,7 @@ def test_passing_faults_of_the_hub_change_nothing(hub, tmp_path):
     ("key", "fault", "message"),
     [("/api/", 429, "HTTP 429"), ("/api/", "silence", "timed out"), ("model-00001", "garbled", "arrived damaged")],
 )
+@pytest.mark.slow
 def test_lasting_faults_of_the_hub_are_the_machine_s(key, fault, message, hub, tmp_path):
     hub.faults[key] = [fault] * 100
     code, document = hub.run("quantize", "acme/tiny", "--method", "int4", "--no-eval")
