@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from qtool.common.errors import InputError
 from qtool.model.layers import is_within
 from qtool.numeric.format import Format
 from qtool.numeric.input_formats import FP8_STATIC, InputFormat
@@ -87,6 +88,10 @@ def _swap_cache(keyword: str, change: CacheFilter, module: nn.Module, args: Any,
     return args, kwargs | {keyword: _FilteredCache(change, kwargs.get(keyword))}
 
 
+class _NeedsARealCache(InputError, AttributeError):
+    """An AttributeError too, for code that only probes with `hasattr`."""
+
+
 class _FilteredCache:
     def __init__(self, change: CacheFilter, cache: Any) -> None:
         self._change, self._cache = change, cache
@@ -95,5 +100,10 @@ class _FilteredCache:
         changed = self._change(keys, values)
         return changed if self._cache is None else self._cache.update(*changed, *args, **kwargs)
 
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
+        return 0 if self._cache is None else self._cache.get_seq_length(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
+        if self._cache is None:
+            raise _NeedsARealCache(f"This model's attention asks its cache for {name}. Drop --kv-cache.")
         return getattr(self._cache, name)

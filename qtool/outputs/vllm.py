@@ -18,6 +18,9 @@ TESTED_FAMILIES = (
     "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "llama4_text", "granitemoe",
 )  # fmt: skip
 
+WITHOUT_CACHE_SCALES = ("lfm2", "lfm2_moe")
+"""Families whose attention has no place for them in vLLM."""
+
 _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED = (
     _QKV, ("gate_proj", "up_proj", "dense_h_to_4h"), ("w1", "w3"), ("query", "key", "value"), ("fc1", "fc3"),
@@ -75,6 +78,9 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None
     for names in fused_sets(formats, fused_layers(skeleton)):
         if any(skeleton.layers[name].rows % formats[name].group_rows for name in names[:-1]):
             return f"vLLM joins {names[0]} to its siblings, and the blocks do not divide its outputs"
+    for name, format in formats.items():
+        if any(rows % format.group_rows for rows in vllm_ranks.joined_parts(skeleton, skeleton.layers[name])[:-1]):
+            return f"vLLM loads {name} in parts, and the blocks do not divide them"
     return None
 
 

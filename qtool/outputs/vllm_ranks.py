@@ -30,6 +30,14 @@ def split_inputs(layer: Layer, ranks: int) -> int:
     return layer.columns // ranks if _leaf(layer) in _CUT_ALONG_INPUTS else layer.columns
 
 
+def joined_parts(skeleton: "Skeleton", layer: Layer) -> list[int]:
+    """The outputs of each part of a layer that the checkpoint holds joined. Any other layer is one part."""
+    heads, kv_heads = _heads(skeleton)
+    if _leaf(layer) == "qkv_proj":
+        return [count * layer.rows // (heads + 2 * kv_heads) for count in (heads, kv_heads, kv_heads)]
+    return [layer.rows // 2] * 2 if _leaf(layer) == "gate_up_proj" else [layer.rows]
+
+
 def fault(skeleton: "Skeleton", formats: Mapping[str, Format], ranks: int) -> str | None:
     """Why the model does not split over so many."""
     if why := _heads_fault(skeleton, ranks):
@@ -66,7 +74,8 @@ def _layer_fault(skeleton: "Skeleton", layer: Layer, format: Format, ranks: int)
             return f"each would hold {layer.columns / ranks:g} inputs of {layer.name}, which is {format}"
         return None
     parts = min(ranks, _heads(skeleton)[1]) if _leaf(layer) in ("k_proj", "v_proj") else ranks
-    if layer.rows % (parts * format.group_rows):
+    cuts = [ranks, *[min(ranks, _heads(skeleton)[1])] * 2] if _leaf(layer) == "qkv_proj" else [parts] * 2
+    if any(rows % (cut * format.group_rows) for rows, cut in zip(joined_parts(skeleton, layer), cuts, strict=False)):
         return f"each would hold {layer.rows / parts:g} outputs of {layer.name}, which is {format}"
     return None
 

@@ -96,7 +96,7 @@ def test_every_scheme_loads(name, method, family, vllm, tmp_path):
             for method in METHODS
             if (name, method) not in (("qwen3_moe", "fp8-block"), ("qwen3_moe", "w4a8"))
         ),
-        *((name, "fp8-dynamic") for name in TESTED_FAMILIES if name != "deepseek_v3"),
+        *((name, "fp8-dynamic") for name in TESTED_FAMILIES if name not in ("deepseek_v3", "lfm2")),
     ],
 )
 def test_the_cache_gets_its_scales(name, method, family, vllm, tmp_path):

@@ -4,6 +4,7 @@ from qtool.common.errors import InputError
 from qtool.model.layers import is_within
 from qtool.model.outline import Outline
 from qtool.model.serving import cache_keyword
+from qtool.outputs.vllm import WITHOUT_CACHE_SCALES
 
 _PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
@@ -28,6 +29,8 @@ def check_cache(outline: Outline) -> None:
 def _cause(outline: Outline) -> str | None:
     if not outline.continues_text:
         return "it is no language model that continues text"
+    if outline.skeleton.model.config.get_text_config().model_type in WITHOUT_CACHE_SCALES:
+        return "vLLM would refuse them in this architecture"
     if not (names := cached_modules(outline)):
         return "loaders find no attention with a k_proj or a qkv_proj in it"
     for name in names:
