@@ -83,6 +83,8 @@ def tiny_config(model_type, positions=None):
         settings["text_config"] |= _ADJUSTMENTS.get(f"{model_type}_text", {})
     for part in (settings, settings.get("text_config") or {}) if positions else ():
         part |= {name: positions for name in _POSITIONS if name in part}
+    for name in ("_name_or_path", "output_attentions"):  # which DBRX refuses in older transformers
+        settings.get("ffn_config", {}).pop(name, None)
     if hasattr(default, "is_decoder"):
         settings["is_decoder"] = True
     return type(default).from_dict(settings)
