@@ -18,6 +18,7 @@ import sys
 import tempfile
 import textwrap
 import traceback
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -54,7 +55,8 @@ class Outcome:
 def sweep(model_types, root):
     outcomes = {}
     for name in model_types:
-        outcomes[name] = _try(name, root / name)
+        with redirect_stdout(sys.stderr):  # XLNet prints as it generates
+            outcomes[name] = _try(name, root / name)
         print(name, outcomes[name], file=sys.stderr, flush=True)
     program = [sys.executable, Path(__file__).with_name("stock_logits.py"), *root.glob("*/*.logits")]
     for line in subprocess.run(program, text=True, stdout=subprocess.PIPE, check=True).stdout.splitlines():
@@ -166,7 +168,10 @@ def _hand_to_loader(skeleton, report):
 
 
 def _short(reasons):
-    return " ".join(re.sub(r"^.* this job: | \(\S+\)|(?<=linear layer):.*(?=\.)", "", reason) for reason in reasons)
+    return " ".join(
+        re.sub(r"^.* this job: | \(\S+\)|(?<=linear layer):.*(?=\.)|, and vLLM.*(?=\.)", "", reason)
+        for reason in reasons
+    )
 
 
 def table(outcomes):
