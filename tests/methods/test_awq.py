@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from small_models import ARCHITECTURES, QUICK, build, opened, token_ids
@@ -112,3 +114,13 @@ def test_eight_identical_tokens_are_enough_to_finish(source_of, tmp_path):
     report = qtool.quantize(source_of(), "awq", tmp_path / "out", calib=tmp_path / "same.txt", **QUICK)
     assert report.ok
     assert any("holds 8 tokens" in note for note in report.notes)
+
+
+def test_scales_that_would_change_the_block_s_output_are_not_used(source_of, tmp_path, monkeypatch):
+    def with_a_false_fold(*args):
+        return [replace(fold, offset=1.0) for fold in find_folds(*args) if fold.layer is None]
+
+    monkeypatch.setattr("qtool.methods.awq.find_folds", with_a_false_fold)
+    report = qtool.quantize(source_of(), "awq", tmp_path, rounding="nearest", samples=4, seq_len=32, no_eval=True)
+    notes = "".join(entry.note or "" for entry in report.tensors)
+    assert "would have changed the output" in notes and "folded into" not in notes
