@@ -27,8 +27,8 @@ args = task.arguments("rtn", "gptq", "awq", "model-free-int4", "model-free-fp8",
 int4 = {"type": "int", "num_bits": 4, "symmetric": False, "strategy": "group", "group_size": args.group_size}
 if args.method.startswith("model-free"):
     weights = int4 if args.method.endswith("int4") else int4 | {"type": "float", "num_bits": 8, "symmetric": True}
-    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
-    scheme = "FP8_DYNAMIC" if args.method.endswith("dynamic") else scheme
+    is_preset = args.method.endswith("dynamic")
+    scheme = "FP8_DYNAMIC" if is_preset else QuantizationScheme(targets=["Linear"], weights=weights)
     model_free_ptq(args.model, args.output, scheme, ignore=["model.embed_tokens", "lm_head"], device="cpu")
     raise SystemExit
 if args.method in SERVED:
