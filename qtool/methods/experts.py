@@ -40,15 +40,16 @@ class _RoutedTokens:
     def __init__(self, block: Block, experts_module: str, flow: Flow, store: ActivationStore) -> None:
         self._block, self._flow, self._store = block, flow, store
         self._modules = block.submodules()
-        self._experts: Any = self._modules[experts_module]
+        self._experts = self._modules[experts_module]
         self._batches = []
+        routing: Any = self._experts.routing
         running = flow.prepared(block)
         for batch in flow.batches:
             try:
                 call = run_until(running, flow.call(batch), self._experts)
             except NotReached:
                 continue
-            store.put(f"routed-{batch}", tuple(self._experts.routing(*call.args, **call.kwargs)))
+            store.put(f"routed-{batch}", tuple(routing(*call.args, **call.kwargs)))
             self._batches.append(batch)
 
     def sums(self, layer: Layer) -> SplitSums:

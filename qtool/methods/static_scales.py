@@ -31,7 +31,8 @@ class StaticScales(Stage):
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         flow, modules, dtype = task.data.float_stream, state.block.submodules(), task.server.scale_dtype
-        sets, watched = [], {}
+        sets = []
+        watched: dict[str, Sample] = {}
         for layers, sampled, format in _sharing_a_scale(task):
             sets.append((layers, format, sample := Sample(len(flow.batches) * len(sampled))))
             watched |= dict.fromkeys(sampled, sample)
