@@ -79,7 +79,8 @@ def _survey(job: Job) -> Needs | Outcome:
             return Outcome.of(job, finished, reused=True)
     except QtoolError as error:
         return Outcome.failure(job, str(error))
-    splits = len(plan.manifest.shards) > 1 and not (plan.data.calibration or job.has_budget or job.device == "meta")
+    is_whole = plan.data.calibration or job.has_budget or job.device == "meta" or len(plan.manifests) > 1
+    splits = len(plan.manifest.shards) > 1 and not is_whole
     return Needs(plan.execution.memory.peak_bytes, len(plan.manifest.shards) if splits else 0)
 
 

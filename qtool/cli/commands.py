@@ -52,7 +52,7 @@ def _before_any_command(
     help="Quantize a model, evaluate it against the float one, and write a folder.",
     epilog=_examples(
         "quantize MODEL --calib chats.jsonl -o small",
-        "quantize MODEL --format gguf",
+        "quantize MODEL --gguf-type Q4_K_M,Q5_K_M,Q8_0",
         "quantize MODEL --method int4 --no-eval",
         "quantize MODEL --max-size 4GB --max-kl 0.1",
     ),
@@ -117,7 +117,9 @@ def quantize(
 )
 def verify(
     context: typer.Context,
-    folder: Annotated[Path, Argument(help="An output of `qtool quantize` or, with --against, of another tool.")],
+    folder: Annotated[
+        Path, Argument(help="An output of `qtool quantize` or, with --against, another tool's folder or .gguf file.")
+    ],
     quick: Annotated[bool, Option("--quick", help="Leave out the evaluation.")] = False,
     device: flags.Device = "auto",
     against: flags.Against = None,
@@ -150,7 +152,7 @@ def verify(
 )
 def compare(
     context: typer.Context,
-    folders: Annotated[list[Path], Argument(help="Outputs of qtool or of other tools.")],
+    folders: Annotated[list[Path], Argument(help="Folders or .gguf files, of qtool's or of other tools'.")],
     html: Annotated[Path, Option(help="Where the chart goes.")] = Path("qtool-compare.html"),
     device: flags.Device = "auto",
     against: flags.Against = None,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from qtool.outputs.catalog import LAYOUTS
+from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.version import VERSION
 
 _METHOD, _DATA, _OUTPUT, _SOURCE, _PRINTING = "Method", "Calibration and evaluation", "Output", "Source", "Printing"
@@ -49,10 +50,12 @@ Seed = Annotated[int, Option(help="For the method's random draws.", rich_help_pa
 Output = Annotated[Path, Option("--output", "-o", help="The folder to write.", rich_help_panel=_OUTPUT)]
 Layout = Annotated[str, Option(help=f"auto, {', '.join(LAYOUTS)}.", rich_help_panel=_OUTPUT)]
 GgufType = Annotated[
-    str | None, Option(help="Q4_K, Q4_0, Q4_1 or Q8_0. Default: the first that fits.", rich_help_panel=_OUTPUT)
+    str | None, Option(help=f"One, or a set with commas, of {', '.join(MAIN_TYPES)}.", rich_help_panel=_OUTPUT)
 ]
 TensorParallel = Annotated[int, Option(help="Choose groups that split over this many GPUs.", rich_help_panel=_OUTPUT)]
-ShardSize = Annotated[str | None, Option(help="The largest weight file. Default: 5GB.", rich_help_panel=_OUTPUT)]
+ShardSize = Annotated[
+    str | None, Option(help="The largest weight file. Default: 5GB, or 48GB in GGUF.", rich_help_panel=_OUTPUT)
+]
 Include = Annotated[
     list[str] | None, Option(help="Copy the source's files that match this glob, too.", rich_help_panel=_OUTPUT)
 ]

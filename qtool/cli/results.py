@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _GRADE_STYLES: dict[str | None, str] = {"lossless": "green", "close": "green", "broken": "red"}
 _NAMED_FILES = 12
+_ROWS_OF_ONE_MODEL = ("Grade", "Next", "Replies", "Tasks", "Quantized", "Size", "Quality")
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
@@ -28,6 +29,10 @@ def show_report(report: "Report") -> None:
     console = Console()
     if report.run is None:
         console.print(plain(f"Plan for {report.source}", "bold"), _tensor_table(report), "", sep="\n")
+    elif report.variants:
+        style = "red" if not report.ok else "green" if phrases.all_are_close(report) else "yellow"
+        outcome = "." if report.ok else f", and kept all, but some fail the quality gate. {report.failure}"
+        console.print(plain(f"Wrote {report.output} in {report.run.seconds:.0f} s{outcome}", f"bold {style}"))
     elif report.ok:
         style = _GRADE_STYLES.get(report.evaluation.grade if report.evaluation else None, "yellow")
         console.print(plain(f"Wrote {report.output} in {report.run.seconds:.0f} s", f"bold {style}"))
@@ -38,7 +43,10 @@ def show_report(report: "Report") -> None:
             else f" {report.failure}"
         )
         console.print(plain(f"{report.output} was kept, but fails the quality gate.{cause}", "bold red"))
-    console.print(grid(_summary_rows(report)))
+    if report.variants:
+        console.print(table(phrases.VARIANT_COLUMNS, phrases.variant_rows(report)), "", sep="\n")
+    rows = _summary_rows(report)
+    console.print(grid(row for row in rows if not (report.variants and row[0] in _ROWS_OF_ONE_MODEL)))
     if report.run and report.ok:
         console.print("\nRun it with:" if report.running_command else "\nLoad it with:")
         console.print(plain(report.running_command or report.loading_code), soft_wrap=True)
@@ -48,12 +56,13 @@ def show_verdict(verdict: "Verdict") -> None:
     console, rows = Console(), Table.grid(padding=(0, 2))
     for check in verdict.checks:
         rows.add_row(plain(check.status, _STATUS_STYLES[check.status]), plain(check.name), plain(check.detail))
-    if verdict.evaluation and (worst := "\n".join(phrases.worst_layers(verdict.evaluation, 3))):
+    alone = None if verdict.variants else verdict.evaluation
+    if alone and (worst := "\n".join(phrases.worst_layers(alone, 3))):
         rows.add_row("", "worst layers", plain(worst))
-    for label, text in _verdict_rows(verdict.evaluation):
+    for label, text in _verdict_rows(alone):
         rows.add_row("", label.lower(), plain(text))
     console.print(rows)
-    skipped = [check.name for check in verdict.checks if check.status == "skipped"]
+    skipped = list(dict.fromkeys(check.name for check in verdict.checks if check.status == "skipped"))
     if not verdict.ok:
         console.print(plain(f"{verdict.folder} fails verification.", "bold red"))
     elif skipped:
@@ -68,7 +77,8 @@ def show_ranking(ranking: "Ranking") -> None:
     rows = (
         (
             s.folder,
-            s.method or s.format or "",
+            s.method or "",
+            f"{s.format}: {s.scheme}",
             phrases.size(s.output_bytes),
             f"{s.kl:.4g}",
             f"{s.top1:.1%}",
@@ -79,7 +89,7 @@ def show_ranking(ranking: "Ranking") -> None:
         if not s.error
     )
     console = Console()
-    console.print(table(("folder", "method", "size", "KL", "top-1", "grade", "best for its size"), rows))
+    console.print(table(("folder", "method", "format", "size", "KL", "top-1", "grade", "best for its size"), rows))
     for standing in ranking.folders:
         for score in standing.tasks:
             console.print(plain(f"{standing.folder}: {phrases.task(score)}"))
@@ -156,9 +166,10 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
 
 def _tensor_table(report: "Report") -> Table:
     outcomes = phrases.names_by((str(entry.scheme or entry.reason), entry.name) for entry in report.tensors)
+    heading = f"scheme in {report.variants[0].name}" if report.variants else "scheme"
     rows = (
         (pattern.removesuffix(".weight"), str(count), outcome)
         for outcome, names in outcomes.items()
         for pattern, count in phrases.alike(names)
     )
-    return table(("tensor", "count", "scheme, or why float"), rows)
+    return table(("tensor", "count", f"{heading}, or why float"), rows)

@@ -32,7 +32,7 @@ def one_of(names: Collection[str], *others: str) -> AfterValidator:
     """`names` is read at each check, so it may be a registry."""
 
     def check(name: str) -> str:
-        known = [*others, *names]
+        known = [*names, *others]
         if name not in known:
             raise ValueError(f"'{name}' is not one of {', '.join(map(repr, known))}")
         return name

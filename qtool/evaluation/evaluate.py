@@ -1,7 +1,7 @@
 """How far a written model is from its float source, in fp32, with one block of each in memory."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from qtool.common.devices import return_freed_memory
 from qtool.common.progress import tracked
 from qtool.evaluation.differences import kl_histogram, worst_passages
-from qtool.evaluation.pooling import Pooling
 from qtool.evaluation.scores import LOGITS_AT_ONCE, Scores, next_token_scores, output_scores
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import is_embedder
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.outline import Weights
+from qtool.model.pooling import Pooling
 from qtool.model.sizes import Memory, Sizes
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
@@ -36,35 +36,52 @@ from qtool.storage.checkpoint import Checkpoint
 def evaluate(
     skeleton: Skeleton,
     weights: Weights,
-    written: Written,
+    models: Sequence[Written],
     inputs: Inputs,
     folder: Path,
     device: torch.device,
     new_store: Callable[[], ActivationStore] = ActivationStore,
-) -> Evaluation:
-    """`folder` is the float model's."""
+) -> list[Evaluation]:
+    """The float model runs once for all the `models`. `folder` is its own."""
     return_freed_memory()
     float_stream = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
-    twin = replace(written.outline.skeleton, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
-    quantized_stream = Stream.start(twin.runnable(device, torch.float32), written.weights, inputs.batches, new_store())
-    quantized = {layer.compared_module for layer, _ in written.packed.values()}
-    layers, blocks = [], []
+    runs = [_Run(written, skeleton, inputs, device, new_store()) for written in models]
     for name in tracked("Evaluating", skeleton.blocks):
-        float_block, quantized_block = (
-            stream.load_next().to(torch.float32) for stream in (float_stream, quantized_stream)
-        )
-        layers += _layer_errors(float_block, quantized_block, float_stream.call(0), quantized)
+        float_block, first_call = float_stream.load_next().to(torch.float32), float_stream.call(0)
         float_stream.advance(float_block)
-        quantized_stream.advance(quantized_block)
-        del float_block, quantized_block  # before the next ones load
-        expected, found = (flat_output(stream.output(0)) for stream in (float_stream, quantized_stream))
-        blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
+        for run in runs:
+            run.advance(name, float_block, first_call, flat_output(float_stream.output(0)))
+        del float_block  # before the next one loads
     return_freed_memory()
-    if skeleton.continues_text and not is_embedder(folder):
-        scores = next_token_scores(float_stream, quantized_stream, inputs, skeleton.vocabulary)
-    else:
-        scores = output_scores(float_stream, quantized_stream, Pooling(folder))
-    return _summary(scores, inputs, layers, blocks)
+    evaluations = []
+    for run in runs:
+        if skeleton.continues_text and not is_embedder(folder):
+            scores = next_token_scores(float_stream, run.stream, inputs, skeleton.vocabulary)
+        else:
+            scores = output_scores(float_stream, run.stream, Pooling(folder))
+        evaluations.append(_summary(scores, inputs, run.layers, run.blocks))
+    return evaluations
+
+
+class _Run:
+    """One quantized model's way through the blocks, with the errors that it has shown so far."""
+
+    def __init__(
+        self, written: Written, skeleton: Skeleton, inputs: Inputs, device: torch.device, store: ActivationStore
+    ) -> None:
+        twin = replace(written.outline.skeleton, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+        self.stream = Stream.start(twin.runnable(device, torch.float32), written.weights, inputs.batches, store)
+        self.layers: list[ErrorEntry] = []
+        self.blocks: list[ErrorEntry] = []
+        self._quantized = {layer.compared_module for layer, _ in written.packed.values()}
+
+    def advance(self, name: str, float_block: Block, call: Call, expected: Tensor) -> None:
+        """`call` is the float block's first, and `expected` what it gave."""
+        block = self.stream.load_next().to(torch.float32)
+        self.layers += _layer_errors(float_block, block, call, self._quantized)
+        self.stream.advance(block)
+        found = flat_output(self.stream.output(0))
+        self.blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
 
 
 def evaluation_memory(sizes: Sizes) -> Memory:

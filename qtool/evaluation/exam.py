@@ -9,11 +9,11 @@ import torch
 from qtool.common.devices import machine_bytes
 from qtool.common.errors import InputError, MachineError
 from qtool.evaluation import replies
-from qtool.evaluation.pooling import Pooling
 from qtool.evaluation.tasks import Tasks
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import is_embedder
 from qtool.inputs.prompts import builtin_prompts, prompt_ids, read_prompts
+from qtool.model.pooling import Pooling
 from qtool.model.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
 from qtool.model.whole import whole_bytes
@@ -95,3 +95,9 @@ def _encoded(tokenizer: Any, prompts: list[str], skeleton: Skeleton) -> dict[str
 def _room(device: torch.device) -> float:
     """Half of what there is: the rest is for activations and the cache."""
     return (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else machine_bytes()) / 2
+
+
+def check_text_only(inputs: Inputs) -> None:
+    """For a model that was written without its towers."""
+    if any("pixel_values" in batch for batch in inputs.batches):
+        raise InputError("A GGUF file holds the language model alone, so it cannot see images. Give --eval text.")

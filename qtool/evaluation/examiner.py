@@ -1,7 +1,7 @@
 """Puts an exam to a float model and to quantized ones, and grades each of those."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from qtool.common.errors import first_line, raise_if_out_of_memory
 from qtool.common.progress import announce, tracked
 from qtool.evaluation import replies
 from qtool.evaluation.evaluate import evaluate
-from qtool.evaluation.exam import Exam
+from qtool.evaluation.exam import Exam, check_text_only
 from qtool.evaluation.grade import graded
 from qtool.evaluation.tasks import Answers, paired_scores
 from qtool.inputs.batches import Inputs
@@ -51,16 +51,21 @@ class Examiner:
     device: torch.device
     new_store: Callable[[], ActivationStore] = ActivationStore
 
-    def judge(self, written: Written, *, calibrated: bool | None) -> Evaluation:
-        exam, expected = self.exam, self._float_sitting
-        inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else exam.inputs
-        found = evaluate(self.skeleton, self.weights, written, inputs, self.folder, self.device, self.new_store)
-        found.replies_left_out = exam.replies_left_out
+    def judge(self, models: Sequence[Written], *, calibrated: bool | None) -> list[Evaluation]:
+        if any(written.outline.skeleton.lacks_its_towers for written in models):
+            check_text_only(self.exam.inputs)
+        expected = self._float_sitting
+        inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else self.exam.inputs
+        found = evaluate(self.skeleton, self.weights, models, inputs, self.folder, self.device, self.new_store)
+        return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
+
+    def _graded(self, written: Written, found: Evaluation, inputs: Inputs, calibrated: bool | None) -> Evaluation:
+        expected, found.replies_left_out = self._float_sitting, self.exam.replies_left_out
         if found.kl is not None:
             self._compare(
                 found, expected, self._sit(written.outline.skeleton, written.weights, written.checkpoint.folder)
             )
-        lacking = inputs.lacking
+        lacking = None if written.outline.skeleton.lacks_its_towers else inputs.lacking
         if expected.to_inputs and not any(reply.text for reply in expected.to_inputs):
             lacking = "inputs to which the float model has an answer, such as speech,"
         elif inputs.labels and not expected.to_inputs and "decoder_input_ids" in inputs.batches[0]:

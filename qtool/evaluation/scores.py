@@ -10,9 +10,9 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
-from qtool.evaluation.pooling import Pooling
 from qtool.inputs.batches import Inputs
 from qtool.model.block import float_leaves
+from qtool.model.pooling import Pooling
 from qtool.model.stream import Stream
 
 LOGITS_AT_ONCE = 1 << 23

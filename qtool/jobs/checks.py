@@ -21,6 +21,7 @@ from qtool.jobs.reference import OTHER_LAYERS, Reference
 from qtool.model.architecture import stock_load
 from qtool.model.text_interface import text_interface
 from qtool.model.tokenizer import CannotFeed
+from qtool.outputs.gguf.foreign import ForeignGguf
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Evaluation, Report, TextEntry
@@ -76,7 +77,9 @@ def loads(written: Written) -> str:
     folder, package = written.checkpoint.folder, written.layout.loader_package
     formats = {layer.name: format for layer, format in written.packed.values()}
     if package and "transformers" not in written.layout.runs_on(written.outline, formats):
-        raise CannotCheck("The folder is for vLLM alone, and transformers would get it wrong.")
+        if written.layout.is_for_servers:
+            raise CannotCheck("The folder is for vLLM alone, and transformers would get it wrong.")
+        package = None
     needed = written.layout.loaded_bytes(written.outline, written.weight_bytes)
     if needed > psutil.virtual_memory().available / 2:
         raise CannotCheck("A loader holds the whole model, and this machine has too little memory free for that.")
@@ -183,3 +186,19 @@ def text_handling(written: Written, source: Path | None, *, trusted: bool) -> st
     if different := [part for part in expected if found[part] != expected[part]]:
         raise CheckFailed(f"The folder and the float model differ in {'; '.join(different)}.")
     return "The vocabulary, a probe text's ids, the chat template and the stop tokens are the float model's."
+
+
+def same_settings(file: ForeignGguf) -> str:
+    with as_failure():
+        file.check_settings()
+    return "Its sizes, rotary settings and multipliers are the float model's."
+
+
+def same_tokens(file: ForeignGguf) -> str:
+    try:
+        odd = file.differing_tokens()
+    except CannotFeed as error:
+        raise CannotCheck(str(error)) from error
+    if odd:
+        raise CheckFailed(f"The file and the float model differ in the ids of {odd}.")
+    return "Its vocabulary is the float model's."

@@ -21,6 +21,8 @@ def checksums(folder: Path) -> dict[str, str]:
 def damage(folder: Path, report: Report) -> dict[str, str]:
     """What is wrong with each file that is lost or changed, and with each stray one that a loader might pick up."""
     found = checksums(folder)
+    for recorded, present in _renamed(found, report).items():
+        found[recorded] = found.pop(present)
     faults = {
         file: f"{file} has changed" if file in found else f"{file} is missing"
         for file, digest in report.files.items()
@@ -32,6 +34,23 @@ def damage(folder: Path, report: Report) -> dict[str, str]:
         elif is_read_by_loaders(file):
             faults[file] = f"{file} was added, and a loader would use it"
     return faults | ({} if seal_holds(report, folder) else {REPORT_FILE: f"{REPORT_FILE} has changed"})
+
+
+def renamed_files(folder: Path, report: Report) -> dict[str, str]:
+    """The present name of each GGUF file that has a new one. Nothing else in the folder goes by those names."""
+    return _renamed(
+        {path.name: checksum(path) for path in folder.glob("*.gguf") if path.name not in report.files}, report
+    )
+
+
+def _renamed(found: dict[str, str], report: Report) -> dict[str, str]:
+    new = {digest: file for file, digest in found.items() if _is_gguf(file) and file not in report.files}
+    lost = (file for file in report.files if _is_gguf(file) and file not in found)
+    return {file: new[report.files[file]] for file in lost if report.files[file] in new}
+
+
+def _is_gguf(file: str) -> bool:
+    return "/" not in file and file.endswith(".gguf")
 
 
 def additions(folder: Path, report: Report) -> list[Path]:

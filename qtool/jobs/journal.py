@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from pydantic import BaseModel, Field
@@ -10,6 +11,7 @@ from qtool.common.progress import announce
 from qtool.methods.log import Log
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
+from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import dtype_name
@@ -17,6 +19,20 @@ from qtool.storage.disk import checksum, flush, flush_tree, remove
 from qtool.storage.shards import ShardWriter
 from qtool.storage.workspace import Workspace
 from qtool.version import VERSION
+
+
+class ModelProgress(BaseModel):
+    tensors: dict[str, int] = Field(default_factory=dict)
+    """With their checksums."""
+    log: Log = Field(default_factory=Log)
+
+
+class Output(NamedTuple):
+    """One model on its way to the disk."""
+
+    manifest: Manifest
+    writer: ShardWriter
+    log: Log
 
 
 class Progress(BaseModel):
@@ -27,16 +43,15 @@ class Progress(BaseModel):
     threads: int
     calibration_dtype: str
     blocks: int = 0
-    tensors: dict[str, int] = Field(default_factory=dict)
+    models: list[ModelProgress]
     activations: dict[str, str] = Field(default_factory=dict)
-    """Like `tensors`, with their checksums."""
-    log: Log = Field(default_factory=Log)
+    """With their checksums."""
 
 
 class Journal:
     plan: Plan
     progress: Progress
-    writer: ShardWriter
+    outputs: list[Output]
 
     def __init__(self, workspace: Workspace, fingerprint: str) -> None:
         self._workspace, self._fingerprint = workspace, fingerprint
@@ -54,34 +69,35 @@ class Journal:
         if (found.fingerprint, found.version) != (self._fingerprint, VERSION):
             return self._set_aside("was for another source, recipe, text or version of qtool")
         recipe = found.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
-        self._open(plan.with_recipe(recipe).calibrating_in(getattr(torch, found.calibration_dtype)))
-        self.progress = found
-        if not self.writer.keep(found.tensors) or _checksums(self._activations) != found.activations:
+        self._open(plan.with_recipe(recipe).calibrating_in(getattr(torch, found.calibration_dtype)), found)
+        kept = (output.writer.keep(model.tensors) for output, model in zip(self.outputs, found.models, strict=True))
+        if not all(kept) or _checksums(self._activations) != found.activations:
             return self._set_aside("is damaged")
         for path in workspace.folder.iterdir():
-            if path.name not in self.writer.files:
+            if path.name not in self.plan.files:
                 remove(path)
         self._note(f"Resumed an interrupted run, after {found.blocks} of {len(plan.model.outline.blocks)} blocks.")
         return True
 
     def begin(self, plan: Plan) -> None:
         self._workspace.start_afresh()
-        self._open(plan)
-        self.progress = Progress(
+        progress = Progress(
             fingerprint=self._fingerprint,
             version=VERSION,
             recipe=plan.recipe,
             threads=torch.get_num_threads(),
             calibration_dtype=dtype_name(plan.execution.calibration_dtype),
+            models=[ModelProgress() for _ in plan.manifests],
         )
+        self._open(plan, progress)
         if plan.options.has_budget:
             self.record(0, {})
 
     def adopt_shards(self) -> None:
         delivered = self._workspace.delivered / self._fingerprint
-        if files := [file for file in self.writer.files if (delivered / file).exists()]:
+        if files := [file for file in self.plan.manifest.files if (delivered / file).exists()]:
             for file in files:
-                self.writer.adopt(delivered / file)
+                self.outputs[0].writer.adopt(delivered / file)
             self.record(self.progress.blocks, {})
             self._note(f"{len(files)} weight files were written by separate workers.")
         remove(self._workspace.delivered)
@@ -94,8 +110,10 @@ class Journal:
         for name, stream in streams.items():
             stream.save(ActivationStore(self._activations / name))
         flush_tree(self._activations)
-        self.writer.flush()
-        self.progress.tensors, self.progress.activations = dict(self.writer.checksums), _checksums(self._activations)
+        for output, model in zip(self.outputs, self.progress.models, strict=True):
+            output.writer.flush()
+            model.tensors = dict(output.writer.checksums)
+        self.progress.activations = _checksums(self._activations)
         draft = progress_file.with_suffix(".draft")
         draft.write_text(self.progress.model_dump_json(), encoding="utf-8")
         flush(draft)
@@ -111,8 +129,12 @@ class Journal:
     def _activations(self) -> Path:
         return self._workspace.root / f"after-block-{self.progress.blocks}"
 
-    def _open(self, plan: Plan) -> None:
-        self.plan, self.writer = plan, ShardWriter(self._workspace.folder, plan.manifest.specs, plan.manifest.shards)
+    def _open(self, plan: Plan, progress: Progress) -> None:
+        self.plan, self.progress = plan, progress
+        self.outputs = [
+            Output(manifest, ShardWriter(self._workspace.folder, manifest.specs, manifest.shards), model.log)
+            for manifest, model in zip(plan.manifests, progress.models, strict=True)
+        ]
 
     def _set_aside(self, cause: str) -> bool:
         self._note(f"Started afresh: the unfinished work for this output {cause}.")

@@ -9,10 +9,11 @@ from transformers import GenerationConfig
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import machine_faults
-from qtool.model.architecture import empty_twin
+from qtool.model.architecture import empty_twin, mark_absent
 from qtool.model.block import cast_floats
 from qtool.model.serving import serve
 from qtool.model.skeleton import Skeleton
+from qtool.outputs.gguf.mix_names import mix_named
 from qtool.outputs.written import Written
 from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
 from qtool.runtime.linear import PackedLinear
@@ -21,10 +22,19 @@ from qtool.storage.checkpoint import main_dtype
 
 
 @machine_faults()
-def load(folder: str | Path, device: str | torch.device = "cpu", *, trust_remote_code: bool = False) -> nn.Module:
-    """The transformers model in `folder`, in any layout that qtool writes. Bare weights come as an `nn.ModuleDict`."""
-    target = resolve_device(device)
-    return module_of(Written.open(Path(folder).expanduser(), trusted=trust_remote_code)).to(target)
+def load(
+    folder: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    trust_remote_code: bool = False,
+    gguf_type: str | None = None,
+) -> nn.Module:
+    """The transformers model in `folder`, in any layout that qtool writes. Bare weights come as an `nn.ModuleDict`.
+
+    Of a set of GGUF files it is the first, unless `gguf_type` names another.
+    """
+    target, variant = resolve_device(device), gguf_type and mix_named(gguf_type)
+    return module_of(Written.open(Path(folder).expanduser(), trusted=trust_remote_code, variant=variant)).to(target)
 
 
 def module_of(written: Written) -> nn.Module:
@@ -53,6 +63,7 @@ def _model(written: Written, skeleton: Skeleton) -> nn.Module:
                 model.set_submodule(layer.name, packed_module(module, layer, written.read_packed(name), dtype, bias))
             else:
                 model.set_submodule(layer.name, tied_head(model.get_submodule(holder.name), bias))
+    mark_absent(model, dtype, torch.device("cpu"))
     serve(model, skeleton.serving)
     with suppress(OSError):  # many models have no generation config
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)

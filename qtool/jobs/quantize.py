@@ -13,8 +13,8 @@ from qtool.common.devices import using_threads
 from qtool.common.errors import InputError, MachineError, abridged, machine_faults
 from qtool.common.validation import validated
 from qtool.jobs.finish import finish
-from qtool.jobs.integrity import additions, damage
-from qtool.jobs.journal import Journal
+from qtool.jobs.integrity import additions, damage, renamed_files
+from qtool.jobs.journal import Journal, Output
 from qtool.jobs.write import write_weights
 from qtool.methods.log import Shortfall
 from qtool.model.store import ActivationStore
@@ -23,10 +23,11 @@ from qtool.numeric.products import cpu_path
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
 from qtool.planning.fingerprints import has_these_weights, is_finished_alike, weights_fingerprint
+from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan, plan_job
 from qtool.planning.settle import settled
 from qtool.planning.shortages import shortage
-from qtool.planning.summary import plan_report
+from qtool.planning.summary import joined_report, plan_report
 from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.schema.report import Report, Run
@@ -91,7 +92,8 @@ def _has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
 
 
 def _forecast(plan: Plan, foreseen: Plan, earlier: Report | None) -> Report:
-    options, report = plan.options, plan_report(foreseen)
+    options = plan.options
+    report = joined_report(foreseen, [plan_report(foreseen, manifest) for manifest in foreseen.manifests])
     shown = (
         (report.calibration_text, plan.data.calibration or plan.data.survey),
         (report.evaluation_text, plan.data.evaluation),
@@ -152,16 +154,15 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     except InputError:
         remove(workspace.root)  # the way out is another source or recipe, which starts afresh
         raise
-    report = _rounding_report(journal, fingerprint)
-    finish(journal.plan, report, workspace.folder, new_store, started)
-    return report
+    reports = [_rounding_report(journal, output, fingerprint) for output in journal.outputs]
+    return finish(journal.plan, reports, workspace.folder, new_store, started)
 
 
-def _rounding_report(journal: Journal, fingerprint: str) -> Report:
-    plan, log = journal.plan, journal.progress.log
-    report, notes = plan_report(plan), []
+def _rounding_report(journal: Journal, output: Output, fingerprint: str) -> Report:
+    plan, log = journal.plan, output.log
+    report, notes = plan_report(plan, output.manifest), []
     for entry in report.stored_tensors:
-        entry.note = log.about(plan.manifest.packed_layers.get(entry.name))
+        entry.note = log.about(output.manifest.packed_layers.get(entry.name))
     if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR, Shortfall.LOST_TO_NEAREST)):
         notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
     notes += log.warnings(Shortfall.NO_YAQA, Shortfall.NO_TUNING)
@@ -182,23 +183,30 @@ def _rounding_report(journal: Journal, fingerprint: str) -> Report:
 
 def _finish_again(planned: Plan, earlier: Report, workspace: Workspace, started: float) -> Report:
     """The same weights, with the files, the evaluation and the gate that are asked for now."""
-    assert earlier.run
     plan = settled(planned)
     if plan.options.has_budget:
         plan = plan.with_recipe(Recipe.model_validate(earlier.recipe | {"max_kl": plan.recipe.max_kl}))
-    report = plan_report(plan)
+    before, fingerprint = earlier.by_variant().values(), weights_fingerprint(planned)
+    reports = [_kept_report(plan, *pair, fingerprint) for pair in zip(plan.manifests, before, strict=True)]
+    renamed = renamed_files(plan.output, earlier)
+    workspace.start_from({file: renamed.get(file, file) for file in plan.files})
+    new_store = _store_maker(workspace.scratch if plan.execution.memory.spills else None)
+    return finish(plan, reports, workspace.folder, new_store, started)
+
+
+def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: str) -> Report:
+    assert earlier.run
+    report = plan_report(plan, manifest)
     how_rounded = {entry.name: entry.note for entry in earlier.stored_tensors}
     for entry in report.stored_tensors:
         entry.note = how_rounded.get(entry.name)
     report.notes += [*earlier.run.notes, f"The weights in {plan.options.output} were kept, and the rest made again."]
-    report.run = earlier.run.model_copy(update={"fingerprint": weights_fingerprint(planned), "seconds": 0})
-    if plan.options.no_eval:  # only the copied files have changed, so the verdict stands
-        verdict = ("ok", "failure", "max_kl", "gate", "evaluation", "evaluation_text")
-        report = report.model_copy(update={key: getattr(earlier, key) for key in verdict})
-    workspace.start_from(shard.file for shard in plan.manifest.shards)
-    new_store = _store_maker(workspace.scratch if plan.execution.memory.spills else None)
-    finish(plan, report, workspace.folder, new_store, started)
-    return report
+    report.run = earlier.run.model_copy(update={"fingerprint": fingerprint, "seconds": 0})
+    if not plan.options.no_eval:
+        return report
+    # Only the copied files have changed, so the verdict stands.
+    verdict = ("ok", "failure", "max_kl", "gate", "evaluation", "evaluation_text")
+    return report.model_copy(update={key: getattr(earlier, key) for key in verdict})
 
 
 def _store_maker(scratch: Path | None) -> Callable[[], ActivationStore]:

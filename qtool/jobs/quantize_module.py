@@ -13,7 +13,7 @@ from qtool.common.patterns import matches
 from qtool.common.validation import validated
 from qtool.methods.calibration import Calibration
 from qtool.methods.log import Log, Shortfall
-from qtool.methods.pipeline import Pipeline
+from qtool.methods.pipeline import Pipeline, Target
 from qtool.model.block import Block
 from qtool.model.layers import Layer, find_layers, qualified
 from qtool.model.plain import Samples, as_block, as_call, check_module, running
@@ -48,6 +48,8 @@ def quantize_module(
         raise InputError("Double quantization is for the bitsandbytes layout and `quantize_4bit`. Use nf4.")
     if recipe.kv_cache or any(format.inputs or format.is_for_servers for format in assignment.formats.values()):
         raise InputError(f"{options.method_name} is for a server's kernels. Save the model, and use `quantize`.")
+    if owned := next((format for format in assignment.formats.values() if format.own_layout), None):
+        raise InputError(f"{owned} is for --format {owned.own_layout}. Save the model, and use `quantize`.")
     weights = {name: block.tensors[layers[name].weight_key] for name in assignment.formats}
     formats = {name: with_packed_scales(format, weights[name].dtype) for name, format in assignment.formats.items()}
     for name, weight in weights.items():
@@ -58,7 +60,7 @@ def quantize_module(
     pipeline, log = Pipeline.of(recipe), Log()
     data = _calibration(block, pipeline, calibration, options) if pipeline.needs_data and not on_meta else None
     with running(module, "the calibration inputs") if data else nullcontext():
-        state = pipeline.run(block, layers, real_formats, data, log)
+        (state,) = pipeline.run(block, layers, [Target(real_formats, data, log)])
     packed = {name: Packed.of(quantized) for name, quantized in state.rounded.items()}
     for name in on_meta:
         packed[name] = Packed.empty(formats[name], layers[name].rows, layers[name].columns, weights[name].device)

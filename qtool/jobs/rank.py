@@ -1,8 +1,10 @@
-"""Several quantized folders of one model, scored on the same inputs."""
+"""Several quantized forms of one model, scored on the same inputs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, abridged, machine_faults, raise_if_out_of_memory
@@ -11,53 +13,56 @@ from qtool.evaluation.exam import plan_exam
 from qtool.evaluation.examiner import Examiner
 from qtool.inputs.feeder import Feeder
 from qtool.jobs.integrity import damage
-from qtool.jobs.reference import FloatName, Reference, was_calibrated
+from qtool.jobs.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
 from qtool.outputs.written import Written
 from qtool.pages.report_page import is_ranking_page, ranking_page
 from qtool.schema.options import CompareOptions
 from qtool.schema.report import Ranking, Report, Standing, read_report
+from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
 
 
+class _Entry(NamedTuple):
+    path: Path
+    written: Written | None
+    """None for a GGUF file, which can be read only beside its float model."""
+    report: Report | None
+
+
 @machine_faults()
-def rank(folders: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
+def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     """Least KL first. A folder that cannot be scored comes last, with the reason."""
     device, trusted = resolve_device(options.device), options.trust_remote_code
     if device.type == "meta":
         raise InputError("Nothing can be compared on meta. Use another --device.")
-    if absent := [str(folder) for folder in folders if not folder.is_dir()]:
-        raise InputError(f"There is no folder {abridged(absent)}. Give quantized models' folders.")
+    if absent := [str(path) for path in paths if not (path.is_dir() or is_gguf_file(path))]:
+        raise InputError(f"There is no folder {abridged(absent)}. Give quantized models' folders, or .gguf files.")
     _check_page(page)
-    opened: dict[Path, tuple[Written, Report | None]] = {}
+    entries: list[_Entry] = []
     scored: list[Standing] = []
     failed: list[Standing] = []
-    for folder in dict.fromkeys(folders):
-        try:
-            opened[folder] = _open(folder, trusted)
-        except InputError as error:
-            raise_if_out_of_memory(error)
-            failed.append(Standing(folder=str(folder), error=str(error)))
-    name = _float_name([report for _, report in opened.values() if report], options)
+    for path in dict.fromkeys(paths):
+        with _noting_failure(path, failed):
+            entries += _entries(path, trusted)
+    name = _float_name([entry.report for entry in entries if entry.report], options)
     checkpoint = name.checkpoint(trusted=trusted)
     examiner: Examiner | None = None
-    for folder, (written, report) in opened.items():
-        try:
-            reference = Reference.of(checkpoint, written, trusted=trusted)
-            if added := abridged(reference.unexplained(written)):
-                raise InputError(f"qtool cannot tell what {added} would do to the model.")
-        except InputError as error:
-            raise_if_out_of_memory(error)
-            failed.append(Standing(folder=str(folder), error=str(error)))
+    for path, own, report in entries:
+        written = None
+        with _noting_failure(path, failed):
+            reference, written = _with_reference(path, own, checkpoint, trusted)
+        if written is None:
             continue
         if examiner is None:
             feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
             inputs = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
             exam = plan_exam(checkpoint.folder, reference.skeleton, inputs, options, device, unasked=False)
             examiner = reference.examiner(exam, device)
-        found = examiner.judge(written, calibrated=was_calibrated(report))
+        (found,) = examiner.judge([written], calibrated=was_calibrated(report))
         standing = Standing(
-            folder=str(folder),
+            folder=str(path),
             format=written.layout.name,
+            scheme=written.scheme,
             method=report.method if report else None,
             output_bytes=written.weight_bytes,
             error="Its outputs hold NaN or infinity." if found.kl is None else None,
@@ -86,14 +91,43 @@ def _check_page(page: Path) -> None:
         raise InputError(f"{page} is not an earlier chart of qtool's, so it stays. Give another name with --html.")
 
 
-def _open(folder: Path, trusted: bool) -> tuple[Written, Report | None]:
-    report = read_report(folder) if (folder / REPORT_FILE).exists() else None
-    if report and (faults := damage(folder, report)):
+@contextmanager
+def _noting_failure(path: Path, failed: list[Standing]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise_if_out_of_memory(error)
+        failed.append(Standing(folder=str(path), error=str(error)))
+
+
+def _entries(path: Path, trusted: bool) -> list[_Entry]:
+    """Each model of a set is one."""
+    if is_gguf_file(path):
+        return [_Entry(path, None, report_of_file(path))]
+    report = read_report(path) if (path / REPORT_FILE).exists() else None
+    if report and (faults := damage(path, report)):
         raise InputError(f"It is damaged: {abridged(faults.values())}.")
-    written = Written.open(folder, trusted=trusted)
-    if not written.outline.has_code:
-        raise InputError("It holds bare weights, with no model to run.")
-    return written, report
+    entries = []
+    for variant in report.by_variant() if report else [None]:
+        written = Written.open(path, trusted=trusted, variant=variant)
+        if not written.outline.has_code:
+            raise InputError("It holds bare weights, with no model to run.")
+        entries.append(_Entry(path / written.checkpoint.weight_files[0] if variant else path, written, report))
+    return entries
+
+
+def _with_reference(
+    path: Path, written: Written | None, checkpoint: Checkpoint, trusted: bool
+) -> tuple[Reference, Written]:
+    if written is None:
+        reference = Reference.alone(checkpoint, trusted=trusted)
+        file = reference.gguf_file(path)
+        file.check_settings()
+        return reference, file.written
+    reference = Reference.of(checkpoint, written, trusted=trusted)
+    if added := abridged(reference.unexplained(written)):
+        raise InputError(f"qtool cannot tell what {added} would do to the model.")
+    return reference, written
 
 
 def _float_name(reports: list[Report], options: CompareOptions) -> FloatName:

@@ -1,7 +1,9 @@
 """The float model that a finished folder is measured against."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,9 +16,11 @@ from qtool.model.architecture import loader_name
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.streamable import streamable
+from qtool.outputs.gguf.foreign import ForeignGguf
 from qtool.outputs.written import Written
-from qtool.schema.report import Report
+from qtool.schema.report import Report, read_report
 from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.disk import checksum
 from qtool.storage.source import Source
 
 OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
@@ -60,7 +64,8 @@ class Reference:
     def of(cls, stored: Checkpoint, written: Written, *, trusted: bool) -> "Reference":
         as_causal = loader_name(written.outline.skeleton.model) == "AutoModelForCausalLM"
         skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
-        if skeleton.shapes != written.outline.shapes:
+        held = written.outline.shapes if written.layout.leaves_out_parts else skeleton.shapes
+        if {key: skeleton.shapes.get(key) for key in held} != written.outline.shapes:
             raise InputError(OTHER_LAYERS)
         return cls(skeleton, checkpoint)
 
@@ -73,6 +78,14 @@ class Reference:
         known = {*written.outline.stored.values(), *self.checkpoint.specs, *self.checkpoint.stored_specs}
         return [name for name in written.float_names if name not in known]
 
+    @classmethod
+    def alone(cls, stored: Checkpoint, *, trusted: bool) -> "Reference":
+        """For a file that does not say which of transformers' classes it is."""
+        return cls(*float_skeleton(stored, compare_ties=True, trusted=trusted))
+
+    def gguf_file(self, path: Path) -> ForeignGguf:
+        return ForeignGguf(path, self.skeleton, self.weights, self.checkpoint.folder)
+
     def examiner(self, exam: Exam, device: torch.device) -> Examiner:
         skeleton = streamable(self.skeleton, self.weights, exam.inputs.probe, device)
         return Examiner(skeleton, self.weights, self.checkpoint.folder, exam, device)
@@ -80,3 +93,15 @@ class Reference:
 
 def was_calibrated(report: Report | None) -> bool | None:
     return report.recipe["rounding"] != "nearest" if report else None
+
+
+def is_gguf_file(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
+
+
+def report_of_file(path: Path) -> Report | None:
+    """The report beside a file, if it has the file's checksum."""
+    with suppress(InputError):
+        report = read_report(path.parent)
+        return report if checksum(path) in report.files.values() else None
+    return None

@@ -1,7 +1,7 @@
 """Check a quantized folder, and say which checks could not be made."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,16 @@ from qtool.evaluation.exam import plan_exam
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
 from qtool.jobs.integrity import damage
-from qtool.jobs.reference import FloatName, Reference, was_calibrated
+from qtool.jobs.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
 from qtool.model.tokenizer import CannotFeed
+from qtool.outputs.gguf.foreign import ForeignGguf
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
+
+_LATER_CHECKS = ("structure", "finite", "loads", "evaluation", "quality")
 
 
 @machine_faults()
@@ -30,37 +33,63 @@ def verify(folder: str | Path, **flags: Any) -> Verdict:
     device, path = resolve_device(options.device), Path(folder).expanduser()
     if device.type == "meta":
         raise InputError("Nothing can be verified on meta. Use --quick to leave out the evaluation.")
-    if not path.is_dir():
-        raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
-    inspection = _Inspection(path, options, device)
-    inspection.run()
-    ok = all(check.status != "failed" for check in inspection.checks)
-    return Verdict(ok=ok, folder=str(folder), checks=inspection.checks, evaluation=inspection.evaluation)
+    if is_gguf_file(path):
+        inspections: list[_Inspection] = [_FileInspection(path, options, device)]
+    elif path.is_dir():
+        inspections = [_Inspection(path, options, device, variant) for variant in _variants(path)]
+    else:
+        raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`, or a .gguf file.")
+    found: list[Check] = []
+    for inspection in inspections:
+        inspection.run(inspections[0])
+        found += inspection.checks
+    variants = {each.variant: each.evaluation for each in inspections if each.variant}
+    ok = all(check.status != "failed" for check in found)
+    return Verdict(ok=ok, folder=str(folder), checks=found, evaluation=inspections[0].evaluation, variants=variants)
+
+
+def _variants(folder: Path) -> list[str | None]:
+    with suppress(InputError):  # an inspection says what is wrong with the report
+        return list(read_report(folder).by_variant())
+    return [None]
 
 
 class _Inspection:
     written: Written
 
-    def __init__(self, folder: Path, options: VerifyOptions, device: torch.device) -> None:
-        self.folder, self.options, self.device = folder, options, device
+    def __init__(self, folder: Path, options: VerifyOptions, device: torch.device, variant: str | None = None) -> None:
+        self.folder, self.options, self.device, self.variant = folder, options, device, variant
+        self.is_intact = False
         self.checks: list[Check] = []
         self.report: Report | None = None
         """None for another tool's folder."""
         self.reference: Reference | None = None
         self.evaluation: Evaluation | None = None
 
-    def run(self) -> None:
+    def run(self, first: "_Inspection") -> None:
+        """The `first` of a set checks what they all share."""
+        if self is not first:
+            self.report, self.is_intact = read_report(self.folder), first.is_intact
+        elif self._check("report", self._read_report):
+            self.is_intact = self._check("checksums", self._compare_checksums)
+        else:
+            self._skip("checksums", *_LATER_CHECKS)
+            return
+        self.report, shared = self.report and self.report.by_variant()[self.variant], len(self.checks)
         self._run_until_a_failure()
+        self._skip(*_LATER_CHECKS)
+        for check in self.checks[shared:] if self.variant else ():
+            check.detail = f"{self.variant}: {check.detail}"
+
+    def _skip(self, *names: str) -> None:
         made = {check.name for check in self.checks}
-        for name in ("checksums", "structure", "finite", "loads", "evaluation", "quality"):
-            if name not in made:
-                self.checks.append(Check(name=name, status="skipped", detail="An earlier check failed."))
+        self.checks += [
+            Check(name=n, status="skipped", detail="An earlier check failed.") for n in names if n not in made
+        ]
 
     def _run_until_a_failure(self) -> None:
         """Or rather, until one that leaves the later checks with nothing sound to work on."""
-        if not self._check("report", self._read_report):
-            return
-        intact = self._check("checksums", self._compare_checksums)
+        intact = self.is_intact
         if not self._check("structure", self._open):
             return
         finite = self._check("finite", lambda: checks.finite_values(self.written))
@@ -114,7 +143,7 @@ class _Inspection:
 
     def _open(self) -> str:
         with checks.as_failure():
-            self.written = Written.open(self.folder, trusted=self.options.trust_remote_code)
+            self.written = Written.open(self.folder, trusted=self.options.trust_remote_code, variant=self.variant)
         if self.report:
             checks.matches_report(self.written, self.report)
         return f"Index, config and {len(self.written.checkpoint.specs)} tensors agree."
@@ -156,7 +185,7 @@ class _Inspection:
             raise CannotCheck(f"The model was not evaluated. {error}") from error
         exam = plan_exam(self.folder if report else checkpoint.folder, reference.skeleton, inputs, options, self.device)
         self.reference = reference
-        self.evaluation = reference.examiner(exam, self.device).judge(written, calibrated=was_calibrated(report))
+        (self.evaluation,) = reference.examiner(exam, self.device).judge([written], calibrated=was_calibrated(report))
         # 0.2 had a decoder read unrelated text, and not the float model's transcript.
         measured_alike = not exam.answers_inputs or (report and report.evaluation and report.evaluation.replies)
         comparable = earlier and earlier.sha256 == inputs.digest and measured_alike
@@ -173,3 +202,42 @@ class _Inspection:
             if self.options.against:
                 raise
             raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error
+
+
+class _FileInspection(_Inspection):
+    """Of one GGUF file, whoever made it. All that it is checked against is the float model."""
+
+    file: ForeignGguf
+
+    def run(self, first: _Inspection) -> None:
+        if self.options.quick:
+            raise InputError("A GGUF file has no checksums, so only the evaluation can vouch for it. Drop --quick.")
+        trusted = self.options.trust_remote_code
+        self.reference = Reference.alone(self._float_name().checkpoint(trusted=trusted), trusted=trusted)
+        if self._check("structure", self._open):
+            self._check("settings", lambda: checks.same_settings(self.file))
+            self._check("tokenizer", lambda: checks.same_tokens(self.file))
+            if self._check("evaluation", self._evaluate):
+                self._check("quality", lambda: checks.quality(self.evaluation, None, self.options.max_kl))
+        self._skip("settings", "tokenizer", "evaluation", "quality")
+
+    def _float_name(self) -> FloatName:
+        if self.options.against:
+            return FloatName(self.options.against, adapter=self.options.adapter)
+        if report := report_of_file(self.folder):
+            return FloatName.of(report)
+        raise InputError(f"Nothing says which float model {self.folder} was made from. Give it with --against.")
+
+    def _open(self) -> str:
+        assert self.reference
+        with checks.as_failure():
+            self.file = self.reference.gguf_file(self.folder)
+        return f"Its type is {self.file.written.scheme}, and its tensors fit the float model."
+
+    def _evaluate(self) -> str:
+        assert self.reference
+        reference, folder = self.reference, self.reference.checkpoint.folder
+        inputs = checks.evaluation_inputs(folder, reference, None, self.options)
+        exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device)
+        (self.evaluation,) = reference.examiner(exam, self.device).judge([self.file.written], calibrated=None)
+        return checks.agreement(self.evaluation, None)

@@ -7,14 +7,16 @@ from torch import nn
 
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
-from qtool.jobs.journal import Journal
+from qtool.jobs.journal import Journal, Output
 from qtool.methods.calibration import Calibration
 from qtool.methods.head import round_head
 from qtool.methods.log import Log
+from qtool.methods.pipeline import Target
 from qtool.methods.stage import BlockState, Server
-from qtool.methods.tables import round_tables, with_tables
+from qtool.methods.tables import Tables, with_tables
 from qtool.model.block import Block
 from qtool.model.layers import fused_sets
+from qtool.model.outline import held_keys
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Batch, Stream
@@ -27,35 +29,36 @@ from qtool.storage.shards import ShardWriter
 
 
 def write_weights(journal: Journal, new_store: Callable[[], ActivationStore]) -> None:
-    plan, writer, done = journal.plan, journal.writer, journal.progress.blocks
+    plan, done = journal.plan, journal.progress.blocks
     outline = plan.model.outline
     if plan.data.calibration and done < len(outline.blocks):
         _write_calibrated_blocks(journal, new_store)
     elif done < len(outline.blocks):
         for count, name in enumerate(tracked("Quantizing", outline.blocks, start=done), done + 1):
-            _write_without_data(plan, outline.keys_of(name), writer)
+            for manifest, writer, _ in journal.outputs:
+                _write_without_data(plan, manifest, outline.keys_of(name), writer)
             journal.record(count, {})
-    write_what_is_left(plan, writer)
+    for manifest, writer, _ in journal.outputs:
+        write_what_is_left(plan, manifest, writer)
     journal.record(len(outline.blocks), {})
 
 
-def write_what_is_left(plan: Plan, writer: ShardWriter) -> None:
+def write_what_is_left(plan: Plan, manifest: Manifest, writer: ShardWriter) -> None:
     """A tensor at a time, with no data."""
-    # Of tied tensors the first counts, which is the embedding and not the head.
-    first_keys = {name: key for key, name in reversed(plan.model.outline.stored.items())}
-    _write_without_data(plan, list(first_keys.values()), writer)
+    _write_without_data(plan, manifest, held_keys(plan.model.outline.stored), writer)
     for name in list(writer.awaited):
         writer.write(name, plan.model.checkpoint.read(name))
 
 
-def _write_without_data(plan: Plan, keys: list[str], writer: ShardWriter) -> None:
-    manifest, outline, pipeline = plan.manifest, plan.model.outline, plan.pipeline
+def _write_without_data(plan: Plan, manifest: Manifest, keys: list[str], writer: ShardWriter) -> None:
+    outline, pipeline = plan.model.outline, plan.pipeline
     for together in _rounded_together(manifest, keys):
         if any(name in writer.awaited for key in together for name in manifest.specs_of(outline.stored[key])):
             layers = (key.removesuffix(".weight") for key in together)
             formats = {layer: manifest.formats[layer] for layer in layers if layer in manifest.formats}
             alone = Block("", nn.Module(), {key: plan.model.weights(key).to(plan.execution.device) for key in together})
-            _write_block(manifest, pipeline.run(alone, outline.layers, formats, None, Log(), _server(manifest)), writer)
+            (state,) = pipeline.run(alone, outline.layers, [Target(formats, None, Log())], _server(manifest))
+            _write_block(manifest, state, writer)
 
 
 def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:
@@ -77,54 +80,62 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
     inputs, weights, device = plan.data.calibration, plan.model.weights, plan.execution.device
     assert inputs
     skeleton = plan.model.outline.skeleton.runnable(device, plan.execution.calibration_dtype)
-    streams = {
-        "probe": Stream.start(skeleton, weights, [inputs.probe], ActivationStore()),
-        "float": Stream.start(skeleton, weights, inputs.batches, new_store()),
-    }
-    if plan.pipeline.compensates:
-        streams["quantized"] = _quantized_stream(journal, skeleton, inputs.batches, new_store)
+    # The smallest model of a set has the most at stake, so the searches that they share are made for it.
+    rounded = (output for output in journal.outputs if not output.manifest.is_plain_floats)
+    outputs = sorted(rounded, key=lambda output: output.manifest.packed_bytes)
+    probes = Stream.start(skeleton, weights, [inputs.probe], ActivationStore())
+    floats = Stream.start(skeleton, weights, inputs.batches, new_store())
+    quantized = _quantized_streams(journal, outputs, skeleton, inputs.batches, new_store)
+    streams = {"probe": probes, "float": floats} | {f"quantized-{i}": each for i, each in enumerate(quantized) if each}
     journal.restore(streams)
     scratch = new_store()
     for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=progress.blocks), progress.blocks + 1):
-        block, probe = skeleton.load_block(name, weights, device), streams["probe"].call(0)
-        streams["probe"].advance(block)
-        calibration = Calibration(probe, streams["float"], streams.get("quantized"), scratch, plan.options.seed)
-        state = plan.pipeline.run(
-            block, skeleton.layers, plan.manifest.formats, calibration, progress.log, _server(plan.manifest)
-        )
-        _write_block(plan.manifest, state, journal.writer)
+        block, probe = skeleton.load_block(name, weights, device), probes.call(0)
+        probes.advance(block)
+        targets = [
+            Target(output.manifest.formats, Calibration(probe, floats, stream, scratch, plan.options.seed), output.log)
+            for output, stream in zip(outputs, quantized, strict=True)
+        ]
+        states = plan.pipeline.run(block, skeleton.layers, targets, _server(plan.manifest))
+        for output, state in zip(outputs, states, strict=True):
+            _write_block(output.manifest, state, output.writer)
         del block, state  # before the next block loads
         if count == len(skeleton.blocks):
-            if "quantized" in streams:
-                _write_head(journal, streams["quantized"])
+            for output, stream in zip(outputs, quantized, strict=True):
+                _write_head(plan, output, stream)
             journal.record(count, {})
         elif all(stream.can_be_saved for stream in streams.values()):
             journal.record(count, streams)
 
 
-def _quantized_stream(
-    journal: Journal, skeleton: Skeleton, batches: list[Batch], new_store: Callable[[], ActivationStore]
-) -> Stream:
-    """It starts from the rounded embeddings, which are written here. A resumed run rounds them again, alike."""
-    manifest, weights = journal.plan.manifest, journal.plan.model.weights
-    log = Log() if journal.progress.blocks else journal.progress.log
-    tables = round_tables(skeleton, weights, manifest.formats, batches, new_store, log)
-    for name in tables:
-        _write_layer(manifest, name, tables[name], journal.writer)
-    stream = Stream.start(skeleton, with_tables(skeleton, weights, tables), batches, new_store())
-    tables.clear()
-    return stream
+def _quantized_streams(
+    journal: Journal,
+    outputs: list[Output],
+    skeleton: Skeleton,
+    batches: list[Batch],
+    new_store: Callable[[], ActivationStore],
+) -> list[Stream | None]:
+    """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
+    if not journal.plan.pipeline.compensates:
+        return [None] * len(outputs)
+    weights, streams = journal.plan.model.weights, list[Stream | None]()
+    all_tables = Tables(skeleton, weights, batches, new_store)
+    for manifest, writer, log in outputs:
+        tables = all_tables.rounded(manifest.formats, Log() if journal.progress.blocks else log)
+        for name in tables:
+            _write_layer(manifest, name, tables[name], writer)
+        streams.append(Stream.start(skeleton, with_tables(skeleton, weights, tables), batches, new_store()))
+        tables.clear()
+    return streams
 
 
-def _write_head(journal: Journal, stream: Stream) -> None:
-    plan = journal.plan
-    skeleton, formats = plan.model.outline.skeleton, plan.manifest.formats
-    if skeleton.output_table in formats and skeleton.layers[skeleton.output_table].kind == "head":
+def _write_head(plan: Plan, output: Output, stream: Stream | None) -> None:
+    skeleton, formats = plan.model.outline.skeleton, output.manifest.formats
+    if stream and skeleton.output_table in formats and skeleton.layers[skeleton.output_table].kind == "head":
         layer = skeleton.layers[skeleton.output_table]
         weight = plan.model.weights(layer.weight_key).to(plan.execution.device)
         format = formats[layer.name].for_peak(float(weight.abs().max()))
-        quantized = round_head(layer, weight, format, stream, journal.progress.log)
-        _write_layer(plan.manifest, layer.name, quantized, journal.writer)
+        _write_layer(output.manifest, layer.name, round_head(layer, weight, format, stream, output.log), output.writer)
 
 
 def _write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:

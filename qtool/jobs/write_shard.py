@@ -27,6 +27,6 @@ def write_shard(source: str, options: QuantizeOptions, index: int) -> None:
         delivered.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=delivered) as draft:
             writer = ShardWriter(Path(draft), plan.manifest.specs, [shard])
-            write_what_is_left(plan, writer)
+            write_what_is_left(plan, plan.manifest, writer)
             writer.flush()
             Path(draft, shard.file).replace(delivered / shard.file)

@@ -5,11 +5,10 @@ Both can overfit, so each gets its own damping: the one that does best on held-o
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from torch import Tensor
 
-from qtool.methods.gptq import DAMPINGS, Factor, factorize, round_gptq
+from qtool.methods.gptq import DAMPINGS, Dampings, Factor, factorize, round_gptq
 from qtool.methods.log import Log, Shortfall
 from qtool.methods.sums import Moments
 from qtool.methods.yaqa import round_yaqa
@@ -20,26 +19,20 @@ from qtool.numeric.sampling import spread
 _SAMPLED_ROWS = 256
 
 
-class Dampings(NamedTuple):
-    rounding: float | None
-    """None where the Hessian is singular at every level."""
-    correction: float | None
-    """None where correcting for earlier errors does not help."""
-    beats_nearest: bool
-
-
 def round_with_best_damping(
     weights: Mapping[str, Tensor],
     formats: Mapping[str, Format],
     moments: tuple[Moments, Moments],
     output_factors: Mapping[str, Factor],
     log: Log,
+    known: dict[str, Dampings],
 ) -> dict[str, Quantized]:
-    """Round layers that share an input. The sums, to fit on and held out, are used up."""
-    fitted, held_out = moments
-    best = Trial(weights, formats, fitted, held_out).best_dampings()
-    whole = fitted.absorb(held_out)
-    factor = factorize(whole.hessian, best.rounding) if best.rounding else None
+    """Round layers that share an input. The sums, to fit on and held out, are used up. The search adds to `known`."""
+    (fitted, held_out), first = moments, next(iter(weights))
+    if first not in known:
+        known[first] = Trial(weights, formats, fitted, held_out).best_dampings()
+    best, whole = known[first], fitted.absorb(held_out)
+    factor = factorize(whole.hessian, best.rounding, [formats[name] for name in weights]) if best.rounding else None
     if factor is None:
         log.fall_short(weights, Shortfall.SINGULAR)
         return _nearest(weights, formats, None)

@@ -1,11 +1,15 @@
 """GPTQ (Frantar et al.) on one matrix. Recipes call it compensated rounding.
 
-Columns are rounded one by one, and each error is pushed onto the columns that remain. Every group's grid is fixed
-first and groups stay contiguous, so the layouts need no column order.
+Columns are rounded one by one, and each error is pushed onto the columns that remain. Groups stay contiguous in the
+result, so the layouts need no column order. Most formats fix every group's grid first. In those with short groups, a
+grid fits well largely by luck, which is lost once GPTQ moves the weights. So they are rounded a group at a time, and
+each group tries several grids when its turn comes.
 """
 
 import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +25,14 @@ _FLOOR = 0.1
 _PANEL = 128
 
 
+class Dampings(NamedTuple):
+    rounding: float | None
+    """None where the Hessian is singular at every level."""
+    correction: float | None
+    """None where correcting for earlier errors does not help."""
+    beats_nearest: bool
+
+
 @dataclass(frozen=True)
 class Factor:
     """A damped Hessian, ready for rounding. Layers with the same input share one.
@@ -33,6 +45,8 @@ class Factor:
     lower: Tensor
     """L, in that order, with L Lᵀ the Hessian."""
     damping: float
+    whole_groups: Collection[int] = ()
+    """The widths of the groups that `order` keeps together."""
 
     @property
     def importance(self) -> Tensor:
@@ -58,10 +72,15 @@ class Factor:
         return linear(linear(lost[:, span.stop :], self.lower[span.stop :, span].T), own_inverse.T)
 
 
-def factorize(hessian: Tensor, damping: float) -> Factor | None:
-    """With more damping if the Hessian is singular; None if no damping helps."""
+def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -> Factor | None:
+    """With more damping if the Hessian is singular; None if no damping helps. `formats` may then choose their grids."""
     energy = hessian.diagonal()
     order = energy.argsort(descending=True, stable=True).flip(0)
+    widths = {format.group_width(len(energy)) for format in formats if format.has_choices}
+    whole_groups = sorted(width for width in widths if len(energy) % width == _PANEL % width == 0)
+    for width in whole_groups:
+        ranks = energy.view(-1, width).mean(1).argsort(stable=True).argsort()
+        order = order[ranks[order // width].argsort(stable=True)]
     # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
     ridge = energy + _FLOOR * max(float(energy.median()), 1e-4 * float(energy.mean()))
     return_freed_memory(hessian.nbytes)
@@ -73,18 +92,38 @@ def factorize(hessian: Tensor, damping: float) -> Factor | None:
         # Transposed, it is in LAPACK's order, and is factorised where it lies.
         lower, failure = torch.linalg.cholesky_ex(damped.T, out=(damped.T, order.new_empty((), dtype=torch.int32)))
         if not failure and math.isfinite(lower.diagonal().square().sum()):
-            return Factor(order, lower, tried)
+            return Factor(order, lower, tried, whole_groups)
     return None
 
 
 def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None = None) -> Quantized:
+    width = format.group_width(target.shape[1])
+    chooses = not grid and format.has_choices and width in factor.whole_groups
     grid = grid or format.fit(target, factor.importance)
     scales, offsets = format.scales_and_offsets(grid, len(target))
-    groups = factor.order // format.group_width(target.shape[1])
+    groups = factor.order // width
     levels, lost = format.sorted_levels.to(target.device), target[:, factor.order]
     for span in factor.spans(_PANEL):
         inverse, own_groups = factor.own_inverse(span), groups[span].flip(0)
         panel = (lost[:, span] + factor.correction(lost, span, inverse)).flip(1).contiguous()
-        level_rounding.round_panel(panel, inverse.flip(0, 1), scales[:, own_groups], offsets[:, own_groups], levels)
+        if chooses:
+            _round_choosing(panel, inverse.flip(0, 1), format, grid, own_groups[::width].tolist())
+        else:
+            level_rounding.round_panel(panel, inverse.flip(0, 1), scales[:, own_groups], offsets[:, own_groups], levels)
         lost[:, span] -= panel.flip(1)
     return format.quantize(lost[:, factor.order.argsort()].neg_().add_(target), grid)
+
+
+def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, groups: list[int]) -> None:
+    """As `round_panel`, where the panel is these whole groups. `grid` takes what each of them chooses."""
+    width, levels = panel.shape[1] // len(groups), format.sorted_levels.to(panel.device)
+    for place, group in enumerate(groups):
+        own, later = slice(place * width, (place + 1) * width), slice((place + 1) * width, None)
+        values, choices = panel[:, own].clone(memory_format=torch.contiguous_format), format.choices(grid, group)
+        best = level_rounding.best_choices(values, upper[own, own], choices, levels)
+        for name, part in choices.parts.items():
+            grid[name][:, group] = part.gather(1, best)[:, 0]
+        scales, offsets = (part.gather(1, best).expand_as(values) for part in (choices.scales, choices.offsets))
+        level_rounding.round_panel(values, upper[own, own], scales, offsets, levels)
+        panel[:, later] -= (panel[:, own] - values) @ solve_triangular(upper[own, own], upper[own, later], upper=True)
+        panel[:, own] = values

@@ -6,7 +6,7 @@ from qtool.methods.damping import round_with_best_damping
 from qtool.methods.experts import expert_moments
 from qtool.methods.nearest import round_remaining
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
-from qtool.methods.two_streams import TwoStreams
+from qtool.methods.two_streams import FloatRecord, TwoStreams
 from qtool.model.sizes import Memory, Sizes
 
 _RECORDED_HIDDEN_STATES = 8
@@ -25,7 +25,10 @@ class GptqRounding(Stage):
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         state.hessians.clear()  # the transforms are done with them, and they are large
-        streams = TwoStreams(state.block, task.wiring, task.data, keep_outputs=Needs.FLOAT_OUTPUTS in task.needs)
+        shared, keeps_outputs = task.shared, Needs.FLOAT_OUTPUTS in task.needs
+        record = shared.float_record or FloatRecord(state.block, task.wiring, task.data, keep_outputs=keeps_outputs)
+        shared.float_record = record
+        streams = TwoStreams(record, task.data, is_its_last_reader=shared.waiting == 1)
         tables = (task.layers[name] for name in state.block.submodules() if name in task.layers)
         rounded = dict(state.rounded)
         for name, table in task.matrices(state.block, (each for each in tables if each.kind == "embedding")).items():
@@ -35,12 +38,14 @@ class GptqRounding(Stage):
             weights = task.matrices(state.block, readers)
             moments = streams.moments(running, weights, readers) if weights else None
             if moments:
-                results = round_with_best_damping(weights, task.formats, moments, state.output_factors, task.log)
+                results = round_with_best_damping(
+                    weights, task.formats, moments, state.output_factors, task.log, shared.dampings
+                )
                 running = task.decoded(running, results)
                 rounded |= results
             del moments  # before the next are gathered
         for weights, sums in expert_moments(task, running, streams.quantized):
-            rounded |= round_with_best_damping(weights, task.formats, sums, {}, task.log)
+            rounded |= round_with_best_damping(weights, task.formats, sums, {}, task.log, shared.dampings)
         if task.wiring.experts:
             streams.forget_parts()
         return round_remaining(task, replace(state, rounded=rounded, streams=streams))

@@ -30,7 +30,7 @@ def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Lo
     best = Trial({layer.name: weight}, {layer.name: format}, fitted, held_out).best_dampings()
     least = _TIED_DAMPING if layer.kind == "embedding" else 0
     hessian = fitted.absorb(held_out).hessian
-    factor = factorize(hessian, max(best.rounding, least)) if best.rounding else None
+    factor = factorize(hessian, max(best.rounding, least), [format]) if best.rounding else None
     if factor is None:
         log.fall_short([layer.name], Shortfall.SINGULAR)
         return format.quantize(weight)

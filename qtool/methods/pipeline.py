@@ -1,9 +1,10 @@
 """A recipe's stages, in order, and their run on one block."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
 from qtool.methods.hessians import gather_hessians
 from qtool.methods.log import Log
 from qtool.methods.nearest import round_remaining
-from qtool.methods.stage import BlockState, BlockTask, Needs, Server, Settings, Stage
+from qtool.methods.stage import BlockState, BlockTask, Needs, Server, Settings, Shared, Stage
 from qtool.methods.static_scales import StaticScales
 from qtool.methods.yaqa import YaqaHessians
 from qtool.model.block import Block
@@ -26,11 +27,21 @@ _SURVEYED_BATCHES = 4
 """GPTQ gathers its own Hessians, so before it a transform's may come from this many micro-batches."""
 
 
+class Target(NamedTuple):
+    """One model to round a block for. Those of a set differ in their formats and in their quantized streams."""
+
+    formats: Mapping[str, Format]
+    calibration: Calibration | None
+    log: Log
+
+
 @dataclass(frozen=True)
 class Pipeline:
     stages: list[Stage]
     transforms: int
     """How many of them, from the first, change the float weights."""
+    before_rounding: int
+    """How many of them a set of models shares."""
 
     @classmethod
     def of(cls, recipe: Settings) -> "Pipeline":
@@ -39,10 +50,11 @@ class Pipeline:
             kinds.append(StaticScales)
         if recipe.two_sided:
             kinds.append(YaqaHessians)
+        before_rounding = len(kinds)
         kinds.append(ROUNDINGS[recipe.rounding])
         refinements = [*recipe.refinements, "tuning"] if recipe.tuning_steps else recipe.refinements
         kinds += [REFINEMENTS[name] for name in dict.fromkeys(refinements)]
-        return cls([kind(recipe) for kind in kinds], len(recipe.transforms))
+        return cls([kind(recipe) for kind in kinds], len(recipe.transforms), before_rounding)
 
     @property
     def needs(self) -> Needs:
@@ -62,40 +74,58 @@ class Pipeline:
 
     @torch.no_grad()
     def run(
-        self,
-        block: Block,
-        layers: Mapping[str, Layer],
-        formats: Mapping[str, Format],
-        calibration: Calibration | None,
-        log: Log,
-        server: Server | None = None,
-    ) -> BlockState:
-        """Rounds those of the block's layers that have a format, and moves the streams on to the next block."""
-        task = BlockTask(block, layers, formats, self.needs, calibration, log, server or Server()).with_shared_scales(
-            block
-        )
-        state = BlockState(block)
-        if calibration is None:  # a recipe that needs no data, or a table that lies outside the blocks
-            for stage in (stage for stage in self.stages if stage.needs == Needs.NOTHING):
+        self, block: Block, layers: Mapping[str, Layer], targets: Sequence[Target], server: Server | None = None
+    ) -> Iterator[BlockState]:
+        """For each target in turn, rounds those of the block's layers that have a format, and moves its stream on.
+
+        The stages before the rounding run once, for the first target.
+        """
+        shared = Shared(waiting=len(targets))
+        tasks = [
+            BlockTask(block, layers, formats, self.needs, data, log, server or Server(), shared).with_shared_scales(
+                block
+            )
+            for formats, data, log in targets
+        ]
+        if tasks[0].calibration is None:  # a recipe that needs no data, or a table that lies outside the blocks
+            yield from map(self._without_data, tasks)
+            return
+        prepared = [self._prepared(task) for task in tasks]
+        common = self._before_rounding(tasks[0], prepared[0])
+        for task, own in zip(tasks, prepared, strict=True):
+            task = task.with_shared_scales(common.block) if common.rescaled else task
+            state = replace(common, rounded=own.rounded)
+            for stage in self.stages[self.before_rounding :]:
                 state = stage.run(task, state)
-            return round_remaining(task, state)
-        state = replace(
-            state, serving=dynamic_roundings({name: formats[name] for name in block.submodules() if name in formats})
-        )
+            if state.streams:
+                state.streams.advance(task.decoded(state.block, state.rounded).with_serving(state.serving))
+            shared.waiting -= 1
+            yield state
+        if not shared.float_record and (Needs.HESSIANS not in self.needs or Needs.WAITING_STREAM in self.needs):
+            _advance_float_stream(tasks[0])
+
+    def _without_data(self, task: BlockTask) -> BlockState:
+        state = BlockState(task.original)
+        for stage in (stage for stage in self.stages if stage.needs == Needs.NOTHING):
+            state = stage.run(task, state)
+        return round_remaining(task, state)
+
+    def _prepared(self, task: BlockTask) -> BlockState:
+        own_formats = {name: task.formats[name] for name in task.original.submodules() if name in task.formats}
+        state = BlockState(task.original, serving=dynamic_roundings(own_formats))
         for stage in self.stages:
             state = stage.prepare(task, state)
+        return state
+
+    def _before_rounding(self, task: BlockTask, state: BlockState) -> BlockState:
         if Needs.HESSIANS in self.needs:
             state = replace(state, hessians=self._hessians(task))
         for stage in self.stages[: self.transforms]:
             state = stage.run(task, state)
         if state.rescaled:
             task = task.with_shared_scales(state.block)
-        for stage in self.stages[self.transforms :]:
+        for stage in self.stages[self.transforms : self.before_rounding]:
             state = stage.run(task, state)
-        if state.streams:
-            state.streams.advance(task.decoded(state.block, state.rounded).with_serving(state.serving))
-        elif Needs.HESSIANS not in self.needs or Needs.WAITING_STREAM in self.needs:
-            _advance_float_stream(task)
         return state
 
     def _hessians(self, task: BlockTask) -> dict[str, torch.Tensor]:

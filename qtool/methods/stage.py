@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from qtool.methods.calibration import Calibration
-from qtool.methods.gptq import Factor
+from qtool.methods.gptq import Dampings, Factor
 from qtool.methods.log import Log
-from qtool.methods.two_streams import TwoStreams
+from qtool.methods.two_streams import FloatRecord, TwoStreams
 from qtool.model.block import Block
 from qtool.model.layers import Layer, fused_sets
 from qtool.model.serving import Serving
@@ -68,6 +68,17 @@ class Server(NamedTuple):
     scale_dtype: torch.dtype = torch.float32
 
 
+@dataclass
+class Shared:
+    """What the models of a set work out once for a block, by whichever of them comes first."""
+
+    waiting: int
+    """The models that have not yet been rounded, the present one among them."""
+    float_record: FloatRecord | None = None
+    dampings: dict[str, Dampings] = field(default_factory=dict)
+    """By the first of the layers that read one input."""
+
+
 @dataclass(frozen=True)
 class BlockTask:
     """What every stage is given, and none changes."""
@@ -81,6 +92,7 @@ class BlockTask:
     calibration: Calibration | None
     log: Log
     server: Server
+    shared: Shared
 
     @property
     def data(self) -> Calibration:

@@ -18,7 +18,7 @@ from qtool.model.block import Block
 from qtool.model.layers import qualified
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric import level_rounding
-from qtool.numeric.format import SMALLEST_NORMAL, Quantized, ungrouped
+from qtool.numeric.format import Quantized, as_divisors, ungrouped
 
 _GAIN_RATE, _SHIFT_RATE = 1.5e-3, 0.04
 _SHIFT_DECAY = 0.9
@@ -78,7 +78,7 @@ class _Matrix:
         self._start, format = quantized, quantized.format
         self._levels = format.sorted_levels.to(quantized.codes.device)
         scales, offsets = (part[..., None] for part in format.scales_and_offsets(quantized.grid, len(quantized.codes)))
-        steps = (format.grouped(quantized.decode()) - offsets) / scales.clamp(min=SMALLEST_NORMAL)
+        steps = (format.grouped(quantized.decode()) - offsets) / as_divisors(scales)
         self._level_indices = torch.bucketize(steps, level_rounding.midpoints(self._levels), out_int32=True).short()
         self.shifts = torch.zeros_like(steps, requires_grad=True)
         self.gains = torch.ones_like(quantized.grid["scales"], dtype=torch.float32, requires_grad=True)

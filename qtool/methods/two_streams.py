@@ -17,18 +17,51 @@ from qtool.model.store import ActivationStore
 from qtool.model.trace import Wiring, first_argument, first_output
 
 
-class TwoStreams:
-    """The float stream runs once and is recorded. The other is run up to each set of layers in turn."""
+class FloatRecord:
+    """The float stream runs through the block once, and leaves what the quantized streams are compared with."""
 
     def __init__(self, block: Block, wiring: Wiring, calibration: Calibration, *, keep_outputs: bool) -> None:
-        assert calibration.quantized_stream
-        self.quantized = calibration.quantized_stream
         self.device = next(iter(block.tensors.values())).device
-        self._wiring, self._probe = wiring, calibration.probe
-        self._modules, self._store = block.submodules(), calibration.scratch
+        self.wiring, self.modules, self.store = wiring, block.submodules(), calibration.scratch
         self._keeps_outputs = keep_outputs
+        self._record(calibration.float_stream, block)
+
+    def _record(self, flow: Flow, block: Block) -> None:
+        running = flow.prepared(block)
+
+        def run(batch: int, call: Call) -> Any:
+            def keep_input(key: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+                if key not in self.store:
+                    self.store.put(key, first_argument(args, kwargs), copy=True)
+
+            with ExitStack() as hooks:
+                for first, *_ in self.wiring.readers:
+                    hook = partial(keep_input, f"input-{first.name}-{batch}")
+                    hooks.enter_context(self.modules[first.name].register_forward_pre_hook(hook, with_kwargs=True))
+                for name in self.wiring.writers:
+                    hooks.enter_context(
+                        self.modules[name].register_forward_hook(_keeper(self.store, f"float-{name}-{batch}"))
+                    )
+                output = running.run(call)
+            if self._keeps_outputs:
+                self.store.put(f"output-{batch}", float_leaves(output))
+            if self.wiring.writers:
+                self.store.put(f"hidden-{batch}", first_argument(call.args, call.kwargs))
+                self.store.put(f"shares-{batch}", token_shares(first_output(output)))
+            return output
+
+        flow.advance_with(run)
+
+
+class TwoStreams:
+    """A quantized stream beside the record of the float one. It is run up to each set of layers in turn."""
+
+    def __init__(self, record: FloatRecord, calibration: Calibration, *, is_its_last_reader: bool) -> None:
+        assert calibration.quantized_stream
+        self.quantized, self.device, self._probe = calibration.quantized_stream, record.device, calibration.probe
+        self._wiring, self._modules, self._store = record.wiring, record.modules, record.store
+        self._frees_the_record = is_its_last_reader
         self._finished: list[str] = []
-        self._record_float_stream(calibration.float_stream, block)
 
     def moments(
         self, block: Block, weights: Mapping[str, Tensor], readers: tuple[Layer, ...]
@@ -74,33 +107,9 @@ class TwoStreams:
                 return running.run(call)
 
         self.quantized.advance_with(run)
-        self._store.clear()
-
-    def _record_float_stream(self, flow: Flow, block: Block) -> None:
-        running = flow.prepared(block)
-
-        def run(batch: int, call: Call) -> Any:
-            def keep_input(key: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-                if key not in self._store:
-                    self._store.put(key, first_argument(args, kwargs), copy=True)
-
-            with ExitStack() as hooks:
-                for first, *_ in self._wiring.readers:
-                    hook = partial(keep_input, f"input-{first.name}-{batch}")
-                    hooks.enter_context(self._modules[first.name].register_forward_pre_hook(hook, with_kwargs=True))
-                for name in self._wiring.writers:
-                    hooks.enter_context(
-                        self._modules[name].register_forward_hook(_keeper(self._store, f"float-{name}-{batch}"))
-                    )
-                output = running.run(call)
-            if self._keeps_outputs:
-                self._store.put(f"output-{batch}", float_leaves(output))
-            if self._wiring.writers:
-                self._store.put(f"hidden-{batch}", first_argument(call.args, call.kwargs))
-                self._store.put(f"shares-{batch}", token_shares(first_output(output)))
-            return output
-
-        flow.advance_with(run)
+        for key in self._store.keys:
+            if self._frees_the_record or key.startswith("quantized-"):
+                self._store.drop(key)
 
     @contextmanager
     def _reusing(self, store: ActivationStore, batch: int) -> Iterator[None]:
@@ -132,7 +141,8 @@ class TwoStreams:
         key = f"input-{name}-{batch}"
         if key in self._store:
             float_inputs = self._store.get(key, self.device).reshape(-1, inputs.shape[1])
-            self._store.drop(key)
+            if self._frees_the_record:
+                self._store.drop(key)
             if float_inputs.shape == inputs.shape:
                 return float_inputs.sub_(inputs)
         return torch.zeros_like(inputs)

@@ -71,6 +71,15 @@ def empty_twin(model: Any, dtype: torch.dtype) -> Any:
     return twin
 
 
+def mark_absent(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Each parameter that is still on meta becomes a single NaN, so that a weight that was not supplied shows."""
+    absent = torch.full((), torch.nan, dtype=dtype, device=device)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter.is_meta:
+                setattr(module, name, torch.nn.Parameter(absent.expand(parameter.shape), requires_grad=False))
+
+
 def remote_auto_class(config: Any) -> str | None:
     """The Auto class that leads to a repository's own model: that of its architecture, if it names one."""
     offered = {auto: path for auto, path in (getattr(config, "auto_map", None) or {}).items() if "AutoModel" in auto}

@@ -85,6 +85,12 @@ class Outline:
         return lambda key: (checkpoint.read_finite if key in self.shapes else checkpoint.read)(self.stored[key])
 
 
+def held_keys(stored: Mapping[str, str]) -> list[str]:
+    """Of tied tensors only the first, which is the embedding and not the head."""
+    first_keys = {name: key for key, name in reversed(list(stored.items()))}
+    return [key for key, name in stored.items() if first_keys[name] == key]
+
+
 def guess_layers(specs: Header, kind: Kind) -> dict[str, Layer]:
     """For a bare weights file, by stored name: each float matrix is a layer of `kind`, or linear if it has a bias."""
     layers = {}

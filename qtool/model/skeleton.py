@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qtool.common.errors import InputError, abridged
-from qtool.model.architecture import empty_twin, is_causal, loader_name, read_model
+from qtool.model.architecture import empty_twin, is_causal, loader_name, mark_absent, read_model
 from qtool.model.block import Block
 from qtool.model.layers import find_layers, is_within
 from qtool.model.names import Names
@@ -120,18 +120,26 @@ class Skeleton(Outline):
     def with_blocks(self, blocks: list[str]) -> "Skeleton":
         return replace(self, blocks=blocks)
 
+    def holding(self, names: Collection[str]) -> "Skeleton":
+        """Without the tensors that are stored under other names than these."""
+        stored = {key: name for key, name in self.stored.items() if name in names}
+        shapes = {key: shape for key, shape in self.shapes.items() if key in stored}
+        layers = {name: layer for name, layer in self.layers.items() if layer.weight_key in stored}
+        return replace(self, layers=layers, shapes=shapes, stored=stored)
+
+    @property
+    def lacks_its_towers(self) -> bool:
+        return any(not self.keys_of(self.name_of(tower)) for tower in self.towers)
+
     def as_one_block(self) -> "Skeleton":
         """For a model whose blocks cannot be run apart."""
         decoder = _decoder(self.model) if self.continues_text else self.model
         return self.with_blocks([self.name_of(self.model.base_model if decoder is self.model else decoder)])
 
     def runnable(self, device: torch.device, dtype: torch.dtype) -> "Skeleton":
-        """A twin to compute with. Its parameters are a single NaN, so a weight that was not supplied shows."""
+        """A twin to compute with, which has no weights of its own."""
         model = empty_twin(self.model, dtype)
-        absent = torch.full((), torch.nan, dtype=dtype, device=device)
-        for module in model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, name, nn.Parameter(absent.expand(parameter.shape), requires_grad=False))
+        mark_absent(model, dtype, device)
         return replace(self, model=model.to(device))
 
 
@@ -141,21 +149,23 @@ def max_positions(config: Any) -> int | None:
 
 
 def quantized_skeleton(
-    checkpoint: Checkpoint, codes_part: str, *, trusted: bool, as_causal: bool
+    checkpoint: Checkpoint, codes_part: str, *, trusted: bool, as_causal: bool, is_partial: bool
 ) -> tuple[Skeleton, Checkpoint]:
     """The skeleton of a checkpoint in which `codes_part` stands for some weights, and its float stacks taken apart."""
 
     def float_names(specs: Header) -> list[str]:
         return [re.sub(rf"\.{codes_part}$", ".weight", name) for name in specs]
 
-    model = _fitting_model(
-        checkpoint.folder, float_names(checkpoint.specs), trusted=trusted, untied=False, as_causal=as_causal
-    )
+    if is_partial:  # the layout has checked that all which it holds is there
+        model = read_model(checkpoint.folder, trusted=trusted)
+    else:
+        names = float_names(checkpoint.specs)
+        model = _fitting_model(checkpoint.folder, names, trusted=trusted, untied=False, as_causal=as_causal)
     mapping = Names(model, unstack_experts(model))
     unstacked = mapping.unstacked(checkpoint)
     names = float_names(unstacked.specs)
     # qtool stores tied tensors once, so two that are both there differ.
-    return _matched(model, mapping, names, trusted, distinct=names), unstacked
+    return _matched(model, mapping, names, trusted, distinct=names, is_partial=is_partial), unstacked
 
 
 def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool, as_causal: bool) -> Any:
@@ -192,7 +202,9 @@ def float_skeleton(
     return skeleton, loaded
 
 
-def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool, distinct: Collection[str]) -> Skeleton:
+def _matched(
+    model: Any, mapping: Names, names: Iterable[str], trusted: bool, distinct: Collection[str], is_partial: bool = False
+) -> Skeleton:
     stored = mapping.stored(names)
     duplicates: dict[str, str] = {}
     ties = model.all_tied_weights_keys
@@ -202,7 +214,7 @@ def _matched(model: Any, mapping: Names, names: Iterable[str], trusted: bool, di
             duplicates |= {name: held[0] for name in held if name != held[0] and name not in distinct}
             stored |= {key: held[0] for key in tied if stored.get(key) not in distinct}
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
-    optional = "|".join(model._keys_to_ignore_on_load_missing or ["(?!)"])
+    optional = "" if is_partial else "|".join(model._keys_to_ignore_on_load_missing or ["(?!)"])
     if missing := [name for name in shapes if name not in stored and not re.search(optional, name)]:
         raise InputError(
             f"The checkpoint has no weights for {abridged(missing)}, which {type(model).__name__} needs. "

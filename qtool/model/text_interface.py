@@ -23,7 +23,7 @@ def text_interface(folder: Path, config: Any, *, trusted: bool) -> dict[str, Any
         "the tokenizer's ids for a probe text": tokenizer(_PROBE, verbose=False).input_ids,
         "the tokenizer's special tokens": (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id),
         "the chat template": _rendered(tokenizer),
-        "the stop tokens": _stop_tokens(folder),
+        "the stop tokens": set(map(str, stop_tokens(folder))),
     }
 
 
@@ -37,9 +37,13 @@ def _rendered(tokenizer: Any) -> object:
         return tokenizer.chat_template, first_line(error)
 
 
-def _stop_tokens(folder: Path) -> set[str]:
-    """Those that `generate` stops at."""
+def generation_settings(folder: Path) -> dict[str, Any]:
     own = folder / "generation_config.json"
-    settings = read_json(own if own.exists() else folder / CONFIG_FILE)
+    return read_json(own if own.exists() else folder / CONFIG_FILE)
+
+
+def stop_tokens(folder: Path) -> list[Any]:
+    """Those that `generate` stops at."""
+    settings = generation_settings(folder)
     stated = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
-    return {str(token) for token in (stated if isinstance(stated, list) else [stated])}
+    return stated if isinstance(stated, list) else [stated]

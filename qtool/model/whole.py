@@ -10,7 +10,7 @@ from torch import nn
 from transformers import GenerationConfig
 
 from qtool.common.devices import return_freed_memory
-from qtool.model.architecture import empty_twin
+from qtool.model.architecture import empty_twin, mark_absent
 from qtool.model.block import cast_floats
 from qtool.model.outline import Weights
 from qtool.model.serving import serve
@@ -35,6 +35,7 @@ def whole_model(
             held[name] = nn.Parameter(tensor, requires_grad=False) if key in skeleton.shapes else tensor
         owner, _, attribute = key.rpartition(".")
         setattr(model.get_submodule(owner), attribute, held[name])
+    mark_absent(model, dtype, device)
     serve(model, skeleton.serving)
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(folder)

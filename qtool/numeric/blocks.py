@@ -5,12 +5,13 @@ In the K formats a group's scale is a small whole number of steps, and 256 weigh
 
 from dataclasses import dataclass
 from itertools import product
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from qtool.numeric import counts, ranges
-from qtool.numeric.format import SMALLEST_NORMAL, Format, Grid, ungrouped
+from qtool.numeric.format import SMALLEST_NORMAL, Choices, Format, Grid, ungrouped
 
 SUPERBLOCK = 256
 _CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
@@ -19,6 +20,11 @@ _MARGINS = tuple((below, above) for below in (-0.3, 0.0, 0.35) for above in (-0.
 _SIGNED_MOVES = tuple((scale, 0) for scale in sorted(range(-7, 25), key=abs))
 _OFFSET_MOVES = tuple(product(sorted(range(-7, 9), key=abs), sorted(range(-4, 5), key=abs)))
 """What is tried on a K format's counts, no move first. Without data it gains too little for its time."""
+_SIGNED_CHOICES = tuple(product(sorted(range(-6, 10), key=abs), (1, -1)))
+_OFFSET_CHOICES = tuple(product(sorted(range(-3, 5), key=abs), sorted(range(-3, 5), key=abs)))
+"""What GPTQ tries as it comes to a group: a move of the scale, with a sign or with a move of the minimum."""
+_SCALE_MOVE, _MINIMUM_MOVE = 0.02, 0.2
+"""Where scales are floats, what one move is: a share of the scale for 16 levels, and a share of a step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,12 @@ class Blocks(Format):
     most_steps: int = 0
     """0 where each group has its own fp16 scale."""
     scale_dtype: torch.dtype = torch.float16
+
+    own_layout: ClassVar[str | None] = "gguf"
+
+    @property
+    def has_choices(self) -> bool:
+        return self.bits < 8
 
     @property
     def block_width(self) -> int:
@@ -76,6 +88,18 @@ class Blocks(Format):
     def _by_group(self, grid: Grid, part: str, steps: str) -> Tensor:
         return torch.mul(*self._counts_and_steps(grid, part, steps)) if self.most_steps else grid[part].float()
 
+    def _moved_scales(self, grid: Grid, group: int, moves: Tensor) -> tuple[Grid, Tensor]:
+        """One group's scale after each move: as it is stored, and in fp32."""
+        if not self.most_steps:
+            factors = 1 + moves * (_SCALE_MOVE * min(2, 16 / (self.top + 1)))
+            scales = self.stored_scales(grid["scales"][:, group, None].float() * factors)
+            return {"scales": scales}, scales.float()
+        counts = (grid["steps"][:, group, None].float() + moves).clamp_(1, self.most_steps)
+        return {"steps": counts}, counts * self._step_of(grid, "scales", group)
+
+    def _step_of(self, grid: Grid, part: str, group: int) -> Tensor:
+        return grid[part][:, group * self.group_width(SUPERBLOCK) // SUPERBLOCK, None].float()
+
     def __str__(self) -> str:
         return self.name
 
@@ -110,8 +134,16 @@ class SignedBlocks(Blocks):
         return grid
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
-        scales = self._by_group(grid, "scales", "steps")
-        return scales, scales * torch.where(grid["signs"] > 0, -self.middle, self.middle - self.top)
+        return self._turned(self._by_group(grid, "scales", "steps"), grid["signs"])
+
+    def choices(self, grid: Grid, group: int) -> Choices:
+        moves, turns = grid["signs"].new_tensor(_SIGNED_CHOICES, dtype=torch.float32).T
+        parts, scales = self._moved_scales(grid, group, moves)
+        signs = grid["signs"][:, group, None].float() * turns
+        return Choices(parts | {"signs": signs}, *self._turned(scales, signs))
+
+    def _turned(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        return scales, scales * torch.where(signs > 0, -self.middle, self.middle - self.top)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,15 +193,16 @@ class OffsetBlocks(Blocks):
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         return self._by_group(grid, "scales", "steps"), -self._by_group(grid, "minimums", "minimum_steps")
 
-
-BLOCK_FORMATS: dict[str, Blocks] = {
-    format.name: format
-    for format in (
-        SignedBlocks(name="Q4_0", bits=4, group_size=32, top=15),
-        OffsetBlocks(name="Q4_1", bits=4, group_size=32, top=15),
-        # With no -128, whose sign ggml's kernels cannot turn.
-        SignedBlocks(name="Q8_0", bits=8, group_size=32, top=254),
-        OffsetBlocks(name="Q4_K", bits=4, group_size=32, top=15, most_steps=63),
-        SignedBlocks(name="Q6_K", bits=6, group_size=16, top=63, most_steps=127),
-    )
-}
+    def choices(self, grid: Grid, group: int) -> Choices:
+        """The minimum first slides with the scale, so that the range keeps its centre."""
+        moves, minimum_moves = grid["scales"].new_tensor(_OFFSET_CHOICES, dtype=torch.float32).T
+        parts, scales = self._moved_scales(grid, group, moves)
+        slides = (scales - scales[:, :1]) * (self.top / 2)
+        if not self.most_steps:
+            moved = grid["minimums"][:, group, None].float() + slides + minimum_moves * _MINIMUM_MOVE * scales
+            minimums = self.stored_scales(moved)
+            return Choices(parts | {"minimums": minimums}, scales, -minimums.float())
+        step = self._step_of(grid, "minimums", group)
+        counts = (grid["minimum_steps"][:, group, None].float() + slides / step).round_().add_(minimum_moves)
+        counts.clamp_(0, self.most_steps)
+        return Choices(parts | {"minimum_steps": counts}, scales, -counts * step)

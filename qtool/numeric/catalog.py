@@ -30,6 +30,14 @@ FORMATS: "Registry[Format]" = Registry(
         "row-int4": "qtool.numeric.rowwise:ROW_INT4",
     }
 )
+GGML_GROUP_SIZES = {
+    **dict.fromkeys(("q2_k", "q3_k", "q6_k"), 16),
+    **dict.fromkeys(("q4_k", "q5_k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs"), 32),
+}
+GGML_FORMATS: "Registry[Format]" = Registry(
+    {name: f"qtool.numeric.ggml_types:{name.upper()}" for name in GGML_GROUP_SIZES}
+)
+"""Only for GGUF."""
 INPUT_FORMATS: "Registry[InputFormat]" = Registry(
     {
         "int8-token": "qtool.numeric.input_formats:INT8_TOKEN",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -19,6 +19,15 @@ GROUP_SIZES = (128, 64, 32)
 """The usual ones, in the order that a plan tries them."""
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _BAND_WEIGHTS = 1 << 20
+
+
+class Choices(NamedTuple):
+    """Grids that one group of columns might take, each [rows, choices]. The first is the one that it has."""
+
+    parts: Grid
+    """Those parts of the grid in which they differ."""
+    scales: Tensor
+    offsets: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +47,8 @@ class Format(ABC):
     """Whether matrices that a server joins have one scale between them, which `for_peak` fixes before rounding."""
     is_for_servers: ClassVar[bool] = False
     """Whether only a layout for servers stores its scales as they are meant to be."""
+    own_layout: ClassVar[str | None] = None
+    """The one layout that can store it, if there is only one."""
 
     @property
     def awaits_a_peak(self) -> bool:
@@ -86,6 +97,14 @@ class Format(ABC):
     def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
         """Narrower grids than `fit` might choose, for a caller that can judge them better."""
         yield from ()
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether GPTQ should try each group's `choices` as it comes to the group."""
+        return False
+
+    def choices(self, grid: Grid, group: int) -> Choices:
+        raise NotImplementedError
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":
         """`weight` may have any float dtype."""
@@ -166,6 +185,11 @@ class Quantized:
 
     def decode(self) -> Tensor:
         return self.format.decode(self.codes, self.grid)
+
+
+def as_divisors(scales: Tensor) -> Tensor:
+    """Scales of either sign, kept away from zero."""
+    return scales.where(scales.abs() > SMALLEST_NORMAL, SMALLEST_NORMAL)
 
 
 def ungrouped(groups: Tensor, columns: int) -> Tensor:

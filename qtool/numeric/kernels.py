@@ -170,6 +170,52 @@ def _level_index(thresholds: Floats, steps: Any) -> Any:
     return base + (thresholds[base] < steps)
 
 
+@numba.njit(inline="always")
+def _as_divisor(scale: Any) -> Any:
+    return scale if abs(scale) > _SMALLEST else _SMALLEST
+
+
+@_kernel
+def weigh_choices(
+    group: Floats, shares: Floats, costs: Floats, scales: Floats, offsets: Floats, levels: Floats, totals: Floats
+) -> None:
+    """The choices lie along the vector, and each takes the whole group through GPTQ."""
+    (rows, width), count, last = group.shape, scales.shape[1], float32(levels.size - 1)
+    is_even = levels[0] == 0 and levels[-1] == last
+    for row in numba.prange(rows):
+        scale, offset, total = scales[row], offsets[row], totals[row]
+        misses, inverse = np.empty((width, count), float32), np.empty(count, float32)
+        values, steps, nearest = np.empty(count, float32), np.empty(count, float32), np.empty(count, float32)
+        for c in range(count):
+            inverse[c], total[c] = float32(1) / _as_divisor(scale[c]), 0
+        for j in range(width):
+            value, cost, miss = group[row, j], costs[j], misses[j]
+            for c in range(count):
+                values[c] = value
+            for k in range(0, j - j % 4, 4):  # four at a time, to spare the stores
+                s0, s1, s2, s3 = shares[k, j], shares[k + 1, j], shares[k + 2, j], shares[k + 3, j]
+                for c in range(count):
+                    moved = values[c] - misses[k, c] * s0 - misses[k + 1, c] * s1
+                    values[c] = moved - misses[k + 2, c] * s2 - misses[k + 3, c] * s3
+            for k in range(j - j % 4, j):
+                share = shares[k, j]
+                for c in range(count):
+                    values[c] -= misses[k, c] * share
+            if is_even:
+                for c in range(count):
+                    nearest[c] = _nearest_step((values[c] - offset[c]) * inverse[c], float32(0), last)
+            else:
+                for c in range(count):
+                    steps[c], nearest[c] = (values[c] - offset[c]) * inverse[c], levels[0]
+                for index in range(1, levels.size):
+                    threshold, level = (levels[index - 1] + levels[index]) / float32(2), levels[index]
+                    for c in range(count):
+                        nearest[c] = level if threshold < steps[c] else nearest[c]
+            for c in range(count):
+                miss[c] = values[c] - (nearest[c] * scale[c] + offset[c])
+                total[c] += miss[c] * miss[c] * cost
+
+
 @_kernel
 def round_columns(
     factor: Floats, scales: Floats, offsets: Floats, levels: Floats, thresholds: Floats, panel: Floats
@@ -182,7 +228,7 @@ def round_columns(
         for j in range(width):
             for row in range(first, last):
                 value, scale, offset = panel[row, j], scales[row, j], offsets[row, j]
-                rounded = levels[_level_index(thresholds, (value - offset) / max(scale, _SMALLEST))] * scale + offset
+                rounded = levels[_level_index(thresholds, (value - offset) / _as_divisor(scale))] * scale + offset
                 errors[row - first], panel[row, j] = (value - rounded) / factor[j, j], rounded
             shares = factor[j, j + 1 :]
             for row in range(first, last):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qtool.numeric import fusing
 from qtool.numeric.error_costs import ERROR_CAP, error_costs
-from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.format import SMALLEST_NORMAL, Choices, as_divisors
 
 
 def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
@@ -29,6 +29,31 @@ def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, 
         round_panel_in_torch(panel, factor, scales, offsets, levels)
 
 
+def best_choices(group: Tensor, factor: Tensor, choices: Choices, levels: Tensor) -> Tensor:
+    """For each row [rows, 1], the grid with which `round_panel` would lose least on this one group."""
+    diagonal = factor.diagonal()
+    shares, costs = factor / diagonal[:, None], (diagonal.min() / diagonal).square()
+    arguments = group, shares, costs, choices.scales, choices.offsets, levels
+    if fusing.is_fused(group):
+        totals = fusing.fused("weigh_choices", group.new_empty(choices.scales.shape), *arguments)
+    else:
+        totals = _weigh_in_torch(*arguments)
+    return totals.argmin(1, keepdim=True)
+
+
+def _weigh_in_torch(
+    group: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
+) -> Tensor:
+    values, inverses = group.T[..., None].repeat(1, 1, scales.shape[1]), as_divisors(scales).reciprocal()
+    totals, thresholds = torch.zeros_like(inverses), midpoints(levels)
+    for j, column in enumerate(values):
+        nearest = levels[torch.bucketize((column - offsets) * inverses, thresholds)]
+        misses = column - (nearest * scales + offsets)
+        totals += misses * misses * costs[j]
+        values[j + 1 :] -= misses * shares[j, j + 1 :, None, None]
+    return totals
+
+
 def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: tuple[float, ...]) -> Tensor:
     """For levels within [-1, 1]: the shrink of each group's largest magnitude with the least weighted error."""
     peaks = groups.abs().amax(-1)
@@ -44,7 +69,7 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
 def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
     thresholds = midpoints(levels)
     for j in range(panel.shape[1]):
-        steps = (panel[:, j] - offsets[:, j]) / scales[:, j].clamp(min=SMALLEST_NORMAL)
+        steps = (panel[:, j] - offsets[:, j]) / as_divisors(scales[:, j])
         rounded = levels[torch.bucketize(steps, thresholds)] * scales[:, j] + offsets[:, j]
         errors = (panel[:, j] - rounded) / factor[j, j]
         panel[:, j] = rounded

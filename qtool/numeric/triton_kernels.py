@@ -44,7 +44,8 @@ def _round_columns(
     for j in range(width):
         value, place = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1), row * width + j
         scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
-        steps, level_index = tl.div_rn(value - offset, tl.maximum(scale, smallest)), tl.zeros_like(row)
+        steps = tl.div_rn(value - offset, tl.where(tl.abs(scale) > smallest, scale, smallest))
+        level_index = tl.zeros_like(row)
         for halving in tl.static_range(halvings):
             higher = level_index + (1 << (halvings - 1 - halving))
             level_index = tl.where(

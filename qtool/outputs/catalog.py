@@ -13,6 +13,8 @@ LAYOUTS: "Registry[type[Layout]]" = Registry(
         "awq": "qtool.outputs.awq_gemm:AwqGemm",
         "bitsandbytes": "qtool.outputs.bitsandbytes:Bitsandbytes",
         "gguf": "qtool.outputs.gguf.layout:Gguf",
+        "gptq": "qtool.outputs.gptq:Gptq",
+        "mlx": "qtool.outputs.mlx.layout:Mlx",
         "qtool": "qtool.outputs.native:Native",
     }
 )

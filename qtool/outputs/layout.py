@@ -19,7 +19,7 @@ from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
 from qtool.outputs.vllm import fused_layers
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
-from qtool.storage.shards import Shard, lay_out
+from qtool.storage.shards import Shard, lay_out, shard_index
 
 Parts = Callable[[str], Tensor]
 """Reads one of a layer's stored tensors, by the name that follows the layer's own."""
@@ -42,8 +42,6 @@ class Layout(ABC):
     loading_code: ClassVar[str] = STOCK_LOADING
     loader_package: ClassVar[str | None]
     """What transformers imports to open this layout; None where it cannot."""
-    running_command: ClassVar[str | None] = None
-    """For a layout whose own loader is a program."""
     in_memory: ClassVar[Mapping[str, str]] = {}
     """What becomes of the weights in each stock loader."""
     library_name: ClassVar[str | None] = "transformers"
@@ -53,6 +51,10 @@ class Layout(ABC):
     """Whether its scales lie among the bytes of its codes, and not in float tensors."""
     is_for_servers: ClassVar[bool] = False
     """Whether it holds input formats, servers' weight formats and a KV cache's scales."""
+    leaves_out_parts: ClassVar[bool] = False
+    """Whether it holds only what its loader runs, without towers and the like."""
+    budgets_experts: ClassVar[bool] = False
+    """Whether each stack of experts may have bits of its own."""
     budget_tables: ClassVar[tuple[str, ...] | None] = None
     """The kinds of table that a size budget may pack too. None where the layout cannot mix bit widths at all."""
 
@@ -78,6 +80,15 @@ class Layout(ABC):
         """For reading a folder that has this `quantization_config`."""
         return cls(), Checkpoint.open(folder)
 
+    @property
+    def variant(self) -> str | None:
+        """Which of the layout's variants this is, if it has some."""
+        return None
+
+    def budget_types(self, width: int) -> list[str] | None:
+        """What a size budget chooses among for a layer with so many inputs. None is integers in the usual groups."""
+        return None
+
     def stored(self, format: Format) -> Format:
         """The format with its scales in the dtype that this layout stores."""
         return replace(format, scale_dtype=self.dtype)
@@ -89,6 +100,10 @@ class Layout(ABC):
     def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
         """The programs that open the result."""
         return ({"transformers": OPENS} if self.loader_package else {}) | {"qtool": OPENS}
+
+    def commands(self, folder: str, files: list[str]) -> dict[str, str]:
+        """For a layout whose loaders are programs: the line that runs these weight files, in each. Its own is first."""
+        return {}
 
     def loading_template(self, outline: Outline, formats: Mapping[str, Format]) -> str:
         return self.loading_code
@@ -128,6 +143,10 @@ class Layout(ABC):
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
         return lay_out(specs, limit)
 
+    def index(self, specs: Header, limit: int | None) -> dict[str, Any] | None:
+        """What tells a loader which file has which tensor, where it needs that."""
+        return shard_index(specs, self.files(specs, limit))
+
     def accepts(self, part: str, expected: Spec, found: Spec) -> bool:
         """Whether a stored tensor is what `specs` calls for. Loaders cast floats as they please."""
         both_float = expected.dtype in FLOAT_DTYPES and found.dtype in FLOAT_DTYPES
@@ -165,6 +184,10 @@ class Layout(ABC):
     @abstractmethod
     def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
         """The `quantization_config`, less its `quant_method`."""
+
+    def config_additions(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        """What its loader needs in the config, beside that."""
+        return {}
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
         """What another tool's `quantization_config` asks for that qtool would not reproduce."""

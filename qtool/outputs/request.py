@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qtool.model.layers import Layer
 from qtool.model.outline import Outline
-from qtool.numeric.format import Format
+from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.outputs.vllm_ranks import split_inputs
 from qtool.storage.source import Source
 
@@ -19,7 +19,7 @@ class Request:
     """The kinds of layer that the recipe quantizes."""
     main_format: Format
     """The recipe's. Where it leaves the size of groups open, that is the smallest usual one."""
-    has_rules: bool
+    rule_formats: Sequence[Format]
     calibrates: bool
     variant: str | None
     """Of a layout that has several, as `--gguf-type` names one."""
@@ -28,6 +28,10 @@ class Request:
     kv_cache: bool = False
     ranks: int = 1
     """The GPUs that tensor parallelism is to spread each layer over."""
+    is_in_a_set: bool = False
+    """Whether other variants share its folder."""
+    may_split: bool = False
+    """Whether the user set a largest file."""
 
 
 class Scope(NamedTuple):
@@ -39,6 +43,8 @@ class Scope(NamedTuple):
     fused: Sequence[tuple[str, ...]] = ()
     """Siblings that a loader joins into one matrix, by the last part of their names."""
     ranks: int = 1
+    group_sizes: tuple[int, ...] = GROUP_SIZES
+    """To try in turn, where the recipe names none."""
 
     def grouped_width(self, layer: Layer) -> int:
         """What a group size must divide: the inputs that one GPU holds."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import torch
@@ -32,15 +33,18 @@ class Written:
     """The quantized layers, by the stored name that their float weight had."""
 
     @classmethod
-    def open(cls, folder: Path, *, trusted: bool = False) -> "Written":
-        """Fails unless the index, the config and the tensors' headers agree."""
+    def open(cls, folder: Path, *, trusted: bool = False, variant: str | None = None) -> "Written":
+        """Fails unless the index, the config and the tensors' headers agree. A set's first variant is the default."""
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
         settings = read_json(folder / CONFIG_FILE)
         config = settings.get("quantization_config")
+        if isinstance(of_mlx := settings.get("quantization"), dict):  # mlx-lm names no method
+            config = {"quant_method": "mlx", **(config if isinstance(config, dict) else {}), **of_mlx}
         if not isinstance(config, dict) or str(config.get("quant_method")) not in LAYOUTS:
             raise InputError(f"{folder} is not quantized in a layout that qtool reads ({', '.join(LAYOUTS)}).")
         with _fitting(folder, "its layout"):
+            config = _of_variant(folder, config, variant)
             layout, checkpoint = LAYOUTS[config["quant_method"]].opened(folder, config)
             if unreadable := layout.unreadable(config):
                 raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
@@ -58,6 +62,11 @@ class Written:
         with _fitting(folder, "the tensors"):
             written._check_headers()
         return written._with_serving() if outline.has_code else written
+
+    @property
+    def scheme(self) -> str:
+        """In a word or a few: the layout's variant, or else the format of most layers."""
+        return self.layout.variant or mode(str(format) for _, format in self.packed.values())
 
     @property
     def weight_bytes(self) -> int:
@@ -117,6 +126,14 @@ class Written:
             raise InputError(f"The tensors in {self.checkpoint.folder} disagree with its config: {abridged(faults)}.")
 
 
+def _of_variant(folder: Path, config: dict[str, Any], variant: str | None) -> dict[str, Any]:
+    """Each variant of a set states where its config differs."""
+    known = config.get("variants") or {config.get("variant"): {}}
+    if variant and variant not in known:
+        raise InputError(f"{folder} has no {variant}. It has {', '.join(filter(None, known)) or 'just one model'}.")
+    return config | known[variant] if variant else config
+
+
 @contextmanager
 def _fitting(folder: Path, what: str) -> Iterator[None]:
     try:
@@ -137,8 +154,9 @@ def _outline(
         return bare_outline(layers, ()), checkpoint
     from qtool.model.skeleton import quantized_skeleton  # only a model needs transformers
 
+    as_causal, is_partial = _is_causal_only(checkpoint.folder), layout.leaves_out_parts
     return quantized_skeleton(
-        checkpoint, layout.codes_part, trusted=trusted, as_causal=_is_causal_only(checkpoint.folder)
+        checkpoint, layout.codes_part, trusted=trusted, as_causal=as_causal, is_partial=is_partial
     )
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from qtool.schema.report import Evaluation, Report, TaskScore
 
 Key = TypeVar("Key")
+VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "grade", "file")
 
 
 def printable(text: str) -> str:
@@ -34,6 +35,19 @@ def method(report: "Report") -> str:
 def sizes(report: "Report") -> str:
     both = f"{size(report.source_bytes)} to {size(report.output_bytes)}"
     return f"{both}, {report.bits_per_weight:.2f} bits a quantized weight"
+
+
+def variant_rows(report: "Report") -> list[tuple[str, ...]]:
+    rows = []
+    for each in report.variants:
+        found, gate = each.evaluation, "" if each.ok else ", fails the gate"
+        scores = (figure(found.kl), f"{found.top1:.1%}", f"{found.grade}{gate}") if found else ("", "", "not evaluated")
+        rows.append((each.name, size(each.output_bytes), f"{each.bits_per_weight:.2f}", *scores, each.files[0]))
+    return rows
+
+
+def all_are_close(report: "Report") -> bool:
+    return all(each.evaluation and each.evaluation.grade in ("lossless", "close") for each in report.variants)
 
 
 def schemes(report: "Report") -> list[str]:

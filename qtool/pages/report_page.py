@@ -21,15 +21,22 @@ class HeatMap(NamedTuple):
     largest: float
 
 
-def report_page(report: Report) -> str:
+def report_page(whole: Report) -> str:
+    """Of a set, it has a table of all the models, and the details of the first."""
+    reports = whole.by_variant()
+    report = next(iter(reports.values()))
     found, charts = report.evaluation, {}
+    points = [
+        Point(name or "quantized", each.output_bytes, each.evaluation.kl, each.evaluation.kl_stderr, stands_out=True)
+        for name, each in reports.items()
+        if each.evaluation and each.evaluation.kl is not None
+    ]
     if found and found.kl is not None:
         float_point = Point("float", report.source_bytes, 0, None, stands_out=False)
-        quantized_point = Point("quantized", report.output_bytes, found.kl, found.kl_stderr, stands_out=True)
-        charts = {"size": size_against_kl([float_point, quantized_point]), "spread": kl_spread(found.kl_histogram)}
+        charts = {"size": size_against_kl([float_point, *points]), "spread": kl_spread(found.kl_histogram)}
     recipe = yaml.safe_dump(report.recipe, sort_keys=False)
     heat = found and _heat_map(found)
-    return render("report.html", report=report, charts=charts, heat=heat, recipe=recipe)
+    return render("report.html", whole=whole, report=report, charts=charts, heat=heat, recipe=recipe)
 
 
 def ranking_page(ranking: Ranking) -> str:

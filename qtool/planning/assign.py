@@ -7,7 +7,7 @@ from typing import Any
 from qtool.common.errors import InputError, abridged, suggestion
 from qtool.common.patterns import matches
 from qtool.model.layers import Layer, fused_sets
-from qtool.numeric.catalog import INPUT_FORMATS, named_format
+from qtool.numeric.catalog import GGML_FORMATS, INPUT_FORMATS, named_format
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.numeric.server_floats import FP8_TENSOR
 from qtool.outputs.request import Scope
@@ -48,7 +48,7 @@ def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], s
         for name, s in schemes.items()
         if s.grouping == "group" and not (s.group_size or s.type in FIXED_GROUP_SIZES)
     ]
-    sizes = _NF4_GROUP_SIZES if any(schemes[name].type == "nf4" for name in open_sized) else GROUP_SIZES
+    sizes = _NF4_GROUP_SIZES if any(schemes[name].type == "nf4" for name in open_sized) else scope.group_sizes
     widths = {scope.grouped_width(layers[name]) for name in open_sized}
     size = next((size for size in sizes if all(width % size == 0 for width in widths)), sizes[-1])
     if size != sizes[0]:
@@ -103,6 +103,8 @@ def scheme_format(scheme: Scheme, default_size: int = GROUP_SIZES[0]) -> Format:
     }
     switches = {name: True for name in ("symmetric", "double_quant") if getattr(scheme, name)}
     inputs = INPUT_FORMATS[scheme.inputs] if scheme.inputs else None
+    if scheme.type in GGML_FORMATS:
+        return replace(GGML_FORMATS[scheme.type], inputs=inputs)
     if scheme.grouping == "tensor":
         return replace(FP8_TENSOR, inputs=inputs)
     return named_format(scheme.type, **grouping[scheme.grouping], **switches, inputs=inputs)

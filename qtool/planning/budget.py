@@ -7,11 +7,12 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.evaluation.sensitivity import Part, measure_parts
-from qtool.model.layers import fused_sets
+from qtool.model.layers import Layer, fused_sets
 from qtool.numeric.format import GROUP_SIZES, SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 from qtool.planning.assign import scheme_format
 from qtool.planning.knapsack import Option, least_loss
+from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.recipe import Rule, Scheme
 
@@ -19,7 +20,7 @@ _BITS = (2, 3, 4, 5, 6, 8)
 _PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
 """Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
 _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
-_SAMPLED_ROWS = 128
+_SAMPLED_LAYERS, _SAMPLED_ROWS = 8, 128
 _HESSIAN_WINDOWS = 16
 _LEFT_BY_CALIBRATION = 0.5
 """The share of a probe's KL that scaling, and correcting for earlier layers' errors, leave in the blocks.
@@ -35,7 +36,7 @@ class Budget:
         if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_tables is None:
             raise InputError(
                 "A size budget mixes bit widths, which needs an integer --method, such as awq or int4, "
-                "and --format auto, compressed-tensors or qtool."
+                "and --format auto, compressed-tensors, gguf, mlx or qtool."
             )
         if any(scheme.inputs for scheme in plan.recipe.schemes):
             raise InputError(
@@ -45,16 +46,11 @@ class Budget:
             raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
         self._recipe = plan.recipe.model_copy(update={"layers": _kinds(plan)})
         self._base = base = plan.with_recipe(self._recipe)
-        layers = base.model.outline.layers
-        parts = [
-            tuple(layers[name] for name in names)
-            for names in fused_sets(base.manifest.formats, base.manifest.scope.fused)
-        ]
-        # A layer that one of the recipe's rules names is the user's choice, and stays as it is. So do experts.
+        # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
         self._choices = {
-            part: self._schemes(part)
-            for part in parts
-            if not any(layer.expert or plan.recipe.rule_for(layer.weight_key) for layer in part)
+            part: schemes
+            for part in _parts(base.manifest)
+            if not any(plan.recipe.rule_for(layer.weight_key) for layer in part) and (schemes := self._schemes(part))
         }
         self._smallest = self._with(
             {part: min(self._choices[part], key=lambda s: self._bytes(part, s)) for part in self._choices}
@@ -84,7 +80,7 @@ class Budget:
         # Flipped, so that the Hessians come from other windows than the measurement does.
         calibration = _spread(plan.data.survey.ids.flip(0), _HESSIAN_WINDOWS) if compensates else None
         probes = {
-            part: next(f for f in map(self._format, schemes) if f.bits == _PROBE_BITS[part[0].kind])
+            part: min(map(self._format, schemes), key=lambda format: abs(format.bits - _PROBE_BITS[part[0].kind]))
             for part, schemes in self._choices.items()
         }
         losses = {}
@@ -93,7 +89,7 @@ class Budget:
                 raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
             formats = [probes[part], *map(self._format, self._choices[part])]
             errors = [SMALLEST_NORMAL] * len(formats)
-            for layer in part:
+            for layer in part[:_SAMPLED_LAYERS]:
                 taken = spread(layer.rows, _SAMPLED_ROWS)
                 rows = layer.oriented(weights(layer.weight_key))[taken].float().contiguous()
                 for index, format in enumerate(formats):
@@ -119,6 +115,8 @@ class Budget:
         return self._smallest
 
     def _schemes(self, part: Part) -> list[Scheme]:
+        if (types := self._base.manifest.layout.budget_types(part[0].columns)) is not None:
+            return [Scheme(type=name) for name in types]
         chosen = self._recipe.scheme.group_size
         dividing = [
             size
@@ -144,7 +142,7 @@ class Budget:
     def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
         names: dict[Scheme, list[str]] = {}
         for part, scheme in schemes.items():
-            names.setdefault(scheme, []).extend(layer.name for layer in part)
+            names.setdefault(scheme, []).extend(dict.fromkeys(map(_pattern, part)))
         rules = [Rule(match=members, scheme=scheme) for scheme, members in names.items()]
         return self._base.with_recipe(self._recipe.model_copy(update={"rules": [*self._recipe.rules, *rules]}))
 
@@ -154,6 +152,23 @@ class Budget:
         if plan.options.max_size:
             return plan.options.max_size - plan.manifest.output_bytes
         return math.floor((plan.options.bits or 0) * plan.manifest.packed_weights / 8) - plan.manifest.packed_bytes
+
+
+def _parts(manifest: Manifest) -> list[Part]:
+    """The layers that take one scheme together. Experts are among them only where each stack may have its own."""
+    layers = manifest.model.outline.layers
+    dense, of_experts = manifest.model.outline.split_by_expert(manifest.formats)
+    stacks: dict[str, list[str]] = {}
+    for name in of_experts if manifest.layout.budgets_experts else ():
+        stacks.setdefault(_pattern(layers[name]), []).append(name)
+    return [
+        tuple(layers[name] for name in names) for names in (*fused_sets(dense, manifest.scope.fused), *stacks.values())
+    ]
+
+
+def _pattern(layer: Layer) -> str:
+    """For a rule. An expert's stands for its whole stack."""
+    return f"{layer.experts_module}.*.{layer.name.rpartition('.')[2]}" if layer.expert else layer.name
 
 
 def _kinds(plan: Plan) -> list[str]:

@@ -35,6 +35,8 @@ def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tupl
 
 
 def _serving_objection(layout: Layout, request: Request, formats: Mapping[str, Format]) -> str | None:
+    if owned := next((format for format in formats.values() if format.own_layout not in (None, layout.name)), None):
+        return f"{owned} is only for --format {owned.own_layout}"
     if layout.is_for_servers:
         return None
     if request.kv_cache:

@@ -18,7 +18,7 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
     settings = [recipe, options.seed, options.bits, options.max_size, options.trust_remote_code]
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.survey)]
     # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
-    headers = [hashlib.sha256(shard.head).hexdigest() for shard in plan.manifest.shards]
+    headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
     device = device_type or plan.execution.device.type
     return _digest([plan.model.source.identity, plan.manifest.layout.name, settings, texts, headers, device])
 
@@ -61,7 +61,8 @@ def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
     recipe = _as_0_2_had_it(plan.recipe.model_dump()) | recorded
     no_eval = options.no_eval if source.is_bare else earlier.evaluation_text is None
     settings = [recipe, plan.manifest.layout.name, earlier.max_kl, options.seed, device_type, no_eval]
-    settings += [options.bits, options.max_size, options.shard_size, options.trust_remote_code, options.gguf_type]
+    gguf_type = ",".join(options.gguf_type).removesuffix("_M") or None
+    settings += [options.bits, options.max_size, options.shard_size, options.trust_remote_code, gguf_type]
     texts = [inputs and inputs.digest for inputs in (plan.data.calibration, plan.data.survey)]
     texts.append(earlier.evaluation_text.sha256 if earlier.evaluation_text else None)
     uncounted = {*INDEX_FILES, *earlier.left_out}

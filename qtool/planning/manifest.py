@@ -1,6 +1,7 @@
 """Every tensor and file of the output, settled before any weight is read."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,23 +80,40 @@ class Manifest:
         return self.layout.files(self.specs, self.shard_bytes)
 
     @property
+    def files(self) -> list[str]:
+        return [shard.file for shard in self.shards]
+
+    @property
+    def is_plain_floats(self) -> bool:
+        """Whether it only converts the weights to 16 bits, which calls for no stage."""
+        return all(format.bits == 16 for format in self.formats.values())
+
+    @property
     def output_bytes(self) -> int:
         return sum(shard.nbytes for shard in self.shards)
 
 
-def plan_manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions) -> Manifest:
+def plan_manifests(model: FloatModel, recipe: Recipe, options: QuantizeOptions) -> list[Manifest]:
+    """One for each model of a set."""
+    variants: Sequence[str | None] = options.gguf_type or [None]
+    return [_manifest(model, recipe, options, variant) for variant in variants]
+
+
+def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, variant: str | None) -> Manifest:
     outline = model.outline
     request = Request(
         source=model.source,
         outline=outline,
         kinds=recipe.layers,
         main_format=scheme_format(recipe.scheme, GROUP_SIZES[-1]),
-        has_rules=bool(recipe.rules),
+        rule_formats=[scheme_format(rule.scheme) for rule in recipe.rules],
         calibrates=Pipeline.of(recipe).needs_data,
-        variant=options.gguf_type,
+        variant=variant,
         is_named=options.layout_name != "auto",
         kv_cache=bool(recipe.kv_cache),
         ranks=options.tensor_parallel,
+        is_in_a_set=len(options.gguf_type) > 1,
+        may_split=bool(options.shard_size),
     )
     wanted = options.layout_name if outline.has_code else OWN_LAYOUT
     scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)

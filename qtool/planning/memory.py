@@ -32,16 +32,18 @@ class Footprint:
     spills: bool
 
 
-def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.dtype) -> Footprint:
+def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.dtype, variants: int = 1) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
     stored_dtype = main_dtype(model.checkpoint.specs)
     sizes = Sizes.of(model.outline, stored_dtype)
     phases = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)]
     if data.calibration:
         looking_up = Memory(sizes.table_weights * (5 + stored_dtype.itemsize))  # as stored, as codes, and in fp32
-        phases += [looking_up, pipeline.memory(_running(sizes, data.calibration, compute))]
+        running = _running(sizes, data.calibration, compute)
+        phases += [looking_up, _with_more_streams(pipeline.memory(running), running, variants - 1)]
     if data.evaluation:
-        phases.append(evaluation_memory(_running(sizes, data.evaluation, torch.float32)))
+        running = _running(sizes, data.evaluation, torch.float32)
+        phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
     if data.exam and data.exam.needs_whole_models:
         phases.append(Memory(whole_bytes(model.outline.skeleton) + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
@@ -49,6 +51,11 @@ def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.
     spills = len(model.outline.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
     return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills)
+
+
+def _with_more_streams(memory: Memory, sizes: Sizes, count: int) -> Memory:
+    """Each further model of a set keeps its activations, and the embeddings that it looked up."""
+    return Memory(memory.working, memory.stored + 2 * count * sizes.stream_bytes)
 
 
 def _running(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:

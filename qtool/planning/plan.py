@@ -7,13 +7,14 @@ import torch
 
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.common.errors import InputError
+from qtool.evaluation.exam import check_text_only
 from qtool.methods.pipeline import Pipeline
 from qtool.model.adapted import open_model
 from qtool.model.float_parts import notes_on_float_tensors
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
 from qtool.planning.float_model import FloatModel
-from qtool.planning.manifest import Manifest, plan_manifest
+from qtool.planning.manifest import Manifest, plan_manifests
 from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
@@ -32,17 +33,27 @@ class Plan:
     options: QuantizeOptions
     recipe: Recipe
     model: FloatModel
-    manifest: Manifest
+    manifests: list[Manifest]
+    """One, or one for each model of a set."""
     data: Data
     execution: Execution
     notes: list[str]
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
         """For a recipe that differs only in its schemes and the layers that they apply to."""
-        return replace(self, recipe=recipe, manifest=plan_manifest(self.model, recipe, self.options))
+        return replace(self, recipe=recipe, manifests=plan_manifests(self.model, recipe, self.options))
 
     def calibrating_in(self, dtype: torch.dtype) -> "Plan":
         return replace(self, execution=replace(self.execution, calibration_dtype=dtype))
+
+    @property
+    def manifest(self) -> Manifest:
+        """The first."""
+        return self.manifests[0]
+
+    @property
+    def files(self) -> list[str]:
+        return [file for manifest in self.manifests for file in manifest.files]
 
     @property
     def pipeline(self) -> Pipeline:
@@ -73,15 +84,18 @@ def make_plan(
     if source.is_bare:
         _check_bare_job(source, options, calibrates=pipeline.needs_data)
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
-    manifest = plan_manifest(model, recipe, options)
+    manifests = plan_manifests(model, recipe, options)
+    rounded = sum(not manifest.is_plain_floats for manifest in manifests)
     if source.is_bare:
         data, memory, notes = Data(), bare_footprint(model.checkpoint.specs), []
     else:
         skeleton = model.outline.skeleton
-        data = plan_data(source.folder, skeleton, options, device, calibrates=pipeline.needs_data)
-        memory = footprint(model, pipeline, data, compute)
+        data = plan_data(source.folder, skeleton, options, device, calibrates=pipeline.needs_data and rounded > 0)
+        if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
+            check_text_only(data.evaluation)
+        memory = footprint(model, pipeline, data, compute, len(manifests))
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *data.notes]
-    return Plan(options, recipe, model, manifest, data, Execution(device, compute, memory), notes)
+    return Plan(options, recipe, model, manifests, data, Execution(device, compute, memory), notes)
 
 
 def _check_bare_job(source: Source, options: QuantizeOptions, *, calibrates: bool) -> None:

@@ -33,4 +33,5 @@ def settled(plan: Plan) -> Plan:
         execution = replace(execution, memory=replace(execution.memory, spills=False))
         plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
     model = replace(model, outline=skeleton)
-    return replace(plan, model=model, manifest=replace(plan.manifest, model=model), execution=execution)
+    manifests = [replace(manifest, model=model) for manifest in plan.manifests]
+    return replace(plan, model=model, manifests=manifests, execution=execution)

@@ -12,7 +12,8 @@ def shortage(plan: Plan) -> str | None:
 
 
 def _of_disk(plan: Plan) -> str | None:
-    needed = plan.manifest.output_bytes + sum(plan.model.source.sizes[file] for file in plan.model.source.side_files)
+    copied = sum(plan.model.source.sizes[file] for file in plan.model.source.side_files)
+    needed = copied + sum(manifest.output_bytes for manifest in plan.manifests)
     if needed <= (free := free_bytes(plan.output) + Workspace(plan.output).used_bytes):
         return None
     return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."

@@ -14,10 +14,17 @@ from qtool.planning.plan import Plan
 from qtool.schema.report import Claim, Report, RunsOn, TensorEntry, TextEntry
 
 
-def plan_report(plan: Plan) -> Report:
-    source, running = plan.model.source, plan.manifest.layout.running_command
-    exam, layout, outline, formats = plan.data.exam, plan.manifest.layout, plan.model.outline, plan.manifest.formats
-    loaders = layout.runs_on(outline, formats)
+def joined_report(plan: Plan, reports: list[Report]) -> Report:
+    """From one for each of the plan's manifests."""
+    if len(reports) == 1:
+        return reports[0]
+    return Report.of_a_set(reports, {str(manifest.layout.variant): manifest.files for manifest in plan.manifests})
+
+
+def plan_report(plan: Plan, manifest: Manifest) -> Report:
+    source, exam, outline = plan.model.source, plan.data.exam, plan.model.outline
+    layout, formats = manifest.layout, manifest.formats
+    loaders, commands = layout.runs_on(outline, formats), layout.commands(str(plan.options.output), manifest.files)
     left_out = [exam.replies_left_out] if exam and exam.replies_left_out else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
@@ -27,32 +34,33 @@ def plan_report(plan: Plan) -> Report:
         adapter_revision=source.adapter_revision,
         output=str(plan.options.output),
         method=plan.options.method_name,
-        format=plan.manifest.layout.name,
+        format=layout.name,
         source_bytes=source.weight_bytes,
-        output_bytes=plan.manifest.output_bytes,
-        bits_per_weight=math.floor(8e4 * plan.manifest.packed_bytes / plan.manifest.packed_weights) / 1e4,
+        output_bytes=manifest.output_bytes,
+        bits_per_weight=math.floor(8e4 * manifest.packed_bytes / manifest.packed_weights) / 1e4,
         expected_peak_memory_bytes=plan.execution.memory.peak_bytes,
         max_kl=max_kl,
         gate="grade" if plan.max_kl is None else "max_kl",
         seed=plan.options.seed,
         loading_code=outline.loading_line(layout.loading_template(outline, formats), str(plan.options.output)),
-        running_command=running and running.format(folder=shlex.quote(str(plan.options.output))),
+        running_command=next(iter(commands.values()), None),
         in_memory=_in_memory(plan, loaders),
-        runs_on={name: _runs_on(loader, plan) for name, loader in loaders.items()},
+        runs_on={name: _runs_on(loader, plan, commands.get(name)) for name, loader in loaders.items()},
         command=_command(plan),
-        notes=list(dict.fromkeys([*plan.manifest.notes, *plan.notes, *left_out])),
+        notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
         recipe=plan.recipe.model_dump() | {"max_kl": plan.recipe.max_kl or KL.degraded},
         calibration_text=_text_entry(
             plan.data.calibration or plan.data.survey, plan.options.calib_column or plan.options.text_column
         ),
         evaluation_text=_text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
-        tensors=_tensor_entries(plan.manifest),
+        tensors=_tensor_entries(manifest),
     )
 
 
-def _runs_on(loader: Loader, plan: Plan) -> RunsOn:
-    command = loader.command and loader.command.format(folder=shlex.quote(str(plan.options.output)))
+def _runs_on(loader: Loader, plan: Plan, command: str | None) -> RunsOn:
+    if loader.command:
+        command = loader.command.format(folder=shlex.quote(str(plan.options.output)))
     if command and plan.options.tensor_parallel > 1:
         command += f" --tensor-parallel-size {plan.options.tensor_parallel}"
     return RunsOn(
@@ -77,6 +85,7 @@ def _command(plan: Plan) -> str:
     given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
     given["device"] = None if options.device in ("auto", "meta") else options.device
     given["adapter"] = plan.model.source.adapter
+    given["gguf_type"] = ",".join(options.gguf_type) or None
     given["revision"] = plan.model.source.revision
     for key, value in given.items():
         for each in value if isinstance(value, list) else [] if value is None else [value]:
@@ -133,6 +142,9 @@ def _own_entries(manifest: Manifest) -> dict[str, TensorEntry]:
     reasons |= {
         outline.stored[outline.layers[name].weight_key]: why for name, why in reversed(manifest.reasons.items())
     }
+    if manifest.layout.leaves_out_parts:
+        absent = (name for name in outline.stored.values() if not manifest.specs_of(name))
+        reasons |= dict.fromkeys(absent, "its loader has no use for it; left out")
     reasons |= {name: f"tied to {leader}, and stored once" for name, leader in outline.duplicates.items()}
     entries = {}
     for name in dict.fromkeys([*outline.stored.values(), *specs]):

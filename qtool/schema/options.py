@@ -1,12 +1,13 @@
 """The flags of each job, checked once for the command line and for Python."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from qtool.common.validation import Strict, device_name, one_of
 from qtool.outputs.catalog import LAYOUTS
+from qtool.outputs.gguf.mix_names import MAIN_TYPES, mix_named
 from qtool.schema.recipe import AnyCase, KvCache, Patterns, Recipe, Rounding, method_named, read_recipe, shipped_recipe
 
 DEFAULT_METHOD = "awq"
@@ -21,9 +22,16 @@ Count = Annotated[int, Field(ge=1)]
 Limit = Annotated[float, Field(ge=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Text = Annotated[str, BeforeValidator(str)]
-GgufType = Annotated[
-    Literal["Q4_0", "Q4_1", "Q8_0", "Q4_K"], BeforeValidator(lambda name: str(name).strip().upper().removesuffix("_M"))
-]
+
+
+def _mixes(given: object) -> list[str]:
+    names = list(dict.fromkeys(map(mix_named, _comma_separated(given))))
+    if given not in (None, [], ()) and not names:
+        raise ValueError("it names no type")
+    return names
+
+
+GgufTypes = Annotated[list[Annotated[str, one_of(MAIN_TYPES)]], BeforeValidator(_mixes)]
 
 
 class RecipeOptions(Strict):
@@ -62,7 +70,7 @@ class EvaluationOptions(Strict):
 class QuantizeOptions(RecipeOptions, EvaluationOptions):
     output: UserPath = Path("out")
     format: Annotated[str, AnyCase, one_of(LAYOUTS, "auto")] = "auto"
-    gguf_type: GgufType | None = None
+    gguf_type: GgufTypes = Field(default_factory=list)
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
@@ -89,8 +97,8 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     def _flags_agree(self) -> Self:
         if self.gguf_type and self.format not in ("auto", "gguf"):
             raise ValueError("--gguf-type is for --format gguf; drop one of them")
-        if self.layout_name == "gguf" and (self.has_budget or self.shard_size):
-            raise ValueError("a GGUF is one file, whose size --gguf-type sets; drop --bits, --max-size or --shard-size")
+        if self.gguf_type and self.has_budget:
+            raise ValueError("a size budget chooses each tensor's type; give --format gguf in place of --gguf-type")
         if self.no_eval and self.max_kl is not None:
             raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
         if self.no_eval and (self.prompts or self.tasks):

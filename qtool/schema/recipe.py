@@ -10,12 +10,12 @@ from qtool.common.errors import InputError, suggestion
 from qtool.common.patterns import matches
 from qtool.common.validation import Strict, known_version, one_of, validated
 from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
-from qtool.numeric.catalog import FORMATS, INPUT_FORMATS
+from qtool.numeric.catalog import FORMATS, GGML_GROUP_SIZES, INPUT_FORMATS
 from qtool.schema.yaml_files import read_yaml
 
 RECIPE_VERSION = 1
 RECIPE_FILE = "qtool-recipe.yaml"
-FIXED_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+FIXED_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, **GGML_GROUP_SIZES}
 _OTHER_NAMES = {"w4a16": "awq", "w4a16-asym": "awq", "w8a16": "int8"}
 """llm-compressor's presets, where a hyphen for each underscore does not already give a method."""
 
@@ -32,7 +32,7 @@ Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 
 
 class Scheme(Strict):
-    type: Annotated[str, AnyCase, one_of(FORMATS)]
+    type: Annotated[str, AnyCase, one_of(FORMATS, *GGML_GROUP_SIZES)]
     granularity: Annotated[Literal["group", "channel", "block", "tensor"], AnyCase] = "group"
     group_size: Annotated[int, Field(ge=2)] | None = None
     """None lets the plan choose one that fits the model."""

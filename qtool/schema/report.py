@@ -3,6 +3,7 @@
 import builtins
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -183,6 +184,24 @@ class RunsOn(Record):
     claims: list[Claim]
 
 
+class Variant(Record):
+    """One model of a set. Its other keys mean what a report's do."""
+
+    name: str
+    files: list[str]
+    ok: bool
+    failure: str | None
+    output_bytes: int
+    bits_per_weight: float
+    running_command: str | None
+    runs_on: dict[str, RunsOn]
+    evaluation: Evaluation | None
+    tensors: list[TensorEntry]
+
+
+_OWN_TO_A_VARIANT = [key for key in Variant.model_fields if key not in ("name", "files")]
+
+
 class Report(Versioned):
     failure: str | None = None
     source: str
@@ -220,7 +239,33 @@ class Report(Versioned):
     """The SHA-256 of this report's own text, with zeros in this place. It shows damage, and is no signature."""
     left_out: dict[str, str]
     """Files of the source that were not copied, and why."""
+    variants: list[Variant] = Field(default_factory=list)
+    """Of a set. `ok` and `output_bytes` then cover them all, and the other keys are the first one's."""
     tensors: list[TensorEntry]
+
+    @classmethod
+    def of_a_set(cls, reports: Sequence["Report"], files: Mapping[str, list[str]]) -> "Report":
+        """`files` has the weight files of each variant, by its name."""
+        variants = [
+            Variant(name=name, files=own_files, **{key: getattr(report, key) for key in _OWN_TO_A_VARIANT})
+            for report, (name, own_files) in zip(reports, files.items(), strict=True)
+        ]
+        whole = {
+            "variants": variants,
+            "ok": all(variant.ok for variant in variants),
+            "failure": " ".join(f"{each.name}: {each.failure}" for each in variants if each.failure) or None,
+            "output_bytes": sum(variant.output_bytes for variant in variants),
+            "notes": list(dict.fromkeys(note for report in reports for note in report.notes)),
+        }
+        return reports[0].model_copy(update=whole)
+
+    def by_variant(self) -> dict[str | None, "Report"]:
+        """The report that each model of a set would have alone. A single model has no name here."""
+        alone: dict[str | None, Report] = {
+            each.name: self.model_copy(update={key: getattr(each, key) for key in _OWN_TO_A_VARIANT} | {"variants": []})
+            for each in self.variants
+        }
+        return alone or {None: self}
 
     @property
     def stored_tensors(self) -> list[TensorEntry]:
@@ -238,6 +283,8 @@ class Verdict(Versioned):
     folder: str
     checks: list[Check]
     evaluation: Evaluation | None
+    variants: dict[str, Evaluation | None] = Field(default_factory=dict)
+    """The evaluation of each model of a set."""
 
 
 class Standing(Record):
@@ -245,6 +292,8 @@ class Standing(Record):
     error: str | None = None
     """Why it could not be scored."""
     format: str | None = None
+    scheme: str | None = None
+    """The type of a GGUF file, or else the number format of most layers."""
     method: str | None = None
     output_bytes: int = 0
     kl: float | None = None

@@ -7,14 +7,15 @@ the headers go first and each tensor later drops into its place.
 import json
 import struct
 import zlib
-from collections.abc import KeysView, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qtool.storage.checkpoint import DTYPES, INDEX_FILE, SINGLE_FILE, Header, write_json
+from qtool.storage.checkpoint import DTYPES, SINGLE_FILE, Header
 from qtool.storage.disk import flush
 
 SHARD_BYTES = 5 * 10**9
@@ -27,8 +28,8 @@ class Shard:
     head: bytes
     offsets: dict[str, int]
     nbytes: int
-    row_orders: Mapping[str, Tensor] = field(default_factory=dict)
-    """For tensors whose rows the file holds in another order."""
+    conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """For tensors that the file holds in another order, or with other values. Each keeps the number of bytes."""
 
 
 def lay_out(specs: Header, limit: int | None = None) -> list[Shard]:
@@ -58,11 +59,11 @@ def _shard(file: str, specs: Header) -> Shard:
     return Shard(file, head, {name: len(head) + start for name, start in starts.items()}, len(head) + end)
 
 
-def write_index(folder: Path, specs: Header, shards: Sequence[Shard]) -> None:
-    if len(shards) > 1:
-        total = sum(spec.nbytes for spec in specs.values())
-        weight_map = {name: shard.file for shard in shards for name in shard.offsets}
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+def shard_index(specs: Header, shards: Sequence[Shard]) -> dict[str, Any] | None:
+    """None for a single file."""
+    total = sum(spec.nbytes for spec in specs.values())
+    weight_map = {name: shard.file for shard in shards for name in shard.offsets}
+    return {"metadata": {"total_size": total}, "weight_map": weight_map} if len(shards) > 1 else None
 
 
 class ShardWriter:
@@ -72,7 +73,6 @@ class ShardWriter:
         self._folder, self._specs = folder, specs
         self._awaited = {name: shard for shard in shards for name in shard.offsets}
         self._unflushed = {shard.file for shard in shards}
-        self.files = [shard.file for shard in shards]
         self.checksums: dict[str, int] = {}
         """Of the tensors written so far."""
         for shard in shards:
@@ -90,8 +90,8 @@ class ShardWriter:
         shard, spec = self._awaited.pop(name), self._specs[name]
         if (tensor.dtype, tuple(tensor.shape)) != spec:
             raise AssertionError(f"{name} was planned as {spec} and arrived as {tensor.dtype} {list(tensor.shape)}")
-        if name in shard.row_orders:
-            tensor = tensor.cpu()[shard.row_orders[name]]
+        if name in shard.conversions:
+            tensor = shard.conversions[name](tensor.cpu())
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
         with (self._folder / shard.file).open("r+b") as file:
             file.seek(shard.offsets[name])

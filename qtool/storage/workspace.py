@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -55,14 +55,14 @@ class Workspace:
             remove(path)
         self.folder.mkdir(parents=True)
 
-    def start_from(self, files: Iterable[str]) -> None:
-        """With some files of the present output, which stays as it is until the new one is published."""
+    def start_from(self, files: Mapping[str, str]) -> None:
+        """With some files of the present output, by their new names. It stays as it is until the new one is published."""
         self.start_afresh()
-        for file in files:
+        for file, present in files.items():
             try:
-                os.link(self.output / file, self.folder / file)
+                os.link(self.output / present, self.folder / file)
             except OSError:  # a file system with no hard links
-                shutil.copyfile(self.output / file, self.folder / file)
+                shutil.copyfile(self.output / present, self.folder / file)
 
     def publish(self, kept: Iterable[Path]) -> None:
         """`kept` are a user's own files and folders in the old output."""

@@ -10,7 +10,7 @@ from small_models import DENSE, QUICK, WIDE, build, save, token_ids
 
 import qtool
 from qtool.numeric import counts
-from qtool.numeric.blocks import BLOCK_FORMATS
+from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
 
 
@@ -23,9 +23,9 @@ def awkward_weights(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", BLOCK_FORMATS)
+@pytest.mark.parametrize("name", GGML_TYPES)
 def test_gguf_s_dequantizer_reads_what_was_rounded(name, seed):
-    weight, format = awkward_weights(seed), BLOCK_FORMATS[name]
+    weight, format = awkward_weights(seed), GGML_TYPES[name]
     quantized = format.quantize(weight, format.fit(weight, torch.rand(512).square() if seed else None))
     packed = pack_blocks(quantized)
     theirs = torch.from_numpy(gguf.dequantize(packed.numpy(), gguf.GGMLQuantizationType[name]))
@@ -38,13 +38,13 @@ def test_gguf_s_dequantizer_reads_what_was_rounded(name, seed):
 def test_rounding_without_data_beats_gguf_s_own(name):
     weight, kind = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)), gguf.GGMLQuantizationType[name]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-    assert (BLOCK_FORMATS[name].quantize(weight).decode() - weight).norm() < (theirs - weight).norm()
+    assert (GGML_TYPES[name].quantize(weight).decode() - weight).norm() < (theirs - weight).norm()
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
 def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch, two_threads):
-    weight, format = awkward_weights(seed), BLOCK_FORMATS[name]
+    weight, format = awkward_weights(seed), GGML_TYPES[name]
     importance = torch.randn(512, generator=torch.Generator().manual_seed(seed)).exp()
 
     def row_errors(grid):

@@ -15,6 +15,9 @@ from small_models import QUICK, tokenizer, weight_bytes
 import qtool
 from qtool.inputs.text import builtin_text
 from qtool.pages.card import model_card
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.origin import Origin
+from qtool.storage.source import Source
 
 MARKUP = "<img src=x onerror=alert(1)> **bold** [red]link[red](x) | `tick` {{7*7}} &amp; _it_"
 TEXT = "<b>".join(builtin_text("evaluation").split()[:400])
@@ -131,8 +134,8 @@ def test_the_card_shows_markup_as_text_and_its_snippet_runs(marked, monkeypatch)
 @pytest.mark.parametrize("card", ["---\nlicense: [\n---\n", "---\n- a\n---\n", "---\nlicense: {a: b}\n---\n", "\0"])
 def test_a_hub_source_is_the_base_model_whatever_its_card_holds(card, marked, tmp_path):
     (tmp_path / "README.md").write_text(card)
-    report = marked[0].model_copy(update={"source": "acme/tiny", "revision": "abc"})
-    ours = ModelCard(model_card(report, tmp_path / "README.md"))
+    source = Source("acme/tiny", "abc", Checkpoint(tmp_path, {}, {}), {}, ["README.md"], {})
+    ours = ModelCard(model_card(marked[0], Origin.of(source), "README.md", {}))
     assert (ours.data.base_model, ours.data.license, "No licence" in ours.text) == ("acme/tiny", None, True)
 
 

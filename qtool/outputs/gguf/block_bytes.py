@@ -1,74 +1,182 @@
-"""The bytes of ggml's blocks. A matrix is uint8 [rows, bytes in a row]."""
+"""The bytes of ggml's blocks. A matrix is uint8 [rows, bytes in a row], or else 16-bit floats."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from qtool.numeric.blocks import Blocks, SignedBlocks
-from qtool.numeric.format import Grid, Quantized
+from qtool.numeric.blocks import SignedBlocks
+from qtool.numeric.format import Format, Grid, Quantized
+from qtool.numeric.ggml_types import GGML_TYPES
+from qtool.numeric.halves import Halves
+from qtool.numeric.table_blocks import TableBlocks
+from qtool.storage.checkpoint import Spec
+
+Blocked = tuple[Tensor, Grid]
+"""Codes and a grid, with a row for each block."""
+
+_FP32_MANTISSA_BITS = 23
 
 
-def row_bytes(format: Blocks, columns: int) -> int:
-    width, size = GGML_QUANT_SIZES[GGMLQuantizationType[format.name]]
-    return columns // width * size
+class _Codec(NamedTuple):
+    pack: Callable[[Tensor, Grid], list[Tensor]]
+    """Gives a block's fields, in stored order."""
+    unpack: Callable[[Tensor], Blocked]
+
+
+def matrix_spec(kind: str, rows: int, columns: int) -> Spec:
+    if isinstance(format := GGML_TYPES[kind], Halves):
+        return Spec(format.dtype, (rows, columns))
+    width, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return Spec(torch.uint8, (rows, columns // width * size))
 
 
 def pack_blocks(quantized: Quantized) -> Tensor:
-    format, rows = quantized.format, len(quantized.codes)
-    assert isinstance(format, Blocks)
-    codes = _mirrored(quantized.codes, format, quantized.grid).cpu().reshape(-1, format.block_width)
+    format = GGML_TYPES[quantized.format.name]
+    if isinstance(format, Halves):
+        return quantized.codes.view(format.dtype)
+    width, _ = GGML_QUANT_SIZES[GGMLQuantizationType[format.name]]
+    codes = _mirrored(quantized.codes, format, quantized.grid).cpu().reshape(-1, width)
     grid = {name: part.cpu().reshape(len(codes), -1) for name, part in quantized.grid.items()}
-    match format.name:
-        case "Q4_0":
-            fields = [_bytes(grid["scales"] * grid["signs"]), _stacked(codes, 4, 16)]
-        case "Q4_1":
-            fields = [_bytes(grid["scales"]), _bytes(-grid["minimums"]), _stacked(codes, 4, 16)]
-        case "Q8_0":
-            fields = [_bytes(grid["scales"] * grid["signs"]), codes - 127]
-        case "Q4_K":
-            # Of eight 6-bit counts, four are stored whole. The others have their top two bits above those.
-            counts = torch.stack([grid["steps"], grid["minimum_steps"]], 1).to(torch.uint8)
-            whole, split = counts[..., :4].flatten(1), counts[..., 4:].flatten(1)
-            steps = [whole | split >> 4 << 6, _stacked(split & 15, 4, 4)]
-            fields = [_bytes(grid["scales"]), _bytes(grid["minimums"]), *steps, _stacked(codes, 4, 32)]
-        case _:
-            steps = [_bytes((grid["steps"] * grid["signs"]).to(torch.int8))]
-            fields = [_stacked(codes & 15, 4, 64), _stacked(codes >> 4, 2, 32), *steps, _bytes(grid["scales"])]
-    return torch.cat(fields, 1).view(rows, -1)
+    return torch.cat(_CODECS[format.name].pack(codes, grid), 1).view(len(quantized.codes), -1)
 
 
-def unpack_blocks(packed: Tensor, format: Blocks) -> Quantized:
-    blocks = packed.reshape(-1, row_bytes(format, format.block_width))
-    match format.name:
-        case "Q4_0" | "Q8_0":
-            scales = _halves(blocks[:, :2])
-            grid = {"scales": scales.abs(), "signs": _signs(scales)}
-            codes = _unstacked(blocks[:, 2:], 4, 16) if format.bits == 4 else blocks[:, 2:] + 127
-        case "Q4_1":
-            grid = {"scales": _halves(blocks[:, :2]), "minimums": -_halves(blocks[:, 2:4])}
-            codes = _unstacked(blocks[:, 4:], 4, 16)
-        case "Q4_K":
-            scales, minimums, whole, split, nibbles = blocks.split([2, 2, 8, 4, 128], 1)
-            parts = whole & 63, _unstacked(split, 4, 4) | whole >> 6 << 4
-            counts = torch.cat([part.view(-1, 2, 4) for part in parts], 2).half()
-            grid = {"scales": _halves(scales), "minimums": _halves(minimums)}
-            grid |= {"steps": counts[:, 0], "minimum_steps": counts[:, 1]}
-            codes = _unstacked(nibbles, 4, 32)
-        case _:
-            low, high, counts, scales = blocks.split([128, 64, 16, 2], 1)
-            counts = counts.view(torch.int8).half()
-            grid = {"scales": _halves(scales), "signs": _signs(counts), "steps": counts.abs()}
-            codes = _unstacked(low, 4, 64) | _unstacked(high, 2, 32) << 4
+def unpack_blocks(packed: Tensor, format: Format) -> Quantized:
+    plain = GGML_TYPES[format.name]
+    if isinstance(plain, Halves):
+        return Quantized(format, packed.view(torch.int16), plain.fit(packed))
+    _, size = GGML_QUANT_SIZES[GGMLQuantizationType[format.name]]
+    codes, grid = _CODECS[format.name].unpack(packed.reshape(-1, size))
     grid = {name: part.reshape(len(packed), -1) for name, part in grid.items()}
-    return Quantized(format, _mirrored(codes.reshape(len(packed), -1), format, grid), grid)
+    return Quantized(format, _mirrored(codes.reshape(len(packed), -1), plain, grid), grid)
 
 
-def _mirrored(codes: Tensor, format: Blocks, grid: Grid) -> Tensor:
+def _mirrored(codes: Tensor, format: Format, grid: Grid) -> Tensor:
     """From codes that rise with the weight to the file's, or back."""
-    if not isinstance(format, SignedBlocks):
+    if not isinstance(format, SignedBlocks) or isinstance(format, TableBlocks):
         return codes
     groups = format.grouped(codes)
     return groups.where(grid["signs"][..., None] > 0, format.top - groups).flatten(1)
+
+
+def _short_blocks(bits: int, *, has_minimum: bool) -> _Codec:
+    """32 weights after their own fp16 scale."""
+
+    def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
+        head = [grid["scales"], -grid["minimums"]] if has_minimum else [grid["scales"] * grid["signs"]]
+        fifth_bits = [_stacked(codes >> 4, 1, 1)] if bits == 5 else []
+        return [*map(_bytes, head), *fifth_bits, codes - 127 if bits == 8 else _stacked(codes & 15, 4, 16)]
+
+    def unpack(blocks: Tensor) -> Blocked:
+        scales = _halves(blocks[:, :2])
+        if has_minimum:
+            grid = {"scales": scales, "minimums": -_halves(blocks[:, 2:4])}
+        else:
+            grid = {"scales": scales.abs(), "signs": _signs(scales)}
+        codes = blocks[:, 2:] + 127 if bits == 8 else _unstacked(blocks[:, -16:], 4, 16)
+        return (codes | _unstacked(blocks[:, -20:-16], 1, 1) << 4 if bits == 5 else codes), grid
+
+    return _Codec(pack, unpack)
+
+
+def _pack_q2_k(codes: Tensor, grid: Grid) -> list[Tensor]:
+    counts = grid["steps"].to(torch.uint8) | grid["minimum_steps"].to(torch.uint8) << 4
+    return [counts, _stacked(codes, 2, 32), _bytes(grid["scales"]), _bytes(grid["minimums"])]
+
+
+def _unpack_q2_k(blocks: Tensor) -> Blocked:
+    counts, pairs, scales, minimums = blocks.split([16, 64, 2, 2], 1)
+    steps = {"steps": (counts & 15).half(), "minimum_steps": (counts >> 4).half()}
+    return _unstacked(pairs, 2, 32), {"scales": _halves(scales), "minimums": _halves(minimums), **steps}
+
+
+def _pack_q3_k(codes: Tensor, grid: Grid) -> list[Tensor]:
+    counts = (grid["steps"] * grid["signs"] + 32).to(torch.uint8)
+    steps = [_stacked(counts & 15, 4, 8), _stacked(counts >> 4, 2, 4)]
+    return [_stacked(codes >> 2, 1, 32), _stacked(codes & 3, 2, 32), *steps, _bytes(grid["scales"])]
+
+
+def _unpack_q3_k(blocks: Tensor) -> Blocked:
+    high, low, low_counts, high_counts, scales = blocks.split([32, 64, 8, 4, 2], 1)
+    counts = (_unstacked(low_counts, 4, 8) | _unstacked(high_counts, 2, 4) << 4).half() - 32
+    return _unstacked(low, 2, 32) | _unstacked(high, 1, 32) << 2, _signed_grid(scales, counts)
+
+
+def _offset_superblocks(bits: int) -> _Codec:
+    """Q4_K and Q5_K. Of eight 6-bit counts, four are stored whole. The others have their top two bits above those."""
+
+    def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
+        counts = torch.stack([grid["steps"], grid["minimum_steps"]], 1).to(torch.uint8)
+        whole, split = counts[..., :4].flatten(1), counts[..., 4:].flatten(1)
+        steps = [whole | split >> 4 << 6, _stacked(split & 15, 4, 4)]
+        fifth_bits = [_stacked(codes >> 4, 1, 32)] if bits == 5 else []
+        return [_bytes(grid["scales"]), _bytes(grid["minimums"]), *steps, *fifth_bits, _stacked(codes & 15, 4, 32)]
+
+    def unpack(blocks: Tensor) -> Blocked:
+        scales, minimums, whole, split, high, nibbles = blocks.split([2, 2, 8, 4, 32 * (bits - 4), 128], 1)
+        parts = whole & 63, _unstacked(split, 4, 4) | whole >> 6 << 4
+        counts = torch.cat([part.view(-1, 2, 4) for part in parts], 2).half()
+        grid = {"scales": _halves(scales), "minimums": _halves(minimums)}
+        grid |= {"steps": counts[:, 0], "minimum_steps": counts[:, 1]}
+        codes = _unstacked(nibbles, 4, 32)
+        return (codes | _unstacked(high, 1, 32) << 4 if bits == 5 else codes), grid
+
+    return _Codec(pack, unpack)
+
+
+def _pack_q6_k(codes: Tensor, grid: Grid) -> list[Tensor]:
+    counts = _bytes((grid["steps"] * grid["signs"]).to(torch.int8))
+    return [_stacked(codes & 15, 4, 64), _stacked(codes >> 4, 2, 32), counts, _bytes(grid["scales"])]
+
+
+def _unpack_q6_k(blocks: Tensor) -> Blocked:
+    low, high, counts, scales = blocks.split([128, 64, 16, 2], 1)
+    return _unstacked(low, 4, 64) | _unstacked(high, 2, 32) << 4, _signed_grid(scales, counts.view(torch.int8).half())
+
+
+def _pack_iq4_xs(codes: Tensor, grid: Grid) -> list[Tensor]:
+    counts = (grid["steps"] * grid["signs"] + 32).to(torch.uint8)
+    return [_bytes(grid["scales"]), _stacked(counts >> 4, 2, 1), _stacked(counts & 15, 4, 1), _stacked(codes, 4, 16)]
+
+
+def _unpack_iq4_xs(blocks: Tensor) -> Blocked:
+    scales, high_counts, low_counts, nibbles = blocks.split([2, 2, 4, 128], 1)
+    counts = (_unstacked(low_counts, 4, 1) | _unstacked(high_counts, 2, 1) << 4).half() - 32
+    return _unstacked(nibbles, 4, 16), _signed_grid(scales, counts)
+
+
+def _pack_mxfp4(codes: Tensor, grid: Grid) -> list[Tensor]:
+    """A power of two is stored as fp32 stores its exponent."""
+    return [(grid["scales"].view(torch.int32) >> _FP32_MANTISSA_BITS).to(torch.uint8), _stacked(codes, 4, 16)]
+
+
+def _unpack_mxfp4(blocks: Tensor) -> Blocked:
+    return _unstacked(blocks[:, 1:], 4, 16), {
+        "scales": (blocks[:, :1].int() << _FP32_MANTISSA_BITS).view(torch.float32)
+    }
+
+
+_CODECS = {
+    "Q4_0": _short_blocks(4, has_minimum=False),
+    "Q4_1": _short_blocks(4, has_minimum=True),
+    "Q5_0": _short_blocks(5, has_minimum=False),
+    "Q5_1": _short_blocks(5, has_minimum=True),
+    "Q8_0": _short_blocks(8, has_minimum=False),
+    "IQ4_NL": _short_blocks(4, has_minimum=False),
+    "IQ4_XS": _Codec(_pack_iq4_xs, _unpack_iq4_xs),
+    "Q2_K": _Codec(_pack_q2_k, _unpack_q2_k),
+    "Q3_K": _Codec(_pack_q3_k, _unpack_q3_k),
+    "Q4_K": _offset_superblocks(4),
+    "Q5_K": _offset_superblocks(5),
+    "Q6_K": _Codec(_pack_q6_k, _unpack_q6_k),
+    "MXFP4": _Codec(_pack_mxfp4, _unpack_mxfp4),
+}
+
+
+def _signed_grid(scales: Tensor, counts: Tensor) -> Grid:
+    return {"scales": _halves(scales), "signs": _signs(counts), "steps": counts.abs()}
 
 
 def _stacked(codes: Tensor, bits: int, run: int) -> Tensor:

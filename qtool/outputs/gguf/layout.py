@@ -1,89 +1,110 @@
-"""One GGUF file, beside a config that leads from the source's names to its own."""
+"""GGUF files, beside a config that says which of the source's tensors they hold."""
 
-import copy
 import math
-import tempfile
-from collections import Counter
+import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import gguf
-import numpy as np
 import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError
+from qtool.model.architecture import read_model
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
-from qtool.numeric.blocks import BLOCK_FORMATS, Blocks
+from qtool.model.names import Names
+from qtool.model.outline import Outline, held_keys
+from qtool.model.unstacking import unstack_experts
 from qtool.numeric.format import Format, Quantized
-from qtool.outputs.gguf import schemes
-from qtool.outputs.gguf.architecture import frequency_divisors, row_order
-from qtool.outputs.gguf.block_bytes import pack_blocks, row_bytes, unpack_blocks
-from qtool.outputs.gguf.reading import DIVISORS, FILE, GgufCheckpoint
+from qtool.outputs.gguf import types
+from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks, unpack_blocks
+from qtool.outputs.gguf.files import Contents, gguf_files
+from qtool.outputs.gguf.finding import find_model
+from qtool.outputs.gguf.metadata import conventional_stem, file_metadata
+from qtool.outputs.gguf.reading import GgufCheckpoint, decoded
+from qtool.outputs.gguf.translation import Translation, translated
 from qtool.outputs.layout import OWN_LOADING, PACKED, WIDENED, Layout, Parts, by_format
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
-from qtool.storage.checkpoint import DTYPES, Checkpoint, Header, Spec
+from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.shards import Shard
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
+_TYPES_IN_TRANSFORMERS = {"Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q2_K", "Q3_K"}
 
 
 @dataclass(frozen=True)
 class Gguf(Layout):
-    names: Mapping[str, str] = field(default_factory=dict)
-    """llama.cpp's, by the source's."""
-    types: Mapping[str, str] = field(default_factory=dict)
-    """Of the quantized tensors, by llama.cpp's names."""
-    metadata: gguf.GGUFWriter | None = None
-    """With the settings and the tokenizer added, and no tensors. Like the types, it is only for writing."""
-    divisors: Tensor | None = None
+    mix: str | None = None
+    translation: Translation | None = None
+    stem: str = "model"
+    """The file's name, less any split's numbers and its suffix."""
+    contents: Contents | None = None
+    """Only for writing."""
+    is_one_file: bool = True
+    is_decoded: bool = False
+    """Whether its checkpoint gives even the quantized tensors as floats."""
 
     name = "gguf"
     codes_part = "weight"
     loader_package = "gguf"
     in_memory: ClassVar = {"llama.cpp": PACKED, "transformers": WIDENED}
     loading_code = OWN_LOADING
-    running_command = f"llama-cli -m {{folder}}/{FILE}"
-    library_name = None
+    library_name = "gguf"
     weight_suffix = ".gguf"
     hides_scales = True
+    leaves_out_parts = True
+    budget_tables = ("head", "embedding")
+    budgets_experts = True
 
     @classmethod
     def scope(cls, request: Request) -> Scope:
-        schemes.check_request(request)
-        stored = schemes.names_in_the_file(request.outline.skeleton)
-        tied = [name for name, layer in request.outline.layers.items() if layer.weight_key not in stored]
-        return Scope(["linear", "embedding", "head"], dict.fromkeys(tied, "tied to the embedding"))
+        types.check_request(request)
+        skeleton, places, barred = request.outline.skeleton, _translation(request).places, {}
+        held = held_keys(skeleton.stored)
+        for name, layer in skeleton.layers.items():
+            if layer.weight_key not in places:
+                barred[name] = "llama.cpp has no use for it" if layer.weight_key in held else "tied to the embedding"
+            elif not places[layer.weight_key].is_matrix:
+                barred[name] = "llama.cpp takes it only as floats"
+        return Scope(["linear", "embedding", "head"], barred)
 
     @classmethod
     def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
-        skeleton = request.outline.skeleton
-        layers, own_names = [skeleton.layers[name] for name in formats], schemes.names_in_the_file(skeleton)
-        main, notes = schemes.main_type(request, layers)
-        mixed = schemes.mixed_formats(request, main, layers)
-        metadata, cautions = schemes.file_metadata(request, main)
-        layout = cls(
-            names={skeleton.stored[key]: name for key, name in own_names.items()},
-            types={own_names[layer.weight_key]: mixed[layer.name].name for layer in layers},
-            metadata=metadata,
-            divisors=frequency_divisors(skeleton.model),
-        )
-        return layout, mixed, [*notes, *cautions]
+        skeleton, translation = request.outline.skeleton, _translation(request)
+        mix, chosen, notes = types.chosen_types(request, translation, formats)
+        metadata, cautions = file_metadata(request, translation, mix)
+        places = {skeleton.stored[key]: place for key, place in translation.places.items()}
+        kinds = {skeleton.stored[skeleton.layers[name].weight_key]: format.name for name, format in chosen.items()}
+        stem = conventional_stem(request, translation, mix) if request.is_in_a_set else "model"
+        contents = Contents(metadata, translation.added_tensors, places, kinds)
+        if skeleton.towers:
+            cautions.append("The file holds the language model alone: the towers for images are left out.")
+        layout = cls(mix=mix, translation=translation, stem=stem, contents=contents, is_one_file=not request.may_split)
+        return layout, chosen, [*notes, *cautions]
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
         if config["version"] > LAYOUT_VERSION:
             raise InputError(f"The folder has version {config['version']} of qtool's GGUF config. Upgrade qtool.")
-        names = config["tensors"]
-        checkpoint = GgufCheckpoint.named(folder, names)
-        held = Counter(kind for kind in checkpoint.types.values() if kind in BLOCK_FORMATS)
-        if held != {kind: len(layers) for kind, layers in config["types"].items()}:  # Q4_0 and Q4_K are of one size
-            raise InputError(f"{folder / FILE} and its config disagree about the tensors' types.")
-        return cls(names=names), checkpoint
+        model, files = read_model(folder, trusted=False), find_model(folder, config)
+        stored = Names(model, unstack_experts(model)).stored(config["tensors"])
+        translation = translated(model, stored, folder)
+        files.check_holds(translation.places.values(), translation.added_tensors)
+        stated = {f"{layer}.weight": kind for kind, layers in config["types"].items() for layer in layers}
+        if any(files.kind(translation.places[key]) != kind for key, kind in stated.items()):
+            raise InputError(f"{files.paths[0]} and its config disagree about the tensors' types.")
+        places = {stored[key]: place for key, place in translation.places.items()}
+        layout = cls(mix=config.get("variant"), translation=translation, is_one_file=len(files.paths) == 1)
+        return layout, GgufCheckpoint.of(folder, files, places, {stored[key] for key in stated})
+
+    @property
+    def variant(self) -> str | None:
+        return self.mix
+
+    def budget_types(self, width: int) -> list[str]:
+        return types.budget_types(width)
 
     def stored(self, format: Format) -> Format:
         return format
@@ -101,65 +122,66 @@ class Gguf(Layout):
         return {"gguf_file": checkpoint.weight_files[0], "config": outline.skeleton.model.config}
 
     def float_specs(self, name: str, spec: Spec) -> Header:
-        """llama.cpp refuses a tensor that it has no use for, and takes vectors only in fp32."""
-        if name not in self.names:
+        """llama.cpp refuses a tensor that it has no use for."""
+        assert self.contents
+        if (place := self.contents.places.get(name)) is None:
             return {}
-        return {name: Spec(torch.float32, spec.shape) if len(spec.shape) == 1 else spec}
+        return {name: spec if place.is_matrix else Spec(torch.float32, spec.shape)}
 
     def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
-        return {"llama.cpp": OPENS._replace(command=self.running_command)} | super().runs_on(outline, formats)
+        assert self.translation
+        is_text_model = outline.skeleton.model.config.get_text_config() is outline.skeleton.model.config
+        has_known_types = all(format.name in _TYPES_IN_TRANSFORMERS for format in formats.values())
+        opens = self.translation.family.opens_in_transformers() and is_text_model and has_known_types
+        return {"llama.cpp": OPENS} | ({"transformers": OPENS} if opens and self.is_one_file else {}) | {"qtool": OPENS}
+
+    def commands(self, folder: str, files: list[str]) -> dict[str, str]:
+        assert self.translation
+        path = shlex.quote(f"{folder}/{files[0]}")
+        if not self.translation.family.continues_text:
+            return {"llama.cpp": f'llama-embedding -m {path} -p "Some text"'}
+        modelfile = shlex.quote(f"FROM {folder}/{files[0]}")
+        in_ollama = {"ollama": f"echo {modelfile} > Modelfile && ollama create my-model && ollama run my-model"}
+        return {"llama.cpp": f"llama-cli -m {path}"} | (in_ollama if len(files) == 1 else {})
 
     def specs(self, layer: Layer, format: Format) -> Header:
-        assert isinstance(format, Blocks)
-        return {"weight": Spec(torch.uint8, (layer.rows, row_bytes(format, layer.columns)))}
+        return {"weight": matrix_spec(format.name, layer.rows, layer.columns)}
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
-        assert self.metadata
-        writer = copy.copy(self.metadata)
-        writer.tensors = [{}]
-        if self.divisors is not None:
-            writer.add_tensor_info(DIVISORS, self.divisors.shape, np.dtype(np.float32), self.divisors.nbytes)
-        codes = {dtype: code for code, dtype in DTYPES.items()}
-        for name, spec in specs.items():
-            kind = gguf.GGMLQuantizationType[self.types.get(self.names[name]) or codes[spec.dtype]]
-            counted_in = np.dtype(np.uint8 if spec.dtype == torch.uint8 else np.float32)
-            writer.add_tensor_info(self.names[name], spec.shape, counted_in, spec.nbytes, kind)
-        head = _padded(_head_of(writer)) + _padded(b"" if self.divisors is None else self.divisors.numpy().tobytes())
-        offsets, orders, end = {}, {}, len(head)
-        head_width = writer.kv_data[0][f"{writer.arch}.attention.key_length"].value
-        for name, spec in specs.items():
-            offsets[name], end = end, end + writer.ggml_pad(spec.nbytes, writer.data_alignment)
-            if (order := row_order(writer.arch, self.names[name], spec.shape[0], head_width)) is not None:
-                orders[name] = order
-        return [Shard(FILE, head, offsets, end, orders)]
+        assert self.contents
+        return gguf_files(self.stem, self.contents, specs, limit)
+
+    def index(self, specs: Header, limit: int | None) -> None:
+        """Splits find each other by their names."""
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         return {"weight": pack_blocks(quantized)}
 
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
-        assert isinstance(format, Blocks)
         return unpack_blocks(parts("weight"), format)
 
     def decoded(self, layer: Layer, format: Format, parts: Parts) -> Tensor:
-        """By the format's makers' own code."""
-        return torch.from_numpy(gguf.dequantize(parts("weight").numpy(), gguf.GGMLQuantizationType[format.name]))
+        if self.is_decoded:
+            return parts("weight").float()
+        assert self.translation
+        values = decoded(format.name, parts("weight").view(torch.uint8)).float()
+        order = self.translation.places[layer.weight_key].column_order
+        return values if order is None else values[:, order.argsort()]
 
     def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
-        kinds = {format.name: layers for format, layers in by_format(formats).items()}
-        return {"version": LAYOUT_VERSION, "types": kinds, "tensors": dict(self.names)}
+        assert self.contents
+        kinds: dict[str, list[str]] = {}
+        for format, layers in by_format(formats).items():
+            kinds.setdefault(format.name, []).extend(layers)
+        names = {name: place.names[0] for name, place in self.contents.places.items()}
+        return {"version": LAYOUT_VERSION, "variant": self.mix, "stem": self.stem, "types": kinds, "tensors": names}
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        return next((BLOCK_FORMATS[kind] for kind, layers in config["types"].items() if layer.name in layers), None)
+        assert self.translation
+        kind = next((kind for kind, layers in config["types"].items() if layer.name in layers), None)
+        return types.format_at(self.translation.places[layer.weight_key], kind) if kind else None
 
 
-def _head_of(writer: gguf.GGUFWriter) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        writer.write_header_to_file(path := Path(folder, FILE))
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        writer.close()
-        return path.read_bytes()
-
-
-def _padded(content: bytes) -> bytes:
-    return content + bytes(-len(content) % gguf.GGUF_DEFAULT_ALIGNMENT)
+def _translation(request: Request) -> Translation:
+    skeleton = request.outline.skeleton
+    return translated(skeleton.model, held_keys(skeleton.stored), request.source.folder)

@@ -1,17 +1,107 @@
 """The type of each tensor, as `llama-quantize` mixes them, so that the two tools' files are of one size."""
 
-from qtool.numeric.blocks import SUPERBLOCK
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from qtool.outputs.gguf.families.family import Family
+from qtool.outputs.gguf.mix_names import MAIN_TYPES
+from qtool.outputs.gguf.place import Place
+
+_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_VALUE_ROLES = ("attn_v", "attn_qkv")
+_DEPTH_OF_70B = 80
 
 
-def tensor_type(main: str, name: str, columns: int, blocks: int, *, is_output: bool, calibrated: bool) -> str:
-    """`name` is llama.cpp's. A tied embedding is the output too."""
-    if is_output:
-        return "Q6_K" if main != "Q8_0" and columns % SUPERBLOCK == 0 else "Q8_0"
-    if not name.startswith("blk."):
+def block_width(kind: str) -> int:
+    return GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
+
+
+def fitting_type(kind: str, columns: int) -> str:
+    """`kind`, or what llama.cpp falls back to where its blocks do not divide a row."""
+    return next(each for each in (kind, _FALLBACKS.get(kind, kind), "F16") if columns % block_width(each) == 0)
+
+
+@dataclass(frozen=True)
+class Mix:
+    name: str
+    family: Family
+    places: Collection[Place]
+    calibrated: bool
+
+    def wanted_type(self, place: Place) -> str:
+        main = MAIN_TYPES[self.name]
+        if main in ("F16", "BF16", "Q8_0"):
+            return main
+        if main == "MXFP4":  # llama.cpp has it only for experts, and makes the rest Q8_0
+            is_bulk = place.expert is not None or not (self.family.experts or place.block is None)
+            return main if is_bulk else "Q8_0"
+        if place.block is None:
+            return "Q6_K" if place.role == "output" or self._is_tied else main
+        has_eight_experts = self.family.experts == 8
+        if place.role in (*_VALUE_ROLES, "attn_k") and has_eight_experts:
+            return "Q8_0"
+        if place.role in _VALUE_ROLES:
+            kind = self._for_values(self._value_blocks.index(place.block)) or main
+            return "Q5_K" if self._is_70b and kind in ("Q3_K", "Q4_K") else kind
+        if place.role.startswith("ffn_down"):
+            return self._for_down(place.block) or main
+        if place.role == "attn_output" and has_eight_experts:
+            is_raised = self.name != "Q3_K_L" and main in ("Q2_K", "Q3_K", "Q4_K", "IQ4_NL", "IQ4_XS")
+            return "Q5_K" if is_raised else main
+        if place.role == "attn_output":
+            return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(self.name, main)
         return main
-    _, number, role, _ = name.split(".")
-    block, first = int(number), blocks // 8
-    favoured = block < first or block >= 7 * blocks // 8 or (block - first) % 3 == 2
-    if main == "Q4_K" and role in ("attn_v", "ffn_down") and favoured:
-        return "Q6_K"
-    return "Q4_1" if main == "Q4_0" and calibrated and role == "ffn_down" and block < first else main
+
+    def _for_values(self, index: int) -> str | None:
+        shares_heads = self._heads_to_a_key_head >= 4
+        return {
+            "Q2_K": "Q4_K" if shares_heads else "Q3_K",
+            "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
+            "Q3_K_L": "Q5_K",
+            "Q4_K_S": "Q5_K" if index < 4 else None,
+            **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(index, len(self._value_blocks)) else None),
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if shares_heads else None),
+        }.get(self.name)
+
+    def _for_down(self, block: int) -> str | None:
+        depth = self.family.config.num_hidden_layers
+        is_early = block < depth // 8
+        return {
+            "Q2_K": "Q3_K",
+            "Q3_K_M": "Q5_K" if block < depth // 16 else "Q4_K",
+            "Q3_K_L": "Q5_K",
+            "Q4_K_S": "Q5_K" if is_early else None,
+            "Q4_0": "Q4_1" if is_early and self.calibrated else None,
+            "Q5_0": "Q5_1" if is_early and self.calibrated else None,
+            **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(block, depth) else None),
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if is_early and not self.calibrated else None),
+        }.get(self.name)
+
+    @cached_property
+    def _is_tied(self) -> bool:
+        return all(place.role != "output" for place in self.places)
+
+    @cached_property
+    def _value_blocks(self) -> list[int | None]:
+        return list(dict.fromkeys(place.block for place in self.places if place.role in _VALUE_ROLES))
+
+    @cached_property
+    def _heads_to_a_key_head(self) -> int:
+        """In the first layer, which may have none."""
+        settings, heads = self.family.settings(), self.family.config.num_attention_heads
+        stated = settings.get("attention.head_count_kv", heads)
+        key_heads = int(stated[0] if isinstance(stated, list) else stated)
+        return heads // key_heads if key_heads else 0
+
+    @property
+    def _is_70b(self) -> bool:
+        is_deep = self.family.config.num_hidden_layers == _DEPTH_OF_70B
+        return is_deep and self.family.architecture in ("llama", "qwen2") and self._heads_to_a_key_head > 1
+
+
+def _is_favoured(index: int, count: int) -> bool:
+    """The first and the last eighth, and every third between them."""
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2

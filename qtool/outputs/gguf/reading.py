@@ -1,8 +1,10 @@
-"""A GGUF file as a checkpoint, with the source's names and order of rows. Blocks come as bytes."""
+"""GGUF files as a checkpoint, with the source's names, shapes and order of rows."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -10,47 +12,133 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError, abridged, first_line
-from qtool.numeric.blocks import BLOCK_FORMATS
-from qtool.outputs.gguf.architecture import row_order
+from qtool.numeric.ggml_types import GGML_TYPES
+from qtool.outputs.gguf.block_bytes import matrix_spec
+from qtool.outputs.gguf.place import Place
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec
 
-FILE = "model.gguf"
-DIVISORS = "rope_freqs.weight"
+SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+
+
+class _Stored(NamedTuple):
+    path: Path
+    kind: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    """One file, or all the splits of one."""
+
+    paths: list[Path]
+    fields: Mapping[str, gguf.ReaderField]
+    tensors: dict[str, _Stored]
+
+    @classmethod
+    def open(cls, path: Path) -> "GgufModel":
+        split = SPLIT_NAME.fullmatch(path.name)
+        numbers = range(1, int(split["count"]) + 1) if split else ()
+        paths = [path.with_name(f"{split['stem']}-{n:05}-of-{split['count']}.gguf") for n in numbers if split] or [path]
+        readers = [_reader(each) for each in paths]
+        tensors = {
+            t.name: _Stored(
+                each, t.tensor_type.name, tuple(map(int, t.shape[::-1])), int(t.data_offset), int(t.n_bytes)
+            )
+            for each, reader in zip(paths, readers, strict=True)
+            for t in reader.tensors
+        }
+        model = cls(paths, readers[0].fields, tensors)
+        if (model.value("split.count") or 1) != len(paths):
+            raise InputError(f"{path} is one of {model.value('split.count')} splits. Keep the numbers in their names.")
+        return model
+
+    def value(self, key: str) -> Any:
+        return self.fields[key].contents() if key in self.fields else None
+
+    def check_holds(self, places: Collection[Place], others: Collection[str]) -> None:
+        """That it has these tensors in their shapes, and beside them at most the `others`."""
+        stacks = {place.names: place.expert + 1 for place in places if place.expert is not None}
+        wanted = {
+            name: (stacks[place.names], *place.piece_shape) if place.names in stacks else place.piece_shape
+            for place in places
+            for name in place.names
+        }
+        found = {name: tensor.shape for name, tensor in self.tensors.items() if name in wanted or name not in others}
+        if disputed := [n for n in found | wanted if _without_ones(found.get(n)) != _without_ones(wanted.get(n))]:
+            raise InputError(f"{self.paths[0]} and the model's config disagree about {abridged(disputed)}.")
+
+    def kind(self, place: Place) -> str:
+        return "+".join(dict.fromkeys(self.tensors[name].kind for name in place.names))
+
+    def content(self, place: Place) -> list[tuple[str, Tensor]]:
+        """The type and the bytes of what lies under each of its names."""
+        pieces = []
+        for tensor in (self.tensors[name] for name in place.names):
+            nbytes = tensor.nbytes if place.expert is None else tensor.nbytes // tensor.shape[0]
+            content = np.fromfile(tensor.path, np.uint8, nbytes, offset=tensor.offset + nbytes * (place.expert or 0))
+            pieces.append((tensor.kind, torch.from_numpy(content)))
+        return pieces
 
 
 @dataclass(frozen=True)
 class GgufCheckpoint(Checkpoint):
-    types: dict[str, str]
-    offsets: dict[str, int]
-    row_orders: dict[str, Tensor | None]
+    """The `packed` tensors come as they are stored. The rest are floats, decoded if need be."""
+
+    model: GgufModel
+    places: Mapping[str, Place]
+    packed: Collection[str]
 
     @classmethod
-    def named(cls, folder: Path, names: Mapping[str, str]) -> "GgufCheckpoint":
-        """`names` has llama.cpp's name for each of the source's."""
-        try:
-            reader = gguf.GGUFReader(folder / FILE)
-            architecture = reader.fields["general.architecture"].contents()
-            head_width = int(reader.fields[f"{architecture}.attention.key_length"].contents())
-        except (ValueError, LookupError, TypeError, OverflowError, MemoryError, FileNotFoundError) as error:
-            raise InputError(f"{folder / FILE} is damaged or missing ({first_line(error)}). Fetch it again.") from error
-        held = {tensor.name: tensor for tensor in reader.tensors if tensor.name != DIVISORS}
-        if disputed := set(held) ^ set(names.values()):
-            raise InputError(f"{folder / FILE} and its config disagree about {abridged(sorted(disputed))}.")
-        found = cls(folder, {}, dict.fromkeys(names, FILE), {}, {}, {})
-        for name, own in names.items():
-            tensor, shape = held[own], held[own].data.shape
-            if (kind := tensor.tensor_type.name) == "BF16":  # which numpy has only as bytes
-                shape = (*shape[:-1], shape[-1] // 2)
-            elif kind not in (*BLOCK_FORMATS, "F32", "F16"):
-                raise InputError(f"{own} in {folder / FILE} is {kind}, which qtool does not write.")
-            found.specs[name], found.types[name] = Spec(DTYPES.get(kind, torch.uint8), shape), kind
-            found.offsets[name] = int(tensor.data_offset)
-            found.row_orders[name] = row_order(architecture, own, shape[0], head_width)
-        return found
+    def of(
+        cls, folder: Path, model: GgufModel, places: Mapping[str, Place], packed: Collection[str]
+    ) -> "GgufCheckpoint":
+        """`folder` has the config. `places` and `packed` go by the source's names."""
+        specs, files = {}, {}
+        for name, place in places.items():
+            if name not in packed:
+                specs[name] = Spec(DTYPES.get(model.kind(place), torch.float32), place.shape)
+            elif (kind := model.kind(place)) in GGML_TYPES:
+                specs[name] = matrix_spec(kind, *place.shape)
+            else:
+                raise InputError(f"{model.paths[0]} and its config disagree about the tensors' types.")
+            path = model.tensors[place.names[0]].path
+            files[name] = path.name if path.parent == folder else str(path.absolute())
+        return cls(folder, specs, files, model, places, packed)
 
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
-        spec, order = self.specs[name], self.row_orders[name]
-        content = np.fromfile(self.folder / FILE, np.uint8, spec.nbytes, offset=self.offsets[name])
-        tensor = torch.from_numpy(content).view(spec.dtype).view(spec.shape)
-        tensor = tensor if order is None else tensor[order.argsort()]
+        spec, place = self.specs[name], self.places[name]
+        pieces = self.model.content(place)
+        if name in self.packed:
+            tensor = place.rows_from_file(_joined([content for _, content in pieces]).view(spec.dtype).view(spec.shape))
+        else:
+            tensor = place.floats_from_file(_joined([decoded(*piece) for piece in pieces]))
         return tensor if index is None else tensor[index]
+
+
+def decoded(kind: str, content: Tensor) -> Tensor:
+    """By the format's makers' own code. Plain floats keep their dtype."""
+    if kind in DTYPES:
+        return content.view(DTYPES[kind])
+    _, size = gguf.GGML_QUANT_SIZES[own := gguf.GGMLQuantizationType[kind]]
+    try:
+        values = gguf.dequantize(content.numpy().reshape(-1, size), own)
+    except NotImplementedError as error:
+        raise InputError(f"The gguf package cannot decode {kind}, so qtool cannot score it.") from error
+    return torch.from_numpy(values).view(*content.shape[:-1], -1)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _reader(path: Path) -> gguf.GGUFReader:
+    try:
+        return gguf.GGUFReader(path)
+    except (ValueError, LookupError, TypeError, OverflowError, MemoryError, FileNotFoundError) as error:
+        raise InputError(f"{path} is damaged or missing ({first_line(error)}). Fetch it again.") from error
+
+
+def _without_ones(shape: tuple[int, ...] | None) -> list[int] | None:
+    return None if shape is None else [size for size in shape if size != 1]

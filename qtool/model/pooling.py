@@ -38,17 +38,16 @@ class Pooling:
         stated = next((read_json(path) for path in sorted(folder.glob(f"*_Pooling/{CONFIG_FILE}"))), {})
         named = stated.get("pooling_mode") or []
         named = [named] if isinstance(named, str) else named
-        chosen = [
-            pool for (name, switch), pool in _MODES.items() if name in named or stated.get(f"pooling_mode_{switch}")
-        ]
-        self._pools = chosen or [_MODES["mean", "mean_tokens"]]
-        self._dense_layers = [_dense(place) for place in _dense_folders(folder)]
+        chosen = [name for name, switch in _MODES if name in named or stated.get(f"pooling_mode_{switch}")]
+        self.modes = chosen or ["mean"]
+        self._pools = [pool for (name, _), pool in _MODES.items() if name in self.modes]
+        self.dense_layers = [_dense(place) for place in _dense_folders(folder)]
 
     def __call__(self, states: Tensor) -> Tensor:
         if states.dim() != 3:
             return states.flatten(1)
         vectors = torch.cat([pool(states) for pool in self._pools], 1)
-        for layer in self._dense_layers:
+        for layer in self.dense_layers:
             vectors = layer(vectors)
         return vectors
 

@@ -1,0 +1,44 @@
+"""The types of tensor that qtool writes into GGUF files, by ggml's names."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from qtool.numeric.blocks import OffsetBlocks, SignedBlocks
+from qtool.numeric.format import Format
+from qtool.numeric.halves import Halves
+from qtool.numeric.server_floats import Microscaled
+from qtool.numeric.table_blocks import TableBlocks
+
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GgmlMicroscaled(Microscaled):
+    is_for_servers: ClassVar[bool] = False
+    own_layout: ClassVar[str | None] = "gguf"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Q2_K = OffsetBlocks(name="Q2_K", bits=2, group_size=16, top=3, most_steps=15)
+Q3_K = SignedBlocks(name="Q3_K", bits=3, group_size=16, top=7, most_steps=31)
+Q4_K = OffsetBlocks(name="Q4_K", bits=4, group_size=32, top=15, most_steps=63)
+Q5_K = OffsetBlocks(name="Q5_K", bits=5, group_size=32, top=31, most_steps=63)
+Q6_K = SignedBlocks(name="Q6_K", bits=6, group_size=16, top=63, most_steps=127)
+Q4_0 = SignedBlocks(name="Q4_0", bits=4, group_size=32, top=15)
+Q4_1 = OffsetBlocks(name="Q4_1", bits=4, group_size=32, top=15)
+Q5_0 = SignedBlocks(name="Q5_0", bits=5, group_size=32, top=31)
+Q5_1 = OffsetBlocks(name="Q5_1", bits=5, group_size=32, top=31)
+Q8_0 = SignedBlocks(name="Q8_0", bits=8, group_size=32, top=254)  # with no -128, whose sign ggml's kernels cannot turn
+IQ4_NL = TableBlocks(name="IQ4_NL", bits=4, group_size=32, top=15, levels=_IQ4_LEVELS)
+IQ4_XS = TableBlocks(name="IQ4_XS", bits=4, group_size=32, top=15, levels=_IQ4_LEVELS, most_steps=31)
+MXFP4 = _GgmlMicroscaled(name="MXFP4", bits=4, mantissa_bits=1, largest=6, group_size=32, shifts=(0, -1, 1))
+F16, BF16 = Halves(name="F16", dtype=torch.float16), Halves(name="BF16", dtype=torch.bfloat16)
+
+GGML_TYPES: dict[str, Format] = {
+    format.name: format
+    for format in (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, IQ4_XS, MXFP4, F16, BF16)
+}

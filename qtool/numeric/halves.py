@@ -1,0 +1,43 @@
+"""16-bit floats as a format, for layouts in which every matrix has a type."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qtool.common.errors import InputError
+from qtool.numeric.format import Format, Grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class Halves(Format):
+    """A code is the float's own bits, and every scale is one."""
+
+    dtype: torch.dtype
+    bits: int = 16
+
+    own_layout: ClassVar[str | None] = "gguf"
+
+    @property
+    def sorted_levels(self) -> Tensor:
+        values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(self.dtype).float()
+        return values[values.isfinite()].unique()
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        return {"scales": weight.new_ones(len(weight), 1, dtype=self.scale_dtype)}
+
+    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
+        return grid
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        halves = weight.to(self.dtype)
+        if halves.isinf().any():
+            raise InputError(f"A weight of {float(weight.abs().max()):.3g} is too large for {self.name}. Use BF16.")
+        return halves.view(torch.int16)
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        return codes.view(self.dtype).float()
+
+    def __str__(self) -> str:
+        return self.name

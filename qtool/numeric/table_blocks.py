@@ -1,0 +1,51 @@
+"""ggml's IQ4 formats: sixteen uneven levels, closer together near zero, times a scale of either sign."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.numeric import level_rounding
+from qtool.numeric.blocks import SignedBlocks
+from qtool.numeric.format import Grid, as_divisors, ungrouped
+
+_SHRINKS = (1.0, 0.97, 1.03, 0.94, 1.06, 0.91, 1.09, 0.88, 1.12, 0.84)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableBlocks(SignedBlocks):
+    """w = levels[q] * d"""
+
+    levels: tuple[int, ...]
+    """Rising. The first has the largest magnitude."""
+
+    @property
+    def sorted_levels(self) -> Tensor:
+        return torch.tensor(self.levels, dtype=torch.float32)
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        """Each sign gets its best scale, and the better of the two wins."""
+        groups, weighting = self.grouped(weight), self._weighting(weight, importance)
+        levels = self.sorted_levels.to(weight.device) / -self.levels[0]
+        found = []
+        for sign in (1, -1):
+            upright = groups * sign
+            scales = level_rounding.search_scales(upright, weighting, levels, _SHRINKS)
+            steps = upright / as_divisors(scales)[..., None]
+            nearest = levels[torch.bucketize(steps, level_rounding.midpoints(levels))]
+            along, length = (torch.linalg.vecdot(nearest * weighting, other) for other in (upright, nearest))
+            found.append(torch.stack([along * along / length, along / length, torch.full_like(along, sign)]))
+        _, scales, signs = found[0].where(found[0][0] >= found[1][0], found[1])
+        return self._stored(scales.clamp(min=0) / -self.levels[0], "scales", "steps", least=1) | {"signs": signs.half()}
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        steps = self.grouped(weight) / as_divisors(self.scales_and_offsets(grid, len(weight))[0])[..., None]
+        thresholds = level_rounding.midpoints(self.sorted_levels.to(weight.device))
+        return ungrouped(torch.bucketize(steps, thresholds, out_int32=True).to(torch.uint8), weight.shape[1])
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        values = self.sorted_levels.to(codes.device)[self.grouped(codes).int()]
+        return ungrouped(values.mul_(self.scales_and_offsets(grid, len(codes))[0][..., None]), codes.shape[1])
+
+    def _turned(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        return scales * signs, torch.zeros_like(scales)

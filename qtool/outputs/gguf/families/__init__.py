@@ -1,0 +1,1 @@
+"""How each family of models differs from a plain transformer, in llama.cpp's terms."""

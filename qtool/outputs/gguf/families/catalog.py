@@ -1,0 +1,32 @@
+"""The families, by the `model_type` of a text model's config."""
+
+from qtool.common.registry import Registry
+from qtool.outputs.gguf.families.family import Family
+
+_HERE = "qtool.outputs.gguf.families"
+
+FAMILIES: Registry[type[Family]] = Registry(
+    {
+        "bert": f"{_HERE}.bert:Bert",
+        "gemma2": f"{_HERE}.gemma:Gemma2",
+        "gemma3_text": f"{_HERE}.gemma:Gemma3",
+        "gpt_oss": f"{_HERE}.gpt_oss:GptOss",
+        "granite": f"{_HERE}.granite:Granite",
+        "granitemoe": f"{_HERE}.granite:Granite",
+        "granitemoehybrid": f"{_HERE}.granite:Granite4",
+        "lfm2": f"{_HERE}.lfm2:Lfm2",
+        "llama": f"{_HERE}.llama:Llama",
+        "mistral": f"{_HERE}.llama:Llama",
+        "mixtral": f"{_HERE}.llama:Llama",
+        "phi3": f"{_HERE}.phi:Phi3",
+        "qwen2": f"{_HERE}.qwen:Qwen2",
+        "qwen2_moe": f"{_HERE}.qwen:Qwen2Moe",
+        "qwen3": f"{_HERE}.qwen:Qwen3",
+        "qwen3_5_moe_text": f"{_HERE}.qwen35:Qwen35Moe",
+        "qwen3_5_text": f"{_HERE}.qwen35:Qwen35",
+        "qwen3_moe": f"{_HERE}.qwen:Qwen3Moe",
+        "smollm3": f"{_HERE}.llama:SmolLm3",
+    }
+)
+WRAPPERS = ("gemma3", "idefics3", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm")
+"""Vision-language models that give text to their decoder just as it would take it alone."""

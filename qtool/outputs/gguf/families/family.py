@@ -1,0 +1,128 @@
+"""What a family's description says. The defaults are those of a plain decoder."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from qtool.outputs.gguf.place import Place, transposed_order
+from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
+
+Settings = dict[str, int | float | bool | str | list[int]]
+"""By the key that follows the architecture's name."""
+
+QKV = ("attn_q", "attn_k", "attn_v")
+
+
+@dataclass(frozen=True)
+class Family:
+    config: Any
+    """Of the text model."""
+    folder: Path
+
+    name: ClassVar[str]
+    """llama.cpp's, for the architecture."""
+    activation: ClassVar[str] = "silu"
+    rotary_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
+    biased_roles: ClassVar[tuple[str, ...]] = ()
+    """Those whose biases llama.cpp uses."""
+    pairs_rows: ClassVar[bool] = False
+    """Whether it rotates neighbouring rows of a head, where transformers rotates one half against the other."""
+    has_windows: ClassVar[bool] = False
+    continues_text: ClassVar[bool] = True
+    unused_modules: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def architecture(self) -> str:
+        return self.name
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """By a tensor's name within a block, less any ".weight", where the gguf package does not know better."""
+        return {}
+
+    @property
+    def head_width(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    @property
+    def rotary(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config.rope_parameters.items() if value is not None}
+
+    @property
+    def experts(self) -> int:
+        return getattr(self.config, "num_local_experts", None) or getattr(self.config, "num_experts", None) or 0
+
+    def faults(self) -> dict[str, object]:
+        """What a model may have that llama.cpp would compute otherwise, each with whether this one has it."""
+        config = self.config
+        activation = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", self.activation)
+        rotary = rotary_fault(self.rotary, self.rotary_kinds)
+        return {f"the activation {activation}": activation != self.activation, str(rotary): rotary}
+
+    def settings(self) -> Settings:
+        config = self.config
+        mixture: Settings = (
+            {"expert_count": self.experts, "expert_used_count": config.num_experts_per_tok} if self.experts else {}
+        )
+        return {
+            "context_length": self._lost_window or config.max_position_embeddings,
+            "vocab_size": config.vocab_size,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": getattr(config, "intermediate_size", None) or config.moe_intermediate_size,
+            "block_count": config.num_hidden_layers,
+            "attention.head_count": config.num_attention_heads,
+            "attention.head_count_kv": config.num_key_value_heads,
+            "attention.key_length": self.head_width,
+            "attention.value_length": self.head_width,
+            "attention.layer_norm_rms_epsilon": float(getattr(config, "rms_norm_eps", None) or config.norm_eps),
+            **rotary_settings(self.rotary, self.head_width, config.max_position_embeddings),
+            **mixture,
+        }
+
+    def placed(self, place: Place) -> Place:
+        """`place` has only its name so far."""
+        if self.pairs_rows and place.role in ("attn_q", "attn_k"):
+            return replace(place, row_order=transposed_order(place.shape[0], 2, self.head_width // 2))
+        return place
+
+    def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
+        """What llama.cpp takes as an fp32 tensor, and transformers works out from the config."""
+        return {}
+
+    def opens_in_transformers(self) -> bool:
+        """Whether a test shows that transformers' own reader of GGUF gets it right."""
+        return False
+
+    def cautions(self) -> list[str]:
+        if window := self._lost_window:
+            return [
+                f"llama.cpp has no sliding window for this model, so the file gives its context as {window} tokens."
+            ]
+        return []
+
+    def lacks_period(self, period: int) -> bool:
+        """Whether its layers with full attention are other than the last of every `period`."""
+        full = [kind == "full_attention" for kind in self.config.layer_types]
+        return full != [count % period == 0 for count in range(1, len(full) + 1)]
+
+    @property
+    def period(self) -> int:
+        """The layers up to the first with full attention, and that one."""
+        return [*self.config.layer_types, "full_attention"].index("full_attention") + 1
+
+    @property
+    def has_own_head_width(self) -> bool:
+        return self.head_width * self.config.num_attention_heads != self.config.hidden_size
+
+    def key_value_heads_by_layer(self) -> list[int]:
+        """None in a layer tells llama.cpp that it is recurrent."""
+        attends = (kind in ("attention", "full_attention") for kind in self.config.layer_types)
+        return [self.config.num_key_value_heads * has_attention for has_attention in attends]
+
+    @property
+    def _lost_window(self) -> int | None:
+        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(self.config, "sliding_window", None) if slides and not self.has_windows else None
+        return window if window and window < self.config.max_position_embeddings else None

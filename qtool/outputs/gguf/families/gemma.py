@@ -1,0 +1,62 @@
+"""Gemma 2 and Gemma 3."""
+
+from dataclasses import replace
+from typing import Any
+
+from qtool.outputs.gguf.families.family import Family, Settings
+from qtool.outputs.gguf.place import PLUS_ONE, Place
+
+
+class Gemma(Family):
+    activation = "gelu_pytorch_tanh"
+    has_windows = True
+    largest_depth: int
+    """llama.cpp knows the 27B model by its layers, and scales its queries in another way."""
+
+    def faults(self) -> dict[str, object]:
+        config = self.config
+        is_largest = config.num_hidden_layers == self.largest_depth
+        query_scalar = config.hidden_size // config.num_attention_heads if is_largest else self.head_width
+        own = {
+            f"query_pre_attn_scalar = {config.query_pre_attn_scalar}": config.query_pre_attn_scalar != query_scalar,
+            "full attention at uneven intervals": self.lacks_period(self.period),
+            "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
+        }
+        return super().faults() | own
+
+    def settings(self) -> Settings:
+        caps = {key: getattr(self.config, key) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
+        windows = {
+            "attention.sliding_window": self.config.sliding_window,
+            "attention.sliding_window_pattern": self.period,
+        }
+        return super().settings() | windows | {key: float(cap) for key, cap in caps.items() if cap}
+
+    def placed(self, place: Place) -> Place:
+        return replace(place, change=PLUS_ONE) if place.role.endswith("norm") else place
+
+
+class Gemma2(Gemma):
+    name = "gemma2"
+    largest_depth = 46
+
+    def faults(self) -> dict[str, object]:
+        is_capped = self.config.attn_logit_softcapping and self.config.final_logit_softcapping
+        return super().faults() | {"logits with no soft cap": not is_capped}
+
+
+class Gemma3(Gemma):
+    name = "gemma3"
+    largest_depth = 62
+
+    @property
+    def rotary(self) -> dict[str, Any]:
+        return self.config.rope_parameters["full_attention"]
+
+    def faults(self) -> dict[str, object]:
+        is_scaled = self.config.rope_parameters["sliding_attention"].get("rope_type", "default") != "default"
+        return super().faults() | {"rotary scaling in its sliding layers": is_scaled}
+
+    def settings(self) -> Settings:
+        local_base = self.config.rope_parameters["sliding_attention"]["rope_theta"]
+        return super().settings() | {"rope.freq_base_swa": float(local_base)}

@@ -1,0 +1,38 @@
+"""gpt-oss."""
+
+from typing import Any
+
+from qtool.outputs.gguf.families.family import QKV, Family, Settings
+
+_SWIGLU = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+
+
+class GptOss(Family):
+    name = "gpt-oss"
+    has_windows = True
+    biased_roles = (*QKV, "attn_output", "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {"self_attn.sinks": "attn_sinks.weight"}
+
+    @property
+    def rotary(self) -> dict[str, Any]:
+        return {key: value for key, value in super().rotary.items() if key != "truncate"}
+
+    def faults(self) -> dict[str, object]:
+        own = {f"another {key}": getattr(self.config, key, usual) != usual for key, usual in _SWIGLU.items()}
+        return super().faults() | own | {"full attention at uneven intervals": self.lacks_period(self.period)}
+
+    def settings(self) -> Settings:
+        own: Settings = {
+            "attention.sliding_window": self.config.sliding_window,
+            "attention.sliding_window_pattern": self.period,
+            "expert_feed_forward_length": self.config.intermediate_size,
+        }
+        return super().settings() | own
+
+    def cautions(self) -> list[str]:
+        if self.config.rope_parameters.get("truncate", True):
+            return []
+        return ["llama.cpp rounds the ends of YaRN's ramp, and this model does not, so its logits differ a little."]

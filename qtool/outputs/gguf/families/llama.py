@@ -1,0 +1,36 @@
+"""Llama, Mistral, Mixtral and SmolLM3."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.outputs.gguf.families.family import QKV, Family
+
+
+class Llama(Family):
+    name = "llama"
+    pairs_rows = True
+    rotary_kinds = (*Family.rotary_kinds, "llama3")
+    biased_roles = (*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+
+    def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
+        """What Llama 3 divides each rotary frequency by."""
+        if self.rotary.get("rope_type") != "llama3":
+            return {}
+        plain = self.rotary["rope_theta"] ** -(torch.arange(0, self.head_width, 2) / self.head_width)
+        return {"rope_freqs.weight": plain / decoder.rotary_emb.inv_freq.float()}
+
+    def opens_in_transformers(self) -> bool:
+        has_biases = any(getattr(self.config, switch, False) for switch in ("attention_bias", "mlp_bias"))
+        return not (has_biases or self.experts)
+
+
+class SmolLm3(Family):
+    name = "smollm3"
+    pairs_rows = True
+
+    def faults(self) -> dict[str, object]:
+        rotates = [bool(flag) for flag in self.config.no_rope_layers[: self.config.num_hidden_layers]]
+        is_odd = rotates != [count % 4 != 0 for count in range(1, len(rotates) + 1)]
+        return super().faults() | {"layers without rotary positions other than every fourth": is_odd}

@@ -1,0 +1,53 @@
+"""Qwen2 and Qwen3, dense and mixtures."""
+
+from dataclasses import replace
+
+from qtool.outputs.gguf.families.family import QKV, Family, Settings
+from qtool.outputs.gguf.place import Place
+
+
+class Qwen3(Family):
+    name = "qwen3"
+
+    def opens_in_transformers(self) -> bool:
+        return not self.experts
+
+
+class Qwen2(Qwen3):
+    name = "qwen2"
+    biased_roles = QKV
+
+    def faults(self) -> dict[str, object]:
+        return super().faults() | {"a head width of its own": self.has_own_head_width}
+
+
+class QwenMixture(Family):
+    renormalises = True
+    """Whether llama.cpp makes the chosen experts' shares add up to one."""
+
+    def faults(self) -> dict[str, object]:
+        config, renormalises = self.config, getattr(self.config, "norm_topk_prob", True)
+        has_dense_layers = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1
+        own = {
+            f"norm_topk_prob = {renormalises}": renormalises != self.renormalises,
+            "layers without experts": has_dense_layers,
+        }
+        return super().faults() | own
+
+    def settings(self) -> Settings:
+        settings = super().settings() | {"expert_feed_forward_length": self.config.moe_intermediate_size}
+        shared = getattr(self.config, "shared_expert_intermediate_size", None)
+        return settings | ({"expert_shared_feed_forward_length": shared} if shared else {})
+
+    def placed(self, place: Place) -> Place:
+        place = super().placed(place)
+        return replace(place, file_shape=place.shape[1:]) if place.role == "ffn_gate_inp_shexp" else place
+
+
+class Qwen3Moe(QwenMixture):
+    name = "qwen3moe"
+
+
+class Qwen2Moe(QwenMixture, Qwen2):
+    name = "qwen2moe"
+    renormalises = False

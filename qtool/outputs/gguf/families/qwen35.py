@@ -1,0 +1,69 @@
+"""Qwen3.5, in which most layers have linear attention."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qtool.outputs.gguf.families.family import Family, Settings
+from qtool.outputs.gguf.families.qwen import QwenMixture
+from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Place, transposed_order
+
+_USUAL_SECTIONS = [11, 11, 10]
+
+
+class Qwen35(Family):
+    name = "qwen35"
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {"linear_attn.dt_bias": "ssm_dt.bias"}
+
+    def faults(self) -> dict[str, object]:
+        config = self.config
+        own = {
+            "full attention at uneven intervals": self.lacks_period(self.period),
+            "linear attention whose keys and values differ in width": config.linear_key_head_dim
+            != config.linear_value_head_dim,
+        }
+        return super().faults() | own
+
+    def settings(self) -> Settings:
+        config = self.config
+        own: Settings = {
+            "rope.dimension_sections": [*self.rotary.get("mrope_section", _USUAL_SECTIONS), 0][:4],
+            "full_attention_interval": self.period,
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        }
+        return super().settings() | own
+
+    def placed(self, place: Place) -> Place:
+        place, width = super().placed(place), self.config.linear_value_head_dim
+        match place.role:
+            case "attn_qkv" | "attn_gate":
+                return replace(place, row_order=self._tiled(place.shape[0], width))
+            case "ssm_conv1d":
+                return replace(place, row_order=self._tiled(place.shape[0], width), file_shape=place.shape[::2])
+            case "ssm_alpha" | "ssm_beta" | "ssm_dt":
+                return replace(place, row_order=self._tiled(place.shape[0], 1))
+            case "ssm_a":
+                return replace(place, row_order=self._tiled(place.shape[0], 1), change=NEGATED_EXP)
+            case "ssm_out":
+                return replace(place, column_order=self._tiled(place.shape[1], width))
+        return replace(place, change=PLUS_ONE) if place.role.endswith("norm") and place.role != "ssm_norm" else place
+
+    def _tiled(self, count: int, width: int) -> Tensor | None:
+        """The value heads end these places. transformers groups them by key head, and llama.cpp deals them out."""
+        keys, values = self.config.linear_num_key_heads, self.config.linear_num_value_heads
+        if keys == values:
+            return None
+        first = count - values * width
+        return torch.cat([torch.arange(first), first + transposed_order(values * width, keys, values // keys, width)])
+
+
+class Qwen35Moe(Qwen35, QwenMixture):
+    name = "qwen35moe"

@@ -1,0 +1,23 @@
+"""The GGUF file that a folder's config speaks of, under whatever name it has now."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qtool.common.errors import InputError
+from qtool.outputs.gguf.metadata import file_type
+from qtool.outputs.gguf.reading import SPLIT_NAME, GgufModel
+
+
+def find_model(folder: Path, config: Mapping[str, Any]) -> GgufModel:
+    by_stem = {}
+    for path in sorted(folder.glob("*.gguf")):
+        split = SPLIT_NAME.fullmatch(path.name)
+        by_stem[split["stem"] if split else path.stem] = path
+    if (stem := config.get("stem", "model")) in by_stem:
+        return GgufModel.open(by_stem[stem])
+    taken = {variant["stem"] for variant in config.get("variants", {}).values()}
+    for model in (GgufModel.open(path) for name, path in by_stem.items() if name not in taken):
+        if "variant" not in config or model.value("general.file_type") == file_type(config["variant"]):
+            return model
+    raise InputError(f"{folder / stem}.gguf is damaged or missing. Fetch it again.")

@@ -1,0 +1,84 @@
+"""All that a GGUF file says beside its tensors, and the name that such a file goes by."""
+
+import math
+import re
+
+import gguf
+
+from qtool.common.errors import InputError
+from qtool.model.text_interface import generation_settings
+from qtool.model.tokenizer import CannotFeed, load_tokenizer
+from qtool.outputs.gguf.special_tokens import add_special_tokens
+from qtool.outputs.gguf.translation import Translation
+from qtool.outputs.gguf.vocabulary import add_vocabulary
+from qtool.outputs.request import Request
+from qtool.storage.checkpoint import read_json
+from qtool.storage.origin import Origin
+
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+_LONGEST_STEM = 120
+
+
+def file_type(mix: str) -> gguf.LlamaFileType:
+    return gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if mix == "MXFP4" else f"MOSTLY_{mix}"]
+
+
+def file_metadata(request: Request, translation: Translation, mix: str) -> tuple[gguf.GGUFWriter, list[str]]:
+    """With cautions."""
+    source, skeleton, family = request.source, request.outline.skeleton, translation.family
+    writer = gguf.GGUFWriter(None, family.architecture)
+    writer.add_type(gguf.GGUFType.MODEL)
+    writer.add_file_type(file_type(mix))
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_origin(writer, Origin.of(source))
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in translation.settings.items():
+        adders.get(type(value), writer.add_array)(key, value)  # type: ignore[operator]
+    if token_types := next((place for place in translation.places.values() if place.role == "token_types"), None):
+        writer.add_token_type_count(token_types.shape[0])
+    try:
+        tokenizer = load_tokenizer(source.folder, skeleton.model.config, trusted=skeleton.trusted)
+    except CannotFeed as error:
+        raise InputError(f"A GGUF file holds the tokenizer, and {source.name} has none that loads. Add it.") from error
+    stored = read_json(file) if (file := source.folder / "tokenizer.json").exists() else None
+    cautions = add_vocabulary(writer, tokenizer, stored, skeleton.vocabulary)
+    cautions += add_special_tokens(writer, tokenizer, source.folder, skeleton.vocabulary)
+    _add_sampling(writer, generation_settings(source.folder))
+    return writer, [*family.cautions(), *cautions]
+
+
+def conventional_stem(request: Request, translation: Translation, mix: str) -> str:
+    """Base-Size-Finetune-Version-MIX"""
+    weights = sum(math.prod(place.shape) for place in translation.places.values())
+    in_experts = sum(math.prod(place.shape) for place in translation.places.values() if place.expert is not None)
+    experts = translation.family.experts
+    name = re.sub(r"[^\w.-]+", "-", Origin.of(request.source).name, flags=re.ASCII).strip(".-")[:_LONGEST_STEM]
+    whole, _, base, finetune, version, size = gguf.Metadata.get_model_id_components(name or "model", weights)
+    if base is None:
+        return f"{whole}-{mix}"
+    size = size or gguf.size_label(weights, weights - in_experts, in_experts // max(experts, 1), experts)
+    return gguf.naming_convention(whole, base, finetune, version, size, mix)
+
+
+def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
+    writer.add_name(origin.name.encode(errors="replace").decode())
+    for key in ("license", "license_name", "license_link"):
+        if stated := origin.stated.get(key):
+            writer.add_string(
+                f"general.{key.replace('_', '.')}", stated if isinstance(stated, str) else ",".join(stated)
+            )
+    if origin.base_models:
+        writer.add_base_model_count(len(origin.base_models))
+    for index, hub_id in enumerate(origin.base_models):
+        organization, _, name = hub_id.rpartition("/")
+        writer.add_base_model_name(index, name)
+        writer.add_base_model_organization(index, organization)
+        writer.add_base_model_repo_url(index, f"https://huggingface.co/{hub_id}")
+
+
+def _add_sampling(writer: gguf.GGUFWriter, settings: dict[str, object]) -> None:
+    for key, own in _SAMPLING.items():
+        if isinstance(value := settings.get(key), int | float):
+            writer.add_float32(f"general.sampling.{own}", value)
+    if isinstance(top_k := settings.get("top_k"), int):
+        writer.add_sampling_top_k(top_k)

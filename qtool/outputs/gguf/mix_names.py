@@ -1,0 +1,21 @@
+"""What `--gguf-type` takes. It imports nothing heavy, since flags are checked before torch loads."""
+
+MAIN_TYPES = {
+    "Q2_K": "Q2_K",
+    "Q3_K_S": "Q3_K",
+    "Q3_K_M": "Q3_K",
+    "Q3_K_L": "Q3_K",
+    "Q4_K_S": "Q4_K",
+    "Q4_K_M": "Q4_K",
+    "Q5_K_S": "Q5_K",
+    "Q5_K_M": "Q5_K",
+    **{name: name for name in ("Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")},
+    **{name: name for name in ("MXFP4", "F16", "BF16")},
+}
+"""Each mix, with the type that most of its tensors have."""
+_OTHER_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4_MOE": "MXFP4", "FP16": "F16"}
+
+
+def mix_named(name: str) -> str:
+    name = name.strip().upper().replace("-", "_")
+    return _OTHER_NAMES.get(name, name if name in MAIN_TYPES else name.removesuffix("_M"))

@@ -1,0 +1,43 @@
+"""transformers' `rope_parameters`, in llama.cpp's terms."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+_ALWAYS_KNOWN = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"}
+_KNOWN = {
+    "default": {"mrope_section", "mrope_interleaved"},  # text has the same position in every section
+    "linear": {"factor"},
+    "yarn": {"factor", "attention_factor", "mrope_section", "mrope_interleaved"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "longrope": {"factor", "attention_factor", "long_factor", "short_factor"},
+}
+_FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def rotary_fault(rotary: Mapping[str, Any], kinds: Collection[str]) -> str | None:
+    """What llama.cpp cannot follow, where it knows these `kinds` of scaling."""
+    if (kind := rotary.get("rope_type", "default")) not in kinds:
+        return f"{kind} rotary scaling"
+    unknown = (key for key in rotary if key not in _ALWAYS_KNOWN | _KNOWN[kind])
+    odd = next((key for key in unknown if rotary[key] != _FIXED_IN_YARN.get(key)), None)
+    return odd and f"the rotary setting {odd} = {rotary[odd]}"
+
+
+def rotary_settings(rotary: Mapping[str, Any], head_width: int, context: int) -> dict[str, Any]:
+    kind, original = rotary.get("rope_type"), rotary.get("original_max_position_embeddings") or context
+    factor = rotary.get("factor") or context / original
+    settings = {
+        "rope.dimension_count": int(head_width * rotary.get("partial_rotary_factor", 1)),
+        "rope.freq_base": float(rotary["rope_theta"]),
+    }
+    if kind in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": float(factor)}
+    if kind in ("linear", "yarn", "longrope"):
+        settings["rope.scaling.original_context_length"] = original
+    if kind == "yarn" and "attention_factor" in rotary:  # llama.cpp multiplies its own usual factor by this
+        settings["rope.scaling.attn_factor"] = rotary["attention_factor"] / (1 + 0.1 * math.log(max(factor, 1)))
+    if kind == "longrope":
+        usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        settings["rope.scaling.attn_factor"] = float(rotary.get("attention_factor", usual))
+    return settings

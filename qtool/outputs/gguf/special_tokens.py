@@ -1,0 +1,62 @@
+"""The tokens that frame a text or end a reply, and the chat template, as GGUF metadata."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, SpecialVocab
+
+from qtool.model.text_interface import stop_tokens
+from qtool.outputs.gguf.vocabulary import refusal
+
+_STOPS_BY_NAME = {
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>"),
+}
+"""llama.cpp ends a reply at these, whatever a file says."""
+
+
+def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) -> list[str]:
+    """`folder` is the source's, and `size` its vocabulary's. Returns cautions."""
+    with tempfile.TemporaryDirectory() as saved:  # saved again, so that it is read as transformers loaded it
+        tokenizer.save_pretrained(saved)
+        special = SpecialVocab(saved, n_vocab=size, special_token_types=("bos", "eos", "unk", "pad", "sep", "mask"))
+    special.chat_template = special.chat_template or _processor_template(folder)
+    # What the tokenizer does to a text counts, and not what its files say.
+    bare, framed = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (False, True))
+    begins, ends = framed[0] != bare[0], framed[-1] != bare[-1]
+    is_bert = writer.kv_data[0]["tokenizer.ggml.model"].value == "bert"
+    first, last = (
+        (tokenizer.cls_token_id, tokenizer.sep_token_id)
+        if is_bert
+        else (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    )
+    if framed != [first] * begins + bare + [last] * ends:
+        raise refusal("it puts other tokens around a text than its BOS and EOS")
+    special.add_special_token = {"bos": begins, "eos": ends}
+    special.special_token_ids |= {kind: token for kind, token in (("bos", first), ("eos", last)) if token is not None}
+    unmarked = [] if is_bert else _mark_stops(special.special_token_ids, tokenizer, folder, size)
+    special.add_to_gguf(writer, quiet=True)
+    if unmarked:
+        return [
+            f"A GGUF file has no room to mark {', '.join(unmarked)} as a stop too. Give it to llama.cpp as a stop word."
+        ]
+    return []
+
+
+def _mark_stops(ids: dict[str, int], tokenizer: Any, folder: Path, size: int) -> list[str]:
+    """Returns the stop tokens at which llama.cpp would go on."""
+    stops = [token for token in stop_tokens(folder) if isinstance(token, int) and 0 <= token < size]
+    texts = {token: str(tokenizer.convert_ids_to_tokens(token)) for token in stops if token != ids.get("eos")}
+    waiting = sorted(texts, key=lambda token: texts[token] in _STOPS_BY_NAME)
+    for kind in ("eos", "eot", "eom"):
+        if waiting and kind not in ids:
+            ids[kind] = waiting.pop(0)
+    return [texts[token] for token in waiting if texts[token] not in _STOPS_BY_NAME]
+
+
+def _processor_template(folder: Path) -> Any:
+    """A vision-language model may keep its only template with its processor."""
+    return (
+        SpecialVocab(folder, special_token_types=()).chat_template if (folder / "chat_template.json").exists() else None
+    )

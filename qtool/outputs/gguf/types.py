@@ -1,0 +1,99 @@
+"""The types that a job asks of a GGUF file, and the type that each layer then gets."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from qtool.common.errors import InputError, abridged
+from qtool.model.layers import Layer
+from qtool.numeric.blocks import SUPERBLOCK
+from qtool.numeric.format import Format
+from qtool.numeric.ggml_types import GGML_TYPES
+from qtool.numeric.reordered import Reordered
+from qtool.outputs.gguf.mix import Mix, block_width, fitting_type
+from qtool.outputs.gguf.mix_names import MAIN_TYPES
+from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.translation import Translation
+from qtool.outputs.request import Request
+
+_BUDGET_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+
+
+def check_request(request: Request) -> None:
+    wanted = request.main_format
+    if request.ranks > 1:
+        raise InputError("--tensor-parallel is for vLLM's layouts. llama.cpp splits any GGUF file over GPUs itself.")
+    if wanted.name not in ("int4", "int8", *GGML_TYPES) or "linear" not in request.kinds:
+        raise InputError(f"GGUF has no {wanted.name}. Use --method awq, gptq, best, int4 or int8, with --gguf-type.")
+    if wanted.group_size != 32 and wanted.name not in GGML_TYPES:
+        raise InputError("GGUF's types fix their groups. Drop the group size or granularity.")
+    if odd := next((format for format in request.rule_formats if format.name not in GGML_TYPES), None):
+        raise InputError(f"For GGUF, a recipe's rules must name ggml's types, such as q5_k, and not {odd.name}.")
+
+
+def chosen_types(
+    request: Request, translation: Translation, asked: Mapping[str, Format]
+) -> tuple[str, dict[str, Format], list[str]]:
+    """The name of the mix, each layer's format, and notes. `asked` has one of ggml's types where a rule names it."""
+    layers = [request.outline.layers[name] for name in asked]
+    has_rules = any(format.name in GGML_TYPES for format in asked.values())
+    name, notes = _mix_name(request, layers)
+    mix, formats, fallen = Mix(name, translation.family, translation.places.values(), request.calibrates), {}, []
+    for layer in layers:
+        place, is_ruled = translation.places[layer.weight_key], asked[layer.name].name in GGML_TYPES
+        wanted = asked[layer.name].name if is_ruled else mix.wanted_type(place)
+        if (kind := fitting_type(wanted, layer.columns)) != wanted:
+            fallen.append(f"{wanted} to {kind} at a width of {layer.columns}")
+        formats[layer.name] = format_at(place, kind)
+    _check_stacks(request, translation, formats)
+    if has_rules and not request.variant:
+        name, notes = _nearest_mix(formats, request.outline.layers), []
+    if fallen:
+        counted = "; ".join(f"{count} from {what}" for what, count in Counter(fallen).items())
+        notes.append(f"{name}: tensors whose width their blocks do not divide fall back, as in llama.cpp: {counted}.")
+    return name, formats, notes
+
+
+def format_at(place: Place, kind: str) -> Format:
+    format = GGML_TYPES[kind]
+    if place.column_order is None:
+        return format
+    width = format.group_size or 1
+    if (place.column_order.view(-1, width).diff() != 1).any():
+        raise InputError(f"llama.cpp reorders the columns of {place.role} within {kind}'s groups. Use --format auto.")
+    return Reordered.of(format, place.column_order)
+
+
+def budget_types(columns: int) -> list[str]:
+    """As recipes name them."""
+    kinds = {fitting_type(kind, columns) for kind in _BUDGET_TYPES} - {"Q4_0"}  # IQ4_NL is as small, and finer
+    return sorted(kind.lower() for kind in kinds - {"F16"})
+
+
+def _nearest_mix(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> str:
+    """For a file whose types a budget or rules chose: the mix that is named after its commonest type."""
+    weights: Counter[str] = Counter()
+    for name, format in formats.items():
+        weights[format.name] += layers[name].rows * layers[name].columns
+    commonest = weights.most_common(1)[0][0]
+    return next(name for name in (f"{commonest}_M", commonest) if name in MAIN_TYPES)
+
+
+def _mix_name(request: Request, layers: list[Layer]) -> tuple[str, list[str]]:
+    if request.variant or request.main_format.name == "int8":
+        return request.variant or "Q8_0", []
+    odd = abridged(map(str, sorted({layer.columns for layer in layers if layer.columns % block_width("Q4_K")})))
+    if odd:
+        return "Q4_0", [f"The type is Q4_0, since Q4_K's {SUPERBLOCK} does not divide a width of {odd}."]
+    return "Q4_K_M", []
+
+
+def _check_stacks(request: Request, translation: Translation, formats: Mapping[str, Format]) -> None:
+    stacks: dict[tuple[str, ...], Format | None] = {}
+    for layer in request.outline.layers.values():
+        if layer.expert and (place := translation.places.get(layer.weight_key)):
+            format = formats.get(layer.name)
+            if stacks.setdefault(place.names, format) != format:
+                raise InputError(
+                    f"GGUF keeps a layer's experts in one tensor of one type, and {layer.name} would differ from "
+                    "the others. Let --skip and the recipe's rules name all of them, or none."
+                )

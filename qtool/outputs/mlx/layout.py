@@ -1,0 +1,151 @@
+"""The folder that `mlx_lm.convert --quantize` writes."""
+
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mode
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from qtool.common.errors import InputError
+from qtool.model.float_parts import barred_layers
+from qtool.model.layers import Layer
+from qtool.model.outline import Outline
+from qtool.numeric.affine import Affine
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.integer import Integer
+from qtool.numeric.packing import pack_words, packed_words, unpack_words
+from qtool.outputs.layout import OWN_LOADING, PACKED, Layout, Parts
+from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.mlx.families import config_for_mlx, family_of, lost_window
+from qtool.outputs.mlx.names import Renamed, Unstacked, renamed_modules, stacked_files, stacked_specs
+from qtool.outputs.request import Request, Scope
+from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
+from qtool.storage.shards import Shard, lay_out, shard_index
+
+_GROUP_SIZES = (64, 32, 128)
+"""mlx-lm's own default comes first."""
+_RENAMED_KEY = "source_modules"
+
+
+@dataclass(frozen=True)
+class Mlx(Layout):
+    renamed: Renamed = field(default_factory=dict)
+    loaded: Collection[str] = ()
+    """The source's tensors that the model has a use for. mlx-lm refuses any other."""
+
+    name = "mlx"
+    codes_part = "weight"
+    loader_package = None
+    loading_code = OWN_LOADING
+    in_memory: ClassVar = {"MLX": PACKED}
+    library_name = "mlx"
+    budget_tables = ("head", "embedding")
+    budgets_experts = True
+
+    @classmethod
+    def scope(cls, request: Request) -> Scope:
+        skeleton = request.outline.skeleton
+        family_of(skeleton.model)
+        if request.ranks > 1:
+            raise InputError("--tensor-parallel is for vLLM's layouts. Drop it.")
+        odd = (name for name, layer in skeleton.layers.items() if layer.columns % min(_GROUP_SIZES))
+        barred = dict.fromkeys(odd, "no group size of MLX divides its inputs") | barred_layers(skeleton)
+        return Scope(list(dict.fromkeys([*request.kinds, "embedding", "head"])), barred, group_sizes=_GROUP_SIZES[:2])
+
+    @classmethod
+    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
+        skeleton = request.outline.skeleton
+        renamed, loaded = renamed_modules(skeleton, family_of(skeleton.model)), set(skeleton.stored.values())
+        return cls(main_dtype(request.source.checkpoint.specs), renamed, loaded), dict(formats), []
+
+    @classmethod
+    def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
+        checkpoint = Unstacked.of(Checkpoint.open(folder), config.get(_RENAMED_KEY, {}))
+        return cls(main_dtype(checkpoint.specs)), checkpoint
+
+    def stored(self, format: Format) -> Format:
+        return Affine.of(format.bits, format.group_size, self.dtype)
+
+    def objection(self, layer: Layer, format: Format) -> str | None:
+        if not isinstance(format, Integer) or format.group_size not in _GROUP_SIZES:
+            return f"it holds only integers in groups of 32, 64 or 128, not {format}"
+        return None
+
+    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+        stacks: dict[tuple[str, str], Format | None] = {}
+        for name, layer in outline.layers.items():
+            stack = layer.experts_module, name.rpartition(".")[2]
+            if layer.expert and stacks.setdefault(stack, formats.get(name)) != formats.get(name):
+                return f"it keeps a layer's experts in one tensor of one scheme, and {name} would differ"
+        return None
+
+    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
+        config = outline.skeleton.model.config
+        if window := lost_window(config):
+            return [f"mlx-lm has no sliding window for this model, so past {window} tokens it computes another one."]
+        return []
+
+    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+        return {"mlx": Loader([("mlx-lm opens it, on Linux", True), ("and on a Mac", False)]), "qtool": OPENS}
+
+    def commands(self, folder: str, files: list[str]) -> dict[str, str]:
+        return {"mlx": f"mlx_lm.chat --model {shlex.quote(folder)}"}
+
+    def specs(self, layer: Layer, format: Format) -> Header:
+        grid = Spec(self.dtype, format.grid_shape(layer.rows, layer.columns))
+        codes = Spec(torch.uint32, (layer.rows, packed_words(layer.columns, format.bits)))
+        return {"weight": codes, "scales": grid, "biases": grid}
+
+    def float_specs(self, name: str, spec: Spec) -> Header:
+        return {name: spec} if name in self.loaded else {}
+
+    def files(self, specs: Header, limit: int | None) -> list[Shard]:
+        return stacked_files(specs, self.renamed, limit)
+
+    def index(self, specs: Header, limit: int | None) -> dict[str, Any] | None:
+        stacked = stacked_specs(specs, self.renamed)
+        return shard_index(stacked, lay_out(stacked, limit))
+
+    def pack(self, quantized: Quantized) -> dict[str, Tensor]:
+        words = pack_words(quantized.codes, quantized.format.bits).cpu().view(torch.uint32)
+        return {"weight": words, "scales": quantized.grid["scales"], "biases": -quantized.grid["minimums"]}
+
+    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
+        codes = unpack_words(parts("weight").view(torch.int32), format.bits, layer.columns)
+        return Quantized(format, codes, {"scales": parts("scales"), "minimums": -parts("biases")})
+
+    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        return self._quantization(formats, outline) | ({_RENAMED_KEY: self.renamed} if self.renamed else {})
+
+    def config_additions(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        added = config_for_mlx(outline.skeleton.model.config)
+        return added | {"quantization": self._quantization(formats, outline)}
+
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        modes = {each.get("mode", "affine") for each in (config, *config.values()) if isinstance(each, Mapping)}
+        return f"MLX's {min(modes - {'affine'})} mode" if modes - {"affine"} else None
+
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        """By the shapes, as mlx-lm tells it."""
+        try:
+            groups = parts("scales").shape[1]
+        except KeyError:
+            return None
+        return Affine.of(parts("weight").shape[1] * 32 // layer.columns, layer.columns // groups, self.dtype)
+
+    def _quantization(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        """The commonest scheme, and then each module that has another."""
+        paths = {
+            s: path for path, stated in self.renamed.items() for s in ([stated] if isinstance(stated, str) else stated)
+        }
+        usual = mode(formats.values())
+        stated: dict[str, Any] = {"group_size": usual.group_size, "bits": usual.bits, "mode": "affine"}
+        for name, format in formats.items():
+            if format != usual:
+                source = outline.stored[f"{name}.weight"].removesuffix(".weight")
+                stated[paths.get(source, source)] = {"group_size": format.group_size, "bits": format.bits}
+        return stated
