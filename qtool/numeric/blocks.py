@@ -19,7 +19,7 @@ _MARGINS = tuple((below, above) for below in (-0.3, 0.0, 0.35) for above in (-0.
 """Like a clip, in steps that are left out of a group's range: at its low end, and at its high one."""
 _SIGNED_MOVES = tuple((scale, 0) for scale in sorted(range(-7, 25), key=abs))
 _OFFSET_MOVES = tuple(product(sorted(range(-7, 9), key=abs), sorted(range(-4, 5), key=abs)))
-"""What is tried on a K format's counts, no move first. Without data it gains too little for its time."""
+"""What is tried on a K format's counts, no move first. Without data, the second gains too little for its time."""
 _SIGNED_CHOICES = tuple(product(sorted(range(-6, 10), key=abs), (1, -1)))
 _OFFSET_CHOICES = tuple(product(sorted(range(-3, 5), key=abs), sorted(range(-3, 5), key=abs)))
 """What GPTQ tries as it comes to a group: a move of the scale, with a sign or with a move of the minimum."""
@@ -127,7 +127,7 @@ class SignedBlocks(Blocks):
         upright, weighting = groups * signs[..., None], self._weighting(weight, importance)
         scales, _ = ranges.search(upright, weighting, space)
         grid = self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
-        if self.most_steps and importance is not None:
+        if self.most_steps:
             no_minimum, limits = torch.zeros_like(scales), counts.Limits(self.top, self.middle, self.most_steps)
             start = counts.Start(*self._counts_and_steps(grid, "scales", "steps"), no_minimum, no_minimum)
             grid["steps"] = counts.search(upright, weighting, start, _SIGNED_MOVES, limits)[0].half()

@@ -56,7 +56,7 @@ class Workspace:
         self.folder.mkdir(parents=True)
 
     def start_from(self, files: Mapping[str, str]) -> None:
-        """With some files of the present output, by their new names. It stays as it is until the new one is published."""
+        """With some files of the present output, by their new names. It is untouched until the new one is out."""
         self.start_afresh()
         for file, present in files.items():
             try:

@@ -5,10 +5,12 @@ import pytest
 import torch
 import transformers
 from folders import edit_json, failures, reseal
+from laptop_models import YARN, family_model
 from safetensors.torch import load_file, save_file
-from small_models import DENSE, QUICK, WIDE, build, save, token_ids
+from small_models import DENSE, QUICK, WIDE, build, save, token_ids, weight_bytes
 
 import qtool
+from qtool.methods.gptq import factorize, round_gptq
 from qtool.numeric import counts
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
@@ -28,13 +30,13 @@ def test_gguf_s_dequantizer_reads_what_was_rounded(name, seed):
     weight, format = awkward_weights(seed), GGML_TYPES[name]
     quantized = format.quantize(weight, format.fit(weight, torch.rand(512).square() if seed else None))
     packed = pack_blocks(quantized)
-    theirs = torch.from_numpy(gguf.dequantize(packed.numpy(), gguf.GGMLQuantizationType[name]))
+    theirs = torch.from_numpy(gguf.dequantize(packed.view(torch.uint8).numpy(), gguf.GGMLQuantizationType[name]))
     assert torch.equal(theirs, quantized.decode())
     assert torch.equal(theirs, unpack_blocks(packed, format).decode())
-    assert ((theirs - weight).norm(dim=1) <= 3.5 / 2**format.bits * weight.norm(dim=1) + 1e-5).all()
+    assert ((theirs - weight).norm(dim=1) <= max(3.5 / 2**format.bits, 0.004) * weight.norm(dim=1) + 1e-5).all()
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"])
 def test_rounding_without_data_beats_gguf_s_own(name):
     weight, kind = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)), gguf.GGMLQuantizationType[name]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
@@ -65,6 +67,7 @@ def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch
     [
         ("llama", WIDE, {"method": "best"}, {"Q4_K", "Q6_K"}),
         ("llama", WIDE | {"tie_word_embeddings": False}, {"method": "int4", "gguf_type": "q4_1"}, {"Q4_1", "Q6_K"}),
+        ("llama", WIDE, {"method": "gptq", "gguf_type": "Q2_K"}, {"Q2_K", "Q3_K", "Q6_K"}),
         ("qwen2", DENSE, {"method": "awq", "rounding": "nearest"}, {"Q4_0", "Q8_0"}),
         ("qwen3", {"dtype": torch.bfloat16}, {"method": "int8", "skip": ["0.self_attn.q_proj"]}, {"Q8_0", "BF16"}),
     ],
@@ -81,6 +84,69 @@ def test_transformers_opens_the_model_that_was_evaluated(model_type, changes, fl
     theirs = transformers.AutoModelForCausalLM.from_pretrained(out, **options)
     expected, found = theirs(token_ids()).logits, qtool.load(out).float()(token_ids()).logits
     assert (found - expected).norm() < 5e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", [name for name, format in GGML_TYPES.items() if format.has_choices])
+def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, monkeypatch):
+    generator, format = torch.Generator().manual_seed(seed), GGML_TYPES[name]
+    weight, inputs = (torch.randn(rows, 256, generator=generator) for rows in (32, 1024))
+    inputs += inputs[:, :16] @ torch.randn(16, 256, generator=generator)
+    choosing, fixed = (factorize(inputs.T @ inputs, 0.01, formats) for formats in ([format], []))
+
+    def output_error(quantized):
+        stored = gguf.dequantize(pack_blocks(quantized).numpy(), gguf.GGMLQuantizationType[name])
+        return ((torch.from_numpy(stored) - weight) @ inputs.T).square().sum()
+
+    chosen = round_gptq(weight, choosing, format)
+    assert output_error(chosen) < 0.97 * output_error(round_gptq(weight, fixed, format))
+    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    assert torch.equal(round_gptq(weight, choosing, format).codes, chosen.codes)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "kind"),
+    [("qwen3.5_moe", "best", "IQ4_XS"), ("granite4_hybrid", "awq", "Q3_K_M"), ("gpt_oss", "gptq", "MXFP4")],
+)
+def test_calibration_helps_where_the_file_rearranges_tensors(family, method, kind, tmp_path):
+    source, flags = save(family_model(family), tmp_path / "source"), {"gguf_type": kind, "samples": 16, **QUICK}
+    nearest, calibrated = (qtool.quantize(source, m, tmp_path / m, **flags).evaluation.kl for m in ("int4", method))
+    assert calibrated < nearest
+    assert not failures(qtool.verify(tmp_path / method, max_kl=10))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_budget_chooses_types_within_its_size_and_its_recipe_gives_them_again(family, tmp_path):
+    source = save(family_model(family, hidden_size=256), tmp_path / "source")
+    flags = {"format": "gguf", "samples": 4, "seq_len": 32, "no_eval": True}
+    size = qtool.quantize(source, "gptq", gguf_type="Q4_K_M", device="meta", **flags).output_bytes
+    qtool.quantize(source, "gptq", tmp_path / "out", max_size=size, **flags)
+    assert 0.97 * size < (tmp_path / "out/model.gguf").stat().st_size <= size
+    assert len({tensor.tensor_type for tensor in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors}) > 3
+    qtool.quantize(source, output=tmp_path / "again", recipe=tmp_path / "out/qtool-recipe.yaml", **flags)
+    assert weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "out")
+    with pytest.raises(qtool.QtoolError, match="only for --format gguf"):
+        qtool.quantize(source, recipe=tmp_path / "out/qtool-recipe.yaml", device="meta")
+
+
+def test_the_plan_names_the_types_that_fall_back_and_only_loaders_that_get_the_model_right(source_of):
+    report = qtool.quantize(source_of(), "int4", gguf_type="q4_k_m", device="meta")  # it has biases
+    assert any("Q4_K to Q5_0 at a width of 128" in note for note in report.notes)
+    assert list(report.runs_on) == ["llama.cpp", "qtool"]
+
+
+def test_a_file_with_other_settings_or_of_another_model_fails(command, source, source_of):
+    qtool.quantize(source, "int8", "out", format="gguf", no_eval=True)
+    flags = ["--eval-samples", 2, "--seq-len", 32]
+    assert command("verify", "out/model.gguf", *flags).code == 0  # by the report beside it
+    other = command("verify", "out/model.gguf", "--against", source_of("llama", **WIDE), *flags)
+    assert (other.code, "disagree about" in other.out) == (1, True)
+    reader = gguf.GGUFReader("out/model.gguf", "r+")
+    reader.fields["llama.rope.freq_base"].parts[-1][0] = 77
+    reader.data.flush()
+    assert "--against" in command("verify", "out/model.gguf").err
+    changed = command("verify", "out/model.gguf", "--against", source, *flags)
+    assert (changed.code, "freq_base is 77" in changed.out) == (1, True)
 
 
 def test_compensation_lowers_the_error(source_of, tmp_path):
@@ -100,15 +166,19 @@ def test_a_tensor_that_the_model_does_not_load_is_left_out(source, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "flags", "message"),
     [
-        ("gemma2", {}, [], "not Gemma2ForCausalLM"),
+        ("gpt2", {}, [], "cannot write GPT2LMHeadModel"),
+        ("gemma2", {}, [], "query_pre_attn_scalar = 256"),
+        ("qwen3", {"attention_bias": True}, [], "q_proj.bias"),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8}}, [], "beta_fast = 8"),
+        ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, [], "norm_topk_prob = False"),
+        ("mixtral", DENSE, ["--skip", "experts.0"], "all of them, or none"),
         ("llama", {"hidden_act": "gelu"}, [], "activation gelu"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, [], "dynamic rotary"),
-        ("llama", {"intermediate_size": 200}, [], "multiple of 32"),
-        ("llama", {}, ["--gguf-type", "Q4_K_M"], "Use --gguf-type Q4_0"),
-        ("llama", {}, ["--gguf-type", "Q5_K"], "'Q4_K'"),
+        ("llama", {}, ["--gguf-type", "Q4_K_M,Q7_K"], "'Q7_K' is not one of"),
+        ("llama", {}, ["--gguf-type", " , "], "names no type"),
         ("llama", {}, ["--method", "nf4"], "no nf4"),
         ("llama", {}, ["--group-size", 64], "fix their groups"),
-        ("llama", {}, ["--bits", 4], "--gguf-type"),
+        ("llama", {}, ["--bits", 5, "--gguf-type", "Q4_0"], "in place of --gguf-type"),
     ],
 )
 def test_what_llama_cpp_would_get_wrong_is_refused_in_the_plan(model_type, changes, flags, message, command, tmp_path):

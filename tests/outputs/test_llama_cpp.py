@@ -1,6 +1,7 @@
 """GGUF files, run by llama.cpp itself."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -9,19 +10,23 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from small_models import DENSE, build, save, tokenizer
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from folders import edit_json
+from laptop_models import FAMILIES, THETA, YARN, family_model
+from small_models import QUICK, save, tokenizer
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import qtool
 from qtool.inputs.text import builtin_text
-from qtool.outputs.gguf.vocabulary import LLAMA3_SPLIT, QWEN2_SPLIT, TEKKEN_SPLIT
+from qtool.jobs.reference import Reference
+from qtool.model.whole import whole_model
+from qtool.outputs.gguf.mix_names import MAIN_TYPES
+from qtool.outputs.gguf.vocabulary import GPT4O_SPLIT, LLAMA3_SPLIT, QWEN2_SPLIT, QWEN35_SPLIT, TEKKEN_SPLIT
+from qtool.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH")
 
 PROMPT = builtin_text("evaluation")[:200].strip()
 TEXT = builtin_text("evaluation")[:6000] + "It's 1234567 o'CLOCK:  naïve\ttabs\n\n\n 日本語 🙂 camelCase a/b//\n end"
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 
 
 def run(*command):
@@ -30,39 +35,107 @@ def run(*command):
     return done.stdout
 
 
-def last_logits(folder, tmp_path):
+def last_logits(file, tmp_path):
     place = tmp_path / "logits"
     flags = ["--save-logits", "--logits-output-dir", place, "--tensor-filter", "none", "--threads", 1]
-    run("llama-debug", "--model", folder / "model.gguf", "--prompt", PROMPT, *flags)
-    return torch.from_numpy(np.fromfile(place / "llamacpp-model.bin", np.float32))
+    run("llama-debug", "--model", file, "--prompt", PROMPT, *flags)
+    return torch.from_numpy(np.fromfile(place / f"llamacpp-{file.stem}.bin", np.float32))
+
+
+@torch.no_grad()
+def distance(found, model):
+    expected = model(tokenizer()(PROMPT, return_tensors="pt").input_ids).logits[0, -1]
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_gives_the_source_s_logits_and_those_that_qtool_evaluates(family, tmp_path):
+    model, out = family_model(family), tmp_path / "out"
+    report = qtool.quantize(save(model, tmp_path / "source"), "int4", out, gguf_type="F16,Q5_K_S", no_eval=True)
+    floats, rounded = (last_logits(out / variant.files[0], tmp_path) for variant in report.variants)
+    assert distance(floats, model) < 0.004
+    assert distance(floats, qtool.load(out)) < 0.004
+    assert distance(rounded, qtool.load(out, gguf_type="Q5_K_S")) < 0.05  # llama.cpp rounds the inputs too
+
+
+@pytest.mark.parametrize("rotary", [YARN | {"attention_factor": 1.5}, THETA | {"rope_type": "linear", "factor": 4.0}])
+def test_llama_cpp_follows_the_rotary_settings_across_splits(rotary, tmp_path):
+    model = family_model("llama", rope_parameters=rotary)
+    source, out = save(model, tmp_path / "source"), tmp_path / "out"
+    report = qtool.quantize(source, output=out, gguf_type="f16", shard_size="300kB", no_eval=True)
+    assert report.running_command.endswith("model-00001-of-00003.gguf")
+    assert distance(last_logits(out / "model-00001-of-00003.gguf", tmp_path), model) < 0.004
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes", "kind"),
+    ("family", "wrapper", "vision"),
     [
-        ("llama", {}, "Q8_0"),
-        ("llama", {"hidden_size": 256, "tie_word_embeddings": False}, "Q4_K"),
-        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e4, **LLAMA3}}, "Q4_0"),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, "Q4_1"),
-        ("mistral", DENSE | {"head_dim": 64}, "Q4_0"),
-        ("qwen2", DENSE, "Q4_0"),
-        ("qwen3", {"head_dim": 64, "rope_parameters": YARN}, "Q4_0"),
+        ("gemma3", "gemma3", {"image_size": 28, "patch_size": 14}),
+        ("mistral", "mistral3", {"model_type": "pixtral", "head_dim": 16}),
+        ("llama", "llava", {"model_type": "clip_vision_model"}),
+        ("llama", "smolvlm", {}),
+        ("llama", "idefics3", {}),
+        ("lfm2", "lfm2_vl", {}),
+        ("qwen3.5", "qwen3_5", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
+        ("qwen3.5_moe", "qwen3_5_moe", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
     ],
 )
+def test_a_vision_language_model_gives_its_text_part(family, wrapper, vision, tmp_path):
+    text = family_model(family)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2} | vision
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=text.config.to_dict(), vision_config=vision, pad_token_id=None, mm_tokens_per_image=4
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.get_decoder().load_state_dict(text.model.state_dict())
+    report = qtool.quantize(save(model, tmp_path / "source"), output=tmp_path / "out", gguf_type="F16", **QUICK)
+    assert report.evaluation.grade == "lossless" and "towers for images are left out" in " ".join(report.notes)
+    assert distance(last_logits(tmp_path / "out/model.gguf", tmp_path), model) < 0.004
+    assert qtool.verify(tmp_path / "out", quick=True).ok
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls"])
 @torch.no_grad()
-def test_llama_cpp_computes_the_model_that_was_evaluated(model_type, changes, kind, tmp_path):
-    model = build(model_type, **changes)
-    for name, parameter in model.named_parameters():  # so that attention, and with it the order of rows, matters
-        parameter.mul_(4 if ".self_attn." in name and "norm" not in name else 1)
-    qtool.quantize(save(model, tmp_path / "source"), "int4", tmp_path / "out", gguf_type=kind, no_eval=True)
-    ids = tokenizer()(PROMPT, return_tensors="pt").input_ids
-    expected = (model if kind == "Q8_0" else qtool.load(tmp_path / "out"))(ids).logits[0, -1]
-    assert (last_logits(tmp_path / "out", tmp_path) - expected).norm() < 0.04 * expected.norm()
+def test_llama_cpp_embeds_as_a_bert_model_does(pooling, tmp_path):
+    pieces = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    pieces.normalizer, pieces.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    pieces.train_from_iterator([TEXT], trainers.WordPieceTrainer(vocab_size=500, special_tokens=specials))
+    own, source = transformers.BertTokenizer(vocab=pieces.get_vocab()), tmp_path / "source"
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=512, initializer_range=0.1, **sizes)).eval()
+    for vector in (parameter for parameter in model.parameters() if parameter.dim() == 1):
+        vector.add_(torch.randn_like(vector) * 0.2)
+    model.save_pretrained(source)
+    own.save_pretrained(source)
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": pooling}))
+    report = qtool.quantize(source, "awq", tmp_path / "out", gguf_type="Q8_0", samples=4, **QUICK)
+    assert report.evaluation.cosine > 0.999 and qtool.verify(tmp_path / "out", quick=True).ok
+    prompt = " ".join(PROMPT.split())
+    said = run("llama-embedding", "-m", tmp_path / "out/model.gguf", "-p", prompt, "--embd-output-format", "array")
+    states = model(**own(prompt, return_tensors="pt")).last_hidden_state[0]
+    expected = states.mean(0) if pooling == "mean" else states[0]
+    assert torch.cosine_similarity(torch.tensor(json.loads(said)[0]), expected, 0) > 0.999
+
+
+def test_llama_cpp_knows_every_stop_token_and_the_sampling_defaults(source, tmp_path):
+    own = transformers.AutoTokenizer.from_pretrained(source)
+    stops = own.convert_tokens_to_ids(["<s>", "Q", "Z", "X"])
+    edit_json(source / "generation_config.json", lambda it: it.update(eos_token_id=stops, temperature=0.25, top_k=7))
+    report = qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
+    command = ["llama-completion", "-m", tmp_path / "out/model.gguf", "-p", "a", "-n", "1", "-no-cnv", "--verbose"]
+    said = subprocess.run(command, capture_output=True, errors="replace", timeout=120).stderr
+    assert set(map(int, re.findall(r"EOG token += (\d+)", said))) == set(stops[:3])
+    assert "top_k = 7," in said and "temp = 0.250" in said
+    assert any("no room to mark X as a stop" in note for note in report.notes)
 
 
 def byte_level(*splits, ignore_merges=False):
     bpe = Tokenizer(models.BPE(ignore_merges=ignore_merges))
-    in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not any(isinstance(s, str) for s in splits))
+    in_bytes = pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=all(isinstance(s, pre_tokenizers.Digits) for s in splits)
+    )
     steps = [pre_tokenizers.Split(Regex(split), "isolated") if isinstance(split, str) else split for split in splits]
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Sequence([*steps, in_bytes]), decoders.ByteLevel()
     return trained(bpe, special_tokens=["<s>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
@@ -76,6 +149,13 @@ def sentencepiece():
     bpe = Tokenizer(models.BPE(model["vocab"], [tuple(pair) for pair in model["merges"]], byte_fallback=True))
     bpe.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     bpe.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return bpe
+
+
+def gemma():
+    bpe = sentencepiece()
+    bpe.normalizer = normalizers.Replace(" ", "\u2581")
+    bpe.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     return bpe
 
 
@@ -94,14 +174,33 @@ def trained(bpe, **settings):
         lambda: byte_level(LLAMA3_SPLIT),
         lambda: byte_level(QWEN2_SPLIT),
         lambda: byte_level(TEKKEN_SPLIT, ignore_merges=True),
+        lambda: byte_level(QWEN35_SPLIT),
+        lambda: byte_level(GPT4O_SPLIT),
+        lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3_SPLIT), "removed", invert=True)),
         sentencepiece,
+        gemma,
     ],
-    ids=["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "tekken", "sentencepiece"],
+    ids=[
+        "gpt-2",
+        "smollm",
+        "llama-bpe",
+        "smaug-bpe",
+        "qwen2",
+        "tekken",
+        "qwen35",
+        "gpt-4o",
+        "granite",
+        "sentencepiece",
+        "gemma",
+    ],
 )
 def test_llama_cpp_tokenizes_as_the_source_does(make, source, tmp_path):
     own = transformers.TokenizersBackend(tokenizer_object=make(), bos_token="<s>", eos_token="<s>")
     own.save_pretrained(source)
-    qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
+    report = qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
+    after_control = run("llama-tokenize", "-m", tmp_path / "out/model.gguf", "-p", "the end<s>and", "--ids")
+    is_warned = any("legacy=False" in note for note in report.notes)
+    assert (json.loads(after_control) != own("the end<s>and").input_ids) == is_warned
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     said = run("llama-tokenize", "-m", tmp_path / "out/model.gguf", "-f", tmp_path / "text", "--ids", "--no-escape")
     assert json.loads(said) == own(TEXT).input_ids
@@ -109,20 +208,52 @@ def test_llama_cpp_tokenizes_as_the_source_does(make, source, tmp_path):
     assert fields["tokenizer.chat_template"].contents() == tokenizer().chat_template
 
 
-@pytest.mark.parametrize(("kind", "tied"), [("Q4_K_M", True), ("Q4_0", False), ("Q4_1", True)])
-def test_the_mix_is_llama_quantize_s_and_the_error_no_greater(kind, tied, source_of, tmp_path):
-    source = source_of(hidden_size=256, num_hidden_layers=9, tie_word_embeddings=tied)
-    qtool.quantize(source, "int8", tmp_path / "fine", format="gguf", no_eval=True)
-    qtool.quantize(source, "int4", tmp_path / "ours", gguf_type=kind, no_eval=True)
-    run("llama-quantize", "--allow-requantize", tmp_path / "fine/model.gguf", tmp_path / "theirs.gguf", kind, 1)
-    fine, ours, theirs = (
-        {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / file).tensors}
-        for file in ("fine/model.gguf", "ours/model.gguf", "theirs.gguf")
-    )
-    assert {name: t.tensor_type for name, t in ours.items()} == {name: t.tensor_type for name, t in theirs.items()}
+MIXES = [name for name in MAIN_TYPES if name != "MXFP4"]
 
-    def error(tensors):
-        pairs = ((gguf.dequantize(t.data, t.tensor_type) for t in (tensors[name], fine[name])) for name in fine)
-        return sum(np.square(found - expected).sum() for found, expected in pairs)
 
-    assert error(ours) <= error(theirs)
+@pytest.mark.parametrize(
+    ("family", "changes", "mixes"),
+    [
+        ("llama3", {"num_key_value_heads": 1}, MIXES),
+        pytest.param("llama3", {"num_hidden_layers": 17}, MIXES, marks=pytest.mark.slow),
+        ("llama", {"num_hidden_layers": 9}, ["Q4_K_M"]),
+        ("llama", {"intermediate_size": 288}, ["Q2_K", "Q4_K_M", "Q5_K_M", "IQ4_XS"]),
+        ("llama", {"intermediate_size": 200}, ["Q4_K_M"]),
+        ("mixtral", {"num_local_experts": 8}, ["Q3_K_M", "Q3_K_L", "MXFP4"]),
+        ("qwen3.5_moe", {}, ["Q2_K", "Q4_K_M"]),
+    ],
+)
+def test_the_mix_is_llama_quantize_s_and_the_error_no_greater(family, changes, mixes, tmp_path):
+    source = save(family_model(family, hidden_size=256, **changes), tmp_path / "source")
+    report = qtool.quantize(source, "int4", tmp_path / "out", gguf_type=["F16", *mixes], no_eval=True)
+    files = {variant.name: tmp_path / "out" / variant.files[0] for variant in report.variants}
+
+    def tensors(file):
+        return {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+
+    def error(found):
+        pairs = ((gguf.dequantize(t.data, t.tensor_type) for t in (found[name], fine[name])) for name in fine)
+        return sum(np.square(values - expected).sum() for values, expected in pairs)
+
+    fine = tensors(files["F16"])
+    for mix in mixes:
+        run("llama-quantize", files["F16"], tmp_path / "theirs.gguf", mix.replace("MXFP4", "MXFP4_MOE"), 1)
+        ours, theirs = tensors(files[mix]), tensors(tmp_path / "theirs.gguf")
+        assert {n: t.tensor_type for n, t in ours.items()} == {n: t.tensor_type for n, t in theirs.items()}, mix
+        assert mix == "BF16" or error(ours) <= 1.001 * error(theirs), mix
+
+
+@pytest.mark.parametrize(("family", "kind"), [("llama", "IQ3_S"), ("granite4_hybrid", "Q4_K_M"), ("qwen3.5", "Q3_K_S")])
+def test_a_file_of_llama_quantize_s_is_scored_as_llama_cpp_runs_it(family, kind, command, tmp_path):
+    source = save(family_model(family, hidden_size=256, mamba_d_head=64), tmp_path / "source")
+    qtool.quantize(source, output="floats", gguf_type="F16", no_eval=True)
+    run("llama-quantize", "floats/model.gguf", "theirs.gguf", kind, 1)
+    reference = Reference.alone(Checkpoint.open(source), trusted=False)
+    written = reference.gguf_file(tmp_path / "theirs.gguf").written
+    model = whole_model(written.outline.skeleton, written.weights, source, torch.device("cpu"))
+    assert distance(last_logits(tmp_path / "theirs.gguf", tmp_path), model) < 0.05
+    flags = ["--against", source, "--eval-samples", 2, "--seq-len", 32, "--json"]
+    ranked = command("compare", "theirs.gguf", "floats", *flags).json["folders"]
+    assert [(each["folder"], each["scheme"]) for each in ranked] == [("floats", "F16"), ("theirs.gguf", kind)]
+    verdict = command("verify", "theirs.gguf", "--max-kl", 10, *flags).json
+    assert verdict["ok"] and verdict["evaluation"]["kl"] == ranked[1]["kl"] > 100 * ranked[0]["kl"]

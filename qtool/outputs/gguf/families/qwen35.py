@@ -14,6 +14,7 @@ _USUAL_SECTIONS = [11, 11, 10]
 
 class Qwen35(Family):
     name = "qwen35"
+    biased_roles = ("ssm_dt",)
 
     @property
     def roles(self) -> dict[str, str]:

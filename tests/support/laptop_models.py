@@ -1,0 +1,79 @@
+"""A small model of each family that llama.cpp or mlx-lm runs, with no setting at its default."""
+
+import copy
+
+import torch
+from small_models import DENSE, build
+
+THETA = {"rope_type": "default", "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = YARN | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_PLAIN = DENSE | {"rope_parameters": THETA}
+_MIXTURE = _PLAIN | {"num_experts_per_tok": 2}
+_QWEN_MIXTURE = _MIXTURE | {"num_experts": 4, "moe_intermediate_size": 64}
+_GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+_GRANITE4 = _PLAIN | _GRANITE | {"shared_intermediate_size": 192, "num_local_experts": 0, "num_experts_per_tok": 0}
+_MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16}
+_QWEN35 = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": THETA | {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    **{"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+_LONG = {"rope_type": "longrope", "short_factor": [1.0 + i / 4 for i in range(12)], "partial_rotary_factor": 0.75}
+
+FAMILIES = {
+    "llama": ("llama", _PLAIN),
+    "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": False}),
+    "mistral": ("mistral", _PLAIN | {"head_dim": 64}),
+    "mixtral": ("mixtral", _MIXTURE | {"num_local_experts": 4}),
+    "qwen2": ("qwen2", _PLAIN | {"rope_parameters": THETA | {"rope_type": "linear", "factor": 4.0}}),
+    "qwen3": ("qwen3", {"head_dim": 64, "rope_parameters": YARN | {"beta_fast": 32, "beta_slow": 1}}),
+    "qwen2_moe": ("qwen2_moe", _QWEN_MIXTURE | {"shared_expert_intermediate_size": 96}),
+    "qwen3_moe": ("qwen3_moe", _QWEN_MIXTURE | {"norm_topk_prob": True, "head_dim": 64}),
+    "qwen3.5": ("qwen3_5_text", DENSE | _QWEN35),
+    "qwen3.5_moe": ("qwen3_5_moe_text", _QWEN_MIXTURE | _QWEN35 | {"shared_expert_intermediate_size": 96}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "query_pre_attn_scalar": 32,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
+                "sliding_attention": THETA,
+            },
+        },
+    ),
+    "phi3": ("phi3", {"rope_parameters": THETA}),
+    "phi3_long": (
+        "phi3",
+        {
+            "original_max_position_embeddings": 64,
+            "rope_parameters": THETA | _LONG | {"long_factor": _LONG["short_factor"]},
+        },
+    ),
+    "granite": ("granite", _PLAIN | _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite_moe": ("granitemoe", _MIXTURE | _GRANITE | {"num_local_experts": 4}),
+    "granite4": ("granitemoehybrid", _GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
+    "granite4_hybrid": ("granitemoehybrid", _GRANITE4 | _MAMBA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "lfm2": ("lfm2", _PLAIN | {"layer_types": ["conv", "full_attention"], "intermediate_size": 512}),
+    "smollm3": ("smollm3", _PLAIN | {"num_hidden_layers": 4}),
+    "gpt_oss": (
+        "gpt_oss",
+        _MIXTURE | {"num_local_experts": 4, "head_dim": 32, "sliding_window": 8, "rope_parameters": YARN},
+    ),
+}
+
+
+@torch.no_grad()
+def family_model(name, **changes):
+    """Attention is made to matter, and with it the order of rows."""
+    model_type, settings = FAMILIES[name]
+    model = build(model_type, **copy.deepcopy(settings | changes))
+    for key, parameter in model.named_parameters():
+        is_mixer = any(part in key for part in (".self_attn.", ".linear_attn.", ".conv.", ".experts."))
+        if key.endswith("_bias") and parameter.dim() == 2:
+            parameter.normal_(std=0.05)
+        elif is_mixer and parameter.dim() > 1:
+            parameter.mul_(3)
+    return model
