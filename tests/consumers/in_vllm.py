@@ -143,3 +143,9 @@ def test_a_missing_tensor_is_noticed(family, vllm, tmp_path):
     del tensors["model.layers.0.mlp.down_proj.weight_scale"]
     save_file(tensors, tmp_path / "model.safetensors")
     assert "down_proj.weight_scale" in vllm(tmp_path)["error"]
+
+
+@pytest.mark.parametrize(("method", "skip"), [("int4", []), ("int4", ["o_proj"]), ("int8", [])])
+def test_the_gptq_layout_loads(method, skip, family, vllm, tmp_path):
+    report = qtool.quantize(family("wide"), method, tmp_path, skip=skip, **QUICKLY | {"format": "gptq"})
+    loaded(vllm, report)

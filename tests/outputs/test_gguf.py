@@ -65,7 +65,7 @@ def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch
 @pytest.mark.parametrize(
     ("model_type", "changes", "flags", "types"),
     [
-        ("llama", WIDE, {"method": "best"}, {"Q4_K", "Q6_K"}),
+        pytest.param("llama", WIDE, {"method": "best"}, {"Q4_K", "Q6_K"}, marks=pytest.mark.slow),
         ("llama", WIDE | {"tie_word_embeddings": False}, {"method": "int4", "gguf_type": "q4_1"}, {"Q4_1", "Q6_K"}),
         ("llama", WIDE, {"method": "gptq", "gguf_type": "Q2_K"}, {"Q2_K", "Q3_K", "Q6_K"}),
         ("qwen2", DENSE, {"method": "awq", "rounding": "nearest"}, {"Q4_0", "Q8_0"}),
@@ -104,6 +104,7 @@ def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, m
     assert torch.equal(round_gptq(weight, choosing, format).codes, chosen.codes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method", "kind"),
     [("qwen3.5_moe", "best", "IQ4_XS"), ("granite4_hybrid", "awq", "Q3_K_M"), ("gpt_oss", "gptq", "MXFP4")],
@@ -115,7 +116,7 @@ def test_calibration_helps_where_the_file_rearranges_tensors(family, method, kin
     assert not failures(qtool.verify(tmp_path / method, max_kl=10))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_a_budget_chooses_types_within_its_size_and_its_recipe_gives_them_again(family, tmp_path):
     source = save(family_model(family, hidden_size=256), tmp_path / "source")
     flags = {"format": "gguf", "samples": 4, "seq_len": 32, "no_eval": True}
@@ -147,6 +148,13 @@ def test_a_file_with_other_settings_or_of_another_model_fails(command, source, s
     assert "--against" in command("verify", "out/model.gguf").err
     changed = command("verify", "out/model.gguf", "--against", source, *flags)
     assert (changed.code, "freq_base is 77" in changed.out) == (1, True)
+
+
+def test_weights_that_are_mxfp4_already_lose_nothing():
+    kind = gguf.GGMLQuantizationType.MXFP4
+    weight = torch.from_numpy(gguf.dequantize(gguf.quantize(torch.randn(32, 256).numpy(), kind), kind))
+    inputs = torch.randn(512, 256)
+    assert torch.equal(round_gptq(weight, factorize(inputs.T @ inputs, 0.01), GGML_TYPES["MXFP4"]).decode(), weight)
 
 
 def test_compensation_lowers_the_error(source_of, tmp_path):

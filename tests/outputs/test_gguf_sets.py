@@ -13,7 +13,7 @@ import qtool
 from qtool.jobs.journal import Journal
 
 TYPES = ["Q4_K_M", "Q2_K", "BF16", "Q8_0"]
-FLAGS = {"gguf_type": "q4_k_m, Q2_K,bf16,Q8_0,Q4_K", "samples": 8, **QUICK}
+FLAGS = {"gguf_type": "q4_k_m, Q2_K,bf16,Q8_0,Q4_K", "samples": 8, **QUICK, "eval_samples": 32}
 CARD = "---\nlicense: mit\nbase_model: acme/seed\ntags: [code, onnx]\n---\n"
 
 
@@ -44,6 +44,7 @@ def test_a_set_has_conventional_names_and_one_card_and_page(made):
     assert stated == ["Tiny-1.1M-Instruct", "mit", "https://huggingface.co/acme/seed", gguf.LlamaFileType.MOSTLY_Q2_K]
 
 
+@pytest.mark.slow
 def test_the_smallest_is_what_it_would_be_alone_and_the_others_are_as_good(made, tmp_path):
     report, source, out = made
     qtool.quantize(source, "awq", tmp_path / "small", **FLAGS | {"gguf_type": "Q2_K"})
@@ -66,12 +67,19 @@ def test_renamed_files_verify_and_a_changed_one_does_not(made, command, tmp_path
     gated = qtool.quantize(source, "awq", copy, max_kl=limit, **FLAGS)
     assert [each.ok for each in gated.variants] == [True, False, True, True] and gated.failure.startswith("Q2_K: ")
     assert weight_bytes(copy) == weight_bytes(out)
-    (copy / "mine.gguf").write_bytes((copy / report.variants[3].files[0]).read_bytes()[:-1] + b"?")
+    (copy / "mine.gguf").write_bytes((copy / report.variants[3].files[0]).read_bytes()[:-1] + b"x")
     (copy / report.variants[3].files[0]).unlink()
     assert "is missing" in failures(qtool.verify(copy, quick=True))["checksums"]
 
 
-@pytest.mark.parametrize(("family", "flags"), [("mixtral", {"rounding": "nearest"}), ("llama3", {"method": "best"})])
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llama3", {}),
+        pytest.param("mixtral", {"rounding": "nearest"}, marks=pytest.mark.slow),
+        pytest.param("llama3", {"method": "best"}, marks=pytest.mark.slow),
+    ],
+)
 def test_an_interrupted_set_goes_on_to_the_same_bytes(family, flags, monkeypatch, tmp_path):
     source = save(family_model(family), tmp_path / "source")
     flags = flags | {"gguf_type": "Q4_0,Q5_1", "samples": 4, "seq_len": 32, "no_eval": True}

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import gguf
 import numpy as np
@@ -25,6 +26,7 @@ from qtool.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH")
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 PROMPT = builtin_text("evaluation")[:200].strip()
 TEXT = builtin_text("evaluation")[:6000] + "It's 1234567 o'CLOCK:  naïve\ttabs\n\n\n 日本語 🙂 camelCase a/b//\n end"
 
@@ -71,13 +73,13 @@ def test_llama_cpp_follows_the_rotary_settings_across_splits(rotary, tmp_path):
     ("family", "wrapper", "vision"),
     [
         ("gemma3", "gemma3", {"image_size": 28, "patch_size": 14}),
-        ("mistral", "mistral3", {"model_type": "pixtral", "head_dim": 16}),
-        ("llama", "llava", {"model_type": "clip_vision_model"}),
-        ("llama", "smolvlm", {}),
-        ("llama", "idefics3", {}),
-        ("lfm2", "lfm2_vl", {}),
+        slow("mistral", "mistral3", {"model_type": "pixtral", "head_dim": 16}),
+        slow("llama", "llava", {"model_type": "clip_vision_model"}),
+        slow("llama", "smolvlm", {}),
+        slow("llama", "idefics3", {}),
+        slow("lfm2", "lfm2_vl", {}),
         ("qwen3.5", "qwen3_5", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
-        ("qwen3.5_moe", "qwen3_5_moe", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
+        slow("qwen3.5_moe", "qwen3_5_moe", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
     ],
 )
 def test_a_vision_language_model_gives_its_text_part(family, wrapper, vision, tmp_path):
@@ -215,12 +217,12 @@ MIXES = [name for name in MAIN_TYPES if name != "MXFP4"]
     ("family", "changes", "mixes"),
     [
         ("llama3", {"num_key_value_heads": 1}, MIXES),
-        pytest.param("llama3", {"num_hidden_layers": 17}, MIXES, marks=pytest.mark.slow),
+        slow("llama3", {"num_hidden_layers": 17}, MIXES),
         ("llama", {"num_hidden_layers": 9}, ["Q4_K_M"]),
         ("llama", {"intermediate_size": 288}, ["Q2_K", "Q4_K_M", "Q5_K_M", "IQ4_XS"]),
         ("llama", {"intermediate_size": 200}, ["Q4_K_M"]),
-        ("mixtral", {"num_local_experts": 8}, ["Q3_K_M", "Q3_K_L", "MXFP4"]),
-        ("qwen3.5_moe", {}, ["Q2_K", "Q4_K_M"]),
+        slow("mixtral", {"num_local_experts": 8}, ["Q3_K_M", "Q3_K_L", "MXFP4"]),
+        slow("qwen3.5_moe", {}, ["Q2_K", "Q4_K_M"]),
     ],
 )
 def test_the_mix_is_llama_quantize_s_and_the_error_no_greater(family, changes, mixes, tmp_path):
@@ -243,7 +245,9 @@ def test_the_mix_is_llama_quantize_s_and_the_error_no_greater(family, changes, m
         assert mix == "BF16" or error(ours) <= 1.001 * error(theirs), mix
 
 
-@pytest.mark.parametrize(("family", "kind"), [("llama", "IQ3_S"), ("granite4_hybrid", "Q4_K_M"), ("qwen3.5", "Q3_K_S")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("llama", "IQ3_S"), slow("granite4_hybrid", "Q4_K_M"), slow("qwen3.5", "Q3_K_S")]
+)
 def test_a_file_of_llama_quantize_s_is_scored_as_llama_cpp_runs_it(family, kind, command, tmp_path):
     source = save(family_model(family, hidden_size=256, mamba_d_head=64), tmp_path / "source")
     qtool.quantize(source, output="floats", gguf_type="F16", no_eval=True)

@@ -25,7 +25,14 @@ def distance(folder, ids=IDS):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("family", [name for name, (model_type, _) in FAMILIES.items() if model_type in IN_MLX])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name in ("llama", "gemma3", "qwen3_moe") else pytest.mark.slow)
+        for name, (model_type, _) in FAMILIES.items()
+        if model_type in IN_MLX
+    ],
+)
 def test_mlx_lm_gives_the_logits_that_qtool_evaluates(family, tmp_path):
     source = save(family_model(family), tmp_path / "source")
     report = qtool.quantize(source, "int8", tmp_path / "out", format="mlx", shard_size="200kB", **QUICK)
@@ -48,7 +55,7 @@ def test_every_width_is_rounded_against_the_stored_scale_and_bias(bits, source_o
         torch.testing.assert_close(model.get_submodule(name).packed.decode(), theirs, atol=1e-7, rtol=1e-6)
 
 
-@pytest.mark.parametrize("stacked_source", [False, True])
+@pytest.mark.parametrize("stacked_source", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_budget_mixes_widths_among_the_stacks_of_experts_too(stacked_source, tmp_path):
     source = save(family_model("mixtral"), tmp_path / "source", save_original_format=not stacked_source)
     report = qtool.quantize(source, "awq", tmp_path / "out", format="mlx", bits=5.3, samples=4, **QUICK)

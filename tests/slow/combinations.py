@@ -20,7 +20,7 @@ from qtool.schema.recipe import shipped_recipes
 CHOICES = {
     "family": ["llama", "qwen3_moe"],
     "method": [name for name in shipped_recipes() if not name.startswith("embedding")],
-    "format": ["auto", "compressed-tensors", "awq", "bitsandbytes", "qtool"],
+    "format": ["auto", "compressed-tensors", "awq", "bitsandbytes", "gguf", "gptq", "mlx", "qtool"],
     "rounding": [None, "nearest", "compensated"],
     "kv_cache": [None, "fp8"],
     "tensor_parallel": [1, 2],
@@ -69,7 +69,7 @@ def test_it_is_refused_in_the_plan_or_right(case, sources, tmp_path):
     assert distance(evaluated, exact) < 0.5 * exact.norm()
     assert distance(qtool.load(tmp_path).float()(ids).logits, evaluated) < 0.3 * distance(evaluated, exact)
     claims = report.runs_on["transformers"].claims if "transformers" in report.runs_on else []
-    if claims and claims[0].basis == "tested":
+    if claims and claims[0].basis == "tested" and report.format != "gguf":  # which has tests of its own
         stock, info = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, output_loading_info=True)
         assert not info["missing_keys"]
         stock(ids)  # unpacks, which for some schemes works only in bfloat16

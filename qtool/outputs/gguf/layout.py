@@ -19,7 +19,7 @@ from qtool.model.unstacking import unstack_experts
 from qtool.numeric.format import Format, Quantized
 from qtool.outputs.gguf import types
 from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks, unpack_blocks
-from qtool.outputs.gguf.files import Contents, gguf_files
+from qtool.outputs.gguf.files import SPLIT_BYTES, Contents, gguf_files
 from qtool.outputs.gguf.finding import find_model
 from qtool.outputs.gguf.metadata import conventional_stem, file_metadata
 from qtool.outputs.gguf.reading import GgufCheckpoint, decoded
@@ -81,7 +81,8 @@ class Gguf(Layout):
         contents = Contents(metadata, translation.added_tensors, places, kinds)
         if skeleton.towers:
             cautions.append("The file holds the language model alone: the towers for images are left out.")
-        layout = cls(mix=mix, translation=translation, stem=stem, contents=contents, is_one_file=not request.may_split)
+        is_one_file = not request.may_split and request.source.weight_bytes < SPLIT_BYTES
+        layout = cls(mix=mix, translation=translation, stem=stem, contents=contents, is_one_file=is_one_file)
         return layout, chosen, [*notes, *cautions]
 
     @classmethod
