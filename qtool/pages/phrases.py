@@ -38,7 +38,7 @@ def sizes(report: "Report") -> str:
 
 
 def variant_rows(report: "Report") -> list[tuple[str, ...]]:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for each in report.variants:
         found, gate = each.evaluation, "" if each.ok else ", fails the gate"
         scores = (figure(found.kl), f"{found.top1:.1%}", f"{found.grade}{gate}") if found else ("", "", "not evaluated")

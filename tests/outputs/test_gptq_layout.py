@@ -20,6 +20,7 @@ def written(bits, source, tmp_path, **flags):
 def test_the_decoder_for_other_tools_gptq_folders_reads_the_same_weights(bits, source_of, tmp_path):
     report = written(bits, source_of(), tmp_path)
     assert ("vllm" in report.runs_on) == (bits >= 4) and not failures(qtool.verify(tmp_path / "out", quick=True))
+    (tmp_path / "out/qtool-report.json").unlink()  # or it is refused as a source
     layer = "model.layers.1.mlp.down_proj"
     decoded = open_source(tmp_path / "out").checkpoint.read(f"{layer}.weight")
     torch.testing.assert_close(decoded.float(), qtool.load(tmp_path / "out").get_submodule(layer).packed.decode())

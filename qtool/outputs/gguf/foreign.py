@@ -8,9 +8,11 @@ import gguf
 import torch
 
 from qtool.common.errors import InputError, abridged
+from qtool.model.layers import Layer
 from qtool.model.outline import Weights, held_keys
 from qtool.model.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
+from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import BF16
 from qtool.outputs.gguf.layout import Gguf
 from qtool.outputs.gguf.place import Place
@@ -48,7 +50,7 @@ class ForeignGguf:
         checkpoint: Checkpoint = GgufCheckpoint.of(folder, self._model, {stored[k]: p for k, p in places.items()}, ())
         for key in (key for key, place in places.items() if place.shape != skeleton.shapes[key]):
             checkpoint = _with_float_rows(checkpoint, stored[key], weights, key, skeleton.shapes[key])
-        packed = {
+        packed: dict[str, tuple[Layer, Format]] = {
             stored[key]: (layer, replace(BF16, name=self._model.kind(places[key])))  # only its name counts
             for layer in skeleton.layers.values()
             if (key := layer.weight_key) in places and places[key].is_matrix

@@ -21,7 +21,7 @@ QWEN35_SPLIT = QWEN2_SPLIT.replace(r"]?\p{L}+", r"]?[\p{L}\p{M}]+").replace(r"\s
 GPT4O_SPLIT = (
     _CASED_WORDS.replace("|", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|") + r"\p{N}{1,3}" + _SIGNS + r"[\r\n/]*" + _SPACES
 )
-_SPLITTERS = {
+_SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("gpt-2",), False): "gpt-2",
     (("digits", "gpt-2"), False): "smollm",
     ((LLAMA3_SPLIT,), True): "llama-bpe",
@@ -29,7 +29,8 @@ _SPLITTERS = {
     ((QWEN2_SPLIT,), False): "qwen2",
     ((QWEN35_SPLIT,), False): "qwen35",
     ((TEKKEN_SPLIT,), True): "tekken",
-    **{((GPT4O_SPLIT,), skips_merges): "gpt-4o" for skips_merges in (False, True)},
+    ((GPT4O_SPLIT,), False): "gpt-4o",
+    ((GPT4O_SPLIT,), True): "gpt-4o",
 }
 """llama.cpp's name for a way to split text, by the steps and by whether a word in the vocabulary skips the merges."""
 _SPACE_MARK = "\u2581"

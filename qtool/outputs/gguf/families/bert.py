@@ -5,7 +5,7 @@ from gguf import PoolingType
 from qtool.model.pooling import Pooling
 from qtool.outputs.gguf.families.family import Family, Settings
 
-_POOLINGS = {("mean",): PoolingType.MEAN, ("cls",): PoolingType.CLS, ("lasttoken",): PoolingType.LAST}
+_POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 
 
 class Bert(Family):
@@ -22,7 +22,7 @@ class Bert(Family):
         return {
             f"the activation {config.hidden_act}": config.hidden_act not in ("gelu", "gelu_new", "gelu_pytorch_tanh"),
             "causal attention": config.is_decoder,
-            f"{' and '.join(pooling.modes)} pooling": tuple(pooling.modes) not in _POOLINGS,
+            f"{' and '.join(pooling.modes)} pooling": "+".join(pooling.modes) not in _POOLINGS,
             "a dense layer after its pooling": pooling.dense_layers,
         }
 
@@ -36,5 +36,5 @@ class Bert(Family):
             "attention.head_count": config.num_attention_heads,
             "attention.layer_norm_epsilon": float(config.layer_norm_eps),
             "attention.causal": False,
-            "pooling_type": int(_POOLINGS[tuple(Pooling(self.folder).modes)]),
+            "pooling_type": int(_POOLINGS[Pooling(self.folder).modes[0]]),
         }

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.families.llama import Llama
@@ -10,7 +11,7 @@ from qtool.outputs.gguf.place import NEGATED_EXP, Place
 
 class Granite(Family):
     pairs_rows = True
-    biased_roles = Llama.biased_roles
+    biased_roles: ClassVar[tuple[str, ...]] = Llama.biased_roles
 
     @property
     def architecture(self) -> str:
