@@ -66,7 +66,7 @@ def test_an_evaluation_that_fails_leaves_the_weights_for_the_next_run(job, monke
         raise qtool.InputError("The float model's own outputs hold NaN.")
 
     with monkeypatch.context() as patch, pytest.raises(qtool.InputError):
-        patch.setattr(finish, "_measure", refuse)
+        patch.setattr(finish, "_evaluate", refuse)
         job()
     assert job(eval_samples=3).ok and job.written == []
 

@@ -112,7 +112,7 @@ def group(settings):
         ({"settings": lambda s: group(s).update(input_activations={"num_bits": 8, "dynamic": True})}, "activations"),
         ({"settings": lambda s: group(s)["weights"].update(actorder="group")}, "g_idx"),
         ({"settings": lambda s: s.update(kv_cache_scheme={"num_bits": 8})}, "kv_cache_scheme"),
-        ({"settings": lambda s: s.update(quant_method="gptq")}, "not quantized in a layout"),
+        ({"settings": lambda s: s.update(quant_method="hqq")}, "not quantized in a layout"),
         ({"tensors": lambda t: t.update({f"{LAYER}.input_scale": torch.ones(1)})}, "input_scale"),
     ],
 )

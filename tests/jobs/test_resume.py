@@ -162,7 +162,7 @@ def test_other_inputs_or_damaged_work_start_afresh(change, interrupted, source, 
         "text": lambda: interrupted.text.write_text("Quite another text, with other words. " * 40),
         "source": lambda: overwrite_keeping_the_date(source / "model.safetensors", 1_400_000),
         "weights": lambda: overwrite_keeping_the_date(interrupted.work / "new/model.safetensors", 20_000),
-        "activations": lambda: (interrupted.work / "after-block-1/quantized/after-1-0").unlink(),
+        "activations": lambda: (interrupted.work / "after-block-1/quantized-0/after-1-0").unlink(),
         "record": lambda: (interrupted.work / "progress.json").write_text("{"),
     }[change]()
     assert any("Started afresh" in note for note in interrupted.job(**flags).notes)

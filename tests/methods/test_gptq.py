@@ -104,7 +104,7 @@ def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_round
     assert factorize(torch.tensor([[1, 1.1], [1.1, 1]]), 0.01).damping == 0.25
     weight, silence = torch.randn(8, 150), torch.zeros(4, 150)
     log, sums = Log(), (moments(silence, weight), moments(silence, weight))
-    rounded = round_with_best_damping({"w": weight}, {"w": INT4}, sums, {}, log)
+    rounded = round_with_best_damping({"w": weight}, {"w": INT4}, sums, {}, log, {})
     assert log.shortfalls == {"w": [Shortfall.SINGULAR]}
     assert torch.equal(rounded["w"].codes, INT4.quantize(weight).codes)
 
@@ -114,7 +114,7 @@ def test_few_tokens_do_not_overfit():
     weight, inputs, unseen = torch.randn(64, 150), torch.randn(80, 150), torch.randn(5000, 150)
     trusting = round_gptq(weight, factorize(inputs.T @ inputs, 0.01), INT4)
     sums = moments(inputs[:60], weight), moments(inputs[60:], weight)
-    guarded = round_with_best_damping({"w": weight}, {"w": INT4}, sums, {}, Log())
+    guarded = round_with_best_damping({"w": weight}, {"w": INT4}, sums, {}, Log(), {})
     nearest = output_error(unseen, weight, INT4.quantize(weight))
     assert output_error(unseen, weight, trusting) > 1.5 * nearest
     assert output_error(unseen, weight, guarded["w"]) < 1.05 * nearest
