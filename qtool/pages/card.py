@@ -39,7 +39,7 @@ def model_card(report: Report, origin: Origin, source_card: str | None, commands
 def _metadata(report: Report, origin: Origin) -> dict[str, Any]:
     bases, stated_tags = origin.base_models, origin.stated.get("tags", [])
     metadata: dict[str, Any] = {"base_model": bases if len(bases) > 1 else bases[0]} if bases else {}
-    metadata["base_model_relation"] = "quantized"
+    metadata["base_model_relation"] = origin.relation
     metadata |= {key: origin.stated[key] for key in _INHERITED if key in origin.stated}
     inherited = [stated_tags] if isinstance(stated_tags, str) else stated_tags
     still_true = (tag for tag in inherited if tag not in _TAGS_OF_OTHER_FILES and tag not in LAYOUTS)

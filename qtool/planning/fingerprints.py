@@ -61,7 +61,7 @@ def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
     recipe = _as_0_2_had_it(plan.recipe.model_dump()) | recorded
     no_eval = options.no_eval if source.is_bare else earlier.evaluation_text is None
     settings = [recipe, plan.manifest.layout.name, earlier.max_kl, options.seed, device_type, no_eval]
-    gguf_type = ",".join(options.gguf_type).removesuffix("_M") or None
+    gguf_type = options.model_dump()["gguf_type"]
     settings += [options.bits, options.max_size, options.shard_size, options.trust_remote_code, gguf_type]
     texts = [inputs and inputs.digest for inputs in (plan.data.calibration, plan.data.survey)]
     texts.append(earlier.evaluation_text.sha256 if earlier.evaluation_text else None)

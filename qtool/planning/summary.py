@@ -85,7 +85,6 @@ def _command(plan: Plan) -> str:
     given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
     given["device"] = None if options.device in ("auto", "meta") else options.device
     given["adapter"] = plan.model.source.adapter
-    given["gguf_type"] = ",".join(options.gguf_type) or None
     given["revision"] = plan.model.source.revision
     for key, value in given.items():
         for each in value if isinstance(value, list) else [] if value is None else [value]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, model_validator
 
 from qtool.common.validation import Strict, device_name, one_of
 from qtool.outputs.catalog import LAYOUTS
@@ -31,7 +31,12 @@ def _mixes(given: object) -> list[str]:
     return names
 
 
-GgufTypes = Annotated[list[Annotated[str, one_of(MAIN_TYPES)]], BeforeValidator(_mixes)]
+def _as_a_flag(mixes: list[str]) -> str | None:
+    """Q4_K is the spelling that 0.2 recorded."""
+    return ",".join(mixes).replace("Q4_K_M", "Q4_K") or None
+
+
+GgufTypes = Annotated[list[Annotated[str, one_of(MAIN_TYPES)]], BeforeValidator(_mixes), PlainSerializer(_as_a_flag)]
 
 
 class RecipeOptions(Strict):

@@ -29,6 +29,11 @@ class Origin:
     stated: dict[str, Any]
     """In its card's metadata."""
 
+    @property
+    def relation(self) -> str:
+        """Of a quantized copy to the `base_models`. A local model that names a base is not that model itself."""
+        return "finetune" if self.base_models and not self.hub_id and "base_model" in self.stated else "quantized"
+
     @classmethod
     def of(cls, source: Source) -> "Origin":
         card = source_card(source)

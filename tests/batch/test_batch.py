@@ -121,6 +121,7 @@ def test_a_bad_source_and_a_kill_cost_their_own_jobs_alone(source, tmp_path):
     assert statuses(start_batch(tmp_path, "--jobs", "2")) == ["done", "done", *["skipped"] * others]
 
 
+@pytest.mark.slow
 def test_a_batch_mends_its_own_weights_and_counts_a_failed_gate(command, source_of, tmp_path):
     job = {"source": str(source_of()), "method": "int4", "seq-len": 32, "eval-samples": 2, "max-kl": 1e-9}
     (tmp_path / "jobs.yaml").write_text(yaml.safe_dump({"jobs": [job | {"output": "out"}]}))

@@ -69,6 +69,7 @@ def test_scores_are_paired_and_are_those_of_stock_transformers(task, source_of, 
 @pytest.mark.parametrize(
     ("name", "message"), [("absent.yaml", "no task file"), ("letters.yaml", "Cannot load"), ("arc_eazy", "'arc_easy'")]
 )
+@pytest.mark.slow
 def test_a_bad_task_is_refused_in_the_plan(name, message, task, source_of, command, tmp_path):
     (tmp_path / "rows.jsonl").unlink()
     done = command("plan", source_of(), "--tasks", name)

@@ -84,6 +84,7 @@ def test_a_run_goes_on_from_its_last_finished_block(fault, code, unbroken, tmp_p
     assert "after 2 of 4 blocks" in assert_recovers(unbroken, tmp_path).said
 
 
+@pytest.mark.slow
 def test_overwriting_keeps_the_old_result_through_a_kill_between_the_renames(unbroken, result, tmp_path):
     (place := tmp_path / "place").mkdir()
     before = weight_bytes(result.rename(place / "out"))

@@ -40,6 +40,7 @@ def test_the_logits_lose_less_than_with_nearest_rounding(tied, name, own_name, s
     assert notes["int4"] is None and notes["gptq"].startswith("GPTQ")
 
 
+@pytest.mark.slow
 def test_bands_of_rows_are_rounded_as_the_whole_is(source_of, tmp_path, monkeypatch):
     whole = qtool.quantize(source_of(**WIDE), "gptq", tmp_path / "whole", **JOB)
     monkeypatch.setattr(head, "_BAND_WEIGHTS", 200 * 256)
@@ -49,6 +50,7 @@ def test_bands_of_rows_are_rounded_as_the_whole_is(source_of, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(("tied", "step"), [(False, "round_head"), (True, "_write_head")])
+@pytest.mark.slow
 def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, source_of, tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt

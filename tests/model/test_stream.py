@@ -60,6 +60,7 @@ def test_a_block_runs_again_and_with_the_gradients_of_the_real_model(source_of):
     torch.testing.assert_close(block.tensors[key].grad, model.get_parameter(key).grad, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_new_process_carries_on_from_a_store_on_disk(source_of, tmp_path):
     folder = source_of("gemma2")
     skeleton, weights = opened(folder)

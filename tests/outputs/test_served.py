@@ -106,6 +106,7 @@ def test_schemes_that_need_no_data_run_without(method, source_of, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["w8a8", "nvfp4"])
+@pytest.mark.slow
 def test_smoothing_tames_an_outlying_channel(method, tmp_path):
     model = build("qwen3")
     for layer in model.model.layers:

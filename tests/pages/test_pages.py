@@ -72,7 +72,10 @@ def test_the_page_reads_well_and_shows_markup_as_text(scheme, width, marked, bro
     assert (paper - ink if scheme == "light" else ink - paper) > 150
 
 
-def test_compare_draws_its_folders_and_replaces_only_its_own_page(marked, browser, command, source_of, tmp_path):
+def test_compare_draws_its_folders_and_replaces_only_its_own_page(
+    marked, browser, command, source_of, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "300")  # so that no name is folded
     qtool.quantize(source_of(), "int8", MARKUP, no_eval=True)
     job = ["compare", marked[1], MARKUP, "--against", source_of(), "--seq-len", 32, "--eval-samples", 2]
     assert (command(*job).code, MARKUP in command(*job).out) == (0, True)
@@ -122,8 +125,8 @@ def test_the_card_shows_markup_as_text_and_its_snippet_runs(marked, monkeypatch)
     assert str(folder.parent) not in card.content
     assert (card.data.license, card.data.base_model, card.data["base_model_relation"]) == (
         "apache-2.0",
-        None,
-        "quantized",
+        "acme/older",
+        "finetune",
     )
     assert (folder / "SOURCE_README.md").read_bytes() == SOURCE_CARD.encode()
     monkeypatch.chdir(folder.parent)

@@ -86,6 +86,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_plan_fetches_no_weights_and_a_run_only_what_it_needs(hub, tmp_path):
     job = ["acme/tiny", "--method", "int4", "--no-eval"]
     code, planned = hub.run("plan", *job, "--revision", "v1")
