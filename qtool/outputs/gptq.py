@@ -31,7 +31,8 @@ class Gptq(Layout):
     in_memory: ClassVar = {"transformers": PACKED, "vLLM": PACKED}
 
     def stored(self, format: Format) -> Format:
-        return replace(format, scale_dtype=torch.float16)
+        """The scales are stored in fp16, but vLLM casts them to a bf16 model's dtype, so they must survive that."""
+        return replace(format, scale_dtype=torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16)
 
     def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         symmetric: dict[str, Format] = {
@@ -84,7 +85,7 @@ class Gptq(Layout):
         return {
             "qweight": pack_words(quantized.codes, format.bits).T,
             "qzeros": pack_words(zeros_less_one, format.bits),
-            "scales": scales,
+            "scales": scales.half(),
             "g_idx": torch.arange(columns, dtype=torch.int32) // format.group_width(columns),
         }
 

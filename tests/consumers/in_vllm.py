@@ -145,7 +145,11 @@ def test_a_missing_tensor_is_noticed(family, vllm, tmp_path):
     assert "down_proj.weight_scale" in vllm(tmp_path)["error"]
 
 
-@pytest.mark.parametrize(("method", "skip"), [("int4", []), ("int4", ["o_proj"]), ("int8", [])])
-def test_the_gptq_layout_loads(method, skip, family, vllm, tmp_path):
-    report = qtool.quantize(family("wide"), method, tmp_path, skip=skip, **QUICKLY | {"format": "gptq"})
-    loaded(vllm, report)
+@pytest.mark.parametrize("skip", [[], ["o_proj"]])
+def test_the_gptq_layout_loads(skip, family, vllm, tmp_path):
+    """In 4 bits, which is all that vLLM takes of it on a CPU."""
+    qtool.quantize(family("wide"), "int4", tmp_path, skip=skip, **QUICKLY | {"format": "gptq"})
+    answer = vllm(tmp_path)
+    assert "error" not in answer, answer["error"]
+    scales = [t for key, t in load_file(tmp_path / "model.safetensors").items() if key.endswith(".scales")]
+    assert scales and all(torch.equal(t.bfloat16().half(), t) for t in scales)  # vLLM casts them
