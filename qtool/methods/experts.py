@@ -57,8 +57,7 @@ class _RoutedTokens:
         name = layer.name.rpartition(".")[0]
         index = int(name.rpartition(".")[2])
         device = self._block.tensors[layer.weight_key].device
-        own = {key: tensor for key, tensor in self._block.tensors.items() if key.startswith(f"{name}.")}
-        expert = self._flow.prepared(Block(name, self._modules[name], own).with_serving(self._block.serving))
+        expert = self._flow.prepared(self._block.part(name).with_serving(self._block.serving))
         sums = SplitSums(layer.columns, device, len(self._flow.batches))
         for batch in self._batches:
             hidden, choices, shares = self._store.get(f"routed-{batch}", device)

@@ -102,28 +102,29 @@ def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None
     grid = grid or format.fit(target, factor.importance)
     scales, offsets = format.scales_and_offsets(grid, len(target))
     groups = factor.order // width
-    levels, lost = format.sorted_levels.to(target.device), target[:, factor.order]
+    levels, lost = format.sorted_levels.to(target.device), target.index_select(1, factor.order)
     for span in factor.spans(_PANEL):
         inverse, own_groups = factor.own_inverse(span), groups[span].flip(0)
         panel = (lost[:, span] + factor.correction(lost, span, inverse)).flip(1).contiguous()
         if chooses:
             _round_choosing(panel, inverse.flip(0, 1), format, grid, own_groups[::width].tolist())
         else:
-            level_rounding.round_panel(panel, inverse.flip(0, 1), scales[:, own_groups], offsets[:, own_groups], levels)
+            level_rounding.round_panel(panel, inverse.flip(0, 1), scales, offsets, own_groups, levels)
         lost[:, span] -= panel.flip(1)
-    return format.quantize(lost[:, factor.order.argsort()].neg_().add_(target), grid)
+    return format.quantize(lost.index_select(1, factor.order.argsort()).neg_().add_(target), grid)
 
 
 def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, groups: list[int]) -> None:
     """As `round_panel`, where the panel is these whole groups. `grid` takes what each of them chooses."""
     width, levels = panel.shape[1] // len(groups), format.sorted_levels.to(panel.device)
+    one_group = torch.zeros(width, dtype=torch.int64, device=panel.device)
     for place, group in enumerate(groups):
         own, later = slice(place * width, (place + 1) * width), slice((place + 1) * width, None)
         values, choices = panel[:, own].clone(memory_format=torch.contiguous_format), format.choices(grid, group)
         best = level_rounding.best_choices(values, upper[own, own], choices, levels)
         for name, part in choices.parts.items():
             grid[name][:, group] = part.gather(1, best)[:, 0]
-        scales, offsets = (part.gather(1, best).expand_as(values) for part in (choices.scales, choices.offsets))
-        level_rounding.round_panel(values, upper[own, own], scales, offsets, levels)
+        scales, offsets = (part.gather(1, best) for part in (choices.scales, choices.offsets))
+        level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels)
         panel[:, later] -= (panel[:, own] - values) @ solve_triangular(upper[own, own], upper[own, later], upper=True)
         panel[:, own] = values

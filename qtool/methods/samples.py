@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from qtool.methods.calibration import Flow
 from qtool.methods.hessians import check_finite
+from qtool.methods.two_streams import token_shares
 from qtool.model.block import Block
-from qtool.model.trace import first_argument
+from qtool.model.trace import first_argument, first_output
 from qtool.numeric.format import SMALLEST_NORMAL
 
 _ROWS = 1024
 _LARGEST_SHARE = 4
-"""A few tokens are thousands of times the rest. A norm will shrink them, so none counts as over this many medians."""
+"""A few tokens are thousands of times the rest. Where a norm shrinks them, none counts as over this many medians."""
 
 
 class Sample:
@@ -27,6 +28,8 @@ class Sample:
         self._wanted = max(2, _ROWS // additions)
         self._rows: list[Tensor] = []
         self._counts: list[Tensor] = []
+        self._least_shares: list[Tensor] = []
+        self._latest: tuple[int, Tensor] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._rows)
@@ -35,16 +38,29 @@ class Sample:
         rows = values.reshape(-1, values.shape[-1])
         if len(rows):
             stride = len(rows) // self._wanted | 1  # odd, so that it does not keep to the same places in each window
-            spread = rows[stride // 2 :: stride]
-            self._rows.append(torch.cat([spread, rows[rows.abs().amax(1).argmax()][None]]).float())
+            spread = torch.arange(stride // 2, len(rows), stride, device=rows.device)
+            places = torch.cat([spread, rows.abs().amax(1).argmax()[None]])
+            self._rows.append(rows[places].float())
             self._counts.append(torch.tensor([float(stride)] * len(spread) + [1.0], device=rows.device))
+            self._least_shares.append(torch.zeros_like(self._counts[-1]))
+            self._latest = len(rows), places
+
+    def end_batch(self, shares: Tensor) -> None:
+        """With how much each token's error counts in the block's output.
+
+        The last blocks cancel the huge activations that earlier ones made. Nothing shrinks the errors made in that.
+        """
+        if self._latest and self._latest[0] == len(shares):
+            self._least_shares[-1] = shares[self._latest[1], 0].float().clamp(max=1)
+        self._latest = None
 
     def weighted(self, name: str) -> tuple[Tensor, Tensor]:
         """The rows, and how much the squared error of each counts towards a mean. `name` is for an error."""
         rows, counts = torch.cat(self._rows), torch.cat(self._counts)
         sizes = rows.norm(dim=1).clamp(min=SMALLEST_NORMAL)
         check_finite(sizes.max().view(1, 1), name)
-        return rows, counts / counts.sum() * (_LARGEST_SHARE * sizes.median() / sizes).clamp(max=1).square()
+        shares = (_LARGEST_SHARE * sizes.median() / sizes).clamp(max=1).maximum(torch.cat(self._least_shares))
+        return rows, counts / counts.sum() * shares.square()
 
 
 def sample_inputs(block: Block, flow: Flow, batches: Iterable[int], samples: Mapping[str, Sample]) -> None:
@@ -58,4 +74,8 @@ def sample_inputs(block: Block, flow: Flow, batches: Iterable[int], samples: Map
         for name, sample in samples.items():
             hooks.enter_context(modules[name].register_forward_pre_hook(partial(add, sample), with_kwargs=True))
         for batch in batches:
-            running.run(flow.call(batch))
+            output = first_output(running.run(flow.call(batch)))
+            if isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1:
+                shares = token_shares(output)
+                for sample in samples.values():
+                    sample.end_batch(shares)

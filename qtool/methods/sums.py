@@ -50,7 +50,9 @@ class SplitSums:
             if len(inputs[rows]):
                 sums.gram.add(inputs[rows])
                 if gap is not None:
-                    sums.add_drift(inputs[rows], gap[rows], {n: error[rows] for n, error in (residuals or {}).items()})
+                    sums.add_gap(inputs[rows], gap[rows])
+                for name, error in (residuals or {}).items():
+                    sums.drifts[name] += cross(error[rows], inputs[rows])
 
     def moments(self, layer: str) -> tuple[Moments, Moments]:
         """To fit on, and held out. `layer` is named if they are not finite."""
@@ -65,21 +67,19 @@ class _Sums:
 
     def __init__(self, weights: Mapping[str, Tensor], width: int, device: torch.device) -> None:
         self.gram, self._weights = Gram(width, device), weights
-        narrows = sum(map(len, weights.values())) <= width
-        self._gaps = None if narrows else torch.zeros(width, width, dtype=torch.float32, device=device)
-        self._drifts = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        self._narrows = sum(map(len, weights.values())) <= width
+        self._gaps: Tensor | None = None
+        self.drifts = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
-    def add_drift(self, inputs: Tensor, gap: Tensor, residuals: Mapping[str, Tensor]) -> None:
-        errors = dict(residuals)
-        if self._gaps is None:
-            errors = {n: linear(gap, weight.to(gap.dtype)) + errors.get(n, 0) for n, weight in self._weights.items()}
+    def add_gap(self, inputs: Tensor, gap: Tensor) -> None:
+        if self._narrows:
+            for name, weight in self._weights.items():
+                self.drifts[name] += cross(linear(gap, weight.to(gap.dtype)), inputs)
         else:
-            self._gaps += cross(inputs, gap)
-        for name, error in errors.items():
-            self._drifts[name] += cross(error, inputs)
+            self._gaps = cross(inputs, gap) if self._gaps is None else self._gaps.add_(cross(inputs, gap))
 
     def moments(self) -> Moments:
-        drifts = self._drifts
+        drifts = self.drifts
         if self._gaps is not None:
             drifts = {name: linear(weight, self._gaps) + drifts[name] for name, weight in self._weights.items()}
         return Moments(self.gram.total(), drifts)

@@ -1,7 +1,7 @@
 """Compares two streams inside a block: the float model's, and the one through everything rounded so far."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from qtool.methods.calibration import Calibration, Flow
+from qtool.methods.reuse import Reuse, output_keeper
 from qtool.methods.sums import Moments, SplitSums
-from qtool.model.block import Block, Call, flat_output, float_leaves
-from qtool.model.intercept import NotReached, replaced_forwards, returning, run_until
+from qtool.model.block import Block, Call, float_leaves
+from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
-from qtool.model.store import ActivationStore
 from qtool.model.trace import Wiring, first_argument, first_output
 
 
@@ -35,12 +35,12 @@ class FloatRecord:
                     self.store.put(key, first_argument(args, kwargs), copy=True)
 
             with ExitStack() as hooks:
-                for first, *_ in self.wiring.readers:
+                for first, *_ in (each for each in self.wiring.readers if not _is_a_lone_writer(each, self.wiring)):
                     hook = partial(keep_input, f"input-{first.name}-{batch}")
                     hooks.enter_context(self.modules[first.name].register_forward_pre_hook(hook, with_kwargs=True))
                 for name in self.wiring.writers:
                     hooks.enter_context(
-                        self.modules[name].register_forward_hook(_keeper(self.store, f"float-{name}-{batch}"))
+                        self.modules[name].register_forward_hook(output_keeper(self.store, f"float-{name}-{batch}"))
                     )
                 output = running.run(call)
             if self._keeps_outputs:
@@ -58,34 +58,35 @@ class TwoStreams:
 
     def __init__(self, record: FloatRecord, calibration: Calibration, *, is_its_last_reader: bool) -> None:
         assert calibration.quantized_stream
-        self.quantized, self.device, self._probe = calibration.quantized_stream, record.device, calibration.probe
+        self.quantized, self.device = calibration.quantized_stream, record.device
         self._wiring, self._modules, self._store = record.wiring, record.modules, record.store
         self._frees_the_record = is_its_last_reader
-        self._finished: list[str] = []
+        self._reuse = Reuse(record.wiring, record.modules, calibration.probe, record.device)
 
     def moments(
         self, block: Block, weights: Mapping[str, Tensor], readers: tuple[Layer, ...]
     ) -> tuple[Moments, Moments] | None:
         """The sums to fit on and those held out, for layers that read one input. None if no data reaches them."""
         first, running = readers[0], self.quantized.prepared(block)
-        finished = self._wiring.finished_before[first.name]
-        if finished != self._finished:
-            self._finished = finished if self._can_bypass(block, finished) else []
+        self._reuse.finish(block, self._wiring.finished_before[first.name])
+        by_output = _is_a_lone_writer(readers, self._wiring)
         sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights)
         for batch in self.quantized.batches:
             call = self.quantized.call(batch)
             try:
-                with self._reusing(self._store, batch):
+                with self._reuse.running(self._store, batch, [first.name]):
                     reached = run_until(running, call, self._modules[first.name])
             except NotReached:
                 continue
             inputs = first_argument(reached.args, reached.kwargs).reshape(-1, first.columns)
-            gap = self._input_gap(first.name, batch, inputs)
+            gap = None if by_output else self._input_gap(first.name, batch, inputs)
             writers = (name for name in weights if name in self._wiring.writers)
             residuals = {name: self._residual_gap(name, batch, call) for name in writers}
+            if by_output:
+                residuals[first.name] += self._output_gap(running.part(first.name), batch, reached)
             if residuals:
                 shares = self._store.get(f"shares-{batch}", self.device)
-                inputs, gap = inputs * shares, gap.mul_(shares)
+                inputs, gap = inputs * shares, None if gap is None else gap.mul_(shares)
                 residuals = {name: residual.mul_(shares) for name, residual in residuals.items()}
             sums.add(batch, inputs, gap, residuals)
         return sums.moments(first.name) if sums.tokens else None
@@ -96,45 +97,21 @@ class TwoStreams:
 
     def forget_parts(self) -> None:
         """For when layers that were finished have changed again."""
-        self._finished = []
+        self._reuse.forget()
 
     def advance(self, block: Block) -> None:
         """Carry the quantized stream through the finished block."""
         running = self.quantized.prepared(block)
+        self._reuse.finish(block, self._wiring.parts)
 
         def run(batch: int, call: Call) -> Any:
-            with self._reusing(self._store, batch):
+            with self._reuse.running(self._store, batch, is_last=True):
                 return running.run(call)
 
         self.quantized.advance_with(run)
         for key in self._store.keys:
             if self._frees_the_record or key.startswith("quantized-"):
                 self._store.drop(key)
-
-    @contextmanager
-    def _reusing(self, store: ActivationStore, batch: int) -> Iterator[None]:
-        """Finished parts of the block run one last time. After that, their stored output stands in for them."""
-        keys = {name: f"quantized-{name}-{batch}" for name in (*self._finished, *self._wiring.writers)}
-        known = [name for name in self._finished if keys[name] in store]
-        with ExitStack() as stack:
-            stored = {self._modules[name]: returning(store.get(keys[name], self.device)) for name in known}
-            stack.enter_context(replaced_forwards(stored))
-            for name in keys.keys() - known:
-                stack.enter_context(self._modules[name].register_forward_hook(_keeper(store, keys[name])))
-            yield
-
-    def _can_bypass(self, block: Block, finished: list[str]) -> bool:
-        """By a trial, since a part may do more than return its output."""
-        block, probe = block.to(torch.float32), self._probe.to(torch.float32)
-        store, results = ActivationStore(), []
-        self._finished = finished
-        for _ in range(2):
-            try:
-                with self._reusing(store, 0):
-                    results.append(flat_output(block.run(probe)))
-            except (KeyError, IndexError, AttributeError, TypeError):  # state that a bypassed part did not leave
-                return False
-        return torch.equal(*results)
 
     def _input_gap(self, name: str, batch: int, inputs: Tensor) -> Tensor:
         """X_float - X. Zero where a router has sent the two streams different numbers of tokens."""
@@ -146,6 +123,11 @@ class TwoStreams:
             if float_inputs.shape == inputs.shape:
                 return float_inputs.sub_(inputs)
         return torch.zeros_like(inputs)
+
+    def _output_gap(self, layer: Block, batch: int, call: Call) -> Tensor:
+        """The float stream's output of the layer, less what its float weights give on this one."""
+        float_output = self._store.get(f"float-{layer.name}-{batch}", self.device)
+        return float_output.sub_(layer.run_once(call)).reshape(-1, float_output.shape[-1])
 
     def _residual_gap(self, writer: str, batch: int, call: Call) -> Tensor:
         """The error in the residual stream where `writer` adds to it, in the units of its output."""
@@ -166,5 +148,6 @@ def token_shares(hidden: Tensor) -> Tensor:
     return (sizes.median() / sizes).clamp(max=4).to(hidden.dtype)
 
 
-def _keeper(store: ActivationStore, key: str) -> Callable[..., None]:
-    return lambda module, args, output: store.put(key, output, copy=True)
+def _is_a_lone_writer(readers: tuple[Layer, ...], wiring: Wiring) -> bool:
+    """Its output is recorded anyway, and is narrower than its input as a rule."""
+    return len(readers) == 1 and readers[0].name in wiring.writers

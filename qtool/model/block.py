@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtool.model.layers import qualified
+from qtool.model.layers import is_within, qualified
 from qtool.model.serving import Serving, served, within
 from qtool.numeric.products import FastProducts
 
@@ -55,6 +55,11 @@ class Block:
 
     def with_serving(self, serving: Serving) -> "Block":
         return replace(self, serving=within(serving, self.name))
+
+    def part(self, name: str) -> "Block":
+        """One of its modules, with nothing rounded as it runs."""
+        own = {key: tensor for key, tensor in self.tensors.items() if is_within(key, name)}
+        return Block(name, self.module.get_submodule(name.removeprefix(self.name).removeprefix(".")), own)
 
     def submodules(self) -> dict[str, nn.Module]:
         return {qualified(self.name, name): module for name, module in self.module.named_modules()}

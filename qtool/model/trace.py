@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,14 @@ from qtool.model.block import Block, Call
 from qtool.model.layers import Layer, is_within, qualified
 
 _MOST_WRITERS = 16
+
+
+class Tail(NamedTuple):
+    """The linear layer whose output a group of layers returns as its own."""
+
+    layer: str
+    nones: int | None
+    """How many Nones follow it in a tuple. None where the group returns no tuple."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,10 @@ class Wiring:
     """Where the block's output is its input plus some layers' outputs: those layers, each with its factor."""
     finished_before: dict[str, list[str]]
     """For each linear layer, the outermost groups of layers that run once, and are done by the time it starts."""
+    parts: list[str]
+    """The same, by the time that the block ends."""
+    tails: dict[str, Tail]
+    """By group, for those that have one."""
     experts: dict[str, list[tuple[Layer, ...]]]
     """For each experts module, its layers in sets that read the same input. They are in none of the above."""
 
@@ -35,6 +47,7 @@ class Wiring:
 def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiring:
     inputs: dict[str, list[Any]] = {}  # kept alive, so that no two get the same id
     outputs: dict[str, Tensor] = {}
+    returned: dict[str, Any] = {}
     ended: list[str] = []
     ended_before: dict[str, int] = {}
     experts = _expert_readers(layers[name] for name in block.submodules() if name in layers)
@@ -48,6 +61,7 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
 
     def end(name: str, module: nn.Module, args: Any, output: Any) -> None:
         ended.append(name)
+        returned[name] = output
         if (name in linears or name in experts) and isinstance(output, Tensor):
             outputs[name] = output.clone()
 
@@ -63,6 +77,8 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
             readers.setdefault(tuple(map(id, inputs[name])) if name in inputs else name, []).append(layers[name])
     once = {name for name, calls in Counter(ended).items() if calls == 1}
     groups = {name for name in once if any(other != name and is_within(other, name) for other in linears)}
+    # A group may change its last layer's output in place, and still return the same tensor.
+    intact = [name for name in linears if name in once & outputs.keys() and torch.equal(returned[name], outputs[name])]
     return Wiring(
         order=[name for name in inputs if qualified(name, "weight") in block.tensors],
         readers=[tuple(members) for members in readers.values()],
@@ -70,6 +86,8 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
             first_argument(probe.args, probe.kwargs), result, {n: o for n, o in outputs.items() if n in once}
         ),
         finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in linears},
+        parts=_outermost(groups - {block.name}, ended),
+        tails={group: tail for group in groups - {block.name} if (tail := _tail(group, intact, returned))},
         experts=experts,
     )
 
@@ -96,6 +114,15 @@ def _outermost(groups: set[str], ended: list[str]) -> list[str]:
         if name in groups and not any(is_within(name, parent) for parent in kept):
             kept.append(name)
     return kept
+
+
+def _tail(group: str, layers: list[str], returned: Mapping[str, Any]) -> Tail | None:
+    output = returned[group]
+    first, *rest = output if type(output) is tuple and output else (output,)
+    layer = next((name for name in layers if is_within(name, group) and returned[name] is first), None)
+    if layer is None or any(part is not None for part in rest):
+        return None
+    return Tail(layer, len(rest) if type(output) is tuple else None)
 
 
 def _writers(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, float]:

@@ -17,7 +17,8 @@ Floats = NDArray[float32]
 Codes = NDArray[np.integer[Any]]
 
 _SMALLEST, _CAP = float32(SMALLEST_NORMAL), float32(ERROR_CAP)
-_ABREAST = 8
+_ABREAST = 64
+_FEW_LEVELS = 32
 _RUN = 128
 """This many capped errors add up within 32 bits, which fill a vector twice as well as 64."""
 
@@ -175,6 +176,20 @@ def _as_divisor(scale: Any) -> Any:
     return scale if abs(scale) > _SMALLEST else _SMALLEST
 
 
+@numba.njit(inline="always")
+def _subtract_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
+    """What the errors of the columns before column j ask of it, in their order."""
+    for k in range(0, j - j % 4, 4):  # four at a time, to spare the stores
+        s0, s1, s2, s3 = shares[k, j], shares[k + 1, j], shares[k + 2, j], shares[k + 3, j]
+        for c in range(values.size):
+            moved = values[c] - errors[k, c] * s0 - errors[k + 1, c] * s1
+            values[c] = moved - errors[k + 2, c] * s2 - errors[k + 3, c] * s3
+    for k in range(j - j % 4, j):
+        share = shares[k, j]
+        for c in range(values.size):
+            values[c] -= errors[k, c] * share
+
+
 @_kernel
 def weigh_choices(
     group: Floats, shares: Floats, costs: Floats, scales: Floats, offsets: Floats, levels: Floats, totals: Floats
@@ -192,15 +207,7 @@ def weigh_choices(
             value, cost, miss = group[row, j], costs[j], misses[j]
             for c in range(count):
                 values[c] = value
-            for k in range(0, j - j % 4, 4):  # four at a time, to spare the stores
-                s0, s1, s2, s3 = shares[k, j], shares[k + 1, j], shares[k + 2, j], shares[k + 3, j]
-                for c in range(count):
-                    moved = values[c] - misses[k, c] * s0 - misses[k + 1, c] * s1
-                    values[c] = moved - misses[k + 2, c] * s2 - misses[k + 3, c] * s3
-            for k in range(j - j % 4, j):
-                share = shares[k, j]
-                for c in range(count):
-                    values[c] -= misses[k, c] * share
+            _subtract_shares(values, misses, shares, j)
             if is_even:
                 for c in range(count):
                     nearest[c] = _nearest_step((values[c] - offset[c]) * inverse[c], float32(0), last)
@@ -216,25 +223,48 @@ def weigh_choices(
                 total[c] += miss[c] * miss[c] * cost
 
 
+@numba.njit(inline="always")
+def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats, is_even: bool, nearest: Floats) -> None:
+    """A tie goes to the lower level, as with `torch.bucketize`."""
+    if is_even:
+        for i in range(steps.size):
+            nearest[i] = _nearest_step(np.ceil(steps[i] - float32(0.5)), float32(0), float32(thresholds.size))
+    elif thresholds.size < _FEW_LEVELS:
+        nearest[:] = levels[0]
+        for index in range(thresholds.size):
+            threshold, level = thresholds[index], levels[index + 1]
+            for i in range(steps.size):
+                nearest[i] = level if threshold < steps[i] else nearest[i]
+    else:
+        for i in range(steps.size):
+            nearest[i] = levels[_level_index(thresholds, steps[i])]
+
+
 @_kernel
 def round_columns(
-    factor: Floats, scales: Floats, offsets: Floats, levels: Floats, thresholds: Floats, panel: Floats
+    factor: Floats, scales: Floats, offsets: Floats, groups: Codes, levels: Floats, thresholds: Floats, panel: Floats
 ) -> None:
-    rows, width = panel.shape
-    # A row's columns depend on each other, so several rows go abreast to keep the core busy.
+    """A row's columns depend on each other, so it is the rows that lie along the vector."""
+    (rows, width), is_even = panel.shape, levels[0] == 0 and levels[-1] == thresholds.size
     for bundle in numba.prange((rows + _ABREAST - 1) // _ABREAST):
-        first, last = bundle * _ABREAST, min((bundle + 1) * _ABREAST, rows)
-        errors = np.empty(_ABREAST, float32)
+        first = bundle * _ABREAST
+        count = min(_ABREAST, rows - first)
+        errors, scale, offset = np.empty((width, count), float32), np.empty(count, float32), np.empty(count, float32)
+        values, steps, nearest = np.empty(count, float32), np.empty(count, float32), np.empty(count, float32)
         for j in range(width):
-            for row in range(first, last):
-                value, scale, offset = panel[row, j], scales[row, j], offsets[row, j]
-                rounded = levels[_level_index(thresholds, (value - offset) / _as_divisor(scale))] * scale + offset
-                errors[row - first], panel[row, j] = (value - rounded) / factor[j, j], rounded
-            shares = factor[j, j + 1 :]
-            for row in range(first, last):
-                later, error = panel[row, j + 1 :], errors[row - first]
-                for k in range(later.size):
-                    later[k] -= error * shares[k]
+            for i in range(count):
+                row = first + i
+                values[i], scale[i], offset[i] = panel[row, j], scales[row, groups[j]], offsets[row, groups[j]]
+            _subtract_shares(values, errors, factor, j)
+            for i in range(count):
+                steps[i] = (values[i] - offset[i]) / _as_divisor(scale[i])
+            _nearest_levels(steps, levels, thresholds, is_even, nearest)
+            error, own = errors[j], factor[j, j]
+            for i in range(count):
+                nearest[i] = nearest[i] * scale[i] + offset[i]
+                error[i] = (values[i] - nearest[i]) / own
+            for i in range(count):
+                panel[first + i, j] = nearest[i]
 
 
 @_kernel

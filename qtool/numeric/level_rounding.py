@@ -14,19 +14,19 @@ from qtool.numeric.error_costs import ERROR_CAP, error_costs
 from qtool.numeric.format import SMALLEST_NORMAL, Choices, as_divisors
 
 
-def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
+def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor) -> None:
     """Round the columns of `panel` in place, left to right, pushing each error onto the later ones through `factor`.
 
-    `scales` and `offsets` are those of each weight.
+    `scales` and `offsets` are [rows, groups], and `groups` says to which of them each column belongs.
     """
     if panel.is_cuda and os.environ.get("QTOOL_TRITON") == "1":
         from qtool.numeric import triton_kernels
 
-        triton_kernels.round_panel(panel, factor, scales, offsets, levels, midpoints(levels))
+        triton_kernels.round_panel(panel, factor, scales[:, groups], offsets[:, groups], levels, midpoints(levels))
     elif fusing.is_fused(panel):
-        fusing.fused("round_columns", panel, factor, scales, offsets, levels, midpoints(levels))
+        fusing.fused("round_columns", panel, factor, scales, offsets, groups, levels, midpoints(levels))
     else:
-        round_panel_in_torch(panel, factor, scales, offsets, levels)
+        round_panel_in_torch(panel, factor, scales[:, groups], offsets[:, groups], levels)
 
 
 def best_choices(group: Tensor, factor: Tensor, choices: Choices, levels: Tensor) -> Tensor:

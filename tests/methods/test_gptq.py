@@ -7,8 +7,8 @@ import qtool
 from qtool.methods.damping import round_with_best_damping
 from qtool.methods.gptq import factorize, round_gptq
 from qtool.methods.log import Log, Shortfall
+from qtool.methods.reuse import Reuse
 from qtool.methods.sums import Moments
-from qtool.methods.two_streams import TwoStreams
 from qtool.methods.yaqa import round_yaqa
 from qtool.model.intercept import returning
 from qtool.model.store import ActivationStore
@@ -164,11 +164,11 @@ def test_whole_models_gain(model_type, source_of, tmp_path):
 def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, monkeypatch):
     job = {"no_eval": True, "device": "cpu", "seq_len": 128, "samples": 64}
     stand_ins = []
-    monkeypatch.setattr("qtool.methods.two_streams.returning", lambda value: stand_ins.append(1) or returning(value))
+    monkeypatch.setattr("qtool.methods.reuse.returning", lambda value: stand_ins.append(1) or returning(value))
     reusing = qtool.quantize(source_of(), "gptq", tmp_path / "a", **job)
     assert len(stand_ins) >= 2 * 4  # for each block and micro-batch
     stand_ins.clear()
-    monkeypatch.setattr(TwoStreams, "_can_bypass", lambda *args: False)
+    monkeypatch.setattr(Reuse, "_can_bypass", lambda *args: False)
     assert model_files(qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files) == model_files(reusing.files)
     assert not stand_ins
 
