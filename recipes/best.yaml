@@ -1,8 +1,10 @@
 version: 1
-description: awq with YAQA rounding, then gradient descent on each block. Calibrates on text, about three times as long.
+description: awq, then gradient descent on each block and on the whole model. Calibrates on text, several times as long.
 scheme:
   type: int4
 transforms: [awq]
 rounding: compensated
 yaqa: true
+guide_windows: 16
 tuning_steps: 56
+distillation_steps: 96

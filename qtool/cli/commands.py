@@ -69,6 +69,7 @@ def quantize(
     bits: flags.Bits = None,
     max_size: flags.MaxSize = None,
     skip: flags.Skip = None,
+    time_limit: flags.TimeLimit = None,
     seed: flags.Seed = 0,
     output: flags.Output = Path("out"),
     format: flags.Layout = "auto",

@@ -45,6 +45,9 @@ Bits = Annotated[
 ]
 MaxSize = Annotated[str | None, Option(help="Mix bit widths to fit a file size, as 100MB.", rich_help_panel=_METHOD)]
 Skip = Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_METHOD)]
+TimeLimit = Annotated[
+    str | None, Option(help="Stop distilling this long after the start, as 30m.", rich_help_panel=_METHOD)
+]
 Seed = Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_METHOD)]
 
 Output = Annotated[Path, Option("--output", "-o", help="The folder to write.", rich_help_panel=_OUTPUT)]
@@ -64,7 +67,8 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier outpu
 Calib = Annotated[
     Path | None,
     Option(
-        help="Text or chats, as a file, a folder or a hub data set; or a folder of images or of audio.",
+        help="Text or chats, as a file, a folder or a hub data set; a folder of images or of audio; or self, "
+        "for text that the model writes.",
         rich_help_panel=_DATA,
     ),
 ]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from qtool.common.devices import return_freed_memory
 from qtool.common.progress import tracked
 from qtool.evaluation.differences import kl_histogram, worst_passages
-from qtool.evaluation.scores import LOGITS_AT_ONCE, Scores, next_token_scores, output_scores
+from qtool.evaluation.scores import Scores, next_token_scores, output_scores
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import is_embedder
 from qtool.model.block import Block, Call, flat_output
@@ -24,7 +24,7 @@ from qtool.model.pooling import Pooling
 from qtool.model.sizes import Memory, Sizes
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.stream import LOGITS_AT_ONCE, Stream
 from qtool.model.trace import first_output
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.outputs.written import Written

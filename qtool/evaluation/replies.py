@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.inputs.prompts import left_padded
 from qtool.model.stream import Batch
 from qtool.numeric.products import FastProducts
 from qtool.schema.report import Fault, Reply
@@ -34,11 +35,7 @@ def generation_room(positions: int | None, prompt_tokens: int, wanted: int) -> i
 def answer_prompts(model: Any, tokenizer: Any, prompts: Sequence[list[int]], limit: int) -> list[Generated]:
     found = []
     for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-        group = prompts[start : start + _PROMPTS_AT_ONCE]
-        longest = max(map(len, group))
-        ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in group])
-        mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in group])
-        found += answer(model, tokenizer, {"input_ids": ids, "attention_mask": mask}, limit)
+        found += answer(model, tokenizer, left_padded(prompts[start : start + _PROMPTS_AT_ONCE]), limit)
     return found
 
 

@@ -13,9 +13,8 @@ from qtool.common.progress import tracked
 from qtool.inputs.batches import Inputs
 from qtool.model.block import float_leaves
 from qtool.model.pooling import Pooling
-from qtool.model.stream import Stream
+from qtool.model.stream import LOGITS_AT_ONCE, Stream
 
-LOGITS_AT_ONCE = 1 << 23
 _NEIGHBOURS = 10
 _SIMILARITY_SCALE = 20
 """What sentence-transformers multiplies cosines by, to train on them as logits."""

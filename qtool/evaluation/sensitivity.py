@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from qtool.common.progress import tracked
-from qtool.evaluation.scores import LOGITS_AT_ONCE, token_kl
+from qtool.evaluation.scores import token_kl
 from qtool.methods.gptq import Factor, factorize, round_gptq
 from qtool.methods.hessians import gather_hessians
 from qtool.model.layers import Layer
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream, micro_batches
+from qtool.model.stream import LOGITS_AT_ONCE, Stream, micro_batches
 from qtool.model.trace import trace_wiring
 from qtool.numeric.format import Format
 

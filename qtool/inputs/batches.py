@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qtool.model.stream import PROBE_TOKENS, Batch, first_sample
+from qtool.model.stream import PROBE_TOKENS, Batch, first_sample, micro_batches
 
 Purpose = Literal["calibration", "evaluation"]
 
@@ -43,6 +43,11 @@ class Inputs:
     def ids(self) -> Tensor:
         """[windows, length], of the text that was cut into windows."""
         return torch.cat([batch["input_ids"] for batch in self.batches if len(batch) == 1])
+
+    def with_ids(self, ids: Tensor) -> "Inputs":
+        """With these windows in place of its own. Other batches, such as images, stay."""
+        others = [batch for batch in self.batches if len(batch) > 1]
+        return replace(self, batches=[*others, *({"input_ids": part} for part in micro_batches(ids))])
 
     @property
     def count(self) -> int:

@@ -1,10 +1,14 @@
 """The prompts that the float and the quantized model both answer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from qtool.common.errors import InputError, first_line
 from qtool.inputs.rows import is_plain_text, read_rows
+from qtool.model.stream import Batch
 
 LIMIT_PROMPTS = 256
 _QUESTIONS = (
@@ -49,3 +53,10 @@ def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
         ).input_ids
     except Exception as error:  # a template is the model's own program, and raises what it likes
         raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Mend it.") from error
+
+
+def left_padded(prompts: Sequence[list[int]], device: torch.device | None = None) -> Batch:
+    longest = max(map(len, prompts))
+    ids = [[0] * (longest - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}

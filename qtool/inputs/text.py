@@ -3,6 +3,7 @@
 import re
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ class Tokenizer:
         name = _name(purpose, file)
         if len(ids) < 2:
             raise InputError(f"{name} holds {len(ids)} tokens. Give a file with some text in it.")
-        opening = [] if has_chats else self._added_bos()  # a chat has its own, from its template
+        opening = [] if has_chats else added_bos(self._tokenizer)  # a chat has its own, from its template
         self._check_ids(max(ids + opening))
         own_length = min(wanted_length - len(opening), len(ids))
         whole = torch.tensor(ids[: len(ids) // own_length * own_length]).view(-1, own_length)
@@ -107,10 +108,6 @@ class Tokenizer:
             not isinstance(row.content, str) for row in found.rows
         )
 
-    def _added_bos(self) -> list[int]:
-        framed, bos = self._tokenizer("a").input_ids, self._tokenizer.bos_token_id
-        return [bos] if framed[:1] == [bos] != self.encode("a")[:1] else []
-
     def _length(self, asked: int | None, most: int | None) -> tuple[int, list[str]]:
         length = min(filter(None, (asked or DEFAULT_LENGTH, self._skeleton.max_positions, most)))
         cut = asked and length < asked
@@ -122,6 +119,12 @@ class Tokenizer:
                 f"The tokenizer gives id {highest}, but the model has {self._skeleton.vocabulary} embeddings. "
                 "Put the model's own tokenizer in its folder."
             )
+
+
+def added_bos(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text, if anything."""
+    framed, bare = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (True, False))
+    return [tokenizer.bos_token_id] if framed[:1] == [tokenizer.bos_token_id] != bare[:1] else []
 
 
 def builtin_text(purpose: Purpose) -> str:

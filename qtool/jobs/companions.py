@@ -24,7 +24,7 @@ def write_companions(plan: Plan, folder: Path) -> None:
     for file in (file for file in source.side_files if (source.folder / file).exists()):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source.folder / file, folder / (_kept_as(source) if file == source_card(source) else file))
-    if plan.options.has_budget:
+    if plan.chooses_its_recipe:
         (folder / RECIPE_FILE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
     config = outline.output_config(source.folder) | manifest.layout.config_additions(manifest.formats, outline)
     write_json(folder / CONFIG_FILE, config | {"quantization_config": _quantization_config(plan)})

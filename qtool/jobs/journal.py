@@ -1,5 +1,6 @@
 """What a run has finished, kept on disk so that the same command can go on from there to the same bytes."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import dtype_name
 from qtool.storage.disk import checksum, flush, flush_tree, remove
-from qtool.storage.shards import ShardWriter
+from qtool.storage.shards import ShardWriter, lay_out
 from qtool.storage.workspace import Workspace
 from qtool.version import VERSION
 
@@ -43,6 +44,7 @@ class Progress(BaseModel):
     threads: int
     calibration_dtype: str
     blocks: int = 0
+    records: int = 0
     models: list[ModelProgress]
     activations: dict[str, str] = Field(default_factory=dict)
     """With their checksums."""
@@ -102,10 +104,10 @@ class Journal:
             self._note(f"{len(files)} weight files were written by separate workers.")
         remove(self._workspace.delivered)
 
-    def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
+    def record(self, blocks: int, streams: Mapping[str, Stream | ActivationStore]) -> None:
         """The record changes by one rename, once all that it speaks of is on the disk."""
         earlier, progress_file = self._activations, self._workspace.progress_file
-        self.progress.blocks = blocks
+        self.progress.blocks, self.progress.records = blocks, self.progress.records + 1
         remove(self._activations)
         for name, stream in streams.items():
             stream.save(ActivationStore(self._activations / name))
@@ -121,20 +123,28 @@ class Journal:
         flush(progress_file.parent)
         remove(earlier)
 
-    def restore(self, streams: Mapping[str, Stream]) -> None:
+    def restore(self, streams: Mapping[str, Stream | ActivationStore]) -> None:
         for name, stream in streams.items() if self.progress.blocks else ():
             stream.restore(ActivationStore(self._activations / name))
 
+    def final_writer(self, manifest: Manifest) -> ShardWriter:
+        return ShardWriter(self._workspace.folder, manifest.specs, manifest.shards)
+
     @property
     def _activations(self) -> Path:
-        return self._workspace.root / f"after-block-{self.progress.blocks}"
+        return self._workspace.root / f"record-{self.progress.records}"
 
     def _open(self, plan: Plan, progress: Progress) -> None:
         self.plan, self.progress = plan, progress
         self.outputs = [
-            Output(manifest, ShardWriter(self._workspace.folder, manifest.specs, manifest.shards), model.log)
-            for manifest, model in zip(plan.manifests, progress.models, strict=True)
+            Output(manifest, self._draft(index, manifest) if plan.distils else self.final_writer(manifest), model.log)
+            for index, (manifest, model) in enumerate(zip(plan.manifests, progress.models, strict=True))
         ]
+
+    def _draft(self, index: int, manifest: Manifest) -> ShardWriter:
+        """The same tensors in one safetensors file, whatever the layout, for distillation to read."""
+        (folder := self._workspace.root / f"draft-{index}").mkdir(exist_ok=True)
+        return ShardWriter(folder, manifest.specs, lay_out(manifest.specs, sys.maxsize))
 
     def _set_aside(self, cause: str) -> bool:
         self._note(f"Started afresh: the unfinished work for this output {cause}.")

@@ -1,8 +1,10 @@
 """Quantize a checkpoint: plan, write, evaluate, publish."""
 
+import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,12 @@ import torch
 from qtool.common.devices import using_threads
 from qtool.common.errors import InputError, MachineError, abridged, machine_faults
 from qtool.common.validation import validated
+from qtool.jobs.distil import distil
 from qtool.jobs.finish import finish
 from qtool.jobs.integrity import additions, damage, renamed_files
 from qtool.jobs.journal import Journal, Output
 from qtool.jobs.write import write_weights
+from qtool.methods.distillation import Progress
 from qtool.methods.log import Shortfall
 from qtool.model.store import ActivationStore
 from qtool.model.stream import MICRO_BATCH_TOKENS
@@ -25,7 +29,7 @@ from qtool.planning.destination import earlier_result
 from qtool.planning.fingerprints import has_these_weights, is_finished_alike, weights_fingerprint
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan, plan_job
-from qtool.planning.settle import settled
+from qtool.planning.settle import settled, with_own_text
 from qtool.planning.shortages import shortage
 from qtool.planning.summary import joined_report, plan_report
 from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
@@ -138,14 +142,16 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     """An error after the weights are written leaves them in the workspace, for the next run to go on from."""
     fingerprint = weights_fingerprint(planned)
     journal = Journal(workspace, fingerprint)
-    plan = settled(planned)
+    plan = with_own_text(settled(planned))
     new_store = _store_maker(workspace.scratch if plan.execution.memory.spills else None)
+    on_disk, deadline = _store_maker(workspace.scratch), started + (plan.options.time_limit or math.inf)
     if not journal.take_up(plan):
         journal.begin(Budget(plan).measured() if plan.options.has_budget else plan)
     journal.adopt_shards()
     try:
         with using_threads(journal.progress.threads):  # their number decides the order of sums
-            write_weights(journal, new_store)
+            write_weights(journal, new_store, on_disk)
+            distilled = distil(journal, on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
         if weights_fingerprint(planned) != fingerprint:
             name = planned.model.source.name
             raise InputError(
@@ -154,18 +160,28 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     except InputError:
         remove(workspace.root)  # the way out is another source or recipe, which starts afresh
         raise
-    reports = [_rounding_report(journal, output, fingerprint) for output in journal.outputs]
+    if plan.options.time_limit and plan.distils:
+        journal.plan = _with_steps_taken(journal.plan, distilled)
+    reports = [_rounding_report(journal, *pair, fingerprint) for pair in zip(journal.outputs, distilled, strict=True)]
     return finish(journal.plan, reports, workspace.folder, new_store, started)
 
 
-def _rounding_report(journal: Journal, output: Output, fingerprint: str) -> Report:
+def _with_steps_taken(plan: Plan, distilled: Sequence[Progress | None]) -> Plan:
+    """A recipe that gives these weights with no time limit."""
+    steps = max(progress.steps for progress in distilled if progress)
+    return replace(plan, recipe=plan.recipe.model_copy(update={"distillation_steps": steps}))
+
+
+def _rounding_report(journal: Journal, output: Output, distilled: Progress | None, fingerprint: str) -> Report:
     plan, log = journal.plan, output.log
     report, notes = plan_report(plan, output.manifest), []
     for entry in report.stored_tensors:
         entry.note = log.about(output.manifest.packed_layers.get(entry.name))
     if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR, Shortfall.LOST_TO_NEAREST)):
         notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
-    notes += log.warnings(Shortfall.NO_YAQA, Shortfall.NO_TUNING)
+    notes += log.warnings(Shortfall.NO_GUIDE, Shortfall.NO_YAQA, Shortfall.NO_TUNING, Shortfall.NO_DISTILLATION)
+    if distilled and distilled.steps:
+        notes.append(_distillation_note(distilled, output.manifest.layout.variant))
     report.notes += [*notes, *journal.notes]
     report.run = Run(
         device=str(plan.execution.device),
@@ -177,14 +193,22 @@ def _rounding_report(journal: Journal, output: Output, fingerprint: str) -> Repo
         versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers", "numba")},
         fingerprint=fingerprint,
         notes=notes,
+        distillation_steps=distilled.steps if distilled else None,
     )
     return report
+
+
+def _distillation_note(progress: Progress, variant: str | None) -> str:
+    start = f"{progress.steps} step{'s' * (progress.steps > 1)} of distillation{f' on {variant}' if variant else ''}"
+    if not progress.best_step:
+        return f"{start} did not lower the KL on held-aside text, so none was kept."
+    return f"{start} took the KL on held-aside text from {progress.kl_before:.3g} to {progress.kl:.3g}."
 
 
 def _finish_again(planned: Plan, earlier: Report, workspace: Workspace, started: float) -> Report:
     """The same weights, with the files, the evaluation and the gate that are asked for now."""
     plan = settled(planned)
-    if plan.options.has_budget:
+    if plan.chooses_its_recipe:
         plan = plan.with_recipe(Recipe.model_validate(earlier.recipe | {"max_kl": plan.recipe.max_kl}))
     before, fingerprint = earlier.by_variant().values(), weights_fingerprint(planned)
     reports = [_kept_report(plan, *pair, fingerprint) for pair in zip(plan.manifests, before, strict=True)]
@@ -201,6 +225,8 @@ def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: s
     for entry in report.stored_tensors:
         entry.note = how_rounded.get(entry.name)
     report.notes += [*earlier.run.notes, f"The weights in {plan.options.output} were kept, and the rest made again."]
+    if plan.data.own_windows:
+        report.calibration_text = earlier.calibration_text
     report.run = earlier.run.model_copy(update={"fingerprint": fingerprint, "seconds": 0})
     if not plan.options.no_eval:
         return report

@@ -3,14 +3,19 @@
 import logging
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
+from qtool.inputs.batches import Inputs
 from qtool.jobs.journal import Journal, Output
 from qtool.methods.calibration import Calibration
+from qtool.methods.distillation import split_windows
+from qtool.methods.gradients import needing_gradients
+from qtool.methods.guide import Guide
 from qtool.methods.head import round_head
-from qtool.methods.log import Log
+from qtool.methods.log import Log, Shortfall
 from qtool.methods.pipeline import Target
 from qtool.methods.stage import BlockState, Server
 from qtool.methods.tables import Tables, with_tables
@@ -21,6 +26,7 @@ from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Batch, Stream
 from qtool.numeric.format import Quantized
+from qtool.numeric.sampling import evenly
 from qtool.outputs.written import part_name
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
@@ -28,19 +34,23 @@ from qtool.storage.checkpoint import all_finite
 from qtool.storage.shards import ShardWriter
 
 
-def write_weights(journal: Journal, new_store: Callable[[], ActivationStore]) -> None:
+def write_weights(
+    journal: Journal, new_store: Callable[[], ActivationStore], on_disk: Callable[[], ActivationStore]
+) -> None:
+    """`on_disk` is for what grows with the model's depth."""
     plan, done = journal.plan, journal.progress.blocks
     outline = plan.model.outline
     if plan.data.calibration and done < len(outline.blocks):
-        _write_calibrated_blocks(journal, new_store)
+        _write_calibrated_blocks(journal, new_store, _guide(journal, on_disk))
     elif done < len(outline.blocks):
         for count, name in enumerate(tracked("Quantizing", outline.blocks, start=done), done + 1):
             for manifest, writer, _ in journal.outputs:
                 _write_without_data(plan, manifest, outline.keys_of(name), writer)
             journal.record(count, {})
-    for manifest, writer, _ in journal.outputs:
-        write_what_is_left(plan, manifest, writer)
-    journal.record(len(outline.blocks), {})
+    if any(output.writer.awaited for output in journal.outputs):  # or else the record may hold a distillation
+        for manifest, writer, _ in journal.outputs:
+            write_what_is_left(plan, manifest, writer)
+        journal.record(len(outline.blocks), {})
 
 
 def write_what_is_left(plan: Plan, manifest: Manifest, writer: ShardWriter) -> None:
@@ -75,10 +85,29 @@ def _server(manifest: Manifest) -> Server:
     return Server(manifest.scope.fused, manifest.cache_names.keys(), manifest.layout.dtype)
 
 
-def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], ActivationStore]) -> None:
-    plan, progress = journal.plan, journal.progress
-    inputs, weights, device = plan.data.calibration, plan.model.weights, plan.execution.device
+def _fitted_inputs(plan: Plan) -> Inputs:
+    inputs = plan.data.calibration
     assert inputs
+    return inputs.with_ids(split_windows(inputs.ids)[0]) if plan.distils else inputs
+
+
+def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | None:
+    plan, done = journal.plan, journal.progress.blocks
+    skeleton = plan.model.outline.skeleton
+    if not (plan.recipe.guide_windows and skeleton.loads_tables_apart):
+        return None
+    windows = torch.stack(evenly(_fitted_inputs(plan).ids.unbind(), plan.recipe.guide_windows))
+    skeleton = skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
+    with needing_gradients(Log(), (), Shortfall.NO_GUIDE):
+        return Guide.measured(skeleton, plan.model.weights, windows, (on_disk(), on_disk()), plan.options.seed, done)
+    for manifest, _, own_log in () if done else journal.outputs:
+        own_log.fall_short(manifest.formats, Shortfall.NO_GUIDE)
+    return None
+
+
+def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], ActivationStore], guide: Guide | None) -> None:
+    plan, progress = journal.plan, journal.progress
+    inputs, weights, device = _fitted_inputs(plan), plan.model.weights, plan.execution.device
     skeleton = plan.model.outline.skeleton.runnable(device, plan.execution.calibration_dtype)
     # The smallest model of a set has the most at stake, so the searches that they share are made for it.
     rounded = (output for output in journal.outputs if not output.manifest.is_plain_floats)
@@ -88,12 +117,12 @@ def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], Activatio
     quantized = _quantized_streams(journal, outputs, skeleton, inputs.batches, new_store)
     streams = {"probe": probes, "float": floats} | {f"quantized-{i}": each for i, each in enumerate(quantized) if each}
     journal.restore(streams)
-    scratch = new_store()
+    scratch, seed = new_store(), plan.options.seed
     for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=progress.blocks), progress.blocks + 1):
         block, probe = skeleton.load_block(name, weights, device), probes.call(0)
         probes.advance(block)
         targets = [
-            Target(output.manifest.formats, Calibration(probe, floats, stream, scratch, plan.options.seed), output.log)
+            Target(output.manifest.formats, Calibration(probe, floats, stream, scratch, seed, guide), output.log)
             for output, stream in zip(outputs, quantized, strict=True)
         ]
         states = plan.pipeline.run(block, skeleton.layers, targets, _server(plan.manifest))
@@ -123,7 +152,7 @@ def _quantized_streams(
     for manifest, writer, log in outputs:
         tables = all_tables.rounded(manifest.formats, Log() if journal.progress.blocks else log)
         for name in tables:
-            _write_layer(manifest, name, tables[name], writer)
+            write_layer(manifest, name, tables[name], writer)
         streams.append(Stream.start(skeleton, with_tables(skeleton, weights, tables), batches, new_store()))
         tables.clear()
     return streams
@@ -135,10 +164,10 @@ def _write_head(plan: Plan, output: Output, stream: Stream | None) -> None:
         layer = skeleton.layers[skeleton.output_table]
         weight = plan.model.weights(layer.weight_key).to(plan.execution.device)
         format = formats[layer.name].for_peak(float(weight.abs().max()))
-        _write_layer(output.manifest, layer.name, round_head(layer, weight, format, stream, output.log), output.writer)
+        write_layer(output.manifest, layer.name, round_head(layer, weight, format, stream, output.log), output.writer)
 
 
-def _write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:
+def write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:
     logging.getLogger("qtool").debug("%s: written as %s", layer, quantized.format)
     outline = manifest.model.outline
     stored = outline.stored[outline.layers[layer].weight_key]
@@ -149,7 +178,7 @@ def _write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: S
 
 def _write_block(manifest: Manifest, state: BlockState, writer: ShardWriter) -> None:
     for layer, quantized in state.rounded.items():
-        _write_layer(manifest, layer, quantized, writer)
+        write_layer(manifest, layer, quantized, writer)
     for module, rounding in state.serving.items():
         for part, tensor in manifest.layout.pack_serving(rounding).items():
             if (name := manifest.serving_name(module, part)) in writer.awaited:

@@ -39,7 +39,7 @@ class AwqScaling(Stage):
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         search = self.searcher(task, state)
         notes = dict.fromkeys(state.hessians, "not scaled: nothing before it can absorb a scale")
-        scaled, applied = state.block, {}
+        scaled, applied, divisors = state.block, {}, dict(state.output_divisors)
         for fold in find_folds(state.block, task.wiring, task.data.probe, task.data.seed):
             names = tuple(layer.name for layer in fold.consumers)
             if names[0] not in state.hessians:
@@ -48,6 +48,7 @@ class AwqScaling(Stage):
                 scales, description = found
                 applied[names] = fold.storable(state.block, scales)
                 scaled = fold.apply(scaled, applied[names])
+                divisors[fold.producer] = divisors.get(fold.producer, 1) * fold.divisors(scaled, applied[names])
                 notes |= dict.fromkeys(names, f"{description}, folded into {fold.producer}")
             else:
                 notes |= dict.fromkeys(names, "not scaled: it rounds best with no AWQ scales")
@@ -60,7 +61,7 @@ class AwqScaling(Stage):
                 notes |= dict.fromkeys(names, "not scaled: it would have changed the output")
         for name, note in notes.items():
             task.log.note([name], note)
-        return replace(state, block=scaled, rescaled=True) if holds else state
+        return replace(state, block=scaled, output_divisors=divisors, rescaled=True) if holds else state
 
     def searcher(self, task: BlockTask, state: BlockState) -> Search:
         best = _best_before_compensation if Needs.QUANTIZED_STREAM in task.needs else _best_before_nearest

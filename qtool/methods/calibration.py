@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from qtool.methods.guide import Guide
 from qtool.model.block import Block, Call
 from qtool.model.store import ActivationStore
 
@@ -32,3 +33,5 @@ class Calibration:
     """Through the earlier blocks as they were rounded. None unless a stage needs it."""
     scratch: ActivationStore
     seed: int
+    guide: Guide | None = None
+    """Only a language model can have one."""

@@ -8,7 +8,8 @@ each group tries several grids when its turn comes.
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -47,16 +48,27 @@ class Factor:
     damping: float
     whole_groups: Collection[int] = ()
     """The widths of the groups that `order` keeps together."""
+    _inverses: dict[tuple[int, int], Tensor] = field(default_factory=dict, compare=False)
 
-    @property
+    @cached_property
+    def places(self) -> Tensor:
+        """Of each column in `order`."""
+        return self.order.argsort()
+
+    @cached_property
     def importance(self) -> Tensor:
         """What an error in each column costs once the columns that remain have made up for what they can."""
-        return self.lower.diagonal().square()[self.order.argsort()]
+        return self.lower.diagonal().square()[self.places]
 
     def solve(self, rows: Tensor) -> Tensor:
         """`rows` times the inverse."""
         halfway = solve_triangular(self.lower.T, rows[:, self.order], upper=True, left=False)
-        return solve_triangular(self.lower, halfway, upper=False, left=False)[:, self.order.argsort()]
+        return solve_triangular(self.lower, halfway, upper=False, left=False)[:, self.places]
+
+    def left_after_feedback(self, vectors: Tensor) -> float:
+        """The energy that unit errors leave along these vectors, once the columns have made up for each other."""
+        solved = solve_triangular(self.lower.T, vectors.index_select(1, self.order), upper=True, left=False)
+        return float(solved.mul_(self.lower.diagonal()).square_().sum())
 
     def spans(self, width: int) -> list[slice]:
         """Places in `order`, a few at a time, as they are to be rounded."""
@@ -64,12 +76,14 @@ class Factor:
 
     def own_inverse(self, span: slice) -> Tensor:
         """Of L's diagonal block."""
-        identity = torch.eye(span.stop - span.start, dtype=self.lower.dtype, device=self.lower.device)
-        return solve_triangular(self.lower[span, span], identity, upper=False)
+        if (span.start, span.stop) not in self._inverses:
+            identity = torch.eye(span.stop - span.start, dtype=self.lower.dtype, device=self.lower.device)
+            self._inverses[span.start, span.stop] = solve_triangular(self.lower[span, span], identity, upper=False)
+        return self._inverses[span.start, span.stop]
 
-    def correction(self, lost: Tensor, span: slice, own_inverse: Tensor) -> Tensor:
+    def correction(self, lost: Tensor, span: slice) -> Tensor:
         """What the columns of `span` must add to make up for those after it, whose errors are in `lost`."""
-        return linear(linear(lost[:, span.stop :], self.lower[span.stop :, span].T), own_inverse.T)
+        return linear(linear(lost[:, span.stop :], self.lower[span.stop :, span].T), self.own_inverse(span).T)
 
 
 def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -> Factor | None:
@@ -105,13 +119,13 @@ def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None
     levels, lost = format.sorted_levels.to(target.device), target.index_select(1, factor.order)
     for span in factor.spans(_PANEL):
         inverse, own_groups = factor.own_inverse(span), groups[span].flip(0)
-        panel = (lost[:, span] + factor.correction(lost, span, inverse)).flip(1).contiguous()
+        panel = (lost[:, span] + factor.correction(lost, span)).flip(1).contiguous()
         if chooses:
             _round_choosing(panel, inverse.flip(0, 1), format, grid, own_groups[::width].tolist())
         else:
             level_rounding.round_panel(panel, inverse.flip(0, 1), scales, offsets, own_groups, levels)
         lost[:, span] -= panel.flip(1)
-    return format.quantize(lost.index_select(1, factor.order.argsort()).neg_().add_(target), grid)
+    return format.quantize(lost.index_select(1, factor.places).neg_().add_(target), grid)
 
 
 def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, groups: list[int]) -> None:

@@ -16,6 +16,8 @@ class Shortfall(StrEnum):
     LOST_TO_NEAREST = auto()
     NO_YAQA = auto()
     NO_TUNING = auto()
+    NO_GUIDE = auto()
+    NO_DISTILLATION = auto()
 
     @property
     def wording(self) -> str:
@@ -28,6 +30,8 @@ _WORDINGS = {
     Shortfall.LOST_TO_NEAREST: "nearest rounding, which beat GPTQ on held-out tokens",
     Shortfall.NO_YAQA: "rounded without YAQA, since no gradient passes through its block",
     Shortfall.NO_TUNING: "not tuned, since no gradient passes through its block",
+    Shortfall.NO_GUIDE: "rounded for its own output alone, since no gradient passes through the model",
+    Shortfall.NO_DISTILLATION: "not distilled, since no gradient passes through the model",
 }
 
 

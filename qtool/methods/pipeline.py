@@ -48,7 +48,7 @@ class Pipeline:
         kinds = [TRANSFORMS[name] for name in recipe.transforms]
         if recipe.has_static_scales:
             kinds.append(StaticScales)
-        if recipe.two_sided:
+        if recipe.two_sided or recipe.guide_windows:
             kinds.append(YaqaHessians)
         before_rounding = len(kinds)
         kinds.append(ROUNDINGS[recipe.rounding])

@@ -52,6 +52,9 @@ class Settings(Protocol):
     def two_sided(self) -> bool: ...
 
     @property
+    def guide_windows(self) -> int: ...
+
+    @property
     def refinements(self) -> Sequence[str]: ...
 
     @property
@@ -141,6 +144,8 @@ class BlockState:
     hessians: dict[str, Tensor] = field(default_factory=dict)
     output_factors: Mapping[str, Factor] = field(default_factory=dict)
     """YAQA's Hessians over each layer's outputs."""
+    output_divisors: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the transforms have divided a module's outputs by."""
     streams: TwoStreams | None = None
     serving: Serving = field(default_factory=dict)
     """What the server will round as the block runs, with the scales to store."""

@@ -32,8 +32,7 @@ class BlockTuning(Stage):
     needs = Needs.DATA | Needs.QUANTIZED_STREAM | Needs.FLOAT_OUTPUTS
 
     def memory(self, sizes: Sizes) -> Memory:
-        graph = 4 * sizes.batch_tokens * sum(layer.rows + layer.columns for layer in sizes.layers)
-        return Memory(sizes.block_weights * _BYTES_A_WEIGHT + graph + 2 * sizes.mixing_bytes, 2 * sizes.stream_bytes)
+        return Memory(sizes.block_weights * _BYTES_A_WEIGHT + sizes.graph_bytes, 2 * sizes.stream_bytes)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         unreached = set(task.log.layers_with(Shortfall.UNREACHED))
@@ -42,7 +41,7 @@ class BlockTuning(Stage):
             return state
         state.streams.forget_parts()
         with needing_gradients(task.log, names, Shortfall.NO_TUNING):
-            return self._tuned(task, state, names, BlockLoss(state.streams))
+            return self._tuned(task, state, names, BlockLoss(state.streams, next(reversed(task.wiring.writers), None)))
         return state
 
     def _tuned(self, task: BlockTask, state: BlockState, names: list[str], loss: BlockLoss) -> BlockState:

@@ -59,6 +59,7 @@ class TwoStreams:
     def __init__(self, record: FloatRecord, calibration: Calibration, *, is_its_last_reader: bool) -> None:
         assert calibration.quantized_stream
         self.quantized, self.device = calibration.quantized_stream, record.device
+        self.guide = calibration.guide
         self._wiring, self._modules, self._store = record.wiring, record.modules, record.store
         self._frees_the_record = is_its_last_reader
         self._reuse = Reuse(record.wiring, record.modules, calibration.probe, record.device)
@@ -69,6 +70,7 @@ class TwoStreams:
         """The sums to fit on and those held out, for layers that read one input. None if no data reaches them."""
         first, running = readers[0], self.quantized.prepared(block)
         self._reuse.finish(block, self._wiring.finished_before[first.name])
+        first_share = self.guide.first_token_share(weights) if self.guide else None
         by_output = _is_a_lone_writer(readers, self._wiring)
         sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights)
         for batch in self.quantized.batches:
@@ -84,8 +86,9 @@ class TwoStreams:
             residuals = {name: self._residual_gap(name, batch, call) for name in writers}
             if by_output:
                 residuals[first.name] += self._output_gap(running.part(first.name), batch, reached)
-            if residuals:
-                shares = self._store.get(f"shares-{batch}", self.device)
+            shares = self._store.get(f"shares-{batch}", self.device) if residuals else None
+            shares = with_first_tokens(shares, first_share, call, inputs)
+            if shares is not None:
                 inputs, gap = inputs * shares, None if gap is None else gap.mul_(shares)
                 residuals = {name: residual.mul_(shares) for name, residual in residuals.items()}
             sums.add(batch, inputs, gap, residuals)
@@ -146,6 +149,16 @@ def token_shares(hidden: Tensor) -> Tensor:
     """Whatever reads the residual stream normalises it, so an error there counts against the token's own size."""
     sizes = hidden.reshape(-1, hidden.shape[-1]).norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=1e-30)
     return (sizes.median() / sizes).clamp(max=4).to(hidden.dtype)
+
+
+def with_first_tokens(shares: Tensor | None, first_share: float | None, call: Call, rows: Tensor) -> Tensor | None:
+    """`shares`, or else ones, with `first_share` for each window's first token if `rows` has one for each token."""
+    hidden = first_argument(call.args, call.kwargs)
+    if first_share is None or hidden.dim() != 3 or hidden.shape[:2].numel() != len(rows):
+        return shares
+    shares = rows.new_ones(len(rows), 1) if shares is None else shares
+    shares[:: hidden.shape[1]] = first_share
+    return shares
 
 
 def _is_a_lone_writer(readers: tuple[Layer, ...], wiring: Wiring) -> bool:

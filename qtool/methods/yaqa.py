@@ -1,6 +1,6 @@
 """Compensation across a layer's rows as well as its columns, as in YAQA (Tseng et al.).
 
-The block's output is far more sensitive to some combinations of a layer's outputs than to others. Rows are rounded a
+The model's predictions depend far more on some combinations of a layer's outputs than on others. Rows are rounded a
 few at a time, and the rows that remain cancel the part of their error that matters.
 """
 
@@ -15,22 +15,27 @@ from torch import Tensor, nn
 
 from qtool.methods.gptq import Factor, factorize, round_gptq
 from qtool.methods.gradients import NoGradient, needing_gradients
+from qtool.methods.guide import Guide, tempered
 from qtool.methods.log import Shortfall
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.model.block import Block, float_leaves
 from qtool.model.sizes import Memory, Sizes
-from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
-from qtool.numeric.products import Gram
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.products import Gram, cross
 from qtool.numeric.sampling import spread
 
 _SURVEYED_BATCHES = 8
-_DAMPING = 0.25
-_BANDS = 48
+_DAMPINGS = (0.25, 1.0, 5.0)
+_WORTHWHILE = 0.97
+_BANDS = 16
 """The rows of a band are rounded together, and cannot make up for each other."""
 
 
 class YaqaHessians(Stage):
-    """Finds the Hessians over layers' outputs, which GPTQ's stage then rounds with."""
+    """Finds the Hessians over layers' outputs, which GPTQ's stage then rounds with.
+
+    They come from the guide where there is one, and otherwise, if the recipe asks, from the block alone.
+    """
 
     needs = Needs.DATA | Needs.QUANTIZED_STREAM
 
@@ -39,16 +44,40 @@ class YaqaHessians(Stage):
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         state.hessians.clear()  # the transforms are done with them, and they are large
-        # A layer that adds to the residual stream has none: within the block, all its outputs count alike.
         ran = (layer.name for readers in task.wiring.readers for layer in readers if layer.name in task.formats)
-        names = [name for name in ran if name not in task.wiring.writers and task.formats[name].group_rows == 1]
-        with needing_gradients(task.log, names, Shortfall.NO_YAQA):
-            return replace(state, output_factors=_output_factors(task, state.block, names))
+        names = [name for name in ran if task.formats[name].group_rows == 1]
+        if task.data.guide:
+            found = {name: _guided_factor(task.data.guide, task, state, name) for name in names}
+            return replace(state, output_factors={name: factor for name, factor in found.items() if factor})
+        if self.settings.two_sided:
+            # A layer that adds to the residual stream has none: within the block, all its outputs count alike.
+            names = [name for name in names if name not in task.wiring.writers]
+            with needing_gradients(task.log, names, Shortfall.NO_YAQA):
+                return replace(state, output_factors=_factors_within_a_block(task, state.block, names))
         return state
 
 
+def _guided_factor(guide: Guide, task: BlockTask, state: BlockState, name: str) -> Factor | None:
+    """With the damping that does best on the last quarter of the tokens. None if no damping gains there."""
+    device = state.block.tensors[task.layers[name].weight_key].device
+    if not (windows := guide.gradients(name, device)):
+        return None
+    rows = tempered(torch.cat(windows).float() * state.output_divisors.get(name, 1))
+    fitted, held_out = rows.tensor_split([len(rows) - len(rows) // 4])
+    gram = Gram(rows.shape[1], device)
+    gram.add(fitted)
+    hessian, least, best = gram.total(), _WORTHWHILE * float(held_out.square().sum()), None
+    for damping in _DAMPINGS:
+        factor = factorize(hessian, damping)
+        if factor and (loss := factor.left_after_feedback(held_out)) < least:
+            least, best = loss, factor.damping
+        elif best:
+            break
+    return factorize(hessian.add_(cross(held_out, held_out)), best) if best else None
+
+
 @torch.enable_grad()
-def _output_factors(task: BlockTask, block: Block, names: Collection[str]) -> dict[str, Factor]:
+def _factors_within_a_block(task: BlockTask, block: Block, names: Collection[str]) -> dict[str, Factor]:
     """From GᵀG, where G is the gradient at a layer's output of a random projection of the block's."""
     flow = task.data.float_stream
     block, modules = flow.prepared(block), block.submodules()
@@ -71,11 +100,9 @@ def _output_factors(task: BlockTask, block: Block, names: Collection[str]) -> di
                 directions = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
                 gradients = torch.autograd.grad(outputs, [o for _, o in watched], directions, materialize_grads=True)
                 for (name, _), gradient in zip(watched, gradients, strict=True):
-                    # Tempered, so that a few tokens do not decide for all.
-                    sizes = gradient.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
-                    grams[name].add(gradient * sizes.rsqrt())
+                    grams[name].add(tempered(gradient))
             watched.clear()
-    factors = {name: factorize(grams.pop(name).total(), _DAMPING) for name in names}
+    factors = {name: factorize(grams.pop(name).total(), _DAMPINGS[0]) for name in names}
     return {name: factor for name, factor in factors.items() if factor}
 
 
@@ -84,10 +111,10 @@ def round_yaqa(target: Tensor, inputs: Factor, outputs: Factor, format: Format) 
     whole_grid = format.fit(target, inputs.importance) if format.spans_rows else {}
     bands: list[Quantized] = []
     for span in outputs.spans(-(-len(target) // _BANDS)):
-        corrected = lost[span] + outputs.correction(lost.T, span, outputs.own_inverse(span)).T
+        corrected = lost[span] + outputs.correction(lost.T, span).T
         own_grid = {name: part[outputs.order[span]] for name, part in whole_grid.items()}
         bands.insert(0, round_gptq(corrected.contiguous(), inputs, format, own_grid))
         lost[span] -= bands[0].decode()
-    places = outputs.order.argsort()
+    places = outputs.places
     grid = {part: torch.cat([band.grid[part] for band in bands])[places] for part in format.grid_parts}
     return Quantized(format, torch.cat([band.codes for band in bands])[places], whole_grid or grid)

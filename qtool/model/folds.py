@@ -47,11 +47,16 @@ class Fold:
         nudged = gain / ((gain / scales - self.offset).to(weight.dtype).float() + self.offset)
         return nudged.where(nudged.isfinite() & (nudged > 0), 1.0)
 
+    def divisors(self, block: Block, scales: Tensor) -> Tensor:
+        """Of the producer's outputs."""
+        outputs = self.layer.rows if self.layer else len(block.tensors[qualified(self.producer, "weight")])
+        return scales.new_ones(outputs).index_put_((self.channels,), scales)
+
     def apply(self, block: Block, scales: Tensor) -> Block:
         """The block with the consumers' inputs multiplied by `scales`, and the producer's outputs divided."""
         key, bias = qualified(self.producer, "weight"), qualified(self.producer, "bias")
         weight = block.tensors[key].float()
-        divisors = scales.new_ones(self.layer.rows if self.layer else len(weight)).index_put_((self.channels,), scales)
+        divisors = self.divisors(block, scales)
         if self.layer:
             changed = {key: self.layer.oriented(self.layer.oriented(weight) / divisors[:, None])}
         else:

@@ -1,5 +1,6 @@
 """What a plan needs to know of a model, whether or not there is code to run it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -67,6 +68,12 @@ class Outline:
         """The tensors that belong to no block."""
         prefixes = tuple(block and f"{block}." for block in self.blocks)
         return [key for key in self.stored if not key.startswith(prefixes)]
+
+    @cached_property
+    def tied_keys(self) -> set[str]:
+        """The tensors that share their stored name with another."""
+        holders = Counter(self.stored.values())
+        return {key for key, name in self.stored.items() if holders[name] > 1}
 
     def keys_of(self, module: str) -> list[str]:
         return list(self._keys_by_module.get(module, ()))

@@ -61,6 +61,11 @@ class Sizes:
         return 4 * self.batch_tokens * (self.score_copies * self.window_tokens + self.state_width)
 
     @property
+    def graph_bytes(self) -> int:
+        """What autograd keeps of a micro-batch in one block."""
+        return 4 * self.batch_tokens * sum(layer.rows + layer.columns for layer in self.layers) + 2 * self.mixing_bytes
+
+    @property
     def hidden_size(self) -> int:
         return median_low([layer.columns for layer in self.layers] or [0])
 

@@ -50,6 +50,13 @@ class ActivationStore:
         twin._held = dict(self._held)
         return twin
 
+    def save(self, other: "ActivationStore") -> None:
+        for key in self.keys:
+            other.put(key, self.get(key, torch.device("cpu")))
+
+    def restore(self, other: "ActivationStore") -> None:
+        other.save(self)
+
     def clear(self) -> None:
         for key in self.keys:
             self.drop(key)

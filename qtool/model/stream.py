@@ -6,9 +6,9 @@ forward: earlier blocks are bypassed with the stored activations, and the pass i
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from qtool.model.store import ActivationStore
 
 MICRO_BATCH_TOKENS = 2048
 PROBE_TOKENS = 32
+LOGITS_AT_ONCE = 1 << 23
 
 Batch = dict[str, Tensor]
 """Keyword arguments for a model."""
@@ -55,7 +56,7 @@ class Stream:
     @torch.no_grad()
     def start(
         cls, skeleton: Skeleton, weights: Weights, batches: Sequence[Batch | Tensor], store: ActivationStore
-    ) -> "Stream":
+    ) -> Self:
         """A bare tensor is token ids."""
         stream = cls(skeleton, weights, store)
         outer, looked_up = stream._with_table(stream._embedding), []
@@ -111,7 +112,10 @@ class Stream:
             self._store.put(f"after-{finished + 1}-{batch}", self._worth_keeping(run(batch, self.call(batch))))
         # The old activations go only once the new ones are whole, so a store on disk survives an interruption.
         self._store.put("position", (finished + 1, len(self.batches)))
-        # An encoder's last output stays, for the decoder to read.
+        self._forget(finished)
+
+    def _forget(self, finished: int) -> None:
+        """The outputs of so many blocks. An encoder's last output stays, for the decoder to read."""
         for batch in self.batches if finished and finished not in self._list_ends else ():
             self._store.drop(f"after-{finished}-{batch}")
 
@@ -153,14 +157,18 @@ class Stream:
                 yield from self.final_output(batch).logits.flatten(0, 1).split(tokens_at_once)
                 continue
             for hidden in self.call(batch).args[0].flatten(0, -2).split(tokens_at_once):
-                # Through the model's forward, since some scale or cap what the head returns.
-                with (
-                    torch.no_grad(),
-                    self._bypassed(batch) as inputs,
-                    self._head.register_forward_pre_hook(lambda module, args, part=hidden: (part[None], *args[1:])),
-                ):
-                    logits = outer.run(inputs).logits[0]
+                with torch.no_grad():
+                    logits = self._logits_of(batch, hidden, outer)
                 yield logits
+
+    def _logits_of(self, batch: int, hidden: Tensor, head: Block) -> Tensor:
+        """Through the model's forward, since some scale or cap what the head returns."""
+        assert self._head
+        with (
+            self._bypassed(batch) as inputs,
+            self._head.register_forward_pre_hook(lambda module, args: (hidden[None], *args[1:])),
+        ):
+            return head.run(inputs).logits[0]
 
     @torch.no_grad()
     def final_output(self, batch: int) -> Any:
@@ -171,21 +179,9 @@ class Stream:
     @torch.no_grad()
     def ordinary_output(self, batch: Batch) -> Any:
         """Of one unbroken forward pass, with each block and table loaded just while it runs."""
-
-        def loading(name: str, module: nn.Module) -> Callable[..., Any]:
-            own_forward = module.forward
-
-            def forward(*args: Any, **kwargs: Any) -> Any:
-                block = self._skeleton.load_block(name, self._weights, self.device).to(self.dtype)
-                with replaced_forwards({module: own_forward}):
-                    return block.run_once(Call(args, kwargs))
-
-            return forward
-
-        named = dict(zip(self._skeleton.blocks, self._blocks, strict=True))
         tables = (table for table in (self._embedding, self._head) if table and self._outer_keys_of(table))
-        named |= {self._skeleton.name_of(table): table for table in tables}
-        with replaced_forwards({module: loading(name, module) for name, module in named.items()}):
+        names = [*self._skeleton.blocks, *map(self._skeleton.name_of, tables)]
+        with loading_as_they_run(self._skeleton, names, self._weights):
             return self._outer.run(self._inputs(batch))
 
     @contextmanager
@@ -201,7 +197,8 @@ class Stream:
             yield
 
     @contextmanager
-    def _bypassed(self, batch: int) -> Iterator[Call]:
+    def _bypassed(self, batch: int, latest: Any = None) -> Iterator[Call]:
+        """`latest` takes the place of the last finished block's stored output."""
         inputs, looked_up = self._store.get(f"inputs-{batch}", self.device)
         finished, start = self.finished, 0
         forwards = {self._embedding: replaying(looked_up)} if self._embedding else {}
@@ -212,6 +209,8 @@ class Stream:
             ignored, last = (self._store.get(f"after-{end}-{batch}", self.device) for _ in range(2))
             forwards |= dict.fromkeys(self._blocks[start:end], returning(ignored))
             forwards[self._blocks[end - 1]], start = returning(last), end
+        if latest is not None:
+            forwards[self._blocks[finished - 1]] = returning(latest)
         with replaced_forwards(forwards):
             yield self._inputs(inputs)
 
@@ -238,6 +237,26 @@ class Stream:
 
     def _read(self, keys: Sequence[str]) -> dict[str, Tensor]:
         return {key: cast_floats(self._weights(key).to(self.device), self.dtype) for key in keys}
+
+
+@contextmanager
+def loading_as_they_run(skeleton: Skeleton, names: Iterable[str], weights: Weights) -> Iterator[None]:
+    """Each of these modules of the skeleton's model has its weights only while it runs."""
+    device, dtype = skeleton.model.device, skeleton.model.dtype
+
+    def loading(name: str, module: nn.Module) -> Callable[..., Any]:
+        own_forward = module.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            block = skeleton.load_block(name, weights, device).to(dtype)
+            with replaced_forwards({module: own_forward}):
+                return block.run_once(Call(args, kwargs))
+
+        return forward
+
+    modules = {name: skeleton.model.get_submodule(name) for name in names}
+    with replaced_forwards({module: loading(name, module) for name, module in modules.items()}):
+        yield
 
 
 def micro_batches(windows: Tensor) -> Sequence[Tensor]:

@@ -1,7 +1,9 @@
 """A whole model in memory, for what cannot be done a block at a time: generating, and tasks."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,26 @@ from qtool.model.block import cast_floats
 from qtool.model.outline import Weights
 from qtool.model.serving import serve
 from qtool.model.skeleton import Skeleton
+from qtool.model.stream import loading_as_they_run
 
 
 def whole_bytes(skeleton: Skeleton) -> int:
     once_each = {skeleton.stored[key]: shape for key, shape in skeleton.shapes.items()}
     return 4 * sum(map(math.prod, once_each.values()))
+
+
+@contextmanager
+def model_for_generating(
+    skeleton: Skeleton, weights: Weights, folder: Path, device: torch.device, dtype: torch.dtype
+) -> Iterator[Any]:
+    """Whole on a GPU that has room for it. Elsewhere each block is read again for every token."""
+    if device.type == "cuda" and whole_bytes(skeleton) * dtype.itemsize / 4 < torch.cuda.mem_get_info(device)[0] / 2:
+        yield whole_model(skeleton, weights, folder, device, dtype)
+        return
+    outside = skeleton.holding({skeleton.stored[key] for key in skeleton.outer_keys})
+    model = whole_model(outside, weights, folder, device, dtype)
+    with loading_as_they_run(replace(skeleton, model=model), skeleton.blocks, weights):
+        yield model
 
 
 def whole_model(

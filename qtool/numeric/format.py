@@ -166,6 +166,16 @@ class Format(ABC):
         return grid | {"scales": self.stored_scales(scales)}
 
     @property
+    def tuned_parts(self) -> tuple[str, ...]:
+        """The parts of the grid that are stored finely enough for gradient descent. The weights scale with them."""
+        return tuple(part for part in ("scales", "minimums") if part in self.grid_parts)
+
+    def with_tuned(self, grid: Grid, tuned: Grid) -> Grid:
+        """With other values for those parts, as they will be stored."""
+        others = {part: values.to(self.scale_dtype) for part, values in tuned.items() if part != "scales"}
+        return self.with_scales(grid, tuned["scales"]) | others if tuned else grid
+
+    @property
     def grouping(self) -> str:
         if self.group_rows > 1:
             return f"blocks of {self.group_rows}x{self.group_size}"
@@ -185,6 +195,11 @@ class Quantized:
 
     def decode(self) -> Tensor:
         return self.format.decode(self.codes, self.grid)
+
+    def to(self, device: torch.device) -> "Quantized":
+        return Quantized(
+            self.format, self.codes.to(device), {name: part.to(device) for name, part in self.grid.items()}
+        )
 
 
 def as_divisors(scales: Tensor) -> Tensor:

@@ -27,6 +27,10 @@ class Halves(Format):
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         return {"scales": weight.new_ones(len(weight), 1, dtype=self.scale_dtype)}
 
+    @property
+    def tuned_parts(self) -> tuple[str, ...]:
+        return ()
+
     def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
         return grid
 

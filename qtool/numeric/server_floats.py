@@ -40,6 +40,10 @@ class TensorFloat(Minifloat):
         scale = self.scale or self.for_peak(float(weight.abs().max())).scale
         return {"scales": weight.new_full((len(weight), 1), scale or 0, dtype=self.scale_dtype)}
 
+    @property
+    def tuned_parts(self) -> tuple[str, ...]:
+        return ()
+
     def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
         return grid
 
@@ -116,6 +120,10 @@ class Microscaled(_Searched):
     def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
         usual = mx_scales(peaks, self.largest)
         return (usual * 2.0**shift for shift in self.shifts)
+
+    @property
+    def tuned_parts(self) -> tuple[str, ...]:
+        return ()
 
     def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
         return grid  # no small change of a power of two can be stored

@@ -15,7 +15,7 @@ from torch import Tensor
 from qtool.common.errors import InputError, abridged, first_line
 from qtool.model.layers import Layer
 from qtool.model.outline import BARE_LAYERS_KEY, Outline, bare_outline
-from qtool.numeric.format import Format
+from qtool.numeric.format import Format, Quantized
 from qtool.numeric.packed import Packed
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.layout import Layout, Parts
@@ -61,7 +61,7 @@ class Written:
             raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
         with _fitting(folder, "the tensors"):
             written._check_headers()
-        return written._with_serving() if outline.has_code else written
+        return written.with_serving() if outline.has_code else written
 
     @property
     def scheme(self) -> str:
@@ -71,6 +71,9 @@ class Written:
     @property
     def weight_bytes(self) -> int:
         return sum((self.checkpoint.folder / file).stat().st_size for file in self.checkpoint.weight_files)
+
+    def quantized(self, name: str) -> Quantized:
+        return self.layout.unpack(*self.packed[name], self._parts(name))
 
     def read_packed(self, name: str) -> Packed:
         layer, format = self.packed[name]
@@ -100,7 +103,7 @@ class Written:
         holders |= dict.fromkeys(self.layout.cached_modules(self.outline).values(), self.layout.cache_specs)
         return {part_name(name, part): (part, spec) for name, specs in holders.items() for part, spec in specs.items()}
 
-    def _with_serving(self) -> "Written":
+    def with_serving(self) -> "Written":
         """With a skeleton that rounds what a server would, as it runs."""
         holders: dict[str, tuple[str, Format | None]] = {
             layer.name: (name, format) for name, (layer, format) in self.packed.items()

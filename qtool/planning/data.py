@@ -1,15 +1,18 @@
 """The inputs that a job runs its model on."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
+from qtool.common.errors import InputError
 from qtool.evaluation.exam import Exam, plan_exam
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
+from qtool.inputs.text import DEFAULT_WINDOWS
 from qtool.model.skeleton import Skeleton
-from qtool.schema.options import QuantizeOptions
+from qtool.schema.options import OWN_TEXT, QuantizeOptions
 
 _OVERLAP_TOLERATED = 0.1
 
@@ -21,6 +24,8 @@ class Data:
     """The text on which a size budget measures the layers."""
     exam: Exam | None = None
     notes: list[str] = field(default_factory=list)
+    own_windows: int = 0
+    """How many of the last windows the model has yet to write. Until then, the first window stands in for them."""
 
     @property
     def evaluation(self) -> Inputs | None:
@@ -28,14 +33,32 @@ class Data:
 
 
 def plan_data(
-    folder: Path, skeleton: Skeleton, options: QuantizeOptions, device: torch.device, *, calibrates: bool
+    folder: Path,
+    skeleton: Skeleton,
+    options: QuantizeOptions,
+    device: torch.device,
+    *,
+    calibrates: bool,
+    own_text: float,
 ) -> Data:
     feeder = Feeder(folder, skeleton, options.text_column)
     seen = evaluation = exam = None
-    notes = []
-    if calibrates or options.has_budget:
+    notes, own_windows = [], 0
+    if options.calibrates_on_own_text and (calibrates or options.has_budget):
+        if not skeleton.continues_text:
+            raise InputError(f"--calib self is for language models, and this is a {type(skeleton.model).__name__}.")
+        first = feeder.inputs("calibration", None, 1, options.seq_len)
+        own_windows = math.ceil((options.samples or DEFAULT_WINDOWS["calibration"]) * (1 + own_text))
+        seen = replace(first.with_ids(first.ids.expand(own_windows, -1)), origin=OWN_TEXT, decode=None, notes=[])
+        description = f"{own_windows} windows of {seen.length} tokens that the model writes itself"
+        seen = replace(seen, description=description, tokens=seen.ids.numel())
+    elif calibrates or options.has_budget:
         own_feeder = Feeder(folder, skeleton, options.calib_column) if options.calib_column else feeder
         seen = own_feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
+        if own_text and skeleton.continues_text:
+            own_windows = math.ceil(own_text * len(seen.ids))
+            seen = seen.with_ids(torch.cat([seen.ids, seen.ids[:1].expand(own_windows, -1)]))
+            seen = replace(seen, description=f"{seen.description}, and {own_windows} that the model writes itself")
     elif options.calib or options.samples:
         notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
     if not options.no_eval:
@@ -47,4 +70,4 @@ def plan_data(
     overlap = evaluation.share_within(seen) if seen and evaluation else 0
     if overlap > _OVERLAP_TOLERATED:
         notes.append(f"{overlap:.0%} of the evaluation data is calibration data too, which flatters the result.")
-    return Data(seen if calibrates else None, seen if options.has_budget else None, exam, notes)
+    return Data(seen if calibrates else None, seen if options.has_budget else None, exam, notes, own_windows)

@@ -16,6 +16,7 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
     options, data = plan.options, plan.data
     recipe = plan.recipe.model_dump(exclude={"description", "max_kl"}, exclude_defaults=True)
     settings = [recipe, options.seed, options.bits, options.max_size, options.trust_remote_code]
+    settings += [data.own_windows, options.time_limit if plan.distils else None]
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.survey)]
     # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
     headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
@@ -72,13 +73,18 @@ def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
 
 
 def _as_0_2_had_it(content: Any) -> Any:
-    """A recipe without the keys that came later, where it does not use them."""
+    """A recipe without the keys that came later: where it does not use them, or they only improve a method."""
     if isinstance(content, list):
         return [_as_0_2_had_it(part) for part in content]
     if not isinstance(content, dict):
         return content
+    improving = ("guide_windows", "distillation_steps", "own_text")
     later = ("refinements", "kv_cache", "inputs")
-    return {key: _as_0_2_had_it(value) for key, value in content.items() if value or key not in later}
+    return {
+        key: _as_0_2_had_it(value)
+        for key, value in content.items()
+        if key not in improving and (value or key not in later)
+    }
 
 
 def _digest(content: object) -> str:

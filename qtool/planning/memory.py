@@ -8,11 +8,16 @@ import torch
 from qtool.common.devices import machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
+from qtool.inputs.own_text import cache_bytes
+from qtool.methods.distillation import STEP_TOKENS
+from qtool.methods.guide import GUIDE_WINDOW_TOKENS, keeps_gradients
 from qtool.methods.pipeline import Pipeline
 from qtool.model.sizes import ROUNDING_BYTES, Memory, Sizes
+from qtool.model.stream import LOGITS_AT_ONCE
 from qtool.model.whole import whole_bytes
 from qtool.planning.data import Data
 from qtool.planning.float_model import FloatModel
+from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header, main_dtype
 
 ACTIVATION_SHARE = 1 / 32
@@ -30,17 +35,24 @@ _ALLOCATOR_SLACK = 1.3
 class Footprint:
     peak_bytes: int
     spills: bool
+    scratch_bytes: int = 0
+    """On disk whatever the memory, since it grows with the model's depth."""
 
 
-def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.dtype, variants: int = 1) -> Footprint:
+def footprint(model: FloatModel, recipe: Recipe, data: Data, compute: torch.dtype, variants: int = 1) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
     stored_dtype = main_dtype(model.checkpoint.specs)
     sizes = Sizes.of(model.outline, stored_dtype)
-    phases = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)]
+    phases, scratch = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)], 0
     if data.calibration:
         looking_up = Memory(sizes.table_weights * (5 + stored_dtype.itemsize))  # as stored, as codes, and in fp32
         running = _running(sizes, data.calibration, compute)
-        phases += [looking_up, _with_more_streams(pipeline.memory(running), running, variants - 1)]
+        phases += [looking_up, _with_more_streams(Pipeline.of(recipe).memory(running), running, variants - 1)]
+        if model.outline.continues_text:
+            working, scratch = _whole_model_passes(recipe, running, len(model.outline.blocks))
+            phases.append(Memory(working))
+    if data.own_windows:
+        phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
     if data.evaluation:
         running = _running(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
@@ -50,7 +62,21 @@ def footprint(model: FloatModel, pipeline: Pipeline, data: Data, compute: torch.
     # One block's output is a transformers object, which only memory can hold.
     spills = len(model.outline.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
-    return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills)
+    return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills, scratch)
+
+
+def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int, int]:
+    """The memory and the disk that the guide and distillation take."""
+    guide_window = min(sizes.window_tokens, GUIDE_WINDOW_TOKENS)
+    guided = min(recipe.guide_windows * guide_window, sizes.total_tokens)
+    step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
+    if not (tokens := min(max(step, guide_window if guided else 0), sizes.total_tokens)):
+        return 0, 0
+    one_batch, width = replace(sizes, batch_tokens=tokens), sizes.compute_dtype.itemsize
+    gradients = 2 * guided * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
+    in_a_block = (12 if step else 2 + width) * sizes.block_weights + one_batch.graph_bytes + gradients
+    at_the_head = (2 + width) * sizes.table_weights + 6 * 4 * LOGITS_AT_ONCE
+    return max(in_a_block, at_the_head), blocks * (gradients + width * sizes.hidden_size * max(guided, step))
 
 
 def _with_more_streams(memory: Memory, sizes: Sizes, count: int) -> Memory:

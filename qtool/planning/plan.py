@@ -60,6 +60,18 @@ class Plan:
         return Pipeline.of(self.recipe)
 
     @property
+    def distils(self) -> bool:
+        outline, inputs = self.model.outline, self.data.calibration
+        if not (self.recipe.distillation_steps and inputs):
+            return False
+        return outline.skeleton.loads_tables_apart and len(inputs.ids) > 1
+
+    @property
+    def chooses_its_recipe(self) -> bool:
+        """Whether the run settles a part of it: the schemes of a budget, or the steps that a time limit allows."""
+        return self.options.has_budget or self.options.time_limit is not None
+
+    @property
     def output(self) -> Path:
         return self.options.output.resolve()
 
@@ -90,12 +102,18 @@ def make_plan(
         data, memory, notes = Data(), bare_footprint(model.checkpoint.specs), []
     else:
         skeleton = model.outline.skeleton
-        data = plan_data(source.folder, skeleton, options, device, calibrates=pipeline.needs_data and rounded > 0)
+        calibrates = pipeline.needs_data and rounded > 0
+        data = plan_data(source.folder, skeleton, options, device, calibrates=calibrates, own_text=recipe.own_text)
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
-        memory = footprint(model, pipeline, data, compute, len(manifests))
+        memory = footprint(model, recipe, data, compute, len(manifests))
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *data.notes]
-    return Plan(options, recipe, model, manifests, data, Execution(device, compute, memory), notes)
+    plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory), notes)
+    if recipe.distillation_steps and data.calibration and not plan.distils:
+        notes.append("Distillation is left out: it needs a language model, and at least two windows of text.")
+    elif options.time_limit and not plan.distils:
+        notes.append(f"{options.method_name} does not distil, so --time-limit has no effect.")
+    return plan
 
 
 def _check_bare_job(source: Source, options: QuantizeOptions, *, calibrates: bool) -> None:

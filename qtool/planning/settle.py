@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from qtool.common.errors import InputError
+from qtool.inputs.own_text import Author, CannotWrite
 from qtool.model.streamable import runs_in, streamable
 from qtool.planning.plan import Plan, make_plan
 
@@ -35,3 +37,23 @@ def settled(plan: Plan) -> Plan:
     model = replace(model, outline=skeleton)
     manifests = [replace(manifest, model=model) for manifest in plan.manifests]
     return replace(plan, model=model, manifests=manifests, execution=execution)
+
+
+def with_own_text(plan: Plan) -> Plan:
+    """With the windows that the model writes, spread evenly among the others."""
+    data, model, execution = plan.data, plan.model, plan.execution
+    planned = data.calibration or data.survey
+    if not (planned and data.own_windows):
+        return plan
+    skeleton, source, given = model.outline.skeleton, model.source, planned.ids[: -data.own_windows]
+    facts = source.folder, source.identity, execution.device, execution.calibration_dtype, plan.options.seed
+    try:
+        own = Author(skeleton, model.weights, *facts).windows(data.own_windows, given.shape[1])
+    except CannotWrite as error:
+        if not len(given):
+            raise InputError(f"{error} Give --calib a file of text.") from error
+        own = given[:0]
+        plan.notes.append(f"{error} It wrote no text of its own, and only the given text was used.")
+    places = torch.cat([torch.arange(len(part)) / max(1, len(part)) for part in (given, own)])
+    inputs = planned.with_ids(torch.cat([given, own])[places.argsort(stable=True)])
+    return replace(plan, data=replace(data, calibration=data.calibration and inputs, survey=data.survey and inputs))

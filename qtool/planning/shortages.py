@@ -13,7 +13,9 @@ def shortage(plan: Plan) -> str | None:
 
 def _of_disk(plan: Plan) -> str | None:
     copied = sum(plan.model.source.sizes[file] for file in plan.model.source.side_files)
-    needed = copied + sum(manifest.output_bytes for manifest in plan.manifests)
+    copies = 2 if plan.distils else 1  # a draft comes first
+    needed = copied + copies * sum(manifest.output_bytes for manifest in plan.manifests)
+    needed += plan.execution.memory.scratch_bytes
     if needed <= (free := free_bytes(plan.output) + Workspace(plan.output).used_bytes):
         return None
     return f"The output needs {needed / 1e6:,.0f} MB and its disk has {free / 1e6:,.0f} MB. Free some, or use -o."

@@ -1,5 +1,7 @@
 """The flags of each job, checked once for the command line and for Python."""
 
+import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -11,6 +13,7 @@ from qtool.outputs.gguf.mix_names import MAIN_TYPES, mix_named
 from qtool.schema.recipe import AnyCase, KvCache, Patterns, Recipe, Rounding, method_named, read_recipe, shipped_recipe
 
 DEFAULT_METHOD = "awq"
+OWN_TEXT = "self"
 
 
 def _comma_separated(given: object) -> list[str]:
@@ -37,6 +40,20 @@ def _as_a_flag(mixes: list[str]) -> str | None:
 
 
 GgufTypes = Annotated[list[Annotated[str, one_of(MAIN_TYPES)]], BeforeValidator(_mixes), PlainSerializer(_as_a_flag)]
+
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *")
+
+
+def _seconds(given: object) -> object:
+    if isinstance(given, timedelta):
+        return given.total_seconds()
+    if not (text := str(given).strip().lower()) or _SPAN.sub("", text):
+        raise ValueError(f"'{given}' is not a time with its unit, such as 90s, 30m or 1h30m")
+    return sum(float(count) * _UNITS[unit[0]] for count, unit in _SPAN.findall(text))
+
+
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), PlainSerializer(lambda value: f"{value:.10g}s")]
 
 
 class RecipeOptions(Strict):
@@ -83,6 +100,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     calib: UserPath | None = None
     calib_column: str | None = None
     samples: Count | None = None
+    time_limit: Duration | None = None
     max_kl: Limit | None = None
     no_eval: bool = False
     revision: str | None = None
@@ -92,6 +110,11 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     @property
     def has_budget(self) -> bool:
         return bool(self.bits or self.max_size)
+
+    @property
+    def calibrates_on_own_text(self) -> bool:
+        """A file or folder that is named `self` comes first."""
+        return self.calib is not None and str(self.calib).strip().lower() == OWN_TEXT and not self.calib.exists()
 
     @property
     def layout_name(self) -> str:

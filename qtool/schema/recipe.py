@@ -84,17 +84,24 @@ class Recipe(Strict):
     rounding: Rounding = "nearest"
     two_sided: bool = Field(False, validation_alias=AliasChoices("two_sided", "yaqa"))
     """YAQA: compensate across rows as well as columns."""
+    guide_windows: int = Field(0, ge=0, le=1024)
+    """Calibration windows on which a language model's own gradients show which errors matter."""
     refinements: Annotated[list[Annotated[str, AnyCase, one_of(REFINEMENTS)]], OneOrMany] = Field(default_factory=list)
     """Stages that improve a block after it is rounded."""
     tuning_steps: int = Field(0, ge=0, le=100_000)
     """Steps of gradient descent on each rounded block. Setting it adds the `tuning` refinement."""
+    distillation_steps: int = Field(0, ge=0, le=1_000_000)
+    """The most steps of gradient descent on the whole of a language model, towards the float one's predictions."""
+    own_text: float = Field(0, ge=0, le=100)
+    """Windows that a language model writes itself, for each one of the calibration text."""
     kv_cache: KvCache | None = None
     max_kl: Annotated[float, Field(gt=0)] | None = None
     """The user's own limit, in place of the grade."""
 
     @model_validator(mode="after")
     def _refinements_have_their_start(self) -> Self:
-        if (self.two_sided or self.tuning_steps or self.refinements) and self.rounding == "nearest":
+        refines = self.two_sided or self.guide_windows or self.tuning_steps or self.distillation_steps
+        if (refines or self.refinements) and self.rounding == "nearest":
             raise ValueError(
                 "YAQA, tuning and other refinements need compensated rounding; use that, or another method"
             )
@@ -130,6 +137,7 @@ class Recipe(Strict):
         content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding, kv_cache=kv_cache or self.kv_cache)
         if rounding == "nearest":  # the way to ask for a server's scheme without calibration
             content["transforms"] = [name for name in self.transforms if name != "smoothing"]
+            content["guide_windows"] = 0
         for holder in (content, *content["rules"]) if group_size else ():
             holder["scheme"] |= {"granularity": "group", "group_size": group_size}
         return validated(Recipe, content, "The flags do not suit the recipe")

@@ -169,6 +169,8 @@ class Run(Record):
     """Of the rest: the evaluation, the gate and the copied files."""
     notes: list[str] = Field(default_factory=list)
     """Those of the report's notes that tell of the rounding, and so outlive a new evaluation."""
+    distillation_steps: int | None = None
+    """As taken."""
 
 
 class Claim(Record):

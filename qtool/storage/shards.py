@@ -70,7 +70,7 @@ class ShardWriter:
     """Files that exist keep their tensors, which count as written only after `keep`."""
 
     def __init__(self, folder: Path, specs: Header, shards: Sequence[Shard]) -> None:
-        self._folder, self._specs = folder, specs
+        self.folder, self._specs = folder, specs
         self._awaited = {name: shard for shard in shards for name in shard.offsets}
         self._unflushed = {shard.file for shard in shards}
         self.checksums: dict[str, int] = {}
@@ -93,7 +93,7 @@ class ShardWriter:
         if name in shard.conversions:
             tensor = shard.conversions[name](tensor.cpu())
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
-        with (self._folder / shard.file).open("r+b") as file:
+        with (self.folder / shard.file).open("r+b") as file:
             file.seek(shard.offsets[name])
             file.write(data)
         self.checksums[name] = zlib.crc32(data)
@@ -105,17 +105,17 @@ class ShardWriter:
 
     def adopt(self, path: Path) -> None:
         """Take in a whole shard that was written elsewhere."""
-        path.replace(self._folder / path.name)
+        path.replace(self.folder / path.name)
         for name in [name for name, shard in self._awaited.items() if shard.file == path.name]:
             self._read_back(name)
 
     def flush(self) -> None:
-        flush(*(self._folder / file for file in sorted(self._unflushed)))
+        flush(*(self.folder / file for file in sorted(self._unflushed)))
         self._unflushed.clear()
 
     def _read_back(self, name: str) -> int:
         shard = self._awaited.pop(name)
-        with (self._folder / shard.file).open("rb") as file:
+        with (self.folder / shard.file).open("rb") as file:
             file.seek(shard.offsets[name])
             self.checksums[name] = zlib.crc32(file.read(self._specs[name].nbytes))
         return self.checksums[name]

@@ -79,7 +79,7 @@ def test_a_full_disk_at_any_write_ends_in_the_same_bytes(unbroken, tmp_path):
     ("fault", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 130), (signal.SIGINT, 130), ("short writes", 3)]
 )
 def test_a_run_goes_on_from_its_last_finished_block(fault, code, unbroken, tmp_path):
-    broken = unbroken.start(tmp_path, fault=fault, at="after-block-3/float/position.partial").finish()
+    broken = unbroken.start(tmp_path, fault=fault, at="record-3/float/position.partial").finish()
     assert (broken.code, "Traceback" in broken.said, (tmp_path / "out").exists()) == (code, False, False)
     assert "after 2 of 4 blocks" in assert_recovers(unbroken, tmp_path).said
 
@@ -163,7 +163,7 @@ def test_other_inputs_or_damaged_work_start_afresh(change, interrupted, source, 
         "text": lambda: interrupted.text.write_text("Quite another text, with other words. " * 40),
         "source": lambda: overwrite_keeping_the_date(source / "model.safetensors", 1_400_000),
         "weights": lambda: overwrite_keeping_the_date(interrupted.work / "new/model.safetensors", 20_000),
-        "activations": lambda: (interrupted.work / "after-block-1/quantized-0/after-1-0").unlink(),
+        "activations": lambda: (interrupted.work / "record-1/quantized-0/after-1-0").unlink(),
         "record": lambda: (interrupted.work / "progress.json").write_text("{"),
     }[change]()
     assert any("Started afresh" in note for note in interrupted.job(**flags).notes)

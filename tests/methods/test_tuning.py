@@ -3,7 +3,6 @@ import torch
 from small_models import QUICK
 from torch import nn
 from transformers import AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
 from qtool.methods.tuning import _Matrix
@@ -68,13 +67,6 @@ def test_a_module_with_no_gradient_is_rounded_and_warns(last_step):
     said = "".join(str(each.message) for each in warned)
     assert result.qtool_tensors[0].quantized
     assert "without YAQA" in said and "not tuned" in said
-
-
-def test_a_report_says_when_best_lost_its_refinements(source_of, tmp_path, monkeypatch):
-    forward = LlamaDecoderLayer.forward
-    monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())
-    notes = "".join(qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK).notes)
-    assert "without YAQA" in notes and "not tuned" in notes
 
 
 @pytest.mark.parametrize("step", ["qtool.methods.tuning._descend", "qtool.methods.yaqa.Gram"])

@@ -1,0 +1,164 @@
+import itertools
+
+import pytest
+import torch
+from small_models import ARCHITECTURES, QUICK, WIDE, opened, token_ids, weight_bytes
+from torch.nn.functional import kl_div
+from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+import qtool
+from qtool.methods import distillation
+from qtool.methods.guide import Guide
+from qtool.methods.teacher import Teacher, summed_kl
+from qtool.model.store import ActivationStore
+from qtool.model.tape import Tape
+from qtool.schema.options import QuantizeOptions
+
+JOB = {"device": "cpu", "seq_len": 64, "samples": 32, "no_eval": True}
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def write(steps, scheme="{type: int3, group_size: 32}"):
+        path = tmp_path / f"{steps}.yaml"
+        path.write_text(f"{{scheme: {scheme}, rounding: compensated, distillation_steps: {steps}}}")
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(model_type, source_of):
+    ids, (skeleton, weights) = token_ids(), opened(source_of(model_type))
+    whole = AutoModelForCausalLM.from_pretrained(source_of(model_type))
+    whole(ids).logits.sin().sum().backward()
+    tape = Tape.start(skeleton, weights, ids.split(1), ActivationStore())
+    for _ in skeleton.blocks:
+        tape.advance(tape.load_next())
+    tape.back_from_logits(lambda batch, tokens, logits: logits.sin().sum(), {})
+    for name in reversed(skeleton.blocks):
+        block = skeleton.load_block(name, weights, tape.device)
+        watched = {key: block.tensors[key].clone().requires_grad_() for key in block.tensors if key in skeleton.shapes}
+        tape.back_through(block.with_tensors(watched).run)
+        for key, tensor in watched.items():
+            expected = whole.get_parameter(key).grad
+            assert (tensor.grad - expected).norm() <= 1e-3 * expected.norm() + 1e-3, key
+
+
+def test_the_guide_foretells_the_kl_of_a_small_error(source_of):
+    ids, (skeleton, weights) = token_ids(64), opened(source_of())
+    guide = Guide.measured(skeleton, weights, ids, (ActivationStore(), ActivationStore()), seed=0)
+    whole, name = AutoModelForCausalLM.from_pretrained(source_of()), "model.layers.0.self_attn.o_proj"
+    noise = 1e-3 * torch.randn(64, 32, 128)
+    with torch.no_grad():
+        expected = whole(ids).logits.double().log_softmax(-1)
+        whole.get_submodule(name).register_forward_hook(lambda module, args, output: output + noise)
+        kl = kl_div(whole(ids).logits.double().log_softmax(-1), expected, reduction="sum", log_target=True)
+    gradients = torch.stack(guide.gradients(name, torch.device("cpu"))).float()
+    assert float(gradients.square().sum() * 1e-6 / 2) == pytest.approx(float(kl), rel=0.1)
+
+
+def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monkeypatch):
+    monkeypatch.setattr("qtool.methods.teacher._LIKELIEST", 500)
+    ids = token_ids()
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(source_of())(ids).logits.flatten(0, 1)
+    found = expected + 0.3 * torch.randn_like(expected)
+    whole = kl_div(found.log_softmax(-1), expected.log_softmax(-1), reduction="sum", log_target=True)
+    predictions = Teacher(*opened(source_of()), [ids], ActivationStore()).predictions(0)
+    assert 0.95 * whole < summed_kl(predictions, slice(None), found) <= whole
+
+
+@pytest.mark.parametrize(
+    ("scheme", "flags"),
+    [
+        ("{type: int4, group_size: 32}", {}),
+        ("{type: int4}", {"gguf_type": "Q2_K,F16"}),
+        *(
+            pytest.param(scheme, flags, marks=pytest.mark.slow)
+            for scheme, flags in [
+                ("{type: nf4, double_quant: true}", {}),
+                ("{type: int4, group_size: 32}", {"format": "awq"}),
+                ("{type: int3, group_size: 32}", {"format": "gptq"}),
+                ("{type: int3, group_size: 32}", {"format": "mlx"}),
+                ("{type: fp6}", {"format": "qtool"}),
+                ("{type: nvfp4, inputs: nvfp4}", {}),
+                ("{type: mxfp4}", {}),
+                ("{type: int4}", {"gguf_type": "IQ4_XS,Q3_K_M"}),
+            ]
+        ),
+    ],
+)
+def test_the_files_hold_the_model_that_was_distilled(scheme, flags, recipe, source_of, tmp_path, monkeypatch):
+    """The evaluation reads the written bytes, and here is given the very text that distillation was judged on."""
+    monkeypatch.setattr("qtool.methods.teacher._LIKELIEST", 512)
+    monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
+    monkeypatch.setattr(distillation, "_RATE_AT_4_BITS", 5e-3)
+    monkeypatch.setattr("qtool.jobs.distil.split_windows", lambda windows: (windows, windows))
+    judged, end = [], distillation.Distillation.end
+    monkeypatch.setattr(distillation.Distillation, "end", lambda self: end(self) or judged.append(self.progress))
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(300))))
+    texts = {"calib": text, "eval": text, "samples": 4, "eval_samples": 4, "seq_len": 128}
+    report = qtool.quantize(source_of(**WIDE), output=tmp_path / "out", recipe=recipe(6, scheme), **texts, **flags)
+    assert judged[0].kl < 0.95 * judged[0].kl_before
+    assert report.evaluation.kl == pytest.approx(judged[0].kl, rel=0.02)
+
+
+def test_distillation_that_does_harm_is_not_kept(recipe, source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(distillation, "_STEPS_BETWEEN_CHECKS", 1)
+    for name, rate in {"idle": 0.0, "wild": 1.0}.items():
+        monkeypatch.setattr(distillation, "_RATE_AT_4_BITS", rate)
+        report = qtool.quantize(source_of(), output=tmp_path / name, recipe=recipe(50), **JOB)
+    assert (report.run.distillation_steps, "none was kept" in "".join(report.notes)) == (2, True)
+    assert weight_bytes(tmp_path / "wild") == weight_bytes(tmp_path / "idle")
+
+
+def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_bytes(
+    recipe, source_of, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(distillation, "_RATE_AT_4_BITS", 3e-3)
+    clock = itertools.chain([0, 0], itertools.repeat(1e12))
+    with monkeypatch.context() as patch:
+        patch.setattr("qtool.jobs.distil.monotonic", lambda: next(clock))
+        limited = qtool.quantize(source_of(), output=tmp_path / "limited", recipe=recipe(50), time_limit="1h", **JOB)
+    assert (limited.run.distillation_steps, "took the KL" in "".join(limited.notes)) == (3, True)
+    assert "--time-limit 3600s" in limited.command
+
+    steps, update = [], distillation.Distillation._update
+
+    def interrupted(self, index, gains, step):
+        steps.append(step)
+        if steps.count(3) == 2:
+            raise KeyboardInterrupt
+        update(self, index, gains, step)
+
+    monkeypatch.setattr(distillation.Distillation, "_update", interrupted)
+    again = {"output": tmp_path / "again", "recipe": tmp_path / "limited" / "qtool-recipe.yaml"}
+    with pytest.raises(KeyboardInterrupt):
+        qtool.quantize(source_of(), **again, **JOB)
+    qtool.quantize(source_of(), **again, **JOB)
+    assert steps.count(2) == 3  # once for each block, and once for the last norm
+    assert weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "limited")
+
+
+def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(source_of, tmp_path, monkeypatch):
+    forward = LlamaDecoderLayer.forward
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())
+    notes = "".join(qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK).notes)
+    assert all(loss in notes for loss in ("its own output alone", "without YAQA", "not tuned", "not distilled"))
+
+
+@pytest.mark.parametrize(("given", "seconds"), [("30m", 1800), (" 1H 30min", 5400), ("1.5 hours", 5400), ("90s", 90)])
+def test_a_time_limit_as_people_type_it(given, seconds):
+    assert QuantizeOptions(time_limit=given).time_limit == seconds
+
+
+@pytest.mark.parametrize("given", ["30", "0m", "-5m", "soon", "1:30", "30ms", ""])
+def test_a_time_limit_needs_a_unit_and_a_length(given, command):
+    run = command("plan", "model", "--method", "best", f"--time-limit={given}")
+    assert (run.code, "time_limit" in run.err) == (2, True)
+
+
+def test_a_time_limit_with_nothing_to_bound_is_noted(source_of):
+    assert "no effect" in "".join(qtool.quantize(source_of(), "int4", device="meta", time_limit="1m").notes)
