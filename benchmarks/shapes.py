@@ -1,12 +1,13 @@
 """Checkpoints that exist only to be timed."""
 
+import json
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from qtool.storage.checkpoint import Spec
-from qtool.storage.shards import ShardWriter, lay_out, write_index
+from qtool.storage.checkpoint import INDEX_FILE, Spec
+from qtool.storage.shards import ShardWriter, lay_out, shard_index
 
 _LLAMA_70B = {
     "hidden_size": 8192,
@@ -34,5 +35,5 @@ def sparse_70b(tokenizer: str, folder: Path) -> Path:
         tensors = AutoModelForCausalLM.from_config(config).state_dict()
     specs = {name: Spec(torch.bfloat16, tuple(tensor.shape)) for name, tensor in tensors.items()}
     ShardWriter(folder, specs, lay_out(specs))
-    write_index(folder, specs, lay_out(specs))
+    (folder / INDEX_FILE).write_text(json.dumps(shard_index(specs, lay_out(specs))))
     return folder

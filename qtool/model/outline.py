@@ -63,6 +63,15 @@ class Outline:
         of_experts = {name: format for name, format in formats.items() if self.layers[name].expert}
         return {name: format for name, format in formats.items() if name not in of_experts}, of_experts
 
+    def odd_expert(self, formats: Mapping[str, Format]) -> str | None:
+        """An expert's layer whose format differs from that of the same layer in the module's other experts."""
+        stacks: dict[tuple[str, str], Format | None] = {}
+        for name, layer in self.layers.items():
+            stack = layer.experts_module, name.rpartition(".")[2]
+            if layer.expert and stacks.setdefault(stack, formats.get(name)) != formats.get(name):
+                return name
+        return None
+
     @cached_property
     def outer_keys(self) -> list[str]:
         """The tensors that belong to no block."""

@@ -44,7 +44,11 @@ def chosen_types(
         if (kind := fitting_type(wanted, layer.columns)) != wanted:
             fallen.append(f"{wanted} to {kind} at a width of {layer.columns}")
         formats[layer.name] = format_at(place, kind)
-    _check_stacks(request, translation, formats)
+    if odd := request.outline.odd_expert(formats):
+        raise InputError(
+            f"GGUF keeps a layer's experts in one tensor of one type, and {odd} would differ from "
+            "the others. Let --skip and the recipe's rules name all of them, or none."
+        )
     if has_rules and not request.variant:
         name, notes = _nearest_mix(formats, request.outline.layers), []
     if fallen:
@@ -85,15 +89,3 @@ def _mix_name(request: Request, layers: list[Layer]) -> tuple[str, list[str]]:
     if odd:
         return "Q4_0", [f"The type is Q4_0, since Q4_K's {SUPERBLOCK} does not divide a width of {odd}."]
     return "Q4_K_M", []
-
-
-def _check_stacks(request: Request, translation: Translation, formats: Mapping[str, Format]) -> None:
-    stacks: dict[tuple[str, ...], Format | None] = {}
-    for layer in request.outline.layers.values():
-        if layer.expert and (place := translation.places.get(layer.weight_key)):
-            format = formats.get(layer.name)
-            if stacks.setdefault(place.names, format) != format:
-                raise InputError(
-                    f"GGUF keeps a layer's experts in one tensor of one type, and {layer.name} would differ from "
-                    "the others. Let --skip and the recipe's rules name all of them, or none."
-                )

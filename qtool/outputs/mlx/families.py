@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from qtool.common.errors import InputError
 from qtool.model.architecture import is_causal
+from qtool.model.attention_windows import full_attention_period, sliding_window
 
 _SCALED = ("default", "linear", "llama3", "yarn")
 
@@ -60,7 +61,7 @@ def family_of(model: Any) -> Family:
         "norm_topk_prob = True": is_qwen2_moe and config.norm_topk_prob,
         "layers without experts": is_qwen2_moe and (config.mlp_only_layers or config.decoder_sparse_step != 1),
         "a soft cap on its logits": is_gemma3 and config.final_logit_softcapping,
-        "full attention at uneven intervals": is_gemma3 and _period(config) is None,
+        "full attention at uneven intervals": is_gemma3 and full_attention_period(config) is None,
     }
     if fault := next((what for what, found in faults.items() if found), None):
         raise InputError(f"This model has {fault}, and mlx-lm's {config.model_type} does not. Use --format auto.")
@@ -76,23 +77,15 @@ def config_for_mlx(config: Any) -> dict[str, Any]:
         added["rope_scaling"] = rotary | {"type": kind}
     if config.model_type == "gemma3_text":
         added["rope_local_base_freq"] = config.rope_parameters["sliding_attention"]["rope_theta"]
-        added["sliding_window_pattern"] = _period(config)
+        added["sliding_window_pattern"] = full_attention_period(config)
     if config.model_type == "lfm2":
         added["block_dim"] = config.hidden_size
     return added
 
 
 def lost_window(config: Any) -> int | None:
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if slides and not FAMILIES[config.model_type].has_windows else None
-    return window if window and window < config.max_position_embeddings else None
+    return None if FAMILIES[config.model_type].has_windows else sliding_window(config)
 
 
 def _rotary(config: Any) -> dict[str, Any]:
     return config.rope_parameters.get("full_attention", config.rope_parameters)
-
-
-def _period(config: Any) -> int | None:
-    full = [kind == "full_attention" for kind in config.layer_types]
-    period = [*full, True].index(True) + 1
-    return period if full == [count % period == 0 for count in range(1, len(full) + 1)] else None

@@ -76,11 +76,8 @@ class Mlx(Layout):
         return None
 
     def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
-        stacks: dict[tuple[str, str], Format | None] = {}
-        for name, layer in outline.layers.items():
-            stack = layer.experts_module, name.rpartition(".")[2]
-            if layer.expert and stacks.setdefault(stack, formats.get(name)) != formats.get(name):
-                return f"it keeps a layer's experts in one tensor of one scheme, and {name} would differ"
+        if name := outline.odd_expert(formats):
+            return f"it keeps a layer's experts in one tensor of one scheme, and {name} would differ"
         return None
 
     def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from qtool.model.attention_windows import full_attention_period, sliding_window
 from qtool.outputs.gguf.place import Place, transposed_order
 from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
 
@@ -102,15 +103,10 @@ class Family:
             ]
         return []
 
-    def lacks_period(self, period: int) -> bool:
-        """Whether its layers with full attention are other than the last of every `period`."""
-        full = [kind == "full_attention" for kind in self.config.layer_types]
-        return full != [count % period == 0 for count in range(1, len(full) + 1)]
-
     @property
     def period(self) -> int:
-        """The layers up to the first with full attention, and that one."""
-        return [*self.config.layer_types, "full_attention"].index("full_attention") + 1
+        """Of the layers with full attention. 0 where they come at uneven intervals."""
+        return full_attention_period(self.config) or 0
 
     @property
     def has_own_head_width(self) -> bool:
@@ -123,6 +119,4 @@ class Family:
 
     @property
     def _lost_window(self) -> int | None:
-        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        window = getattr(self.config, "sliding_window", None) if slides and not self.has_windows else None
-        return window if window and window < self.config.max_position_embeddings else None
+        return None if self.has_windows else sliding_window(self.config)

@@ -19,7 +19,7 @@ class Gemma(Family):
         query_scalar = config.hidden_size // config.num_attention_heads if is_largest else self.head_width
         own = {
             f"query_pre_attn_scalar = {config.query_pre_attn_scalar}": config.query_pre_attn_scalar != query_scalar,
-            "full attention at uneven intervals": self.lacks_period(self.period),
+            "full attention at uneven intervals": not self.period,
             "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
         }
         return super().faults() | own

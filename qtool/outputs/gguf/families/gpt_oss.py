@@ -22,7 +22,7 @@ class GptOss(Family):
 
     def faults(self) -> dict[str, object]:
         own = {f"another {key}": getattr(self.config, key, usual) != usual for key, usual in _SWIGLU.items()}
-        return super().faults() | own | {"full attention at uneven intervals": self.lacks_period(self.period)}
+        return super().faults() | own | {"full attention at uneven intervals": not self.period}
 
     def settings(self) -> Settings:
         own: Settings = {

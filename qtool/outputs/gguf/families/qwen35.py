@@ -23,7 +23,7 @@ class Qwen35(Family):
     def faults(self) -> dict[str, object]:
         config = self.config
         own = {
-            "full attention at uneven intervals": self.lacks_period(self.period),
+            "full attention at uneven intervals": not self.period,
             "linear attention whose keys and values differ in width": config.linear_key_head_dim
             != config.linear_value_head_dim,
         }

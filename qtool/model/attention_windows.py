@@ -1,0 +1,17 @@
+"""What a config says of sliding windows, for loaders that know less of them than transformers does."""
+
+from typing import Any
+
+
+def sliding_window(config: Any) -> int | None:
+    """Where some layer attends to fewer tokens than the model takes."""
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if slides else None
+    return window if window and window < config.max_position_embeddings else None
+
+
+def full_attention_period(config: Any) -> int | None:
+    """N, where the last of every N layers has full attention, and no other has."""
+    full = [kind == "full_attention" for kind in config.layer_types]
+    period = [*full, True].index(True) + 1
+    return period if full == [count % period == 0 for count in range(1, len(full) + 1)] else None
