@@ -75,7 +75,7 @@ Calib = Annotated[
 CalibColumn = Annotated[str | None, Option(help="The column of --calib to read.", rich_help_panel=_DATA)]
 Samples = Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_DATA)]
 Eval = Annotated[Path | None, Option(help="Evaluation data, in the forms of --calib.", rich_help_panel=_DATA)]
-EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: 32.", rich_help_panel=_DATA)]
+EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: up to 32.", rich_help_panel=_DATA)]
 SeqLen = Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_DATA)]
 TextColumn = Annotated[str | None, Option(help="The column that holds the text, in any data.", rich_help_panel=_DATA)]
 Prompts = Annotated[

@@ -58,6 +58,11 @@ def return_freed_memory(wanted_bytes: float = math.inf) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def device_bytes(device: torch.device) -> int | None:
+    """None for a device that works in the machine's own memory."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
 def machine_bytes() -> int:
     """A container's limit, where it has one."""
     with suppress(OSError, ValueError):

@@ -14,7 +14,7 @@ from qtool.common.progress import announce, tracked
 from qtool.evaluation import replies
 from qtool.evaluation.evaluate import evaluate
 from qtool.evaluation.exam import Exam, check_text_only
-from qtool.evaluation.grade import graded
+from qtool.evaluation.grade import graded, is_settled
 from qtool.evaluation.tasks import Answers, paired_scores
 from qtool.inputs.batches import Inputs
 from qtool.model.outline import Weights
@@ -58,6 +58,15 @@ class Examiner:
         inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else self.exam.inputs
         found = evaluate(self.skeleton, self.weights, models, inputs, self.folder, self.device, self.new_store)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
+
+    def judge_briefly(
+        self, models: Sequence[Written], few: Inputs, max_kl: float | None, *, calibrated: bool
+    ) -> list[Evaluation] | None:
+        """On a `few` windows in place of the exam's. None unless that settles every model's grade and gate."""
+        found = evaluate(self.skeleton, self.weights, models, few, self.folder, self.device, self.new_store)
+        if not all(is_settled(each, max_kl) for each in found):
+            return None
+        return [self._graded(*pair, few, calibrated) for pair in zip(models, found, strict=True)]
 
     def _graded(self, written: Written, found: Evaluation, inputs: Inputs, calibrated: bool | None) -> Evaluation:
         expected, found.replies_left_out = self._float_sitting, self.exam.replies_left_out

@@ -28,6 +28,8 @@ NEIGHBOUR_MISSES = Limits(0.04, 0.15, 0.35)
 STAND_IN_MAX_KL = 1.5
 """The gate on random noise, which can show that a model is ruined and nothing finer."""
 
+_STANDARD_ERRORS = 4
+"""With eight windows, the truth lies this far off about once in 200 times."""
 _FEWEST_PREDICTIONS = {"next token": 16, "embeddings": 3}
 _STEADY_PREDICTIONS = 500
 """With fewer, a share or a percentile hangs on a handful of them."""
@@ -67,6 +69,18 @@ def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
         return f"Its grade is broken. {found.meaning}" if found.grade == "broken" else None
     limit = STAND_IN_MAX_KL if max_kl is None else max_kl
     return f"KL {found.kl:.4g} is above the limit of {limit:g}." if found.kl > limit else None
+
+
+def is_settled(found: Evaluation, max_kl: float | None) -> bool:
+    """Whether more text would hardly change the grade or the gate: both hold with every error larger, or smaller."""
+    if not (found.kl and found.kl_stderr is not None and found.kl_p99 and found.tokens >= _STEADY_PREDICTIONS):
+        return False
+    margin, outcomes = _STANDARD_ERRORS * found.kl_stderr / found.kl, set()
+    for factor in (max(1 - margin, 0), 1 + margin):
+        figures = {"kl": found.kl * factor, "kl_p99": found.kl_p99 * factor, "top1": 1 - (1 - found.top1) * factor**0.5}
+        moved = graded(found.model_copy(update=figures), None, is_noise=False, calibrated=None)
+        outcomes.add((moved.grade, gate_failure(moved, max_kl) is None))
+    return len(outcomes) == 1
 
 
 def _findings(found: Evaluation) -> Iterator[Finding]:

@@ -9,12 +9,13 @@ import torch
 from qtool.common.progress import tracked
 from qtool.jobs.journal import Journal, Output
 from qtool.jobs.write import write_layer
-from qtool.methods.distillation import Distillation, Progress, split_windows, step_batches
+from qtool.methods.distillation import STEP_TOKENS, Distillation, Progress, split_windows
 from qtool.methods.gradients import needing_gradients
 from qtool.methods.log import Shortfall
 from qtool.methods.student import Student
 from qtool.methods.teacher import Teacher
 from qtool.model.store import ActivationStore
+from qtool.model.stream import micro_batches
 from qtool.numeric.format import Quantized
 from qtool.outputs.written import Written
 from qtool.planning.manifest import Manifest
@@ -29,7 +30,9 @@ def distil(journal: Journal, on_disk: Callable[[], ActivationStore], deadline: f
     assert plan.data.calibration
     skeleton = plan.model.outline.skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
     windows = split_windows(plan.data.calibration.ids)
-    teacher, judge = (Teacher(skeleton, plan.model.weights, step_batches(part), on_disk()) for part in windows)
+    teacher, judge = (
+        Teacher(skeleton, plan.model.weights, micro_batches(part, STEP_TOKENS), on_disk()) for part in windows
+    )
     drafts = [Checkpoint.open(output.writer.folder) for output in journal.outputs]
     runs = {
         index: Distillation(

@@ -14,7 +14,7 @@ from qtool.model.store import ActivationStore
 from qtool.outputs.written import Written
 from qtool.planning.fingerprints import finishing_fingerprint
 from qtool.planning.plan import Plan
-from qtool.planning.summary import joined_report
+from qtool.planning.summary import joined_report, text_entry
 from qtool.schema.report import Report, write_report
 
 _NEAR_CHANCE = 0.1
@@ -50,7 +50,12 @@ def _evaluate(
 ) -> None:
     model, skeleton = plan.model, plan.model.outline.skeleton
     examiner = Examiner(skeleton, model.weights, model.source.folder, exam, plan.execution.device, new_store)
-    evaluations = examiner.judge(models, calibrated=plan.pipeline.compensates)
+    few, calibrated = plan.data.first_look, plan.pipeline.compensates
+    if few and (evaluations := examiner.judge_briefly(models, few, plan.max_kl, calibrated=calibrated)):
+        for report in reports:
+            report.evaluation_text = text_entry(few, plan.options.text_column)
+    else:
+        evaluations = examiner.judge(models, calibrated=calibrated)
     for report, evaluation in zip(reports, evaluations, strict=True):
         report.evaluation, report.failure = evaluation, gate_failure(evaluation, plan.max_kl)
         report.ok = report.failure is None

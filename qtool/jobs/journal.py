@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field
 from qtool.common.progress import announce
 from qtool.methods.log import Log
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.stream import MICRO_BATCH_TOKENS, Stream
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe
@@ -43,6 +44,7 @@ class Progress(BaseModel):
     """With the schemes that a size budget chose."""
     threads: int
     calibration_dtype: str
+    micro_batch_tokens: int = MICRO_BATCH_TOKENS
     blocks: int = 0
     records: int = 0
     models: list[ModelProgress]
@@ -94,6 +96,15 @@ class Journal:
         self._open(plan, progress)
         if plan.options.has_budget:
             self.record(0, {})
+
+    def with_less_memory(self) -> Plan:
+        """Begins again, with half the micro-batch and no activations kept on the device."""
+        tokens, execution = self.progress.micro_batch_tokens // 2, self.plan.execution
+        execution = replace(execution, memory=replace(execution.memory, stays_on_device=False))
+        self.begin(replace(self.plan, execution=execution))
+        self.progress.micro_batch_tokens = tokens
+        self._note(f"{execution.device} ran out of memory, so the run began again with {tokens} tokens at a time.")
+        return self.plan
 
     def adopt_shards(self) -> None:
         delivered = self._workspace.delivered / self._fingerprint

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from qtool.jobs.write import write_weights
 from qtool.methods.distillation import Progress
 from qtool.methods.log import Shortfall
 from qtool.model.store import ActivationStore
-from qtool.model.stream import MICRO_BATCH_TOKENS
 from qtool.numeric.products import cpu_path
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
@@ -143,14 +143,15 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     fingerprint = weights_fingerprint(planned)
     journal = Journal(workspace, fingerprint)
     plan = with_own_text(settled(planned))
-    new_store = _store_maker(workspace.scratch if plan.execution.memory.spills else None)
-    on_disk, deadline = _store_maker(workspace.scratch), started + (plan.options.time_limit or math.inf)
+    new_store = _activation_stores(plan, workspace)
+    on_disk, deadline = partial(_store_on_disk, workspace.scratch), started + (plan.options.time_limit or math.inf)
     if not journal.take_up(plan):
         journal.begin(Budget(plan).measured() if plan.options.has_budget else plan)
     journal.adopt_shards()
     try:
         with using_threads(journal.progress.threads):  # their number decides the order of sums
-            write_weights(journal, new_store, on_disk)
+            while not _fits_in_memory(partial(write_weights, journal, new_store, on_disk), journal):
+                new_store = _activation_stores(journal.with_less_memory(), workspace)
             distilled = distil(journal, on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
         if weights_fingerprint(planned) != fingerprint:
             name = planned.model.source.name
@@ -164,6 +165,18 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
         journal.plan = _with_steps_taken(journal.plan, distilled)
     reports = [_rounding_report(journal, *pair, fingerprint) for pair in zip(journal.outputs, distilled, strict=True)]
     return finish(journal.plan, reports, workspace.folder, new_store, started)
+
+
+def _fits_in_memory(work: Callable[[], None], journal: Journal) -> bool:
+    """False where a GPU ran out of memory, and smaller micro-batches are possible."""
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        inputs = journal.plan.data.calibration
+        if not inputs or journal.progress.micro_batch_tokens <= inputs.length:
+            raise
+        return False
+    return True
 
 
 def _with_steps_taken(plan: Plan, distilled: Sequence[Progress | None]) -> Plan:
@@ -187,7 +200,7 @@ def _rounding_report(journal: Journal, output: Output, distilled: Progress | Non
         device=str(plan.execution.device),
         calibration_dtype=dtype_name(plan.execution.calibration_dtype) if plan.data.calibration else None,
         cpu_path=cpu_path(),
-        micro_batch_tokens=MICRO_BATCH_TOKENS,
+        micro_batch_tokens=journal.progress.micro_batch_tokens,
         threads=journal.progress.threads,
         seconds=0,
         versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers", "numba")},
@@ -214,7 +227,7 @@ def _finish_again(planned: Plan, earlier: Report, workspace: Workspace, started:
     reports = [_kept_report(plan, *pair, fingerprint) for pair in zip(plan.manifests, before, strict=True)]
     renamed = renamed_files(plan.output, earlier)
     workspace.start_from({file: renamed.get(file, file) for file in plan.files})
-    new_store = _store_maker(workspace.scratch if plan.execution.memory.spills else None)
+    new_store = _activation_stores(plan, workspace)
     return finish(plan, reports, workspace.folder, new_store, started)
 
 
@@ -235,11 +248,13 @@ def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: s
     return report.model_copy(update={key: getattr(earlier, key) for key in verdict})
 
 
-def _store_maker(scratch: Path | None) -> Callable[[], ActivationStore]:
-    def new_store() -> ActivationStore:
-        if scratch is None:
-            return ActivationStore()
-        scratch.mkdir(exist_ok=True)
-        return ActivationStore(Path(tempfile.mkdtemp(dir=scratch)))
+def _activation_stores(plan: Plan, workspace: Workspace) -> Callable[[], ActivationStore]:
+    memory = plan.execution.memory
+    if memory.stays_on_device:
+        return partial(ActivationStore, device=plan.execution.device)
+    return partial(_store_on_disk, workspace.scratch) if memory.spills else ActivationStore
 
-    return new_store
+
+def _store_on_disk(scratch: Path) -> ActivationStore:
+    scratch.mkdir(exist_ok=True)
+    return ActivationStore(Path(tempfile.mkdtemp(dir=scratch)))

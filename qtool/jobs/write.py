@@ -108,6 +108,7 @@ def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | 
 def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], ActivationStore], guide: Guide | None) -> None:
     plan, progress = journal.plan, journal.progress
     inputs, weights, device = _fitted_inputs(plan), plan.model.weights, plan.execution.device
+    inputs = inputs.in_batches_of(progress.micro_batch_tokens)
     skeleton = plan.model.outline.skeleton.runnable(device, plan.execution.calibration_dtype)
     # The smallest model of a set has the most at stake, so the searches that they share are made for it.
     rounded = (output for output in journal.outputs if not output.manifest.is_plain_floats)

@@ -36,10 +36,6 @@ def split_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
     return windows[~is_held], windows[is_held]
 
 
-def step_batches(windows: Tensor) -> tuple[Tensor, ...]:
-    return windows.split(max(1, STEP_TOKENS // windows.shape[1]))
-
-
 @dataclass
 class Progress:
     kl_before: float

@@ -123,7 +123,7 @@ def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None
         if chooses:
             _round_choosing(panel, inverse.flip(0, 1), format, grid, own_groups[::width].tolist())
         else:
-            level_rounding.round_panel(panel, inverse.flip(0, 1), scales, offsets, own_groups, levels)
+            panel = level_rounding.round_panel(panel, inverse.flip(0, 1), scales, offsets, own_groups, levels)
         lost[:, span] -= panel.flip(1)
     return format.quantize(lost.index_select(1, factor.places).neg_().add_(target), grid)
 
@@ -139,6 +139,6 @@ def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, gr
         for name, part in choices.parts.items():
             grid[name][:, group] = part.gather(1, best)[:, 0]
         scales, offsets = (part.gather(1, best) for part in (choices.scales, choices.offsets))
-        level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels)
+        values = level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels)
         panel[:, later] -= (panel[:, own] - values) @ solve_triangular(upper[own, own], upper[own, later], upper=True)
         panel[:, own] = values

@@ -13,15 +13,15 @@ from torch.utils.serialization import config as serialization
 class ActivationStore:
     """Tensors, or nests of them, by key: in main memory, or in `folder`, where a later process finds them again."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None, device: torch.device | None = None) -> None:
+        self._folder, self._device = folder, device or torch.device("cpu")
         self._held: dict[str, Any] = {}
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
 
     def put(self, key: str, value: Any, *, copy: bool = False) -> None:
         """`copy` is for a value that the model may yet change in place."""
-        value = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=copy), value)
+        value = tree_map_only(Tensor, lambda tensor: tensor.detach().to(self._device, copy=copy), value)
         if self._folder is None:
             self._held[key] = value
             return
@@ -46,7 +46,7 @@ class ActivationStore:
 
     def fork(self) -> "ActivationStore":
         assert self._folder is None
-        twin = ActivationStore()
+        twin = ActivationStore(device=self._device)
         twin._held = dict(self._held)
         return twin
 

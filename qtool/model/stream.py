@@ -259,8 +259,8 @@ def loading_as_they_run(skeleton: Skeleton, names: Iterable[str], weights: Weigh
         yield
 
 
-def micro_batches(windows: Tensor) -> Sequence[Tensor]:
-    return windows.split(max(1, MICRO_BATCH_TOKENS // windows.shape[1]))
+def micro_batches(windows: Tensor, tokens: int = MICRO_BATCH_TOKENS) -> Sequence[Tensor]:
+    return windows.split(max(1, tokens // windows.shape[1]))
 
 
 def first_sample(batch: Batch) -> Batch:

@@ -19,6 +19,7 @@ GROUP_SIZES = (128, 64, 32)
 """The usual ones, in the order that a plan tries them."""
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _BAND_WEIGHTS = 1 << 20
+_BAND_WEIGHTS_ON_A_GPU = 1 << 26
 
 
 class Choices(NamedTuple):
@@ -110,8 +111,9 @@ class Format(ABC):
         """`weight` may have any float dtype."""
         if grid is None and self.awaits_a_peak:
             return self.for_peak(float(weight.abs().max())).quantize(weight)
-        if grid is None and weight.is_cpu and len(weight) > self._band_height(weight, _BAND_WEIGHTS):
-            return self.in_bands(weight, self.quantize, _BAND_WEIGHTS)
+        band_weights = _BAND_WEIGHTS if weight.is_cpu else _BAND_WEIGHTS_ON_A_GPU
+        if grid is None and not weight.is_meta and len(weight) > self._band_height(weight, band_weights):
+            return self.in_bands(weight, self.quantize, band_weights)
         weight = weight.float()
         grid = grid or self.fit(weight)
         return Quantized(self, self.encode(weight, grid), grid)

@@ -1,10 +1,9 @@
 """Rounding onto any format's values, seen as sorted levels: w = levels[i] * scale + offset.
 
-Each job has a torch form for any device and a fused one for a CPU, and the two give the same bits.
+Each job has a torch form for any device and fused ones, and all give the same bits.
 """
 
 import math
-import os
 
 import torch
 from torch import Tensor
@@ -14,19 +13,17 @@ from qtool.numeric.error_costs import ERROR_CAP, error_costs
 from qtool.numeric.format import SMALLEST_NORMAL, Choices, as_divisors
 
 
-def round_panel(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor) -> None:
-    """Round the columns of `panel` in place, left to right, pushing each error onto the later ones through `factor`.
+def round_panel(
+    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor
+) -> Tensor:
+    """The columns of `panel`, rounded from left to right, with each error pushed onto the later ones through `factor`.
 
-    `scales` and `offsets` are [rows, groups], and `groups` says to which of them each column belongs.
+    `panel` is used up. `scales` and `offsets` are [rows, groups], and `groups` has that of each column.
     """
-    if panel.is_cuda and os.environ.get("QTOOL_TRITON") == "1":
-        from qtool.numeric import triton_kernels
-
-        triton_kernels.round_panel(panel, factor, scales[:, groups], offsets[:, groups], levels, midpoints(levels))
-    elif fusing.is_fused(panel):
-        fusing.fused("round_columns", panel, factor, scales, offsets, groups, levels, midpoints(levels))
-    else:
-        round_panel_in_torch(panel, factor, scales[:, groups], offsets[:, groups], levels)
+    arguments = factor, scales, offsets, groups, levels, midpoints(levels)
+    if fusing.is_fused(panel):
+        return fusing.fused("round_columns", panel, *arguments)
+    return fusing.on_a_gpu("round_columns", _round_in_torch, panel, *arguments)
 
 
 def best_choices(group: Tensor, factor: Tensor, choices: Choices, levels: Tensor) -> Tensor:
@@ -37,7 +34,7 @@ def best_choices(group: Tensor, factor: Tensor, choices: Choices, levels: Tensor
     if fusing.is_fused(group):
         totals = fusing.fused("weigh_choices", group.new_empty(choices.scales.shape), *arguments)
     else:
-        totals = _weigh_in_torch(*arguments)
+        totals = fusing.on_a_gpu("weigh_choices", _weigh_in_torch, *arguments)
     return totals.argmin(1, keepdim=True)
 
 
@@ -66,14 +63,17 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
     return _search_in_torch(groups, peaks, costs, levels, factors)
 
 
-def round_panel_in_torch(panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor) -> None:
-    thresholds = midpoints(levels)
+def _round_in_torch(
+    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor, thresholds: Tensor
+) -> Tensor:
+    panel, scales, offsets = panel.clone(), scales[:, groups], offsets[:, groups]
     for j in range(panel.shape[1]):
         steps = (panel[:, j] - offsets[:, j]) / as_divisors(scales[:, j])
         rounded = levels[torch.bucketize(steps, thresholds)] * scales[:, j] + offsets[:, j]
         errors = (panel[:, j] - rounded) / factor[j, j]
         panel[:, j] = rounded
         panel[:, j + 1 :] -= errors[:, None] * factor[j, j + 1 :]
+    return panel
 
 
 def _search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:

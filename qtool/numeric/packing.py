@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qtool.numeric import fusing
+
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 _AWQ_PLACES = [_AWQ_ORDER.index(output) for output in range(8)]
 
@@ -21,6 +23,10 @@ def packed_words(columns: int, bits: int) -> int:
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """uint8 [rows, ceil(columns * bits / 8)], with the first code in the lowest bits."""
+    return fusing.on_a_gpu("pack_bits", _pack_in_torch, codes, bits)
+
+
+def _pack_in_torch(codes: Tensor, bits: int) -> Tensor:
     values, length = _period(bits)
     periods = _in_periods(codes, values)
     packed = codes.new_zeros((*periods.shape[:2], length), dtype=torch.uint8)

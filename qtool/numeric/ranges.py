@@ -1,11 +1,12 @@
-"""The search for each group's integer range, in torch for any device and fused for a CPU.
+"""The search for each group's integer range, in torch for any device and fused for a CPU or a GPU.
 
-The two give the same bits. Each step is one correctly rounded fp32 operation, and errors are summed as integers, so
+All give the same bits. Each step is one correctly rounded fp32 operation, and errors are summed as integers, so
 the order of a sum cannot change which candidate wins.
 """
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -31,11 +32,30 @@ class Space(NamedTuple):
         half = (self.top + 1) // 2
         return (1 / (half - 1), 1 / half) if self.symmetric else (1 / self.top, 1 / self.top)
 
+    @property
+    def limits(self) -> tuple[float, ...]:
+        """For a kernel: those factors, the least and the greatest scale, and the least normal one."""
+        return *self.step_factors, self.least_scale, self.greatest_scale, torch.finfo(self.scale_dtype).tiny
+
+    @property
+    def dropped_bits(self) -> int:
+        """Of an fp32 significand, when a scale is stored."""
+        return 23 + round(math.log2(torch.finfo(self.scale_dtype).eps))
+
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
-    searching = _search_fused if fusing.is_fused(groups) else _search_in_torch
-    return searching(groups, error_costs(importance), space)
+    arguments = groups, error_costs(importance), _shrinks(space.shrinks, groups.device), space
+    if fusing.is_fused(groups):
+        found = _search_fused(*arguments)
+    else:
+        found = fusing.on_a_gpu("search_ranges", _search_in_torch, *arguments)
+    return found[0], found[1]
+
+
+@cache
+def _shrinks(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
@@ -60,7 +80,7 @@ def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, T
         yield scales, (below + 1).clamp(0, space.top), relative
 
 
-def _search_in_torch(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
+def _search_in_torch(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
     least = groups.new_full(groups.shape[:2], math.inf)
     best_scales, best_zeros = torch.zeros_like(least), torch.zeros_like(least)
     for scales, zeros, relative in candidates(groups, space):
@@ -72,18 +92,14 @@ def _search_in_torch(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tenso
         least = error.where(better, least)
         best_scales = scales.where(better, best_scales)
         best_zeros = zeros.where(better, best_zeros)
-    return best_scales, best_zeros
+    return torch.stack([best_scales, best_zeros])
 
 
 def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
     return steps.round().clamp(-zeros[..., None], top - zeros[..., None])
 
 
-def _search_fused(groups: Tensor, costs: Tensor, space: Space) -> tuple[Tensor, Tensor]:
-    stored = torch.finfo(space.scale_dtype)
-    dropped_bits = 23 + round(math.log2(stored.eps))
-    shrinks = groups.new_tensor(space.shrinks)
-    limits = groups.new_tensor((*space.step_factors, space.least_scale, space.greatest_scale, stored.tiny))
-    found = groups.new_empty(2, *groups.shape[:2])
-    fusing.fused("search_ranges", found, groups, costs, shrinks, limits, dropped_bits, space.top, space.symmetric)
-    return found[0], found[1]
+def _search_fused(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
+    found, limits = groups.new_empty(2, *groups.shape[:2]), groups.new_tensor(space.limits)
+    settings = space.dropped_bits, space.top, space.symmetric
+    return fusing.fused("search_ranges", found, groups, costs, shrinks, limits, *settings)

@@ -1,24 +1,86 @@
-"""The column loop for a CUDA device. It has run only in Triton's interpreter, so QTOOL_TRITON=1 must ask for it."""
+"""Fused kernels for a CUDA device. Each takes the arguments of its torch twin, and gives the same bits."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qtool.numeric.error_costs import ERROR_CAP
 from qtool.numeric.format import SMALLEST_NORMAL
 
-_ROWS_IN_A_PROGRAM = 16
+_TILE = 2048
+"""About how many values a program holds."""
+_SMALLEST, _CAP = tl.constexpr(SMALLEST_NORMAL), tl.constexpr(ERROR_CAP)
+_WHOLE = tl.constexpr(1.5 * 2**23)
+"""Added to a small number and taken away again, it leaves the nearest whole one, with ties to even."""
 
 
-def round_panel(
-    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor, thresholds: Tensor
-) -> None:
-    rows, width = panel.shape
-    inputs = (tensor.contiguous() for tensor in (factor, scales, offsets, levels, thresholds))
-    sizes = _ROWS_IN_A_PROGRAM, triton.next_power_of_2(width), len(thresholds).bit_length()
-    # A fused multiply-add would round otherwise than the torch twin does.
-    _round_columns[(triton.cdiv(rows, _ROWS_IN_A_PROGRAM),)](
-        panel, *inputs, rows, len(thresholds), SMALLEST_NORMAL, width, *sizes, enable_fp_fusion=False
-    )
+def round_columns(
+    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor, thresholds: Tensor
+) -> Tensor:
+    (rows, width), rounded = panel.shape, panel.new_empty(panel.shape)
+    tile_rows, tile_width = _tile(width)
+    tensors = panel, factor, scales, offsets, groups, levels, thresholds, rounded
+    sizes = rows, scales.shape[1], len(thresholds), width, tile_rows, tile_width, len(thresholds).bit_length()
+    launch(_round_columns, triton.cdiv(rows, tile_rows), *tensors, *sizes)
+    return rounded
+
+
+def weigh_choices(
+    group: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
+) -> Tensor:
+    width, totals = group.shape[1], group.new_empty(scales.shape)
+    (tile_rows, tile_width), thresholds = _tile(width), (levels[:-1] + levels[1:]) / 2
+    tensors = group, shares, costs, scales, offsets, levels, thresholds, totals
+    sizes = totals.numel(), scales.shape[1], len(thresholds), width, tile_rows, tile_width, len(thresholds).bit_length()
+    launch(_weigh_choices, triton.cdiv(totals.numel(), tile_rows), *tensors, *sizes)
+    return totals
+
+
+def search_ranges(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Any) -> Tensor:
+    found, count = groups.new_empty(2, *groups.shape[:2]), groups.shape[:2].numel()
+    tile_groups, tile_width = _tile(groups.shape[2])
+    limits = groups.new_tensor(space.limits)  # as arguments, the smallest would be typed as fp64
+    sizes = count, groups.shape[1], groups.shape[2], tile_groups, tile_width
+    settings = len(shrinks), space.dropped_bits, space.top, space.symmetric
+    launch(_search_ranges, triton.cdiv(count, tile_groups), groups, costs, shrinks, limits, found, *sizes, *settings)
+    return found
+
+
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    rows, columns = codes.shape
+    packed = codes.new_empty((rows, triton.cdiv(columns * bits, 8)), dtype=torch.uint8)
+    sizes = packed.numel(), packed.shape[1], columns, bits, _TILE
+    launch(_pack_bits, triton.cdiv(packed.numel(), _TILE), codes, packed, *sizes)
+    return packed
+
+
+def launch(kernel: Any, programs: int, *arguments: Any) -> None:
+    dense = (each.contiguous() if isinstance(each, Tensor) else each for each in arguments)
+    kernel[(programs,)](*dense, enable_fp_fusion=False)  # a fused multiply-add rounds otherwise than torch does
+
+
+def _tile(width: int) -> tuple[int, int]:
+    tile_width = triton.next_power_of_2(width)
+    return max(1, _TILE // tile_width), tile_width
+
+
+@triton.jit
+def _nearest_level(
+    steps: tl.tensor, levels: tl.tensor, thresholds: tl.tensor, count: int, halvings: tl.constexpr
+) -> tl.tensor:
+    index = tl.zeros(steps.shape, tl.int32)
+    for halving in tl.static_range(halvings):
+        higher = index + (1 << (halvings - 1 - halving))
+        index = tl.where(tl.load(thresholds + higher - 1, higher <= count, float("inf")) < steps, higher, index)
+    return tl.load(levels + index)
+
+
+@triton.jit
+def _as_divisor(scale: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(scale) > _SMALLEST, scale, _SMALLEST)
 
 
 @triton.jit
@@ -27,31 +89,129 @@ def _round_columns(
     factor: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
+    groups: tl.tensor,
     levels: tl.tensor,
     thresholds: tl.tensor,
+    result: tl.tensor,
     rows: int,
+    group_count: int,
     threshold_count: int,
-    smallest: float,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
     halvings: tl.constexpr,
 ) -> None:
     """Each program keeps a few whole rows in registers, from the first column to the last."""
-    row, column = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows), tl.arange(0, tile_width)
+    row, column = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows), tl.arange(0, tile_width)
     live = row < rows
     tile = tl.load(panel + row[:, None] * width + column[None, :], live[:, None] & (column[None, :] < width), 0.0)
     for j in range(width):
-        value, place = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1), row * width + j
+        value, place = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1), row * group_count + tl.load(groups + j)
         scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
-        steps = tl.div_rn(value - offset, tl.where(tl.abs(scale) > smallest, scale, smallest))
-        level_index = tl.zeros_like(row)
-        for halving in tl.static_range(halvings):
-            higher = level_index + (1 << (halvings - 1 - halving))
-            level_index = tl.where(
-                tl.load(thresholds + higher - 1, higher <= threshold_count, float("inf")) < steps, higher, level_index
-            )
-        rounded = tl.load(levels + level_index) * scale + offset
+        steps = tl.div_rn(value - offset, _as_divisor(scale))
+        rounded = _nearest_level(steps, levels, thresholds, threshold_count, halvings) * scale + offset
         error = tl.div_rn(value - rounded, tl.load(factor + j * width + j))
-        tl.store(panel + place, rounded, live)
+        tl.store(result + row * width + j, rounded, live)
         tile -= error[:, None] * tl.load(factor + j * width + column, column < width, 0.0)[None, :]
+
+
+@triton.jit
+def _weigh_choices(
+    group: tl.tensor,
+    shares: tl.tensor,
+    costs: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    levels: tl.tensor,
+    thresholds: tl.tensor,
+    totals: tl.tensor,
+    count: int,
+    choices: int,
+    threshold_count: int,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_width: tl.constexpr,
+    halvings: tl.constexpr,
+) -> None:
+    """A row of the tile is one choice for one row of the group."""
+    place, column = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows), tl.arange(0, tile_width)
+    live, row = place < count, place // choices
+    tile = tl.load(group + row[:, None] * width + column[None, :], live[:, None] & (column[None, :] < width), 0.0)
+    scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
+    inverse, total = tl.div_rn(1.0, _as_divisor(scale)), tl.zeros_like(scale)
+    for j in range(width):
+        value = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1)
+        nearest = _nearest_level((value - offset) * inverse, levels, thresholds, threshold_count, halvings)
+        miss = value - (nearest * scale + offset)
+        total += miss * miss * tl.load(costs + j)
+        tile -= miss[:, None] * tl.load(shares + j * width + column, column < width, 0.0)[None, :]
+    tl.store(totals + place, total, live)
+
+
+@triton.jit
+def _as_stored(scale: tl.tensor, least: tl.tensor, least_normal: tl.tensor, dropped_bits: tl.constexpr) -> tl.tensor:
+    """The nearest value of a narrower float type, with ties to even."""
+    stored = scale
+    if dropped_bits > 0:
+        pattern = scale.to(tl.int32, bitcast=True)
+        pattern += (1 << (dropped_bits - 1)) - 1 + ((pattern >> dropped_bits) & 1)
+        stored = (pattern >> dropped_bits << dropped_bits).to(tl.float32, bitcast=True)
+    subnormal = (tl.div_rn(tl.minimum(scale, least_normal), least) + _WHOLE - _WHOLE) * least
+    return tl.where(scale < least_normal, subnormal, stored)
+
+
+@triton.jit
+def _search_ranges(
+    groups: tl.tensor,
+    costs: tl.tensor,
+    shrinks: tl.tensor,
+    limits: tl.tensor,
+    found: tl.tensor,
+    count: int,
+    in_a_row: int,
+    width: tl.constexpr,
+    tile_groups: tl.constexpr,
+    tile_width: tl.constexpr,
+    shrink_count: tl.constexpr,
+    dropped_bits: tl.constexpr,
+    top: tl.constexpr,
+    symmetric: tl.constexpr,
+) -> None:
+    group, column = tl.program_id(0).to(tl.int64) * tile_groups + tl.arange(0, tile_groups), tl.arange(0, tile_width)
+    live = (group < count)[:, None] & (column < width)[None, :]
+    values = tl.load(groups + group[:, None] * width + column[None, :], live, 0.0)
+    cost = tl.load(costs + (group % in_a_row)[:, None] * width + column[None, :], live, 0.0)
+    least, greatest, least_normal = tl.load(limits + 2), tl.load(limits + 3), tl.load(limits + 4)
+    low, high = tl.minimum(tl.min(values, 1), 0.0), tl.maximum(tl.max(values, 1), 0.0)
+    up, down = high * tl.load(limits), -low * tl.load(limits + 1)
+    step = tl.maximum(up, down) if symmetric else up + down
+    best, best_scale, best_zero = tl.zeros_like(step) + float("inf"), tl.zeros_like(step), tl.zeros_like(step)
+    for index in range(shrink_count):
+        wanted = tl.minimum(tl.maximum(step * tl.load(shrinks + index), least), greatest)
+        scale = _as_stored(wanted, least, least_normal, dropped_bits)
+        steps, relative = values * tl.div_rn(1.0, scale)[:, None], tl.div_rn(scale, tl.maximum(step, least))
+        below = tl.floor(top / 2 - tl.div_rn((high + low) * 0.5, scale))
+        for side in tl.static_range(1 if symmetric else 2):
+            zero = tl.zeros_like(step) + (top + 1) // 2 if symmetric else tl.minimum(tl.maximum(below + side, 0.0), top)
+            nearest = tl.minimum(tl.maximum(steps, -zero[:, None]), top - zero[:, None]) + _WHOLE - _WHOLE
+            charges = tl.minimum((nearest - steps) * (nearest - steps) * cost, _CAP).to(tl.int32)
+            error = tl.sum(charges.to(tl.int64), 1).to(tl.float32) * (relative * relative)
+            best_scale, best_zero = tl.where(error < best, scale, best_scale), tl.where(error < best, zero, best_zero)
+            best = tl.where(error < best, error, best)
+    tl.store(found + group, best_scale, group < count)
+    tl.store(found + count + group, best_zero, group < count)
+
+
+@triton.jit
+def _pack_bits(
+    codes: tl.tensor, packed: tl.tensor, count: int, in_a_row: int, columns: int, bits: tl.constexpr, tile: tl.constexpr
+) -> None:
+    """Each byte gathers the codes that overlap it."""
+    place = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    row, first_bit = place // in_a_row, place % in_a_row * 8
+    stream = tl.zeros_like(place)
+    for index in tl.static_range(7 // bits + 2):
+        column = first_bit // bits + index
+        code = tl.load(codes + row * columns + column, (place < count) & (column < columns), 0)
+        stream |= code.to(tl.int64) << index * bits
+    tl.store(packed + place, (stream >> first_bit % bits).to(tl.uint8), place < count)

@@ -9,12 +9,13 @@ import torch
 from qtool.common.errors import InputError
 from qtool.evaluation.exam import Exam, plan_exam
 from qtool.inputs.batches import Inputs
-from qtool.inputs.feeder import Feeder
+from qtool.inputs.feeder import Feeder, is_embedder
 from qtool.inputs.text import DEFAULT_WINDOWS
 from qtool.model.skeleton import Skeleton
 from qtool.schema.options import OWN_TEXT, QuantizeOptions
 
 _OVERLAP_TOLERATED = 0.1
+_FIRST_LOOK_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Data:
     notes: list[str] = field(default_factory=list)
     own_windows: int = 0
     """How many of the last windows the model has yet to write. Until then, the first window stands in for them."""
+    first_look: Inputs | None = None
+    """Fewer windows than the exam's, at which the evaluation stops if they settle the grade."""
 
     @property
     def evaluation(self) -> Inputs | None:
@@ -42,7 +45,7 @@ def plan_data(
     own_text: float,
 ) -> Data:
     feeder = Feeder(folder, skeleton, options.text_column)
-    seen = evaluation = exam = None
+    seen = evaluation = exam = first_look = None
     notes, own_windows = [], 0
     if options.calibrates_on_own_text and (calibrates or options.has_budget):
         if not skeleton.continues_text:
@@ -64,10 +67,15 @@ def plan_data(
     if not options.no_eval:
         evaluation = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
         exam = plan_exam(folder, skeleton, evaluation, options, device)
+        is_text = skeleton.continues_text and not (evaluation.labels or is_embedder(folder))
+        if is_text and options.eval_samples is None and evaluation.count > 2 * _FIRST_LOOK_WINDOWS:
+            first_look = feeder.inputs("evaluation", options.eval, _FIRST_LOOK_WINDOWS, options.seq_len)
     elif options.eval or options.eval_samples:
         notes.append("With --no-eval, --eval and --eval-samples have no effect.")
     notes += [note for inputs in (seen, evaluation) if inputs for note in inputs.notes]
     overlap = evaluation.share_within(seen) if seen and evaluation else 0
     if overlap > _OVERLAP_TOLERATED:
         notes.append(f"{overlap:.0%} of the evaluation data is calibration data too, which flatters the result.")
-    return Data(seen if calibrates else None, seen if options.has_budget else None, exam, notes, own_windows)
+    return Data(
+        seen if calibrates else None, seen if options.has_budget else None, exam, notes, own_windows, first_look
+    )

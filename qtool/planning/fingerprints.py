@@ -29,7 +29,7 @@ def finishing_fingerprint(plan: Plan) -> str:
     source, exam, options = plan.model.source, plan.data.exam, plan.options
     files = {file: checksum(source.folder / file) for file in source.side_files if (source.folder / file).exists()}
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
-    asked = [exam.inputs.digest, exam.prompts, tasks, options.task_samples] if exam else None
+    asked = [exam.inputs.digest, exam.prompts, tasks, options.task_samples, not plan.data.first_look] if exam else None
     return f"{_digest(files)}:{_digest([asked, options.no_eval, plan.max_kl])}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from qtool.common.devices import machine_bytes
+from qtool.common.devices import device_bytes, machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
@@ -27,6 +27,8 @@ ESTIMATE_MARGIN = 1.3
 
 _LIBRARIES = 620 * 10**6
 """torch, transformers and numba, once imported and used."""
+_DEVICE_SHARE = 0.7
+"""Of a GPU's memory. The rest is for the estimate's error and for other programs."""
 _ALLOCATOR_SLACK = 1.3
 """Freed memory that the allocator keeps, as a factor on what is in use."""
 
@@ -37,9 +39,15 @@ class Footprint:
     spills: bool
     scratch_bytes: int = 0
     """On disk whatever the memory, since it grows with the model's depth."""
+    working_bytes: int = 0
+    """The part of the peak that must be on the device."""
+    stays_on_device: bool = False
+    """Whether the activations do too, on a device with memory of its own."""
 
 
-def footprint(model: FloatModel, recipe: Recipe, data: Data, compute: torch.dtype, variants: int = 1) -> Footprint:
+def footprint(
+    model: FloatModel, recipe: Recipe, data: Data, device: torch.device, compute: torch.dtype, variants: int
+) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
     stored_dtype = main_dtype(model.checkpoint.specs)
     sizes = Sizes.of(model.outline, stored_dtype)
@@ -62,7 +70,9 @@ def footprint(model: FloatModel, recipe: Recipe, data: Data, compute: torch.dtyp
     # One block's output is a transformers object, which only memory can hold.
     spills = len(model.outline.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
-    return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills, scratch)
+    working = math.ceil(max(phase.working for phase in phases) * _ALLOCATOR_SLACK)
+    stays = working + most_stored * _ALLOCATOR_SLACK < _DEVICE_SHARE * (device_bytes(device) or 0)
+    return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills, scratch, working, stays)
 
 
 def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int, int]:

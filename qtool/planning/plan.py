@@ -106,7 +106,7 @@ def make_plan(
         data = plan_data(source.folder, skeleton, options, device, calibrates=calibrates, own_text=recipe.own_text)
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
-        memory = footprint(model, recipe, data, compute, len(manifests))
+        memory = footprint(model, recipe, data, device, compute, len(manifests))
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *data.notes]
     plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory), notes)
     if recipe.distillation_steps and data.calibration and not plan.distils:

@@ -1,6 +1,6 @@
 """Whether the machine has the disk and the memory for a plan."""
 
-from qtool.common.devices import machine_bytes
+from qtool.common.devices import device_bytes, machine_bytes
 from qtool.planning.memory import ESTIMATE_MARGIN
 from qtool.planning.plan import Plan
 from qtool.storage.disk import free_bytes
@@ -22,15 +22,18 @@ def _of_disk(plan: Plan) -> str | None:
 
 
 def _of_memory(plan: Plan) -> str | None:
-    """Only beyond the estimate's own error, and only where the work is in main memory."""
-    needed, held = plan.execution.memory.peak_bytes, machine_bytes()
-    if plan.execution.device.type not in ("cpu", "meta") or needed <= ESTIMATE_MARGIN * held:
+    """Only beyond the estimate's own error. What counts is the memory in which the work is done."""
+    device, memory = plan.execution.device, plan.execution.memory
+    own = device_bytes(device)
+    needed, held = (memory.working_bytes, own) if own else (memory.peak_bytes, machine_bytes())
+    if needed <= ESTIMATE_MARGIN * held:
         return None
     options = {
         "lower --seq-len": plan.data.calibration or plan.data.evaluation,
         "pass --no-eval": plan.data.evaluation,
         "use a data-free --method": plan.data.calibration,
-        "use a larger machine": True,
+        "use another --device" if own else "use a larger machine": True,
     }
     ways = ", or ".join(way for way, helps in options.items() if helps)
-    return f"The run needs about {needed / 1e9:.1f} GB of memory, and there are {held / 1e9:.1f} GB: {ways}."
+    place = f" on {device}" if own else ""
+    return f"The run needs about {needed / 1e9:.1f} GB of memory{place}, and there are {held / 1e9:.1f} GB: {ways}."

@@ -49,10 +49,10 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         command=_command(plan),
         notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
         recipe=plan.recipe.model_dump() | {"max_kl": plan.recipe.max_kl or KL.degraded},
-        calibration_text=_text_entry(
+        calibration_text=text_entry(
             plan.data.calibration or plan.data.survey, plan.options.calib_column or plan.options.text_column
         ),
-        evaluation_text=_text_entry(plan.data.evaluation, plan.options.text_column),
+        evaluation_text=text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(manifest),
     )
@@ -92,7 +92,7 @@ def _command(plan: Plan) -> str:
     return shlex.join(words)
 
 
-def _text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
+def text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
     if inputs is None:
         return None
     return TextEntry(

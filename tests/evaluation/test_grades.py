@@ -107,3 +107,16 @@ FALLEN = TaskScore(task="t", metric="acc", samples=900, float=0.7, quantized=0.5
 )
 def test_each_kind_of_evidence_can_lower_the_grade(figures, grade):
     assert grade_of(**figures) == grade
+
+
+def test_the_evaluation_stops_early_only_where_that_settles_the_verdict(source_of, tmp_path):
+    def windows(**flags):
+        report = qtool.quantize(source_of(), "int8", tmp_path / "out", device="cpu", seq_len=128, **flags)
+        assert report.evaluation.tokens == 127 * report.evaluation_text.windows
+        return report.evaluation_text.windows, report.evaluation.kl
+
+    count, kl = windows()
+    verdict = qtool.verify(tmp_path / "out", device="cpu")
+    assert (count, verdict.ok, verdict.evaluation.kl) == (8, True, pytest.approx(kl))
+    assert windows(eval_samples=32)[0] == 32
+    assert windows(max_kl=1.01 * kl)[0] == 32
