@@ -27,8 +27,8 @@ JOBS = {
     "fp8-channel": {"method": "fp8-channel", "no_eval": True},
     "int4, evaluated": {"method": "int4"},
     "awq, nearest": {"method": "awq", "rounding": "nearest", "no_eval": True},
-    "awq, Triton": {"method": "awq", "no_eval": True},
     "awq": {"method": "awq", "no_eval": True},
+    "awq, without Triton": {"method": "awq", "no_eval": True},
 }
 
 
@@ -54,7 +54,7 @@ def main() -> None:
         for name, flags in JOBS.items():
             if "Triton" in name and not on_cuda:
                 continue
-            os.environ["QTOOL_TRITON"] = "1" if "Triton" in name else "0"
+            os.environ["QTOOL_TRITON"] = "0" if "Triton" in name else "1"
             if on_cuda:
                 torch.cuda.reset_peak_memory_stats(args.device)
             started = time.perf_counter()

@@ -8,6 +8,7 @@ from small_models import QUICK, WIDE, model_files, save, stack, token_ids, weigh
 from tiny_configs import tiny_model
 
 import qtool
+from qtool.numeric import fusing
 from qtool.storage.shards import ShardWriter
 
 
@@ -85,6 +86,7 @@ def test_triton_writes_the_bytes_that_torch_does(device, source_of, tmp_path, mo
     for switch in "01":
         monkeypatch.setenv("QTOOL_TRITON", switch)
         qtool.quantize(source_of(), "gptq", tmp_path / switch, device=device, seq_len=32, no_eval=True)
+    assert fusing._is_sound and all(fusing._is_sound.values())  # or else torch did the work both times
     assert weight_bytes(tmp_path / "0") == weight_bytes(tmp_path / "1")
 
 

@@ -14,6 +14,7 @@ from qtool.methods.teacher import Teacher, summed_kl
 from qtool.model.store import ActivationStore
 from qtool.model.tape import Tape
 from qtool.schema.options import QuantizeOptions
+from qtool.storage.shards import ShardWriter
 
 JOB = {"device": "cpu", "seq_len": 64, "samples": 32, "no_eval": True}
 
@@ -26,6 +27,17 @@ def recipe(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def weak_norms(monkeypatch):
+    """GPTQ leaves a small random model little to gain, so the draft gets a fault that scales and norms can mend."""
+    write = ShardWriter.write
+
+    def weakened(self, name, tensor):
+        write(self, name, 0.8 * tensor if self.folder.name.startswith("draft") and "layernorm" in name else tensor)
+
+    monkeypatch.setattr(ShardWriter, "write", weakened)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -90,6 +102,7 @@ def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monk
         ),
     ],
 )
+@pytest.mark.usefixtures("weak_norms")
 def test_the_files_hold_the_model_that_was_distilled(scheme, flags, recipe, source_of, tmp_path, monkeypatch):
     """The evaluation reads the written bytes, and here is given the very text that distillation was judged on."""
     monkeypatch.setattr("qtool.methods.teacher._LIKELIEST", 512)
@@ -114,6 +127,7 @@ def test_distillation_that_does_harm_is_not_kept(recipe, source_of, tmp_path, mo
     assert weight_bytes(tmp_path / "wild") == weight_bytes(tmp_path / "idle")
 
 
+@pytest.mark.usefixtures("weak_norms")
 def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_bytes(
     recipe, source_of, tmp_path, monkeypatch
 ):
