@@ -13,6 +13,8 @@ from qtool.runtime import int_kernels
 from qtool.runtime.weight import PackedWeight, Parts
 
 _DECODED_AT_ONCE = 1 << 20
+_TOKENS_WORTH_DECODING = 16
+"""torch's int8 kernel is made for a token at a time. For a prompt, a float product is many times as fast."""
 
 
 class PackedLinear(PackedWeight):
@@ -40,6 +42,10 @@ class PackedLinear(PackedWeight):
         x = input.reshape(-1, self.in_features).to(self.blank.dtype).contiguous()
         if "planes" in buffers:
             output = int_kernels.planes_product(x, buffers["planes"], buffers["grids"], self.format.group_size or 0)
+        elif len(x) >= _TOKENS_WORTH_DECODING:
+            slabs = buffers["signed"].split(max(1, _DECODED_AT_ONCE // self.in_features))
+            unscaled = torch.cat([nn.functional.linear(x.float(), slab.float()) for slab in slabs], 1)
+            output = unscaled.mul_(buffers["scales"][:, 0])
         else:
             # The kernel loads aligned vectors, and a view may start anywhere.
             output = torch._weight_int8pack_mm(x.clone(), buffers["signed"], buffers["scales"][:, 0].to(x.dtype))

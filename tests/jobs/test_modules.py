@@ -109,7 +109,7 @@ def test_kernels_equal_the_decoded_product_and_are_kept_from_unsafe_shapes(
     weight = result.format.quantize(layer.weight.detach()).decode()
     assert kernel in dict(result.named_buffers())
     assert torch.equal(result.packed.decode(), weight)
-    for shape in ((columns,), (0, columns), (2, 5, columns)):
+    for shape in ((columns,), (0, columns), (2, 5, columns), (4, 5, columns)):
         x = torch.randn(shape, dtype=dtype, requires_grad=True)
         tolerance = 10 * torch.finfo(dtype).eps
         torch.testing.assert_close(result(x).float(), x.float() @ weight.T + layer.bias, atol=tolerance, rtol=tolerance)
