@@ -4,3 +4,4 @@ scheme:
   type: int4
 transforms: [awq]
 rounding: compensated  # `nearest` is AWQ's scaling and clipping alone
+guide_windows: 8

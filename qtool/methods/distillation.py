@@ -22,7 +22,8 @@ from qtool.model.tape import Tape
 
 STEP_TOKENS = 1024
 _HELD_ASIDE_TOKENS, _HELD_ASIDE_SHARE = 2048, 16
-_RATE_AT_4_BITS = 1e-3
+_RATE_AT_4_BITS = 2.5e-4
+"""On SmolLM2-135M, four times this raised the KL."""
 _STEPS_BETWEEN_CHECKS, _PATIENCE = 16, 2
 
 AnyStream = TypeVar("AnyStream", bound=Stream)
