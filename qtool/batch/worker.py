@@ -1,14 +1,13 @@
 """One job, in a process of its own. As a program, it reads the job from standard input and prints its outcome."""
 
-import os
 import sys
-import threading
 from contextlib import redirect_stdout, suppress
 
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
 from qtool.common.errors import QtoolError
 from qtool.common.libraries import quieten_libraries
+from qtool.common.lifeline import end_with_the_parent
 
 
 def work(job: Job, threads: int, wait: float = 0) -> Outcome:
@@ -23,15 +22,9 @@ def work(job: Job, threads: int, wait: float = 0) -> Outcome:
         return Outcome.failure(job, str(error))
 
 
-def _end_with_the_batch() -> None:
-    """Standard input closes when the batch ends, however it ends. An orphan would keep its output locked."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def main() -> None:
     job = Job.model_validate_json(sys.stdin.readline())
-    threading.Thread(target=_end_with_the_batch, daemon=True).start()
+    end_with_the_parent()
     with redirect_stdout(sys.stderr):
         outcome = work(job, threads=int(sys.argv[1]))
     print(f"\n{outcome.model_dump_json()}")

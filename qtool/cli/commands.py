@@ -61,6 +61,7 @@ def quantize(
     context: typer.Context,
     source: Annotated[str, Argument(help="A model or a PEFT adapter, as a hub id or a folder; or one weights file.")],
     device: flags.DeviceOrMeta = "auto",
+    processes: flags.Processes = 1,
     method: flags.Method = None,
     recipe: flags.RecipeFile = None,
     group_size: flags.GroupSize = None,

@@ -27,6 +27,7 @@ def _show_version(asked: bool) -> None:
 Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 DeviceOrMeta = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps, or meta to plan only.")]
+Processes = Annotated[int, Option(help="Share the calibration among this many GPUs, from --device on.")]
 
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub id.", rich_help_panel=_SOURCE)]
 Adapter = Annotated[str | None, Option(help="A PEFT folder or hub id, to merge in.", rich_help_panel=_SOURCE)]

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from qtool.common.errors import MachineError
+from qtool.common.errors import InputError, MachineError
 from qtool.common.validation import device_name
 
 _LARGE_BYTES = 64 << 20
@@ -30,6 +30,18 @@ def resolve_device(name: str | torch.device) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise MachineError("Device 'mps' is not available: it needs Apple silicon. Use --device cpu.")
     return device
+
+
+def devices_from(first: torch.device, count: int) -> list[torch.device]:
+    """One for each process of a job: this card and those after it, or the CPU for all."""
+    if first.type == "mps" and count > 1:
+        raise InputError("--processes is for CUDA cards, or the CPU. Drop it, or use --device cpu.")
+    if first.type != "cuda":
+        return [first] * count
+    start = first.index or 0
+    if (found := torch.cuda.device_count() - start) < count:
+        raise MachineError(f"--processes {count} needs as many cards from {first} on, and there are {found}. Lower it.")
+    return [torch.device("cuda", index) for index in range(start, start + count)]
 
 
 def calibration_dtype(device: torch.device) -> torch.dtype:

@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, Field
 
 from qtool.common.progress import announce
+from qtool.common.team import ALONE, Team
 from qtool.methods.log import Log
 from qtool.model.store import ActivationStore
 from qtool.model.stream import MICRO_BATCH_TOKENS, Stream
@@ -45,6 +46,7 @@ class Progress(BaseModel):
     threads: int
     calibration_dtype: str
     micro_batch_tokens: int = MICRO_BATCH_TOKENS
+    processes: int = 1
     blocks: int = 0
     records: int = 0
     models: list[ModelProgress]
@@ -72,6 +74,8 @@ class Journal:
             return self._set_aside("is damaged")
         if (found.fingerprint, found.version) != (self._fingerprint, VERSION):
             return self._set_aside("was for another source, recipe, text or version of qtool")
+        if found.processes != plan.execution.processes:
+            return self._set_aside(f"was for --processes {found.processes}")
         recipe = found.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
         self._open(plan.with_recipe(recipe).calibrating_in(getattr(torch, found.calibration_dtype)), found)
         kept = (output.writer.keep(model.tensors) for output, model in zip(self.outputs, found.models, strict=True))
@@ -91,20 +95,20 @@ class Journal:
             recipe=plan.recipe,
             threads=torch.get_num_threads(),
             calibration_dtype=dtype_name(plan.execution.calibration_dtype),
+            processes=plan.execution.processes,
             models=[ModelProgress() for _ in plan.manifests],
         )
         self._open(plan, progress)
         if plan.options.has_budget:
             self.record(0, {})
 
-    def with_less_memory(self) -> Plan:
+    def begin_with_less_memory(self) -> None:
         """Begins again, with half the micro-batch and no activations kept on the device."""
         tokens, execution = self.progress.micro_batch_tokens // 2, self.plan.execution
         execution = replace(execution, memory=replace(execution.memory, stays_on_device=False))
         self.begin(replace(self.plan, execution=execution))
         self.progress.micro_batch_tokens = tokens
         self._note(f"{execution.device} ran out of memory, so the run began again with {tokens} tokens at a time.")
-        return self.plan
 
     def adopt_shards(self) -> None:
         delivered = self._workspace.delivered / self._fingerprint
@@ -115,13 +119,12 @@ class Journal:
             self._note(f"{len(files)} weight files were written by separate workers.")
         remove(self._workspace.delivered)
 
-    def record(self, blocks: int, streams: Mapping[str, Stream | ActivationStore]) -> None:
+    def record(self, blocks: int, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
         """The record changes by one rename, once all that it speaks of is on the disk."""
         earlier, progress_file = self._activations, self._workspace.progress_file
         self.progress.blocks, self.progress.records = blocks, self.progress.records + 1
         remove(self._activations)
-        for name, stream in streams.items():
-            stream.save(ActivationStore(self._activations / name))
+        save_streams(self._activations, streams, team)
         flush_tree(self._activations)
         for output, model in zip(self.outputs, self.progress.models, strict=True):
             output.writer.flush()
@@ -134,9 +137,9 @@ class Journal:
         flush(progress_file.parent)
         remove(earlier)
 
-    def restore(self, streams: Mapping[str, Stream | ActivationStore]) -> None:
-        for name, stream in streams.items() if self.progress.blocks else ():
-            stream.restore(ActivationStore(self._activations / name))
+    def restore(self, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
+        if self.progress.blocks:
+            restore_streams(self._activations, streams, team)
 
     def final_writer(self, manifest: Manifest) -> ShardWriter:
         return ShardWriter(self._workspace.folder, manifest.specs, manifest.shards)
@@ -164,6 +167,24 @@ class Journal:
     def _note(self, text: str) -> None:
         announce(text)
         self.notes.append(text)
+
+
+def save_streams(folder: Path | None, streams: Mapping[str, Stream | ActivationStore], team: Team) -> None:
+    """Each process saves its own, in the first one's `folder`."""
+    place = team.from_first(folder)
+    for name, stream in streams.items():
+        stream.save(ActivationStore(place / _own_name(name, team)))
+    team.wait()
+
+
+def restore_streams(folder: Path | None, streams: Mapping[str, Stream | ActivationStore], team: Team) -> None:
+    place = team.from_first(folder)
+    for name, stream in streams.items():
+        stream.restore(ActivationStore(place / _own_name(name, team)))
+
+
+def _own_name(stream: str, team: Team) -> str:
+    return f"{stream}-of-process-{team.rank}" if team.rank else stream
 
 
 def _checksums(folder: Path) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Quantize a checkpoint: plan, write, evaluate, publish."""
 
 import math
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,10 +18,10 @@ from qtool.jobs.distil import distil
 from qtool.jobs.finish import finish
 from qtool.jobs.integrity import additions, damage, renamed_files
 from qtool.jobs.journal import Journal, Output
+from qtool.jobs.stores import Stores
 from qtool.jobs.write import write_weights
 from qtool.methods.distillation import Progress
 from qtool.methods.log import Shortfall
-from qtool.model.store import ActivationStore
 from qtool.numeric.products import cpu_path
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
@@ -143,16 +142,19 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     fingerprint = weights_fingerprint(planned)
     journal = Journal(workspace, fingerprint)
     plan = with_own_text(settled(planned))
-    new_store = _activation_stores(plan, workspace)
-    on_disk, deadline = partial(_store_on_disk, workspace.scratch), started + (plan.options.time_limit or math.inf)
+    deadline = started + (plan.options.time_limit or math.inf)
     if not journal.take_up(plan):
         journal.begin(Budget(plan).measured() if plan.options.has_budget else plan)
     journal.adopt_shards()
+
+    def stores() -> Stores:
+        return Stores(journal.plan.execution, workspace.scratch)
+
     try:
         with using_threads(journal.progress.threads):  # their number decides the order of sums
-            while not _fits_in_memory(partial(write_weights, journal, new_store, on_disk), journal):
-                new_store = _activation_stores(journal.with_less_memory(), workspace)
-            distilled = distil(journal, on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
+            while not _fits_in_memory(partial(write_weights, journal, stores()), journal):
+                journal.begin_with_less_memory()
+            distilled = distil(journal, stores().on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
         if weights_fingerprint(planned) != fingerprint:
             name = planned.model.source.name
             raise InputError(
@@ -164,7 +166,7 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     if plan.options.time_limit and plan.distils:
         journal.plan = _with_steps_taken(journal.plan, distilled)
     reports = [_rounding_report(journal, *pair, fingerprint) for pair in zip(journal.outputs, distilled, strict=True)]
-    return finish(journal.plan, reports, workspace.folder, new_store, started)
+    return finish(journal.plan, reports, workspace.folder, stores().new, started)
 
 
 def _fits_in_memory(work: Callable[[], None], journal: Journal) -> bool:
@@ -202,6 +204,7 @@ def _rounding_report(journal: Journal, output: Output, distilled: Progress | Non
         cpu_path=cpu_path(),
         micro_batch_tokens=journal.progress.micro_batch_tokens,
         threads=journal.progress.threads,
+        processes=plan.execution.processes,
         seconds=0,
         versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers", "numba")},
         fingerprint=fingerprint,
@@ -227,8 +230,7 @@ def _finish_again(planned: Plan, earlier: Report, workspace: Workspace, started:
     reports = [_kept_report(plan, *pair, fingerprint) for pair in zip(plan.manifests, before, strict=True)]
     renamed = renamed_files(plan.output, earlier)
     workspace.start_from({file: renamed.get(file, file) for file in plan.files})
-    new_store = _activation_stores(plan, workspace)
-    return finish(plan, reports, workspace.folder, new_store, started)
+    return finish(plan, reports, workspace.folder, Stores(plan.execution, workspace.scratch).new, started)
 
 
 def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: str) -> Report:
@@ -246,15 +248,3 @@ def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: s
     # Only the copied files have changed, so the verdict stands.
     verdict = ("ok", "failure", "max_kl", "gate", "evaluation", "evaluation_text")
     return report.model_copy(update={key: getattr(earlier, key) for key in verdict})
-
-
-def _activation_stores(plan: Plan, workspace: Workspace) -> Callable[[], ActivationStore]:
-    memory = plan.execution.memory
-    if memory.stays_on_device:
-        return partial(ActivationStore, device=plan.execution.device)
-    return partial(_store_on_disk, workspace.scratch) if memory.spills else ActivationStore
-
-
-def _store_on_disk(scratch: Path) -> ActivationStore:
-    scratch.mkdir(exist_ok=True)
-    return ActivationStore(Path(tempfile.mkdtemp(dir=scratch)))

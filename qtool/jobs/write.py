@@ -1,30 +1,31 @@
 """Carries out a plan, one block at a time. Whatever the writer has already is passed over."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
+from qtool.common.team import Team
 from qtool.inputs.batches import Inputs
+from qtool.jobs.block_loop import BlockLoop, Work
 from qtool.jobs.journal import Journal, Output
-from qtool.methods.calibration import Calibration
+from qtool.jobs.processes import team_for
+from qtool.jobs.stores import Stores
 from qtool.methods.distillation import split_windows
 from qtool.methods.gradients import needing_gradients
 from qtool.methods.guide import Guide
-from qtool.methods.head import round_head
 from qtool.methods.log import Log, Shortfall
 from qtool.methods.pipeline import Target
 from qtool.methods.stage import BlockState, Server
-from qtool.methods.tables import Tables, with_tables
 from qtool.model.block import Block
 from qtool.model.layers import fused_sets
 from qtool.model.outline import held_keys
-from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
-from qtool.model.stream import Batch, Stream
+from qtool.model.stream import Stream
 from qtool.numeric.format import Quantized
 from qtool.numeric.sampling import evenly
 from qtool.outputs.written import part_name
@@ -34,14 +35,11 @@ from qtool.storage.checkpoint import all_finite
 from qtool.storage.shards import ShardWriter
 
 
-def write_weights(
-    journal: Journal, new_store: Callable[[], ActivationStore], on_disk: Callable[[], ActivationStore]
-) -> None:
-    """`on_disk` is for what grows with the model's depth."""
+def write_weights(journal: Journal, stores: Stores) -> None:
     plan, done = journal.plan, journal.progress.blocks
     outline = plan.model.outline
     if plan.data.calibration and done < len(outline.blocks):
-        _write_calibrated_blocks(journal, new_store, _guide(journal, on_disk))
+        _write_calibrated_blocks(journal, stores, _guide(journal, stores.on_disk))
     elif done < len(outline.blocks):
         for count, name in enumerate(tracked("Quantizing", outline.blocks, start=done), done + 1):
             for manifest, writer, _ in journal.outputs:
@@ -82,7 +80,7 @@ def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:
 
 
 def _server(manifest: Manifest) -> Server:
-    return Server(manifest.scope.fused, manifest.cache_names.keys(), manifest.layout.dtype)
+    return Server(manifest.scope.fused, frozenset(manifest.cache_names), manifest.layout.dtype)
 
 
 def _fitted_inputs(plan: Plan) -> Inputs:
@@ -105,67 +103,40 @@ def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | 
     return None
 
 
-def _write_calibrated_blocks(journal: Journal, new_store: Callable[[], ActivationStore], guide: Guide | None) -> None:
+def _write_calibrated_blocks(journal: Journal, stores: Stores, guide: Guide | None) -> None:
     plan, progress = journal.plan, journal.progress
-    inputs, weights, device = _fitted_inputs(plan), plan.model.weights, plan.execution.device
-    inputs = inputs.in_batches_of(progress.micro_batch_tokens)
-    skeleton = plan.model.outline.skeleton.runnable(device, plan.execution.calibration_dtype)
+    inputs = _fitted_inputs(plan).in_batches_of(progress.micro_batch_tokens)
+    skeleton = plan.model.outline.skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
     # The smallest model of a set has the most at stake, so the searches that they share are made for it.
     rounded = (output for output in journal.outputs if not output.manifest.is_plain_floats)
     outputs = sorted(rounded, key=lambda output: output.manifest.packed_bytes)
-    probes = Stream.start(skeleton, weights, [inputs.probe], ActivationStore())
-    floats = Stream.start(skeleton, weights, inputs.batches, new_store())
-    quantized = _quantized_streams(journal, outputs, skeleton, inputs.batches, new_store)
-    streams = {"probe": probes, "float": floats} | {f"quantized-{i}": each for i, each in enumerate(quantized) if each}
-    journal.restore(streams)
-    scratch, seed = new_store(), plan.options.seed
-    for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=progress.blocks), progress.blocks + 1):
-        block, probe = skeleton.load_block(name, weights, device), probes.call(0)
-        probes.advance(block)
-        targets = [
-            Target(output.manifest.formats, Calibration(probe, floats, stream, scratch, seed, guide), output.log)
-            for output, stream in zip(outputs, quantized, strict=True)
-        ]
-        states = plan.pipeline.run(block, skeleton.layers, targets, _server(plan.manifest))
-        for output, state in zip(outputs, states, strict=True):
-            _write_block(output.manifest, state, output.writer)
-        del block, state  # before the next block loads
-        if count == len(skeleton.blocks):
-            for output, stream in zip(outputs, quantized, strict=True):
-                _write_head(plan, output, stream)
-            journal.record(count, {})
-        elif all(stream.can_be_saved for stream in streams.values()):
-            journal.record(count, streams)
+    formats, server = [output.manifest.formats for output in outputs], _server(plan.manifest)
+    work = Work(plan.pipeline, server, formats, inputs.probe, inputs.batches, guide, plan.options.seed, progress.blocks)
+    with team_for(plan, stores, inputs.probe, min(plan.execution.processes, len(inputs.batches))) as team:
+        team.from_first(work)
+        BlockLoop(skeleton, plan.model.weights, work, team, _Writer(journal, outputs, team), stores.new).run()
 
 
-def _quantized_streams(
-    journal: Journal,
-    outputs: list[Output],
-    skeleton: Skeleton,
-    batches: list[Batch],
-    new_store: Callable[[], ActivationStore],
-) -> list[Stream | None]:
-    """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
-    if not journal.plan.pipeline.compensates:
-        return [None] * len(outputs)
-    weights, streams = journal.plan.model.weights, list[Stream | None]()
-    all_tables = Tables(skeleton, weights, batches, new_store)
-    for manifest, writer, log in outputs:
-        tables = all_tables.rounded(manifest.formats, Log() if journal.progress.blocks else log)
-        for name in tables:
-            write_layer(manifest, name, tables[name], writer)
-        streams.append(Stream.start(skeleton, with_tables(skeleton, weights, tables), batches, new_store()))
-        tables.clear()
-    return streams
+@dataclass(frozen=True)
+class _Writer:
+    journal: Journal
+    outputs: list[Output]
+    team: Team
 
+    def log(self, model: int) -> Log:
+        return self.outputs[model].log
 
-def _write_head(plan: Plan, output: Output, stream: Stream | None) -> None:
-    skeleton, formats = plan.model.outline.skeleton, output.manifest.formats
-    if stream and skeleton.output_table in formats and skeleton.layers[skeleton.output_table].kind == "head":
-        layer = skeleton.layers[skeleton.output_table]
-        weight = plan.model.weights(layer.weight_key).to(plan.execution.device)
-        format = formats[layer.name].for_peak(float(weight.abs().max()))
-        write_layer(output.manifest, layer.name, round_head(layer, weight, format, stream, output.log), output.writer)
+    def write_layer(self, model: int, name: str, quantized: Quantized) -> None:
+        write_layer(self.outputs[model].manifest, name, quantized, self.outputs[model].writer)
+
+    def write_block(self, model: int, state: BlockState) -> None:
+        _write_block(self.outputs[model].manifest, state, self.outputs[model].writer)
+
+    def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
+        self.journal.record(blocks, streams, self.team)
+
+    def restore(self, streams: Mapping[str, Stream]) -> None:
+        self.journal.restore(streams, self.team)
 
 
 def write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:

@@ -30,7 +30,8 @@ class BlockLoss:
 
     @torch.no_grad()
     def held_out(self, block: Block) -> float:
-        return sum(float(self._split_errors(block, batch)[1]) for batch in self._held_out_batches)
+        own = sum(float(self._split_errors(block, batch)[1]) for batch in self._held_out_batches)
+        return sum(self._streams.team.from_all(own))
 
     def _split_errors(self, block: Block, batch: int) -> Tensor:
         """The squared error of the tokens to fit on, and of those held out."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from qtool.common.team import ALONE, Team
 from qtool.methods.guide import Guide
 from qtool.model.block import Block, Call
 from qtool.model.store import ActivationStore
@@ -35,3 +36,5 @@ class Calibration:
     seed: int
     guide: Guide | None = None
     """Only a language model can have one."""
+    team: Team = ALONE
+    """The streams carry only this process's share of the data."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.common.team import Team
 from qtool.methods.calibration import Flow
 from qtool.methods.stage import BlockTask
 from qtool.methods.sums import Moments, SplitSums
@@ -28,9 +29,10 @@ def expert_moments(
             continue
         routed = _RoutedTokens(block, experts_module, flow, task.data.scratch)
         for readers in wanted:
-            weights, sums = task.matrices(block, readers), routed.sums(readers[0])
-            task.log.note(weights, f"{sums.tokens} calibration tokens reached this expert")
-            if sums.tokens:
+            weights, sums = task.matrices(block, readers), routed.sums(readers[0], task.data.team)
+            tokens = sums.count_tokens()
+            task.log.note(weights, f"{tokens} calibration tokens reached this expert")
+            if tokens:
                 yield weights, sums.moments(readers[0].name)
 
 
@@ -52,13 +54,13 @@ class _RoutedTokens:
             store.put(f"routed-{batch}", tuple(routing(*call.args, **call.kwargs)))
             self._batches.append(batch)
 
-    def sums(self, layer: Layer) -> SplitSums:
+    def sums(self, layer: Layer, team: Team) -> SplitSums:
         """Of the layer's inputs, each weighted by the share that the router gives this expert."""
         name = layer.name.rpartition(".")[0]
         index = int(name.rpartition(".")[2])
         device = self._block.tensors[layer.weight_key].device
         expert = self._flow.prepared(self._block.part(name).with_serving(self._block.serving))
-        sums = SplitSums(layer.columns, device, len(self._flow.batches))
+        sums = SplitSums(layer.columns, device, len(self._flow.batches), team=team)
         for batch in self._batches:
             hidden, choices, shares = self._store.get(f"routed-{batch}", device)
             tokens, slots = torch.where(choices == index)

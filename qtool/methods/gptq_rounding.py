@@ -1,13 +1,21 @@
 """GPTQ over a block, in the order of the data flow, so that each set of layers makes up for the rounding before it."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
+
+from torch import Tensor
 
 from qtool.methods.damping import round_with_best_damping
 from qtool.methods.experts import expert_moments
+from qtool.methods.gptq import Factor
+from qtool.methods.log import Log
 from qtool.methods.nearest import round_remaining
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
+from qtool.methods.sums import Moments
 from qtool.methods.two_streams import FloatRecord, TwoStreams
 from qtool.model.sizes import Memory, Sizes
+from qtool.numeric.format import Quantized
 
 _RECORDED_HIDDEN_STATES = 8
 """Outputs of the block and of its parts, as both streams have them."""
@@ -38,14 +46,39 @@ class GptqRounding(Stage):
             weights = task.matrices(state.block, readers)
             moments = streams.moments(running, weights, readers) if weights else None
             if moments:
-                results = round_with_best_damping(
-                    weights, task.formats, moments, state.output_factors, task.log, shared.dampings
-                )
+                results = _round_in_shares(task, weights, moments, state.output_factors)
                 running = task.decoded(running, results)
                 rounded |= results
             del moments  # before the next are gathered
-        for weights, sums in expert_moments(task, running, streams.quantized):
-            rounded |= round_with_best_damping(weights, task.formats, sums, {}, task.log, shared.dampings)
+        rounded |= _round_experts(task, expert_moments(task, running, streams.quantized))
         if task.wiring.experts:
             streams.forget_parts()
         return round_remaining(task, replace(state, rounded=rounded, streams=streams))
+
+
+def _round_in_shares(
+    task: BlockTask, weights: dict[str, Tensor], sums: tuple[Moments, Moments], factors: Mapping[str, Factor]
+) -> dict[str, Quantized]:
+    """Each process takes its share of the layers that read one input."""
+    own, log = dict(task.data.team.share(list(weights.items()))), Log()
+    rounded = round_with_best_damping(own, task.formats, sums, factors, log, task.shared.dampings) if own else {}
+    return _of_all_processes(task, rounded, log)
+
+
+def _round_experts(
+    task: BlockTask, sets: Iterator[tuple[dict[str, Tensor], tuple[Moments, Moments]]]
+) -> dict[str, Quantized]:
+    """The processes gather the sums of one set each, together, and then each rounds its own."""
+    team, log, rounded = task.data.team, Log(), dict[str, Quantized]()
+    while turn := list(islice(sets, team.size)):
+        for weights, sums in team.share(turn):
+            rounded |= round_with_best_damping(weights, task.formats, sums, {}, log, task.shared.dampings)
+    return _of_all_processes(task, rounded, log)
+
+
+def _of_all_processes(task: BlockTask, own: dict[str, Quantized], own_log: Log) -> dict[str, Quantized]:
+    rounded = {}
+    for layers, log in task.data.team.from_all((own, own_log)):
+        rounded |= layers
+        task.log.extend(log)
+    return rounded

@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from qtool.common.team import ALONE, Team
 from qtool.methods.calibration import Flow
 from qtool.methods.damping import Trial
 from qtool.methods.gptq import factorize, round_gptq
@@ -19,10 +20,10 @@ _TIED_DAMPING = 1.0
 """A tied table is looked up too, and there all columns count alike. With less damping that side pays for the other."""
 
 
-def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Log) -> Quantized:
+def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Log, team: Team = ALONE) -> Quantized:
     """`layer` is the head, or the embedding that it is tied to. It is not corrected for earlier layers' errors."""
     weight = layer.oriented(weight)
-    sums = SplitSums(layer.columns, weight.device, len(flow.batches))
+    sums = SplitSums(layer.columns, weight.device, len(flow.batches), team=team)
     for batch in flow.batches:
         call = flow.call(batch)
         sums.add(batch, first_argument(call.args, call.kwargs).flatten(0, -2))

@@ -8,13 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from qtool.common.errors import InputError
+from qtool.common.team import ALONE, Team
 from qtool.model.block import Block
 from qtool.model.trace import Wiring, first_argument
 from qtool.numeric.products import Gram
 
 
 @contextmanager
-def gather_hessians(block: Block, wiring: Wiring, wanted: Collection[str], found: dict[str, Tensor]) -> Iterator[None]:
+def gather_hessians(
+    block: Block, wiring: Wiring, wanted: Collection[str], found: dict[str, Tensor], team: Team = ALONE
+) -> Iterator[None]:
     """Adds to `found` the Hessian of each wanted layer that runs inside. Layers with one input share one tensor."""
 
     def add(gram: Gram, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -30,8 +33,9 @@ def gather_hessians(block: Block, wiring: Wiring, wanted: Collection[str], found
         yield
     while grams:
         readers, gram = grams.popitem()
-        if gram.rows:
-            hessian = gram.total().div_(gram.rows)
+        if rows := sum(team.from_all(gram.rows)):
+            hessian = gram.total().div_(rows)
+            team.add_up([hessian])
             check_finite(hessian, readers[0].name)
             found |= {layer.name: hessian for layer in readers}
 

@@ -50,6 +50,12 @@ class Log:
         for name in layers:
             self.shortfalls.setdefault(name, []).append(how)
 
+    def extend(self, other: "Log") -> None:
+        for name, notes in other.notes.items():
+            self.notes.setdefault(name, []).extend(notes)
+        for name, shortfalls in other.shortfalls.items():
+            self.shortfalls.setdefault(name, []).extend(shortfalls)
+
     def layers_with(self, *kinds: Shortfall) -> list[str]:
         return [name for name, found in self.shortfalls.items() if set(found) & set(kinds)]
 

@@ -1,5 +1,6 @@
 """A recipe's stages, in order, and their run on one block."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -91,12 +92,14 @@ class Pipeline:
             yield from map(self._without_data, tasks)
             return
         prepared = [self._prepared(task) for task in tasks]
-        common = self._before_rounding(tasks[0], prepared[0])
+        common = _as_the_first_process_has_it(tasks[0], self._before_rounding(tasks[0], prepared[0]))
         for task, own in zip(tasks, prepared, strict=True):
             task = task.with_shared_scales(common.block) if common.rescaled else task
             state = replace(common, rounded=own.rounded)
             for stage in self.stages[self.before_rounding :]:
                 state = stage.run(task, state)
+            if len(self.stages) > self.before_rounding + 1:
+                state = _as_the_first_process_has_it(task, state)
             if state.streams:
                 state.streams.advance(task.decoded(state.block, state.rounded).with_serving(state.serving))
             shared.waiting -= 1
@@ -130,15 +133,24 @@ class Pipeline:
 
     def _hessians(self, task: BlockTask) -> dict[str, torch.Tensor]:
         hessians: dict[str, torch.Tensor] = {}
-        flow = task.data.float_stream
-        with gather_hessians(task.original, task.wiring, task.formats, hessians):
+        flow, team = task.data.float_stream, task.data.team
+        with gather_hessians(task.original, task.wiring, task.formats, hessians, team):
             if self.compensates or Needs.WAITING_STREAM in self.needs:
                 running = flow.prepared(task.original)
-                for batch in flow.batches[spread(len(flow.batches), _SURVEYED_BATCHES)]:
+                for batch in flow.batches[spread(len(flow.batches), math.ceil(_SURVEYED_BATCHES / team.size))]:
                     running.run(flow.call(batch))
             else:
                 _advance_float_stream(task)  # one pass does both jobs
         return hessians
+
+
+def _as_the_first_process_has_it(task: BlockTask, state: BlockState) -> BlockState:
+    """A transform or a refinement may decide on its own share of the data, and all must go on with one result."""
+    changed = {key: each for key, each in state.block.tensors.items() if each is not task.original.tensors.get(key)}
+    decided = changed, state.rounded, state.output_factors, state.serving, state.rescaled
+    changed, rounded, factors, serving, rescaled = task.data.team.from_first(decided)
+    block = state.block.with_tensors(task.original.tensors | changed)
+    return replace(state, block=block, rounded=rounded, output_factors=factors, serving=serving, rescaled=rescaled)
 
 
 def _advance_float_stream(task: BlockTask) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qtool.common.team import Team
 from qtool.methods.calibration import Flow
 from qtool.methods.hessians import check_finite
 from qtool.methods.two_streams import token_shares
@@ -53,6 +55,11 @@ class Sample:
         if self._latest and self._latest[0] == len(shares):
             self._least_shares[-1] = shares[self._latest[1], 0].float().clamp(max=1)
         self._latest = None
+
+    def pool(self, team: Team) -> None:
+        """With what the other processes saw."""
+        parts = team.from_all((self._rows, self._counts, self._least_shares))
+        self._rows, self._counts, self._least_shares = (list(chain(*each)) for each in zip(*parts, strict=True))
 
     def weighted(self, name: str) -> tuple[Tensor, Tensor]:
         """The rows, and how much the squared error of each counts towards a mean. `name` is for an error."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -38,13 +39,15 @@ class StaticScales(Stage):
             watched |= dict.fromkeys(sampled, sample)
         caches = {
             name: (Sample(len(flow.batches)), Sample(len(flow.batches)))
-            for name in task.server.cached
-            if name in modules
+            for name in modules
+            if name in task.server.cached
         }
         with ExitStack() as hooks:
             for name, pair in caches.items():
                 hooks.enter_context(filter_cache(modules[name], partial(_sample_cache, *pair)))
             sample_inputs(state.block, flow, flow.batches, watched)
+        for sample in chain((sample for *_, sample in sets), *caches.values()):
+            sample.pool(task.data.team)
         serving = dict(state.serving)
         for layers, format, sample in sets:
             scale = _best_scale(format, sample, layers[0].name, dtype)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qtool.common.team import ALONE, Team
 from qtool.methods.hessians import check_finite
 from qtool.methods.holdout import first_held_out_row
 from qtool.numeric.products import Gram, cross, linear
@@ -31,15 +32,20 @@ class SplitSums:
     """For layers with one input. Only those whose `weights` are given get a drift."""
 
     def __init__(
-        self, width: int, device: torch.device, batches: int, weights: Mapping[str, Tensor] | None = None
+        self,
+        width: int,
+        device: torch.device,
+        batches: int,
+        weights: Mapping[str, Tensor] | None = None,
+        team: Team = ALONE,
     ) -> None:
-        self._batches = batches
+        self._batches, self._team = batches, team
         self._fitted = _Sums(weights or {}, width, device)
         self._held_out = _Sums(weights or {}, width, device)
 
-    @property
-    def tokens(self) -> int:
-        return self._fitted.gram.rows + self._held_out.gram.rows
+    def count_tokens(self) -> int:
+        """Over the whole team."""
+        return sum(self._team.from_all(self._fitted.gram.rows + self._held_out.gram.rows))
 
     def add(
         self, batch: int, inputs: Tensor, gap: Tensor | None = None, residuals: Mapping[str, Tensor] | None = None
@@ -55,10 +61,11 @@ class SplitSums:
                     sums.drifts[name] += cross(error[rows], inputs[rows])
 
     def moments(self, layer: str) -> tuple[Moments, Moments]:
-        """To fit on, and held out. `layer` is named if they are not finite."""
+        """To fit on, and held out, over the whole team. `layer` is named if they are not finite."""
         fitted, held_out = self._fitted.moments(), self._held_out.moments()
-        check_finite(fitted.hessian, layer)
-        check_finite(held_out.hessian, layer)
+        for moments in (fitted, held_out):
+            self._team.add_up([moments.hessian, *moments.drifts.values()])
+            check_finite(moments.hessian, layer)
         return fitted, held_out
 
 

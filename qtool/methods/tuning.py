@@ -10,6 +10,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from qtool.common.team import Team
 from qtool.methods.block_loss import BlockLoss
 from qtool.methods.gradients import needing_gradients
 from qtool.methods.log import Shortfall
@@ -121,9 +122,18 @@ def _descend(
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for batch in islice(_shuffled(loss.fitted_batches, task.data.seed), steps):
         loss.fitted(current(), batch).backward()
+        if task.data.team.size > 1:
+            _add_up_gradients(task.data.team, [each for group in optimizer.param_groups for each in group["params"]])
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+
+
+def _add_up_gradients(team: Team, parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.grad is None:  # of an expert that only another process's tokens reach
+            parameter.grad = torch.zeros_like(parameter)
+        team.add_up([parameter.grad])
 
 
 def _shuffled(batches: list[int], seed: int) -> Iterator[int]:

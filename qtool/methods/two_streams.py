@@ -59,7 +59,7 @@ class TwoStreams:
     def __init__(self, record: FloatRecord, calibration: Calibration, *, is_its_last_reader: bool) -> None:
         assert calibration.quantized_stream
         self.quantized, self.device = calibration.quantized_stream, record.device
-        self.guide = calibration.guide
+        self.guide, self.team = calibration.guide, calibration.team
         self._wiring, self._modules, self._store = record.wiring, record.modules, record.store
         self._frees_the_record = is_its_last_reader
         self._reuse = Reuse(record.wiring, record.modules, calibration.probe, record.device)
@@ -72,7 +72,7 @@ class TwoStreams:
         self._reuse.finish(block, self._wiring.finished_before[first.name])
         first_share = self.guide.first_token_share(weights) if self.guide else None
         by_output = _is_a_lone_writer(readers, self._wiring)
-        sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights)
+        sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights, self.team)
         for batch in self.quantized.batches:
             call = self.quantized.call(batch)
             try:
@@ -92,7 +92,7 @@ class TwoStreams:
                 inputs, gap = inputs * shares, None if gap is None else gap.mul_(shares)
                 residuals = {name: residual.mul_(shares) for name, residual in residuals.items()}
             sums.add(batch, inputs, gap, residuals)
-        return sums.moments(first.name) if sums.tokens else None
+        return sums.moments(first.name) if sums.count_tokens() else None
 
     def float_outputs(self, batch: int) -> list[Tensor]:
         """What the float block returned. It needs `keep_outputs`."""

@@ -44,6 +44,10 @@ class Footprint:
     stays_on_device: bool = False
     """Whether the activations do too, on a device with memory of its own."""
 
+    def in_processes(self, count: int) -> "Footprint":
+        """They divide the activations among them, but each has its own block and libraries."""
+        return replace(self, peak_bytes=self.peak_bytes + (count - 1) * (_LIBRARIES + self.working_bytes))
+
 
 def footprint(
     model: FloatModel, recipe: Recipe, data: Data, device: torch.device, compute: torch.dtype, variants: int

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from qtool.common.devices import calibration_dtype, resolve_device
+from qtool.common.devices import calibration_dtype, devices_from, resolve_device
 from qtool.common.errors import InputError
 from qtool.evaluation.exam import check_text_only
 from qtool.methods.pipeline import Pipeline
@@ -26,6 +26,7 @@ class Execution:
     device: torch.device
     calibration_dtype: torch.dtype
     memory: Footprint
+    processes: int = 1
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,14 @@ def make_plan(
             check_text_only(data.evaluation)
         memory = footprint(model, recipe, data, device, compute, len(manifests))
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *data.notes]
-    plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory), notes)
+    processes = min(
+        len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1
+    )
+    if processes < options.processes:
+        cause = "more windows (--samples)" if data.calibration else "a method that calibrates"
+        notes.append(f"The run takes {processes} of the {options.processes} processes. More need {cause}.")
+    memory = memory.in_processes(processes)
+    plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory, processes), notes)
     if recipe.distillation_steps and data.calibration and not plan.distils:
         notes.append("Distillation is left out: it needs a language model, and at least two windows of text.")
     elif options.time_limit and not plan.distils:

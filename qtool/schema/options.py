@@ -101,6 +101,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     calib_column: str | None = None
     samples: Count | None = None
     time_limit: Duration | None = None
+    processes: Annotated[int, Field(ge=1, le=64)] = 1
     max_kl: Limit | None = None
     no_eval: bool = False
     revision: str | None = None

@@ -161,6 +161,7 @@ class Run(Record):
     cpu_path: str | None = None
     micro_batch_tokens: int | None = None
     threads: int
+    processes: int = 1
     seconds: float
     versions: dict[str, str]
     fingerprint: str

@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from small_models import QUICK, WIDE, token_ids
 
 import qtool
-from qtool.jobs import write
 from qtool.methods import head
 from qtool.methods.damping import Dampings
 from qtool.methods.log import Log
@@ -49,7 +48,7 @@ def test_bands_of_rows_are_rounded_as_the_whole_is(source_of, tmp_path, monkeypa
     assert whole.ok and (one - other).norm() < 1e-3 * one.norm()
 
 
-@pytest.mark.parametrize(("tied", "step"), [(False, "round_head"), (True, "_write_head")])
+@pytest.mark.parametrize(("tied", "step"), [(False, "round_head"), (True, "BlockLoop._round_head")])
 @pytest.mark.slow
 def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, source_of, tmp_path, monkeypatch):
     def interrupt(*arguments):
@@ -57,7 +56,7 @@ def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, sour
 
     unbroken = qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "unbroken", **JOB)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(write, step, interrupt)
+        patch.setattr(f"qtool.jobs.block_loop.{step}", interrupt)
         qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "out", **JOB)
     resumed = qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "out", **JOB)
     assert "Resumed an interrupted run, after 1 of 2 blocks." in resumed.notes

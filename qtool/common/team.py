@@ -1,0 +1,86 @@
+"""The processes that share one job. All of them must call each method that exchanges data, in the same order."""
+
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from qtool.common.errors import MachineError, first_line
+
+Value = TypeVar("Value")
+
+_LONGEST_WAIT = timedelta(days=1)
+"""A process that dies is noticed at once, by its closed connection."""
+
+
+class TeamBroken(MachineError):
+    """Another of the processes has ended."""
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    devices: Sequence[torch.device] = (torch.device("cpu"),)
+    group: Any = None
+    """None for a process that works alone."""
+
+    @classmethod
+    def joined(cls, meeting_place: Path, rank: int, devices: Sequence[torch.device]) -> "Team":
+        """In a group of its own, which leaves the caller's default one alone and listens only on this machine."""
+        gloo: Any = torch.distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _LONGEST_WAIT
+        store = torch.distributed.FileStore(str(meeting_place), len(devices))
+        return cls(rank, devices, gloo(store, rank, len(devices), options))
+
+    @property
+    def size(self) -> int:
+        return len(self.devices)
+
+    def share(self, items: Sequence[Value]) -> Sequence[Value]:
+        return items[self.rank :: self.size]
+
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        """Each becomes the sum of every process's."""
+        for tensor in tensors if self.group else ():
+            self._finish(self.group.allreduce([tensor]))
+
+    def from_first(self, value: Value | None) -> Value:
+        """The first process's value."""
+        return self._from(0, value)
+
+    def from_all(self, value: Value) -> list[Value]:
+        """Every process's value, by rank."""
+        return [self._from(sender, value) for sender in range(self.size)]
+
+    def wait(self) -> None:
+        self.add_up([torch.zeros(1)])
+
+    def _from(self, sender: int, value: Any) -> Any:
+        if not self.group:
+            return value
+        written = io.BytesIO()
+        if sender == self.rank:
+            torch.save(value, written)
+        length = torch.tensor([written.tell()])
+        self._finish(self.group.broadcast(length, sender))
+        content = written.getbuffer() if sender == self.rank else bytearray(int(length))
+        self._finish(self.group.broadcast(torch.frombuffer(content, dtype=torch.uint8), sender))
+        if sender == self.rank:
+            return value
+        places = {str(self.devices[sender]): str(self.devices[self.rank])}
+        return torch.load(io.BytesIO(content), places, weights_only=False)
+
+    def _finish(self, exchange: Any) -> None:
+        try:
+            exchange.wait()
+        except RuntimeError as error:
+            raise TeamBroken(f"The job's processes lost touch ({first_line(error)}). Run it again.") from error
+
+
+ALONE = Team()

@@ -1,0 +1,94 @@
+"""Starts and ends the further processes of a job that has several."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from qtool.common.devices import devices_from, using_threads
+from qtool.common.errors import MachineError
+from qtool.common.team import ALONE, Team, TeamBroken
+from qtool.jobs.stores import Stores
+from qtool.model.stream import Batch
+from qtool.planning.plan import Plan
+from qtool.schema.options import QuantizeOptions
+
+_SECONDS_TO_END = 10
+
+
+@dataclass(frozen=True)
+class Orders:
+    source: str
+    revision: str | None
+    adapter: str | None
+    identity: object
+    options: QuantizeOptions
+    probe: Batch
+    stores: Stores
+    meeting_place: Path
+    devices: list[torch.device]
+    threads: int
+    rank: int
+
+
+@contextmanager
+def team_for(plan: Plan, stores: Stores, probe: Batch, size: int) -> Iterator[Team]:
+    """This process is its first. An error in any other is raised here."""
+    if size == 1:
+        yield ALONE
+        return
+    source, devices = plan.model.source, devices_from(plan.execution.device, size)
+    threads, helpers = max(1, torch.get_num_threads() // size), []
+    with ExitStack() as stack:
+        meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "addresses")
+        for _ in range(1, size):
+            command = [sys.executable, "-m", "qtool.jobs.helper"]
+            helpers.append(
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            )
+            stack.callback(helpers[-1].kill)
+        for rank, helper in enumerate(helpers, 1):
+            own_stores = replace(stores, execution=replace(stores.execution, device=devices[rank]))
+            model = source.name, source.revision, source.adapter, source.identity
+            _send(helper, Orders(*model, plan.options, probe, own_stores, meeting_place, devices, threads, rank))
+        for helper in helpers:
+            if error := _reply(helper):
+                raise error
+        try:
+            with using_threads(threads):
+                yield Team.joined(meeting_place, 0, devices)
+        except TeamBroken as broken:
+            raise _first_fault(helpers) or broken from None
+
+
+def _send(helper: "subprocess.Popen[bytes]", orders: Orders) -> None:
+    assert helper.stdin
+    with suppress(BrokenPipeError):  # its reply will say that it has ended
+        helper.stdin.write(pickle.dumps(orders))
+        helper.stdin.flush()
+
+
+def _reply(helper: "subprocess.Popen[bytes]") -> Exception | None:
+    assert helper.stdout
+    try:
+        return pickle.load(helper.stdout)
+    except EOFError:
+        if not (code := helper.wait()):
+            return None
+        advice = "The same command resumes. If memory ran out, lower --processes."
+        return MachineError(f"One of the job's processes ended with code {code}. {advice}")
+
+
+def _first_fault(helpers: list["subprocess.Popen[bytes]"]) -> Exception | None:
+    for helper in helpers:
+        with suppress(subprocess.TimeoutExpired):
+            helper.wait(_SECONDS_TO_END)
+            if error := _reply(helper):
+                return error
+    return None

@@ -1,0 +1,25 @@
+"""Where a job keeps its activations."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.model.store import ActivationStore
+from qtool.planning.plan import Execution
+
+
+@dataclass(frozen=True)
+class Stores:
+    execution: Execution
+    scratch: Path
+
+    def new(self) -> ActivationStore:
+        """Wherever the plan found room."""
+        if self.execution.memory.stays_on_device:
+            return ActivationStore(device=self.execution.device)
+        return self.on_disk() if self.execution.memory.spills else ActivationStore()
+
+    def on_disk(self) -> ActivationStore:
+        """For what grows with the model's depth."""
+        self.scratch.mkdir(exist_ok=True)
+        return ActivationStore(Path(tempfile.mkdtemp(dir=self.scratch)))

@@ -1,0 +1,96 @@
+"""One job in two processes, on the CPU."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import small_models
+import torch
+from small_models import QUICK
+
+import qtool
+from qtool.common.devices import devices_from
+from qtool.jobs.journal import Journal
+
+DATA = QUICK | {"seq_len": 128, "samples": 32, "eval_samples": 16}
+"""Two micro-batches."""
+SLOW = pytest.mark.slow
+
+
+def helpers():
+    children = psutil.Process().children()
+    return [
+        each for each in children if each.status() != psutil.STATUS_ZOMBIE and "qtool.jobs.helper" in each.cmdline()
+    ]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return small_models.save(small_models.build(), tmp_path / "source")
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llama", {}),
+        pytest.param("llama", {"rounding": "nearest"}, marks=SLOW),
+        pytest.param("llama", {"method": "fp8-static", "kv_cache": "fp8"}, marks=SLOW),
+        pytest.param("llama", {"method": "best"}, marks=SLOW),
+        pytest.param("llama", {"format": "mlx"}, marks=SLOW),
+        pytest.param("qwen3", {"gguf_type": "Q4_0,Q8_0"}, marks=SLOW),
+        pytest.param("mixtral", {"method": "gptq"}, marks=SLOW),
+    ],
+)
+def test_two_processes_reach_the_kl_of_one(family, flags, tmp_path):
+    experts = small_models.DENSE | {"num_local_experts": 3} if family == "mixtral" else {}
+    source = small_models.save(small_models.build(family, **experts), tmp_path / "source")
+    one, two = (qtool.quantize(source, output=tmp_path / str(n), processes=n, **DATA | flags) for n in (1, 2))
+    assert (one.run.processes, two.run.processes) == (1, 2)
+    # A tiny model's KL moves by a tenth with the order of sums.
+    assert two.evaluation.kl == pytest.approx(one.evaluation.kl, rel=0.2)
+    assert [bool(entry.note) for entry in two.tensors] == [bool(entry.note) for entry in one.tensors]
+    assert not helpers()
+
+
+def test_each_layer_is_rounded_from_every_processs_tokens(tmp_path):
+    model = small_models.build("mixtral", **small_models.DENSE, num_local_experts=2, num_hidden_layers=1)
+    source = small_models.save(model, tmp_path / "source")
+    report = qtool.quantize(source, "gptq", tmp_path / "out", processes=2, no_eval=True, **DATA)
+    notes = [entry.note for entry in report.stored_tensors if entry.quantized and "experts" in entry.name]
+    assert len(notes) == 6
+    assert all("4096 calibration tokens" in note and ";" in note for note in notes)
+
+
+@SLOW
+def test_a_lost_process_is_an_error_and_the_run_resumes_to_the_same_bytes(source, tmp_path, monkeypatch):
+    flags, record = DATA | {"processes": 2, "no_eval": True}, Journal.record
+    qtool.quantize(source, output=tmp_path / "whole", **flags)
+
+    def record_and_kill(*arguments):
+        record(*arguments)
+        os.kill(helpers()[0].pid, signal.SIGKILL)
+
+    with monkeypatch.context() as patches, pytest.raises(qtool.MachineError, match="ended with code -9"):
+        patches.setattr(Journal, "record", record_and_kill)
+        qtool.quantize(source, output=tmp_path / "out", **flags)
+    resumed = qtool.quantize(source, output=tmp_path / "out", **flags)
+    assert any("after 1 of 2 blocks" in note for note in resumed.notes)
+    whole, pieced = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "out"))
+    assert whole == pieced
+
+
+def test_the_plan_says_when_processes_would_be_idle(source, tmp_path):
+    def planned(**flags):
+        return qtool.quantize(source, output=tmp_path / "out", **DATA | {"device": "meta"} | flags)
+
+    assert any("2 of the 3 processes" in note for note in planned(processes=3).notes)
+    assert any("a method that calibrates" in note for note in planned(processes=2, method="int4").notes)
+    assert planned(processes=2).expected_peak_memory_bytes > 1.5 * planned().expected_peak_memory_bytes
+
+
+def test_each_process_needs_a_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert [str(device) for device in devices_from(torch.device("cuda:1"), 2)] == ["cuda:1", "cuda:2"]
+    with pytest.raises(qtool.MachineError, match="there are 2"):
+        devices_from(torch.device("cuda:1"), 3)
