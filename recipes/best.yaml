@@ -8,3 +8,4 @@ yaqa: true
 guide_windows: 16
 tuning_steps: 56
 distillation_steps: 96
+own_text: 2

@@ -7,3 +7,4 @@ scheme:
   inputs: int8-token
 transforms: [smoothing]
 rounding: compensated  # with --rounding nearest, it needs no data
+guide_windows: 8

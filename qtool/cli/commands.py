@@ -1,11 +1,13 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import atexit
 import io
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +16,7 @@ from typer import Argument, Option
 
 from qtool.cli import flags
 from qtool.common.errors import InputError, QtoolError, machine_faults
-from qtool.common.libraries import quieten_libraries
+from qtool.common.libraries import loading_libraries, quieten_libraries
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
@@ -107,7 +109,8 @@ def quantize(
     options = validated(QuantizeOptions, _job_flags(context, "source"), "Bad option")
     options.resolved_recipe()  # a bad recipe need not wait for torch to load
     with _working(context):
-        from qtool.jobs.quantize import run_job
+        with loading_libraries():
+            from qtool.jobs.quantize import run_job
 
         report, _ = run_job(source, options, plan_only=context.info_name == "plan")
     _finish(context, report, show_report, is_the_answer=report.run is None)
@@ -309,4 +312,16 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, as for Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    codes: list[int] = []
+    atexit.register(_exit_at_once, codes)  # registered first, so that it runs last
+    codes.append(run(sys.argv[1:]))
+    sys.exit(codes[0])
+
+
+def _exit_at_once(codes: list[int]) -> None:
+    """Taking torch and transformers apart takes Python a second. There is no code after an uncaught error."""
+    for code in codes:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)

@@ -139,6 +139,8 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Size", phrases.sizes(report)
     if report.run is None:
         yield "Memory", f"about {phrases.size(report.expected_peak_memory_bytes)} at the peak"
+        if report.expected_seconds:
+            yield "Time", f"about {phrases.duration(report.expected_seconds)} on this CPU, downloads aside"
         for label, text in (("Calibration", report.calibration_text), ("Evaluation", report.evaluation_text)):
             if text:
                 yield label, str(text.description)

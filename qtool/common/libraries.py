@@ -1,9 +1,12 @@
 """Other libraries' versions, and their chatter."""
 
+import gc
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from packaging.version import Version
@@ -29,3 +32,17 @@ def quieten_libraries() -> None:
         warnings.simplefilter("ignore")
     for name in ("bitsandbytes", "gguf", "lm_eval", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@contextmanager
+def loading_libraries() -> Iterator[None]:
+    """Their objects are never garbage, and looking through them takes a third of the time of importing them."""
+    is_first = "torch" not in sys.modules
+    if is_first:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+            gc.enable()

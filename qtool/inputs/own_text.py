@@ -15,7 +15,7 @@ from huggingface_hub import cached_assets_path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 from qtool.common.errors import InputError, QtoolError, first_line, raise_if_out_of_memory
 from qtool.common.progress import tracked
@@ -75,7 +75,8 @@ class Author:
                 torch.manual_seed(self.seed)
                 texts = _Writer(model, tokenizer, self.skeleton).texts(at_once)
                 tokens = itertools.chain.from_iterable(texts)
-                return [next(tokens) for _ in tracked("Writing text", range(wanted))]
+                rounds = tracked("Writing text", range(0, wanted, step := 2 * at_once * _TEXT_TOKENS))
+                return [next(tokens) for start in rounds for _ in range(min(step, wanted - start))]
         except (QtoolError, OSError):
             raise
         except Exception as error:  # each architecture's own code for generating
@@ -144,8 +145,7 @@ class _Writer:
         with FastProducts():
             sequences = self._model.generate(
                 **left_padded(prompts, self._model.device),
-                do_sample=True,
-                top_k=0,
+                logits_processor=LogitsProcessorList([_drawn]),
                 min_new_tokens=min(_FEWEST_TOKENS, room),
                 max_new_tokens=room,
                 eos_token_id=self._stops or None,
@@ -153,6 +153,13 @@ class _Writer:
             )
         rows = sequences[:, longest:].tolist()
         return [list(itertools.takewhile(lambda token: token not in self._stops, row)) for row in rows]
+
+
+def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
+    """Scores that leave one token, drawn from the distribution. `torch.multinomial` takes twenty times as long."""
+    bounds = scores.softmax(-1).cumsum(-1)
+    drawn = torch.searchsorted(bounds, (1 - torch.rand_like(bounds[:, -1:])) * bounds[:, -1:])
+    return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0)
 
 
 def _cache() -> Path:

@@ -58,7 +58,8 @@ class BlockLoop:
     keeper: Keeper
     new_store: Callable[[], ActivationStore]
 
-    def run(self) -> None:
+    def run(self, expect: Callable[[int], None] = lambda index: None) -> None:
+        """`expect` is told the index of the block that will be read next."""
         skeleton, work, keeper, done = self.skeleton, self.work, self.keeper, self.work.finished_blocks
         probes = Stream.start(skeleton, self.weights, [work.probe], ActivationStore())
         floats, quantized = self._stream(self.weights), self._quantized_streams()
@@ -69,6 +70,7 @@ class BlockLoop:
         shared = self.new_store(), work.seed, work.guide, self.team
         for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=done), done + 1):
             block, probe = skeleton.load_block(name, self.weights, skeleton.model.device), probes.call(0)
+            expect(count)
             probes.advance(block)
             targets = [
                 Target(work.formats[model], Calibration(probe, floats, stream, *shared), keeper.log(model))

@@ -1,10 +1,14 @@
 """What a run has finished, kept on disk so that the same command can go on from there to the same bytes."""
 
+import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel, Field
@@ -62,6 +66,8 @@ class Journal:
     def __init__(self, workspace: Workspace, fingerprint: str) -> None:
         self._workspace, self._fingerprint = workspace, fingerprint
         self.notes: list[str] = []
+        self._thread: ThreadPoolExecutor | None = None
+        self._recording: Future[None] | None = None
 
     def take_up(self, plan: Plan) -> bool:
         """Whether there is sound, unfinished work of this same command."""
@@ -88,6 +94,7 @@ class Journal:
         return True
 
     def begin(self, plan: Plan) -> None:
+        self._await_record()
         self._workspace.start_afresh()
         progress = Progress(
             fingerprint=self._fingerprint,
@@ -121,17 +128,40 @@ class Journal:
 
     def record(self, blocks: int, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
         """The record changes by one rename, once all that it speaks of is on the disk."""
-        earlier, progress_file = self._activations, self._workspace.progress_file
+        self._await_record()
+        earlier = self._activations
         self.progress.blocks, self.progress.records = blocks, self.progress.records + 1
         remove(self._activations)
         save_streams(self._activations, streams, team)
-        flush_tree(self._activations)
         for output, model in zip(self.outputs, self.progress.models, strict=True):
-            output.writer.flush()
             model.tensors = dict(output.writer.checksums)
-        self.progress.activations = _checksums(self._activations)
+        weights = [path for output in self.outputs for path in output.writer.take_unflushed()]
+        commit = partial(self._commit, self.progress.model_dump(mode="json"), weights, self._activations, earlier)
+        if self._thread:
+            self._recording = self._thread.submit(commit)
+        else:
+            commit()
+
+    @contextmanager
+    def recording_behind(self) -> Iterator[None]:
+        """Inside, a record goes to the disk as the work goes on. The next one, or the end, raises its errors."""
+        try:
+            with ThreadPoolExecutor(1) as self._thread:
+                yield
+                self._await_record()
+        finally:
+            self._thread = self._recording = None
+
+    def _await_record(self) -> None:
+        if self._recording:
+            self._recording.result()
+
+    def _commit(self, progress: dict[str, Any], weights: list[Path], activations: Path, earlier: Path) -> None:
+        flush_tree(activations)
+        flush(*weights)
+        progress_file = self._workspace.progress_file
         draft = progress_file.with_suffix(".draft")
-        draft.write_text(self.progress.model_dump_json(), encoding="utf-8")
+        draft.write_text(json.dumps(progress | {"activations": _checksums(activations)}), encoding="utf-8")
         flush(draft)
         draft.replace(progress_file)
         flush(progress_file.parent)

@@ -25,10 +25,11 @@ from qtool.methods.log import Shortfall
 from qtool.numeric.products import cpu_path
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
+from qtool.planning.duration import expected_seconds
 from qtool.planning.fingerprints import has_these_weights, is_finished_alike, weights_fingerprint
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan, plan_job
-from qtool.planning.settle import settled, with_own_text
+from qtool.planning.settle import settled, with_own_text, with_ties_compared
 from qtool.planning.shortages import shortage
 from qtool.planning.summary import joined_report, plan_report
 from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
@@ -63,7 +64,7 @@ def run_job(
     plan = plan_job(source, options)
     foreseen = Budget(plan).provisional() if options.has_budget else plan
     if plan_only or plan.execution.device.type == "meta":
-        return _forecast(plan, foreseen, earlier), False
+        return _forecast(plan, foreseen, earlier, time.monotonic() - started), False
     workspace = Workspace(plan.output)
     with workspace.claimed(wait):
         earlier = earlier_result(source, options)
@@ -71,11 +72,13 @@ def run_job(
             if is_finished_alike(earlier, plan):
                 earlier.notes.append(f"{options.output} already holds this result, intact, so nothing was done.")
                 return earlier, True
+            plan.model.source.fetch_weights()
             report = _finish_again(plan, earlier, workspace, started)
         elif lack := shortage(foreseen):
             raise MachineError(lack)
         else:
-            report = _build(plan, workspace, started)
+            with plan.model.source.fetching_weights():
+                report = _build(plan, workspace, started)
         workspace.publish(additions(plan.output, earlier) if earlier else [])
     return report, False
 
@@ -94,9 +97,11 @@ def _has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
     return same_job and not damage(plan.output, earlier)
 
 
-def _forecast(plan: Plan, foreseen: Plan, earlier: Report | None) -> Report:
+def _forecast(plan: Plan, foreseen: Plan, earlier: Report | None, planning_seconds: float) -> Report:
     options = plan.options
     report = joined_report(foreseen, [plan_report(foreseen, manifest) for manifest in foreseen.manifests])
+    if (seconds := expected_seconds(plan)) is not None:
+        report.expected_seconds = math.ceil(planning_seconds + seconds)
     shown = (
         (report.calibration_text, plan.data.calibration or plan.data.survey),
         (report.evaluation_text, plan.data.evaluation),
@@ -141,7 +146,10 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     """An error after the weights are written leaves them in the workspace, for the next run to go on from."""
     fingerprint = weights_fingerprint(planned)
     journal = Journal(workspace, fingerprint)
-    plan = with_own_text(settled(planned))
+    # Settling runs the whole model, which a job that needs no data need not wait for.
+    downloads, needs_data = planned.model.source.downloads, planned.data.calibration or planned.data.survey
+    settles_late = downloads and downloads.is_unfinished and not needs_data
+    plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
     deadline = started + (plan.options.time_limit or math.inf)
     if not journal.take_up(plan):
         journal.begin(Budget(plan).measured() if plan.options.has_budget else plan)
@@ -151,7 +159,8 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
         return Stores(journal.plan.execution, workspace.scratch)
 
     try:
-        with using_threads(journal.progress.threads):  # their number decides the order of sums
+        # The number of threads decides the order of sums.
+        with using_threads(journal.progress.threads), journal.recording_behind():
             while not _fits_in_memory(partial(write_weights, journal, stores()), journal):
                 journal.begin_with_less_memory()
             distilled = distil(journal, stores().on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
@@ -163,6 +172,8 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     except InputError:
         remove(workspace.root)  # the way out is another source or recipe, which starts afresh
         raise
+    if settles_late:
+        journal.plan = settled(journal.plan)
     if plan.options.time_limit and plan.distils:
         journal.plan = _with_steps_taken(journal.plan, distilled)
     reports = [_rounding_report(journal, *pair, fingerprint) for pair in zip(journal.outputs, distilled, strict=True)]

@@ -32,19 +32,27 @@ from qtool.outputs.written import part_name
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.storage.checkpoint import all_finite
+from qtool.storage.read_ahead import reading_ahead
 from qtool.storage.shards import ShardWriter
 
 
 def write_weights(journal: Journal, stores: Stores) -> None:
     plan, done = journal.plan, journal.progress.blocks
     outline = plan.model.outline
-    if plan.data.calibration and done < len(outline.blocks):
-        _write_calibrated_blocks(journal, stores, _guide(journal, stores.on_disk))
-    elif done < len(outline.blocks):
-        for count, name in enumerate(tracked("Quantizing", outline.blocks, start=done), done + 1):
-            for manifest, writer, _ in journal.outputs:
-                _write_without_data(plan, manifest, outline.keys_of(name), writer)
-            journal.record(count, {})
+    with reading_ahead(plan.model.checkpoint) as reader:
+
+        def expect(index: int) -> None:
+            keys = (key for name in outline.blocks[index : index + 1] for key in outline.keys_of(name))
+            reader.expect(outline.stored[key] for key in keys)
+
+        if plan.data.calibration and done < len(outline.blocks):
+            _write_calibrated_blocks(journal, stores, _guide(journal, stores.on_disk), expect)
+        elif done < len(outline.blocks):
+            for count, name in enumerate(tracked("Quantizing", outline.blocks, start=done), done + 1):
+                expect(count)
+                for manifest, writer, _ in journal.outputs:
+                    _write_without_data(plan, manifest, outline.keys_of(name), writer)
+                journal.record(count, {})
     if any(output.writer.awaited for output in journal.outputs):  # or else the record may hold a distillation
         for manifest, writer, _ in journal.outputs:
             write_what_is_left(plan, manifest, writer)
@@ -92,7 +100,7 @@ def _fitted_inputs(plan: Plan) -> Inputs:
 def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | None:
     plan, done = journal.plan, journal.progress.blocks
     skeleton = plan.model.outline.skeleton
-    if not (plan.recipe.guide_windows and skeleton.loads_tables_apart):
+    if not (plan.recipe.is_guided and skeleton.loads_tables_apart):
         return None
     windows = torch.stack(evenly(_fitted_inputs(plan).ids.unbind(), plan.recipe.guide_windows))
     skeleton = skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
@@ -103,7 +111,9 @@ def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | 
     return None
 
 
-def _write_calibrated_blocks(journal: Journal, stores: Stores, guide: Guide | None) -> None:
+def _write_calibrated_blocks(
+    journal: Journal, stores: Stores, guide: Guide | None, expect: Callable[[int], None]
+) -> None:
     plan, progress = journal.plan, journal.progress
     inputs = _fitted_inputs(plan).in_batches_of(progress.micro_batch_tokens)
     skeleton = plan.model.outline.skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
@@ -114,7 +124,7 @@ def _write_calibrated_blocks(journal: Journal, stores: Stores, guide: Guide | No
     work = Work(plan.pipeline, server, formats, inputs.probe, inputs.batches, guide, plan.options.seed, progress.blocks)
     with team_for(plan, stores, inputs.probe, min(plan.execution.processes, len(inputs.batches))) as team:
         team.from_first(work)
-        BlockLoop(skeleton, plan.model.weights, work, team, _Writer(journal, outputs, team), stores.new).run()
+        BlockLoop(skeleton, plan.model.weights, work, team, _Writer(journal, outputs, team), stores.new).run(expect)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ and its cost does not depend on the number of tokens.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
+import torch
 from torch import Tensor
 
 from qtool.methods.gptq import DAMPINGS, factorize, round_gptq
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.model.block import Block
+from qtool.model.effort import Effort, Workload
 from qtool.model.folds import Fold, find_folds, same_function
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import SMALLEST_NORMAL, Format
@@ -20,8 +21,8 @@ from qtool.numeric.products import linear
 from qtool.numeric.sampling import spread
 
 _STEPS = 20
-_COARSE_STRIDE = 3
-_SAMPLED_ROWS = 512
+_COARSE_STRIDE, _NEAR = 3, (-1, 1)
+_SAMPLED_ROWS = 256
 """One exponent is at stake, and this many rows of a layer settle it."""
 
 Samples = list[tuple[Tensor, int, Format]]
@@ -35,6 +36,13 @@ class AwqScaling(Stage):
 
     def memory(self, sizes: Sizes) -> Memory:
         return Memory(sizes.calibrating_bytes, sizes.stream_bytes)
+
+    def effort(self, work: Workload) -> Effort:
+        candidates = len(range(0, _STEPS, _COARSE_STRIDE)) + len(_NEAR)
+        search = candidates * work.for_sampled_weights(_SAMPLED_ROWS, 600) + work.for_each_weight(3000)
+        if work.compensates:
+            return search + 2 * work.factorizing + 4 * work.times_hessians(_SAMPLED_ROWS)
+        return search + candidates * work.times_hessians(_SAMPLED_ROWS)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         search = self.searcher(task, state)
@@ -85,11 +93,11 @@ def _best_before_compensation(fold: Fold, samples: Samples, hessian: Tensor) -> 
     scales, exponent = _search(fold, samples, importance, lambda lost: lost.square_().sum(0) @ importance)
     if not exponent or (scaled := factorize((hessian / scales).div_(scales[:, None]), plain.damping)) is None:
         return scales, 0
-    gain = 0.0
+    gain = hessian.new_zeros(())
     for rows, stride, format in samples:
         without = rows - round_gptq(rows, plain, format).decode()
         with_scales = rows - round_gptq(rows * scales, scaled, format).decode() / scales
-        gain += stride * float((linear(without, hessian) * without - linear(with_scales, hessian) * with_scales).sum())
+        gain += stride * (linear(without, hessian) * without - linear(with_scales, hessian) * with_scales).sum()
     return scales, exponent if gain > 0 else 0
 
 
@@ -97,20 +105,24 @@ def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Te
     """The scales with the least cost, and the exponent behind them: 0 where no scaling beats none."""
     energy = fold.shared(importance)
     # The floor keeps a dead channel from stretching the range of the scales.
-    sizes = energy.clamp(min=max(float(energy.median()) * 1e-2, float(energy.max()) * 1e-8, SMALLEST_NORMAL)).sqrt()
+    floor = torch.maximum(energy.median() * 1e-2, energy.max() * 1e-8).clamp(min=SMALLEST_NORMAL)
+    sizes = energy.maximum(floor).sqrt()
     sizes /= sizes.log().mean().exp()
 
-    @cache
-    def output_error(step: int) -> float:
-        scales, total = sizes ** (step / _STEPS), 0.0
+    def output_error(step: Tensor) -> Tensor:
+        scales, total = sizes ** (step / _STEPS), sizes.new_zeros(())
         for rows, stride, format in samples:
             scaled = rows * scales
             lost = format.residual(scaled, format.fit(scaled, importance / scales.square()))
-            total += stride * float(cost(lost.div_(scales)))
-        return total
+            total += stride * cost(lost.div_(scales))
+        return total.nan_to_num(torch.inf)
 
-    coarse = min(range(0, _STEPS, _COARSE_STRIDE), key=output_error)
-    step = min(range(max(coarse - _COARSE_STRIDE + 1, 0), coarse + _COARSE_STRIDE), key=output_error)
+    # The steps stay on the device, which is not waited for until the last is chosen.
+    steps = torch.arange(0, _STEPS, _COARSE_STRIDE, device=sizes.device)
+    errors = torch.stack([output_error(step) for step in steps])
+    near = (steps.gather(0, errors.argmin()[None]) + steps.new_tensor(_NEAR)).abs()
+    errors = torch.cat([errors, torch.stack([output_error(step) for step in near])])
+    step = int(torch.cat([steps, near]).gather(0, errors.argmin()[None]))
     return sizes ** (step / _STEPS), step / _STEPS
 
 

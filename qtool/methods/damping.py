@@ -6,6 +6,7 @@ Both can overfit, so each gets its own damping: the one that does best on held-o
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from qtool.methods.gptq import DAMPINGS, Dampings, Factor, factorize, round_gptq
@@ -16,7 +17,7 @@ from qtool.numeric.format import Format, Quantized
 from qtool.numeric.products import linear
 from qtool.numeric.sampling import spread
 
-_SAMPLED_ROWS = 256
+SAMPLED_ROWS = 256
 
 
 def round_with_best_damping(
@@ -67,7 +68,7 @@ class Trial:
         self, weights: Mapping[str, Tensor], formats: Mapping[str, Format], fitted: Moments, held_out: Moments
     ) -> None:
         self._formats, self._fitted, self._held_out = formats, fitted, held_out
-        self._rows = {name: spread(len(weight), _SAMPLED_ROWS) for name, weight in weights.items()}
+        self._rows = {name: spread(len(weight), SAMPLED_ROWS) for name, weight in weights.items()}
         self._samples = {name: weights[name][rows].float().contiguous() for name, rows in self._rows.items()}
 
     def best_dampings(self) -> Dampings:
@@ -79,17 +80,13 @@ class Trial:
             factor = factorize(self._fitted.hessian, level)
             if factor is None:
                 break
-            if correction_improves:
-                corrected = self._corrected(factor)
-                loss = self._loss(corrected)
-                correction_improves = loss < correction_loss
-                if correction_improves:
-                    correction, targets, correction_loss = level, corrected, loss
-            if rounding_improves:
-                loss = self._loss(self._rounded(self._samples, factor), with_drift=False)
-                rounding_improves = loss < rounding_loss
-                if rounding_improves:
-                    rounding, best_factor, rounding_loss = level, factor, loss
+            corrected = self._corrected(factor) if correction_improves else {}
+            rounded = self._rounded(self._samples, factor) if rounding_improves else {}
+            losses = torch.stack([self._loss(corrected), self._loss(rounded, with_drift=False)]).tolist()
+            if correction_improves := correction_improves and losses[0] < correction_loss:
+                correction, targets, correction_loss = level, corrected, losses[0]
+            if rounding_improves := rounding_improves and losses[1] < rounding_loss:
+                rounding, best_factor, rounding_loss = level, factor, losses[1]
             del factor  # before the next is made
             if not (correction_improves or rounding_improves):
                 break
@@ -97,9 +94,9 @@ class Trial:
             correction, targets = None, self._samples
         # A tie counts as a loss: it means that no token was held out.
         wins = best_factor is not None and self._loss(self._rounded(targets, best_factor)) < self._nearest_loss()
-        return Dampings(rounding, correction, wins)
+        return Dampings(rounding, correction, bool(wins))
 
-    def _nearest_loss(self) -> float:
+    def _nearest_loss(self) -> Tensor:
         rounded = _nearest(self._samples, self._formats, self._fitted.hessian.diagonal())
         return self._loss({name: quantized.decode() for name, quantized in rounded.items()})
 
@@ -109,12 +106,12 @@ class Trial:
     def _rounded(self, targets: dict[str, Tensor], factor: Factor) -> dict[str, Tensor]:
         return {name: round_gptq(target, factor, self._formats[name]).decode() for name, target in targets.items()}
 
-    def _loss(self, candidates: dict[str, Tensor], *, with_drift: bool = True) -> float:
-        total = 0.0
+    def _loss(self, candidates: dict[str, Tensor], *, with_drift: bool = True) -> Tensor:
+        total = self._held_out.hessian.new_zeros(())
         for name, candidate in candidates.items():
             change, rows = candidate - self._samples[name], self._rows[name]
             pull = 2 * self._held_out.drifts[name][rows] if with_drift and self._held_out.drifts else 0
-            total += rows.step * float((linear(change, self._held_out.hessian) - pull).mul_(change).sum())
+            total += rows.step * (linear(change, self._held_out.hessian) - pull).mul_(change).sum()
         return total
 
 

@@ -6,7 +6,6 @@ grid fits well largely by luck, which is lost once GPTQ moves the weights. So th
 each group tries several grids when its turn comes.
 """
 
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -96,7 +95,7 @@ def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -
         ranks = energy.view(-1, width).mean(1).argsort(stable=True).argsort()
         order = order[ranks[order // width].argsort(stable=True)]
     # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
-    ridge = energy + _FLOOR * max(float(energy.median()), 1e-4 * float(energy.mean()))
+    ridge = energy + _FLOOR * torch.maximum(energy.median(), 1e-4 * energy.mean())
     return_freed_memory(hessian.nbytes)
     damped = torch.empty_like(hessian, memory_format=torch.contiguous_format)
     for tried in (level for level in DAMPINGS if level >= damping):
@@ -105,7 +104,7 @@ def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -
         damped.diagonal().add_(ridge[order], alpha=tried)
         # Transposed, it is in LAPACK's order, and is factorised where it lies.
         lower, failure = torch.linalg.cholesky_ex(damped.T, out=(damped.T, order.new_empty((), dtype=torch.int32)))
-        if not failure and math.isfinite(lower.diagonal().square().sum()):
+        if (failure == 0) & lower.diagonal().square().sum().isfinite():
             return Factor(order, lower, tried, whole_groups)
     return None
 

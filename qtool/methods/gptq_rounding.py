@@ -6,7 +6,7 @@ from itertools import islice
 
 from torch import Tensor
 
-from qtool.methods.damping import round_with_best_damping
+from qtool.methods.damping import SAMPLED_ROWS, round_with_best_damping
 from qtool.methods.experts import expert_moments
 from qtool.methods.gptq import Factor
 from qtool.methods.log import Log
@@ -14,6 +14,7 @@ from qtool.methods.nearest import round_remaining
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.methods.sums import Moments
 from qtool.methods.two_streams import FloatRecord, TwoStreams
+from qtool.model.effort import Effort, Workload
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import Quantized
 
@@ -30,6 +31,12 @@ class GptqRounding(Stage):
         recorded_width = layer_inputs + _RECORDED_HIDDEN_STATES * sizes.hidden_size
         recorded = sizes.total_tokens * recorded_width * sizes.compute_dtype.itemsize
         return Memory(sizes.calibrating_bytes + held_out_hessian, 2 * sizes.stream_bytes + recorded)
+
+    def effort(self, work: Workload) -> Effort:
+        tokens = work.sizes.total_tokens
+        sums = 2 * work.forward(tokens) + work.hessians(tokens) + Effort(1.4 * tokens * work.sizes.block_weights)
+        trials = 3 * (work.factorizing + 5 * work.times_hessians(SAMPLED_ROWS))
+        return sums + trials + 1.5 * work.factorizing + 3 * work.times_hessians() + work.for_each_weight(6000)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         state.hessians.clear()  # the transforms are done with them, and they are large

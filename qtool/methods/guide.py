@@ -109,7 +109,8 @@ def _kept(layer: Layer, gradient: Tensor) -> Tensor:
 
 def _fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
     """Its gradient, with random signs, has the covariance of a sampled label's, and far less noise."""
-    likely = logits.detach().softmax(-1)
-    signs = torch.randint(2, likely.shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1)
-    draws = likely.sqrt() * signs.to(likely.device)
-    return (logits * (draws - likely * draws.sum(-1, keepdim=True))).sum()
+    likely, (count, vocabulary) = logits.detach().softmax(-1), logits.shape
+    # Each token reads the same signs from another place, which costs far less than drawing its own.
+    signs = torch.randint(2, (vocabulary + count - 1,), generator=generator).mul_(2).sub_(1).to(likely)
+    draws = likely.sqrt().mul_(signs.unfold(0, vocabulary, 1))
+    return torch.dot(logits.flatten(), draws.addcmul_(likely, draws.sum(-1, keepdim=True), value=-1).flatten())

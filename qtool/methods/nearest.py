@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from qtool.methods.experts import expert_moments
 from qtool.methods.log import Shortfall
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
+from qtool.model.effort import Effort, Workload
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import Format, Grid, Quantized
 
@@ -20,6 +21,10 @@ class NearestRounding(Stage):
 
     def memory(self, sizes: Sizes) -> Memory:
         return Memory(sizes.rounding_bytes)
+
+    def effort(self, work: Workload) -> Effort:
+        clipping = work.for_each_weight(6000) if work.has_hessians else Effort()
+        return work.for_each_weight(150) + clipping
 
     def prepare(self, task: BlockTask, state: BlockState) -> BlockState:
         """Experts are never transformed, and are too many for their Hessians to be kept until later."""

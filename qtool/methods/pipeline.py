@@ -18,6 +18,7 @@ from qtool.methods.stage import BlockState, BlockTask, Needs, Server, Settings, 
 from qtool.methods.static_scales import StaticScales
 from qtool.methods.yaqa import YaqaHessians
 from qtool.model.block import Block
+from qtool.model.effort import Effort, Workload
 from qtool.model.layers import Layer
 from qtool.model.serving import dynamic_roundings
 from qtool.model.sizes import Memory, Sizes
@@ -49,7 +50,7 @@ class Pipeline:
         kinds = [TRANSFORMS[name] for name in recipe.transforms]
         if recipe.has_static_scales:
             kinds.append(StaticScales)
-        if recipe.two_sided or recipe.guide_windows:
+        if recipe.two_sided or recipe.is_guided:
             kinds.append(YaqaHessians)
         before_rounding = len(kinds)
         kinds.append(ROUNDINGS[recipe.rounding])
@@ -72,6 +73,18 @@ class Pipeline:
     def memory(self, sizes: Sizes) -> Memory:
         by_stage = [stage.memory(sizes) for stage in self.stages]
         return Memory(max(each.working for each in by_stage), max(each.stored for each in by_stage))
+
+    def effort(self, work: Workload, models: int, *, has_data: bool) -> Effort:
+        """On one block, for a set of so many models."""
+        has_hessians = has_data and Needs.HESSIANS in self.needs
+        work, sizes = replace(work, compensates=self.compensates, has_hessians=has_hessians), work.sizes
+        efforts = [stage.effort(work) for stage in self.stages]
+        total = sum(efforts[: self.before_rounding], Effort()) + models * sum(efforts[self.before_rounding :], Effort())
+        if has_hessians:
+            surveyed = _SURVEYED_BATCHES * sizes.batch_tokens if self.compensates else sizes.total_tokens
+            tokens = min(surveyed, sizes.total_tokens)
+            total += work.forward(tokens) + work.hessians(tokens)
+        return total
 
     @torch.no_grad()
     def run(

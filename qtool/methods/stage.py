@@ -15,6 +15,7 @@ from qtool.methods.gptq import Dampings, Factor
 from qtool.methods.log import Log
 from qtool.methods.two_streams import FloatRecord, TwoStreams
 from qtool.model.block import Block
+from qtool.model.effort import Effort, Workload
 from qtool.model.layers import Layer, fused_sets
 from qtool.model.serving import Serving
 from qtool.model.sizes import Memory, Sizes
@@ -52,7 +53,7 @@ class Settings(Protocol):
     def two_sided(self) -> bool: ...
 
     @property
-    def guide_windows(self) -> int: ...
+    def is_guided(self) -> bool: ...
 
     @property
     def refinements(self) -> Sequence[str]: ...
@@ -162,6 +163,10 @@ class Stage(ABC):
     @abstractmethod
     def memory(self, sizes: Sizes) -> Memory:
         """At its peak, on the largest block."""
+
+    def effort(self, work: Workload) -> Effort:
+        """On one block, for the plan's estimate of the time."""
+        return Effort()
 
     def prepare(self, task: BlockTask, state: BlockState) -> BlockState:
         """Before any stage runs, while the float stream is sure to be waiting at this block."""

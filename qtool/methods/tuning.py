@@ -16,6 +16,7 @@ from qtool.methods.gradients import needing_gradients
 from qtool.methods.log import Shortfall
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.model.block import Block
+from qtool.model.effort import Effort, Workload
 from qtool.model.layers import qualified
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric import level_rounding
@@ -34,6 +35,10 @@ class BlockTuning(Stage):
 
     def memory(self, sizes: Sizes) -> Memory:
         return Memory(sizes.block_weights * _BYTES_A_WEIGHT + sizes.graph_bytes, 2 * sizes.stream_bytes)
+
+    def effort(self, work: Workload) -> Effort:
+        step = 3 * work.forward(work.sizes.batch_tokens) + work.for_each_weight(1500)
+        return (self.settings.tuning_steps or _DEFAULT_STEPS) * step + work.forward(work.sizes.total_tokens)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         unreached = set(task.log.layers_with(Shortfall.UNREACHED))

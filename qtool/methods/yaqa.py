@@ -19,6 +19,7 @@ from qtool.methods.guide import Guide, tempered
 from qtool.methods.log import Shortfall
 from qtool.methods.stage import BlockState, BlockTask, Needs, Stage
 from qtool.model.block import Block, float_leaves
+from qtool.model.effort import Effort, Workload
 from qtool.model.sizes import Memory, Sizes
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.products import Gram, cross
@@ -41,6 +42,10 @@ class YaqaHessians(Stage):
 
     def memory(self, sizes: Sizes) -> Memory:
         return Memory(sizes.calibrating_bytes, 2 * sizes.stream_bytes)
+
+    def effort(self, work: Workload) -> Effort:
+        hidden = work.sizes.hidden_size
+        return Effort(in_fp32=30 * hidden**3 + 1e5 * hidden**2)
 
     def run(self, task: BlockTask, state: BlockState) -> BlockState:
         state.hessians.clear()  # the transforms are done with them, and they are large

@@ -45,6 +45,9 @@ class _Merged(Checkpoint):
         tensor = self.merges[name]().to(self.specs[name].dtype)
         return tensor if index is None else tensor[index]
 
+    def stored_places(self, name: str) -> list[tuple[Path, str]]:
+        return self.base.stored_places(name) if name in self.base.specs else []
+
     @property
     def weight_files(self) -> list[str]:
         return self.base.weight_files
@@ -59,9 +62,6 @@ class _AdaptedSource(Source):
     def identity(self) -> object:
         (weights,) = self.lora.checkpoint.weight_files
         return [self.base.identity, self.lora.config, checksum(self.lora.checkpoint.folder / weights)]
-
-    def fetch_weights(self) -> None:
-        self.base.fetch_weights()
 
 
 def open_model(
@@ -118,7 +118,7 @@ def _adapted(base: Source, lora: Adapter, included: Sequence[str], trusted: bool
         sizes,
         sorted(places),
         left_out,
-        base.digests,
+        base.downloads,
         notes,
         lora.name,
         lora.revision,

@@ -91,26 +91,30 @@ def same_function(block: Block, variant: Block, probe: Call) -> bool:
 def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fold]:
     block, probe = block.to(torch.float32), probe.to(torch.float32)
     expected = float_leaves(block.run(probe))
-    noise = _NOISE * torch.tensor([float(leaf.norm()) for leaf in expected])
+    noise = _NOISE * _norms(expected)
     generator = torch.Generator().manual_seed(seed)
 
     def change(variant: Block) -> Tensor:
         """In each output apart, so that a large one cannot hide another."""
         found = float_leaves(variant.run(probe))
-        return torch.tensor([float((one - other).norm()) for one, other in zip(found, expected, strict=True)])
+        return _norms([one - other for one, other in zip(found, expected, strict=True)])
 
     def holds(fold: Fold) -> bool:
         # Powers of two cancel exactly, so what is left is the pair's fault and not rounding.
-        draws = torch.randint(4, (int(fold.channels.max()) + 1,), generator=generator)
+        draws = torch.randint(4, (fold.layer.rows if fold.layer else len(fold.channels),), generator=generator)
         scales = torch.tensor([0.25, 0.5, 2.0, 4.0])[draws].to(fold.channels.device)[fold.channels]
         left, allowed = (
             change(fold.apply(block, scales)),
             _TOLERANCE * change(scale_inputs(block, fold.consumers, scales)),
         )
-        return bool(left.norm() < allowed.norm() and (left <= allowed + noise).all())
+        return bool((left.norm() < allowed.norm()) & (left <= allowed + noise).all())
 
     found = (next(filter(holds, _proposals(block, wiring, consumers)), None) for consumers in wiring.readers)
     return [fold for fold in found if fold]
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([tensor.norm() for tensor in tensors]) if tensors else torch.zeros(0)
 
 
 def _proposals(block: Block, wiring: Wiring, consumers: tuple[Layer, ...]) -> Iterator[Fold]:

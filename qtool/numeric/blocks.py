@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qtool.numeric import counts, ranges
 from qtool.numeric.format import SMALLEST_NORMAL, Choices, Format, Grid, ungrouped
+from qtool.numeric.fusing import constants
 
 SUPERBLOCK = 256
 _CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
@@ -137,7 +138,7 @@ class SignedBlocks(Blocks):
         return self._turned(self._by_group(grid, "scales", "steps"), grid["signs"])
 
     def choices(self, grid: Grid, group: int) -> Choices:
-        moves, turns = grid["signs"].new_tensor(_SIGNED_CHOICES, dtype=torch.float32).T
+        moves, turns = constants(_SIGNED_CHOICES, grid["signs"].device).T
         parts, scales = self._moved_scales(grid, group, moves)
         signs = grid["signs"][:, group, None].float() * turns
         return Choices(parts | {"signs": signs}, *self._turned(scales, signs))
@@ -195,7 +196,7 @@ class OffsetBlocks(Blocks):
 
     def choices(self, grid: Grid, group: int) -> Choices:
         """The minimum first slides with the scale, so that the range keeps its centre."""
-        moves, minimum_moves = grid["scales"].new_tensor(_OFFSET_CHOICES, dtype=torch.float32).T
+        moves, minimum_moves = constants(_OFFSET_CHOICES, grid["scales"].device).T
         parts, scales = self._moved_scales(grid, group, moves)
         slides = (scales - scales[:, :1]) * (self.top / 2)
         if not self.most_steps:

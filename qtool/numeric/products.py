@@ -10,7 +10,10 @@ from torch.overrides import TorchFunctionMode
 from qtool.common.devices import return_freed_memory
 
 _GRAM_PANEL = 256
+_ROWS_WORTH_BF16 = 1024
 _QUERIES_AT_ONCE = 64
+_LONGEST_WITH_KEPT_SCORES = 1024
+"""Autograd keeps the scores, which grow with the square of the window. torch's kernel keeps none."""
 
 
 def uses_onednn(device: torch.device) -> bool:
@@ -32,7 +35,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if plain and not differentiated and uses_onednn(input.device):
         dense_bias = None if bias is None else bias.contiguous()  # the operator ignores a bias's strides
         return torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), dense_bias, "none", [], "")
-    return torch.nn.functional.linear(input, weight, bias)
+    # On a slice of a batch, such as its last tokens, torch would copy the weight for each row.
+    return torch.nn.functional.linear(input.contiguous(), weight, bias)
 
 
 def cross(left: Tensor, right: Tensor) -> Tensor:
@@ -46,20 +50,24 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: 
     """`scaled_dot_product_attention`. torch's CPU kernel makes no use of bf16 instructions on AMD; `bmm` does."""
     causal = not args and options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
     plain = query.dim() == 4 and query.shape[::2] == key.shape[::2] and key.shape[:3] == value.shape[:3]
-    differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
-    if not (causal and plain and query.dtype == torch.bfloat16 and uses_onednn(query.device)) or differentiated:
+    if not (causal and plain and query.dtype == torch.bfloat16 and uses_onednn(query.device)):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **options)
     batch, heads, length, width = query.shape
-    keys, values = key.flatten(0, 1), value.flatten(0, 1)
-    future = query.new_full((_QUERIES_AT_ONCE, _QUERIES_AT_ONCE), -torch.inf).triu(1)
-    output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
-    for start in range(0, length, _QUERIES_AT_ONCE):
-        end = min(start + _QUERIES_AT_ONCE, length)
+    differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
+    if differentiated and length > _LONGEST_WITH_KEPT_SCORES:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **options)
+    keys, values, parts = key.flatten(0, 1), value.flatten(0, 1), []
+    at_once = 2 * _QUERIES_AT_ONCE if differentiated else _QUERIES_AT_ONCE
+    future = query.new_full((at_once, at_once), -torch.inf).triu(1)
+    for start in range(0, length, at_once):
+        end = min(start + at_once, length)
         queries = (query[:, :, start:end] * (options.get("scale") or width**-0.5)).reshape(len(keys), -1, width)
         scores = torch.bmm(queries, keys[:, :end].mT)
-        scores.view(-1, end - start, end)[..., start:] += future[: end - start, : end - start]
-        output[:, :, start:end] = torch.bmm(scores.softmax(-1), values[:, :end]).view(batch, heads, end - start, -1)
-    return output
+        with torch.no_grad():  # softmax gives a masked score no gradient anyway
+            scores.view(-1, end - start, end)[..., start:] += future[: end - start, : end - start]
+        part = torch.bmm(scores.softmax(-1), values[:, :end])
+        parts.append(part.view(batch, heads, end - start, -1).transpose(1, 2))
+    return torch.cat(parts, 1).transpose(1, 2)
 
 
 _FASTER: dict[Any, Any] = {
@@ -78,7 +86,11 @@ class FastProducts(TorchFunctionMode):
 
 
 class Gram:
-    """XᵀX, summed over batches of rows. Always in fp32: one rounded to bf16 is not positive definite."""
+    """XᵀX, summed in fp32 over batches of rows.
+
+    On a CPU, a batch in bf16 is multiplied in bf16, at twice the speed, once it is a small share of the sum. A sum
+    that is rounded as a whole is not positive definite, but the errors of many batches average out below the damping.
+    """
 
     def __init__(self, width: int, device: torch.device) -> None:
         return_freed_memory(4 * width**2)
@@ -87,7 +99,10 @@ class Gram:
 
     def add(self, batch: Tensor) -> None:
         width = len(self._lower)
-        columns = batch.reshape(-1, width).T.contiguous().float()
+        columns = batch.reshape(-1, width).T.contiguous()
+        is_a_small_share = _ROWS_WORTH_BF16 <= columns.shape[1] <= self.rows / 2
+        if not (columns.is_cpu and columns.dtype == torch.bfloat16 and is_a_small_share):
+            columns = columns.float()
         self.rows += columns.shape[1]
         for start in range(0, width, _GRAM_PANEL):
             end = start + _GRAM_PANEL

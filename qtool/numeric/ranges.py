@@ -6,7 +6,6 @@ the order of a sum cannot change which candidate wins.
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -45,17 +44,12 @@ class Space(NamedTuple):
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
-    arguments = groups, error_costs(importance), _shrinks(space.shrinks, groups.device), space
+    arguments = groups, error_costs(importance), fusing.constants(space.shrinks, groups.device), space
     if fusing.is_fused(groups):
         found = _search_fused(*arguments)
     else:
         found = fusing.on_a_gpu("search_ranges", _search_in_torch, *arguments)
     return found[0], found[1]
-
-
-@cache
-def _shrinks(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
@@ -100,6 +94,6 @@ def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
 
 
 def _search_fused(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
-    found, limits = groups.new_empty(2, *groups.shape[:2]), groups.new_tensor(space.limits)
+    found, limits = groups.new_empty(2, *groups.shape[:2]), fusing.constants(space.limits, groups.device)
     settings = space.dropped_bits, space.top, space.symmetric
     return fusing.fused("search_ranges", found, groups, costs, shrinks, limits, *settings)

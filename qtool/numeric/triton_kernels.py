@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qtool.numeric.error_costs import ERROR_CAP
 from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.fusing import constants
 
 _TILE = 2048
 """About how many values a program holds."""
@@ -42,7 +43,7 @@ def weigh_choices(
 def search_ranges(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Any) -> Tensor:
     found, count = groups.new_empty(2, *groups.shape[:2]), groups.shape[:2].numel()
     tile_groups, tile_width = _tile(groups.shape[2])
-    limits = groups.new_tensor(space.limits)  # as arguments, the smallest would be typed as fp64
+    limits = constants(space.limits, groups.device)  # as arguments, the smallest would be typed as fp64
     sizes = count, groups.shape[1], groups.shape[2], tile_groups, tile_width
     settings = len(shrinks), space.dropped_bits, space.top, space.symmetric
     launch(_search_ranges, triton.cdiv(count, tile_groups), groups, costs, shrinks, limits, found, *sizes, *settings)

@@ -20,6 +20,7 @@ _BITS = (2, 3, 4, 5, 6, 8)
 _PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
 """Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
 _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
+MEASURED_TOKENS = _MEASURED_WINDOWS * _MEASURED_LENGTH
 _SAMPLED_LAYERS, _SAMPLED_ROWS = 8, 128
 _HESSIAN_WINDOWS = 16
 _LEFT_BY_CALIBRATION = 0.5

@@ -58,7 +58,7 @@ def footprint(
     phases, scratch = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)], 0
     if data.calibration:
         looking_up = Memory(sizes.table_weights * (5 + stored_dtype.itemsize))  # as stored, as codes, and in fp32
-        running = _running(sizes, data.calibration, compute)
+        running = running_sizes(sizes, data.calibration, compute)
         phases += [looking_up, _with_more_streams(Pipeline.of(recipe).memory(running), running, variants - 1)]
         if model.outline.continues_text:
             working, scratch = _whole_model_passes(recipe, running, len(model.outline.blocks))
@@ -66,7 +66,7 @@ def footprint(
     if data.own_windows:
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
     if data.evaluation:
-        running = _running(sizes, data.evaluation, torch.float32)
+        running = running_sizes(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
     if data.exam and data.exam.needs_whole_models:
         phases.append(Memory(whole_bytes(model.outline.skeleton) + sizes.table_weights * stored_dtype.itemsize))
@@ -82,7 +82,7 @@ def footprint(
 def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int, int]:
     """The memory and the disk that the guide and distillation take."""
     guide_window = min(sizes.window_tokens, GUIDE_WINDOW_TOKENS)
-    guided = min(recipe.guide_windows * guide_window, sizes.total_tokens)
+    guided = min(recipe.guide_windows * guide_window, sizes.total_tokens) if recipe.is_guided else 0
     step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
     if not (tokens := min(max(step, guide_window if guided else 0), sizes.total_tokens)):
         return 0, 0
@@ -98,7 +98,7 @@ def _with_more_streams(memory: Memory, sizes: Sizes, count: int) -> Memory:
     return Memory(memory.working, memory.stored + 2 * count * sizes.stream_bytes)
 
 
-def _running(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
+def running_sizes(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
     batch_tokens, total_tokens = max(inputs.positions), sum(inputs.positions)
     window_tokens = min(inputs.length, batch_tokens)
     return replace(

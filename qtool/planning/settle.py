@@ -12,7 +12,6 @@ from qtool.planning.plan import Plan, make_plan
 
 def with_ties_compared(plan: Plan) -> Plan:
     model = plan.model
-    model.source.fetch_weights()
     read = model.checkpoint.read
     if any(not torch.equal(read(one), read(other)) for one, other in model.outline.duplicates.items()):
         plan = make_plan(model.source, plan.recipe, plan.options, plan.execution.device, compare_ties=True)

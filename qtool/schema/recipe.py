@@ -100,12 +100,17 @@ class Recipe(Strict):
 
     @model_validator(mode="after")
     def _refinements_have_their_start(self) -> Self:
-        refines = self.two_sided or self.guide_windows or self.tuning_steps or self.distillation_steps
+        refines = self.two_sided or self.tuning_steps or self.distillation_steps
         if (refines or self.refinements) and self.rounding == "nearest":
             raise ValueError(
                 "YAQA, tuning and other refinements need compensated rounding; use that, or another method"
             )
         return self
+
+    @property
+    def is_guided(self) -> bool:
+        """Nearest rounding has no use for a guide."""
+        return self.guide_windows > 0 and self.rounding != "nearest"
 
     @property
     def schemes(self) -> list[Scheme]:

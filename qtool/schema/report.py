@@ -218,6 +218,8 @@ class Report(Versioned):
     output_bytes: int
     bits_per_weight: float
     expected_peak_memory_bytes: int
+    expected_seconds: int | None = None
+    """In a plan, for a dense language model on this machine's CPU."""
     max_kl: float
     gate: Literal["grade", "max_kl"] = "max_kl"
     """What decides `ok`. With "grade", `max_kl` is the KL above which a model is broken."""

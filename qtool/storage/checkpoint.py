@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,6 +58,8 @@ class Checkpoint:
     specs: Header
     files: dict[str, str]
     """The file that holds each tensor."""
+    fetch: Callable[[str], None] | None = field(default=None, kw_only=True, compare=False)
+    """Called with a file's name before it is read, where the files are still on their way."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -103,8 +105,14 @@ class Checkpoint:
         """The tensors here that one of `stored_specs` became."""
         return [stored]
 
+    def stored_places(self, name: str) -> list[tuple[Path, str]]:
+        """The stored tensors that `read` would read, each with its file."""
+        return [(self.folder / self.files[name], name)]
+
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
         """A tensor, or one entry along its first dimension. A `mapped` one saves a copy, and is for brief use."""
+        if self.fetch:
+            self.fetch(self.files[name])
         path = self.folder / self.files[name]
         if is_pickled(path):
             tensor = pickled_tensors(path)[name].detach()

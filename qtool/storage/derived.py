@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from torch import Tensor
 
@@ -34,6 +35,10 @@ class Derived(Checkpoint):
             return derivation.compute_entry(index)
         tensor = derivation.compute()
         return tensor if index is None else tensor[index]
+
+    def stored_places(self, name: str) -> list[tuple[Path, str]]:
+        sources = self.derivations[name].sources if name in self.derivations else [name]
+        return [place for source in sources for place in self.base.stored_places(source)]
 
     @property
     def weight_files(self) -> list[str]:

@@ -109,9 +109,13 @@ class ShardWriter:
         for name in [name for name, shard in self._awaited.items() if shard.file == path.name]:
             self._read_back(name)
 
+    def take_unflushed(self) -> list[Path]:
+        """The files that have changed since the last call, for the caller to flush."""
+        files, self._unflushed = self._unflushed, set()
+        return [self.folder / file for file in sorted(files)]
+
     def flush(self) -> None:
-        flush(*(self.folder / file for file in sorted(self._unflushed)))
-        self._unflushed.clear()
+        flush(*self.take_unflushed())
 
     def _read_back(self, name: str) -> int:
         shard = self._awaited.pop(name)

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qtool.common.errors import InputError, first_line
-from qtool.common.progress import tracked
 from qtool.storage import hub
 from qtool.storage.catalog import DECODERS
 from qtool.storage.checkpoint import (
@@ -22,6 +22,7 @@ from qtool.storage.checkpoint import (
 )
 from qtool.storage.decoders.decoder import Decoder
 from qtool.storage.disk import checksum, sampled_checksum
+from qtool.storage.downloads import Downloads
 from qtool.storage.pickled import is_pickled
 from qtool.storage.side_files import REPORT_FILE, is_wanted, sort_side_files
 
@@ -49,8 +50,7 @@ class Source:
     sizes: dict[str, int]
     side_files: list[str]
     left_out: dict[str, str]
-    digests: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 that the hub gives for its large files."""
+    downloads: Downloads | None = None
     notes: list[str] = field(default_factory=list)
     adapter: str | None = None
     """The hub id or absolute path of one that is merged into the weights as they are read."""
@@ -83,10 +83,12 @@ class Source:
         return [*map(self.stamp, self.checkpoint.weight_files), *(checksum(self.folder / file) for file in described)]
 
     def fetch_weights(self) -> None:
-        absent = [file for file in self.checkpoint.weight_files if not (self.folder / file).exists()]
-        if self.revision and absent:
-            for file in tracked("Downloading", absent):
-                hub.download(self.name, self.revision, file, self.digests.get(file))
+        if self.downloads:
+            self.downloads.fetch_all()
+
+    def fetching_weights(self) -> AbstractContextManager[None]:
+        """Meanwhile, reading a tensor waits for its own file alone."""
+        return self.downloads.in_the_background() if self.downloads else nullcontext()
 
 
 def open_source(
@@ -163,10 +165,12 @@ def _open_repository(name: str, revision: str | None, included: Sequence[str], b
     def fetch(file: str) -> Path:
         return folder / file if (folder / file).exists() else hub.download(name, commit, file, digests.get(file))
 
-    source = _source(name, commit, Checkpoint.from_headers(folder, sizes, header_of), sizes, included, fetch)
+    checkpoint = Checkpoint.from_headers(folder, sizes, header_of)
+    downloads = Downloads(name, commit, folder, checkpoint.weight_files, digests)
+    source = _source(name, commit, replace(checkpoint, fetch=downloads.fetch), sizes, included, fetch)
     for file in source.side_files:
         fetch(file)
-    return replace(source, digests=digests)
+    return replace(source, downloads=downloads)
 
 
 def _source(
@@ -194,8 +198,6 @@ def _source(
         )
     if decoder is None:
         return source
-    for file in checkpoint.weight_files if decoder.needs_weights else ():
-        fetch(file)
     return replace(source, checkpoint=_decoded(decoder), notes=[decoder.note] if decoder.note else [])
 
 

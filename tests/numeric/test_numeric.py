@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from qtool.methods.gptq import DAMPINGS
 from qtool.numeric.catalog import FORMATS, named_format
 from qtool.numeric.minifloat import FP4, FP8
 from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
@@ -118,6 +119,30 @@ def test_gram_matrices_of_bf16_rows_are_exact_to_fp32():
         gram.add(batch)
     flat = rows.flatten(0, 1).double()
     torch.testing.assert_close(gram.total().double() / 600, flat.T @ flat / 600, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_large_bf16_batches_give_a_gram_matrix_that_the_least_damping_covers(count):
+    """With correlated channels, a few of them huge."""
+    rows = (torch.randn(count * 1024, 64) @ torch.randn(64, 1200) * torch.randn(1200).mul(2).exp()).bfloat16()
+    gram = Gram(1200, torch.device("cpu"))
+    for batch in rows.split(1024):
+        gram.add(batch)
+    exact = rows.double().T @ rows.double()
+    sizes = exact.diagonal().sqrt()
+    error = (gram.total() - exact) / sizes / sizes[:, None]
+    assert error.abs().max() < 2**-8
+    assert torch.linalg.matrix_norm(error, 2) < DAMPINGS[0]
+
+
+@pytest.mark.parametrize("length", [1, 150, 300])
+def test_causal_attention_in_bf16_has_torchs_gradients(length):
+    parts = [torch.randn(2, heads, length, 16).bfloat16().requires_grad_() for heads in (6, 2, 2)]
+    options, direction = {"is_causal": True, "enable_gqa": True}, torch.randn(2, 6, length, 16)
+    exact = torch.nn.functional.scaled_dot_product_attention(*(part.float() for part in parts), **options)
+    expected, found = (torch.autograd.grad(each, parts, direction) for each in (exact, attention(*parts, **options)))
+    for one, other in zip(expected, found, strict=True):
+        assert (one - other).norm() <= 0.02 * one.norm() + 1e-4
 
 
 def test_the_fast_product_takes_any_strides():

@@ -17,6 +17,7 @@ import qtool
 from qtool.storage.hub import download
 
 COMMIT = "c0ffee" + "0" * 34
+SHORT = ["--seq-len", "32", "--eval-samples", "2", "--max-kl", "10"]
 TOKEN = "made-up-token-for-tests"
 
 
@@ -52,6 +53,8 @@ def hub(tmp_path):
                 status, body = 404, b""
             whole = self.command == "GET" and not self.headers["Range"]
             fault = next((left.pop() for key, left in faults.items() if key in path and left and whole), None)
+            if callable(fault):
+                fault = fault()
             if fault == "silence":
                 return time.sleep(1.5)
             if isinstance(fault, int):
@@ -171,3 +174,22 @@ def test_an_adapter_on_the_hub_is_a_source(hub, source, tmp_path):
     )
     qtool.quantize(tmp_path / "lora", "int8", tmp_path / "local", no_eval=True)
     assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "local")
+
+
+@pytest.mark.slow
+def test_a_run_rounds_the_first_shard_while_the_last_is_on_its_way(hub, tmp_path):
+    shards = sorted(name for name in hub.files if name.endswith(".safetensors"))
+    seen = []
+
+    def hold_back():
+        for _ in range(600):
+            if list(tmp_path.glob(".*/progress.json")):
+                return seen.append("a block was finished")
+            time.sleep(0.1)
+
+    hub.faults[shards[-1]] = [hold_back]
+    code, made = hub.run("quantize", "acme/tiny", "--method", "int4", *SHORT, HF_HUB_DOWNLOAD_TIMEOUT="90")
+    assert (code, seen) == (0, ["a block was finished"]), made
+    direct = qtool.quantize(hub.folder, "int4", tmp_path / "direct", seq_len=32, eval_samples=2, max_kl=10)
+    assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "direct")
+    assert made["evaluation"]["kl"] == pytest.approx(direct.evaluation.kl)

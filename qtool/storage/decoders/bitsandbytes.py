@@ -24,10 +24,6 @@ class BitsandbytesDecoder(Decoder):
         is_unnamed = not self.method and bool(self.config.get("load_in_4bit") or self.config.get("load_in_8bit"))
         return self.method == "bitsandbytes" or is_unnamed
 
-    @property
-    def needs_weights(self) -> bool:
-        return True
-
     def decoded(self) -> Checkpoint:
         derivations = {}
         for state_name in (name for name in self.checkpoint.specs if _STATE in name):

@@ -32,10 +32,6 @@ class CompressedTensorsDecoder(Decoder):
     def applies(self) -> bool:
         return self.method == "compressed-tensors"
 
-    @property
-    def needs_weights(self) -> bool:
-        return bool(self.layers_with("weight_shape"))
-
     def decoded(self) -> Checkpoint:
         self._check_config()
         derivations = {f"{layer}.weight": self._layer(layer) for layer in self.layers_with("weight_scale")}

@@ -42,11 +42,6 @@ class Decoder(ABC):
         """With tensors that are computed as they are read: see `derived.derive`."""
 
     @property
-    def needs_weights(self) -> bool:
-        """Whether `decoded` reads tensors, since the headers do not tell the float shapes."""
-        return False
-
-    @property
     def note(self) -> str | None:
         return (
             f"The source is already quantized ({self.scheme}). Its decoded weights are the float model in every "
