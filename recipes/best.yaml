@@ -5,7 +5,7 @@ scheme:
 transforms: [awq]
 rounding: compensated
 yaqa: true
-guide_windows: 16
+guide_windows: 1024
 tuning_steps: 56
 distillation_steps: 96
 own_text: 2

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from qtool.jobs.processes import team_for
 from qtool.jobs.stores import Stores
 from qtool.methods.distillation import split_windows
 from qtool.methods.gradients import needing_gradients
-from qtool.methods.guide import Guide
+from qtool.methods.guide import GUIDE_WINDOW_TOKENS, Guide
 from qtool.methods.log import Log, Shortfall
 from qtool.methods.pipeline import Target
 from qtool.methods.stage import BlockState, Server
@@ -102,10 +102,14 @@ def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | 
     skeleton = plan.model.outline.skeleton
     if not (plan.recipe.is_guided and skeleton.loads_tables_apart):
         return None
-    windows = torch.stack(evenly(_fitted_inputs(plan).ids.unbind(), plan.recipe.guide_windows))
+    inputs = _fitted_inputs(plan).in_batches_of(journal.progress.micro_batch_tokens)
+    windows = torch.stack(evenly(inputs.ids.unbind(), plan.recipe.guide_windows))[:, :GUIDE_WINDOW_TOKENS]
     skeleton = skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
     with needing_gradients(Log(), (), Shortfall.NO_GUIDE):
-        return Guide.measured(skeleton, plan.model.weights, windows, (on_disk(), on_disk()), plan.options.seed, done)
+        guide = Guide.measured(skeleton, plan.model.weights, windows, (on_disk(), on_disk()), plan.options.seed, done)
+        if windows.shape == inputs.ids.shape and all(len(batch) == 1 for batch in inputs.batches):
+            return replace(guide, batch_sizes=[len(batch["input_ids"]) for batch in inputs.batches])
+        return guide
     for manifest, _, own_log in () if done else journal.outputs:
         own_log.fall_short(manifest.formats, Shortfall.NO_GUIDE)
     return None

@@ -3,9 +3,9 @@
 The gradients' covariance is the Fisher information of the predictions, which is the curvature of the KL.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,15 +20,30 @@ from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.tape import Tape
 from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.sampling import evenly
 
 GUIDE_WINDOW_TOKENS = 512
+MOST_KEPT_WINDOWS = 32
+"""Whose gradients go to disk whole. Of the others, only each token's norm does."""
+_TOKEN_POWER, _TOKEN_LIMITS = 0.3, (0.2, 4.0)
+"""A token's gradient is one noisy draw, so its weight is tempered. With 0.5, a Hessian would follow it in full."""
 _FIRST_TOKEN_LIMITS = (1e-3, 100.0)
+
+
+@dataclass
+class _Seen:
+    """At one layer's output, for each window."""
+
+    norms: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Guide:
     store: ActivationStore
     windows: int
+    batch_sizes: Sequence[int] = ()
+    """The windows in each of the calibration's micro-batches, if the guide has seen every one of their tokens."""
 
     @classmethod
     def measured(
@@ -42,7 +57,7 @@ class Guide:
     ) -> "Guide":
         """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
         guide, device = cls(stores[0], len(windows)), skeleton.model.device
-        tape = Tape.start(skeleton, weights, windows[:, :GUIDE_WINDOW_TOKENS].split(1), stores[1])
+        tape = Tape.start(skeleton, weights, windows.split(1), stores[1])
         for _ in tracked("Running the float model", skeleton.blocks):
             tape.advance(tape.load_next())
         tape.back_from_logits(partial(_fisher_probe, torch.Generator().manual_seed(seed)), {})
@@ -55,41 +70,62 @@ class Guide:
         """At the layer's output, [tokens, rows] for each window. Empty where they were not kept."""
         return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else []
 
+    def token_shares(self, layers: Iterable[str], device: torch.device) -> Sequence[Tensor] | None:
+        """For each micro-batch, how much an error in these layers counts at each token, as [tokens, 1]."""
+        if not self.batch_sizes or (energy := self._energy(layers)) is None:
+            return None
+        if not 0 < (usual := float(energy[:, 1:].mean())) < torch.inf:
+            return None
+        shares = (energy / usual).pow_(_TOKEN_POWER).clamp_(*_TOKEN_LIMITS).to(device)
+        return [part.reshape(-1, 1) for part in shares.split(list(self.batch_sizes))]
+
     def first_token_share(self, layers: Iterable[str]) -> float | None:
         """How much an error in these layers counts at a window's first token, against one at any other.
 
         Attention rests on that token, and its huge activations must cancel in the end.
         """
-        keys = (key for name in layers if (key := f"energy-{name}") in self.store)
-        found = [self.store.get(key, torch.device("cpu")) for key in keys]
-        first, others = torch.stack(found).sum(0).tolist() if found else (0, 0)
+        if (energy := self._energy(layers)) is None:
+            return None
+        first, others = float(energy[:, 0].mean()), float(energy[:, 1:].mean())
         least, most = _FIRST_TOKEN_LIMITS
         return min(max((first / others) ** 0.5, least), most) if 0 < others < torch.inf and first >= 0 else None
+
+    def _energy(self, layers: Iterable[str]) -> Tensor | None:
+        """Of the gradients at these layers' outputs, [windows, tokens]."""
+        keys = (key for name in layers if (key := f"energy-{name}") in self.store)
+        found = [self.store.get(key, torch.device("cpu")) for key in keys]
+        return torch.stack(found).sum(0) if found else None
 
     def _take_back(self, tape: Tape, block: Block, layers: Mapping[str, Layer]) -> None:
         modules = block.submodules()
         own = [layers[name] for name in modules if name in layers and layers[name].kind == "linear"]
-        seen: dict[Layer, list[Tensor]] = {layer: [] for layer in own if not layer.expert}
+        seen = {layer: _Seen() for layer in own if not layer.expert}
+        kept = set(evenly(range(self.windows), MOST_KEPT_WINDOWS))
+
+        def note(layer: Layer, gradient: Tensor) -> None:
+            rows, found = gradient.reshape(-1, layer.rows), seen[layer]
+            if keeps_gradients(layer) and len(found.norms) in kept:
+                found.gradients.append(rows.to(torch.bfloat16, copy=True))
+            found.norms.append(rows.float().norm(dim=1))
 
         def watch(layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
             if isinstance(output, Tensor) and output.requires_grad:
-                output.register_hook(lambda gradient: seen[layer].append(_kept(layer, gradient)))
+                output.register_hook(partial(note, layer))
 
         with ExitStack() as hooks:
             for layer in seen:
                 hooks.enter_context(modules[layer.name].register_forward_hook(partial(watch, layer)))
             tape.back_through(block.run)
-        for layer, gradients in seen.items():
-            if len(gradients) == self.windows and all(len(each) > 1 for each in gradients):
-                self._keep(layer, block, gradients)
+        for layer, found in seen.items():
+            if len(found.norms) == self.windows and all(len(each) > 1 for each in found.norms):
+                self._keep(layer, block, found)
 
-    def _keep(self, layer: Layer, block: Block, gradients: list[Tensor]) -> None:
+    def _keep(self, layer: Layer, block: Block, seen: _Seen) -> None:
         # Rounding errors are in proportion to the weights.
         size = torch.linalg.vector_norm(block.tensors[layer.weight_key], dtype=torch.float32) ** 2 / layer.rows
-        energy = torch.stack([each.float().square().sum(1) for each in gradients]) * size
-        self.store.put(f"energy-{layer.name}", torch.stack([energy[:, 0].mean(), energy[:, 1:].mean()]))
-        if keeps_gradients(layer):
-            self.store.put(f"gradients-{layer.name}", gradients)
+        self.store.put(f"energy-{layer.name}", torch.stack(seen.norms).square_().mul_(size))
+        if seen.gradients:
+            self.store.put(f"gradients-{layer.name}", seen.gradients)
 
 
 def keeps_gradients(layer: Layer) -> bool:
@@ -100,11 +136,6 @@ def keeps_gradients(layer: Layer) -> bool:
 def tempered(gradients: Tensor) -> Tensor:
     """So that a few tokens do not decide for all."""
     return gradients * gradients.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL).rsqrt()
-
-
-def _kept(layer: Layer, gradient: Tensor) -> Tensor:
-    rows = gradient.reshape(-1, layer.rows)
-    return (rows if keeps_gradients(layer) else rows.norm(dim=1, keepdim=True)).to(torch.bfloat16, copy=True)
 
 
 def _fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from qtool.numeric.format import Format, Grid, ungrouped
 
 # A candidate range leaves out this many steps of the full one. Counted in steps, one list suits every bit width.
 _SEARCHED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
+_CLIPS_OF_A_ROW = (0.0, 1.0, 2.0, 3.0, 4.5, 6.0, 8.0, 10.0)
+"""A whole row has farther outliers than a group. At other widths they gain nothing."""
 _JUDGED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.75, 3.5, 4.5, 6.0)
 
 
@@ -29,9 +31,8 @@ class Integer(Format):
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         importance = torch.ones_like(weight[:1]) if importance is None else importance[None]
-        return self._grid(
-            *ranges.search(self.grouped(weight), self.grouped(importance)[0], self._space(_SEARCHED_CLIPS))
-        )
+        clips = _CLIPS_OF_A_ROW if self.group_size is None and self.bits in (3, 4) else _SEARCHED_CLIPS
+        return self._grid(*ranges.search(self.grouped(weight), self.grouped(importance)[0], self._space(clips)))
 
     def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
         for scales, zeros, _ in ranges.candidates(self.grouped(weight), self._space(_JUDGED_CLIPS)):

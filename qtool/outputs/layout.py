@@ -55,6 +55,8 @@ class Layout(ABC):
     """Whether it holds only what its loader runs, without towers and the like."""
     budgets_experts: ClassVar[bool] = False
     """Whether each stack of experts may have bits of its own."""
+    budgets_channels: ClassVar[bool] = False
+    """Whether a size budget may give a layer one scale for each output channel."""
     budget_tables: ClassVar[tuple[str, ...] | None] = None
     """The kinds of table that a size budget may pack too. None where the layout cannot mix bit widths at all."""
 

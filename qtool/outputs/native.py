@@ -27,6 +27,7 @@ class Native(Layout):
     loader_package = None
     library_name = None
     budget_tables = ("head", "embedding")
+    budgets_channels = True
 
     def stored(self, format: Format) -> Format:
         return with_packed_scales(format, self.dtype)

@@ -63,13 +63,7 @@ class Budget:
     def provisional(self) -> Plan:
         """With no weights to measure, every weight counts alike."""
         return self._allocated(
-            {
-                part: [
-                    _weights(part) * math.log(scheme.group_size or 2) / 4 ** scheme_format(scheme).bits
-                    for scheme in schemes
-                ]
-                for part, schemes in self._choices.items()
-            }
+            {part: [_guessed_loss(part, scheme) for scheme in schemes] for part, schemes in self._choices.items()}
         )
 
     def measured(self) -> Plan:
@@ -124,13 +118,15 @@ class Budget:
             for size in GROUP_SIZES
             if all(self._base.manifest.scope.grouped_width(layer) % size == 0 for layer in part)
         ]
-        sizes = [chosen] if chosen else dividing or GROUP_SIZES
+        groupings: list[dict[str, object]] = [{"group_size": size} for size in dividing or GROUP_SIZES]
+        if self._base.manifest.layout.budgets_channels:  # a quarter of a bit less than groups of 64
+            groupings.append({"granularity": "channel"})
         return [
             Scheme.model_validate(
-                {"type": f"int{bits}", "group_size": size, "symmetric": bits == 8 or self._recipe.scheme.symmetric}
+                {"type": f"int{bits}", "symmetric": bits == 8 or self._recipe.scheme.symmetric} | each
             )
             for bits in _BITS
-            for size in sizes
+            for each in ([{"group_size": chosen}] if chosen else groupings)
         ]
 
     def _format(self, scheme: Scheme) -> Format:
@@ -182,8 +178,9 @@ def _spread(windows: Tensor, count: int) -> Tensor:
     return windows[spread(len(windows), count)]
 
 
-def _weights(part: Part) -> int:
-    return sum(layer.rows * layer.columns for layer in part)
+def _guessed_loss(part: Part, scheme: Scheme) -> float:
+    width = part[0].columns if scheme.grouping == "channel" else scheme.group_size or 2
+    return sum(layer.rows * layer.columns for layer in part) * math.log(width) / 4 ** scheme_format(scheme).bits
 
 
 def _least_possible(smallest: Plan) -> str:

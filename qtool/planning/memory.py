@@ -10,7 +10,7 @@ from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation import STEP_TOKENS
-from qtool.methods.guide import GUIDE_WINDOW_TOKENS, keeps_gradients
+from qtool.methods.guide import GUIDE_WINDOW_TOKENS, MOST_KEPT_WINDOWS, keeps_gradients
 from qtool.methods.pipeline import Pipeline
 from qtool.model.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.stream import LOGITS_AT_ONCE
@@ -87,7 +87,8 @@ def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int,
     if not (tokens := min(max(step, guide_window if guided else 0), sizes.total_tokens)):
         return 0, 0
     one_batch, width = replace(sizes, batch_tokens=tokens), sizes.compute_dtype.itemsize
-    gradients = 2 * guided * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
+    kept = min(guided, MOST_KEPT_WINDOWS * guide_window)
+    gradients = 2 * kept * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
     in_a_block = (12 if step else 2 + width) * sizes.block_weights + one_batch.graph_bytes + gradients
     at_the_head = (2 + width) * sizes.table_weights + 6 * 4 * LOGITS_AT_ONCE
     return max(in_a_block, at_the_head), blocks * (gradients + width * sizes.hidden_size * max(guided, step))

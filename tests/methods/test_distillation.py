@@ -8,11 +8,14 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
+from qtool.jobs.quantize import run_job
 from qtool.methods import distillation
 from qtool.methods.guide import Guide
+from qtool.methods.sums import SplitSums
 from qtool.methods.teacher import Teacher, summed_kl
 from qtool.model.store import ActivationStore
 from qtool.model.tape import Tape
+from qtool.planning.plan import plan_job
 from qtool.schema.options import QuantizeOptions
 from qtool.storage.shards import ShardWriter
 
@@ -58,7 +61,34 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
             assert (tensor.grad - expected).norm() <= 1e-3 * expected.norm() + 1e-3, key
 
 
-def test_the_guide_foretells_the_kl_of_a_small_error(source_of):
+def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
+    """Against an ordinary backward pass, over one whole micro-batch and one short one."""
+    monkeypatch.setattr(
+        "qtool.methods.guide._fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
+    )
+    monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
+    seen, add = [], SplitSums.add
+    monkeypatch.setattr(SplitSums, "add", lambda self, *given: seen.append(given[1]) or add(self, *given))
+    (tmp_path / "r.yaml").write_text("{scheme: {type: int4}, rounding: compensated, guide_windows: 1024}")
+    options = QuantizeOptions(recipe=tmp_path / "r.yaml", output=tmp_path / "out", **JOB | {"samples": 40})
+    ids = plan_job(source_of(), options).data.calibration.ids
+    run_job(source_of(), options)
+
+    whole, outputs, energy = AutoModelForCausalLM.from_pretrained(source_of()), {}, 0
+    first = whole.model.layers[0]
+    for layer in (first.self_attn.q_proj, first.self_attn.k_proj, first.self_attn.v_proj):
+        layer.register_forward_hook(lambda module, args, output: outputs.update({module: output}))
+    loss = whole(ids).logits.sin().sum()
+    for layer, gradient in zip(outputs, torch.autograd.grad(loss, list(outputs.values())), strict=True):
+        energy += gradient.square().sum(-1) * layer.weight.square().sum(1).mean()
+    shares = (energy / energy[:, 1:].mean()).pow(0.3).clamp(0.2, 4)
+    expected = first.input_layernorm(whole.model.embed_tokens(ids)) * shares[..., None]
+    assert [len(each) for each in seen[:2]] == [32 * 64, 8 * 64]
+    torch.testing.assert_close(torch.cat(seen[:2]).view_as(expected)[:, 1:], expected[:, 1:], rtol=1e-3, atol=1e-4)
+
+
+def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
+    monkeypatch.setattr("qtool.methods.guide.MOST_KEPT_WINDOWS", 64)
     ids, (skeleton, weights) = token_ids(64), opened(source_of())
     guide = Guide.measured(skeleton, weights, ids, (ActivationStore(), ActivationStore()), seed=0)
     whole, name = AutoModelForCausalLM.from_pretrained(source_of()), "model.layers.0.self_attn.o_proj"

@@ -3,10 +3,14 @@ import random
 import re
 
 import pytest
-from small_models import QUICK, build, model_files, save
+import torch
+from small_models import QUICK, build, model_files, save, token_ids
+from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.planning.knapsack import Option, least_loss
+
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +73,17 @@ def test_a_file_size_counts_the_tables_that_the_layout_can_hold(layout, tables, 
         e["name"].removesuffix(".weight") for e in made.json["tensors"] if e["quantized"] and "layers" not in e["name"]
     } == tables
     assert command("verify", "out").code == 0
+
+
+def test_a_tight_budget_takes_a_scale_for_each_channel_where_the_layout_has_that(uneven, tmp_path):
+    report = qtool.quantize(uneven, "int4", tmp_path / "out", bits=2.25, **QUICK)
+    assert "int2, by channel" in schemes(report).values()
+    assert qtool.verify(tmp_path / "out").ok
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(stock(token_ids()).logits, qtool.load(tmp_path / "out")(token_ids()).logits, **CLOSE)
+    for flags in ({"format": "mlx"}, {"group_size": 64}):
+        planned = qtool.quantize(uneven, "int4", tmp_path / "other", bits=3.3, device="meta", **flags)
+        assert not any("channel" in scheme for scheme in schemes(planned).values())
 
 
 def test_the_recipes_own_rules_stand(uneven, tmp_path):

@@ -37,6 +37,7 @@ class CompressedTensors(Layout):
     in_memory: ClassVar = {"transformers": WIDENED, "vLLM": PACKED}
     is_for_servers = True
     budget_tables = ("head",)
+    budgets_channels = True
 
     @classmethod
     def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
