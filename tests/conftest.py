@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 from functools import cache
 from types import SimpleNamespace
 
@@ -13,6 +14,15 @@ from qtool.common.devices import using_threads
 from qtool.evaluation import replies
 
 replies.REPLY_TOKENS = 4  # hundreds of runs evaluate a random model, whose replies say nothing
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in (item for item in items if item.get_closest_marker("mostly_slow")):
+        if cases[item.function] % 5:
+            item.add_marker("slow")
+        cases[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -21,5 +21,7 @@ class Stores:
 
     def on_disk(self) -> ActivationStore:
         """For what grows with the model's depth."""
+        if not self.execution.memory.fits_in_files:
+            return ActivationStore()
         self.scratch.mkdir(exist_ok=True)
         return ActivationStore(Path(tempfile.mkdtemp(dir=self.scratch)))

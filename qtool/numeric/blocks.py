@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from qtool.numeric import counts, ranges
+from qtool.numeric.constants import constants
 from qtool.numeric.format import SMALLEST_NORMAL, Choices, Format, Grid, ungrouped
-from qtool.numeric.fusing import constants
 
 SUPERBLOCK = 256
 _CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,12 +12,6 @@ from qtool.common.progress import announce
 
 _is_sound: dict[tuple[object, ...], bool] = {}
 """By Triton kernel, device and width, since each width is compiled apart."""
-
-
-@cache
-def constants(values: tuple[Any, ...], device: torch.device) -> Tensor:
-    """In fp32, and not to be changed. They are kept, since a copy from the host waits for the device."""
-    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def is_fused(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qtool.numeric import fusing
+from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP, error_costs
 
 
@@ -44,7 +45,7 @@ class Space(NamedTuple):
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
-    arguments = groups, error_costs(importance), fusing.constants(space.shrinks, groups.device), space
+    arguments = groups, error_costs(importance), constants(space.shrinks, groups.device), space
     if fusing.is_fused(groups):
         found = _search_fused(*arguments)
     else:
@@ -94,6 +95,6 @@ def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
 
 
 def _search_fused(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
-    found, limits = groups.new_empty(2, *groups.shape[:2]), fusing.constants(space.limits, groups.device)
+    found, limits = groups.new_empty(2, *groups.shape[:2]), constants(space.limits, groups.device)
     settings = space.dropped_bits, space.top, space.symmetric
     return fusing.fused("search_ranges", found, groups, costs, shrinks, limits, *settings)

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP
 from qtool.numeric.format import SMALLEST_NORMAL
-from qtool.numeric.fusing import constants
 
 _TILE = 2048
 """About how many values a program holds."""

@@ -31,7 +31,7 @@ def settled(plan: Plan) -> Plan:
     if risky and not runs_in(narrow, skeleton, model.weights, inputs.batches[-1], execution.device):
         execution = replace(execution, calibration_dtype=torch.float32)
     if skeleton.blocks != model.outline.blocks:
-        execution = replace(execution, memory=replace(execution.memory, spills=False))
+        execution = replace(execution, memory=replace(execution.memory, spills=False, fits_in_files=False))
         plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
     model = replace(model, outline=skeleton)
     manifests = [replace(manifest, model=model) for manifest in plan.manifests]

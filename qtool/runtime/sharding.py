@@ -3,6 +3,7 @@
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,9 +96,11 @@ class ShardedBags(nn.Module):
         return Packed.of(_INT8.quantize(pooled)).parts
 
     def _live_group(self) -> Any:
-        if self._group is None or (group := self._group()) is None:
-            raise InputError("The process group has been destroyed. Call shard_bags again with a new one.")
-        return group
+        if self._group and (group := self._group()) is not None:
+            with suppress(ValueError):  # some of torch's modules keep a destroyed group alive
+                dist.get_backend(group)
+                return group
+        raise InputError("The process group has been destroyed. Call shard_bags again with a new one.")
 
     def _agree(self, *, failed: bool, signature: int) -> None:
         if self._ranks == 1:

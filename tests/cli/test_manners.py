@@ -51,6 +51,7 @@ def test_verbose_says_what_each_layer_got(command, source_of):
     assert "down_proj" not in command("quantize", source_of(), *JOB, "--overwrite").err
 
 
+@pytest.mark.slow
 def test_text_that_the_terminal_cannot_encode_is_escaped(source_of, tmp_path):
     (tmp_path / "text.txt").write_text("H\u00e9llo there", encoding="utf-8")
     command = [sys.executable, "-m", "qtool", "plan", source_of(), "--calib", "text.txt"]

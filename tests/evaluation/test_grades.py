@@ -109,6 +109,7 @@ def test_each_kind_of_evidence_can_lower_the_grade(figures, grade):
     assert grade_of(**figures) == grade
 
 
+@pytest.mark.slow
 def test_the_evaluation_stops_early_only_where_that_settles_the_verdict(source_of, tmp_path):
     def windows(**flags):
         report = qtool.quantize(source_of(), "int8", tmp_path / "out", device="cpu", seq_len=128, **flags)

@@ -78,6 +78,7 @@ def test_an_embedder_is_judged_by_its_cosine_and_keeps_its_stages(pooling, sente
 
 
 @pytest.mark.xfail(is_older("transformers", "5.27"), reason="it unpacks T5 too late", raises=AttributeError)
+@pytest.mark.slow
 def test_an_encoder_decoder_is_streamed_through_both_halves(sentences, tmp_path):
     config = hf.T5Config(vocab_size=512, d_model=128, d_ff=256, d_kv=32, num_layers=2, num_heads=4)
     config.decoder_start_token_id = 0
@@ -249,6 +250,7 @@ def vision_language(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_vision_language_model_is_scored_on_its_own_replies_to_images(vision_language, tmp_path, monkeypatch):
     (source, images, processor), passes, forward = vision_language, [], hf.CLIPVisionModel.forward
     assert qtool.quantize(source, "int8", tmp_path / "text", seq_len=32).evaluation.grade == "unjudged"

@@ -52,6 +52,7 @@ def right_answers(folder, rows):
     return [int(torch.stack([likelihood(row["q"], each) for each in row["options"]]).argmax() == 0) for row in rows]
 
 
+@pytest.mark.slow
 def test_scores_are_paired_and_are_those_of_stock_transformers(task, source_of, command, tmp_path):
     (file, rows), source = task, source_of(tie_word_embeddings=False, initializer_range=0.2)
     (score,) = qtool.quantize(source, "int4", tmp_path / "out", tasks=str(file), **QUICK).evaluation.tasks

@@ -49,6 +49,7 @@ def edit(folder, draw):
 
 
 @pytest.mark.parametrize("corrupt", [flip, cut, lose, add, edit])
+@pytest.mark.mostly_slow
 def test_forty_corruptions_of_each_kind_are_all_caught(corrupt, sharded, tmp_path):
     for seed in range(40):
         folder = shutil.copytree(sharded, tmp_path / str(seed))

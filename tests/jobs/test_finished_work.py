@@ -48,6 +48,7 @@ def test_weights_that_change_during_the_run_are_still_refused(job, source):
 
 
 @pytest.mark.parametrize("flags", [{"eval_samples": 2}, {"max_kl": 3}, {"no_eval": True}])
+@pytest.mark.mostly_slow
 def test_an_interrupted_run_resumes_under_other_evaluation_flags(flags, job):
     def stop(name):
         if "layers.1.mlp" in name:
@@ -72,6 +73,7 @@ def test_an_evaluation_that_fails_leaves_the_weights_for_the_next_run(job, monke
 
 
 @pytest.mark.parametrize("flags", [{}, {"bits": 3.5}, {"format": "gguf"}, {"shard_size": "200kB"}], ids=str)
+@pytest.mark.mostly_slow
 def test_a_looser_limit_gives_the_same_weights_and_a_new_report(flags, job, tmp_path):
     failed, before = job(max_kl=1e-9, **flags), weight_bytes(tmp_path / "out")
     (tmp_path / "out/notes.txt").write_text("Mine.")

@@ -24,6 +24,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.mostly_slow
 def test_load_keeps_weights_packed_and_gives_the_logits_that_were_evaluated(case, source_of, tmp_path):
     model_type, changes, flags = CASES[case]
     report = qtool.quantize(source_of(model_type, **changes), output=tmp_path, **flags, **QUICK)

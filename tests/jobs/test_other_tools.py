@@ -75,6 +75,7 @@ def theirs(source_of, tmp_path_factory):
 
 @pytest.mark.parametrize("make", [by_compressed_tensors, by_autoawq, by_bitsandbytes])
 @torch.no_grad()
+@pytest.mark.mostly_slow
 def test_the_kl_is_that_of_the_tool_s_own_model(make, source_of, tmp_path):
     model = make(build(), source_of(), tmp_path)
     windows = torch.tensor(tokenizer()(builtin_text("evaluation"), add_special_tokens=False).input_ids).unfold(

@@ -53,6 +53,7 @@ def test_two_processes_reach_the_kl_of_one(family, flags, tmp_path):
     assert not helpers()
 
 
+@pytest.mark.slow
 def test_each_layer_is_rounded_from_every_processs_tokens(tmp_path):
     model = small_models.build("mixtral", **small_models.DENSE, num_local_experts=2, num_hidden_layers=1)
     source = small_models.save(model, tmp_path / "source")

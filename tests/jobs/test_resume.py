@@ -52,6 +52,7 @@ def assert_recovers(unbroken, place, *more):
 
 
 @pytest.mark.parametrize("seed", range(50 if EVERY_FAULT else 2))
+@pytest.mark.slow
 def test_a_kill_at_any_moment_ends_in_the_same_bytes(seed, unbroken, tmp_path):
     delay = random.Random(seed).uniform(0.05, 1) * unbroken.seconds
     while True:
@@ -78,6 +79,7 @@ def test_a_full_disk_at_any_write_ends_in_the_same_bytes(unbroken, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 130), (signal.SIGINT, 130), ("short writes", 3)]
 )
+@pytest.mark.mostly_slow
 def test_a_run_goes_on_from_its_last_finished_block(fault, code, unbroken, tmp_path):
     broken = unbroken.start(tmp_path, fault=fault, at="record-3/float/position.partial").finish()
     assert (broken.code, "Traceback" in broken.said, (tmp_path / "out").exists()) == (code, False, False)
@@ -98,6 +100,7 @@ def test_overwriting_keeps_the_old_result_through_a_kill_between_the_renames(unb
     assert (place / "out/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_while_the_first_lives(unbroken, tmp_path):
     first = unbroken.start(tmp_path, fault=signal.SIGSTOP, at="progress.draft")
     try:
@@ -140,6 +143,7 @@ def interrupted(source, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "flags", [{"method": "int4"}, {"method": "gptq", "bits": 3.5}, {"rounding": "nearest"}], ids=str
 )
+@pytest.mark.mostly_slow
 def test_finished_blocks_are_not_done_again(flags, interrupted, tmp_path):
     interrupted.stop(**flags)
     assert any("after 1 of 2 blocks" in note for note in interrupted.job(**flags).notes)
@@ -155,6 +159,7 @@ def overwrite_keeping_the_date(path, start):
 
 
 @pytest.mark.parametrize("change", ["recipe", "text", "source", "weights", "activations", "record"])
+@pytest.mark.mostly_slow
 def test_other_inputs_or_damaged_work_start_afresh(change, interrupted, source, tmp_path):
     interrupted.stop()
     flags = {"group_size": 64} if change == "recipe" else {}

@@ -147,6 +147,7 @@ def swap_two_tokens(tokenizer):
         (lambda f: (f / "tokenizer.json").write_text("{"), "No usable tokenizer"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_with_no_report_what_a_loader_does_to_text_is_held_to_the_source(change, named, result, source_of):
     (result / "qtool-report.json").unlink()
     assert failures(qtool.verify(result, against=source_of(), **QUICK)) == {}

@@ -100,6 +100,7 @@ def test_clipping_on_the_hessian_lowers_the_output_error():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])
+@pytest.mark.mostly_slow
 def test_awq_beats_int4_where_some_channels_are_large(model_type, source_of, tmp_path):
     plain, scaled = (
         qtool.quantize(source_of(model_type), method, tmp_path / method, rounding="nearest", **QUICK)

@@ -133,6 +133,7 @@ def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monk
     ],
 )
 @pytest.mark.usefixtures("weak_norms")
+@pytest.mark.mostly_slow
 def test_the_files_hold_the_model_that_was_distilled(scheme, flags, recipe, source_of, tmp_path, monkeypatch):
     """The evaluation reads the written bytes, and here is given the very text that distillation was judged on."""
     monkeypatch.setattr("qtool.methods.teacher._LIKELIEST", 512)
@@ -148,6 +149,7 @@ def test_the_files_hold_the_model_that_was_distilled(scheme, flags, recipe, sour
     assert report.evaluation.kl == pytest.approx(judged[0].kl, rel=0.02)
 
 
+@pytest.mark.slow
 def test_distillation_that_does_harm_is_not_kept(recipe, source_of, tmp_path, monkeypatch):
     monkeypatch.setattr(distillation, "_STEPS_BETWEEN_CHECKS", 1)
     for name, rate in {"idle": 0.0, "wild": 1.0}.items():
@@ -158,6 +160,7 @@ def test_distillation_that_does_harm_is_not_kept(recipe, source_of, tmp_path, mo
 
 
 @pytest.mark.usefixtures("weak_norms")
+@pytest.mark.slow
 def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_bytes(
     recipe, source_of, tmp_path, monkeypatch
 ):
@@ -186,6 +189,7 @@ def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_byt
     assert weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "limited")
 
 
+@pytest.mark.slow
 def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(source_of, tmp_path, monkeypatch):
     forward = LlamaDecoderLayer.forward
     monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())

@@ -24,6 +24,7 @@ def mixture(experts=4):
 
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("method", ["int4", "awq", pytest.param("best", marks=pytest.mark.slow)])
+@pytest.mark.mostly_slow
 def test_experts_are_quantized_and_routers_are_not(method, stacked, tmp_path):
     source = save(mixture(), tmp_path / "source", save_original_format=not stacked)
     assert any(tensor.dim() == 3 for tensor in load_file(source / "model.safetensors").values()) == stacked
@@ -56,6 +57,7 @@ def test_scaling_leaves_the_routers_logits_alone(tmp_path):
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "compensated"])
+@pytest.mark.mostly_slow
 def test_experts_that_no_token_reaches_get_the_same_scheme_and_are_reported(rounding, tmp_path):
     source = save(mixture(16), tmp_path / "source")
     report = qtool.quantize(source, "awq", tmp_path / "out", rounding=rounding, samples=1, seq_len=8, no_eval=True)
@@ -68,6 +70,7 @@ def test_experts_that_no_token_reaches_get_the_same_scheme_and_are_reported(roun
 
 
 @pytest.mark.parametrize("flags", [{"method": "nf4"}, {"method": "fp8"}, {"method": "int4", "skip": "experts.1"}])
+@pytest.mark.mostly_slow
 def test_experts_that_transformers_would_get_wrong_go_to_qtools_layout(flags, tmp_path):
     model = mixture()
     report = qtool.quantize(save(model, tmp_path / "source"), output=tmp_path / "out", **flags, **QUICK)

@@ -154,6 +154,7 @@ def test_a_later_layer_makes_up_for_the_error_of_an_earlier_one(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.mostly_slow
 def test_whole_models_gain(model_type, source_of, tmp_path):
     plain, compensated = (qtool.quantize(source_of(model_type), m, tmp_path / m, **QUICK) for m in ("int4", "gptq"))
     assert compensated.evaluation.kl < 0.8 * plain.evaluation.kl

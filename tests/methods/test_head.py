@@ -25,6 +25,7 @@ JOB = QUICK | {"format": "gguf", "samples": 32, "no_eval": True}
     [(True, "model.embed_tokens.weight", "token_embd.weight"), (False, "lm_head.weight", "output.weight")],
 )
 @torch.no_grad()
+@pytest.mark.mostly_slow
 def test_the_logits_lose_less_than_with_nearest_rounding(tied, name, own_name, source_of, tmp_path):
     source = source_of(**WIDE, tie_word_embeddings=tied)
     hidden = transformers.AutoModelForCausalLM.from_pretrained(source).model(token_ids(8)).last_hidden_state
@@ -66,6 +67,7 @@ def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, sour
 
 @pytest.mark.parametrize("tied", [True, False])
 @torch.no_grad()
+@pytest.mark.mostly_slow
 def test_the_blocks_make_up_for_the_error_of_a_quantized_embedding(tied, source_of, tmp_path):
     kl = {}
     for layers in ("embedding", "[embedding, linear]"):

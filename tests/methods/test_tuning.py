@@ -70,6 +70,7 @@ def test_a_module_with_no_gradient_is_rounded_and_warns(last_step):
 
 
 @pytest.mark.parametrize("step", ["qtool.methods.tuning._descend", "qtool.methods.yaqa.Gram"])
+@pytest.mark.mostly_slow
 def test_any_other_error_in_a_refinement_stops_the_run(step, source_of, tmp_path, monkeypatch):
     def fail(*arguments):
         raise RuntimeError("The size of tensor a must match the size of tensor b")
@@ -91,6 +92,7 @@ def test_best_beats_the_default_in_the_same_layout(source_of, tmp_path):
     assert not info["missing_keys"]
 
 
+@pytest.mark.slow
 def test_a_coarsely_rounded_block_keeps_its_tuning(source_of, tmp_path):
     (tmp_path / "r.yaml").write_text("{scheme: {type: int2}, rounding: compensated, tuning_steps: 30}")
     flags = QUICK | {"seq_len": 128, "samples": 128}

@@ -114,7 +114,8 @@ def test_spilled_activations_give_the_same_result(source_of, tmp_path, monkeypat
     assert sorted(path.name for path in tmp_path.iterdir()) == ["held", "spilled"]
 
 
-def test_blocks_that_talk_through_their_arguments_are_run_together(source_of, tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["awq", pytest.param("best", marks=pytest.mark.slow)])
+def test_blocks_that_talk_through_their_arguments_are_run_together(method, source_of, tmp_path, monkeypatch):
     forward = LlamaDecoderLayer.forward
 
     def with_side_effect(self, hidden_states, position_embeddings, **kwargs):
@@ -123,7 +124,7 @@ def test_blocks_that_talk_through_their_arguments_are_run_together(source_of, tm
         return output
 
     monkeypatch.setattr(LlamaDecoderLayer, "forward", with_side_effect)
-    report = qtool.quantize(source_of(), "awq", tmp_path / "out", samples=2, **QUICK)
+    report = qtool.quantize(source_of(), method, tmp_path / "out", samples=2, **QUICK)
     assert any("cannot run apart" in note for note in report.notes)
     assert 0 < report.evaluation.kl < 0.05
     assert qtool.verify(tmp_path / "out").ok

@@ -65,6 +65,7 @@ class TestBesideQPyTorch:
 
 
 @pytest.mark.parametrize("name", QPYTORCH)
+@pytest.mark.slow
 def test_every_code_is_on_the_grid_of_qpytorch(name, float_quantize):
     exponent, mantissa, largest = QPYTORCH[name]
     format, unit = named_format(name), {"scales": torch.ones(1, 1)}

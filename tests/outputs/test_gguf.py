@@ -73,6 +73,7 @@ def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch
     ],
 )
 @torch.no_grad()
+@pytest.mark.mostly_slow
 def test_transformers_opens_the_model_that_was_evaluated(model_type, changes, flags, types, source_of, tmp_path):
     out = tmp_path / "out"
     report = qtool.quantize(source_of(model_type, **changes), output=out, format="gguf", samples=4, **flags, **QUICK)
@@ -117,6 +118,7 @@ def test_calibration_helps_where_the_file_rearranges_tensors(family, method, kin
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_budget_chooses_types_within_its_size_and_its_recipe_gives_them_again(family, tmp_path):
     source = save(family_model(family, hidden_size=256), tmp_path / "source")
     flags = {"format": "gguf", "samples": 4, "seq_len": 32, "no_eval": True}
@@ -157,6 +159,7 @@ def test_weights_that_are_mxfp4_already_lose_nothing():
     assert torch.equal(round_gptq(weight, factorize(inputs.T @ inputs, 0.01), GGML_TYPES["MXFP4"]).decode(), weight)
 
 
+@pytest.mark.slow
 def test_compensation_lowers_the_error(source_of, tmp_path):
     source, flags = source_of("llama", **WIDE), {"format": "gguf", "samples": 32, **QUICK}
     nearest, compensated = (qtool.quantize(source, m, tmp_path / m, **flags).evaluation.kl for m in ("int4", "gptq"))

@@ -25,6 +25,7 @@ def made(tmp_path_factory):
     return qtool.quantize(source, "awq", root / "out", **FLAGS), source, root / "out"
 
 
+@pytest.mark.slow
 def test_a_set_has_conventional_names_and_one_card_and_page(made):
     report, _, out = made
     files = [f"Tiny-1.1M-Instruct-{name}.gguf" for name in TYPES]
@@ -53,6 +54,7 @@ def test_the_smallest_is_what_it_would_be_alone_and_the_others_are_as_good(made,
     assert report.variants[0].evaluation.kl < 1.15 * alone.evaluation.kl
 
 
+@pytest.mark.slow
 def test_renamed_files_verify_and_a_changed_one_does_not(made, command, tmp_path):
     report, source, out = made
     copy = shutil.copytree(out, tmp_path / "out")
@@ -80,6 +82,7 @@ def test_renamed_files_verify_and_a_changed_one_does_not(made, command, tmp_path
         pytest.param("llama3", {"method": "best"}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupted_set_goes_on_to_the_same_bytes(family, flags, monkeypatch, tmp_path):
     source = save(family_model(family), tmp_path / "source")
     flags = flags | {"gguf_type": "Q4_0,Q5_1", "samples": 4, "seq_len": 32, "no_eval": True}

@@ -17,6 +17,7 @@ def written(bits, source, tmp_path, **flags):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.mostly_slow
 def test_the_decoder_for_other_tools_gptq_folders_reads_the_same_weights(bits, source_of, tmp_path):
     report = written(bits, source_of(), tmp_path)
     assert ("vllm" in report.runs_on) == (bits >= 4) and not failures(qtool.verify(tmp_path / "out", quick=True))

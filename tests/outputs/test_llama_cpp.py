@@ -51,6 +51,7 @@ def distance(found, model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.mostly_slow
 def test_llama_cpp_gives_the_source_s_logits_and_those_that_qtool_evaluates(family, tmp_path):
     model, out = family_model(family), tmp_path / "out"
     report = qtool.quantize(save(model, tmp_path / "source"), "int4", out, gguf_type="F16,Q5_K_S", no_eval=True)
@@ -82,6 +83,7 @@ def test_llama_cpp_follows_the_rotary_settings_across_splits(rotary, tmp_path):
         slow("qwen3.5_moe", "qwen3_5_moe", {"depth": 1, "num_heads": 2, "out_hidden_size": 128}),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_vision_language_model_gives_its_text_part(family, wrapper, vision, tmp_path):
     text = family_model(family)
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2} | vision
@@ -196,6 +198,7 @@ def trained(bpe, **settings):
         "gemma",
     ],
 )
+@pytest.mark.mostly_slow
 def test_llama_cpp_tokenizes_as_the_source_does(make, source, tmp_path):
     own = transformers.TokenizersBackend(tokenizer_object=make(), bos_token="<s>", eos_token="<s>")
     own.save_pretrained(source)
@@ -225,6 +228,7 @@ MIXES = [name for name in MAIN_TYPES if name != "MXFP4"]
         slow("qwen3.5_moe", {}, ["Q2_K", "Q4_K_M"]),
     ],
 )
+@pytest.mark.mostly_slow
 def test_the_mix_is_llama_quantize_s_and_the_error_no_greater(family, changes, mixes, tmp_path):
     source = save(family_model(family, hidden_size=256, **changes), tmp_path / "source")
     report = qtool.quantize(source, "int4", tmp_path / "out", gguf_type=["F16", *mixes], no_eval=True)

@@ -33,6 +33,7 @@ def distance(folder, ids=IDS):
         if model_type in IN_MLX
     ],
 )
+@pytest.mark.mostly_slow
 def test_mlx_lm_gives_the_logits_that_qtool_evaluates(family, tmp_path):
     source = save(family_model(family), tmp_path / "source")
     report = qtool.quantize(source, "int8", tmp_path / "out", format="mlx", shard_size="200kB", **QUICK)
@@ -43,6 +44,7 @@ def test_mlx_lm_gives_the_logits_that_qtool_evaluates(family, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.mostly_slow
 def test_every_width_is_rounded_against_the_stored_scale_and_bias(bits, source_of, tmp_path):
     (tmp_path / "recipe.yaml").write_text(f"scheme: {{type: int{bits}}}\nrounding: compensated")
     source, flags = source_of(dtype=torch.bfloat16), {"samples": 4, "seq_len": 32, "no_eval": True}
@@ -56,6 +58,7 @@ def test_every_width_is_rounded_against_the_stored_scale_and_bias(bits, source_o
 
 
 @pytest.mark.parametrize("stacked_source", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
 def test_a_budget_mixes_widths_among_the_stacks_of_experts_too(stacked_source, tmp_path):
     source = save(family_model("mixtral"), tmp_path / "source", save_original_format=not stacked_source)
     report = qtool.quantize(source, "awq", tmp_path / "out", format="mlx", bits=5.3, samples=4, **QUICK)
@@ -65,6 +68,7 @@ def test_a_budget_mixes_widths_among_the_stacks_of_experts_too(stacked_source, t
     assert not failures(qtool.verify(tmp_path / "out", quick=True))
 
 
+@pytest.mark.slow
 def test_mlx_lm_s_own_folder_is_scored_and_is_further_from_the_float_model(command, source):
     mlx_lm.convert(str(source), "theirs", quantize=True)
     ours = qtool.quantize(source, "awq", "ours", format="mlx", samples=32, seq_len=32, no_eval=True)

@@ -53,6 +53,7 @@ def test_inputs_are_rounded_as_compressed_tensors_rounds_them(name, seed):
 @pytest.mark.parametrize("kv_cache", [pytest.param(None, marks=pytest.mark.slow), "fp8"])
 @pytest.mark.parametrize("method", METHODS)
 @torch.no_grad()
+@pytest.mark.mostly_slow
 def test_transformers_computes_what_qtool_evaluated(method, kv_cache, source_of, tmp_path):
     source = source_of("qwen3", torch.bfloat16, head_dim=128)
     report = qtool.quantize(source, method, tmp_path, kv_cache=kv_cache, **FLAGS)
@@ -71,6 +72,7 @@ def test_transformers_computes_what_qtool_evaluated(method, kv_cache, source_of,
 @pytest.mark.parametrize(
     ("method", "part"), [("fp8-static", "input_scale"), ("nvfp4", "input_global_scale"), ("fp8-dynamic", "v_scale")]
 )
+@pytest.mark.mostly_slow
 def test_the_evaluation_uses_the_stored_scales(method, part, source_of, tmp_path):
     report = qtool.quantize(source_of(), method, tmp_path, kv_cache="fp8", **FLAGS)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -92,6 +94,7 @@ def test_the_evaluation_uses_the_stored_scales(method, part, source_of, tmp_path
         ("fp8-static", None, "weight_scale"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_layers_that_vllm_joins_share_their_scale(method, rounding, part, source_of, tmp_path):
     qtool.quantize(source_of(), method, tmp_path, rounding=rounding, samples=4, seq_len=32, no_eval=True)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -129,6 +132,7 @@ def test_smoothing_tames_an_outlying_channel(method, tmp_path):
         ("NVFP4", "nvfp4"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_llm_compressor_s_names_are_methods(typed, method, source_of, command):
     assert command("plan", source_of(), "--method", typed, "--json").json["method"] == method
 
@@ -180,6 +184,7 @@ def test_gptq_sees_the_rounded_inputs(source_of, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["w8a8", "fp8-static", "nvfp4", "mxfp8", "mxfp4", "fp8-dynamic"])
+@pytest.mark.mostly_slow
 def test_experts_that_transformers_would_misread_need_the_layout_named(method, tmp_path):
     source, flags = (
         save(tiny_model("qwen3_moe"), tmp_path / "source", torch.bfloat16),

@@ -101,6 +101,7 @@ def scored(source_of, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", METHODS + OTHERS)
+@pytest.mark.mostly_slow
 def test_transformers_gets_the_figures_of_the_report(case, scored):
     report, stock = scored[0][case], dict(scored[1][case])
     assert report.format != "qtool"
@@ -116,6 +117,7 @@ def test_transformers_gets_the_figures_of_the_report(case, scored):
 
 
 @pytest.mark.parametrize("case", METHODS + OTHERS)
+@pytest.mark.mostly_slow
 def test_each_folder_verifies(case, scored):
     verdict = qtool.verify(scored[0][case].output, device="cpu")
     assert [check for check in verdict.checks if check.status != "passed"] == []
@@ -187,6 +189,7 @@ def test_gpt2_in_int4_needs_qtool_load_and_transformers_refuses_it(source_of, tm
 
 
 @pytest.mark.parametrize("stages", ["", "yaqa: true", "tuning_steps: 8", "layers: [linear, head]"])
+@pytest.mark.mostly_slow
 def test_double_quantization_stores_the_scales_that_gptq_rounded_against(stages, source_of, tmp_path, monkeypatch):
     rounded, pack = [], Bitsandbytes.pack
     monkeypatch.setattr(Bitsandbytes, "pack", lambda self, q: rounded.append((q, pack(self, q))) or rounded[-1][1])

@@ -54,6 +54,7 @@ def opened(browser, file, **looks):
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 1100), ("light", 340)])
+@pytest.mark.mostly_slow
 def test_the_page_reads_well_and_shows_markup_as_text(scheme, width, marked, browser):
     report, folder = marked
     page = opened(browser, folder / "qtool-report.html", color_scheme=scheme, viewport={"width": width, "height": 700})

@@ -64,6 +64,7 @@ def test_a_mixed_model_beats_the_uniform_one_and_its_recipe_reproduces_it(uneven
 
 
 @pytest.mark.parametrize(("layout", "tables"), [("auto", {"lm_head"}), ("qtool", {"lm_head", "model.embed_tokens"})])
+@pytest.mark.mostly_slow
 def test_a_file_size_counts_the_tables_that_the_layout_can_hold(layout, tables, uneven, command, tmp_path):
     job = [uneven, "--method", "int4", "--max-size", "0.55 mib", "--format", layout, "--seq-len", 32, "--json"]
     planned, made = command("plan", *job), command("quantize", *job)
@@ -93,6 +94,7 @@ def test_the_recipes_own_rules_stand(uneven, tmp_path):
 
 
 @pytest.mark.parametrize(("flag", "value"), [("--bits", "1.5"), ("--max-size", "1kB")])
+@pytest.mark.mostly_slow
 def test_a_budget_that_cannot_be_met_names_the_least_that_can(flag, value, uneven, command):
     refused = command("plan", uneven, flag, value)
     assert refused.code == 2

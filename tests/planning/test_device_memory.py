@@ -29,6 +29,7 @@ def test_a_card_keeps_the_activations_if_it_can_and_one_too_small_is_refused(sou
         qtool.quantize(source_of(), "gptq", tmp_path / "out", **JOB)
 
 
+@pytest.mark.slow
 def test_when_memory_runs_out_the_batch_is_halved_until_it_is_one_window(source_of, tmp_path, monkeypatch):
     run, most = Block.run_once, 512
 

@@ -3,6 +3,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import qtool
 
 ROOT = Path(__file__).parents[2]
@@ -15,6 +17,7 @@ def test_imports_point_down_the_layers():
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job_away_from_the_checkout(source_of, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))

@@ -21,7 +21,7 @@ def root(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_real_processes_give_the_unsharded_bits(ranks, root):
     work = root / f"world{ranks}"
     work.mkdir()
@@ -66,6 +66,7 @@ def test_the_whole_model_in_int8_stays_close_with_int8_pooled_output():
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
 def test_the_shipped_example_runs_under_torchrun(root):
     example = Path(__file__).parents[2] / "examples/shard_bags.py"
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

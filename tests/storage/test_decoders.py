@@ -44,6 +44,7 @@ ASYMMETRIC = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_siz
     ["MXFP8", "MXFP4", "NVFP4A16", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W8A16", TENSOR, ASYMMETRIC],
     ids=str,
 )
+@pytest.mark.mostly_slow
 def test_compressed_tensors(scheme, tmp_path):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
@@ -130,6 +131,7 @@ def test_gptqmodel(bits, version, source):
     ],
     ids=["nf4", "fp4", "int8"],
 )
+@pytest.mark.mostly_slow
 def test_bitsandbytes(settings, source):
     from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
 

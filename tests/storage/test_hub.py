@@ -113,6 +113,7 @@ def test_a_plan_fetches_no_weights_and_a_run_only_what_it_needs(hub, tmp_path):
         (["acme/tiny"], {"HF_HUB_OFFLINE": "1"}, 3, "Check the network"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_model_that_cannot_be_had_says_why(arguments, variables, code, message, hub, tmp_path):
     found, document = hub.run("quantize", *arguments, **variables)
     assert found == code
@@ -157,6 +158,7 @@ def test_a_fault_of_hf_xet_is_the_machine_s(monkeypatch):
         download("acme/tiny", COMMIT, "model.safetensors")
 
 
+@pytest.mark.slow
 def test_an_adapter_on_the_hub_is_a_source(hub, source, tmp_path):
     import peft
     from transformers import AutoModelForCausalLM
