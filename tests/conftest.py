@@ -60,6 +60,11 @@ def result(shared_result, tmp_path):
 
 
 @pytest.fixture
+def tuned_at_any_bits(monkeypatch):
+    monkeypatch.setattr("qtool.methods.tuning._BITS_THAT_A_GUIDE_EXHAUSTS", 99)
+
+
+@pytest.fixture
 def two_threads():
     """For the kernels: the tests otherwise run on one thread each."""
     with using_threads(2):

@@ -100,7 +100,7 @@ def _has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
 def _forecast(plan: Plan, foreseen: Plan, earlier: Report | None, planning_seconds: float) -> Report:
     options = plan.options
     report = joined_report(foreseen, [plan_report(foreseen, manifest) for manifest in foreseen.manifests])
-    if (seconds := expected_seconds(plan)) is not None:
+    if (seconds := expected_seconds(foreseen)) is not None:
         report.expected_seconds = math.ceil(planning_seconds + seconds)
     shown = (
         (report.calibration_text, plan.data.calibration or plan.data.survey),

@@ -26,6 +26,8 @@ _GAIN_RATE, _SHIFT_RATE = 1.5e-3, 0.04
 _SHIFT_DECAY = 0.9
 """Pulls a shift back to zero, so that only a steady gradient, and not noise, takes a weight to another level."""
 _DEFAULT_STEPS = 56
+_BITS_THAT_A_GUIDE_EXHAUSTS = 4
+"""There, tuning took half of a block's time and lowered its error by about 0.5%, on SmolLM2-135M."""
 _BYTES_A_WEIGHT = 40
 """Its shift, Adam's two moments, gradients and copies."""
 
@@ -37,6 +39,8 @@ class BlockTuning(Stage):
         return Memory(sizes.block_weights * _BYTES_A_WEIGHT + sizes.graph_bytes, 2 * sizes.stream_bytes)
 
     def effort(self, work: Workload) -> Effort:
+        if self.settings.is_guided and work.least_bits >= _BITS_THAT_A_GUIDE_EXHAUSTS:
+            return Effort()
         step = 3 * work.forward(work.sizes.batch_tokens) + work.for_each_weight(1500)
         return (self.settings.tuning_steps or _DEFAULT_STEPS) * step + work.forward(work.sizes.total_tokens)
 
@@ -44,6 +48,9 @@ class BlockTuning(Stage):
         unreached = set(task.log.layers_with(Shortfall.UNREACHED))
         names = [name for name in state.rounded if name not in unreached and task.layers[name].kind != "embedding"]
         if state.streams is None or not names:
+            return state
+        if task.data.guide and min(task.formats[name].bits for name in names) >= _BITS_THAT_A_GUIDE_EXHAUSTS:
+            task.log.note(names, "not tuned: at these bits, guided rounding leaves too little to gain")
             return state
         state.streams.forget_parts()
         with needing_gradients(task.log, names, Shortfall.NO_TUNING):

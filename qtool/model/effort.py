@@ -34,6 +34,7 @@ class Workload:
     sizes: Sizes
     fused: Sequence[tuple[str, ...]]
     """Siblings that read one input."""
+    least_bits: int
     compensates: bool = False
     has_hessians: bool = False
 

@@ -52,7 +52,8 @@ class _WholeModel:
         if inputs := data.calibration or data.survey or data.evaluation:
             sizes = running_sizes(sizes, inputs, plan.execution.calibration_dtype)
         self._plan, self._sizes, self._blocks = plan, sizes, len(outline.blocks)
-        self._block = Workload(sizes, plan.manifest.scope.fused)
+        least_bits = min((format.bits for format in plan.manifest.formats.values()), default=16)
+        self._block = Workload(sizes, plan.manifest.scope.fused, least_bits)
         self._weights, self._models = self._blocks * sizes.block_weights + sizes.table_weights, len(plan.manifests)
 
     def rounding(self) -> Effort:

@@ -190,6 +190,7 @@ def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_byt
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tuned_at_any_bits")
 def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(source_of, tmp_path, monkeypatch):
     forward = LlamaDecoderLayer.forward
     monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())

@@ -71,6 +71,7 @@ def test_a_module_with_no_gradient_is_rounded_and_warns(last_step):
 
 @pytest.mark.parametrize("step", ["qtool.methods.tuning._descend", "qtool.methods.yaqa.Gram"])
 @pytest.mark.mostly_slow
+@pytest.mark.usefixtures("tuned_at_any_bits")
 def test_any_other_error_in_a_refinement_stops_the_run(step, source_of, tmp_path, monkeypatch):
     def fail(*arguments):
         raise RuntimeError("The size of tensor a must match the size of tensor b")
@@ -104,3 +105,12 @@ def test_tuning_after_nearest_rounding_is_refused(source_of, command):
     run = command("plan", source_of(), "--method", "best", "--rounding", "nearest")
     assert run.code == 2
     assert "compensated" in run.err
+
+
+def test_with_a_guide_only_blocks_below_four_bits_are_tuned(source_of, tmp_path):
+    rules = "rules: [{match: layers.1.mlp.down_proj, scheme: {type: int3}}]"
+    steps = "rounding: compensated, guide_windows: 2, tuning_steps: 2"
+    (tmp_path / "r.yaml").write_text(f"{{scheme: {{type: int4}}, {rules}, {steps}}}")
+    report = qtool.quantize(source_of(), output=tmp_path / "out", recipe=tmp_path / "r.yaml", samples=4, **QUICK)
+    passed_over = {entry.name.split(".")[2] for entry in report.tensors if "at these bits" in (entry.note or "")}
+    assert passed_over == {"0"}
