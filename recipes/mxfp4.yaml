@@ -5,4 +5,3 @@ scheme:
   inputs: mxfp4
 transforms: [smoothing]
 rounding: compensated  # with --rounding nearest, it needs no data
-guide_windows: 8
