@@ -35,7 +35,7 @@ class Team:
         gloo: Any = torch.distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _LONGEST_WAIT
-        store = torch.distributed.FileStore(str(meeting_place), len(devices))
+        store = torch.distributed.FileStore(str(meeting_place), len(devices))  # type: ignore[attr-defined]
         return cls(rank, devices, gloo(store, rank, len(devices), options))
 
     @property

@@ -110,8 +110,8 @@ class _Writer:
 
     def texts(self, at_once: int) -> Iterator[list[int]]:
         while True:
-            for plain, chat in itertools.zip_longest(self._plain(at_once), self._chats(at_once), fillvalue=[]):
-                yield from (plain, chat)
+            for plain, chat in itertools.zip_longest(self._plain(at_once), self._chats(at_once)):
+                yield from (plain or [], chat or [])
 
     def _plain(self, count: int) -> list[list[int]]:
         firsts, opening = self._first_tokens(count), added_bos(self._tokenizer)

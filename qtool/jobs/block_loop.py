@@ -106,8 +106,8 @@ class BlockLoop:
 
     def _round_head(self, model: int, stream: Stream | None) -> None:
         skeleton, formats = self.skeleton, self.work.formats[model]
-        if stream and skeleton.output_table in formats and skeleton.layers[skeleton.output_table].kind == "head":
-            layer = skeleton.layers[skeleton.output_table]
+        layer = skeleton.layers.get(skeleton.output_table or "")
+        if stream and layer and layer.name in formats and layer.kind == "head":
             weight = self.weights(layer.weight_key).to(skeleton.model.device)
             format = formats[layer.name].for_peak(float(weight.abs().max()))
             rounded = round_head(layer, weight, format, stream, self.keeper.log(model), self.team)

@@ -7,7 +7,7 @@ rate, the result is an average of the later steps.
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -112,7 +112,7 @@ class Distillation:
         moved, moments, variances = ([each[key].detach() for key in gradients] for each in (gains, momentum, variance))
         steps = [torch.tensor(step - 1.0) for _ in moved]
         rate = _RATE_AT_4_BITS * 2 ** (4 - self.bits)
-        settings = {"beta1": 0.8, "beta2": 0.99, "lr": rate, "weight_decay": 0, "eps": 1e-12}
+        settings: dict[str, Any] = {"beta1": 0.8, "beta2": 0.99, "lr": rate, "weight_decay": 0, "eps": 1e-12}
         adam(moved, [*gradients.values()], moments, variances, [], steps, amsgrad=False, maximize=False, **settings)
         for key, gain in gains.items():
             average[key].lerp_(gain.detach(), 3 / (step + 2))

@@ -84,7 +84,7 @@ def _round_experts(
 
 
 def _of_all_processes(task: BlockTask, own: dict[str, Quantized], own_log: Log) -> dict[str, Quantized]:
-    rounded = {}
+    rounded: dict[str, Quantized] = {}
     for layers, log in task.data.team.from_all((own, own_log)):
         rounded |= layers
         task.log.extend(log)

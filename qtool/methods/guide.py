@@ -117,7 +117,8 @@ class Guide:
                 hooks.enter_context(modules[layer.name].register_forward_hook(partial(watch, layer)))
             tape.back_through(block.run)
         for layer, found in seen.items():
-            if len(found.norms) == self.windows and all(len(each) > 1 for each in found.norms):
+            lengths = {len(each) for each in found.norms}  # they differ where a router picks a layer's tokens
+            if len(found.norms) == self.windows and len(lengths) == 1 and min(lengths) > 1:
                 self._keep(layer, block, found)
 
     def _keep(self, layer: Layer, block: Block, seen: _Seen) -> None:

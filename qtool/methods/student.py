@@ -33,7 +33,7 @@ class Student:
         ]
 
     def no_gains(self, part: str | None) -> Gains:
-        gains = {}
+        gains: Gains = {}
         for key in self.keys_of(part):
             if quantized := self.rounded(key):
                 tuned = {name: quantized.grid[name] for name in quantized.format.tuned_parts}

@@ -5,7 +5,7 @@ import torch
 from small_models import ARCHITECTURES, QUICK, WIDE, opened, token_ids, weight_bytes
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
 import qtool
 from qtool.jobs.quantize import run_job
@@ -85,6 +85,19 @@ def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of
     expected = first.input_layernorm(whole.model.embed_tokens(ids)) * shares[..., None]
     assert [len(each) for each in seen[:2]] == [32 * 64, 8 * 64]
     torch.testing.assert_close(torch.cat(seen[:2]).view_as(expected)[:, 1:], expected[:, 1:], rtol=1e-3, atol=1e-4)
+
+
+def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tmp_path, monkeypatch):
+    forward = LlamaMLP.forward
+
+    def routed(self, x):
+        picked = x[..., 0] > 0
+        return torch.zeros_like(x).index_put((picked,), forward(self, x[picked]))
+
+    monkeypatch.setattr(LlamaMLP, "forward", routed)
+    report = qtool.quantize(source_of(), "awq", tmp_path / "out", samples=4, **QUICK)
+    assert report.evaluation.kl < 1
+    assert not any("no gradient" in note for note in report.notes)
 
 
 def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
