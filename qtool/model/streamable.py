@@ -48,6 +48,13 @@ def runs_in(dtype: torch.dtype, skeleton: Skeleton, weights: Weights, batch: Bat
     return not flat_output(stream.output(0)).isnan().any()
 
 
+def has_plain_outputs(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch.device) -> bool:
+    """Whether what its blocks return can be read back from a disk."""
+    stream = Stream.start(skeleton.runnable(device, torch.float32), weights, [probe], ActivationStore())
+    stream.advance(stream.load_next())
+    return stream.can_be_saved
+
+
 def _streams_faithfully(skeleton: Skeleton, weights: Weights, probe: Batch) -> bool:
     stream = Stream.start(skeleton, weights, [probe], ActivationStore())
     ordinary = stream.ordinary_output(probe)

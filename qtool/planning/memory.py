@@ -44,7 +44,7 @@ class Footprint:
     stays_on_device: bool = False
     """Whether the activations do too, on a device with memory of its own."""
     fits_in_files: bool = True
-    """False where the blocks run as one, whose output is an object that only memory can hold."""
+    """False where the blocks return objects of their own, which only memory can hold."""
 
     def in_processes(self, count: int) -> "Footprint":
         """They divide the activations among them, but each has its own block and libraries."""

@@ -6,7 +6,7 @@ import torch
 
 from qtool.common.errors import InputError
 from qtool.inputs.own_text import Author, CannotWrite
-from qtool.model.streamable import runs_in, streamable
+from qtool.model.streamable import has_plain_outputs, runs_in, streamable
 from qtool.planning.plan import Plan, make_plan
 
 
@@ -30,8 +30,10 @@ def settled(plan: Plan) -> Plan:
     risky = plan.data.calibration and narrow != torch.float32
     if risky and not runs_in(narrow, skeleton, model.weights, inputs.batches[-1], execution.device):
         execution = replace(execution, calibration_dtype=torch.float32)
-    if skeleton.blocks != model.outline.blocks:
+    runs_apart = skeleton.blocks == model.outline.blocks
+    if not (runs_apart and has_plain_outputs(skeleton, model.weights, inputs.probe, execution.device)):
         execution = replace(execution, memory=replace(execution.memory, spills=False, fits_in_files=False))
+    if not runs_apart:
         plan.notes.append("This model's blocks cannot run apart, so all of them were held in memory at once.")
     model = replace(model, outline=skeleton)
     manifests = [replace(manifest, model=model) for manifest in plan.manifests]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from small_models import ARCHITECTURES, CPU, QUICK, build, opened, save, token_ids, weight_bytes
+from tiny_configs import tiny_model
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
@@ -128,6 +129,11 @@ def test_blocks_that_talk_through_their_arguments_are_run_together(method, sourc
     assert any("cannot run apart" in note for note in report.notes)
     assert 0 < report.evaluation.kl < 0.05
     assert qtool.verify(tmp_path / "out").ok
+
+
+def test_blocks_that_return_their_own_objects_are_guided_in_memory(tmp_path):
+    source = save(tiny_model("reformer"), tmp_path / "source")
+    assert qtool.quantize(source, "awq", tmp_path / "out", samples=2, max_kl=1e6, **QUICK).ok
 
 
 def test_attention_weights_that_a_block_returns_are_not_stored(tmp_path):
