@@ -24,7 +24,7 @@ class NearestRounding(Stage):
 
     def effort(self, work: Workload) -> Effort:
         clipping = work.for_each_weight(6000) if work.has_hessians else Effort()
-        return work.for_each_weight(150) + clipping
+        return work.for_each_weight(600) + clipping
 
     def prepare(self, task: BlockTask, state: BlockState) -> BlockState:
         """Experts are never transformed, and are too many for their Hessians to be kept until later."""

@@ -16,8 +16,12 @@ from qtool.planning.memory import running_sizes
 from qtool.planning.plan import Plan
 from qtool.storage.checkpoint import main_dtype
 
-# As `Effort` counts them. They were fitted to runs of Llama-shaped models, from 135M weights to an 8B model's widths.
-_TO_LOAD, _TO_WRITE = 60, 100
+SETUP_SECONDS = 2.5
+"""Loading the kernels, and writing the report."""
+_SHARE_OF_THE_BEST_RATE = 0.55
+"""That whole runs keep up, as fitted to those in docs/performance.md."""
+# As `Effort` counts them.
+_TO_LOAD, _TO_WRITE = 60, 260
 """For each weight."""
 _PER_LOGIT = 1500
 _PASSES_FOR_OWN_TEXT = 4
@@ -36,13 +40,13 @@ def expected_seconds(plan: Plan) -> float | None:
     narrow, exact = _product_rate(calibration_dtype(device)), _product_rate(torch.float32)
 
     def seconds(effort: Effort) -> float:
-        return effort.in_compute_dtype / narrow + effort.in_fp32 / exact
+        return (effort.in_compute_dtype / narrow + effort.in_fp32 / exact) / _SHARE_OF_THE_BEST_RATE
 
     model = _WholeModel(plan)
     rounding, distilling = seconds(model.measuring() + model.rounding()), seconds(model.distilling())
     if plan.options.time_limit:
         distilling = min(distilling, max(0, plan.options.time_limit - rounding))
-    return rounding + distilling + seconds(model.evaluating())
+    return SETUP_SECONDS + rounding + distilling + seconds(model.evaluating())
 
 
 class _WholeModel:

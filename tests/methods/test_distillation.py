@@ -139,7 +139,7 @@ def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monk
                 ("{type: int3, group_size: 32}", {"format": "mlx"}),
                 ("{type: fp6}", {"format": "qtool"}),
                 ("{type: nvfp4, inputs: nvfp4}", {}),
-                ("{type: mxfp4}", {}),
+                ("{type: mxfp4, inputs: mxfp4}", {}),
                 ("{type: int4}", {"gguf_type": "IQ4_XS,Q3_K_M"}),
             ]
         ),

@@ -13,7 +13,7 @@ def estimate(source_of, tmp_path, monkeypatch):
     def seconds(rate=1e9, source=None, **flags):
         monkeypatch.setattr(duration, "_product_rate", lambda dtype: rate)
         options = QuantizeOptions(**{"output": tmp_path / "out", "device": "cpu", "no_eval": True} | flags)
-        return duration.expected_seconds(plan_job(source or source_of(), options))
+        return duration.expected_seconds(plan_job(source or source_of(), options)) - duration.SETUP_SECONDS
 
     return seconds
 
