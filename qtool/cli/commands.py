@@ -320,8 +320,8 @@ def main() -> None:
 
 def _exit_at_once(codes: list[int]) -> None:
     """Taking torch and transformers apart takes Python a second. There is no code after an uncaught error."""
-    for code in codes:
+    if codes:
         with suppress(OSError):
             sys.stdout.flush()
             sys.stderr.flush()
-            os._exit(code)
+            os._exit(codes[0])

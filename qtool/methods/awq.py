@@ -16,6 +16,7 @@ from qtool.model.block import Block
 from qtool.model.effort import Effort, Workload
 from qtool.model.folds import Fold, find_folds, same_function
 from qtool.model.sizes import Memory, Sizes
+from qtool.numeric.constants import constants
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.products import linear
 from qtool.numeric.sampling import spread
@@ -118,9 +119,9 @@ def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Te
         return total.nan_to_num(torch.inf)
 
     # The steps stay on the device, which is not waited for until the last is chosen.
-    steps = torch.arange(0, _STEPS, _COARSE_STRIDE, device=sizes.device)
+    steps = torch.arange(0, _STEPS, _COARSE_STRIDE, dtype=torch.float32, device=sizes.device)
     errors = torch.stack([output_error(step) for step in steps])
-    near = (steps.gather(0, errors.argmin()[None]) + steps.new_tensor(_NEAR)).abs()
+    near = (steps.gather(0, errors.argmin()[None]) + constants(_NEAR, sizes.device)).abs()
     errors = torch.cat([errors, torch.stack([output_error(step) for step in near])])
     step = int(torch.cat([steps, near]).gather(0, errors.argmin()[None]))
     return sizes ** (step / _STEPS), step / _STEPS

@@ -70,12 +70,15 @@ class Guide:
         """At the layer's output, [tokens, rows] for each window. Empty where they were not kept."""
         return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else []
 
-    def token_shares(self, layers: Iterable[str], device: torch.device) -> Sequence[Tensor] | None:
-        """For each micro-batch, how much an error in these layers counts at each token, as [tokens, 1]."""
+    def token_shares(self, layers: Iterable[str], device: torch.device) -> list[Tensor]:
+        """For each micro-batch, how much an error in these layers counts at each token, as [tokens, 1].
+
+        Empty where that is not known.
+        """
         if not self.batch_sizes or (energy := self._energy(layers)) is None:
-            return None
+            return []
         if not 0 < (usual := float(energy[:, 1:].mean())) < torch.inf:
-            return None
+            return []
         shares = (energy / usual).pow_(_TOKEN_POWER).clamp_(*_TOKEN_LIMITS).to(device)
         return [part.reshape(-1, 1) for part in shares.split(list(self.batch_sizes))]
 

@@ -71,7 +71,7 @@ class TwoStreams:
         first, running = readers[0], self.quantized.prepared(block)
         self._reuse.finish(block, self._wiring.finished_before[first.name])
         first_share = self.guide.first_token_share(weights) if self.guide else None
-        guided = self.guide.token_shares(weights, self.device) if self.guide else None
+        guided = self.team.share(self.guide.token_shares(weights, self.device)) if self.guide else ()
         by_output = _is_a_lone_writer(readers, self._wiring)
         sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights, self.team)
         for batch in self.quantized.batches:
@@ -88,8 +88,8 @@ class TwoStreams:
             if by_output:
                 residuals[first.name] += self._output_gap(running.part(first.name), batch, reached)
             shares = self._store.get(f"shares-{batch}", self.device) if residuals else None
-            if guided and len(own := self.team.share(guided)[batch]) == len(inputs):
-                shares = own.to(inputs.dtype, copy=True)
+            if guided and len(guided[batch]) == len(inputs):
+                shares = guided[batch].to(inputs.dtype, copy=True)
             shares = with_first_tokens(shares, first_share, call, inputs)
             if shares is not None:
                 inputs, gap = inputs * shares, None if gap is None else gap.mul_(shares)
