@@ -50,10 +50,10 @@ class BlockLoss:
         return total
 
 
-def _metric(gradients: list[Tensor]) -> Tensor | None:
+def _metric(gradients: Tensor | None) -> Tensor | None:
     """M, such that |error M|² is what an error in the block's output costs the model's predictions."""
-    if not gradients:
+    if gradients is None:
         return None
-    rows = tempered(torch.cat(gradients).float())
+    rows = tempered(gradients.float())
     factor = factorize(cross(rows, rows).div_(rows.square().mean(1).sum()), _DAMPING)
     return factor.lower[factor.places] if factor else None

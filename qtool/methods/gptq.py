@@ -6,7 +6,7 @@ grid fits well largely by luck, which is lost once GPTQ moves the weights. So th
 each group tries several grids when its turn comes.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -64,10 +64,15 @@ class Factor:
         halfway = solve_triangular(self.lower.T, rows[:, self.order], upper=True, left=False)
         return solve_triangular(self.lower, halfway, upper=False, left=False)[:, self.places]
 
-    def left_after_feedback(self, vectors: Tensor) -> float:
+    def left_after_feedback(self, vectors: Tensor) -> Tensor:
         """The energy that unit errors leave along these vectors, once the columns have made up for each other."""
         solved = solve_triangular(self.lower.T, vectors.index_select(1, self.order), upper=True, left=False)
-        return float(solved.mul_(self.lower.diagonal()).square_().sum())
+        return solved.mul_(self.lower.diagonal()).square_().sum()
+
+    @cached_property
+    def panels(self) -> list[tuple[slice, Tensor]]:
+        """Each panel's span, and its `own_inverse` with the columns in the order that they are rounded."""
+        return [(span, self.own_inverse(span).flip(0, 1).contiguous()) for span in self.spans(_PANEL)]
 
     def spans(self, width: int) -> list[slice]:
         """Places in `order`, a few at a time, as they are to be rounded."""
@@ -87,6 +92,14 @@ class Factor:
 
 def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -> Factor | None:
     """With more damping if the Hessian is singular; None if no damping helps. `formats` may then choose their grids."""
+    attempts = attempt_factors(hessian, [level for level in DAMPINGS if level >= damping], formats)
+    return next((factor for factor, is_sound in attempts if is_sound), None)
+
+
+def attempt_factors(
+    hessian: Tensor, dampings: Iterable[float], formats: Iterable[Format] = ()
+) -> Iterator[tuple[Factor, Tensor]]:
+    """A factor for each damping and whether it is sound, with no wait for the device. Each overwrites the last."""
     energy = hessian.diagonal()
     order = energy.argsort(descending=True, stable=True).flip(0)
     widths = {format.group_width(len(energy)) for format in formats if format.has_choices}
@@ -98,15 +111,13 @@ def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -
     ridge = energy + _FLOOR * torch.maximum(energy.median(), 1e-4 * energy.mean())
     return_freed_memory(hessian.nbytes)
     damped = torch.empty_like(hessian, memory_format=torch.contiguous_format)
-    for tried in (level for level in DAMPINGS if level >= damping):
+    for damping in dampings:
         for rows, place in zip(order.split(_PANEL), damped.split(_PANEL), strict=True):
             torch.index_select(hessian.index_select(0, rows), 1, order, out=place)
-        damped.diagonal().add_(ridge[order], alpha=tried)
+        damped.diagonal().add_(ridge[order], alpha=damping)
         # Transposed, it is in LAPACK's order, and is factorised where it lies.
         lower, failure = torch.linalg.cholesky_ex(damped.T, out=(damped.T, order.new_empty((), dtype=torch.int32)))
-        if (failure == 0) & lower.diagonal().square().sum().isfinite():
-            return Factor(order, lower, tried, whole_groups)
-    return None
+        yield Factor(order, lower, damping, whole_groups), (failure == 0) & lower.diagonal().square().sum().isfinite()
 
 
 def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None = None) -> Quantized:
@@ -114,15 +125,14 @@ def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None
     chooses = not grid and format.has_choices and width in factor.whole_groups
     grid = grid or format.fit(target, factor.importance)
     scales, offsets = format.scales_and_offsets(grid, len(target))
-    groups = factor.order // width
     levels, lost = format.sorted_levels.to(target.device), target.index_select(1, factor.order)
-    for span in factor.spans(_PANEL):
-        inverse, own_groups = factor.own_inverse(span), groups[span].flip(0)
+    thresholds, groups = level_rounding.midpoints(levels), (factor.order // width).flip(0)
+    for (span, upper), own_groups in zip(factor.panels, groups.split(_PANEL), strict=True):
         panel = (lost[:, span] + factor.correction(lost, span)).flip(1).contiguous()
         if chooses:
-            _round_choosing(panel, inverse.flip(0, 1), format, grid, own_groups[::width].tolist())
+            _round_choosing(panel, upper, format, grid, own_groups[::width].tolist())
         else:
-            panel = level_rounding.round_panel(panel, inverse.flip(0, 1), scales, offsets, own_groups, levels)
+            panel = level_rounding.round_panel(panel, upper, scales, offsets, own_groups, levels, thresholds)
         lost[:, span] -= panel.flip(1)
     return format.quantize(lost.index_select(1, factor.places).neg_().add_(target), grid)
 
@@ -130,6 +140,7 @@ def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None
 def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, groups: list[int]) -> None:
     """As `round_panel`, where the panel is these whole groups. `grid` takes what each of them chooses."""
     width, levels = panel.shape[1] // len(groups), format.sorted_levels.to(panel.device)
+    thresholds = level_rounding.midpoints(levels)
     one_group = torch.zeros(width, dtype=torch.int64, device=panel.device)
     for place, group in enumerate(groups):
         own, later = slice(place * width, (place + 1) * width), slice((place + 1) * width, None)
@@ -138,6 +149,6 @@ def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, gr
         for name, part in choices.parts.items():
             grid[name][:, group] = part.gather(1, best)[:, 0]
         scales, offsets = (part.gather(1, best) for part in (choices.scales, choices.offsets))
-        values = level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels)
+        values = level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels, thresholds)
         panel[:, later] -= (panel[:, own] - values) @ solve_triangular(upper[own, own], upper[own, later], upper=True)
         panel[:, own] = values

@@ -66,9 +66,9 @@ class Guide:
         stores[1].clear()
         return guide
 
-    def gradients(self, layer: str, device: torch.device) -> list[Tensor]:
-        """At the layer's output, [tokens, rows] for each window. Empty where they were not kept."""
-        return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else []
+    def gradients(self, layer: str, device: torch.device) -> Tensor | None:
+        """At the layer's output, [tokens, rows] over the kept windows. None where they were not kept."""
+        return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else None
 
     def token_shares(self, layers: Iterable[str], device: torch.device) -> list[Tensor]:
         """For each micro-batch, how much an error in these layers counts at each token, as [tokens, 1].
@@ -129,7 +129,8 @@ class Guide:
         size = torch.linalg.vector_norm(block.tensors[layer.weight_key], dtype=torch.float32) ** 2 / layer.rows
         self.store.put(f"energy-{layer.name}", torch.stack(seen.norms).square_().mul_(size))
         if seen.gradients:
-            self.store.put(f"gradients-{layer.name}", seen.gradients)
+            self.store.put(f"gradients-{layer.name}", torch.cat(seen.gradients))
+            seen.gradients.clear()
 
 
 def keeps_gradients(layer: Layer) -> bool:

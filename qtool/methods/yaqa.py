@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.methods.gptq import Factor, factorize, round_gptq
+from qtool.methods.gptq import Factor, attempt_factors, factorize, round_gptq
 from qtool.methods.gradients import NoGradient, needing_gradients
 from qtool.methods.guide import Guide, tempered
 from qtool.methods.log import Shortfall
@@ -65,19 +65,19 @@ class YaqaHessians(Stage):
 def _guided_factor(guide: Guide, task: BlockTask, state: BlockState, name: str) -> Factor | None:
     """With the damping that does best on the last quarter of the tokens. None if no damping gains there."""
     device = state.block.tensors[task.layers[name].weight_key].device
-    if not (windows := guide.gradients(name, device)):
+    if (gradients := guide.gradients(name, device)) is None:
         return None
-    rows = tempered(torch.cat(windows).float() * state.output_divisors.get(name, 1))
+    rows = tempered(gradients.float() * state.output_divisors.get(name, 1))
     fitted, held_out = rows.tensor_split([len(rows) - len(rows) // 4])
     gram = Gram(rows.shape[1], device)
     gram.add(fitted)
-    hessian, least, best = gram.total(), _WORTHWHILE * float(held_out.square().sum()), None
-    for damping in _DAMPINGS:
-        factor = factorize(hessian, damping)
-        if factor and (loss := factor.left_after_feedback(held_out)) < least:
-            least, best = loss, factor.damping
-        elif best:
-            break
+    hessian = gram.total()
+    losses = [
+        factor.left_after_feedback(held_out).where(is_sound, torch.inf)
+        for factor, is_sound in attempt_factors(hessian, _DAMPINGS)
+    ]
+    without = _WORTHWHILE * held_out.square().sum()
+    best = (None, *_DAMPINGS)[int(torch.stack([without, *losses]).nan_to_num(torch.inf).argmin())]
     return factorize(hessian.add_(cross(held_out, held_out)), best) if best else None
 
 

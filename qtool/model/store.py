@@ -36,7 +36,8 @@ class ActivationStore:
         """A copy, which the model is free to change in place."""
         if self._folder is None:
             return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), self._held[key])
-        return torch.load(self._folder / key, device, weights_only=True, mmap=True)  # a private mapping
+        mapped = torch.load(self._folder / key, "cpu", weights_only=True, mmap=True)  # a private mapping
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), mapped)
 
     def drop(self, key: str) -> None:
         if self._folder is None:

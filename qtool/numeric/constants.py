@@ -10,4 +10,4 @@ from torch import Tensor
 @cache
 def constants(values: tuple[Any, ...], device: torch.device) -> Tensor:
     """In fp32, and not to be changed."""
-    return torch.tensor(values, dtype=torch.float32, device=device)
+    return torch.tensor(values, dtype=torch.float32, device="cpu").to(device)

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from qtool.numeric import fusing
+from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP, error_costs
 from qtool.numeric.format import SMALLEST_NORMAL, Choices, as_divisors
 
 
 def round_panel(
-    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor
+    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor, thresholds: Tensor
 ) -> Tensor:
     """The columns of `panel`, rounded from left to right, with each error pushed onto the later ones through `factor`.
 
     `panel` is used up. `scales` and `offsets` are [rows, groups], and `groups` has that of each column.
+    `thresholds` are the `midpoints` of the levels.
     """
-    arguments = factor, scales, offsets, groups, levels, midpoints(levels)
+    arguments = factor, scales, offsets, groups, levels, thresholds
     if fusing.is_fused(panel):
         return fusing.fused("round_columns", panel, *arguments)
     return fusing.on_a_gpu("round_columns", _round_in_torch, panel, *arguments)
@@ -56,7 +58,7 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
     peaks = groups.abs().amax(-1)
     # Errors count in about one step between levels, as they do for integers.
     costs = error_costs(importance) * (len(levels) / 2) ** 2
-    factors = torch.tensor(shrinks, dtype=torch.float32, device=groups.device)
+    factors = constants(shrinks, groups.device)
     if fusing.is_fused(groups):
         best = peaks.contiguous()
         return fusing.fused("search_level_scales", best, groups, costs, levels, midpoints(levels), factors)

@@ -110,7 +110,7 @@ def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
         expected = whole(ids).logits.double().log_softmax(-1)
         whole.get_submodule(name).register_forward_hook(lambda module, args, output: output + noise)
         kl = kl_div(whole(ids).logits.double().log_softmax(-1), expected, reduction="sum", log_target=True)
-    gradients = torch.stack(guide.gradients(name, torch.device("cpu"))).float()
+    gradients = guide.gradients(name, torch.device("cpu")).float()
     assert float(gradients.square().sum() * 1e-6 / 2) == pytest.approx(float(kl), rel=0.1)
 
 
