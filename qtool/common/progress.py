@@ -22,12 +22,15 @@ def reporting_to(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def report_progress(stage: str, done: int, total: int) -> None:
+    _listener.get()(stage, done, total)
+
+
 def tracked(stage: str, items: Sequence[Item], start: int = 0) -> Iterator[Item]:
-    listener = _listener.get()
     for done in range(start, len(items)):
-        listener(stage, done, len(items))
+        report_progress(stage, done, len(items))
         yield items[done]
-    listener(stage, len(items), len(items))
+    report_progress(stage, len(items), len(items))
 
 
 def announce(news: str) -> None:

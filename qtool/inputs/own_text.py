@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from qtool.common.errors import InputError, QtoolError, first_line, raise_if_out_of_memory
-from qtool.common.progress import tracked
+from qtool.common.progress import report_progress
 from qtool.inputs.prompts import left_padded, prompt_ids
 from qtool.inputs.text import added_bos
 from qtool.model.outline import Weights
@@ -73,10 +73,8 @@ class Author:
                 torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
             ):
                 torch.manual_seed(self.seed)
-                texts = _Writer(model, tokenizer, self.skeleton).texts(at_once)
-                tokens = itertools.chain.from_iterable(texts)
-                rounds = tracked("Writing text", range(0, wanted, step := 2 * at_once * _TEXT_TOKENS))
-                return [next(tokens) for start in rounds for _ in range(min(step, wanted - start))]
+                texts = _Writer(model, tokenizer, self.skeleton, wanted).texts(at_once)
+                return list(itertools.islice(itertools.chain.from_iterable(texts), wanted))
         except (QtoolError, OSError):
             raise
         except Exception as error:  # each architecture's own code for generating
@@ -98,7 +96,8 @@ def cache_bytes(sizes: Sizes) -> int:
 
 
 class _Writer:
-    def __init__(self, model: Any, tokenizer: Any, skeleton: Skeleton) -> None:
+    def __init__(self, model: Any, tokenizer: Any, skeleton: Skeleton, wanted: int) -> None:
+        self._wanted, self._written = wanted, 0
         self._model, self._tokenizer, self._positions = model, tokenizer, skeleton.max_positions or math.inf
         stated = model.generation_config.eos_token_id
         listed = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
@@ -142,10 +141,17 @@ class _Writer:
         longest = max(map(len, prompts))
         if (room := int(min(most, self._positions - longest))) < 1:
             return [[] for _ in prompts]
+
+        def count_tokens(ids: Tensor, scores: Tensor) -> Tensor:
+            has_stopped = torch.isin(ids[:, longest:], ids.new_tensor(self._stops)).any(1)
+            report_progress("Writing text", min(self._written, self._wanted), self._wanted)
+            self._written += int((~has_stopped).sum())
+            return scores
+
         with FastProducts():
             sequences = self._model.generate(
                 **left_padded(prompts, self._model.device),
-                logits_processor=LogitsProcessorList([_drawn]),
+                logits_processor=LogitsProcessorList([count_tokens, _drawn]),
                 min_new_tokens=min(_FEWEST_TOKENS, room),
                 max_new_tokens=room,
                 eos_token_id=self._stops or None,

@@ -29,6 +29,9 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 def _pack_in_torch(codes: Tensor, bits: int) -> Tensor:
     values, length = _period(bits)
     periods = _in_periods(codes, values)
+    if bits == 4 and codes.dtype == torch.uint8:  # the usual case, where whole words are faster than strides
+        pairs = periods.clone(memory_format=torch.contiguous_format).view(torch.int16)[..., 0]
+        return pairs.bitwise_or_(pairs >> 4).to(torch.uint8)
     packed = codes.new_zeros((*periods.shape[:2], length), dtype=torch.uint8)
     for value, byte, shift in _overlaps(bits):
         packed[..., byte] |= _shifted(periods[..., value], shift).to(torch.uint8)
@@ -47,7 +50,7 @@ def unpack_bits(packed: Tensor, bits: int, columns: int) -> Tensor:
 def pack_words(codes: Tensor, bits: int) -> Tensor:
     """The same stream as int32 [rows, ceil(columns * bits / 32)]."""
     packed = pack_bits(codes, bits)
-    return pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
+    return _in_periods(packed, 4).view(torch.int32)[..., 0]
 
 
 def unpack_words(words: Tensor, bits: int, columns: int) -> Tensor:

@@ -4,6 +4,7 @@ from small_models import CPU, weight_bytes
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import qtool
+from qtool.common.progress import reporting_to
 from qtool.inputs import own_text
 from qtool.model.skeleton import float_skeleton
 from qtool.model.whole import model_for_generating
@@ -40,8 +41,10 @@ def test_a_model_that_reads_each_block_for_every_token_writes_what_the_whole_one
 
 
 def test_the_text_is_seeded_has_chats_and_is_kept(source_of, cache, monkeypatch):
+    model = opened(source_of())  # making it draws random numbers
+
     def windows(seed):
-        return own_text.Author(*opened(source_of()), "weights", CPU, torch.float32, seed).windows(4, 64)
+        return own_text.Author(*model, "weights", CPU, torch.float32, seed).windows(4, 64)
 
     state, first = torch.get_rng_state(), windows(0)
     assert first.shape == (4, 64) and torch.equal(torch.get_rng_state(), state)
@@ -50,6 +53,14 @@ def test_the_text_is_seeded_has_chats_and_is_kept(source_of, cache, monkeypatch)
     assert torch.equal(windows(0), first) and not torch.equal(windows(1), first)
     monkeypatch.setattr(LlamaForCausalLM, "generate", fail)
     assert torch.equal(windows(0), first)
+
+
+def test_progress_moves_with_every_token(source_of):
+    heard = []
+    with reporting_to(lambda stage, done, total: heard.append((done, total))):
+        own_text.Author(*opened(source_of()), "weights", CPU, torch.float32, 0).windows(4, 64)
+    assert heard == sorted(heard) and len(set(heard)) > 40
+    assert 0.9 * heard[-1][1] <= heard[-1][0] <= heard[-1][1]
 
 
 def test_calibrating_on_it(source_of, tmp_path, cache):
