@@ -128,13 +128,19 @@ class Checkpoint:
         """Opening a file parses its whole header, which for a small tensor costs far more than reading it."""
         return lru_cache(maxsize=4)(partial(safe_open, framework="pt", backend="pread"))
 
+    @cached_property
+    def _found_finite(self) -> set[str]:
+        """A tensor may be read many times: for each token, when a model writes text."""
+        return set()
+
     def read_finite(self, name: str) -> Tensor:
         tensor = self.read(name, mapped=True)
-        if not all_finite(tensor):
+        if name not in self._found_finite and not all_finite(tensor):
             raise InputError(
                 f"Tensor {name} in {self.folder / self.files[name]} holds NaN or infinity. "
                 "The checkpoint is damaged: fetch or save it again."
             )
+        self._found_finite.add(name)
         return tensor
 
 
