@@ -1,4 +1,4 @@
-"""auto-round with its default tuning, to asymmetric int4."""
+"""auto-round with the steps of its default or its best recipe, on the task's windows, to asymmetric int4."""
 
 import shutil
 from pathlib import Path
@@ -7,12 +7,15 @@ from tempfile import TemporaryDirectory
 import task
 from auto_round import AutoRound
 
-args = task.arguments("default")
+STEPS = {"default": 200, "best": 1000}
+
+args = task.arguments(*STEPS)
 rows = task.windows(args.model, args.calib, args.samples, args.seq_len)
 tuner = AutoRound(
     args.model,
     scheme="W4A16",
     sym=False,
+    iters=STEPS[args.method],
     group_size=args.group_size,
     dataset=list(rows.split(8)),
     nsamples=args.samples,
