@@ -1,5 +1,6 @@
 """Stores what the installed qtool writes, as `python make.py SOURCE`. Run it once for each release, and never again."""
 
+import inspect
 import json
 import os
 import shutil
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import torch
 import transformers
+import typer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import qtool
-from qtool.schema.recipe import shipped_recipe
+from qtool import cli
+from qtool.schema.recipe import shipped_recipe, shipped_recipes
 
 JOBS = {
     "compressed-tensors": {"method": "gptq"},
@@ -19,6 +22,13 @@ JOBS = {
     "bitsandbytes": {"method": "nf4-double"},
     "qtool": {"method": "int4", "format": "qtool", "bits": 4.5},
     "gguf": {"method": "int4", "format": "gguf"},
+    "gguf-set": {"method": "int4", "gguf_type": "Q5_1,IQ4_NL"},
+    "mlx": {"method": "awq", "format": "mlx"},
+    "gptq": {"method": "gptq", "format": "gptq"},
+    "w8a8": {"method": "w8a8"},
+    "fp8-static": {"method": "fp8-static", "kv_cache": "fp8"},
+    "nvfp4": {"method": "nvfp4"},
+    "mxfp4": {"method": "mxfp4"},
 }
 IDS = [[5, 80, 200, 17]]
 
@@ -34,6 +44,20 @@ def make_source(folder):
     transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
 
 
+def surface():
+    commands = typer.main.get_command(cli.app).commands
+    callables = {name: getattr(qtool, name) for name in qtool.__all__ if inspect.isfunction(getattr(qtool, name))}
+    return {
+        "names": qtool.__all__,
+        "methods": list(shipped_recipes()),
+        **{
+            f"qtool {name}": [flag for each in command.params for flag in each.opts]
+            for name, command in commands.items()
+        },
+        **{f"{name}()": list(inspect.signature(function).parameters) for name, function in callables.items()},
+    }
+
+
 if __name__ == "__main__":
     make_source(source := Path(sys.argv[1]).resolve())
     (release := Path(__file__).resolve().with_name(qtool.__version__)).mkdir()
@@ -43,4 +67,5 @@ if __name__ == "__main__":
         qtool.quantize(source, output=name, samples=4, seq_len=32, eval_samples=2, **JOBS[name])
         logits[name] = qtool.load(name).float()(torch.tensor(IDS)).logits[0, -1, :8].tolist()
     Path("logits.json").write_text(json.dumps(logits) + "\n")
-    shutil.copy(shipped_recipe("awq"), "recipe.yaml")
+    Path("surface.json").write_text(json.dumps(surface()) + "\n")
+    shutil.copy(shipped_recipe("best"), "recipe.yaml")

@@ -1,6 +1,5 @@
 """What earlier releases offered, and what users stored with them. Add to the golden files; never change them."""
 
-import inspect
 import json
 import lzma
 import pickle
@@ -9,15 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 from folders import edit_json, failures, reseal
-from golden.make import IDS, make_source
+from golden.make import IDS, make_source, surface
 from golden.make_pickles import INDICES, INPUT
 
 import qtool
-from qtool import cli
 from qtool.batch.jobs_file import read_jobs
-from qtool.schema.recipe import shipped_recipes
 from qtool.storage.source import open_source
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -26,20 +22,6 @@ FINGERPRINT_OF_0_2 = "3674c4343a51b7a23f5ed3f14a5759bff91f61679a7d4e434545989215
 
 def stored(pattern):
     return [pytest.param(path, id=str(path.relative_to(GOLDEN))) for path in sorted(GOLDEN.glob(pattern))]
-
-
-def surface():
-    commands = typer.main.get_command(cli.app).commands
-    callables = {name: getattr(qtool, name) for name in qtool.__all__ if inspect.isfunction(getattr(qtool, name))}
-    return {
-        "names": qtool.__all__,
-        "methods": list(shipped_recipes()),
-        **{
-            f"qtool {name}": [flag for each in command.params for flag in each.opts]
-            for name, command in commands.items()
-        },
-        **{f"{name}()": list(inspect.signature(function).parameters) for name, function in callables.items()},
-    }
 
 
 @pytest.mark.parametrize("file", stored("*/surface.json"))
