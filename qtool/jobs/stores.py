@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from qtool.model.spilled import SpilledStore
 from qtool.model.store import ActivationStore
 from qtool.planning.plan import Execution
 
@@ -24,4 +25,4 @@ class Stores:
         if not self.execution.memory.fits_in_files:
             return ActivationStore()
         self.scratch.mkdir(exist_ok=True)
-        return ActivationStore(Path(tempfile.mkdtemp(dir=self.scratch)))
+        return SpilledStore(Path(tempfile.mkdtemp(dir=self.scratch), "activations"))

@@ -9,7 +9,7 @@ from torch import Tensor
 from qtool.common.team import ALONE, Team
 from qtool.methods.hessians import check_finite
 from qtool.methods.holdout import first_held_out_row
-from qtool.numeric.products import Gram, cross, linear
+from qtool.numeric.products import Gram, cross, laid_out_for_sums, linear
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,12 @@ class SplitSums:
         split = first_held_out_row(batch, self._batches, len(inputs))
         for sums, rows in ((self._fitted, slice(None, split)), (self._held_out, slice(split, None))):
             if len(inputs[rows]):
-                sums.gram.add(inputs[rows])
+                own_inputs = laid_out_for_sums(inputs[rows])
+                sums.gram.add(own_inputs)
                 if gap is not None:
-                    sums.add_gap(inputs[rows], gap[rows])
+                    sums.add_gap(own_inputs, gap[rows])
                 for name, error in (residuals or {}).items():
-                    sums.drifts[name] += cross(error[rows], inputs[rows])
+                    sums.drifts[name] += cross(error[rows], own_inputs)
 
     def moments(self, layer: str) -> tuple[Moments, Moments]:
         """To fit on, and held out, over the whole team. `layer` is named if they are not finite."""

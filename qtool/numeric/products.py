@@ -46,6 +46,11 @@ def cross(left: Tensor, right: Tensor) -> Tensor:
     return linear(left.T.float().contiguous(), right.T.float())
 
 
+def laid_out_for_sums(rows: Tensor) -> Tensor:
+    """The same matrix. In fp32 on a CPU, `cross` and `Gram` would each transpose it; now none has to."""
+    return rows.T.contiguous().T if rows.dtype == torch.float32 and uses_onednn(rows.device) else rows
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
     """`scaled_dot_product_attention`. torch's CPU kernel makes no use of bf16 instructions on AMD; `bmm` does."""
     causal = not args and options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")

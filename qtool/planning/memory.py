@@ -20,7 +20,7 @@ from qtool.planning.float_model import FloatModel
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header, main_dtype
 
-ACTIVATION_SHARE = 1 / 32
+ACTIVATION_SHARE = 1 / 64
 """Stored activations beyond this share of the machine's memory go to disk, where its cache still serves them."""
 ESTIMATE_MARGIN = 1.3
 """An estimate may be this many times the real peak."""

@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
 from qtool.model.skeleton import Skeleton
+from qtool.model.spilled import SpilledStore
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Stream
 from qtool.model.streamable import streamable
@@ -103,10 +104,10 @@ def test_a_run_holds_one_block_of_weights_at_a_time(tmp_path, monkeypatch):
 
 def test_spilled_activations_give_the_same_result(source_of, tmp_path, monkeypatch):
     held = qtool.quantize(source_of(), "awq", tmp_path / "held", samples=4, **QUICK)
-    saved, put = [], ActivationStore.put
+    saved, put = [], SpilledStore.put
     monkeypatch.setattr("qtool.planning.memory.ACTIVATION_SHARE", 0)
     monkeypatch.setattr(
-        ActivationStore, "put", lambda *args, **kw: put(*args, **kw) or saved.extend(tmp_path.glob(".*/scratch/*/*"))
+        SpilledStore, "put", lambda *args, **kw: put(*args, **kw) or saved.extend(tmp_path.glob(".*/scratch/*/*"))
     )
     spilled = qtool.quantize(source_of(), "awq", tmp_path / "spilled", samples=4, **QUICK)
     assert saved
