@@ -1,5 +1,6 @@
 """One job in two processes, on the CPU."""
 
+import math
 import os
 import signal
 
@@ -48,7 +49,9 @@ def test_two_processes_reach_the_kl_of_one(family, flags, tmp_path):
     one, two = (qtool.quantize(source, output=tmp_path / str(n), processes=n, **DATA | flags) for n in (1, 2))
     assert (one.run.processes, two.run.processes) == (1, 2)
     # A tiny model's KL moves by a tenth with the order of sums.
-    assert two.evaluation.kl == pytest.approx(one.evaluation.kl, rel=0.2)
+    # A mixture's moves by its standard error, since most of it comes from the few tokens that change experts.
+    noise = math.hypot(one.evaluation.kl_stderr, two.evaluation.kl_stderr) if experts else 0
+    assert two.evaluation.kl == pytest.approx(one.evaluation.kl, rel=0.2, abs=noise)
     assert [bool(entry.note) for entry in two.tensors] == [bool(entry.note) for entry in one.tensors]
     assert not helpers()
 
