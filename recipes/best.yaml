@@ -1,5 +1,5 @@
 version: 1
-description: awq, then gradient descent on each block and on the whole model. Calibrates on text, several times as long.
+description: awq on more text, then gradient descent on the whole model, and on blocks below 4 bits. Calibrates on text, several times as long.
 scheme:
   type: int4
 transforms: [awq]

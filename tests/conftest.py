@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from collections import Counter
 from functools import cache
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub.utils import _cache_assets
 from small_models import QUICK, build, save
 
 import qtool
@@ -23,6 +25,13 @@ def pytest_collection_modifyitems(items):
         if cases[item.function] % 5:
             item.add_marker("slow")
         cases[item.function] += 1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_assets(tmp_path_factory):
+    """Private records stay out of the user's cache, in this process and in those that it starts."""
+    place = str(tmp_path_factory.mktemp("assets"))
+    os.environ["HF_ASSETS_CACHE"] = _cache_assets.HF_ASSETS_CACHE = place
 
 
 @pytest.fixture(autouse=True)

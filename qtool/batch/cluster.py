@@ -5,7 +5,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ def private_ray() -> Iterator[None]:
 def connected(address: str) -> Iterator[list[dict[str, Any]]]:
     """The nodes that have cores to give."""
     quietly: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    empty_folder = tempfile.TemporaryDirectory(prefix="qtool-")
     try:
         with ExitStack() as stack:
             if address.lower() == "local":
@@ -45,7 +46,9 @@ def connected(address: str) -> Iterator[list[dict[str, Any]]]:
                 _knock(address)
             import ray
 
-            ray.init(address, **quietly)
+            # Ray's workers import from the directory in which it was joined.
+            with chdir(empty_folder.name):
+                ray.init(address, **quietly)
     except ImportError as error:
         raise InputError("--ray needs Ray. In qtool's folder, run `pip install '.[ray]'`.") from error
     except (OSError, RuntimeError, ValueError) as error:
@@ -56,6 +59,7 @@ def connected(address: str) -> Iterator[list[dict[str, Any]]]:
         yield nodes
     finally:
         ray.shutdown()
+        empty_folder.cleanup()
 
 
 def _knock(address: str) -> None:

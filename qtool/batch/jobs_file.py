@@ -82,11 +82,12 @@ def _job(defaults: Mapping[str, Any], own: Mapping[str, Any], place: str) -> Job
         raise InputError(f"{place}: give `method` or `recipe`, not both.")
     job = validated(Job, flags, place)
     try:
-        job.resolved_recipe()
+        # One set of defaults serves many methods, so a key applies to the jobs that have a use for it.
+        idle = {key: Job.model_fields[key].default for key in job.idle_flags()}
         output = _filled(str(flags.get("output", DEFAULT_OUTPUT)), flags | {"method": job.method_name})
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
-    return job.model_copy(update={"output": Path(output).expanduser()})
+    return job.model_copy(update=idle | {"output": Path(output).expanduser()})
 
 
 def _filled(template: str, flags: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ from qtool.common.progress import tracked
 
 
 def run_here(jobs: Sequence[Job], at_once: int) -> list[Outcome]:
-    pool = _Pool(min(at_once, len(jobs)))
+    pool = _Pool(min(at_once, len(jobs)), max(job.processes for job in jobs))
     with ThreadPoolExecutor(pool.size) as threads:
         futures = [threads.submit(pool.run, job) for job in jobs]
         try:
@@ -28,15 +28,17 @@ def run_here(jobs: Sequence[Job], at_once: int) -> list[Outcome]:
     return [future.result() for future in futures]
 
 
-def on_slot(job: Job, slot: int, gpus: int) -> Job:
-    """Jobs that name no one GPU take turns on them."""
-    shares = gpus > 0 and job.device in ("auto", "cuda")
-    return job.model_copy(update={"device": f"cuda:{slot % gpus}"}) if shares else job
+def on_slot(job: Job, slot: int, gpus: int, cards_a_slot: int = 1) -> Job:
+    """Jobs that name no one GPU take turns on them. A job's processes take its card and those after it."""
+    if gpus == 0 or job.device not in ("auto", "cuda"):
+        return job
+    first_card = slot % max(1, gpus // cards_a_slot) * cards_a_slot
+    return job.model_copy(update={"device": f"cuda:{first_card}"})
 
 
 class _Pool:
-    def __init__(self, size: int) -> None:
-        self.size, self.stopped = size, Event()
+    def __init__(self, size: int, cards_a_slot: int) -> None:
+        self.size, self.stopped, self._cards_a_slot = size, Event(), cards_a_slot
         self._threads, self._gpus = max(1, torch.get_num_threads() // size), torch.cuda.device_count()
         self._slots: SimpleQueue[int] = SimpleQueue()
         for slot in range(size):
@@ -47,7 +49,7 @@ class _Pool:
         try:
             if self.stopped.is_set():
                 return Outcome.failure(job, "The batch was stopped.")
-            return self._in_a_process(on_slot(job, slot, self._gpus))
+            return self._in_a_process(on_slot(job, slot, self._gpus, self._cards_a_slot))
         except OSError as error:
             return Outcome.failure(job, f"Its process could not be started ({error}). Run the batch again.")
         finally:

@@ -58,9 +58,10 @@ def _submit(job: Job, needs: Needs, cores: int, offers: list[dict[str, float]]) 
     """The job's last task, or its failure where no node could ever take it."""
     import ray
 
-    gpus = int(job.device.startswith("cuda") or (job.device == "auto" and any(o.get("GPU") for o in offers)))
+    is_for_gpus = job.device.startswith("cuda") or (job.device == "auto" and any(o.get("GPU") for o in offers))
+    gpus = job.processes if is_for_gpus else 0
     if not any(offer.get("memory", 0) >= needs.memory and offer.get("GPU", 0) >= gpus for offer in offers):
-        wanted = f"{needs.memory / 1e9:.1f} GB of memory" + " and a GPU" * gpus
+        wanted = f"{needs.memory / 1e9:.1f} GB of memory" + (f" and {gpus} GPU{'s' * (gpus > 1)}" if gpus else "")
         return Outcome.failure(job, f"No node offers {wanted}. Add one, or lower the job's needs.")
     job = job.model_copy(update={"device": "cuda" if gpus else "cpu" if job.device == "auto" else job.device})
     task = ray.remote(num_cpus=cores, num_gpus=gpus, memory=needs.memory, max_calls=1, max_retries=_RETRIES)

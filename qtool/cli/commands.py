@@ -80,6 +80,7 @@ def quantize(
     tensor_parallel: flags.TensorParallel = 1,
     shard_size: flags.ShardSize = None,
     include: flags.Include = None,
+    name: flags.Name = None,
     overwrite: flags.Overwrite = False,
     calib: flags.Calib = None,
     calib_column: flags.CalibColumn = None,
@@ -107,7 +108,7 @@ def quantize(
     if method and recipe:
         raise InputError("Give --method or --recipe, not both.")
     options = validated(QuantizeOptions, _job_flags(context, "source"), "Bad option")
-    options.resolved_recipe()  # a bad recipe need not wait for torch to load
+    options.check_every_flag_acts()  # a bad recipe need not wait for torch to load
     with _working(context):
         with loading_libraries():
             from qtool.jobs.quantize import run_job

@@ -63,6 +63,9 @@ ShardSize = Annotated[
 Include = Annotated[
     list[str] | None, Option(help="Copy the source's files that match this glob, too.", rich_help_panel=_OUTPUT)
 ]
+Name = Annotated[
+    str | None, Option(help="What the card and a GGUF call the model. Default: its hub name.", rich_help_panel=_OUTPUT)
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qtool.", rich_help_panel=_OUTPUT)]
 
 Calib = Annotated[

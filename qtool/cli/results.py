@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from qtool.schema.report import Evaluation, Ranking, Report, Verdict
 
 _GRADE_STYLES: dict[str | None, str] = {"lossless": "green", "close": "green", "broken": "red"}
-_NAMED_FILES = 12
+_NAMED_FILES = 24
 _ROWS_OF_ONE_MODEL = ("Grade", "Next", "Replies", "Tasks", "Quantized", "Size", "Quality")
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
@@ -153,7 +153,7 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
             yield "Measured on", report.evaluation_text.description
         lines = (f"{phrases.counted(names)}: {why}" for why, names in phrases.left_float(report).items())
         yield "Left float", "\n".join(lines) or "nothing"
-        yield "Report", str(Path(report.output, "qtool-report.html"))
+        yield "Report", report.page or str(Path(report.output, "qtool-report.html"))
     if report.runs_on:
         yield "Runs on", "\n".join(phrases.runs_on(report))
     for command in phrases.serving_commands(report):

@@ -2,13 +2,15 @@
 
 import ctypes
 import math
+import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qtool.common.errors import InputError, MachineError
 from qtool.common.validation import device_name
@@ -70,9 +72,33 @@ def return_freed_memory(wanted_bytes: float = math.inf) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Some CUDA kernels add in any order unless told otherwise, and a resumed run is to give the same bytes."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # A model may use an operation that has no such kernel, and is then better quantized than refused.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def repeatable_gradients() -> AbstractContextManager[object]:
+    """CUDA's fused attention keeps its unordered backward pass under `repeatable`, so the plain one is used."""
+    is_asked = torch.cuda.is_initialized() and torch.is_deterministic_algorithms_warn_only_enabled()
+    return sdpa_kernel(SDPBackend.MATH) if is_asked else nullcontext()
+
+
 def device_bytes(device: torch.device) -> int | None:
-    """None for a device that works in the machine's own memory."""
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    """What other programs have left of a card's memory. None for a device that works in the machine's own."""
+    if device.type != "cuda":
+        return None
+    free, _total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device)
 
 
 def machine_bytes() -> int:

@@ -51,15 +51,21 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """On any device. It looks at the causes too."""
+    while error is not None:
+        # The allocators of the CPU and of MPS raise a plain RuntimeError, so the text is all there is to go by.
+        says_so = isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+        if says_so or isinstance(error, MemoryError):
+            return True
+        error = error.__cause__
+    return False
+
+
 def raise_if_out_of_memory(error: BaseException) -> None:
-    """For code that takes another library's error as a finding about its input. It looks at the causes too."""
-    cause: BaseException | None = error
-    while cause is not None:
-        # torch's CPU allocator raises a plain RuntimeError, so the text is all there is to go by.
-        says_so = isinstance(cause, RuntimeError | OSError) and any(sign in str(cause) for sign in _OUT_OF_MEMORY)
-        if says_so or isinstance(cause, MemoryError):
-            raise MachineError("Out of memory. Lower --samples or --seq-len, or use another --device.") from cause
-        cause = cause.__cause__
+    """For code that takes another library's error as a finding about its input."""
+    if is_out_of_memory(error):
+        raise MachineError("Out of memory. Lower --samples or --seq-len, or use another --device.") from error
 
 
 @contextmanager

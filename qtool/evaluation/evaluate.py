@@ -16,11 +16,10 @@ from qtool.common.progress import tracked
 from qtool.evaluation.differences import kl_histogram, worst_passages
 from qtool.evaluation.scores import Scores, next_token_scores, output_scores
 from qtool.inputs.batches import Inputs
-from qtool.inputs.feeder import is_embedder
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.outline import Weights
-from qtool.model.pooling import Pooling
+from qtool.model.pooling import Pooling, is_embedder
 from qtool.model.sizes import Memory, Sizes
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore

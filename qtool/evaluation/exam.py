@@ -1,38 +1,45 @@
 """All that an evaluation puts to the two models, gathered and checked before any weight is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from qtool.common.devices import machine_bytes
+from qtool.common.devices import device_bytes, machine_bytes
 from qtool.common.errors import InputError, MachineError
 from qtool.evaluation import replies
 from qtool.evaluation.tasks import Tasks
 from qtool.inputs.batches import Inputs
-from qtool.inputs.feeder import is_embedder
 from qtool.inputs.prompts import builtin_prompts, prompt_ids, read_prompts
-from qtool.model.pooling import Pooling
+from qtool.inputs.shapes import Chat
+from qtool.model.pooling import Pooling, is_embedder
 from qtool.model.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
-from qtool.model.whole import whole_bytes
+from qtool.model.whole import whole_bytes, whole_dtype
 from qtool.schema.options import EvaluationOptions
 
 UNASKED_BYTES = 2 * 10**9
 """A whole model is held for the built-in prompts only up to this size, or where a GPU has room."""
 
 
+class Prompt(NamedTuple):
+    text: str
+    ids: list[int]
+
+
 @dataclass(frozen=True)
 class Exam:
     inputs: Inputs
     tokenizer: Any = None
-    prompts: dict[str, list[int]] = field(default_factory=dict)
-    """With their token ids."""
+    prompts: list[Prompt] = field(default_factory=list)
     answers_inputs: bool = False
     """Whether the replies are to the images or sounds of `inputs`."""
     tasks: Tasks | None = None
     replies_left_out: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """On how the user's prompts were read."""
 
     @property
     def needs_whole_models(self) -> bool:
@@ -62,20 +69,26 @@ def plan_exam(
     try:
         tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
     except CannotFeed:
+        if options.prompts or options.tasks:
+            raise
         return Exam(inputs, replies_left_out="The model has no tokenizer to turn its outputs into text.")
 
-    needed, room = whole_bytes(skeleton), _room(device)
+    needed, room = whole_bytes(skeleton, whole_dtype(device)), _room(device)
     cost = f"the whole model in memory, {needed / 1e9:.1f} GB"
-    if options.tasks and needed > room:
-        raise MachineError(f"--tasks needs {cost}, and {room / 1e9:.1f} GB can be had. Use a larger machine.")
+    if needed > room and (options.tasks or options.prompts):
+        flag = "--tasks" if options.tasks else "--prompts"
+        raise MachineError(
+            f"{flag} needs {cost}, and {room / 1e9:.1f} GB can be had. Drop it, or use a larger machine."
+        )
     if needed > room:
         return Exam(inputs, replies_left_out=f"Replies need {cost}, and this machine has no room for that.")
     tasks = Tasks.of(options.tasks, options.task_samples) if options.tasks else None
     if options.prompts:
-        prompts = _encoded(tokenizer, read_prompts(options.prompts), skeleton)
-        return Exam(inputs, tokenizer, prompts, answers_inputs, tasks)
+        notes: list[str] = []
+        prompts = _encoded(tokenizer, read_prompts(options.prompts, options.text_column, notes), skeleton)
+        return Exam(inputs, tokenizer, prompts, answers_inputs, tasks, notes=notes)
     if answers_inputs or not unasked:
-        return Exam(inputs, tokenizer, {}, answers_inputs, tasks)
+        return Exam(inputs, tokenizer, [], answers_inputs, tasks)
     if needed > UNASKED_BYTES and device.type != "cuda" and not tasks:
         return Exam(inputs, replies_left_out=f"Replies need {cost}. Pass --prompts to have them all the same.")
     try:
@@ -84,9 +97,9 @@ def plan_exam(
         return Exam(inputs, tokenizer, tasks=tasks, replies_left_out=str(error))
 
 
-def _encoded(tokenizer: Any, prompts: list[str], skeleton: Skeleton) -> dict[str, list[int]]:
-    encoded = {prompt: prompt_ids(tokenizer, prompt) for prompt in prompts}
-    longest = max(map(len, encoded.values()))
+def _encoded(tokenizer: Any, prompts: Sequence[str | Chat], skeleton: Skeleton) -> list[Prompt]:
+    encoded = [Prompt(str(prompt), prompt_ids(tokenizer, prompt)) for prompt in prompts]
+    longest = max(len(prompt.ids) for prompt in encoded)
     if replies.generation_room(skeleton.max_positions, longest, 1) < 1:
         raise InputError(f"A prompt is {longest} tokens, and the model takes {skeleton.max_positions}. Shorten it.")
     return encoded
@@ -94,7 +107,7 @@ def _encoded(tokenizer: Any, prompts: list[str], skeleton: Skeleton) -> dict[str
 
 def _room(device: torch.device) -> float:
     """Half of what there is: the rest is for activations and the cache."""
-    return (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else machine_bytes()) / 2
+    return (device_bytes(device) or machine_bytes()) / 2
 
 
 def check_text_only(inputs: Inputs) -> None:

@@ -21,7 +21,7 @@ from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
 from qtool.model.stream import Batch
-from qtool.model.whole import whole_model
+from qtool.model.whole import whole_dtype, whole_model
 from qtool.outputs.written import Written
 from qtool.schema.report import Evaluation, Fault
 
@@ -90,11 +90,11 @@ class Examiner:
         exam, sitting = self.exam, _Sitting()
         if not exam.needs_whole_models:
             return sitting
-        model = whole_model(skeleton, weights, folder, self.device)
+        model = whole_model(skeleton, weights, folder, self.device, whole_dtype(self.device))
         try:
             for batch in tracked("Replying", exam.inputs.batches) if exam.answers_inputs else ():
                 sitting.to_inputs += replies.answer(model, exam.tokenizer, batch, self._limit_for(batch))
-            if prompts := list(exam.prompts.values()):
+            if prompts := [prompt.ids for prompt in exam.prompts]:
                 limit = replies.generation_room(skeleton.max_positions, max(map(len, prompts)), replies.REPLY_TOKENS)
                 sitting.to_prompts = replies.answer_prompts(model, exam.tokenizer, prompts, limit)
         except Exception as error:  # each architecture's own code for generating; the report says that it failed
@@ -129,7 +129,7 @@ class Examiner:
         if failure := expected.failure or found.failure:
             evaluation.replies_left_out = failure
             return
-        labels = [*(self.exam.inputs.labels if expected.to_inputs else ()), *self.exam.prompts]
+        labels = [*(self.exam.inputs.labels if expected.to_inputs else ()), *(each.text for each in self.exam.prompts)]
         both = zip(labels, expected.to_inputs + expected.to_prompts, found.to_inputs + found.to_prompts, strict=True)
         evaluation.replies = [replies.side_by_side(*each) for each in both]
         counts = Counter(fault for reply in evaluation.replies for fault in reply.faults)

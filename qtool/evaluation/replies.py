@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qtool.inputs.prompts import left_padded
+from qtool.model.block import cast_floats
 from qtool.model.stream import Batch
 from qtool.numeric.products import FastProducts
 from qtool.schema.report import Fault, Reply
@@ -42,7 +43,8 @@ def answer_prompts(model: Any, tokenizer: Any, prompts: Sequence[list[int]], lim
 @torch.no_grad()
 def answer(model: Any, tokenizer: Any, batch: Batch, limit: int) -> list[Generated]:
     """For a model with no decoder, such as one that transcribes by CTC, its likeliest token at each place."""
-    given = {name: part.to(model.device) for name, part in batch.items() if name != "decoder_input_ids"}
+    given = {name: cast_floats(part.to(model.device), model.dtype) for name, part in batch.items()}
+    given.pop("decoder_input_ids", None)
     with FastProducts():
         if not model.can_generate():
             rows = model(**given).logits.argmax(-1).tolist()

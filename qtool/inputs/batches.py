@@ -49,14 +49,6 @@ class Inputs:
         others = [batch for batch in self.batches if len(batch) > 1]
         return replace(self, batches=[*others, *({"input_ids": part} for part in micro_batches(ids))])
 
-    def in_batches_of(self, tokens: int) -> "Inputs":
-        """Of at most so many tokens, or one window. Only windows of text are split."""
-        batches = []
-        for batch in self.batches:
-            ids = batch.get("input_ids") if len(batch) == 1 else None
-            batches += [batch] if ids is None else [{"input_ids": part} for part in micro_batches(ids, tokens)]
-        return replace(self, batches=batches)
-
     @property
     def count(self) -> int:
         return sum(map(len, self._main))

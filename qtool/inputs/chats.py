@@ -23,7 +23,7 @@ class Renderer:
     def _rendered(self, chat: Chat, place: str) -> str:
         if not self._tokenizer.chat_template:
             self.notes["The model has no chat template, so each chat's messages are joined as plain text."] = None
-            return "\n\n".join(filter(None, (message["content"] for message in chat.messages)))
+            return str(chat)
         try:
             text = str(self._tokenizer.apply_chat_template(chat.messages, tools=chat.tools, tokenize=False))
         except Exception as error:  # a template is the model's own program, and raises what it likes

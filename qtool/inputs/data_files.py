@@ -1,7 +1,6 @@
 """The records of a data file, read lazily. Of a large file that can be read at any place, only some spans are."""
 
 import bz2
-import csv
 import gzip
 import io
 import json
@@ -11,23 +10,18 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
-from qtool.common.errors import InputError, abridged, first_line
+from qtool.common.errors import InputError, first_line
 from qtool.inputs.shapes import is_known_header
+from qtool.inputs.tables import LONGEST_ROW, table_records
 from qtool.numeric.sampling import evenly
 
 WHOLE_BYTES = 16 << 20
 """A file up to this size is read whole."""
 SPANS = 64
 PLAIN_SUFFIXES = (".txt", ".md", ".markdown")
-_LONGEST_ROW = 32 << 20
-_TITLE_LINES = 10
-_FENCE = "```"
-"""Ends a table that was pasted from a chat or a page."""
-_NO_DELIMITER = "\x1f"
 _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -74,9 +68,9 @@ class DataFile:
             yield text
 
     def lines(self, text: IO[str]) -> Iterator[str]:
-        while line := text.readline(_LONGEST_ROW):
-            if len(line) == _LONGEST_ROW:
-                raise InputError(f"{self.path} has a line over the limit of {_LONGEST_ROW >> 20} MiB. Split it.")
+        while line := text.readline(LONGEST_ROW):
+            if len(line) == LONGEST_ROW:
+                raise InputError(f"{self.path} has a line over the limit of {LONGEST_ROW >> 20} MiB. Split it.")
             yield self.checked(line)
 
     def checked(self, text: str) -> str:
@@ -121,9 +115,9 @@ def _json_lines(file: DataFile) -> Records:
         for start in file.span_starts():
             if start > stream.tell():
                 stream.seek(start - 1)
-                stream.readline(_LONGEST_ROW)
+                stream.readline(LONGEST_ROW)
             end = stream.tell() + 2 * file.wanted // SPANS  # much of JSON is not text
-            while stream.tell() < end and (row := stream.readline(_LONGEST_ROW)):
+            while stream.tell() < end and (row := stream.readline(LONGEST_ROW)):
                 place = f"{file.path}, the line at byte {stream.tell() - len(row):,}"
                 if row.strip():
                     yield place, _json(file.checked(row.decode("utf-8-sig")), place, advice)
@@ -138,9 +132,33 @@ def _json_list(file: DataFile) -> Records:
         yield from _json_lines(file)
         return
     content = _json(start, str(file.path), "Mend it.") if is_whole and start.strip() else []
-    items = content if isinstance(content, list) else [content]
+    items = _rows_of(content)
     for number, record in enumerate(items if is_whole else _first_items(file, start), 1):
         yield f"{file.path}, item {number}", record
+
+
+def _rows_of(content: Any) -> list[Any]:
+    """Of a whole JSON file, in any of the ways in which pandas and `datasets` lay out a table."""
+    if not isinstance(content, dict) or not content:
+        return content if isinstance(content, list) else [content]
+    names, cells, values = content.get("columns"), content.get("data"), list(content.values())
+    if isinstance(names, list) and _all_are(cells, list):
+        return [dict(zip(map(str, names), row, strict=False)) for row in cells]
+    is_a_row = is_known_header(content, ())
+    if not is_a_row and len(tables := [each for each in values if _all_are(each, dict)]) == 1:
+        return tables[0]  # under "data", "rows" or the like
+    if _all_are(values, dict):
+        is_by_row = not is_a_row and (all(map(str.isdecimal, content)) or is_known_header(values[0], ()))
+        indexes = dict.fromkeys(index for column in values for index in column)
+        return values if is_by_row else [{name: content[name].get(index) for name in content} for index in indexes]
+    is_one_chat = any(_all_are(each, dict) for each in values)
+    if _all_are(values, list) and len(set(map(len, values))) == 1 and not is_one_chat:
+        return [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
+    return [content]
+
+
+def _all_are(items: Any, kind: type) -> TypeGuard[list[Any]]:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)
 
 
 def _first_items(file: DataFile, start: str) -> list[Any]:
@@ -164,38 +182,8 @@ def _json(text: str, place: str, advice: str) -> Any:
 
 
 def _table(file: DataFile) -> Records:
-    """The header is the first line that names a known column, so a title or Excel's `sep=` may stand above it."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
     with file.text() as text:
-        lines = file.lines(text)
-        top = list(islice(lines, _TITLE_LINES))
-        headers = [next(csv.reader([line], delimiter=_delimiter(line), skipinitialspace=True), []) for line in top]
-        filled = [index for index, line in enumerate(top) if line.strip(" ,;\t\n")]
-        known = (index for index in filled if is_known_header(headers[index], file.columns))
-        if (start := next(known, filled[0] if filled else None)) is None:
-            return
-        names, delimiter = headers[start], _delimiter(top[start])
-        reader = csv.reader(chain(top[start + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                place = f"{file.path}, line {start + 1 + reader.line_num}"
-                if "".join(cells[len(names) :]).strip():
-                    raise InputError(
-                        f"{place} has {len(cells)} cells, and the header ({abridged(names)}) has {len(names)}. "
-                        "Put quotes around a text that holds the delimiter."
-                    )
-                if "".join(cells).strip() not in ("", _FENCE) and cells != names:
-                    yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
-        except csv.Error as error:
-            line = start + 1 + reader.line_num
-            raise InputError(f"{file.path}, line {line} is not CSV ({error}). Check its quotes.") from error
-
-
-def _delimiter(header: str) -> str:
-    try:
-        return csv.Sniffer().sniff(header.strip("\n"), ",;\t").delimiter
-    except csv.Error:  # one column, whose texts may hold any sign
-        return _NO_DELIMITER
+        yield from table_records(file.lines(text), file.path, file.columns)
 
 
 def _parquet(file: DataFile) -> Records:

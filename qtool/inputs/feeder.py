@@ -12,15 +12,11 @@ from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.image_prompts import image_files, image_prompts
 from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
 from qtool.inputs.text import Tokenizer, builtin_text
+from qtool.model.pooling import is_embedder
 from qtool.model.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
-from qtool.storage.side_files import SENTENCE_MODULES_FILE
 
 _CAPTION_TOKENS = 32
-
-
-def is_embedder(folder: Path) -> bool:
-    return (folder / SENTENCE_MODULES_FILE).exists()
 
 
 class Feeder:

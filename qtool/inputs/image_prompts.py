@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from qtool.common.errors import InputError, first_line
+from qtool.common.errors import InputError, abridged, first_line
 from qtool.common.validation import read_text
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.media import IMAGE_SUFFIXES, opened, preprocessor, read_image
@@ -41,7 +41,12 @@ def image_prompts(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Pa
         labels.append(f"{file.name}: {prompt}")
     description = f"{len(batches)} images with prompts from {origin}"
     tokens = sum(batch["input_ids"].numel() for batch in batches)
-    return Inputs(batches, description, str(origin.resolve()), tokens, len(files), labels=labels)
+    read = {path for file in files for path in (file, file.with_suffix(".txt"), file.with_suffix(".TXT"))}
+    unread = [str(file.relative_to(origin)) for file in files_in(origin) if file not in read]
+    notes = [f"Of the {purpose} folder, images and their prompts are read. Not read: {abridged(unread, 8)}."]
+    return Inputs(
+        batches, description, str(origin.resolve()), tokens, len(files), notes if unread else [], labels=labels
+    )
 
 
 def _batch(processor: Any, file: Path, prompt: str) -> Batch:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from qtool.common.errors import InputError, first_line
-from qtool.inputs.rows import is_plain_text, read_rows
+from qtool.common.errors import InputError, abridged, first_line
+from qtool.inputs.columns import columns_note
+from qtool.inputs.rows import SAMPLE_CHARACTERS, is_plain_text, read_records
+from qtool.inputs.shapes import Chat, Reading, column_name
 from qtool.model.stream import Batch
 
 LIMIT_PROMPTS = 256
@@ -24,33 +26,61 @@ _OPENINGS = (
     "When the rain stopped, the children",
 )
 """For a model with no chat template."""
+BUILTIN_PROMPTS = (*_QUESTIONS, *_OPENINGS)
 
 
 def builtin_prompts(tokenizer: Any) -> list[str]:
     return list(_QUESTIONS if tokenizer.chat_template else _OPENINGS)
 
 
-def read_prompts(file: Path) -> list[str]:
-    """A line of a .txt file each, or a row of any other kind of data file."""
-    rows = read_rows(file, "prompts", ("prompt", "text")).rows
-    if chat := next((row for row in rows if not isinstance(row.content, str)), None):
-        raise InputError(f"{chat.place} is a list, and a prompt is one string. Give the user's message alone.")
-    texts = [str(row.content) for row in rows]
-    lines = texts[0].split("\n") if texts and is_plain_text(file) else texts
-    prompts = [line.strip().encode(errors="replace").decode() for line in lines if line.strip()]
+def read_prompts(file: Path, column: str | None, notes: list[str]) -> list[str | Chat]:
+    """A line of a .txt file each, or a row of any other kind of data file. A chat loses its last reply."""
+    found, _ = read_records(file, "prompts", (), SAMPLE_CHARACTERS, notes, needs_a_shape=False)
+    readings = [_as_a_prompt(reading, column) for _, reading in found]
+    contents = [content for reading in readings for content in reading.contents]
+    if is_plain_text(file):
+        contents = [line for content in contents for line in str(content).split("\n")]
+    prompts = [prompt for prompt in map(_up_to_the_reply, contents) if len(prompt)]
+    if not prompts and (unread := dict.fromkeys(name for reading in readings for name in reading.others)):
+        raise InputError(
+            f"{file} has no 'prompt' column. It has: {abridged(unread, 20)}. Name the one to read with --text-column."
+        )
     if not 1 <= len(prompts) <= LIMIT_PROMPTS:
         raise InputError(f"{file} holds {len(prompts)} prompts. Give from 1 to {LIMIT_PROMPTS}, one on each line.")
+    notes += columns_note("prompts'", readings, ())
     return prompts
 
 
-def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
+def _as_a_prompt(reading: Reading, column: str | None) -> Reading:
+    """The user's own column comes before the row's shape, and so does a `prompt` beside a `text`."""
+    preferred = [column_name(column)] if column else []
+    preferred += ["prompt"] if reading.columns == ["text"] else []
+    if (name := next((name for name in preferred if name in reading.others), None)) is None:
+        return reading
+    return Reading(reading.others[name], [name], {other: [] for other in (*reading.columns, *reading.others)})
+
+
+def _up_to_the_reply(content: str | Chat) -> str | Chat:
+    if isinstance(content, str):
+        return _encodable(content.strip())
+    messages = [message | {"content": _encodable(message["content"].strip())} for message in content.messages]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Chat(messages, content.tools)
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell half a surrogate pair, which tokenizers refuse."""
+    return text.encode(errors="replace").decode()
+
+
+def prompt_ids(tokenizer: Any, prompt: str | Chat) -> list[int]:
     """Through the chat template, if there is one."""
     if not tokenizer.chat_template:
-        return tokenizer(prompt, verbose=False).input_ids
+        return tokenizer(str(prompt), verbose=False).input_ids
+    chat = prompt if isinstance(prompt, Chat) else Chat([{"role": "user", "content": prompt}])
     try:
-        return tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True
-        ).input_ids
+        return tokenizer.apply_chat_template(chat.messages, tools=chat.tools, add_generation_prompt=True).input_ids
     except Exception as error:  # a template is the model's own program, and raises what it likes
         raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Mend it.") from error
 

@@ -1,13 +1,15 @@
 """Users' texts and chats as rows: from files, a folder of them, or a data set on the hub."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from qtool.common.errors import InputError, MachineError, abridged, first_line
+from qtool.inputs.columns import columns_note, contents_with, other_text_columns
 from qtool.inputs.data_files import PLAIN_SUFFIXES, SPANS, SUFFIXES, WHOLE_BYTES, DataFile, Records, kind_of
-from qtool.inputs.shapes import Chat, content_of
+from qtool.inputs.shapes import Chat, Reading, read_record
 from qtool.numeric.sampling import evenly
 
 SAMPLE_CHARACTERS = 1 << 20
@@ -45,28 +47,38 @@ def is_plain_text(origin: Path) -> bool:
     return kind_of(origin) in PLAIN_SUFFIXES and not origin.is_dir()
 
 
-def read_rows(origin: Path, purpose: str, columns: Sequence[str] = (), wanted: int = SAMPLE_CHARACTERS) -> Rows:
-    """Empty rows are left out, and plain text is one row. Of much data, about `wanted` characters are given."""
-    found, is_partial = Rows(), False
-    if is_data_set(origin):
-        sources, room = [_data_set(str(origin), purpose)], max(_DATA_SET_CHARACTERS, wanted)
-    else:
-        paths = _data_files(origin, purpose, found.notes)
-        files = [DataFile(path, columns, max(wanted // len(paths), 64 * SPANS)) for path in evenly(paths, _MOST_FILES)]
-        sources, room = [file.records() for file in files], max(WHOLE_BYTES, 2 * wanted)
-        is_partial = len(files) < len(paths) or any(file.path.is_file() and file.is_large for file in files)
-    for index, records in enumerate(sources):
-        share = room // (len(sources) - index)  # what one file leaves goes to the others
-        for place, record in records:
-            content = content_of(record, place, columns)
-            if len(content.strip() if isinstance(content, str) else content):
-                found.rows.append(Row(place, _sampled(content, wanted) if isinstance(content, str) else content))
-                share, room = share - len(found.rows[-1].content), room - len(found.rows[-1].content)
-                is_partial |= len(found.rows[-1].content) < len(content)
-            if share < 0:
-                is_partial = True
-                break
-        room = max(room, 0)
+def read_rows(
+    origin: Path,
+    purpose: str,
+    columns: Sequence[str] = (),
+    wanted: int = SAMPLE_CHARACTERS,
+    *,
+    needs_a_shape: bool = True,
+) -> Rows:
+    """Empty rows are left out, and plain text is one row. Of much data, about `wanted` characters are given.
+
+    Unless `columns` names some, every column with text is read. Each further one gives rows of its own.
+    """
+    found = Rows()
+    by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, needs_a_shape=needs_a_shape)
+    readings = [reading for _, reading in by_place]
+    added, seen = [] if columns else other_text_columns(readings), set()
+    for place, reading in by_place:
+        for content in contents_with(reading, added):
+            is_empty = not len(content.strip() if isinstance(content, str) else content)
+            # A column that is the same in every row, such as an instruction, counts once.
+            if is_empty or (added and repr(content) in seen):
+                continue
+            if added:
+                seen.add(repr(content))
+            found.rows.append(Row(place, _sampled(content, wanted) if isinstance(content, str) else content))
+            is_partial |= len(found.rows[-1].content) < len(content)
+    if not found.rows and (unread := dict.fromkeys(name for reading in readings for name in reading.others)):
+        raise InputError(
+            f"qtool finds no text in the columns of {origin}: {abridged(unread, 20)}. "
+            "Name those to read with --calib-column, or with --text-column for the evaluation too."
+        )
+    found.notes += columns_note(purpose, readings, added)
     total = sum(len(row.content) for row in found.rows)
     if total > 2 * wanted:
         found.rows, is_partial = evenly(found.rows, max(1, len(found.rows) * wanted // total)), True
@@ -75,22 +87,51 @@ def read_rows(origin: Path, purpose: str, columns: Sequence[str] = (), wanted: i
     return found
 
 
+def read_records(
+    origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, needs_a_shape: bool
+) -> tuple[list[tuple[str, Reading]], bool]:
+    """Each with its place, and whether they are only a part of the data. Adds to `notes`."""
+    found, is_partial = [], False
+    if is_data_set(origin):
+        sources, room = [_data_set(str(origin), purpose)], max(_DATA_SET_CHARACTERS, wanted)
+    else:
+        paths = _data_files(origin, purpose, notes)
+        files = [DataFile(path, columns, max(wanted // len(paths), 64 * SPANS)) for path in evenly(paths, _MOST_FILES)]
+        sources, room = [file.records() for file in files], max(WHOLE_BYTES, 2 * wanted)
+        is_partial = len(files) < len(paths) or any(file.path.is_file() and file.is_large for file in files)
+    for index, records in enumerate(sources):
+        allowance = room // (len(sources) - index)  # what one file leaves goes to the others
+        for place, record in records:
+            reading = read_record(record, place, columns, needs_a_shape=needs_a_shape)
+            if columns:  # only the names of the others are needed
+                reading = reading._replace(others={name: [] for name in reading.others})
+            found.append((place, reading))
+            parts = chain(reading.contents, *reading.others.values())
+            size = max(1, min(sum(map(len, parts)), 2 * wanted))
+            allowance, room = allowance - size, room - size
+            if allowance < 0:
+                is_partial = True
+                break
+        room = max(room, 0)
+    return found, is_partial
+
+
 def _sampled(text: str, wanted: int) -> str:
     if len(text) <= 2 * wanted:
         return text
     return "\n".join(text[start : start + wanted // SPANS] for start in evenly(range(len(text)), SPANS))
 
 
-def files_in(folder: Path, suffixes: Iterable[str]) -> list[Path]:
-    """At any depth, hidden ones aside."""
-    wanted = set(suffixes)
-    found = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in wanted and path.is_file())
+def files_in(folder: Path, suffixes: Collection[str] = ()) -> list[Path]:
+    """At any depth, hidden ones aside. With no `suffixes`, those of every kind."""
+    found = (path for path in sorted(folder.rglob("*")) if not suffixes or path.suffix.lower() in suffixes)
+    found = (path for path in found if path.is_file())
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
 def _data_files(origin: Path, purpose: str, notes: list[str]) -> list[Path]:
     """In a folder, Markdown beside tables is taken for their documentation."""
-    every = files_in(origin, (*SUFFIXES, ".gz", ".bz2", ".xz", ".zst")) if origin.is_dir() else [origin]
+    every = files_in(origin) if origin.is_dir() else [origin]
     files = [file for file in every if kind_of(file) in SUFFIXES]
     if origin.is_dir():
         files = [file for file in files if not _HOUSEKEEPING.fullmatch(file.name.lower())]

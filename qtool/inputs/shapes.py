@@ -4,15 +4,15 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtool.common.errors import InputError, suggestion
 
 Message = dict[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_ASKING = ("instruction", "prompt", "question")
-_ANSWERING = ("chosen", "output", "completion", "response", "answer")
+_ASKING = ("instruction", "prompt", "question", "problem", "query", "input")
+_ANSWERING = ("chosen", "output", "completion", "response", "solution", "answer")
 _ROLES = {
     "human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
     "model": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool",
@@ -30,9 +30,13 @@ class Chat:
         """In characters, about."""
         return sum(len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in self.messages)
 
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, (message["content"] for message in self.messages)))
+
 
 def is_known_header(names: Collection[str], columns: Sequence[str]) -> bool:
-    known = set(map(column_name, columns)) or {"text", *_CHAT_COLUMNS, *_ASKING, *_ANSWERING}
+    named = {column_name(name) for column in columns for name in (column, *column.split(","))}
+    known = named or {"text", *_CHAT_COLUMNS, *_ASKING, *_ANSWERING}
     return bool(known & set(map(column_name, names)))
 
 
@@ -40,51 +44,104 @@ def column_name(name: object) -> str:
     return str(name).strip().lower()
 
 
-def content_of(record: Any, place: str, columns: Sequence[str]) -> str | Chat:
-    """Empty for an empty row. Where `columns` are given, the first of them that the row has is read."""
+class Reading(NamedTuple):
+    """What a row gives."""
+
+    contents: list[str | Chat]
+    columns: list[str]
+    """Those that they were made of."""
+    others: dict[str, list[str | Chat]]
+    """The texts and chats in each other column that is filled. Of a number or an image there are none."""
+
+
+def read_record(record: Any, place: str, columns: Sequence[str], *, needs_a_shape: bool = True) -> Reading:
+    """Where `columns` are given, just those are read. Otherwise the row's shape decides."""
     if isinstance(record, list):
-        return _chat(record, {}, place)
+        return Reading([_chat(record, {}, place)], [], {})
     if not isinstance(record, Mapping):
-        return _as_text(record, place)
+        return Reading([_as_text(record, place)], [], {})
     every = {column_name(key): value for key, value in record.items()}
+    if len(every) < len(record):
+        raise InputError(f"{place} has a column twice, in two spellings: {', '.join(map(str, record))[:120]}.")
     fields = {name: value for name, value in every.items() if value not in (None, "", [])}
     if columns:
-        wanted = [column_name(column) for column in columns]
-        if not set(wanted) & set(every):
-            hint = suggestion(wanted[0], every)
-            raise InputError(f"{place} has no '{columns[0]}' column. It has: {', '.join(every)[:120]}.{hint}")
-        value = _parsed(next((fields[name] for name in wanted if name in fields), ""))
-        return _chat(value, fields, place) if isinstance(value, list) else _as_text(value, place)
-    if name := next((name for name in _CHAT_COLUMNS if name in fields), None):
-        return _chat(_parsed(fields[name]), fields, place)
-    if "text" in fields:
-        return _as_text(fields["text"], place)
-    asked, answered = (
-        next((_parsed(fields[n]) for n in names if n in fields), None) for names in (_ASKING, _ANSWERING)
-    )
-    if asked is not None or "chosen" in fields:
-        return _exchange(asked, answered, fields, place)
-    if fields and not is_known_header(every, ()):
+        used = _named_columns(columns, every, place)
+        contents = [part for name in used if name in fields for part in _cell(fields[name], fields, place)]
+    elif needs_a_shape and fields and not is_known_header(every, ()):
         raise InputError(
             f"{place} needs a column that qtool knows: {_SHAPES}. It has: {', '.join(every)[:120]}. "
-            "Name the one to read with --calib-column, or with --text-column for the evaluation too."
+            "Name those to read with --calib-column, or with --text-column for the evaluation too."
         )
-    return "" if answered is None else _as_text(answered, place)
+    else:
+        contents, used = _by_shape(fields, place)
+    if any(isinstance(content, Chat) for content in contents):
+        used += [name for name in ("system", "tools") if name in fields]
+    return Reading(contents, used, {name: _found_in(fields[name], place) for name in fields if name not in used})
 
 
-def _exchange(asked: Any, answered: Any, fields: Mapping[str, Any], place: str) -> str | Chat:
-    """Alpaca, prompt and completion, or a pair of preferences, of which the chosen answer is read."""
+def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -> list[str]:
+    """A name may hold a comma itself, and otherwise commas part several names."""
+    whole = list(map(column_name, columns))
+    wanted = whole if set(whole) <= set(every) else [part.strip() for name in whole for part in name.split(",")]
+    if missing := next((name for name in wanted if name not in every), None):
+        raise InputError(
+            f"{place} has no '{missing}' column. It has: {', '.join(every)[:120]}.{suggestion(missing, every)}"
+        )
+    return wanted
+
+
+def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
+    """With the columns that it took."""
+    chat, asking, answering = (
+        next((name for name in names if name in fields), "") for names in (_CHAT_COLUMNS, _ASKING, _ANSWERING)
+    )
+    if chat:
+        return [_chat(_parsed(fields[chat]), fields, place)], [chat]
+    if "text" in fields:
+        return [_as_text(fields["text"], place)], ["text"]
+    asked, answered = _parsed(fields.get(asking)), _parsed(fields.get(answering))
+    if _is_a_list_of_texts(answered):
+        answering, answered = "", None
+    used = [name for name in (asking, answering) if name]
     if asked is None and not isinstance(answered, list):
-        return _as_text(answered, place)
-    messages = asked if isinstance(asked, list) else []
-    if asked is not None and not isinstance(asked, list):
-        parts = (_as_text(part, place) for part in (asked, fields.get("input"), fields.get("context")))
-        messages = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+        return [_as_text(answered, place)], used
+    if asked is not None and (not isinstance(asked, list) or _is_a_list_of_texts(asked)):
+        details = [name for name in ("input", "context") if name in fields and name != asking]
+        parts = (_as_text(fields[name], place) for name in (asking, *details))
+        asked, used = [{"role": "user", "content": "\n\n".join(parts)}], [*used, *details]
+    return [_exchange(asked or [], answered, fields, place)], used
+
+
+def _exchange(asked: list[Any], answered: Any, fields: Mapping[str, Any], place: str) -> Chat:
+    """Alpaca, prompt and completion, or a pair of preferences, of which the chosen answer is read."""
     if isinstance(answered, list):
         repeats_the_prompt = any(_message(each, place)["role"] == "user" for each in answered)
-        return _chat(answered if repeats_the_prompt else [*messages, *answered], fields, place)
+        return _chat(answered if repeats_the_prompt else [*asked, *answered], fields, place)
     replies = [] if answered is None else [{"role": "assistant", "content": answered}]
-    return _chat([*messages, *replies], fields, place)
+    return _chat([*asked, *replies], fields, place)
+
+
+def _cell(value: Any, fields: Mapping[str, Any], place: str) -> list[str | Chat]:
+    value = _parsed(value)
+    if _is_a_list_of_texts(value):
+        return list(value)
+    return [_chat(value, fields, place) if isinstance(value, list) else _as_text(value, place)]
+
+
+def _found_in(value: Any, place: str) -> list[str | Chat]:
+    """In a cell of no known shape, at any depth."""
+    value = _parsed(_parsed(value), dict)
+    if isinstance(value, list) and all(isinstance(part, Mapping) for part in value):
+        with suppress(InputError):
+            return [_chat(value, {}, place)]
+    if isinstance(value, list | Mapping):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return [found for part in parts if isinstance(part, str | list | Mapping) for found in _found_in(part, place)]
+    return [value] if isinstance(value, str) else []
+
+
+def _is_a_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(part, str) for part in value)
 
 
 def _chat(turns: Any, fields: Mapping[str, Any], place: str) -> Chat:
@@ -125,6 +182,8 @@ def _tool_call(call: Any) -> Any:
 
 
 def _as_text(value: Any, place: str) -> str:
+    if _is_a_list_of_texts(value):
+        return "\n\n".join(value)
     if isinstance(value, list):  # of parts, where those for images and sounds have no text
         return "".join(_as_text(part.get("text") if isinstance(part, Mapping) else part, place) for part in value)
     if isinstance(value, Mapping):

@@ -11,6 +11,7 @@ from qtool.common.errors import InputError
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.chats import Renderer
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_data_set, is_plain_text, read_rows
+from qtool.model.pooling import is_embedder
 from qtool.model.skeleton import Skeleton
 from qtool.model.stream import micro_batches
 from qtool.model.tokenizer import load_tokenizer
@@ -31,6 +32,7 @@ class Tokenizer:
     def __init__(self, folder: Path, skeleton: Skeleton, column: str | None = None) -> None:
         self._tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
         self._skeleton, self._column = skeleton, column
+        self._writes_text = skeleton.continues_text and not is_embedder(folder)
 
     def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
@@ -100,7 +102,8 @@ class Tokenizer:
         if file is None:
             return [builtin_text(purpose)], False
         wanted = max(SAMPLE_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * tokens)
-        found = read_rows(file, purpose, [self._column] if self._column else (), wanted)
+        columns = [self._column] if self._column else []
+        found = read_rows(file, purpose, columns, wanted, needs_a_shape=self._writes_text)
         renderer = Renderer(self._tokenizer)
         texts = [renderer.text(row) for row in found.rows]
         notes += [*found.notes, *renderer.notes]

@@ -13,6 +13,7 @@ from qtool.methods.log import Log
 from qtool.methods.pipeline import Pipeline, Target
 from qtool.methods.stage import BlockState, Server
 from qtool.methods.tables import Tables, with_tables
+from qtool.model.halving import halved
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
 from qtool.model.store import ActivationStore
@@ -33,6 +34,10 @@ class Work:
     guide: Guide | None
     seed: int
     finished_blocks: int
+    halvings: int = 0
+    """How often each micro-batch is to be halved, since the device has run out of memory."""
+    recorded_halvings: int = 0
+    """How often they had been when the finished blocks' outputs were saved."""
 
 
 class Keeper(Protocol):
@@ -67,6 +72,10 @@ class BlockLoop:
         streams |= {f"quantized-{model}": stream for model, stream in enumerate(quantized) if stream}
         if done:
             keeper.restore(streams)
+        if done and work.halvings > work.recorded_halvings:
+            as_recorded = halved(self.team.share(work.batches), work.recorded_halvings)
+            for restored in filter(None, (floats, *quantized)):
+                restored.halve(as_recorded, work.halvings - work.recorded_halvings)
         shared = self.new_store(), work.seed, work.guide, self.team
         for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=done), done + 1):
             block, probe = skeleton.load_block(name, self.weights, skeleton.model.device), probes.call(0)
@@ -87,14 +96,15 @@ class BlockLoop:
                 keeper.record(count, streams)
 
     def _stream(self, weights: Weights) -> Stream:
-        return Stream.start(self.skeleton, weights, self.team.share(self.work.batches), self.new_store())
+        batches = halved(self.team.share(self.work.batches), self.work.halvings)
+        return Stream.start(self.skeleton, weights, batches, self.new_store())
 
     def _quantized_streams(self) -> list[Stream | None]:
         """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
         work, streams = self.work, list[Stream | None]()
         if not work.pipeline.compensates:
             return [None] * len(work.formats)
-        all_tables = Tables(self.skeleton, self.weights, work.batches, self.new_store)
+        all_tables = Tables(self.skeleton, self.weights, halved(work.batches, work.halvings), self.new_store)
         for model, formats in enumerate(work.formats):
             log = Log() if work.finished_blocks else self.keeper.log(model)
             tables = self.team.from_first(None if self.team.rank else all_tables.rounded(formats, log))

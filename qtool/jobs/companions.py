@@ -11,8 +11,20 @@ from qtool.planning.plan import Plan
 from qtool.schema.recipe import RECIPE_FILE
 from qtool.schema.report import Report
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILE, write_json
-from qtool.storage.origin import CARD_FILE, Origin, source_card
+from qtool.storage.local_paths import without_local_paths
+from qtool.storage.origin import Origin, source_card
+from qtool.storage.side_files import CARD_FILE, REPORT_FILE, is_settings_file, public_bytes
 from qtool.storage.source import Source
+
+
+def output_files(plan: Plan) -> list[str]:
+    """Every file that the job writes."""
+    manifest, files = plan.manifest, [*plan.files, CONFIG_FILE, CARD_FILE, PAGE_FILE, REPORT_FILE]
+    if manifest.layout.index(manifest.specs, manifest.shard_bytes):
+        files.append(INDEX_FILE)
+    if plan.chooses_its_recipe:
+        files.append(RECIPE_FILE)
+    return [*files, *_copies(plan.model.source).values()]
 
 
 def write_companions(plan: Plan, folder: Path) -> None:
@@ -20,13 +32,18 @@ def write_companions(plan: Plan, folder: Path) -> None:
     source, outline, manifest = plan.model.source, plan.model.outline, plan.manifest
     if index := manifest.layout.index(manifest.specs, manifest.shard_bytes):
         write_json(folder / INDEX_FILE, index)
-    # A file that was removed during the run is no reason to lose the run.
-    for file in (file for file in source.side_files if (source.folder / file).exists()):
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.folder / file, folder / (_kept_as(source) if file == source_card(source) else file))
+    for file, copy in _copies(source).items():
+        (folder / copy).parent.mkdir(parents=True, exist_ok=True)
+        if is_settings_file(file):
+            (folder / copy).write_bytes(public_bytes(source.folder / file))
+        else:
+            shutil.copyfile(source.folder / file, folder / copy)
     if plan.chooses_its_recipe:
-        (folder / RECIPE_FILE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
-    config = outline.output_config(source.folder) | manifest.layout.config_additions(manifest.formats, outline)
+        recipe = plan.recipe.model_copy(update={"description": ""}) if plan.options.recipe else plan.recipe
+        (folder / RECIPE_FILE).write_text(recipe.to_yaml(), encoding="utf-8")
+    config = outline.output_config(source.folder)
+    config = without_local_paths(config) if outline.has_code else config
+    config |= manifest.layout.config_additions(manifest.formats, outline)
     write_json(folder / CONFIG_FILE, config | {"quantization_config": _quantization_config(plan)})
 
 
@@ -38,14 +55,16 @@ def _quantization_config(plan: Plan) -> dict[str, Any]:
     return {"quant_method": plan.manifest.layout.name, **configs[0], **({"variants": variants} if variants else {})}
 
 
-def write_pages(plan: Plan, report: Report, folder: Path) -> None:
+def write_pages(plan: Plan, public: Report, folder: Path) -> None:
     source, manifest = plan.model.source, plan.manifest
-    kept = _kept_as(source) if (folder / _kept_as(source)).exists() else None
-    card = model_card(report, Origin.of(source), kept, manifest.layout.commands(".", manifest.files))
+    kept = _copies(source).get(source_card(source) or "")
+    card = model_card(public, Origin.of(source, plan.options.name), kept, manifest.layout.commands(".", manifest.files))
     (folder / CARD_FILE).write_text(card, encoding="utf-8")
-    (folder / PAGE_FILE).write_text(report_page(report), encoding="utf-8")
+    (folder / PAGE_FILE).write_text(report_page(public), encoding="utf-8")
 
 
-def _kept_as(source: Source) -> str:
-    names = ("SOURCE_" * count + CARD_FILE for count in itertools.count(1))
-    return next(name for name in names if name not in source.side_files)
+def _copies(source: Source) -> dict[str, str]:
+    """The name of each side file's copy. One that was removed during the run is no reason to lose the run."""
+    names_for_the_card = ("SOURCE_" * count + CARD_FILE for count in itertools.count(1))
+    renamed = {source_card(source): next(name for name in names_for_the_card if name not in source.side_files)}
+    return {file: renamed.get(file, file) for file in source.side_files if (source.folder / file).exists()}

@@ -1,6 +1,7 @@
 """All that follows the weights: the files beside them, the evaluation, the gate and the report."""
 
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,8 +11,11 @@ from qtool.evaluation.examiner import Examiner
 from qtool.evaluation.grade import gate_failure
 from qtool.jobs.companions import write_companions, write_pages
 from qtool.jobs.integrity import checksums
+from qtool.jobs.private_record import keep_private_record
+from qtool.jobs.public_report import public_report
 from qtool.model.store import ActivationStore
 from qtool.outputs.written import Written
+from qtool.pages.report_page import PAGE_FILE
 from qtool.planning.fingerprints import finishing_fingerprint
 from qtool.planning.plan import Plan
 from qtool.planning.summary import joined_report, text_entry
@@ -35,14 +39,25 @@ def finish(
         else:
             for written, report in zip(models, reports, strict=True):
                 _compare_weights(plan, written, report)
-    report = joined_report(plan, reports)
-    assert report.run
-    report.run.finishing_fingerprint = finishing
-    report.run.seconds = round(report.run.seconds + time.monotonic() - started, 1)
-    write_pages(plan, report, folder)
-    report.files = checksums(folder)
-    write_report(report, folder)
-    return report
+    record = uuid.uuid4().hex
+    for report in reports:
+        assert report.run
+        report.private_record, report.run.finishing_fingerprint = record, finishing
+        report.run.seconds = round(report.run.seconds + time.monotonic() - started, 1)
+    return _write_reports(plan, reports, folder)
+
+
+def _write_reports(plan: Plan, reports: list[Report], folder: Path) -> Report:
+    """The public one goes into the folder, and the whole one is kept apart and returned."""
+    pairs = zip(reports, plan.manifests, strict=True)
+    public = joined_report(plan, [public_report(report, plan, manifest) for report, manifest in pairs])
+    write_pages(plan, public, folder)
+    public.files = checksums(folder)
+    write_report(public, folder)
+    whole = joined_report(plan, reports)
+    whole.files, whole.seal, whole.page = public.files, public.seal, str(plan.options.output / PAGE_FILE)
+    keep_private_record(whole, with_a_page=whole.evaluation != public.evaluation)
+    return whole
 
 
 def _evaluate(

@@ -8,10 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import torch
-
-from qtool.common.devices import using_threads
-from qtool.common.errors import InputError, QtoolError, machine_faults
+from qtool.common.devices import repeatable, using_threads
+from qtool.common.errors import InputError, QtoolError, is_out_of_memory, machine_faults
 from qtool.common.libraries import quieten_libraries
 from qtool.common.lifeline import end_with_the_parent
 from qtool.common.team import Team, TeamBroken
@@ -70,12 +68,10 @@ def main() -> None:
     orders: Orders = pickle.load(sys.stdin.buffer)
     end_with_the_parent()
     try:
-        with using_threads(orders.threads), suppress(TeamBroken):
+        with using_threads(orders.threads), repeatable(orders.stores.execution.device), suppress(TeamBroken):
             _work(orders, replies)
-    except torch.OutOfMemoryError as error:
-        pickle.dump(error, replies)
     except Exception as error:
-        pickle.dump(_as_qtools_own(error), replies)
+        pickle.dump(MemoryError() if is_out_of_memory(error) else _as_qtools_own(error), replies)
 
 
 def _as_qtools_own(error: Exception) -> QtoolError:

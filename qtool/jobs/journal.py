@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from qtool.common.progress import announce
 from qtool.common.team import ALONE, Team
 from qtool.methods.log import Log
+from qtool.model.halving import halved
 from qtool.model.store import ActivationStore
 from qtool.model.stream import MICRO_BATCH_TOKENS, Stream
 from qtool.planning.manifest import Manifest
@@ -49,7 +50,10 @@ class Progress(BaseModel):
     """With the schemes that a size budget chose."""
     threads: int
     calibration_dtype: str
-    micro_batch_tokens: int = MICRO_BATCH_TOKENS
+    halvings: int = 0
+    """How often the micro-batches have been halved, each time that the device ran out of memory."""
+    recorded_halvings: int = 0
+    """The same, for the saved activations."""
     processes: int = 1
     blocks: int = 0
     records: int = 0
@@ -71,6 +75,12 @@ class Journal:
 
     def take_up(self, plan: Plan) -> bool:
         """Whether there is sound, unfinished work of this same command."""
+        if is_sound := self._reopen(plan):
+            blocks = len(plan.model.outline.blocks)
+            self._note(f"Resumed an interrupted run, after {self.progress.blocks} of {blocks} blocks.")
+        return is_sound
+
+    def _reopen(self, plan: Plan) -> bool:
         workspace = self._workspace
         if not workspace.progress_file.exists():
             return False
@@ -90,7 +100,6 @@ class Journal:
         for path in workspace.folder.iterdir():
             if path.name not in self.plan.files:
                 remove(path)
-        self._note(f"Resumed an interrupted run, after {found.blocks} of {len(plan.model.outline.blocks)} blocks.")
         return True
 
     def begin(self, plan: Plan) -> None:
@@ -109,13 +118,33 @@ class Journal:
         if plan.options.has_budget:
             self.record(0, {})
 
-    def begin_with_less_memory(self) -> None:
-        """Begins again, with half the micro-batch and no activations kept on the device."""
-        tokens, execution = self.progress.micro_batch_tokens // 2, self.plan.execution
-        execution = replace(execution, memory=replace(execution.memory, stays_on_device=False))
-        self.begin(replace(self.plan, execution=execution))
-        self.progress.micro_batch_tokens = tokens
-        self._note(f"{execution.device} ran out of memory, so the run began again with {tokens} tokens at a time.")
+    def go_on_with_less_memory(self) -> None:
+        """From the last finished block, with half as many tokens at a time and no activations kept on the device."""
+        self._await_record()
+        halvings, execution = self.progress.halvings + 1, self.plan.execution
+        plan = replace(self.plan, execution=replace(execution, memory=replace(execution.memory, stays_on_device=False)))
+        remove(self._workspace.scratch)
+        if not self._reopen(plan):
+            self.begin(plan)
+        self.progress.halvings = halvings
+        self._note(
+            f"{execution.device} ran out of memory, so the run went on after {self.progress.blocks} blocks with at "
+            f"most {self.micro_batch_tokens} tokens at a time."
+        )
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        inputs = self.plan.data.calibration
+        if not (inputs and self.progress.halvings):
+            return MICRO_BATCH_TOKENS
+        return max(replace(inputs, batches=halved(inputs.batches, self.progress.halvings)).positions)
+
+    @property
+    def can_take_less_memory(self) -> bool:
+        if (inputs := self.plan.data.calibration) is None:
+            return False
+        now, then = (len(halved(inputs.batches, self.progress.halvings + more)) for more in (0, 1))
+        return then > now or self.plan.execution.memory.stays_on_device
 
     def adopt_shards(self) -> None:
         delivered = self._workspace.delivered / self._fingerprint
@@ -131,6 +160,7 @@ class Journal:
         self._await_record()
         earlier = self._activations
         self.progress.blocks, self.progress.records = blocks, self.progress.records + 1
+        self.progress.recorded_halvings = self.progress.halvings
         remove(self._activations)
         save_streams(self._activations, streams, team)
         for output, model in zip(self.outputs, self.progress.models, strict=True):

@@ -48,7 +48,7 @@ def team_for(plan: Plan, stores: Stores, probe: Batch, size: int) -> Iterator[Te
     with ExitStack() as stack:
         meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "addresses")
         for _ in range(1, size):
-            command = [sys.executable, "-m", "qtool.jobs.helper"]
+            command = [sys.executable, "-P", "-m", "qtool.jobs.helper"]  # -P: import nothing from the working directory
             helpers.append(
                 stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             )

@@ -11,18 +11,22 @@ from typing import Any
 
 import torch
 
-from qtool.common.devices import using_threads
-from qtool.common.errors import InputError, MachineError, abridged, machine_faults
+from qtool.common.devices import repeatable, using_threads
+from qtool.common.errors import InputError, MachineError, abridged, is_out_of_memory, machine_faults
 from qtool.common.validation import validated
+from qtool.jobs.companions import output_files
 from qtool.jobs.distil import distil
 from qtool.jobs.finish import finish
-from qtool.jobs.integrity import additions, damage, renamed_files
+from qtool.jobs.integrity import damage, renamed_files, strays
 from qtool.jobs.journal import Journal, Output
+from qtool.jobs.private_record import private_record
 from qtool.jobs.stores import Stores
+from qtool.jobs.users_files import added_files, check_names_are_free, edited_files
 from qtool.jobs.write import write_weights
 from qtool.methods.distillation import Progress
 from qtool.methods.log import Shortfall
 from qtool.numeric.products import cpu_path
+from qtool.pages.report_page import PAGE_FILE
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
 from qtool.planning.duration import expected_seconds
@@ -31,12 +35,11 @@ from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan, plan_job
 from qtool.planning.settle import settled, with_own_text, with_ties_compared
 from qtool.planning.shortages import shortage
-from qtool.planning.summary import joined_report, plan_report
+from qtool.planning.summary import joined_report, plan_report, usage_keys
 from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.schema.report import Report, Run
 from qtool.storage.checkpoint import dtype_name
-from qtool.storage.disk import remove
 from qtool.storage.workspace import Workspace
 from qtool.version import VERSION
 
@@ -59,28 +62,61 @@ def run_job(
     A job that `mends` replaces its own result where the weights are damaged. It may `wait` some seconds for the lock.
     """
     started = time.monotonic()
-    options.resolved_recipe()
+    options.check_every_flag_acts()
     earlier = earlier_result(source, options)
     plan = plan_job(source, options)
     foreseen = Budget(plan).provisional() if options.has_budget else plan
     if plan_only or plan.execution.device.type == "meta":
         return _forecast(plan, foreseen, earlier, time.monotonic() - started), False
     workspace = Workspace(plan.output)
-    with workspace.claimed(wait):
+    with workspace.claimed(wait), repeatable(plan.execution.device):
         earlier = earlier_result(source, options)
-        if earlier and _keeps_its_weights(earlier, plan, mends):
-            if is_finished_alike(earlier, plan):
-                earlier.notes.append(f"{options.output} already holds this result, intact, so nothing was done.")
-                return earlier, True
+        keeps_weights = earlier is not None and _keeps_its_weights(earlier, plan, mends)
+        if earlier and keeps_weights and is_finished_alike(earlier, plan):
+            return _finished_report(earlier, plan), True
+        added = _added_files(earlier, foreseen)
+        if earlier and keeps_weights:
             plan.model.source.fetch_weights()
             report = _finish_again(plan, earlier, workspace, started)
+            edited = {}
         elif lack := shortage(foreseen):
             raise MachineError(lack)
         else:
             with plan.model.source.fetching_weights():
                 report = _build(plan, workspace, started)
-        workspace.publish(additions(plan.output, earlier) if earlier else [])
-    return report, False
+            edited = edited_files(plan.output, earlier) if earlier else {}
+        workspace.publish({file: file for file in added} | edited)
+    for file, name in edited.items():
+        report.notes.append(f"{file} had changed since qtool wrote it, so that version is kept as {name}.")
+    return _noting_strays(report, plan), False
+
+
+def _added_files(earlier: Report | None, plan: Plan) -> list[str]:
+    """The user's own files in the output. The job is refused if it would write over one."""
+    added = added_files(plan.output, earlier) if earlier else []
+    check_names_are_free(plan.output, added, output_files(plan))
+    return added
+
+
+def _finished_report(earlier: Report, plan: Plan) -> Report:
+    """With what the folder's own copy leaves out, and for the place where the folder is now."""
+    whole = private_record(earlier) or earlier
+    folder = str(plan.options.output)
+    pairs = zip(whole.by_variant().values(), plan.manifests, strict=True)
+    report = joined_report(plan, [each.model_copy(update=usage_keys(plan, own, folder)) for each, own in pairs])
+    if whole.page == str(Path(whole.output, PAGE_FILE)):
+        report.page = str(Path(folder, PAGE_FILE))
+    _noting_strays(report, plan).notes.append(f"{folder} already holds this result, intact, so nothing was done.")
+    return report
+
+
+def _noting_strays(report: Report, plan: Plan) -> Report:
+    if found := strays(plan.output, report):
+        report.notes.append(
+            f"A loader may read {abridged(found)}, which qtool did not write or grade, so `qtool verify` fails "
+            "while that is in the folder."
+        )
+    return report
 
 
 def finished_result(plan: Plan, device: str) -> Report | None:
@@ -116,6 +152,7 @@ def _forecast(plan: Plan, foreseen: Plan, earlier: Report | None, planning_secon
         report.notes.append(f"{options.output} already holds these weights, so {left}.")
         return report
     if earlier:
+        _added_files(earlier, foreseen)
         report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
     if lack := shortage(foreseen):
         report.notes.append(lack)
@@ -143,7 +180,7 @@ def _keeps_its_weights(earlier: Report, plan: Plan, mends: bool) -> bool:
 
 
 def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
-    """An error after the weights are written leaves them in the workspace, for the next run to go on from."""
+    """Any error leaves the finished blocks in the workspace, for the next run to go on from."""
     fingerprint = weights_fingerprint(planned)
     journal = Journal(workspace, fingerprint)
     # Settling runs the whole model, which a job that needs no data need not wait for.
@@ -158,20 +195,14 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
     def stores() -> Stores:
         return Stores(journal.plan.execution, workspace.scratch)
 
-    try:
-        # The number of threads decides the order of sums.
-        with using_threads(journal.progress.threads), journal.recording_behind():
-            while not _fits_in_memory(partial(write_weights, journal, stores()), journal):
-                journal.begin_with_less_memory()
-            distilled = distil(journal, stores().on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
-        if weights_fingerprint(planned) != fingerprint:
-            name = planned.model.source.name
-            raise InputError(
-                f"The weights or the config of {name} changed during the run. Run again once it is at rest."
-            )
-    except InputError:
-        remove(workspace.root)  # the way out is another source or recipe, which starts afresh
-        raise
+    # The number of threads decides the order of sums.
+    with using_threads(journal.progress.threads), journal.recording_behind():
+        while not _fits_in_memory(partial(write_weights, journal, stores()), journal):
+            journal.go_on_with_less_memory()
+        distilled = distil(journal, stores().on_disk, deadline) if plan.distils else [None] * len(journal.outputs)
+    if weights_fingerprint(planned) != fingerprint:
+        name = planned.model.source.name
+        raise InputError(f"The weights or the config of {name} changed during the run. Run again once it is at rest.")
     if settles_late:
         journal.plan = settled(journal.plan)
     if plan.options.time_limit and plan.distils:
@@ -181,12 +212,11 @@ def _build(planned: Plan, workspace: Workspace, started: float) -> Report:
 
 
 def _fits_in_memory(work: Callable[[], None], journal: Journal) -> bool:
-    """False where a GPU ran out of memory, and smaller micro-batches are possible."""
+    """False where memory ran out, and the work can go on with less."""
     try:
         work()
-    except torch.OutOfMemoryError:
-        inputs = journal.plan.data.calibration
-        if not inputs or journal.progress.micro_batch_tokens <= inputs.length:
+    except Exception as error:
+        if not (is_out_of_memory(error) and journal.can_take_less_memory):
             raise
         return False
     return True
@@ -213,7 +243,7 @@ def _rounding_report(journal: Journal, output: Output, distilled: Progress | Non
         device=str(plan.execution.device),
         calibration_dtype=dtype_name(plan.execution.calibration_dtype) if plan.data.calibration else None,
         cpu_path=cpu_path(),
-        micro_batch_tokens=journal.progress.micro_batch_tokens,
+        micro_batch_tokens=journal.micro_batch_tokens,
         threads=journal.progress.threads,
         processes=plan.execution.processes,
         seconds=0,
@@ -236,12 +266,18 @@ def _finish_again(planned: Plan, earlier: Report, workspace: Workspace, started:
     """The same weights, with the files, the evaluation and the gate that are asked for now."""
     plan = settled(planned)
     if plan.chooses_its_recipe:
-        plan = plan.with_recipe(Recipe.model_validate(earlier.recipe | {"max_kl": plan.recipe.max_kl}))
-    before, fingerprint = earlier.by_variant().values(), weights_fingerprint(planned)
+        chosen = {
+            key: earlier.recipe[key] for key in ("layers", "rules", "distillation_steps") if key in earlier.recipe
+        }
+        plan = plan.with_recipe(Recipe.model_validate(plan.recipe.model_dump() | chosen))
+    before, fingerprint = (private_record(earlier) or earlier).by_variant().values(), weights_fingerprint(planned)
     reports = [_kept_report(plan, *pair, fingerprint) for pair in zip(plan.manifests, before, strict=True)]
     renamed = renamed_files(plan.output, earlier)
     workspace.start_from({file: renamed.get(file, file) for file in plan.files})
-    return finish(plan, reports, workspace.folder, Stores(plan.execution, workspace.scratch).new, started)
+    report = finish(plan, reports, workspace.folder, Stores(plan.execution, workspace.scratch).new, started)
+    for file in renamed:  # it is carried over under the name that the user gave it
+        (workspace.folder / file).unlink()
+    return report
 
 
 def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: str) -> Report:
@@ -250,7 +286,7 @@ def _kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: s
     how_rounded = {entry.name: entry.note for entry in earlier.stored_tensors}
     for entry in report.stored_tensors:
         entry.note = how_rounded.get(entry.name)
-    report.notes += [*earlier.run.notes, f"The weights in {plan.options.output} were kept, and the rest made again."]
+    report.notes += [*earlier.run.notes, "The weights were kept, and the rest made again."]
     if plan.data.own_windows:
         report.calibration_text = earlier.calibration_text
     report.run = earlier.run.model_copy(update={"fingerprint": fingerprint, "seconds": 0})

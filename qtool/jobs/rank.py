@@ -12,12 +12,13 @@ from qtool.common.progress import announce
 from qtool.evaluation.exam import plan_exam
 from qtool.evaluation.examiner import Examiner
 from qtool.inputs.feeder import Feeder
-from qtool.jobs.integrity import damage
+from qtool.jobs.integrity import damage, strays
+from qtool.jobs.private_record import located_report
 from qtool.jobs.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
 from qtool.outputs.written import Written
 from qtool.pages.report_page import is_ranking_page, ranking_page
 from qtool.schema.options import CompareOptions
-from qtool.schema.report import Ranking, Report, Standing, read_report
+from qtool.schema.report import Ranking, Report, Standing
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
 
@@ -104,8 +105,8 @@ def _entries(path: Path, trusted: bool) -> list[_Entry]:
     """Each model of a set is one."""
     if is_gguf_file(path):
         return [_Entry(path, None, report_of_file(path))]
-    report = read_report(path) if (path / REPORT_FILE).exists() else None
-    if report and (faults := damage(path, report)):
+    report = located_report(path) if (path / REPORT_FILE).exists() else None
+    if report and (faults := damage(path, report) | strays(path, report)):
         raise InputError(f"It is damaged: {abridged(faults.values())}.")
     entries = []
     for variant in report.by_variant() if report else [None]:

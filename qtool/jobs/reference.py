@@ -11,6 +11,7 @@ import torch
 from qtool.common.errors import InputError
 from qtool.evaluation.exam import Exam
 from qtool.evaluation.examiner import Examiner
+from qtool.jobs.private_record import located_report
 from qtool.model.adapted import open_model
 from qtool.model.architecture import loader_name
 from qtool.model.outline import Weights
@@ -18,7 +19,7 @@ from qtool.model.skeleton import Skeleton, float_skeleton
 from qtool.model.streamable import streamable
 from qtool.outputs.gguf.foreign import ForeignGguf
 from qtool.outputs.written import Written
-from qtool.schema.report import Report, read_report
+from qtool.schema.report import PRIVATE, Report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.disk import checksum
 from qtool.storage.source import Source
@@ -45,6 +46,9 @@ class FloatName(NamedTuple):
         return next(recorded, cls(source, adapter=adapter))
 
     def open(self, *, trusted: bool) -> Source:
+        if PRIVATE in (self.source, self.adapter):
+            flags = "--against and --adapter" if self.adapter else "--against"
+            raise InputError(f"The float model is private to the machine that made the folder. Give it with {flags}.")
         return open_model(
             self.source, self.revision, adapter=self.adapter, adapter_revision=self.adapter_revision, trusted=trusted
         )
@@ -102,6 +106,6 @@ def is_gguf_file(path: Path) -> bool:
 def report_of_file(path: Path) -> Report | None:
     """The report beside a file, if it has the file's checksum."""
     with suppress(InputError):
-        report = read_report(path.parent)
+        report = located_report(path.parent)
         return report if checksum(path) in report.files.values() else None
     return None

@@ -13,7 +13,8 @@ from qtool.common.validation import validated
 from qtool.evaluation.exam import plan_exam
 from qtool.jobs import checks
 from qtool.jobs.checks import CannotCheck, CheckFailed
-from qtool.jobs.integrity import damage
+from qtool.jobs.integrity import damage, strays
+from qtool.jobs.private_record import located_report
 from qtool.jobs.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
 from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.gguf.foreign import ForeignGguf
@@ -69,7 +70,7 @@ class _Inspection:
     def run(self, first: "_Inspection") -> None:
         """The `first` of a set checks what they all share."""
         if self is not first:
-            self.report, self.is_intact = read_report(self.folder), first.is_intact
+            self.report, self.is_intact = located_report(self.folder), first.is_intact
         elif self._check("report", self._read_report):
             self.is_intact = self._check("checksums", self._compare_checksums)
         else:
@@ -129,14 +130,14 @@ class _Inspection:
                 "For another tool's folder, give the float model with --against."
             )
         with checks.as_failure():
-            self.report = read_report(self.folder)
+            self.report = located_report(self.folder)
         return f"{self.report.method} from {self.report.source}."
 
     def _compare_checksums(self) -> str:
         if self.report is None:
             raise CannotCheck("None were recorded.")
         with checks.as_failure():
-            faults = damage(self.folder, self.report)
+            faults = damage(self.folder, self.report) | strays(self.folder, self.report)
         if faults:
             raise CheckFailed(f"{abridged(faults.values(), 6)}.")
         return f"{len(self.report.files)} files match the report."

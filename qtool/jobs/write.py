@@ -17,7 +17,7 @@ from qtool.jobs.processes import team_for
 from qtool.jobs.stores import Stores
 from qtool.methods.distillation import split_windows
 from qtool.methods.gradients import needing_gradients
-from qtool.methods.guide import GUIDE_WINDOW_TOKENS, Guide
+from qtool.methods.guide import Guide, guided_length
 from qtool.methods.log import Log, Shortfall
 from qtool.methods.pipeline import Target
 from qtool.methods.stage import BlockState, Server
@@ -63,7 +63,8 @@ def write_what_is_left(plan: Plan, manifest: Manifest, writer: ShardWriter) -> N
     """A tensor at a time, with no data."""
     _write_without_data(plan, manifest, held_keys(plan.model.outline.stored), writer)
     for name in list(writer.awaited):
-        writer.write(name, plan.model.checkpoint.read(name))
+        derivation = manifest.further_tensors.get(name)
+        writer.write(name, derivation.compute() if derivation else plan.model.checkpoint.read(name))
 
 
 def _write_without_data(plan: Plan, manifest: Manifest, keys: list[str], writer: ShardWriter) -> None:
@@ -100,15 +101,16 @@ def _fitted_inputs(plan: Plan) -> Inputs:
 def _guide(journal: Journal, on_disk: Callable[[], ActivationStore]) -> Guide | None:
     plan, done = journal.plan, journal.progress.blocks
     skeleton = plan.model.outline.skeleton
-    if not (plan.recipe.is_guided and skeleton.loads_tables_apart):
+    if not plan.running_recipe.is_guided:
         return None
-    inputs = _fitted_inputs(plan).in_batches_of(journal.progress.micro_batch_tokens)
-    windows = torch.stack(evenly(inputs.ids.unbind(), plan.recipe.guide_windows))[:, :GUIDE_WINDOW_TOKENS]
+    inputs, wanted = _fitted_inputs(plan), plan.recipe.guide_windows
+    windows = torch.stack(evenly(inputs.ids.unbind(), wanted))[:, : guided_length(wanted, *inputs.ids.shape)]
     skeleton = skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
     with needing_gradients(Log(), (), Shortfall.NO_GUIDE):
         guide = Guide.measured(skeleton, plan.model.weights, windows, (on_disk(), on_disk()), plan.options.seed, done)
         if windows.shape == inputs.ids.shape and all(len(batch) == 1 for batch in inputs.batches):
-            return replace(guide, batch_sizes=[len(batch["input_ids"]) for batch in inputs.batches])
+            sizes = [len(batch["input_ids"]) for batch in inputs.batches]
+            return replace(guide, batch_sizes=sizes, halvings=journal.progress.halvings)
         return guide
     for manifest, _, own_log in () if done else journal.outputs:
         own_log.fall_short(manifest.formats, Shortfall.NO_GUIDE)
@@ -119,13 +121,14 @@ def _write_calibrated_blocks(
     journal: Journal, stores: Stores, guide: Guide | None, expect: Callable[[int], None]
 ) -> None:
     plan, progress = journal.plan, journal.progress
-    inputs = _fitted_inputs(plan).in_batches_of(progress.micro_batch_tokens)
+    inputs = _fitted_inputs(plan)
     skeleton = plan.model.outline.skeleton.runnable(plan.execution.device, plan.execution.calibration_dtype)
     # The smallest model of a set has the most at stake, so the searches that they share are made for it.
     rounded = (output for output in journal.outputs if not output.manifest.is_plain_floats)
     outputs = sorted(rounded, key=lambda output: output.manifest.packed_bytes)
     formats, server = [output.manifest.formats for output in outputs], _server(plan.manifest)
     work = Work(plan.pipeline, server, formats, inputs.probe, inputs.batches, guide, plan.options.seed, progress.blocks)
+    work = replace(work, halvings=progress.halvings, recorded_halvings=progress.recorded_halvings)
     with team_for(plan, stores, inputs.probe, min(plan.execution.processes, len(inputs.batches))) as team:
         team.from_first(work)
         BlockLoop(skeleton, plan.model.weights, work, team, _Writer(journal, outputs, team), stores.new).run(expect)

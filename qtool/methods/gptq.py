@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import solve_triangular
 
 from qtool.common.devices import return_freed_memory
 from qtool.numeric import level_rounding
@@ -152,3 +151,9 @@ def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, gr
         values = level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels, thresholds)
         panel[:, later] -= (panel[:, own] - values) @ solve_triangular(upper[own, own], upper[own, later], upper=True)
         panel[:, own] = values
+
+
+def solve_triangular(matrix: Tensor, values: Tensor, *, upper: bool, left: bool = True) -> Tensor:
+    """On MPS, torch 2.11 reads a slice from the start of its storage, and so solves another system."""
+    matrix, values = (part.clone() if part.storage_offset() else part for part in (matrix, values))
+    return torch.linalg.solve_triangular(matrix, values, upper=upper, left=left)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from qtool.common.devices import repeatable_gradients
 from qtool.common.errors import first_line
 from qtool.methods.log import Log, Shortfall
 
@@ -27,7 +28,8 @@ class NoGradient(RuntimeError):
 def needing_gradients(log: Log, layers: Collection[str], loss: Shortfall) -> Iterator[None]:
     """Leaves the body where autograd refuses the model. Any other error is a fault, and stops the run."""
     try:
-        yield
+        with repeatable_gradients():
+            yield
     except RuntimeError as error:
         if not (isinstance(error, NoGradient) or any(sign in str(error) for sign in _NO_GRADIENT)):
             raise

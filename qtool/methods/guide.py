@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.progress import tracked
+from qtool.common.team import Team
 from qtool.model.block import Block
+from qtool.model.halving import pieces
 from qtool.model.layers import Layer
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
@@ -22,12 +24,17 @@ from qtool.model.tape import Tape
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.numeric.sampling import evenly
 
-GUIDE_WINDOW_TOKENS = 512
+_SAMPLED_WINDOW_TOKENS = 512
 MOST_KEPT_WINDOWS = 32
 """Whose gradients go to disk whole. Of the others, only each token's norm does."""
 _TOKEN_POWER, _TOKEN_LIMITS = 0.3, (0.2, 4.0)
 """A token's gradient is one noisy draw, so its weight is tempered. With 0.5, a Hessian would follow it in full."""
 _FIRST_TOKEN_LIMITS = (1e-3, 100.0)
+
+
+def guided_length(guide_windows: int, windows: int, length: int) -> int:
+    """A guide that sees every window sees each whole, so that it can weigh every token."""
+    return length if guide_windows >= windows else min(length, _SAMPLED_WINDOW_TOKENS)
 
 
 @dataclass
@@ -44,6 +51,8 @@ class Guide:
     windows: int
     batch_sizes: Sequence[int] = ()
     """The windows in each of the calibration's micro-batches, if the guide has seen every one of their tokens."""
+    halvings: int = 0
+    """How often those micro-batches are halved."""
 
     @classmethod
     def measured(
@@ -70,8 +79,8 @@ class Guide:
         """At the layer's output, [tokens, rows] over the kept windows. None where they were not kept."""
         return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else None
 
-    def token_shares(self, layers: Iterable[str], device: torch.device) -> list[Tensor]:
-        """For each micro-batch, how much an error in these layers counts at each token, as [tokens, 1].
+    def token_shares(self, layers: Iterable[str], device: torch.device, team: Team) -> list[Tensor]:
+        """For each micro-batch of this process, how much an error in these layers counts at each token, as [tokens, 1].
 
         Empty where that is not known.
         """
@@ -80,7 +89,8 @@ class Guide:
         if not 0 < (usual := float(energy[:, 1:].mean())) < torch.inf:
             return []
         shares = (energy / usual).pow_(_TOKEN_POWER).clamp_(*_TOKEN_LIMITS).to(device)
-        return [part.reshape(-1, 1) for part in shares.split(list(self.batch_sizes))]
+        own = team.share(shares.split(list(self.batch_sizes)))
+        return [part[piece].reshape(-1, 1) for part in own for piece in pieces(len(part), part.shape[1], self.halvings)]
 
     def first_token_share(self, layers: Iterable[str]) -> float | None:
         """How much an error in these layers counts at a window's first token, against one at any other.

@@ -50,7 +50,7 @@ class Pipeline:
         kinds = [TRANSFORMS[name] for name in recipe.transforms]
         if recipe.has_static_scales:
             kinds.append(StaticScales)
-        if recipe.two_sided or recipe.is_guided:
+        if recipe.uses_yaqa:
             kinds.append(YaqaHessians)
         before_rounding = len(kinds)
         kinds.append(ROUNDINGS[recipe.rounding])

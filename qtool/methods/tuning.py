@@ -3,7 +3,7 @@
 What moves is what every layout can store: each weight's choice of level, the scales, and the norms and biases.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
@@ -32,6 +32,11 @@ _BYTES_A_WEIGHT = 40
 """Its shift, Adam's two moments, gradients and copies."""
 
 
+def gains_nothing(bits: Iterable[int]) -> bool:
+    """For layers of these bits, after guided rounding."""
+    return min(bits) >= _BITS_THAT_A_GUIDE_EXHAUSTS
+
+
 class BlockTuning(Stage):
     needs = Needs.DATA | Needs.QUANTIZED_STREAM | Needs.FLOAT_OUTPUTS
 
@@ -49,7 +54,7 @@ class BlockTuning(Stage):
         names = [name for name in state.rounded if name not in unreached and task.layers[name].kind != "embedding"]
         if state.streams is None or not names:
             return state
-        if task.data.guide and min(task.formats[name].bits for name in names) >= _BITS_THAT_A_GUIDE_EXHAUSTS:
+        if task.data.guide and gains_nothing(task.formats[name].bits for name in names):
             task.log.note(names, "not tuned: at these bits, guided rounding leaves too little to gain")
             return state
         state.streams.forget_parts()

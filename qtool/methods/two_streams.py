@@ -71,7 +71,7 @@ class TwoStreams:
         first, running = readers[0], self.quantized.prepared(block)
         self._reuse.finish(block, self._wiring.finished_before[first.name])
         first_share = self.guide.first_token_share(weights) if self.guide else None
-        guided = self.team.share(self.guide.token_shares(weights, self.device)) if self.guide else ()
+        guided = self.guide.token_shares(weights, self.device, self.team) if self.guide else ()
         by_output = _is_a_lone_writer(readers, self._wiring)
         sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights, self.team)
         for batch in self.quantized.batches:

@@ -1,5 +1,6 @@
 """A base model with an adapter, as one source. Each tensor is merged as it is read, so no merged copy is written."""
 
+import re
 import shutil
 import tempfile
 import weakref
@@ -15,15 +16,15 @@ from transformers.models.auto import modeling_auto
 
 from qtool.common.errors import InputError, MachineError
 from qtool.model.architecture import read_model
-from qtool.model.layers import find_layers
+from qtool.model.layers import find_layers, qualified
 from qtool.model.lora import Change, changes_of
 from qtool.model.names import Names
 from qtool.model.unstacking import unstack_experts
 from qtool.storage.adapter import Adapter, open_adapter
+from qtool.storage.adapter_files import gather_side_files
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, main_dtype, read_json, write_json
 from qtool.storage.disk import checksum
-from qtool.storage.side_files import is_tokenizer_file, is_wanted, matching_files, sort_side_files
-from qtool.storage.source import HoldsAdapter, Source, open_source
+from qtool.storage.source import HoldsAdapter, Source, folder_files, open_source
 
 _CLASSES_BY_TASK = {
     "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
@@ -34,7 +35,7 @@ _CLASSES_BY_TASK = {
 
 @dataclass(frozen=True)
 class _Merged(Checkpoint):
-    """Its folder has the merged model's config, and links to its other files."""
+    """Its folder has the merged model's config, and its other files."""
 
     base: Checkpoint
     merges: Mapping[str, Callable[[], Tensor]]
@@ -59,6 +60,10 @@ class _AdaptedSource(Source):
     lora: Adapter
 
     @property
+    def unadapted(self) -> Source:
+        return self.base
+
+    @property
     def identity(self) -> object:
         (weights,) = self.lora.checkpoint.weight_files
         return [self.base.identity, self.lora.config, checksum(self.lora.checkpoint.folder / weights)]
@@ -75,14 +80,14 @@ def open_model(
 ) -> Source:
     """A whole model, an adapter whose config names its base, or a base with an `adapter`."""
     if adapter:
-        lora = open_adapter(adapter, adapter_revision)
+        lora = open_adapter(adapter, adapter_revision, included)
         return _adapted(open_source(name, revision, beside_an_adapter=True), lora, included, trusted)
     try:
         return open_source(name, revision, included)
     except HoldsAdapter as found:
         if found.is_whole:
             raise
-    lora = open_adapter(str(name), revision)
+    lora = open_adapter(str(name), revision, included)
     base_name, way_out = (
         lora.config.get("base_model_name_or_path"),
         f"Give the base as the source, with --adapter {name}.",
@@ -101,27 +106,24 @@ def _adapted(base: Source, lora: Adapter, included: Sequence[str], trusted: bool
         raise InputError(f"{base.name} is a bare weights file. An adapter needs its base model's folder.")
     folder = Path(tempfile.mkdtemp(prefix="qtool-"))
     try:
-        places, left_out = _side_files(base, lora, included)
-        for file, place in places.items():
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).symlink_to(place)
+        left_out = gather_side_files(base, lora, included, folder)
+        side_files = folder_files(folder)
         checkpoint = _merged(base, lora, folder, trusted)
     except BaseException:
         shutil.rmtree(folder)
         raise
-    sizes = base.sizes | {file: place.stat().st_size for file, place in places.items()}
-    notes = [*base.notes, f"The float model is {base.name} with the adapter {lora.name} merged in."]
     source = _AdaptedSource(
-        base.name,
-        base.revision,
-        checkpoint,
-        sizes,
-        sorted(places),
-        left_out,
-        base.downloads,
-        notes,
-        lora.name,
-        lora.revision,
+        name=base.name,
+        revision=base.revision,
+        checkpoint=checkpoint,
+        sizes=base.sizes | side_files,
+        side_files=sorted(side_files),
+        left_out=left_out,
+        downloads=base.downloads,
+        notes=base.notes,
+        adapter=lora.name,
+        adapter_revision=lora.revision,
+        private_notes=[_note_on_the_merge(base, lora)],
         base=base,
         lora=lora,
     )
@@ -129,15 +131,12 @@ def _adapted(base: Source, lora: Adapter, included: Sequence[str], trusted: bool
     return source
 
 
-def _side_files(base: Source, lora: Adapter, included: Sequence[str]) -> tuple[dict[str, Path], dict[str, str]]:
-    """Where each is. An adapter's tokenizer takes the place of the base's, whole, since it may have more tokens."""
-    home = lora.checkpoint.folder
-    own = {file for file in lora.sizes if is_wanted(file) and file.lower() != "readme.md"}  # peft's card is a form
-    own |= {file for pattern in included for file in matching_files(pattern, lora.sizes)}
-    has_tokenizer = any(file.startswith(("tokenizer.", "vocab")) for file in own)
-    places = {file: base.folder / file for file in base.side_files if not (has_tokenizer and is_tokenizer_file(file))}
-    _, left_out = sort_side_files(lora.sizes, lora.checkpoint.weight_files, included, home.joinpath)
-    return places | {file: home / file for file in own}, base.left_out | left_out
+def _note_on_the_merge(base: Source, lora: Adapter) -> str:
+    note = f"The float model is {base.name} with the adapter {lora.name} merged in."
+    trained_on = lora.config.get("base_model_name_or_path")
+    if not trained_on or base.name in (trained_on, str(Path(trained_on).expanduser().resolve())):
+        return note
+    return f"{note} The adapter says that it was trained on {trained_on}: check that the two are one model."
 
 
 def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged:
@@ -149,7 +148,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
     loaded = names.as_loaded(base.checkpoint)
     stored = names.stored(loaded.specs)
     layers, shapes = find_layers(model), {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
-    changes = _by_model_key(changes, names, shapes, lora)
+    changes = _by_model_key(changes, names, model, lora)
     specs, merges, originals = dict(loaded.specs), {}, dict(stored)
     for follower, leader in model.all_tied_weights_keys.items():
         if shared := stored.get(leader) or stored.get(follower):
@@ -162,7 +161,8 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
             changes.pop(follower, None)
             specs.pop(stored.get(follower, ""), None)
     for key, change in changes.items():
-        transposed = change.module in layers and layers[change.module].transposed
+        layer = layers.get(key.removesuffix(".weight"))
+        transposed = layer is not None and layer.transposed
         original = originals.get(key)
         starts_right = "whole" in change.parts or (original and loaded.specs[original].shape == shapes[key])
         if not (starts_right and change.fits(shapes[key], transposed=transposed)):
@@ -174,11 +174,16 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
     return _Merged(folder, specs, files, loaded, merges)
 
 
-def _by_model_key(changes: dict[str, Change], names: Names, keys: dict[str, Any], lora: Adapter) -> dict[str, Change]:
-    """An adapter may be older than a renaming in transformers."""
+def _by_model_key(changes: dict[str, Change], names: Names, model: Any, lora: Adapter) -> dict[str, Change]:
+    """An adapter may be older than a renaming in transformers, or have been trained on a wrapper's text model alone."""
+    keys = model.state_dict().keys()
     renamed = {old: key for key, old in names.stored([key for key in changes if key not in keys]).items()}
-    if stranger := next((key for key in changes if key not in keys and key not in renamed), None):
-        raise lora.refusal(f"the base model has no {stranger}, and may not be its base")
+    decoder = next((name for name, module in model.named_modules() if module is model.get_decoder()), "")
+    for old in (key for key in changes if key not in keys and key not in renamed):
+        within_the_decoder = re.sub(r"^(model\.)?(language_model\.)?", "", old)
+        if (key := qualified(decoder, within_the_decoder)) not in keys:
+            raise lora.refusal(f"the base model has no {old}, and may not be its base")
+        renamed[old] = key
     return {renamed.get(key, key): change for key, change in changes.items()}
 
 

@@ -21,7 +21,7 @@ from transformers import (
 from qtool.common.errors import InputError, first_line
 from qtool.model.unstacking import unstack_experts
 from qtool.storage.checkpoint import CONFIG_FILE, read_json
-from qtool.storage.side_files import SENTENCE_MODULES_FILE
+from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE
 
 LIMIT_BLOCKS = 4096
 

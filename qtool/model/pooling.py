@@ -1,16 +1,16 @@
 """How an embedder turns its tokens' states into one vector, as a sentence-transformers folder states it."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from qtool.common.errors import InputError, first_line
-from qtool.common.validation import read_text
-from qtool.storage.checkpoint import CONFIG_FILE, JSON_LIMIT_BYTES, Checkpoint, read_json
-from qtool.storage.side_files import SENTENCE_MODULES_FILE
+from qtool.common.errors import InputError
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, read_json
+from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE, sentence_stages
 
 Step = Callable[[Tensor], Tensor]
 
@@ -31,43 +31,100 @@ _MODES: dict[tuple[str, str], Step] = {
 """By the name in `pooling_mode`, and by the older switch, in the order in which several are joined."""
 
 
+class UnknownStage(InputError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"The folder's {SENTENCE_MODULES_FILE} has {what}, which qtool cannot run, so it cannot grade the model. "
+            "With --no-eval, any --format but gguf and mlx carries it over as it is."
+        )
+        self.what = what
+
+
 class Pooling:
     """The mean, where the folder says nothing. States come unpadded, as [samples, tokens, width]."""
 
     def __init__(self, folder: Path) -> None:
-        stated = next((read_json(path) for path in sorted(folder.glob(f"*_Pooling/{CONFIG_FILE}"))), {})
-        named = stated.get("pooling_mode") or []
-        named = [named] if isinstance(named, str) else named
-        chosen = [name for name, switch in _MODES if name in named or stated.get(f"pooling_mode_{switch}")]
-        self.modes = chosen or ["mean"]
-        self._pools = [pool for (name, _), pool in _MODES.items() if name in self.modes]
-        self.dense_layers = [_dense(place) for place in _dense_folders(folder)]
+        stages = [stage for stage in sentence_stages(folder) if stage.kind not in _BEFORE_POOLING]
+        is_listed = bool(stages) and stages[0].kind == "Pooling"
+        unlisted = next((path.parent for path in sorted(folder.glob(f"*_Pooling/{CONFIG_FILE}"))), None)
+        home = folder / stages.pop(0).path if is_listed else unlisted
+        self.settings = read_json(home / CONFIG_FILE) if home else {}
+        self.modes = _modes(self.settings)
+        self.later_stages = [stage.kind for stage in stages]
+        if unknown := next((kind for kind in self.later_stages if kind not in _AFTER_POOLING), None):
+            raise UnknownStage(f"the stage {unknown}")
+        self._steps = [_AFTER_POOLING[stage.kind](folder / stage.path) for stage in stages]
 
     def __call__(self, states: Tensor) -> Tensor:
         if states.dim() != 3:
             return states.flatten(1)
-        vectors = torch.cat([pool(states) for pool in self._pools], 1)
-        for layer in self.dense_layers:
-            vectors = layer(vectors)
+        pools = {name: pool for (name, _), pool in _MODES.items()}
+        vectors = torch.cat([pools[mode](states) for mode in self.modes], 1)
+        for step in self._steps:
+            vectors = step(vectors)
         return vectors
 
 
-def _dense_folders(folder: Path) -> list[Path]:
-    file = folder / SENTENCE_MODULES_FILE
-    try:
-        modules = json.loads(read_text(file, "file", JSON_LIMIT_BYTES)) if file.exists() else []
-        return [folder / module["path"] for module in modules if module["type"].endswith(".Dense")]
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{file} is no list of modules ({first_line(error)}). Fetch it again.") from error
+def is_embedder(folder: Path) -> bool:
+    return (folder / SENTENCE_MODULES_FILE).exists() and compared_tokens(folder) is None
+
+
+def compared_tokens(folder: Path) -> tuple[int, int | None] | None:
+    """For a language model that reranks: its score is the first token's logit, less that of any second."""
+    stage = next((stage for stage in sentence_stages(folder) if stage.kind == "LogitScore"), None)
+    if stage is None:
+        return None
+    file = folder / stage.path / CONFIG_FILE
+    relevant, irrelevant = (read_json(file).get(key) for key in ("true_token_id", "false_token_id"))
+    if not (isinstance(relevant, int) and isinstance(irrelevant, int | None)):
+        raise InputError(f"{file} does not give true_token_id and false_token_id as numbers. Mend it.")
+    return relevant, irrelevant
+
+
+def _modes(settings: dict[str, Any]) -> list[str]:
+    named = settings.get("pooling_mode") or [name for name, switch in _MODES if settings.get(f"pooling_mode_{switch}")]
+    modes = [named] if isinstance(named, str) else named
+    if unknown := next((mode for mode in modes if mode not in dict(_MODES.keys())), None):
+        raise UnknownStage(f"{unknown} pooling")
+    return modes or ["mean"]
 
 
 def _dense(folder: Path) -> Step:
-    named = str(read_json(folder / CONFIG_FILE).get("activation_function", "Tanh"))
-    activation = getattr(torch.nn, named.rpartition(".")[2], torch.nn.Identity)()
-    checkpoint = Checkpoint.open(folder)
-    weight, bias = (
-        checkpoint.read(n).float() if n in checkpoint.specs else None for n in ("linear.weight", "linear.bias")
-    )
-    if weight is None:
-        raise InputError(f"{folder} has no linear.weight. Fetch the model again.")
-    return lambda vectors: activation(torch.nn.functional.linear(vectors, weight, bias))
+    settings, tensors = read_json(folder / CONFIG_FILE), _tensors(folder, "linear.weight")
+    named = str(settings.get("activation_function", "torch.nn.Tanh"))
+    activation = getattr(torch.nn, named.rpartition(".")[2], None) if named.startswith("torch.") else None
+    if activation is None:
+        raise UnknownStage(f"a dense stage with the activation {named}")
+    for key in ("module_input_name", "module_output_name"):
+        if settings.get(key) not in (None, "sentence_embedding"):
+            raise UnknownStage(f"a dense stage with {key} = {settings[key]}")
+
+    def step(vectors: Tensor) -> Tensor:
+        outputs = activation()(functional.linear(vectors, tensors["linear.weight"], tensors.get("linear.bias")))
+        if not settings.get("use_residual"):
+            return outputs
+        return outputs + (vectors @ tensors["residual.weight"].T if "residual.weight" in tensors else vectors)
+
+    return step
+
+
+def _layer_norm(folder: Path) -> Step:
+    tensors = _tensors(folder, "norm.weight")
+    weight, bias = tensors["norm.weight"], tensors.get("norm.bias")
+    return lambda vectors: functional.layer_norm(vectors, weight.shape, weight, bias)
+
+
+def _tensors(folder: Path, needed: str) -> dict[str, Tensor]:
+    checkpoint = Checkpoint.open(folder) if folder.is_dir() else None
+    if checkpoint is None or needed not in checkpoint.specs:
+        raise InputError(f"{folder} has no {needed}. Fetch the model again.")
+    return {name: checkpoint.read(name).float() for name in checkpoint.specs}
+
+
+_BEFORE_POOLING = ("Transformer", "LogitScore")
+_AFTER_POOLING: dict[str, Callable[[Path], Step]] = {
+    "Dense": _dense,
+    "LayerNorm": _layer_norm,
+    "Normalize": lambda folder: functional.normalize,
+    "Dropout": lambda folder: lambda vectors: vectors,
+}

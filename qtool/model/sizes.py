@@ -1,7 +1,7 @@
 """The figures of a model that decide how much memory work on it takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -40,30 +40,37 @@ class Sizes:
     """How many numbers attention holds at once for each pair of tokens."""
     state_width: int = 0
     """How many numbers a state-space or linear-attention layer holds at once for each token."""
+    fp32_score_copies: int = 0
+    """How many more it holds in fp32, for which an accelerator has no fused kernel with grouped heads."""
     window_tokens: int = 0
     batch_tokens: int = 0
     total_tokens: int = 0
     compute_dtype: torch.dtype = torch.float32
 
     @classmethod
-    def of(cls, outline: Outline, stored_dtype: torch.dtype) -> "Sizes":
+    def of(cls, outline: Outline, stored_dtype: torch.dtype, *, on_an_accelerator: bool = False) -> "Sizes":
         weights = {key: math.prod(shape) for key, shape in outline.shapes.items()}
         by_block = {name: sum(weights.get(key, 0) for key in outline.keys_of(name)) for name in outline.blocks}
         largest = max(by_block, key=by_block.__getitem__)
         layers = [layer for layer in outline.layers.values() if is_within(layer.name, largest) and not layer.is_repeat]
         table = max(weights.get(key, 0) for key in outline.outer_keys or weights)
         config = outline.skeleton.model.config.get_text_config()
-        return cls(layers, by_block[largest], table, stored_dtype, _score_copies(config), _state_width(config, layers))
+        scores, states = _score_copies(config), _state_width(config, layers)
+        is_unfused_in_fp32 = on_an_accelerator and config._attn_implementation != "eager"
+        fp32_scores = _COPIES_OF_SCORES * _setting(config, "num_attention_heads") if is_unfused_in_fp32 else 0
+        return cls(layers, by_block[largest], table, stored_dtype, scores, states, fp32_scores)
 
     @property
     def mixing_bytes(self) -> int:
         """What a micro-batch takes where tokens meet. Attention's part grows with the square of the window."""
-        return 4 * self.batch_tokens * (self.score_copies * self.window_tokens + self.state_width)
+        copies = self.score_copies + (self.fp32_score_copies if self.compute_dtype == torch.float32 else 0)
+        return 4 * self.batch_tokens * (copies * self.window_tokens + self.state_width)
 
     @property
     def graph_bytes(self) -> int:
-        """What autograd keeps of a micro-batch in one block."""
-        return 4 * self.batch_tokens * sum(layer.rows + layer.columns for layer in self.layers) + 2 * self.mixing_bytes
+        """What autograd keeps of a micro-batch in one block. On a card, gradients go through unfused attention."""
+        mixing_bytes = replace(self, compute_dtype=torch.float32).mixing_bytes
+        return 4 * self.batch_tokens * sum(layer.rows + layer.columns for layer in self.layers) + 2 * mixing_bytes
 
     @property
     def hidden_size(self) -> int:

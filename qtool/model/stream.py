@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qtool.model.block import Block, Call, cast_floats
+from qtool.model.halving import cut_like, halved
 from qtool.model.intercept import replaced_forwards, replaying, returning, run_until
 from qtool.model.outline import Weights
 from qtool.model.skeleton import Skeleton
@@ -144,6 +145,18 @@ class Stream:
     def restore(self, store: ActivationStore) -> None:
         for key in store.keys:
             self._store.put(key, store.get(key, torch.device("cpu")), copy=True)
+
+    def halve(self, batches: Sequence[Batch], halvings: int) -> None:
+        """For a stream that was started on the halves of these `batches`, and restored from one that had them whole."""
+        finished, cpu = self.finished, torch.device("cpu")
+        count = place = len(halved(batches, halvings))
+        for index in reversed(range(len(batches))):  # from the end, since the pieces take the higher numbers
+            parts = cut_like(batches[index], self._store.get(f"after-{finished}-{index}", cpu), halvings)
+            self._store.drop(f"after-{finished}-{index}")
+            place -= len(parts)
+            for offset, part in enumerate(parts):
+                self._store.put(f"after-{finished}-{place + offset}", part)
+        self._store.put("position", (finished, count))
 
     def head(self) -> Block:
         """The model outside its blocks, with the head loaded."""

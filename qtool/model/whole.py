@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from qtool.common.devices import return_freed_memory
+from qtool.common.devices import calibration_dtype, device_bytes, return_freed_memory
 from qtool.model.architecture import empty_twin, mark_absent
 from qtool.model.block import cast_floats
 from qtool.model.outline import Weights
@@ -20,9 +20,14 @@ from qtool.model.skeleton import Skeleton
 from qtool.model.stream import loading_as_they_run
 
 
-def whole_bytes(skeleton: Skeleton) -> int:
+def whole_dtype(device: torch.device) -> torch.dtype:
+    """For replies and tasks. A card holds the model in bf16 where it computes in that, which halves its memory."""
+    return calibration_dtype(device) if device.type == "cuda" else torch.float32
+
+
+def whole_bytes(skeleton: Skeleton, dtype: torch.dtype) -> int:
     once_each = {skeleton.stored[key]: shape for key, shape in skeleton.shapes.items()}
-    return 4 * sum(map(math.prod, once_each.values()))
+    return dtype.itemsize * sum(map(math.prod, once_each.values()))
 
 
 @contextmanager
@@ -30,7 +35,7 @@ def model_for_generating(
     skeleton: Skeleton, weights: Weights, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Any]:
     """Whole on a GPU that has room for it. Elsewhere each block is read again for every token."""
-    if device.type == "cuda" and whole_bytes(skeleton) * dtype.itemsize / 4 < torch.cuda.mem_get_info(device)[0] / 2:
+    if whole_bytes(skeleton, dtype) < (device_bytes(device) or 0) / 2:
         yield whole_model(skeleton, weights, folder, device, dtype)
         return
     outside = skeleton.holding({skeleton.stored[key] for key in skeleton.outer_keys})

@@ -11,7 +11,7 @@ from qtool.common.errors import first_line, raise_if_out_of_memory
 from qtool.common.progress import announce
 
 _is_sound: dict[tuple[object, ...], bool] = {}
-"""By Triton kernel, device and width, since each width is compiled apart."""
+"""By Triton kernel, device and `_variant` of each argument, since each variant is compiled apart."""
 
 
 def is_fused(tensor: Tensor) -> bool:
@@ -32,7 +32,7 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
 
     On its first call a kernel must give the twin's very bits, or it is not used again.
     """
-    key = kernel, first.device, first.shape[-1]
+    key = kernel, first.device, *map(_variant, (first, *others))
     if not (takes_triton(first) and _is_sound.get(key, True)):
         return twin(first, *others)
     if key in _is_sound:
@@ -47,6 +47,11 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
     if fault:
         announce(f"The Triton kernel {kernel} is not used ({fault}). The result is the same, but takes longer.")
     return expected
+
+
+def _variant(argument: Any) -> object:
+    """What a kernel may be specialised on: settings such as the bits, and each tensor's dtype and width."""
+    return (argument.dtype, argument.shape[-1:]) if isinstance(argument, Tensor) else argument
 
 
 def takes_triton(tensor: Tensor) -> bool:

@@ -14,12 +14,16 @@ _SEARCHED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 _CLIPS_OF_A_ROW = (0.0, 1.0, 2.0, 3.0, 4.5, 6.0, 8.0, 10.0)
 """A whole row has farther outliers than a group. At other widths they gain nothing."""
 _JUDGED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.75, 3.5, 4.5, 6.0)
+_BF16_WITHIN_FP16 = (2.0**-17, 65280.0)
+"""Between these, every bf16 number is an fp16 number too."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Integer(Format):
     symmetric: bool = False
     """A symmetric grid stores no zero points: its zero is always the middle code."""
+    passes_through_fp16: bool = False
+    """Whether its scales must be exact in fp16 as well as in `scale_dtype`."""
 
     @property
     def top(self) -> int:
@@ -28,6 +32,10 @@ class Integer(Format):
     @property
     def grid_parts(self) -> tuple[str, ...]:
         return ("scales",) if self.symmetric else ("scales", "zeros")
+
+    @property
+    def scale_limits(self) -> tuple[float, float]:
+        return _BF16_WITHIN_FP16 if self.passes_through_fp16 else super().scale_limits
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         importance = torch.ones_like(weight[:1]) if importance is None else importance[None]

@@ -53,6 +53,22 @@ class TensorFloat(Minifloat):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PowerOfTwoBlocks(Minifloat):
+    """With DeepGEMM, vLLM rounds the weights again unless each block's scale is a power of two."""
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        mantissas, exponents = scales.clamp(*self.scale_limits).frexp()
+        return super().stored_scales(torch.ldexp(torch.where(mantissas == 0.5, 0.5, 1.0), exponents))
+
+    @property
+    def tuned_parts(self) -> tuple[str, ...]:
+        return ()
+
+    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
+        return grid
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Searched(Minifloat):
     """Each group takes the storable scale that loses least."""
 
@@ -147,3 +163,4 @@ FP8_TENSOR = TensorFloat(name="fp8", bits=8, mantissa_bits=3, largest=448)
 NVFP4 = Nvfp4(name="nvfp4", bits=4, mantissa_bits=1, largest=6, group_size=16)
 MXFP4 = Microscaled(name="mxfp4", bits=4, mantissa_bits=1, largest=6, group_size=32, shifts=(0, -1, 1))
 MXFP8 = Microscaled(name="mxfp8", bits=8, mantissa_bits=3, largest=448, group_size=32, shifts=(0,))
+FP8_BLOCKS = PowerOfTwoBlocks(name="fp8", bits=8, mantissa_bits=3, largest=448, group_size=128, group_rows=128)

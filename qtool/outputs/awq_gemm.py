@@ -1,7 +1,6 @@
 """AutoAWQ's GEMM layout, for vLLM and, through gptqmodel, transformers."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -26,7 +25,7 @@ class AwqGemm(Layout):
     in_memory: ClassVar = {"transformers": PACKED, "vLLM": PACKED}
 
     def stored(self, format: Format) -> Format:
-        return replace(format, scale_dtype=torch.float16)
+        return vllm.with_fp16_scales(format, self.dtype)
 
     def objection(self, layer: Layer, format: Format) -> str | None:
         if not isinstance(format, Integer) or format.bits != 4 or format.symmetric or not format.group_size:
@@ -46,10 +45,7 @@ class AwqGemm(Layout):
         return stock_loader.objection(outline.skeleton, formats, self.name)
 
     def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
-        cautions = ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
-        if self.dtype != torch.float16:
-            cautions.append("AWQ's GPU kernels compute in fp16, so a model with activations above 65504 will overflow.")
-        return cautions
+        return ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
 
     def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
         in_transformers = Loader([("opens it, with GPTQModel installed", False)])
@@ -69,7 +65,11 @@ class AwqGemm(Layout):
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         grid = quantized.grid
-        return {"qweight": pack_awq(quantized.codes), "qzeros": pack_awq(grid["zeros"]), "scales": grid["scales"].T}
+        return {
+            "qweight": pack_awq(quantized.codes),
+            "qzeros": pack_awq(grid["zeros"]),
+            "scales": grid["scales"].T.half(),
+        }
 
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
         grid = {"scales": parts("scales").T, "zeros": unpack_awq(parts("qzeros"))}

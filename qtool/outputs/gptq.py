@@ -31,8 +31,7 @@ class Gptq(Layout):
     in_memory: ClassVar = {"transformers": PACKED, "vLLM": PACKED}
 
     def stored(self, format: Format) -> Format:
-        """The scales are stored in fp16, but vLLM casts them to a bf16 model's dtype, so they must survive that."""
-        return replace(format, scale_dtype=torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16)
+        return vllm.with_fp16_scales(format, self.dtype)
 
     def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         symmetric: dict[str, Format] = {

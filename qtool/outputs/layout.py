@@ -19,6 +19,7 @@ from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
 from qtool.outputs.vllm import fused_layers
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
+from qtool.storage.derived import Derivation
 from qtool.storage.shards import Shard, lay_out, shard_index
 
 Parts = Callable[[str], Tensor]
@@ -141,6 +142,10 @@ class Layout(ABC):
     def float_specs(self, name: str, spec: Spec) -> Header:
         """What becomes of a tensor that is not quantized."""
         return {name: spec}
+
+    def further_tensors(self, outline: Outline, checkpoint: Checkpoint) -> dict[str, Derivation]:
+        """Those that its loader needs beside the model's own, each made from the source's `checkpoint`."""
+        return {}
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
         return lay_out(specs, limit)

@@ -10,6 +10,7 @@ class Loader(NamedTuple):
     """With `{folder}` in it."""
     min_compute_capability: float | None = None
     max_tensor_parallel: int | None = None
+    max_compute_capability: float | None = None
 
 
 OPENS = Loader([("opens it", True)])

@@ -8,6 +8,7 @@ from qtool.model.layers import Layer
 from qtool.model.outline import Outline
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.outputs.vllm_ranks import split_inputs
+from qtool.storage.origin import Origin
 from qtool.storage.source import Source
 
 
@@ -23,8 +24,6 @@ class Request:
     calibrates: bool
     variant: str | None
     """Of a layout that has several, as `--gguf-type` names one."""
-    is_named: bool = False
-    """Whether the user asked for this layout, and not for `auto`."""
     kv_cache: bool = False
     ranks: int = 1
     """The GPUs that tensor parallelism is to spread each layer over."""
@@ -32,6 +31,12 @@ class Request:
     """Whether other variants share its folder."""
     may_split: bool = False
     """Whether the user set a largest file."""
+    name: str | None = None
+    """What the user calls the model in public."""
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.source, self.name)
 
 
 class Scope(NamedTuple):

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import torch
+
 from qtool.model.layers import Layer, fused_sets
-from qtool.numeric.format import Format
+from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.numeric.integer import Integer
 from qtool.outputs import vllm_ranks
 from qtool.outputs.loader import Loader
@@ -15,12 +18,16 @@ if TYPE_CHECKING:
 
 TESTED_FAMILIES = (
     "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "granite", "lfm2", "qwen3_5",
-    "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "llama4_text", "granitemoe",
+    "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "llama4_text", "granitemoe", "gemma4_text",
 )  # fmt: skip
 
 WITHOUT_CACHE_SCALES = ("lfm2", "lfm2_moe")
 """Families whose attention has no place for them in vLLM."""
 
+_NEED_BFLOAT16 = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
+"""By the text model's type. They overflow in fp16, and Turing has no bf16."""
+_EXPERT_FP8_PAIRS = {(False, "fp8-token"), (False, "fp8-group"), (True, "fp8-static")}
+"""Whether the weights have one scale, with the inputs that go with that."""
 _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED = (
     _QKV, ("gate_proj", "up_proj", "dense_h_to_4h"), ("w1", "w3"), ("query", "key", "value"), ("fc1", "fc3"),
@@ -48,6 +55,13 @@ def fused_layers(skeleton: "Skeleton") -> tuple[tuple[str, ...], ...]:
     model_type = skeleton.model.config.get_text_config().model_type
     own = [(*_QKV, *more) for start, more in _FUSED_WITH_QKV.items() if model_type.startswith(start)]
     return (*own, *_FUSED)
+
+
+def with_fp16_scales(format: Format, dtype: torch.dtype) -> Format:
+    """For layouts that store scales in fp16. vLLM casts them to a bf16 model's dtype, and they must survive that."""
+    if dtype == torch.bfloat16 and isinstance(format, Integer):
+        return replace(format, scale_dtype=dtype, passes_through_fp16=True)
+    return replace(format, scale_dtype=torch.float16)
 
 
 def draft_patterns(skeleton: "Skeleton", tensors: Iterable[str]) -> tuple[str, ...]:
@@ -88,20 +102,33 @@ def loader(
     skeleton: "Skeleton", formats: Mapping[str, Format], *, kv_cache: bool = False, is_tested: bool = True
 ) -> Loader:
     config, distinct = skeleton.model.config, set(formats.values())
-    is_known = config.model_type in TESTED_FAMILIES
-    usual_bits = all(format.bits in (4, 8) for format in distinct)
-    claims = [
-        ("loads it" if is_known else "loads it, if it has this architecture", is_tested and is_known and usual_bits)
-    ]
-    least = 8.0 if any(format.name == "mxfp4" for format in distinct) else 7.5
-    claims.append((f"needs {_GENERATIONS[least]} or a later GPU", False))
+    is_known = config.model_type in TESTED_FAMILIES and skeleton.continues_text and not skeleton.is_remote
+    is_tested = is_tested and is_known and all(map(_is_tested, distinct))
+    claims = [("loads it" if is_known else "loads it, if it has this architecture", is_tested)]
+    needs_bfloat16 = config.get_text_config().model_type in _NEED_BFLOAT16
+    needs_ampere = kv_cache or needs_bfloat16 or any(format.name in ("mxfp4", "mxfp8") for format in distinct)
+    least, command = 8.0 if needs_ampere else 7.5, "vllm serve {folder}"
+    int8_inputs = {format.bits for format in distinct if format.inputs and format.inputs.name == "int8-token"}
+    most = 9.0 if 8 in int8_inputs else None
+    cards = f"{_GENERATIONS[least]} to Hopper (H100), since its int8 kernel fails on Blackwell"
+    claims.append((f"needs a GPU from {cards}" if most else f"needs {_GENERATIONS[least]} or a later GPU", False))
     if native := max((_NATIVE_FROM.get(format.inputs.name, 0) for format in distinct if format.inputs), default=0):
         claims.append((f"rounds the inputs from {_GENERATIONS[native]} on, and leaves them float before", False))
+    if 4 in int8_inputs:
+        claims.append(("leaves the inputs in 16 bits by default, and rounds them with --linear-backend humming", False))
+        command += " --linear-backend humming"
     if kv_cache:
         claims.append(("turns its FP8 cache on by itself", False))
     counts = vllm_ranks.possible(skeleton, formats)
     claims.append((f"takes a tensor-parallel size of {', '.join(map(str, counts))}", False))
-    return Loader(claims, "vllm serve {folder}", least, counts[-1])
+    return Loader(claims, command, least, counts[-1], most)
+
+
+def _is_tested(format: Format) -> bool:
+    """Whether `tests/consumers` loads a folder with it."""
+    if not isinstance(format, Integer):
+        return True
+    return format.group_size in (None, *GROUP_SIZES) and (format.bits == 4 or (format.bits == 8 and format.symmetric))
 
 
 def _layer_objection(layer: Layer, format: Format) -> str | None:
@@ -109,6 +136,9 @@ def _layer_objection(layer: Layer, format: Format) -> str | None:
         return "vLLM takes FP8 weights in blocks only where 128 divides every layer's inputs, and never in groups"
     if layer.expert and format.group_rows > 1 and layer.rows % format.group_rows:
         return "vLLM needs the blocks to divide each expert's width"
+    is_fp8_expert = layer.expert and format.name == "fp8"
+    if is_fp8_expert and (format.shares_a_scale, format.inputs and format.inputs.name) not in _EXPERT_FP8_PAIRS:
+        return "vLLM takes FP8 experts by channel with inputs by token, by tensor with static inputs, or in blocks"
     if layer.expert and isinstance(format, Integer) and format.inputs and format.bits != 8:
         return "vLLM has no GPU kernel for 4-bit experts with int8 inputs"
     return None

@@ -1,7 +1,6 @@
-"""The model card. It is meant for publishing, so it names no local path and quotes no text."""
+"""The model card. It is meant for publishing, so it is made from the public report."""
 
 from collections.abc import Mapping
-from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -10,7 +9,7 @@ from markupsafe import Markup
 from qtool.common.redaction import redacted
 from qtool.outputs.catalog import LAYOUTS
 from qtool.pages.rendering import render
-from qtool.schema.report import Report, TextEntry
+from qtool.schema.report import Report
 from qtool.storage.origin import Origin
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -19,20 +18,19 @@ _TAGS_OF_OTHER_FILES = {"safetensors", "onnx", "openvino", "pytorch", "tf", "jax
 
 def model_card(report: Report, origin: Origin, source_card: str | None, commands: Mapping[str, str]) -> str:
     """`source_card` is a file beside this card. `commands` run the model from its own folder, by program."""
-    is_tried_in_vllm = "vllm" in report.runs_on and report.runs_on["vllm"].claims[0].basis == "tested"
-    folder = Path(report.output).resolve().name
-    code = report.loading_code.replace(repr(report.output), repr(folder)).replace("; ", "\n\n", 1)
+    in_vllm = report.runs_on.get("vllm")
+    served = [in_vllm.command] if in_vllm and in_vllm.command and in_vllm.claims[0].basis == "tested" else []
+    texts = {"Calibrated on": report.calibration_text, "Measured on": report.evaluation_text}
     return render(
         "card.md",
         report=report,
-        commands=[Markup(line) for line in (*commands.values(), *["vllm serve ."] * is_tried_in_vllm)],
+        commands=[Markup(line) for line in (*commands.values(), *served)],
         metadata=Markup(redacted(yaml.safe_dump(_metadata(report, origin), sort_keys=False))),
-        adapter=report.adapter and (report.adapter if report.adapter_revision else PurePath(report.adapter).name),
-        source=origin.hub_id or PurePath(report.source).name,
+        name=origin.name,
         source_card=source_card,
         has_licence="license" in origin.stated,
-        code=Markup(redacted(code)),  # the folder's name is in it as a literal, which cannot end the line or the fence
-        data={"Calibrated on": _data(report.calibration_text), "Measured on": _data(report.evaluation_text)},
+        code=Markup(report.loading_code.replace("; ", "\n\n", 1)),
+        data={label: entry.description for label, entry in texts.items() if entry},
     )
 
 
@@ -47,10 +45,3 @@ def _metadata(report: Report, origin: Origin) -> dict[str, Any]:
     if library := LAYOUTS[report.format].library_name:
         metadata["library_name"] = library
     return metadata
-
-
-def _data(entry: TextEntry | None) -> str | None:
-    if entry is None or entry.file is None:
-        return entry.description if entry else None
-    name = entry.file if entry.file.startswith("hf:") else PurePath(entry.file).name
-    return f"{entry.windows} samples from {name}"

@@ -9,6 +9,7 @@ from qtool.model.layers import is_within
 from qtool.pages import phrases
 from qtool.pages.plots import Point, kl_spread, size_against_kl
 from qtool.pages.rendering import render
+from qtool.schema.recipe import with_yaqa_by_name
 from qtool.schema.report import Evaluation, Ranking, Report
 
 PAGE_FILE = "qtool-report.html"
@@ -34,7 +35,7 @@ def report_page(whole: Report) -> str:
     if found and found.kl is not None:
         float_point = Point("float", report.source_bytes, 0, None, stands_out=False)
         charts = {"size": size_against_kl([float_point, *points]), "spread": kl_spread(found.kl_histogram)}
-    recipe = yaml.safe_dump(report.recipe, sort_keys=False)
+    recipe = yaml.safe_dump(with_yaqa_by_name(report.recipe), sort_keys=False)
     heat = found and _heat_map(found)
     return render("report.html", whole=whole, report=report, charts=charts, heat=heat, recipe=recipe)
 

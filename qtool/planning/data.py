@@ -9,8 +9,9 @@ import torch
 from qtool.common.errors import InputError
 from qtool.evaluation.exam import Exam, plan_exam
 from qtool.inputs.batches import Inputs
-from qtool.inputs.feeder import Feeder, is_embedder
+from qtool.inputs.feeder import Feeder
 from qtool.inputs.text import DEFAULT_WINDOWS
+from qtool.model.pooling import is_embedder
 from qtool.model.skeleton import Skeleton
 from qtool.schema.options import OWN_TEXT, QuantizeOptions
 
@@ -73,6 +74,7 @@ def plan_data(
     elif options.eval or options.eval_samples:
         notes.append("With --no-eval, --eval and --eval-samples have no effect.")
     notes += [note for inputs in (seen, evaluation) if inputs for note in inputs.notes]
+    notes += exam.notes if exam else []
     overlap = evaluation.share_within(seen) if seen and evaluation else 0
     if overlap > _OVERLAP_TOLERATED:
         notes.append(f"{overlap:.0%} of the evaluation data is calibration data too, which flatters the result.")

@@ -7,7 +7,7 @@ import torch
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.evaluation.replies import REPLY_TOKENS
 from qtool.methods.distillation import STEP_TOKENS
-from qtool.methods.guide import GUIDE_WINDOW_TOKENS
+from qtool.methods.guide import guided_length
 from qtool.model.effort import Effort, Workload
 from qtool.model.sizes import Sizes
 from qtool.numeric.products import linear
@@ -69,7 +69,8 @@ class _WholeModel:
         if plan.data.calibration:
             effort += self._through_the_blocks(sizes.window_tokens)
         if plan.data.calibration and plan.recipe.is_guided:
-            guided = min(plan.recipe.guide_windows * min(sizes.window_tokens, GUIDE_WINDOW_TOKENS), sizes.total_tokens)
+            length = guided_length(plan.recipe.guide_windows, plan.data.calibration.count, sizes.window_tokens)
+            guided = min(plan.recipe.guide_windows * length, sizes.total_tokens)
             effort += 3.5 * self._through_the_blocks(guided) + 2 * self._through_the_head(guided)
         own = plan.data.own_windows * sizes.window_tokens
         return effort + _PASSES_FOR_OWN_TEXT * (self._through_the_blocks(own) + self._through_the_head(own))

@@ -30,7 +30,7 @@ def finishing_fingerprint(plan: Plan) -> str:
     files = {file: checksum(source.folder / file) for file in source.side_files if (source.folder / file).exists()}
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
     asked = [exam.inputs.digest, exam.prompts, tasks, options.task_samples, not plan.data.first_look] if exam else None
-    return f"{_digest(files)}:{_digest([asked, options.no_eval, plan.max_kl])}"
+    return f"{_digest([files, options.name])}:{_digest([asked, options.no_eval, plan.max_kl])}"
 
 
 def has_these_weights(earlier: Report, plan: Plan, device_type: str | None = None) -> bool:
@@ -44,14 +44,10 @@ def has_these_weights(earlier: Report, plan: Plan, device_type: str | None = Non
 def is_finished_alike(earlier: Report, plan: Plan) -> bool:
     """For a report with the plan's weights. --no-eval never wipes out an evaluation, nor a failed gate with it."""
     assert earlier.run
-    options, evaluation = plan.options, plan.data.evaluation
-    if earlier.run.finishing_fingerprint is None:  # it keeps the gate that it recorded
-        recorded = earlier.evaluation_text and earlier.evaluation_text.sha256
-        same_text = evaluation is None or evaluation.digest == recorded
-        asks_for_more = options.prompts or options.tasks or options.include
-        return same_text and plan.max_kl in (None, earlier.max_kl) and not asks_for_more
+    if earlier.private_record is None or earlier.run.finishing_fingerprint is None:
+        return False  # before 0.4, the report in the folder held paths and prompts, so it is written again
     before, now = (each.split(":") for each in (earlier.run.finishing_fingerprint, finishing_fingerprint(plan)))
-    return before[0] == now[0] and (options.no_eval or before[1] == now[1])
+    return before[0] == now[0] and (plan.options.no_eval or before[1] == now[1])
 
 
 def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
@@ -59,7 +55,7 @@ def _fingerprint_of_0_2(earlier: Report, plan: Plan, device_type: str) -> str:
     assert earlier.run
     options, source = plan.options, plan.model.source
     recorded = {key: earlier.recipe.get(key) for key in ("description", "max_kl")}
-    recipe = _as_0_2_had_it(plan.recipe.model_dump()) | recorded
+    recipe = _as_0_2_had_it(plan.recipe.model_dump()) | recorded | {"two_sided": bool(plan.recipe.two_sided)}
     no_eval = options.no_eval if source.is_bare else earlier.evaluation_text is None
     settings = [recipe, plan.manifest.layout.name, earlier.max_kl, options.seed, device_type, no_eval]
     gguf_type = options.model_dump()["gguf_type"]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from qtool.model.outline import Outline, Weights, bare_outline, guess_layers
 from qtool.model.skeleton import float_skeleton
+from qtool.model.text_interface import check_settings_files
+from qtool.model.unloaded import check_nothing_is_dropped
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.source import Source
@@ -24,6 +26,8 @@ class FloatModel:
             layers = guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear")
             return cls(source, source.checkpoint, bare_outline(layers, specs))
         skeleton, checkpoint = float_skeleton(source.checkpoint, compare_ties=compare_ties, trusted=trusted)
+        check_nothing_is_dropped(skeleton.model, skeleton.stored, checkpoint.specs)
+        check_settings_files(source.folder, source.side_files)
         return cls(source, checkpoint, skeleton)
 
     @property

@@ -18,6 +18,7 @@ from qtool.planning.tensor_parallel import check_tensor_parallel
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header
+from qtool.storage.derived import Derivation
 from qtool.storage.shards import Shard
 
 
@@ -73,7 +74,11 @@ class Manifest:
                 specs |= self.specs_of(name)
         for module in self.cache_names:
             specs |= {self.serving_name(module, part): spec for part, spec in self.layout.cache_specs.items()}
-        return specs
+        return specs | {name: derivation.spec for name, derivation in self.further_tensors.items()}
+
+    @cached_property
+    def further_tensors(self) -> dict[str, Derivation]:
+        return self.layout.further_tensors(self.model.outline, self.model.checkpoint)
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -109,11 +114,11 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         rule_formats=[scheme_format(rule.scheme) for rule in recipe.rules],
         calibrates=Pipeline.of(recipe).needs_data,
         variant=variant,
-        is_named=options.layout_name != "auto",
         kv_cache=bool(recipe.kv_cache),
         ranks=options.tensor_parallel,
         is_in_a_set=len(options.gguf_type) > 1,
         may_split=bool(options.shard_size),
+        name=options.name,
     )
     wanted = options.layout_name if outline.has_code else OWN_LAYOUT
     scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)

@@ -10,11 +10,11 @@ from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation import STEP_TOKENS
-from qtool.methods.guide import GUIDE_WINDOW_TOKENS, MOST_KEPT_WINDOWS, keeps_gradients
+from qtool.methods.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
 from qtool.methods.pipeline import Pipeline
 from qtool.model.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.stream import LOGITS_AT_ONCE
-from qtool.model.whole import whole_bytes
+from qtool.model.whole import whole_bytes, whole_dtype
 from qtool.planning.data import Data
 from qtool.planning.float_model import FloatModel
 from qtool.schema.recipe import Recipe
@@ -38,7 +38,7 @@ class Footprint:
     peak_bytes: int
     spills: bool
     scratch_bytes: int = 0
-    """On disk whatever the memory, since it grows with the model's depth."""
+    """On disk: what grows with the model's depth, and the activations if they spill."""
     working_bytes: int = 0
     """The part of the peak that must be on the device."""
     stays_on_device: bool = False
@@ -56,7 +56,7 @@ def footprint(
 ) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
     stored_dtype = main_dtype(model.checkpoint.specs)
-    sizes = Sizes.of(model.outline, stored_dtype)
+    sizes = Sizes.of(model.outline, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
     phases, scratch = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)], 0
     if data.calibration:
         looking_up = Memory(sizes.table_weights * (5 + stored_dtype.itemsize))  # as stored, as codes, and in fp32
@@ -71,19 +71,21 @@ def footprint(
         running = running_sizes(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
     if data.exam and data.exam.needs_whole_models:
-        phases.append(Memory(whole_bytes(model.outline.skeleton) + sizes.table_weights * stored_dtype.itemsize))
+        whole = whole_bytes(model.outline.skeleton, whole_dtype(device))
+        phases.append(Memory(whole + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # One block's output is a transformers object, which only memory can hold.
     spills = len(model.outline.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
     working = math.ceil(max(phase.working for phase in phases) * _ALLOCATOR_SLACK)
     stays = working + most_stored * _ALLOCATOR_SLACK < _DEVICE_SHARE * (device_bytes(device) or 0)
+    scratch += most_stored if spills and not stays else 0
     return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills, scratch, working, stays)
 
 
 def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int, int]:
     """The memory and the disk that the guide and distillation take."""
-    guide_window = min(sizes.window_tokens, GUIDE_WINDOW_TOKENS)
+    guide_window = guided_length(recipe.guide_windows, sizes.total_tokens // sizes.window_tokens, sizes.window_tokens)
     guided = min(recipe.guide_windows * guide_window, sizes.total_tokens) if recipe.is_guided else 0
     step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
     if not (tokens := min(max(step, guide_window if guided else 0), sizes.total_tokens)):

@@ -16,6 +16,7 @@ from qtool.planning.data import Data, plan_data
 from qtool.planning.float_model import FloatModel
 from qtool.planning.manifest import Manifest, plan_manifests
 from qtool.planning.memory import Footprint, bare_footprint, footprint
+from qtool.planning.running_recipe import running_recipe
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.storage.source import Source
@@ -57,20 +58,28 @@ class Plan:
         return [file for manifest in self.manifests for file in manifest.files]
 
     @property
+    def running_recipe(self) -> Recipe:
+        return running_recipe(self.recipe, self.model.outline, self.data, _bits(self.manifests, self.options))[0]
+
+    @property
     def pipeline(self) -> Pipeline:
-        return Pipeline.of(self.recipe)
+        return Pipeline.of(self.running_recipe)
 
     @property
     def distils(self) -> bool:
-        outline, inputs = self.model.outline, self.data.calibration
-        if not (self.recipe.distillation_steps and inputs):
-            return False
-        return outline.skeleton.loads_tables_apart and len(inputs.ids) > 1
+        return self.running_recipe.distillation_steps > 0
 
     @property
     def chooses_its_recipe(self) -> bool:
         """Whether the run settles a part of it: the schemes of a budget, or the steps that a time limit allows."""
         return self.options.has_budget or self.options.time_limit is not None
+
+    @property
+    def private_notes(self) -> set[str]:
+        """Those that may name the user's files, columns or roles."""
+        own_data = (each for each in (self.data.calibration, self.data.survey, self.data.evaluation) if each)
+        of_data = (note for inputs in own_data if inputs.origin for note in inputs.notes)
+        return {*self.model.source.private_notes, *of_data, *(self.data.exam.notes if self.data.exam else ())}
 
     @property
     def output(self) -> Path:
@@ -107,8 +116,9 @@ def make_plan(
         data = plan_data(source.folder, skeleton, options, device, calibrates=calibrates, own_text=recipe.own_text)
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
-        memory = footprint(model, recipe, data, device, compute, len(manifests))
-        notes = [*notes_on_float_tensors(skeleton), *source.notes, *data.notes]
+        running, left_out = running_recipe(recipe, skeleton, data, _bits(manifests, options))
+        memory = footprint(model, running, data, device, compute, len(manifests))
+        notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
     processes = min(
         len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1
     )
@@ -117,11 +127,15 @@ def make_plan(
         notes.append(f"The run takes {processes} of the {options.processes} processes. More need {cause}.")
     memory = memory.in_processes(processes)
     plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory, processes), notes)
-    if recipe.distillation_steps and data.calibration and not plan.distils:
-        notes.append("Distillation is left out: it needs a language model, and at least two windows of text.")
-    elif options.time_limit and not plan.distils:
-        notes.append(f"{options.method_name} does not distil, so --time-limit has no effect.")
+    if options.time_limit and not plan.distils:
+        raise InputError("--time-limit ends distillation, which needs a language model and two windows. Drop it.")
     return plan
+
+
+def _bits(manifests: list[Manifest], options: QuantizeOptions) -> set[int]:
+    """A size budget may go down to 2."""
+    planned = {format.bits for manifest in manifests for format in manifest.formats.values()}
+    return planned | {2} if options.has_budget else planned
 
 
 def _check_bare_job(source: Source, options: QuantizeOptions, *, calibrates: bool) -> None:

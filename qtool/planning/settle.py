@@ -6,6 +6,7 @@ import torch
 
 from qtool.common.errors import InputError
 from qtool.inputs.own_text import Author, CannotWrite
+from qtool.model.halving import shortest_piece
 from qtool.model.streamable import has_plain_outputs, runs_in, streamable
 from qtool.planning.plan import Plan, make_plan
 
@@ -28,7 +29,8 @@ def settled(plan: Plan) -> Plan:
     skeleton = streamable(model.outline.skeleton, model.weights, inputs.probe, execution.device)
     narrow = execution.calibration_dtype
     risky = plan.data.calibration and narrow != torch.float32
-    if risky and not runs_in(narrow, skeleton, model.weights, inputs.batches[-1], execution.device):
+    sample = shortest_piece(inputs.batches[-1])  # so that a device that is short of memory gets to the blocks
+    if risky and not runs_in(narrow, skeleton, model.weights, sample, execution.device):
         execution = replace(execution, calibration_dtype=torch.float32)
     runs_apart = skeleton.blocks == model.outline.blocks
     if not (runs_apart and has_plain_outputs(skeleton, model.weights, inputs.probe, execution.device)):

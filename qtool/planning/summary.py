@@ -3,12 +3,14 @@
 import math
 import shlex
 from collections.abc import Collection
+from typing import Any
 
 from qtool.evaluation.grade import KL
 from qtool.inputs.batches import Inputs
-from qtool.inputs.feeder import is_embedder
+from qtool.model.pooling import is_embedder
 from qtool.outputs.layout import PACKED
 from qtool.outputs.loader import Loader
+from qtool.planning.command_line import command_line
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.report import Claim, Report, RunsOn, TensorEntry, TextEntry
@@ -23,8 +25,7 @@ def joined_report(plan: Plan, reports: list[Report]) -> Report:
 
 def plan_report(plan: Plan, manifest: Manifest) -> Report:
     source, exam, outline = plan.model.source, plan.data.exam, plan.model.outline
-    layout, formats = manifest.layout, manifest.formats
-    loaders, commands = layout.runs_on(outline, formats), layout.commands(str(plan.options.output), manifest.files)
+    layout, formats, recipe = manifest.layout, manifest.formats, plan.running_recipe
     left_out = [exam.replies_left_out] if exam and exam.replies_left_out else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
@@ -32,7 +33,6 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         revision=source.revision,
         adapter=source.adapter,
         adapter_revision=source.adapter_revision,
-        output=str(plan.options.output),
         method=plan.options.method_name,
         format=layout.name,
         source_bytes=source.weight_bytes,
@@ -42,30 +42,41 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         max_kl=max_kl,
         gate="grade" if plan.max_kl is None else "max_kl",
         seed=plan.options.seed,
-        loading_code=outline.loading_line(layout.loading_template(outline, formats), str(plan.options.output)),
-        running_command=next(iter(commands.values()), None),
-        in_memory=_in_memory(plan, loaders),
-        runs_on={name: _runs_on(loader, plan, commands.get(name)) for name, loader in loaders.items()},
-        command=_command(plan),
+        in_memory=_in_memory(plan, layout.runs_on(outline, formats)),
+        command=command_line(source, plan.options),
         notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
-        recipe=plan.recipe.model_dump() | {"max_kl": plan.recipe.max_kl or KL.degraded},
+        recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa, "max_kl": recipe.max_kl or KL.degraded},
         calibration_text=text_entry(
             plan.data.calibration or plan.data.survey, plan.options.calib_column or plan.options.text_column
         ),
         evaluation_text=text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(manifest),
+        **usage_keys(plan, manifest, str(plan.options.output)),
     )
 
 
-def _runs_on(loader: Loader, plan: Plan, command: str | None) -> RunsOn:
+def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
+    """The keys of a report that say how to open the result, where it lies in `folder`."""
+    layout, outline, formats = manifest.layout, plan.model.outline, manifest.formats
+    loaders, commands = layout.runs_on(outline, formats), layout.commands(folder, manifest.files)
+    return {
+        "output": folder,
+        "loading_code": outline.loading_line(layout.loading_template(outline, formats), folder),
+        "running_command": next(iter(commands.values()), None),
+        "runs_on": {name: _runs_on(loader, plan, folder, commands.get(name)) for name, loader in loaders.items()},
+    }
+
+
+def _runs_on(loader: Loader, plan: Plan, folder: str, command: str | None) -> RunsOn:
     if loader.command:
-        command = loader.command.format(folder=shlex.quote(str(plan.options.output)))
+        command = loader.command.format(folder=shlex.quote(folder))
     if command and plan.options.tensor_parallel > 1:
         command += f" --tensor-parallel-size {plan.options.tensor_parallel}"
     return RunsOn(
         command=command,
         min_compute_capability=loader.min_compute_capability,
+        max_compute_capability=loader.max_compute_capability,
         max_tensor_parallel=loader.max_tensor_parallel,
         claims=[Claim(text=text, basis="tested" if is_tested else "source") for text, is_tested in loader.claims],
     )
@@ -76,20 +87,6 @@ def _in_memory(plan: Plan, loaders: Collection[str]) -> dict[str, str]:
     if "transformers" in by_loader and is_embedder(plan.model.source.folder):
         by_loader["sentence-transformers"] = by_loader["transformers"]
     return by_loader | {"qtool.load": PACKED}
-
-
-def _command(plan: Plan) -> str:
-    """With the revision pinned."""
-    options, words = plan.options, ["qtool", "quantize", plan.model.source.name]
-    given: dict[str, object] = {"method": None if options.recipe else options.method}
-    given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
-    given["device"] = None if options.device in ("auto", "meta") else options.device
-    given["adapter"] = plan.model.source.adapter
-    given["revision"] = plan.model.source.revision
-    for key, value in given.items():
-        for each in value if isinstance(value, list) else [] if value is None else [value]:
-            words += [f"--{key.replace('_', '-')}", *([] if each is True else [str(each)])]
-    return shlex.join(words)
 
 
 def text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:

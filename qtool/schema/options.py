@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, model_validator
 
+from qtool.common.errors import InputError
 from qtool.common.validation import Strict, device_name, one_of
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.gguf.mix_names import MAIN_TYPES, mix_named
@@ -106,6 +107,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     no_eval: bool = False
     revision: str | None = None
     include: Patterns = Field(default_factory=list)
+    name: Annotated[Text, Field(min_length=1, max_length=120)] | None = None
     overwrite: bool = False
 
     @property
@@ -121,6 +123,26 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     def layout_name(self) -> str:
         """Or "auto"."""
         return "gguf" if self.gguf_type else self.format
+
+    def idle_flags(self) -> dict[str, str]:
+        """Those that were given and could not act, each with what it needs."""
+        recipe = self.resolved_recipe()
+        calibrates = recipe.transforms or recipe.rounding != "nearest" or recipe.has_static_scales
+        needs = {
+            "time_limit": (recipe.distillation_steps, "a method that distils, such as best"),
+            "processes": (calibrates, "a method that calibrates, such as awq"),
+            "task_samples": (self.tasks, "--tasks"),
+            "calib_column": (self.calib, "--calib"),
+            "text_column": (self.calib or self.eval or self.prompts, "--calib, --eval or --prompts"),
+        }
+        given = self.model_dump(exclude_defaults=True)
+        return {flag: needed for flag, (is_met, needed) in needs.items() if flag in given and not is_met}
+
+    def check_every_flag_acts(self) -> None:
+        for flag, needed in self.idle_flags().items():
+            raise InputError(
+                f"--{flag.replace('_', '-')} would have no effect: it needs {needed}. Drop it, or add that."
+            )
 
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
@@ -144,6 +166,8 @@ class CompareOptions(EvaluationOptions):
     def _an_adapter_has_its_base(self) -> Self:
         if self.adapter and not self.against:
             raise ValueError("--adapter goes with --against, which names its base")
+        if self.task_samples and not self.tasks:
+            raise ValueError("--task-samples would have no effect without --tasks")
         return self
 
 

@@ -1,7 +1,7 @@
 """Recipes: YAML that says which layers get which number format, and by which algorithm."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -82,8 +82,8 @@ class Recipe(Strict):
     skip: Patterns = Field(default_factory=list)
     transforms: Annotated[list[Annotated[str, AnyCase, one_of(TRANSFORMS)]], OneOrMany] = Field(default_factory=list)
     rounding: Rounding = "nearest"
-    two_sided: bool = Field(False, validation_alias=AliasChoices("two_sided", "yaqa"))
-    """YAQA: compensate across rows as well as columns."""
+    two_sided: bool | None = Field(None, validation_alias=AliasChoices("two_sided", "yaqa"))
+    """YAQA: compensate across rows as well as columns. By default it runs where there is a guide."""
     guide_windows: int = Field(0, ge=0, le=1024)
     """Calibration windows on which a language model's own gradients show which errors matter."""
     refinements: Annotated[list[Annotated[str, AnyCase, one_of(REFINEMENTS)]], OneOrMany] = Field(default_factory=list)
@@ -113,6 +113,10 @@ class Recipe(Strict):
         return self.guide_windows > 0 and self.rounding != "nearest"
 
     @property
+    def uses_yaqa(self) -> bool:
+        return self.is_guided if self.two_sided is None else self.two_sided
+
+    @property
     def schemes(self) -> list[Scheme]:
         return [self.scheme, *(rule.scheme for rule in self.rules)]
 
@@ -133,7 +137,8 @@ class Recipe(Strict):
     def to_yaml(self) -> str:
         """With every top-level key, so that it means the same if a default changes."""
         schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
-        return yaml.safe_dump(self.model_dump(exclude_none=True) | schemes, sort_keys=False)
+        content = self.model_dump(exclude_none=True) | schemes
+        return yaml.safe_dump(with_yaqa_by_name(content), sort_keys=False)
 
     def overridden(
         self, *, group_size: int | None, rounding: str | None, skip: list[str], kv_cache: str | None = None
@@ -146,6 +151,17 @@ class Recipe(Strict):
         for holder in (content, *content["rules"]) if group_size else ():
             holder["scheme"] |= {"granularity": "group", "group_size": group_size}
         return validated(Recipe, content, "The flags do not suit the recipe")
+
+
+def with_yaqa_by_name(content: dict[str, Any]) -> dict[str, Any]:
+    """For a recipe that people will copy: `two_sided` beside every other key marks one that 0.3 saved."""
+    return {"yaqa" if key == "two_sided" else key: value for key, value in content.items()}
+
+
+def migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """0.3 saved recipes with every key, and wrote `two_sided: false` where the guide had run YAQA."""
+    was_saved_by_0_3 = {"two_sided", "guide_windows", "refinements", "own_text", "layers", "skip"} <= content.keys()
+    return content | {"two_sided": None} if was_saved_by_0_3 and content["two_sided"] is False else content
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -168,4 +184,4 @@ def read_recipe(path: Path) -> Recipe:
     content = read_yaml(path, "recipe")
     if not isinstance(content, dict):
         raise InputError(f"Recipe {path} holds no `key: value` lines. `qtool recipes int4` prints one to start from.")
-    return validated(Recipe, content, f"Recipe {path}")
+    return validated(Recipe, migrated(content), f"Recipe {path}")

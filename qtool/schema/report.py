@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -16,6 +16,9 @@ from qtool.storage.checkpoint import JSON_LIMIT_BYTES, read_json
 from qtool.storage.side_files import REPORT_FILE
 
 SCHEMA = 1
+PRIVATE = "(private)"
+"""In the folder's own copy of a report, it stands for a local path."""
+
 _BLANK_SEAL = "0" * 64
 
 
@@ -183,6 +186,7 @@ class Claim(Record):
 class RunsOn(Record):
     command: str | None = None
     min_compute_capability: float | None = None
+    max_compute_capability: float | None = None
     max_tensor_parallel: int | None = None
     claims: list[Claim]
 
@@ -231,6 +235,10 @@ class Report(Versioned):
     runs_on: dict[str, RunsOn] = Field(default_factory=dict)
     """By each loader that opens the result."""
     command: str | None = None
+    page: str | None = None
+    """The HTML page that has everything: the folder's own, or a private one where that leaves something out."""
+    private_record: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    """The name under which the machine that made the folder keeps the whole report."""
     notes: list[str]
     recipe: dict[str, Any]
     calibration_text: TextEntry | None

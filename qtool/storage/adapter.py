@@ -2,14 +2,18 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, field_validator
+
 from qtool.common.errors import InputError
+from qtool.common.validation import validated
 from qtool.storage import hub
 from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, Checkpoint, read_header, read_json
-from qtool.storage.side_files import is_wanted
+from qtool.storage.side_files import is_wanted, sort_side_files
 from qtool.storage.source import folder_files
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -20,8 +24,38 @@ _UNDERSTOOD = {
     "trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "eva_config", "runtime_config",
     "megatron_core", "qalora_group_size",
 }  # fmt: skip
+_NOT_MERGED = {
+    "megatron_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config",
+    "alora_invocation_tokens", "use_qalora", "monteclora_config", "layer_replication", "target_parameters",
+    "use_bdlora", "arrow_config", "kasa_config",
+}  # fmt: skip
+"""The rest of the keys that peft has. It passes over any other, such as those that trainers add."""
+_NEWEST_KNOWN_PEFT = (0, 22)
 _LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal")
 """Other ways to start a LoRA, such as PiSSA and LoftQ, change the base weights, and do not save the change."""
+
+
+class _Settings(BaseModel):
+    """Those that qtool computes with."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+
+    @field_validator("alpha_pattern")
+    @classmethod
+    def _are_regular_expressions(cls, patterns: dict[str, float] | None) -> dict[str, float] | None:
+        for pattern in patterns or ():
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"'{pattern}' is no regular expression") from error
+        return patterns
 
 
 @dataclass(frozen=True)
@@ -51,14 +85,14 @@ class Adapter:
         )
 
 
-def open_adapter(name: str, revision: str | None = None) -> Adapter:
+def open_adapter(name: str, revision: str | None = None, included: Sequence[str] = ()) -> Adapter:
     """Adapters are small, so one on the hub is fetched whole."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         folder = folder.resolve()
         name, revision, sizes = str(folder), None, folder_files(folder, is_wanted)
     elif hub.is_repository_id(name):
-        folder, revision, sizes = _fetched(name, revision)
+        folder, revision, sizes = _fetched(name, revision, included)
     else:
         raise InputError(f"There is no folder {name}, and that is not a hub id (owner/name). Check --adapter.")
     weights = next((file for file in _WEIGHT_FILES if file in sizes), None)
@@ -70,7 +104,7 @@ def open_adapter(name: str, revision: str | None = None) -> Adapter:
     return adapter
 
 
-def _fetched(name: str, revision: str | None) -> tuple[Path, str, dict[str, int]]:
+def _fetched(name: str, revision: str | None, included: Sequence[str]) -> tuple[Path, str, dict[str, int]]:
     try:
         commit, sizes, digests = hub.list_files(name, revision)
     except hub.Unreachable:
@@ -80,8 +114,12 @@ def _fetched(name: str, revision: str | None) -> tuple[Path, str, dict[str, int]
     if ADAPTER_CONFIG_FILE not in sizes:
         raise InputError(f"{name} has no {ADAPTER_CONFIG_FILE}, so it is no adapter. Give it as the source.")
     weights = [file for file in _WEIGHT_FILES if file in sizes][:1]
-    for file in (*weights, *filter(is_wanted, sizes)):
-        hub.download(name, commit, file, digests.get(file))
+
+    def fetch(file: str) -> Path:
+        return hub.download(name, commit, file, digests.get(file))
+
+    for file in (*weights, *sort_side_files(sizes, weights, included, fetch)[0]):
+        fetch(file)
     hub.remember_revision(name, revision, commit)
     return hub.download(name, commit, ADAPTER_CONFIG_FILE).parent, commit, sizes
 
@@ -92,5 +130,9 @@ def _check_config(adapter: Adapter) -> None:
         raise adapter.refusal(f"its kind is {config.get('peft_type')}, and qtool merges LoRA, rsLoRA and DoRA")
     if config.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE:
         raise adapter.refusal(f"it was started with {config['init_lora_weights']}, which changes the base weights")
-    if option := next((key for key, value in config.items() if value and key not in _UNDERSTOOD), None):
-        raise adapter.refusal(f"it uses {option}")
+    validated(_Settings, config, f"{ADAPTER_CONFIG_FILE} of the adapter {adapter.name} needs mending")
+    saved_by = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version")))[:2]))
+    for key in (key for key, value in config.items() if value and key not in _UNDERSTOOD):
+        may_be_a_newer_option = saved_by > _NEWEST_KNOWN_PEFT and not key.startswith("unsloth")
+        if key in _NOT_MERGED or may_be_a_newer_option:
+            raise adapter.refusal(f"it uses {key}")

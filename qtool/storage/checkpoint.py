@@ -80,10 +80,11 @@ class Checkpoint:
             if file not in present:
                 raise InputError(f"{entry} names {file}, which is not in the folder. Fetch the missing shard.")
             header = header_of(file)
-            if disputed := set(header) ^ {name for name, place in indexed.items() if place == file}:
-                raise InputError(f"{file} and its index disagree about {abridged(sorted(disputed))}. Fetch both again.")
+            if misplaced := [name for name in header if indexed.get(name) != file]:
+                raise InputError(f"{file} and its index disagree about {abridged(misplaced)}. Fetch both again.")
             specs |= header
-        return cls(folder, specs, indexed)
+        # An index may list a tied head that no shard holds. Whether the model lacks a tensor is checked later.
+        return cls(folder, specs, {name: indexed[name] for name in specs})
 
     @classmethod
     def of_one_file(cls, path: Path, header: Header) -> "Checkpoint":

@@ -11,18 +11,18 @@ from huggingface_hub import ModelCard
 from qtool.common.errors import InputError
 from qtool.common.validation import read_text
 from qtool.storage.checkpoint import CONFIG_FILE, read_json
+from qtool.storage.local_paths import HUB_ID, is_cached_hub_model, mentions_a_local_path
+from qtool.storage.side_files import CARD_FILE, is_card
 from qtool.storage.source import Source
 
-CARD_FILE = "README.md"
 _STATED = ("license", "license_name", "license_link", "language", "pipeline_tag", "tags", "base_model")
 _LIMIT_BYTES = 1 << 20
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Origin:
     name: str
-    """Without its owner, or the folders above it."""
+    """The user's choice, or the hub's name without its owner, or else the model type. Never a local folder's."""
     hub_id: str | None
     base_models: list[str]
     """On the hub: the model itself and its adapter, or else what a local model says that it was made from."""
@@ -35,16 +35,20 @@ class Origin:
         return "finetune" if self.base_models and not self.hub_id and "base_model" in self.stated else "quantized"
 
     @classmethod
-    def of(cls, source: Source) -> "Origin":
-        card = source_card(source)
-        stated, hub_id = _stated(source.folder / card) if card else {}, _hub_id(source)
+    def of(cls, source: Source, name: str | None = None) -> "Origin":
+        card = source.unadapted.folder / (source_card(source.unadapted) or CARD_FILE)
+        stated, hub_id = _stated(card), _hub_id(source)
         adapter = [source.adapter] if source.adapter and source.adapter_revision else []
-        bases = [hub_id] if hub_id else _ancestors(source, stated)
-        return cls(PurePath(source.adapter or hub_id or source.name).name, hub_id, [*bases, *adapter], stated)
+        config = {} if source.is_bare else read_json(source.folder / CONFIG_FILE)
+        bases = [hub_id] if hub_id else _ancestors(config, stated)
+        on_the_hub = next(iter(adapter), None) if source.adapter else hub_id
+        name = name or (on_the_hub or str(config.get("model_type") or "weights")).rpartition("/")[2]
+        return cls(name, hub_id, [*bases, *adapter], stated)
 
 
 def source_card(source: Source) -> str | None:
-    cards = (file for file in source.side_files if file.lower() == CARD_FILE.lower())
+    """Whether it is to be copied or not."""
+    cards = filter(is_card, source.sizes)
     return min((file for file in cards if (source.folder / file).exists()), default=None)
 
 
@@ -54,13 +58,13 @@ def _hub_id(source: Source) -> str | None:
     return source.name if source.revision else cached and f"{cached[1]}/{cached[2]}"
 
 
-def _ancestors(source: Source, stated: dict[str, Any]) -> list[str]:
+def _ancestors(config: dict[str, Any], stated: dict[str, Any]) -> list[str]:
     """The hub refuses a `base_model` that is no id, and trainers often record a path."""
-    named = stated.get("base_model") or (
-        None if source.is_bare else read_json(source.folder / CONFIG_FILE).get("_name_or_path")
-    )
-    names = named if isinstance(named, list) else [str(named)]
-    return [name for name in names if _HUB_ID.fullmatch(name) and not Path(name).exists()]
+    if named := stated.get("base_model"):
+        names = named if isinstance(named, list) else [named]
+        return [name for name in names if HUB_ID.fullmatch(name) and not Path(name).exists()]
+    loaded_from = str(config.get("_name_or_path"))
+    return [loaded_from] if is_cached_hub_model(loaded_from) else []
 
 
 def _stated(card: Path) -> dict[str, Any]:
@@ -69,7 +73,8 @@ def _stated(card: Path) -> dict[str, Any]:
         stated = ModelCard(read_text(card, "card", _LIMIT_BYTES), ignore_metadata_errors=True).data
     except (InputError, yaml.YAMLError, ValueError, TypeError, RecursionError):
         return {}
-    return {key: value for key in _STATED if _is_text(value := stated.get(key))}
+    texts = {key: value for key in _STATED if _is_text(value := stated.get(key))}
+    return {key: value for key, value in texts.items() if not mentions_a_local_path(str(value))}
 
 
 def _is_text(value: object) -> bool:

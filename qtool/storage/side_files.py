@@ -3,6 +3,7 @@
 People upload the output, and a training folder may hold keys and private data. So only known files are copied.
 """
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -10,23 +11,42 @@ from pathlib import Path, PurePosixPath
 
 from qtool.common.errors import InputError, suggestion
 from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FILES, read_json
+from qtool.storage.local_paths import mentions_a_local_path, without_local_paths
+from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE, sentence_stages
 
 REPORT_FILE = "qtool-report.json"
-SENTENCE_MODULES_FILE = "modules.json"
-"""Marks a sentence-transformers folder, whose numbered subfolders are further stages of the model."""
-_OF_TOKENIZERS = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json",
-    "vocab*.json", "vocab*.txt", "*_vocab.json", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "byte_maps.json",
-    "word_shape.json", "word_pronunciation.json", "tokenizer.model*", "*.model", "*.spm", "*.tiktoken", "*.tokenizer",
-    "chat_template.json", "*.jinja",
-)  # fmt: skip
-_READ_BY_LOADERS = (
-    *_OF_TOKENIZERS, "generation_config.json", "*processor_config.json", "normalizer.json",
-    SENTENCE_MODULES_FILE, "sentence_*_config.json", "config_sentence_transformers.json",
-)  # fmt: skip
-_TEMPLATE_FOLDERS = ("additional_chat_templates", "templates")
+CARD_FILE = "README.md"
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
+
+_OF_TOKENIZERS = {
+    "tokenizer.json", TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "tekken.json",
+    "vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "target_vocab.json", "entity_vocab.json",
+    "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "normalizer.json", "word_shape.json",
+    "word_pronunciation.json", "tokenizer.model", "tiktoken.model", "sentencepiece.bpe.model", "sentencepiece.model",
+    "spiece.model", "spm.model", "spm_char.model", "source.spm", "target.spm", "prophetnet.tokenizer",
+}  # fmt: skip
+_MISTRAL_TOKENIZER = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
+_TEMPLATES = re.compile(rf"chat_template\.(jinja|json)|{TEMPLATE_FOLDER}/[^/]+\.jinja")
+_SETTINGS = {
+    GENERATION_FILE, "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+}  # fmt: skip
+_OF_SENTENCE_TRANSFORMERS = {
+    SENTENCE_MODULES_FILE, "config_sentence_transformers.json",
+    *(f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "camembert", "albert")),
+    "sentence_xlm-roberta_config.json", "sentence_xlnet_config.json",
+}  # fmt: skip
+_LICENSED_PART = r"(model|code|weights|third[_-]party)"
+_LICENCE_NAME = r"(apache|mit|bsd|[al]?gpl|mpl|cc0|cc([_-](by|nc|sa|nd))+|openrail\w*|llama|gemma|qwen)[\d_.v-]*"
 _NOTICES = re.compile(
-    r"([\w-]+[_-])?(licen[cs]es?|notices?|copying|use_policy|terms|citation)([_-][\w-]+|[_-][\w-]+\.\d)?(\.(md|txt|pdf|cff))?|readme\.md"
+    rf"""( ({_LICENSED_PART}[_-])? (licen[cs]es?|notices?|copying) ([_.-]({_LICENSED_PART}|{_LICENCE_NAME}))?
+         | (acceptable[_-])?use[_-]policy | terms[_-]of[_-]use
+         | licen[cs]es/(licen[cs]e[_.-])?{_LICENCE_NAME}
+         ) (\.(md|txt|pdf))?
+         | citation\.cff""",
+    re.VERBOSE,
 )
 _WEIGHT_SUFFIXES = {
     ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite",
@@ -36,20 +56,24 @@ _WEIGHT_SUFFIXES = {
 
 def is_read_by_loaders(file: str) -> bool:
     """Apart from the weights and the config."""
-    folder, _, name = file.rpartition("/")
-    if folder:
-        return folder in _TEMPLATE_FOLDERS and name.endswith(".jinja")
-    return any(fnmatchcase(name, pattern) for pattern in _READ_BY_LOADERS)
+    return is_tokenizer_file(file) or is_chat_template(file) or file in _SETTINGS or file in _OF_SENTENCE_TRANSFORMERS
 
 
 def is_tokenizer_file(file: str) -> bool:
-    return any(fnmatchcase(file, pattern) for pattern in _OF_TOKENIZERS)
+    return file in _OF_TOKENIZERS or bool(_MISTRAL_TOKENIZER.fullmatch(file))
+
+
+def is_chat_template(file: str) -> bool:
+    return bool(_TEMPLATES.fullmatch(file))
+
+
+def is_card(file: str) -> bool:
+    return file.lower() == CARD_FILE.lower()
 
 
 def is_wanted(file: str) -> bool:
     """By its name alone."""
-    is_notice = bool(_NOTICES.fullmatch(file.lower())) or file.lower().startswith(("licenses/", "licences/"))
-    return is_read_by_loaders(file) or is_notice
+    return is_read_by_loaders(file) or is_card(file) or bool(_NOTICES.fullmatch(file.lower()))
 
 
 def sort_side_files(
@@ -57,10 +81,9 @@ def sort_side_files(
 ) -> tuple[list[str], dict[str, str]]:
     """The files to copy, and the reason for each one left out. A folder with nothing to copy is named as a whole."""
     others = sorted(set(files) - {*weight_files, CONFIG_FILE, *INDEX_FILES, REPORT_FILE, ADAPTER_CONFIG_FILE})
-    copied = {file for file in others if is_wanted(file)}
-    if SENTENCE_MODULES_FILE in files:
-        copied |= {file for file in others if _is_of_a_sentence_module(file)}
-    copied |= _own_code(others, [CONFIG_FILE, *(file for file in copied if file.endswith("_config.json"))], fetch)
+    copied = {file for file in others if is_wanted(file)} | sentence_files(others, fetch)
+    configs = [file for file in files if file == CONFIG_FILE or (file in copied and file.endswith("_config.json"))]
+    copied |= _own_code(others, configs, fetch)
     for pattern in included:
         copied |= matching_files(pattern, others)
     entered = {file.partition("/")[0] for file in copied}
@@ -75,18 +98,48 @@ def sort_side_files(
     return sorted(copied), left_out
 
 
-def _is_of_a_sentence_module(file: str) -> bool:
-    folder, _, name = file.rpartition("/")
-    is_part = name in (CONFIG_FILE, "model.safetensors", "pytorch_model.bin") or is_read_by_loaders(name)
-    return is_part and bool(re.fullmatch(r"\d+_[^/]*", folder))
+def sentence_files(files: Collection[str], fetch: Callable[[str], Path]) -> set[str]:
+    """What sentence-transformers reads, beside the model and its tokenizer."""
+    if SENTENCE_MODULES_FILE not in files:
+        return set()
+    folders = tuple(f"{stage.path}/" for stage in sentence_stages(fetch(SENTENCE_MODULES_FILE).parent) if stage.path)
+    found = _OF_SENTENCE_TRANSFORMERS & set(files)
+    for file in (file for file in files if file.startswith(folders)):
+        name = file.rpartition("/")[2]
+        if name.endswith(CONFIG_FILE) or name in ("model.safetensors", "pytorch_model.bin") or is_read_by_loaders(name):
+            found.add(file)
+    return found
+
+
+def public_bytes(path: Path) -> bytes:
+    """What the output's copy of a settings file holds: no local paths, and no BOM, which stops loaders."""
+    content = path.read_bytes()
+    settings = read_json(path)
+    public = without_local_paths(settings)
+    if public == settings and content.lstrip().startswith(b"{"):
+        return content
+    return (json.dumps(public, indent=2) + "\n").encode()
+
+
+def is_settings_file(file: str) -> bool:
+    name = file.rpartition("/")[2]
+    return name == CONFIG_FILE or (is_read_by_loaders(name) and "config" in name)
+
+
+def names_local_paths(card: Path) -> bool:
+    """Trainers write the paths of the base model and the data into the card."""
+    return mentions_a_local_path(card.read_text(encoding="utf-8", errors="replace"))
 
 
 def _own_code(files: Collection[str], configs: Iterable[str], fetch: Callable[[str], Path]) -> set[str]:
-    """The modules that the configs name, and those that they import in turn. None of it is run."""
+    """The modules that the configs name, those that they import in turn, and their vocabularies. None of it is run."""
     if not any(file.endswith(".py") for file in files):
         return set()
-    named = " ".join(str(read_json(fetch(config)).get("auto_map", "")) for config in configs)
+    named = " ".join(str(without_local_paths(read_json(fetch(config))).get("auto_map", "")) for config in configs)
     waiting, found = [f"{module}.py" for module in re.findall(r"([\w/]+)\.\w+'", named)], set()
+    if SENTENCE_MODULES_FILE in files:
+        stages = sentence_stages(fetch(SENTENCE_MODULES_FILE).parent)
+        waiting += [f"{stage.type.rpartition('.')[0]}.py" for stage in stages]
     while waiting:
         file = waiting.pop()
         if file in files and file not in found:
@@ -95,7 +148,14 @@ def _own_code(files: Collection[str], configs: Iterable[str], fetch: Callable[[s
             found.add(file)
             beside = PurePosixPath(file).parent
             waiting += [f"{beside / module.replace('.', '/')}.py" for module in get_relative_imports(fetch(file))]
+            found |= _vocabulary_files(fetch(file).read_text(encoding="utf-8", errors="replace")) & set(files)
     return found
+
+
+def _vocabulary_files(code: str) -> set[str]:
+    """A tokenizer's class lists the files that transformers is to give it."""
+    lists = re.findall(r"vocab_files_names\s*=\s*\{(.*?)\}", code, re.IGNORECASE | re.DOTALL)
+    return set(re.findall(r""":\s*["'](?:\./)?([^"']+)["']""", " ".join(lists)))
 
 
 def matching_files(pattern: str, files: Collection[str]) -> set[str]:

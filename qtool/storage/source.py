@@ -24,7 +24,7 @@ from qtool.storage.decoders.decoder import Decoder
 from qtool.storage.disk import checksum, sampled_checksum
 from qtool.storage.downloads import Downloads
 from qtool.storage.pickled import is_pickled
-from qtool.storage.side_files import REPORT_FILE, is_wanted, sort_side_files
+from qtool.storage.side_files import REPORT_FILE, is_card, is_wanted, matching_files, names_local_paths, sort_side_files
 
 
 class HoldsAdapter(InputError):
@@ -55,11 +55,18 @@ class Source:
     adapter: str | None = None
     """The hub id or absolute path of one that is merged into the weights as they are read."""
     adapter_revision: str | None = None
+    private_notes: list[str] = field(default_factory=list)
+    """Those that may name a local path."""
 
     @property
     def is_bare(self) -> bool:
         """One weights file, with no config."""
         return CONFIG_FILE not in self.sizes
+
+    @property
+    def unadapted(self) -> "Source":
+        """Without any adapter."""
+        return self
 
     @property
     def folder(self) -> Path:
@@ -129,7 +136,13 @@ def folder_files(folder: Path, is_needed: Callable[[str], bool] = lambda file: T
 
 def _open_folder(folder: Path, name: str, revision: str | None, included: Sequence[str]) -> Source:
     checkpoint = Checkpoint.open(folder)
-    return _source(name, revision, checkpoint, folder_files(folder, is_wanted), included, folder.joinpath)
+    source = _source(name, revision, checkpoint, folder_files(folder, is_wanted), included, folder.joinpath)
+    cards = [file for file in source.side_files if is_card(file) and not revision]
+    asked_for = {file for pattern in included for file in matching_files(pattern, source.side_files)}
+    private = [card for card in cards if card not in asked_for and names_local_paths(folder / card)]
+    side_files = [file for file in source.side_files if file not in private]
+    left_out = source.left_out | dict.fromkeys(private, "it names local paths")
+    return replace(source, side_files=side_files, left_out=left_out)
 
 
 def _open_file(path: Path) -> Source:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -59,21 +59,15 @@ class Workspace:
         """With some files of the present output, by their new names. It is untouched until the new one is out."""
         self.start_afresh()
         for file, present in files.items():
-            try:
-                os.link(self.output / present, self.folder / file)
-            except OSError:  # a file system with no hard links
-                shutil.copyfile(self.output / present, self.folder / file)
+            _link(self.output / present, self.folder / file)
 
-    def publish(self, kept: Iterable[Path]) -> None:
-        """`kept` are a user's own files and folders in the old output."""
-        for path in kept:
-            if not (place := self.folder / path.relative_to(self.output)).exists():
-                place.parent.mkdir(parents=True, exist_ok=True)
-                if path.is_dir() and not path.is_symlink():
-                    shutil.copytree(path, place, symlinks=True)
-                else:
-                    shutil.copy2(path, place, follow_symlinks=False)
+    def publish(self, kept: Mapping[str, str]) -> None:
+        """`kept` are a user's own files in the old output, each with its name in the new one."""
         flush_tree(self.folder)
+        for file, name in kept.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            _link(self.output / file, self.folder / name)
+        flush(self.folder)
         if _listing(self.output) != self._seen:
             raise FileExistsError(f"Something else wrote to {self.output} during the run, and was left as it is")
         remove(self.delivered)
@@ -90,6 +84,20 @@ class Workspace:
         remove(self._displaced)
         if not (self.delivered.exists() or (self.folder.exists() and self.progress_file.exists())):
             remove(self.root)
+
+
+def _link(present: Path, new: Path) -> None:
+    """A second name for the same file costs no room, and keeps its dates. A folder here is an empty one."""
+    if present.is_dir() and not present.is_symlink():
+        new.mkdir(exist_ok=True)
+        return
+    try:
+        os.link(present, new, follow_symlinks=False)
+    except FileExistsError:
+        raise
+    except (OSError, NotImplementedError):  # a file system with no hard links
+        shutil.copy2(present, new, follow_symlinks=False)
+        flush(new)
 
 
 def _listing(folder: Path) -> dict[Path, int]:

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import subprocess
 import sys
@@ -37,7 +38,9 @@ def test_json_is_the_report_and_plan_is_its_first_part(command, source_of, tmp_p
     assert planned.json == command("quantize", source_of(), "--method", "int4", "--device", "meta", "--json").json
     assert (planned.code, planned.json["evaluation"], list(tmp_path.iterdir())) == (0, None, [])
     made = command("quantize", source_of(), "--method", "int4", "--json", *SHORT)
-    assert made.out == (tmp_path / "out/qtool-report.json").read_text()
+    stored = json.loads((tmp_path / "out/qtool-report.json").read_text())
+    assert stored.keys() == made.json.keys()
+    assert all(stored[key] == made.json[key] for key in ("evaluation", "tensors", "run", "files", "seal", "recipe"))
     assert [made.json[key] for key in ("ok", "schema", "method", "format")] == [True, 1, "int4", "compressed-tensors"]
     assert all(
         made.json[key] == planned.json[key] for key in ("source_bytes", "output_bytes", "bits_per_weight", "tensors")

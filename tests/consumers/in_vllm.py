@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from small_models import build, save
-from tiny_configs import tiny_model
+from tiny_configs import tiny_config, tiny_model
+from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.outputs.vllm import TESTED_FAMILIES
@@ -42,6 +43,13 @@ def vllm():
         yield load
 
 
+def gemma_4_with_experts(model_type):
+    config = tiny_config(model_type)
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
+    config.get_text_config().update(experts)
+    return AutoModelForCausalLM.from_config(config)
+
+
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     @cache
@@ -49,7 +57,7 @@ def family(tmp_path_factory):
         if name == "wide":  # every width divides by 128 twice over
             model = build("qwen3", hidden_size=256, head_dim=128, num_key_value_heads=2, intermediate_size=512)
         else:
-            model = tiny_model(name)
+            model = gemma_4_with_experts(name) if name.startswith("gemma4") else tiny_model(name)
         folder = save(model, tmp_path_factory.mktemp(name), torch.bfloat16)
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | AS_PUBLISHED.get(name, {})))
@@ -153,3 +161,28 @@ def test_the_gptq_layout_loads(skip, family, vllm, tmp_path):
     assert "error" not in answer, answer["error"]
     scales = [t for key, t in load_file(tmp_path / "model.safetensors").items() if key.endswith(".scales")]
     assert scales and all(torch.equal(t.bfloat16().half(), t) for t in scales)  # vLLM casts them
+
+
+@pytest.mark.parametrize("method", ["int4", "fp8-dynamic"])
+@pytest.mark.parametrize("name", ["granitemoe", "gemma4_text", "gemma4"])
+def test_the_default_layout_of_a_mixture_loads_with_its_experts_packed(name, method, family, vllm, tmp_path):
+    report = qtool.quantize(family(name), method, tmp_path, no_eval=True)
+    assert any("MoE" in scheme and "Unquantized" not in scheme for scheme in loaded(vllm, report)["schemes"].values())
+
+
+@pytest.mark.parametrize(
+    "scheme", ["granularity: channel, inputs: fp8-static", "granularity: tensor, inputs: fp8-token"]
+)
+def test_the_pairs_of_fp8_experts_that_the_plan_refuses_do_not_load(scheme, family, vllm, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.outputs.vllm._layer_objection", lambda *given: None)
+    (tmp_path / "recipe.yaml").write_text(f"scheme: {{type: fp8, {scheme}}}")
+    qtool.quantize(family("qwen3_moe"), recipe=tmp_path / "recipe.yaml", output=tmp_path / "out", **QUICKLY)
+    assert "error" in vllm(tmp_path / "out")
+
+
+def test_integers_of_several_schemes_load_together(family, vllm, tmp_path):
+    rules = {"o_proj": "int4, granularity: channel", "down_proj": "int8, symmetric: true, group_size: 32"}
+    listed = ", ".join(f"{{match: {name}, scheme: {{type: {scheme}}}}}" for name, scheme in rules.items())
+    (tmp_path / "recipe.yaml").write_text(f"scheme: {{type: int4, group_size: 64}}\nrules: [{listed}]")
+    report = qtool.quantize(family("llama"), recipe=tmp_path / "recipe.yaml", output=tmp_path / "out", **QUICKLY)
+    assert report.runs_on["vllm"].claims[0].basis == "tested" and loaded(vllm, report)["schemes"]

@@ -65,12 +65,13 @@ def test_a_classifier_is_judged_by_its_labels(method, sentences, tmp_path):
 def test_an_embedder_is_judged_by_its_cosine_and_keeps_its_stages(pooling, sentences, tmp_path):
     config = hf.BertConfig(vocab_size=512, initializer_range=0.1, **SIZES)
     source = saved(hf.BertModel, config, tmp_path / "source", tokenizer())
-    stages = {"modules.json": "[]", "1_Pooling/config.json": json.dumps({f"pooling_mode_{pooling}": True})}
-    for name, content in (stages | {"2_Dense/model.safetensors": "weights"}).items():
+    listed = json.dumps([{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}])
+    stages = {"modules.json": listed, "1_Pooling/config.json": json.dumps({f"pooling_mode_{pooling}": True})}
+    for name, content in stages.items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(content)
     report = qtool.quantize(source, "int4", tmp_path / "out", eval=sentences)
-    assert {*stages, "2_Dense/model.safetensors"} <= set(report.files)
+    assert set(stages) <= set(report.files)
     # sentence-transformers calls `forward`, and so runs no hooks.
     states = [[model.forward(**batch).last_hidden_state[0] for batch in encoded()] for model in both(report)]
     pooled = [torch.stack([s.mean(0) if pooling == "mean_tokens" else s[0] for s in side]) for side in states]

@@ -77,7 +77,7 @@ def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(sour
 
 def test_the_plan_counts_the_whole_model_that_replies_need(source_of, tmp_path, monkeypatch):
     for home in ("qtool.evaluation.exam", "qtool.planning.memory"):
-        monkeypatch.setattr(f"{home}.whole_bytes", lambda skeleton: 19 * 10**8)
+        monkeypatch.setattr(f"{home}.whole_bytes", lambda skeleton, dtype: 19 * 10**8)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**10))
     assert qtool.quantize(source_of(), "int4", tmp_path, device="meta").expected_peak_memory_bytes > 19 * 10**8
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=3 * 10**9))

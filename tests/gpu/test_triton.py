@@ -103,5 +103,13 @@ def test_a_kernel_that_fails_or_differs_gives_way_to_torch_and_says_so(fault, mo
     assert len(calls) == 2 and "pack_bits is not used" in calls[1]
 
 
+def test_each_variant_of_a_kernel_is_checked(monkeypatch):
+    codes = torch.tensor([[1, 2]], dtype=torch.uint8)
+    monkeypatch.setattr(fusing, "_is_sound", {})
+    monkeypatch.setattr(fusing, "takes_triton", lambda tensor: True)
+    monkeypatch.setattr(fusing, "_by_triton", lambda *given: torch.tensor([[0x21]], dtype=torch.uint8))  # right at 4
+    assert [pack_bits(codes, bits).item() for bits in (4, 3, 3)] == [0x21, 0x11, 0x11]
+
+
 if __name__ == "__main__":
     compile_for(int(sys.argv[1])) if sys.argv[1:] else compare()

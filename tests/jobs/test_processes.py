@@ -1,8 +1,11 @@
 """One job in two processes, on the CPU."""
 
+import json
 import math
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -89,7 +92,8 @@ def test_the_plan_says_when_processes_would_be_idle(source, tmp_path):
         return qtool.quantize(source, output=tmp_path / "out", **DATA | {"device": "meta"} | flags)
 
     assert any("2 of the 3 processes" in note for note in planned(processes=3).notes)
-    assert any("a method that calibrates" in note for note in planned(processes=2, method="int4").notes)
+    with pytest.raises(qtool.InputError, match="a method that calibrates"):
+        planned(processes=2, method="int4")
     assert planned(processes=2).expected_peak_memory_bytes > 1.5 * planned().expected_peak_memory_bytes
 
 
@@ -98,3 +102,22 @@ def test_each_process_needs_a_card(monkeypatch):
     assert [str(device) for device in devices_from(torch.device("cuda:1"), 2)] == ["cuda:1", "cuda:2"]
     with pytest.raises(qtool.MachineError, match="there are 2"):
         devices_from(torch.device("cuda:1"), 3)
+
+
+@pytest.mark.parametrize("way", ["processes", "batch", pytest.param("ray", marks=pytest.mark.slow)])
+def test_no_process_imports_from_the_working_directory(way, source_of, tmp_path):
+    for name in ("torch.py", "yaml.py"):
+        (tmp_path / name).write_text("open(__file__ + '.ran', 'w')")
+    flags = {
+        "source": str(source_of()),
+        "method": "gptq",
+        "processes": 2,
+        "samples": 40,
+        "seq_len": 64,
+        "no_eval": True,
+    }
+    (tmp_path / "jobs.yaml").write_text(json.dumps({"jobs": [flags]}))
+    alone = ["quantize", flags["source"], "--method=gptq", "--processes=2", "--samples=40", "--seq-len=64", "--no-eval"]
+    words = {"processes": alone, "batch": ["batch", "jobs.yaml"], "ray": ["batch", "jobs.yaml", "--ray", "local"]}[way]
+    done = subprocess.run([sys.executable, "-m", "qtool", *words], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, list(tmp_path.glob("*.ran"))) == (0, []), done.stderr

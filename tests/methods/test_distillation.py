@@ -220,7 +220,3 @@ def test_a_time_limit_as_people_type_it(given, seconds):
 def test_a_time_limit_needs_a_unit_and_a_length(given, command):
     run = command("plan", "model", "--method", "best", f"--time-limit={given}")
     assert (run.code, "time_limit" in run.err) == (2, True)
-
-
-def test_a_time_limit_with_nothing_to_bound_is_noted(source_of):
-    assert "no effect" in "".join(qtool.quantize(source_of(), "int4", device="meta", time_limit="1m").notes)

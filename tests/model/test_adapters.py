@@ -1,5 +1,6 @@
 """Adapters as sources. peft is the oracle: the model as it runs with its adapter, and its own merge."""
 
+import dataclasses
 import json
 import shutil
 
@@ -8,12 +9,15 @@ import pytest
 import torch
 import transformers
 from folders import edit_json, failures
-from small_models import CPU, QUICK, token_ids, tokenizer, weight_bytes
+from laptop_models import family_model
+from safetensors.torch import load_file
+from small_models import CPU, QUICK, save, token_ids, tokenizer, weight_bytes
 
 import qtool
 from qtool.model.adapted import open_model
 from qtool.model.skeleton import float_skeleton
 from qtool.model.whole import whole_model
+from qtool.storage import adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 UNTIED = {"tie_word_embeddings": False}
@@ -111,6 +115,10 @@ def test_a_classifier_s_adapter_brings_its_head(source_of, tmp_path):
         ({"peft_type": "IA3"}, "its kind is IA3"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"lora_alpha": "16"}, "lora needs mending: 'lora_alpha'"),
+        ({"lora_alpha": None}, "lora needs mending: 'lora_alpha'"),
+        ({"alpha_pattern": {"q_proj(": 4}}, "lora needs mending: 'alpha_pattern'"),
+        ({"peft_version": "9.0.0", "use_a_new_trick": True}, "use_a_new_trick"),
         ({"base_model_name_or_path": "gpt2"}, "may not be its base"),
         ({"base_model_name_or_path": "qwen3"}, "may not be its base"),
     ],
@@ -131,3 +139,61 @@ def test_an_adapter_beside_whole_weights_is_never_copied_as_an_orphan(source, co
     assert (refused.code, "--adapter" in refused.err, "move the adapter's files" in refused.err) == (2, True, True)
     made = command("quantize", source, "--adapter", source, "--method", "int4", "--no-eval", "--json")
     assert made.code == 0 and "adapter" not in json.dumps(made.json["files"])
+
+
+@pytest.mark.parametrize("added", [{"unsloth_training_method": "lora"}, {"trainer_version": "1.0"}])
+@torch.no_grad()
+def test_keys_that_trainers_add_are_passed_over_as_peft_does(added, source_of, tmp_path):
+    trained(loaded(source_of()), tmp_path)
+    edit_json(tmp_path / "adapter_config.json", lambda config: config.update(added))
+    expected = peft.PeftModel.from_pretrained(loaded(source_of()), tmp_path)(token_ids()).logits
+    torch.testing.assert_close(logits_as_read(tmp_path, token_ids()), expected, atol=2e-4, rtol=1e-3)
+
+
+def test_each_option_of_peft_s_is_merged_or_refused():
+    known = adapter._UNDERSTOOD | adapter._NOT_MERGED
+    is_newer = tuple(map(int, peft.__version__.split(".")[:2])) > adapter._NEWEST_KNOWN_PEFT
+    assert is_newer or {field.name for field in dataclasses.fields(peft.LoraConfig)} <= known
+
+
+@torch.no_grad()
+def test_an_adapter_for_the_text_model_is_merged_into_its_wrapper(tmp_path):
+    text = family_model("qwen3.5")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text.config.to_dict(), vision_config=vision)
+    wrapper = transformers.AutoModelForImageTextToText.from_config(config)
+    wrapper.get_decoder().load_state_dict(text.model.state_dict())
+    base = loaded(save(wrapper, tmp_path / "base"))
+    before = base(token_ids()).logits
+    expected = trained(base, tmp_path / "lora", target_modules=["q_proj", "in_proj_qkv", "up_proj"])(token_ids()).logits
+    assert not any("language_model" in name for name in load_file(tmp_path / "lora/adapter_model.safetensors"))
+    assert (expected - before).norm() > 0.005 * expected.norm()
+    torch.testing.assert_close(logits_as_read(tmp_path / "lora", token_ids()), expected, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kept_in", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_tokenizer_with_no_chat_template_gets_the_base_s(kept_in, source, tmp_path):
+    if kept_in == "tokenizer_config.json":
+        (source / "chat_template.jinja").unlink()
+        edit_json(source / kept_in, lambda config: config.update(chat_template=tokenizer().chat_template))
+    trained(loaded(source), tmp_path / "lora")
+    tokenizer().save_pretrained(tmp_path / "lora")
+    (tmp_path / "lora/chat_template.jinja").unlink()
+    qtool.quantize(tmp_path / "lora", "int8", tmp_path / "out", no_eval=True)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tokenizer().chat_template
+
+
+def test_another_base_of_the_same_shape_is_named_beside_the_adapter_s_own(source, source_of, command, tmp_path):
+    trained(loaded(source_of()), tmp_path / "lora")
+    notes = command("plan", source, "--adapter", "lora", "--json").json["notes"]
+    assert any(str(source) in note and f"trained on {source_of()}" in note for note in notes)
+    assert "trained on" not in command("plan", source_of(), "--adapter", "lora").out
+
+
+def test_no_symlink_is_needed(source_of, tmp_path, monkeypatch):
+    def as_on_windows(*arguments, **options):
+        raise OSError(1314, "A required privilege is not held by the client")
+
+    trained(loaded(source_of()), tmp_path / "lora")
+    monkeypatch.setattr("os.symlink", as_on_windows)
+    assert qtool.quantize(tmp_path / "lora", "int8", tmp_path / "out", no_eval=True).ok

@@ -22,7 +22,7 @@ def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("set")
     source = save(build("llama", **WIDE), root / "Tiny-1.1M-Instruct")
     (source / "README.md").write_text(CARD)
-    return qtool.quantize(source, "awq", root / "out", **FLAGS), source, root / "out"
+    return qtool.quantize(source, "awq", root / "out", name=source.name, **FLAGS), source, root / "out"
 
 
 @pytest.mark.slow

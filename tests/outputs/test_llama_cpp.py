@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 from functools import partial
 
@@ -11,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from folders import edit_json
+from folders import edit_json, failures
 from laptop_models import FAMILIES, THETA, YARN, family_model
+from llama_cpp import PROMPT, last_logits, needs_llama_cpp, run
 from small_models import QUICK, save, tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -24,24 +24,10 @@ from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.outputs.gguf.vocabulary import GPT4O_SPLIT, LLAMA3_SPLIT, QWEN2_SPLIT, QWEN35_SPLIT, TEKKEN_SPLIT
 from qtool.storage.checkpoint import Checkpoint
 
-pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH")
+pytestmark = needs_llama_cpp
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
-PROMPT = builtin_text("evaluation")[:200].strip()
 TEXT = builtin_text("evaluation")[:6000] + "It's 1234567 o'CLOCK:  naïve\ttabs\n\n\n 日本語 🙂 camelCase a/b//\n end"
-
-
-def run(*command):
-    done = subprocess.run([str(word) for word in command], capture_output=True, errors="replace", timeout=120)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
-
-
-def last_logits(file, tmp_path):
-    place = tmp_path / "logits"
-    flags = ["--save-logits", "--logits-output-dir", place, "--tensor-filter", "none", "--threads", 1]
-    run("llama-debug", "--model", file, "--prompt", PROMPT, *flags)
-    return torch.from_numpy(np.fromfile(place / f"llamacpp-{file.stem}.bin", np.float32))
 
 
 @torch.no_grad()
@@ -59,6 +45,7 @@ def test_llama_cpp_gives_the_source_s_logits_and_those_that_qtool_evaluates(fami
     assert distance(floats, model) < 0.004
     assert distance(floats, qtool.load(out)) < 0.004
     assert distance(rounded, qtool.load(out, gguf_type="Q5_K_S")) < 0.05  # llama.cpp rounds the inputs too
+    assert failures(qtool.verify(out, quick=True)) == {}  # which loads it in transformers, where `runs_on` says so
 
 
 @pytest.mark.parametrize("rotary", [YARN | {"attention_factor": 1.5}, THETA | {"rope_type": "linear", "factor": 4.0}])
@@ -125,14 +112,16 @@ def test_llama_cpp_embeds_as_a_bert_model_does(pooling, tmp_path):
 
 def test_llama_cpp_knows_every_stop_token_and_the_sampling_defaults(source, tmp_path):
     own = transformers.AutoTokenizer.from_pretrained(source)
-    stops = own.convert_tokens_to_ids(["<s>", "Q", "Z", "X"])
+    stops = own.convert_tokens_to_ids(["<s>", *"QZXWVU"])
     edit_json(source / "generation_config.json", lambda it: it.update(eos_token_id=stops, temperature=0.25, top_k=7))
-    report = qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
+    with pytest.raises(qtool.InputError, match="no room to mark U as a stop"):
+        qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
+    edit_json(source / "generation_config.json", lambda it: it.update(eos_token_id=stops[:-1]))
+    qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
     command = ["llama-completion", "-m", tmp_path / "out/model.gguf", "-p", "a", "-n", "1", "-no-cnv", "--verbose"]
     said = subprocess.run(command, capture_output=True, errors="replace", timeout=120).stderr
-    assert set(map(int, re.findall(r"EOG token += (\d+)", said))) == set(stops[:3])
+    assert set(map(int, re.findall(r"EOG token += (\d+)", said))) == set(stops[:-1])
     assert "top_k = 7," in said and "temp = 0.250" in said
-    assert any("no room to mark X as a stop" in note for note in report.notes)
 
 
 def byte_level(*splits, ignore_merges=False):

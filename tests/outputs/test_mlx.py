@@ -6,7 +6,7 @@ import pytest
 import torch
 from folders import failures
 from laptop_models import FAMILIES, YARN, family_model
-from small_models import QUICK, build, save, token_ids
+from small_models import QUICK, build, save, small_adapter, token_ids
 
 import qtool
 from qtool.outputs.mlx.families import FAMILIES as IN_MLX
@@ -38,7 +38,7 @@ def test_mlx_lm_gives_the_logits_that_qtool_evaluates(family, tmp_path):
     source = save(family_model(family), tmp_path / "source")
     report = qtool.quantize(source, "int8", tmp_path / "out", format="mlx", shard_size="200kB", **QUICK)
     assert report.evaluation.kl < 0.002
-    has_lost_its_window = any("no sliding window" in note for note in report.notes)
+    has_lost_its_window = any("within 8 tokens" in note for note in report.notes)
     assert distance(tmp_path / "out", IDS if has_lost_its_window else token_ids(1, 16)) < 1e-3
     assert not failures(qtool.verify(tmp_path / "out", quick=True))
 
@@ -84,6 +84,8 @@ def test_mlx_lm_s_own_folder_is_scored_and_is_further_from_the_float_model(comma
     [
         ("gpt2", {}, [], "cannot write GPT2LMHeadModel"),
         ("gemma2", {"rope_parameters": dict(YARN)}, [], "yarn rotary scaling"),
+        ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, [], "truncate = False"),
+        ("llama", {"is_causal": False}, [], "is_causal = False"),
         ("llama", {}, ["--method", "nf4"], "only integers"),
         ("llama", {}, ["--group-size", 16], "32, 64 or 128"),
         ("mixtral", FAMILIES["mixtral"][1], ["--skip", "experts.0"], "one tensor of one scheme"),
@@ -92,3 +94,20 @@ def test_mlx_lm_s_own_folder_is_scored_and_is_further_from_the_float_model(comma
 def test_what_mlx_lm_would_get_wrong_is_refused_in_the_plan(model_type, changes, flags, message, command, tmp_path):
     done = command("plan", save(build(model_type, **changes), tmp_path / "source"), "--format", "mlx", *flags)
     assert (done.code, message in done.err) == (2, True), done.err
+
+
+@torch.no_grad()
+def test_mlx_lm_gives_the_source_s_logits_with_longrope_on_a_short_text(tmp_path):
+    rotary = FAMILIES["phi3_long"][1]["rope_parameters"] | {"long_factor": [9.0] * 12}
+    model, ids = family_model("phi3_long", rope_parameters=rotary), token_ids(1, 16)
+    qtool.quantize(save(model, tmp_path / "source"), "int8", tmp_path / "out", format="mlx", no_eval=True)
+    found = torch.tensor(mlx_lm.load(str(tmp_path / "out"))[0](mx.array(ids.tolist())).tolist())
+    assert (found - model(ids).logits).norm() < 0.03 * found.norm()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_unties_a_head_which_mlx_lm_always_ties_is_refused(command, tmp_path):
+    source = save(family_model("lfm2"), tmp_path / "source")
+    small_adapter(source, tmp_path / "lora", target_modules=["q_proj"], modules_to_save=["lm_head"])
+    done = command("plan", "lora", "--format", "mlx")
+    assert (done.code, "lm_head that is not tied" in done.err) == (2, True), done.err

@@ -185,16 +185,16 @@ def test_gptq_sees_the_rounded_inputs(source_of, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", ["w8a8", "fp8-static", "nvfp4", "mxfp8", "mxfp4", "fp8-dynamic"])
 @pytest.mark.mostly_slow
-def test_experts_that_transformers_would_misread_need_the_layout_named(method, tmp_path):
+def test_experts_that_transformers_would_misread_make_it_fail(method, tmp_path):
     source, flags = (
         save(tiny_model("qwen3_moe"), tmp_path / "source", torch.bfloat16),
         FLAGS | {"output": tmp_path / "out"},
     )
     is_for_vllm_alone = method not in ("mxfp4", "fp8-dynamic")
+    report = qtool.quantize(source, method, **flags)
     if is_for_vllm_alone:
-        with pytest.raises(qtool.InputError, match="for vLLM alone, pass --format compressed-tensors"):
-            qtool.quantize(source, method, **flags)
-    report = qtool.quantize(source, method, format="compressed-tensors", **flags)
+        with pytest.raises(ValueError, match="for vLLM"):
+            AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert set(report.runs_on) == {"vllm", "qtool"} | (set() if is_for_vllm_alone else {"transformers"})
     assert report.evaluation.kl < 0.05 and qtool.verify(tmp_path / "out").ok
     if not is_for_vllm_alone:
@@ -203,3 +203,60 @@ def test_experts_that_transformers_would_misread_need_the_layout_named(method, t
             distance(stacks.down_proj[2].detach(), written.weights("model.layers.1.mlp.experts.2.down_proj.weight"))
             < 0.004
         )
+
+
+def test_fp8_blocks_have_scales_that_deepgemm_keeps(source_of, tmp_path):
+    qtool.quantize(source_of(dtype=torch.bfloat16), "fp8-block", tmp_path, no_eval=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    codes, scale = (tensors[f"model.layers.0.self_attn.q_proj.{part}"].float() for part in ("weight", "weight_scale"))
+    theirs = torch.exp2(((codes * scale).abs().max() / 448).log2().ceil())  # as vLLM rounds a block again
+    assert torch.equal((codes * scale / theirs).to(torch.float8_e4m3fn).float() * theirs, codes * scale)
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq"])
+def test_fp16_scales_survive_a_cast_to_bf16(layout, tmp_path):
+    model = build()
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e-4  # its scales are below fp16's normal range
+    source = save(model, tmp_path / "source", torch.bfloat16)
+    qtool.quantize(source, "int4", tmp_path / "out", format=layout, no_eval=True)
+    scales = [t for key, t in load_file(tmp_path / "out/model.safetensors").items() if key.endswith(".scales")]
+    assert scales and all(torch.equal(t.bfloat16().half(), t) and t.all() for t in scales)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags", "cards", "claim"),
+    [
+        ("llama", {"method": "int4"}, (7.5, None), "Turing"),
+        ("llama", {"method": "w8a8"}, (7.5, 9.0), "fails on Blackwell"),
+        ("llama", {"method": "w4a8"}, (7.5, None), "16 bits by default"),
+        ("llama", {"method": "int4", "kv_cache": "fp8"}, (8.0, None), "Ampere"),
+        ("gemma2", {"method": "int4"}, (8.0, None), "Ampere"),
+    ],
+)
+def test_the_cards_that_vllm_s_source_allows(model_type, flags, cards, claim, source_of, tmp_path):
+    in_vllm = qtool.quantize(source_of(model_type), output=tmp_path, device="meta", **flags).runs_on["vllm"]
+    assert (in_vllm.min_compute_capability, in_vllm.max_compute_capability) == cards
+    assert any(claim in each.text for each in in_vllm.claims)
+
+
+@pytest.mark.parametrize(
+    "scheme", ["granularity: channel, inputs: fp8-static", "granularity: tensor, inputs: fp8-token"]
+)
+def test_fp8_experts_in_a_pair_that_vllm_refuses_are_not_promised_to_it(scheme, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(f"scheme: {{type: fp8, {scheme}}}")
+    source = save(tiny_model("qwen3_moe"), tmp_path / "source")
+    try:
+        report = qtool.quantize(source, recipe=tmp_path / "recipe.yaml", format="compressed-tensors", device="meta")
+    except qtool.InputError as refusal:
+        assert "vLLM takes FP8 experts" in str(refusal)
+    else:
+        assert "vllm" not in report.runs_on
+
+
+@pytest.mark.parametrize("method", ["int4", "fp8-dynamic"])
+def test_a_mixture_that_only_vllm_serves_is_written_for_it_by_default(method, tmp_path):
+    report = qtool.quantize(save(tiny_model("granitemoe"), tmp_path / "source"), method, tmp_path / "out", **QUICK)
+    assert (report.format, set(report.runs_on)) == ("compressed-tensors", {"vllm", "qtool"})
+    assert not any("symmetric" in entry.scheme for entry in report.stored_tensors if entry.scheme)
+    with pytest.raises(ValueError, match="for vLLM"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out")

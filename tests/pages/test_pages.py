@@ -3,6 +3,7 @@
 import shlex
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,7 +33,9 @@ def marked(source_of, tmp_path_factory):
     (source / "README.md").write_bytes(SOURCE_CARD.encode())
     (text := place / f"{MARKUP}.txt").write_text(TEXT)
     (prompts := place / "prompts.txt").write_text(f"{MARKUP}\nWhy?")
-    return qtool.quantize(source, "int4", place / "it's out", eval=text, prompts=prompts, **QUICK), place / "it's out"
+    return qtool.quantize(
+        source, "int4", place / "it's out", eval=text, prompts=prompts, name=MARKUP, **QUICK
+    ), place / "it's out"
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +59,8 @@ def opened(browser, file, **looks):
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 1100), ("light", 340)])
 @pytest.mark.mostly_slow
 def test_the_page_reads_well_and_shows_markup_as_text(scheme, width, marked, browser):
-    report, folder = marked
-    page = opened(browser, folder / "qtool-report.html", color_scheme=scheme, viewport={"width": width, "height": 700})
+    report, _ = marked
+    page = opened(browser, Path(report.page), color_scheme=scheme, viewport={"width": width, "height": 700})
     text = page.inner_text("body")
     assert text.startswith(report.evaluation.grade.capitalize())
     assert [part for part in (MARKUP, "<b>", f"{report.evaluation.kl:.4g}", "embed_tokens") if part not in text] == []
@@ -121,7 +124,7 @@ def test_the_card_shows_markup_as_text_and_its_snippet_runs(marked, monkeypatch)
     report, folder = marked
     card = ModelCard.load(folder / "README.md")
     shown = Rendered(card.text)
-    assert (shown.text.count(MARKUP), shown.tags & {"img", "strong", "em"}) == (2, set())
+    assert (shown.text.count(MARKUP), shown.tags & {"img", "strong", "em"}) == (1, set())
     assert f"{report.evaluation.kl:.4g}" in shown.text
     assert str(folder.parent) not in card.content
     assert (card.data.license, card.data.base_model, card.data["base_model_relation"]) == (
@@ -130,7 +133,7 @@ def test_the_card_shows_markup_as_text_and_its_snippet_runs(marked, monkeypatch)
         "finetune",
     )
     assert (folder / "SOURCE_README.md").read_bytes() == SOURCE_CARD.encode()
-    monkeypatch.chdir(folder.parent)
+    monkeypatch.chdir(folder)
     exec(next(token.content for token in MarkdownIt().parse(card.text) if token.info == "python"), found := {})
     assert found["model"](torch.tensor([[1, 2]])).logits.isfinite().all()
 
@@ -138,7 +141,7 @@ def test_the_card_shows_markup_as_text_and_its_snippet_runs(marked, monkeypatch)
 @pytest.mark.parametrize("card", ["---\nlicense: [\n---\n", "---\n- a\n---\n", "---\nlicense: {a: b}\n---\n", "\0"])
 def test_a_hub_source_is_the_base_model_whatever_its_card_holds(card, marked, tmp_path):
     (tmp_path / "README.md").write_text(card)
-    source = Source("acme/tiny", "abc", Checkpoint(tmp_path, {}, {}), {}, ["README.md"], {})
+    source = Source("acme/tiny", "abc", Checkpoint(tmp_path, {}, {}), {"README.md": 1}, ["README.md"], {})
     ours = ModelCard(model_card(marked[0], Origin.of(source), "README.md", {}))
     assert (ours.data.base_model, ours.data.license, "No licence" in ours.text) == ("acme/tiny", None, True)
 

@@ -2,12 +2,19 @@
 
 import pytest
 import torch
-from small_models import weight_bytes
+from small_models import CPU
 
 import qtool
+from qtool.common.devices import device_bytes, repeatable
+from qtool.methods import gptq
+from qtool.methods.gptq import factorize, round_gptq
 from qtool.model.block import Block
+from qtool.model.whole import whole_dtype
+from qtool.numeric.catalog import named_format
+from qtool.planning.memory import footprint
 from qtool.planning.plan import plan_job
 from qtool.schema.options import QuantizeOptions
+from qtool.storage.shards import ShardWriter
 
 JOB = {"device": "cpu", "seq_len": 64, "samples": 32, "no_eval": True}
 
@@ -29,20 +36,82 @@ def test_a_card_keeps_the_activations_if_it_can_and_one_too_small_is_refused(sou
         qtool.quantize(source_of(), "gptq", tmp_path / "out", **JOB)
 
 
-@pytest.mark.slow
-def test_when_memory_runs_out_the_batch_is_halved_until_it_is_one_window(source_of, tmp_path, monkeypatch):
-    run, most = Block.run_once, 512
+MPS_ERROR = RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
+
+
+@pytest.mark.parametrize(
+    ("error", "flags", "tokens"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), {"method": "gptq", "seq_len": 2048, "samples": 2}, 512),
+        (MPS_ERROR, {"method": "awq", "seq_len": 64, "samples": 8}, 128),
+    ],
+)
+def test_when_memory_runs_out_the_run_goes_on_from_that_block(error, flags, tokens, source_of, tmp_path, monkeypatch):
+    source, job = source_of(max_position_embeddings=2048), JOB | flags
+    whole = qtool.quantize(source, output=tmp_path / "whole", **job)
+    run, write, written, most = Block.run_once, ShardWriter.write, [], 32
 
     def cramped(self, call):
-        if "layers.1" in self.name and call.args[0].shape[:2].numel() > most:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+        is_calibrating = "layers.0" in "".join(written)
+        if "layers.1" in self.name and is_calibrating and call.args[0].shape[:2].numel() > most:
+            raise error
         return run(self, call)
 
     monkeypatch.setattr(Block, "run_once", cramped)
-    monkeypatch.setattr("qtool.planning.settle.runs_in", lambda *given: True)
-    report = qtool.quantize(source_of(), "gptq", tmp_path / "out", **JOB)
-    assert (report.run.micro_batch_tokens, "ran out of memory" in "".join(report.notes)) == (512, True)
-    assert weight_bytes(tmp_path / "out") and qtool.verify(tmp_path / "out", eval_samples=2, seq_len=64).ok
-    most = 32
+    monkeypatch.setattr(
+        ShardWriter, "write", lambda self, name, tensor: written.append(name) or write(self, name, tensor)
+    )
     with pytest.raises(qtool.MachineError, match="Out of memory"):
-        qtool.quantize(source_of(), "gptq", tmp_path / "none", **JOB)
+        qtool.quantize(source, output=tmp_path / "out", **job)
+    most = tokens
+    report = qtool.quantize(source, output=tmp_path / "out", **job)
+    assert (report.run.micro_batch_tokens, "ran out of memory" in "".join(report.notes)) == (tokens, True)
+    assert written.count("model.layers.0.mlp.up_proj.weight_packed") == 1
+    kls = [qtool.verify(each.output, eval_samples=8, seq_len=64).evaluation.kl for each in (whole, report)]
+    assert kls[1] < 1.15 * kls[0]
+
+
+def test_a_card_s_estimate_has_fp32_attention_scores_and_replies_in_bf16(source_of, monkeypatch):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (3 * 10**10, 8 * 10**10))
+    monkeypatch.setattr("torch.cuda.memory_reserved", lambda device: 0)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (9, 0))
+    card, length = torch.device("cuda"), 2048
+    options = QuantizeOptions(method="int4", device="cpu", seq_len=length, eval_samples=1)
+    plan = plan_job(source_of(max_position_embeddings=length, num_attention_heads=32), options)
+    on_cpu, on_card = (footprint(plan.model, plan.recipe, plan.data, each, torch.bfloat16, 1) for each in (CPU, card))
+    assert on_card.working_bytes > 32 * length**2 * 4 > on_cpu.working_bytes
+    assert (device_bytes(card), whole_dtype(card)) == (3 * 10**10, torch.bfloat16)
+
+
+def test_a_card_is_asked_for_deterministic_kernels_while_a_job_runs(source_of, tmp_path, monkeypatch):
+    seen, write = set(), ShardWriter.write
+    monkeypatch.setattr("qtool.jobs.quantize.repeatable", lambda device: repeatable(torch.device("cuda")))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(
+        ShardWriter, "write", lambda *given: seen.add(torch.are_deterministic_algorithms_enabled()) or write(*given)
+    )
+    qtool.quantize(source_of(), "awq", tmp_path / "out", **JOB | {"samples": 4})
+    assert (seen, torch.are_deterministic_algorithms_enabled()) == ({True}, False)
+
+
+def test_gptq_is_right_where_a_solve_ignores_a_slice_s_offset(monkeypatch):
+    weight, inputs, solve = torch.randn(8, 256), torch.randn(512, 256), torch.linalg.solve_triangular
+
+    def rounded():
+        return round_gptq(weight, factorize(inputs.T @ inputs, 0.01), named_format("int4", group_size=32)).codes
+
+    def as_on_mps(*tensors, **options):
+        return solve(*(each.as_strided(each.shape, each.stride(), 0) for each in tensors), **options)
+
+    expected = rounded()
+    monkeypatch.setattr("torch.linalg.solve_triangular", as_on_mps)
+    if gptq.solve_triangular is solve:
+        monkeypatch.setattr(gptq, "solve_triangular", as_on_mps)
+    assert torch.equal(rounded(), expected)
+
+
+def test_activations_that_spill_count_in_the_room_on_disk(source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.planning.memory.ACTIVATION_SHARE", 0)
+    monkeypatch.setattr("qtool.planning.shortages.free_bytes", lambda output: 2 * 10**6)  # enough for the weights
+    with pytest.raises(qtool.MachineError, match="its disk has 2 MB"):
+        qtool.quantize(source_of(), "gptq", tmp_path / "out", **JOB)

@@ -98,12 +98,18 @@ def test_a_tied_head_in_the_file_is_stored_once(source, tmp_path):
 def test_side_files_are_copied_or_left_out_for_a_reason(source, tmp_path):
     (tmp_path / "licence").write_text("Free.")
     (source / "LICENSE").symlink_to(tmp_path / "licence")
-    for name in ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "templates/tool.jinja"):
+    for name in ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "additional_chat_templates/tool.jinja"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("x")
     report = qtool.quantize(source, "int4", no_eval=True)
     assert set(report.left_out) == {"pytorch_model.bin", "onnx/"}
-    for name in ("LICENSE", "templates/tool.jinja", "generation_config.json", "chat_template.jinja", "tokenizer.json"):
+    for name in (
+        "LICENSE",
+        "additional_chat_templates/tool.jinja",
+        "generation_config.json",
+        "chat_template.jinja",
+        "tokenizer.json",
+    ):
         assert not (tmp_path / "out" / name).is_symlink()
         assert (tmp_path / "out" / name).read_bytes() == (source / name).read_bytes()
 

@@ -113,7 +113,7 @@ def test_the_command_of_a_0_2_folder_still_finds_its_work_done(tmp_path, monkeyp
 
     edit_json(tmp_path / "out/qtool-report.json", as_0_2_wrote_it)
     reseal(tmp_path / "out")
-    assert "nothing was done" in qtool.quantize("a/b", **job).notes[-1]
+    assert "were kept" in qtool.quantize("a/b", **job).notes[-1]
     assert "were kept" in qtool.quantize("a/b", **job | {"eval_samples": 3}).notes[-1]
     with pytest.raises(qtool.InputError, match="--overwrite"):
         qtool.quantize("a/b", **job | {"samples": 5})

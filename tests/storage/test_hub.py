@@ -195,3 +195,19 @@ def test_a_run_rounds_the_first_shard_while_the_last_is_on_its_way(hub, tmp_path
     direct = qtool.quantize(hub.folder, "int4", tmp_path / "direct", seq_len=32, eval_samples=2, max_kl=10)
     assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "direct")
     assert made["evaluation"]["kl"] == pytest.approx(direct.evaluation.kl)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refusal_of_a_later_shard_leaves_the_finished_blocks(status, hub, tmp_path):
+    def refuse_once_a_block_is_done():
+        for _ in range(600):
+            if list(tmp_path.glob(".*/progress.json")):
+                return status
+            time.sleep(0.1)
+
+    hub.faults[max(name for name in hub.files if name.endswith(".safetensors"))] = [refuse_once_a_block_is_done]
+    job = ["quantize", "acme/tiny", "--method", "int4", "--no-eval"]
+    assert hub.run(*job, HF_HUB_DOWNLOAD_TIMEOUT="90")[0] == 2
+    code, made = hub.run(*job)
+    assert code == 0 and "Resumed" in "".join(made["notes"])

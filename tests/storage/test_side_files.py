@@ -1,9 +1,16 @@
+import re
+from pathlib import Path
+
 import pytest
-from folders import edit_config
+import transformers
+from folders import edit_config, edit_json
 
 import qtool
+from qtool.storage.side_files import is_tokenizer_file
 
 PRIVATE = [".env.local", "prod.env", "id_rsa", "token", "train.jsonl", "train.py", "license_keys.json"]
+PRIVATE += ["search_terms.txt", "drivers_license.pdf", "license_key.txt", "vocab_private.txt", "notice_to_staff.md"]
+PRIVATE += ["licenses/drivers_license.pdf", "churn.model", "my_prompt.jinja", "old_processor_config.json"]
 PUBLIC = ["LICENSE", "NOTICE.txt", "USE_POLICY.md", "MODEL_LICENSE", "LICENSE-APACHE.md", "licenses/mit.txt"]
 
 
@@ -40,3 +47,20 @@ def test_a_model_s_own_code_travels_with_what_it_imports(training_folder, tmp_pa
     edit_config(training_folder, auto_map={"AutoModel": "own.Own"})
     report = qtool.quantize(training_folder, "int4", tmp_path / "out", no_eval=True)
     assert {name for name in report.files if name.endswith(".py")} == {"own.py", "helpers.py"}
+
+
+def test_every_vocabulary_file_that_transformers_reads_is_copied():
+    listed = r"(?i)vocab_files_names\s*=\s*\{(.*?)\}"
+    code = (file.read_text() for file in Path(transformers.__file__).parent.rglob("tokenization_*.py"))
+    entries = " ".join(found for text in code for found in re.findall(listed, text, re.DOTALL))
+    names = set(re.findall(r':\s*"([^"]+)"', entries))
+    assert len(names) > 20 and [name for name in names if not is_tokenizer_file(name)] == []
+
+
+def test_a_tokenizer_s_own_code_brings_the_vocabulary_that_it_names(training_folder, tmp_path):
+    (training_folder / "own.py").write_text('VOCAB_FILES_NAMES = {"vocab_file": "own.tiktoken"}\n')
+    for name in ("own.tiktoken", "other.tiktoken"):
+        (training_folder / name).write_text("x")
+    edit_json(training_folder / "tokenizer_config.json", lambda it: it.update(auto_map={"AutoTokenizer": ["own.Own"]}))
+    report = qtool.quantize(training_folder, "int4", tmp_path / "out", no_eval=True)
+    assert "own.tiktoken" in report.files and "other.tiktoken" in report.left_out

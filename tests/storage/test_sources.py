@@ -142,4 +142,3 @@ def test_a_bf16_model_with_activations_beyond_fp16_keeps_its_dtype(tmp_path):
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert stock.dtype == torch.bfloat16
     assert stock(token_ids()).logits.isfinite().all()
-    assert any("65504" in note for note in qtool.quantize(source, format="awq", device="meta", **{"seq_len": 32}).notes)

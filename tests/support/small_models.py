@@ -102,6 +102,18 @@ def model_files(checksums):
     return {file: checksum for file, checksum in checksums.items() if file not in ("README.md", "qtool-report.html")}
 
 
+def small_adapter(source, folder, **settings):
+    """A LoRA that moves the model, as peft saves it. Returns the model as it runs with it."""
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=8, **settings)).eval()
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.data.add_(torch.randn_like(parameter) * 0.05)
+    model.save_pretrained(folder)
+    return model
+
+
 def stack(seed=0, widths=(10, 20, 30, 40)):
     torch.manual_seed(seed)
     pairs = itertools.pairwise(widths)

@@ -25,6 +25,11 @@ def experts_objection(outline: Outline, formats: Mapping[str, Format]) -> str | 
     return None
 
 
+def stacks_experts(outline: Outline, formats: Mapping[str, Format]) -> bool:
+    """Whether it opens the folder by unpacking the experts into their stacks."""
+    return bool(_stacked_formats(outline, formats)) and not experts_objection(outline, formats)
+
+
 def dense_objection(outline: Outline, formats: Mapping[str, Format]) -> str | None:
     dense, _ = outline.split_by_expert(formats)
     if len(set(dense.values())) > 1 and must_unpack_on_load(outline, dense):

@@ -15,7 +15,7 @@ from qtool.model.serving import CacheRounding, InputRounding
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN, NVFP4_INPUTS, InputFormat
 from qtool.numeric.integer import Integer
-from qtool.numeric.server_floats import Microscaled, Nvfp4
+from qtool.numeric.server_floats import FP8_BLOCKS, Microscaled, Nvfp4
 from qtool.outputs import vllm
 from qtool.outputs.compressed_tensors import cache, in_transformers, schemes, targets, tensors
 from qtool.outputs.layout import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED, Layout, Parts
@@ -27,8 +27,6 @@ from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 @dataclass(frozen=True)
 class CompressedTensors(Layout):
     kv_cache: bool = False
-    may_serve_vllm_alone: bool = False
-    """Only where the user named the layout: transformers gives no error for some of what it gets wrong."""
     draft_patterns: tuple[str, ...] = ()
 
     name = "compressed-tensors"
@@ -45,24 +43,27 @@ class CompressedTensors(Layout):
             cache.check_cache(request.outline)
         specs = request.source.checkpoint.specs
         drafts = vllm.draft_patterns(request.outline.skeleton, specs)
-        return cls(main_dtype(specs), request.kv_cache, request.is_named, drafts), dict(formats), []
+        return cls(main_dtype(specs), request.kv_cache, drafts), dict(formats), []
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
         return cls(kv_cache=bool(config.get("kv_cache_scheme"))), Checkpoint.open(folder)
 
     def stored(self, format: Format) -> Format:
+        if format.inputs == FP8_GROUP:
+            return replace(FP8_BLOCKS, inputs=FP8_GROUP, scale_dtype=self.dtype)
         return format if isinstance(format, Nvfp4 | Microscaled) else super().stored(format)
 
     def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         blocks_divide = all(outline.layers[name].columns % 128 == 0 for name in formats)
         adapted, notes = dict(formats), {}
+        needs_symmetric_experts = in_transformers.stacks_experts(outline, formats)
         for name, format in formats.items():
             is_expert = outline.layers[name].expert
             float_input_fp8 = schemes.strategy(format) if format.name == "fp8" and not format.inputs else None
-            if is_expert and isinstance(format, Integer) and not format.symmetric:
+            if is_expert and isinstance(format, Integer) and not format.symmetric and needs_symmetric_experts:
                 adapted[name] = replace(format, symmetric=True)
-                notes[f"Experts are symmetric, as the loaders of the {self.name} layout require."] = True
+                notes["Experts are symmetric, since transformers opens no others."] = True
             elif float_input_fp8 == "block" and blocks_divide:
                 adapted[name] = replace(format, inputs=FP8_GROUP)
                 notes["Inputs are FP8 too, since vLLM takes FP8 blocks in no other way."] = True
@@ -87,9 +88,8 @@ class CompressedTensors(Layout):
         objection = in_transformers.experts_objection(outline, adapted)
         if objection is None:
             return in_transformers.dense_objection(outline, adapted)
-        if also := vllm.objection(outline.skeleton, adapted):
-            return f"{objection}, and {also}"
-        return None if self.may_serve_vllm_alone else f"{objection}; for vLLM alone, pass --format {self.name}"
+        also = vllm.objection(outline.skeleton, adapted)
+        return also and f"{objection}, and {also}"
 
     def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
         loaders = {}
@@ -110,7 +110,7 @@ class CompressedTensors(Layout):
 
     def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
         if objection := in_transformers.experts_objection(outline, formats):
-            return [f"Do not open the result in transformers: {objection}."]
+            return [f"The result is for vLLM and `qtool.load`. It makes transformers stop with an error: {objection}."]
         if objection := vllm.objection(outline.skeleton, formats):
             return [f"vLLM will not load the result: {objection}. For vLLM, use --method fp8-dynamic, w8a8 or awq."]
         if any(format.bits not in (4, 8) for format in formats.values()):
@@ -161,7 +161,10 @@ class CompressedTensors(Layout):
         if self.kv_cache:
             config["kv_cache_scheme"] = schemes.FP8_CACHE
         QuantizationConfig.model_validate(copy.deepcopy(config))
-        if in_transformers.must_unpack_on_load(outline, outline.split_by_expert(formats)[0]):
+        if objection := in_transformers.experts_objection(outline, formats):
+            # vLLM never reads the status. transformers refuses an unknown one, and shows it in its error.
+            config["quantization_status"] = f"for vLLM or qtool.load: {objection}"
+        elif in_transformers.must_unpack_on_load(outline, outline.split_by_expert(formats)[0]):
             config["dequantize"] = True
         return config
 

@@ -10,12 +10,14 @@ import torch
 from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
 from qtool.model.outline import Weights, held_keys
+from qtool.model.pooling import is_embedder
 from qtool.model.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import BF16
 from qtool.outputs.gguf.layout import Gguf
 from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.purpose import SCORE_TENSOR, pooling_type
 from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
 from qtool.outputs.gguf.translation import translated
 from qtool.outputs.written import Written
@@ -46,7 +48,7 @@ class ForeignGguf:
             )
         places = {key: self._as_cut(place) for key, place in translation.places.items()}
         unread = [name for name in self._model.tensors if self._is_never_read(name)]
-        self._model.check_holds(places.values(), [*translation.added_tensors, *unread])
+        self._model.check_holds(places.values(), [*translation.added_tensors, *unread, SCORE_TENSOR])
         checkpoint: Checkpoint = GgufCheckpoint.of(folder, self._model, {stored[k]: p for k, p in places.items()}, ())
         for key in (key for key, place in places.items() if place.shape != skeleton.shapes[key]):
             checkpoint = _with_float_rows(checkpoint, stored[key], weights, key, skeleton.shapes[key])
@@ -61,7 +63,14 @@ class ForeignGguf:
     def check_settings(self) -> None:
         """qtool runs the file's weights in the float model's code, so only this check sees what else the file says."""
         faults = []
-        for key, expected in self._translation.settings.items():
+        family, settings = self._translation.family, self._translation.settings
+        is_causal = family.continues_text and getattr(family.config, "is_causal", True)
+        if self._model.value(key := f"{family.architecture}.attention.causal") is None and not is_causal:
+            faults.append(f"{key} is missing")
+        settings[key] = bool(is_causal)
+        if is_embedder(self._folder) or not family.continues_text:
+            settings[f"{family.architecture}.pooling_type"] = int(pooling_type(self._folder, family))
+        for key, expected in settings.items():
             found = self._model.value(key)
             found = 1.0 if found is None and key.endswith(_NEEDED_SETTINGS) else found
             if found is not None and not key.endswith(_FREE_SETTINGS) and not _agree(found, expected):

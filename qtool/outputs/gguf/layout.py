@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,12 +22,15 @@ from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks, unpack_bloc
 from qtool.outputs.gguf.files import SPLIT_BYTES, Contents, gguf_files
 from qtool.outputs.gguf.finding import find_model
 from qtool.outputs.gguf.metadata import conventional_stem, file_metadata
+from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
 from qtool.outputs.gguf.reading import GgufCheckpoint, decoded
-from qtool.outputs.gguf.translation import Translation, translated
+from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
 from qtool.outputs.layout import OWN_LOADING, PACKED, WIDENED, Layout, Parts, by_format
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
+from qtool.storage.derived import Derivation
 from qtool.storage.shards import Shard
 
 LAYOUT_VERSION = 2
@@ -42,6 +45,8 @@ class Gguf(Layout):
     """The file's name, less any split's numbers and its suffix."""
     contents: Contents | None = None
     """Only for writing."""
+    purpose: Purpose = field(default_factory=Purpose)
+    """Only for writing, too."""
     is_one_file: bool = True
     is_decoded: bool = False
     """Whether its checkpoint gives even the quantized tensors as floats."""
@@ -74,15 +79,22 @@ class Gguf(Layout):
     def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
         skeleton, translation = request.outline.skeleton, _translation(request)
         mix, chosen, notes = types.chosen_types(request, translation, formats)
-        metadata, cautions = file_metadata(request, translation, mix)
+        check_no_setting_is_lost(translation.family)
+        purpose = purpose_of(request, translation.family)
+        metadata, cautions = file_metadata(request, translation, purpose, mix)
         places = {skeleton.stored[key]: place for key, place in translation.places.items()}
+        if purpose.compared_tokens:
+            shape = (2, translation.family.config.hidden_size)
+            places[SCORE_TENSOR] = Place(None, SCORE_TENSOR.removesuffix(".weight"), ".weight", shape)
         kinds = {skeleton.stored[skeleton.layers[name].weight_key]: format.name for name, format in chosen.items()}
         stem = conventional_stem(request, translation, mix) if request.is_in_a_set else "model"
         contents = Contents(metadata, translation.added_tensors, places, kinds)
         if skeleton.towers:
             cautions.append("The file holds the language model alone: the towers for images are left out.")
         is_one_file = not request.may_split and request.source.weight_bytes < SPLIT_BYTES
-        layout = cls(mix=mix, translation=translation, stem=stem, contents=contents, is_one_file=is_one_file)
+        layout = cls(
+            mix=mix, translation=translation, stem=stem, contents=contents, purpose=purpose, is_one_file=is_one_file
+        )
         return layout, chosen, [*notes, *cautions]
 
     @classmethod
@@ -92,7 +104,7 @@ class Gguf(Layout):
         model, files = read_model(folder, trusted=False), find_model(folder, config)
         stored = Names(model, unstack_experts(model)).stored(config["tensors"])
         translation = translated(model, stored, folder)
-        files.check_holds(translation.places.values(), translation.added_tensors)
+        files.check_holds(translation.places.values(), [*translation.added_tensors, SCORE_TENSOR])
         stated = {f"{layer}.weight": kind for kind, layers in config["types"].items() for layer in layers}
         if any(files.kind(translation.places[key]) != kind for key, kind in stated.items()):
             raise InputError(f"{files.paths[0]} and its config disagree about the tensors' types.")
@@ -129,17 +141,37 @@ class Gguf(Layout):
             return {}
         return {name: spec if place.is_matrix else Spec(torch.float32, spec.shape)}
 
+    def further_tensors(self, outline: Outline, checkpoint: Checkpoint) -> dict[str, Derivation]:
+        """A reranker's score needs two rows of the head."""
+        if not (tokens := self.purpose.compared_tokens):
+            return {}
+        assert self.contents
+        head = outline.stored[f"{outline.skeleton.name_of(outline.skeleton.model.get_output_embeddings())}.weight"]
+        spec = Spec(torch.float32, self.contents.places[SCORE_TENSOR].shape)
+
+        def rows() -> Tensor:
+            zeros = torch.zeros(spec.shape[1])
+            return torch.stack([zeros if token is None else checkpoint.read(head, token).float() for token in tokens])
+
+        return {SCORE_TENSOR: Derivation((head,), spec, rows)}
+
+    def config_additions(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+        assert self.translation
+        return self.translation.family.config_changes()
+
     def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
         assert self.translation
         is_text_model = outline.skeleton.model.config.get_text_config() is outline.skeleton.model.config
         has_known_types = all(format.name in _TYPES_IN_TRANSFORMERS for format in formats.values())
         opens = self.translation.family.opens_in_transformers() and is_text_model and has_known_types
-        return {"llama.cpp": OPENS} | ({"transformers": OPENS} if opens and self.is_one_file else {}) | {"qtool": OPENS}
+        opens = opens and self.is_one_file and not self.purpose.settings
+        return {"llama.cpp": OPENS} | ({"transformers": OPENS} if opens else {}) | {"qtool": OPENS}
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
-        assert self.translation
         path = shlex.quote(f"{folder}/{files[0]}")
-        if not self.translation.family.continues_text:
+        if self.purpose.compared_tokens:
+            return {"llama.cpp": f"llama-server -m {path} --reranking"}
+        if self.purpose.pools:
             return {"llama.cpp": f'llama-embedding -m {path} -p "Some text"'}
         modelfile = shlex.quote(f"FROM {folder}/{files[0]}")
         in_ollama = {"ollama": f"echo {modelfile} > Modelfile && ollama create my-model && ollama run my-model"}
@@ -174,7 +206,7 @@ class Gguf(Layout):
         kinds: dict[str, list[str]] = {}
         for format, layers in by_format(formats).items():
             kinds.setdefault(format.name, []).extend(layers)
-        names = {name: place.names[0] for name, place in self.contents.places.items()}
+        names = {name: place.names[0] for name, place in self.contents.places.items() if name != SCORE_TENSOR}
         return {"version": LAYOUT_VERSION, "variant": self.mix, "stem": self.stem, "types": kinds, "tensors": names}
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:

@@ -2,12 +2,14 @@
 
 import math
 import re
+from typing import Any
 
 import gguf
 
 from qtool.common.errors import InputError
 from qtool.model.text_interface import generation_settings
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
+from qtool.outputs.gguf.purpose import Purpose
 from qtool.outputs.gguf.special_tokens import add_special_tokens
 from qtool.outputs.gguf.translation import Translation
 from qtool.outputs.gguf.vocabulary import add_vocabulary
@@ -17,22 +19,25 @@ from qtool.storage.origin import Origin
 
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _LONGEST_STEM = 120
+_TOKENS_OF_PHI_3 = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 def file_type(mix: str) -> gguf.LlamaFileType:
     return gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if mix == "MXFP4" else f"MOSTLY_{mix}"]
 
 
-def file_metadata(request: Request, translation: Translation, mix: str) -> tuple[gguf.GGUFWriter, list[str]]:
+def file_metadata(
+    request: Request, translation: Translation, purpose: Purpose, mix: str
+) -> tuple[gguf.GGUFWriter, list[str]]:
     """With cautions."""
     source, skeleton, family = request.source, request.outline.skeleton, translation.family
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(file_type(mix))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_origin(writer, Origin.of(source))
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for key, value in translation.settings.items():
+    for_its_purpose = {f"{family.architecture}.{key}": value for key, value in purpose.settings.items()}
+    for key, value in (translation.settings | for_its_purpose).items():
         adders.get(type(value), writer.add_array)(key, value)  # type: ignore[operator]
     if token_types := next((place for place in translation.places.values() if place.role == "token_types"), None):
         writer.add_token_type_count(token_types.shape[0])
@@ -40,9 +45,13 @@ def file_metadata(request: Request, translation: Translation, mix: str) -> tuple
         tokenizer = load_tokenizer(source.folder, skeleton.model.config, trusted=skeleton.trusted)
     except CannotFeed as error:
         raise InputError(f"A GGUF file holds the tokenizer, and {source.name} has none that loads. Add it.") from error
+    writer.add_name(_model_name(request.origin.name, tokenizer))
+    _add_origin(writer, request.origin)
     stored = read_json(file) if (file := source.folder / "tokenizer.json").exists() else None
     cautions = add_vocabulary(writer, tokenizer, stored, skeleton.vocabulary)
-    cautions += add_special_tokens(writer, tokenizer, source.folder, skeleton.vocabulary)
+    add_special_tokens(writer, tokenizer, source.folder, skeleton.vocabulary)
+    if purpose.rerank_prompt:
+        writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"), purpose.rerank_prompt)
     _add_sampling(writer, generation_settings(source.folder))
     return writer, [*family.cautions(), *cautions]
 
@@ -52,7 +61,7 @@ def conventional_stem(request: Request, translation: Translation, mix: str) -> s
     weights = sum(math.prod(place.shape) for place in translation.places.values())
     in_experts = sum(math.prod(place.shape) for place in translation.places.values() if place.expert is not None)
     experts = translation.family.experts
-    name = re.sub(r"[^\w.-]+", "-", Origin.of(request.source).name, flags=re.ASCII).strip(".-")[:_LONGEST_STEM]
+    name = re.sub(r"[^\w.-]+", "-", request.origin.name, flags=re.ASCII).strip(".-")[:_LONGEST_STEM]
     whole, _, base, finetune, version, size = gguf.Metadata.get_model_id_components(name or "model", weights)
     if base is None:
         return f"{whole}-{mix}"
@@ -60,8 +69,16 @@ def conventional_stem(request: Request, translation: Translation, mix: str) -> s
     return gguf.naming_convention(whole, base, finetune, version, size, mix)
 
 
+def _model_name(name: str, tokenizer: Any) -> str:
+    """llama.cpp drops the spaces after special tokens if the name says Phi-3, and fails if some tokens are missing."""
+    name, says_phi_3 = name.encode(errors="replace").decode(), re.compile(r"(?i)(phi)-?(3)")
+    strips = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    if not (strips and tokenizer.get_vocab().keys() >= _TOKENS_OF_PHI_3):
+        return says_phi_3.sub(r"\1 \2", name)
+    return name if says_phi_3.search(name) else f"{name} (Phi-3)"
+
+
 def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
-    writer.add_name(origin.name.encode(errors="replace").decode())
     for key in ("license", "license_name", "license_link"):
         if stated := origin.stated.get(key):
             writer.add_string(

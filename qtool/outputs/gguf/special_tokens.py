@@ -4,8 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUFWriter, SpecialVocab
+from gguf import GGUFWriter, Keys, SpecialVocab
 
+from qtool.common.errors import InputError
 from qtool.model.text_interface import stop_tokens
 from qtool.outputs.gguf.vocabulary import refusal
 
@@ -14,10 +15,12 @@ _STOPS_BY_NAME = {
     *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>"),
 }
 """llama.cpp ends a reply at these, whatever a file says."""
+_FURTHER_STOP_KEYS = (Keys.Tokenizer.FIM_PAD_ID, Keys.Tokenizer.FIM_REP_ID, Keys.Tokenizer.FIM_SEP_ID)
+"""They are meant for filling in code, and llama.cpp ends any reply at them."""
 
 
-def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) -> list[str]:
-    """`folder` is the source's, and `size` its vocabulary's. Returns cautions."""
+def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) -> None:
+    """`folder` is the source's, and `size` its vocabulary's."""
     with tempfile.TemporaryDirectory() as saved:  # saved again, so that it is read as transformers loaded it
         tokenizer.save_pretrained(saved)
         special = SpecialVocab(saved, n_vocab=size, special_token_types=("bos", "eos", "unk", "pad", "sep", "mask"))
@@ -35,24 +38,30 @@ def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: i
         raise refusal("it puts other tokens around a text than its BOS and EOS")
     special.add_special_token = {"bos": begins, "eos": ends}
     special.special_token_ids |= {kind: token for kind, token in (("bos", first), ("eos", last)) if token is not None}
-    unmarked = [] if is_bert else _mark_stops(special.special_token_ids, tokenizer, folder, size)
+    stops = [] if is_bert else _unmarked_stops(special.special_token_ids, tokenizer, folder, size)
+    free_kinds = [kind for kind in ("eos", "eot", "eom") if kind not in special.special_token_ids]
+    special.special_token_ids |= dict(zip(free_kinds, stops, strict=False))
     special.add_to_gguf(writer, quiet=True)
-    if unmarked:
-        return [
-            f"A GGUF file has no room to mark {', '.join(unmarked)} as a stop too. Give it to llama.cpp as a stop word."
-        ]
-    return []
+    further = [token for token in stops[len(free_kinds) :] if _text(tokenizer, token) not in _STOPS_BY_NAME]
+    if len(further) > len(_FURTHER_STOP_KEYS):
+        lost = ", ".join(_text(tokenizer, token) for token in further[len(_FURTHER_STOP_KEYS) :])
+        raise InputError(
+            f"A GGUF file has no room to mark {lost} as a stop too, so replies would run past it. "
+            "Take it out of eos_token_id in generation_config.json, or use --format auto."
+        )
+    for key, token in zip(_FURTHER_STOP_KEYS, further, strict=False):
+        writer.add_uint32(key, token)
 
 
-def _mark_stops(ids: dict[str, int], tokenizer: Any, folder: Path, size: int) -> list[str]:
-    """Returns the stop tokens at which llama.cpp would go on."""
-    stops = [token for token in stop_tokens(folder) if isinstance(token, int) and 0 <= token < size]
-    texts = {token: str(tokenizer.convert_ids_to_tokens(token)) for token in stops if token != ids.get("eos")}
-    waiting = sorted(texts, key=lambda token: texts[token] in _STOPS_BY_NAME)
-    for kind in ("eos", "eot", "eom"):
-        if waiting and kind not in ids:
-            ids[kind] = waiting.pop(0)
-    return [texts[token] for token in waiting if texts[token] not in _STOPS_BY_NAME]
+def _unmarked_stops(ids: dict[str, int], tokenizer: Any, folder: Path, size: int) -> list[int]:
+    """Those that llama.cpp knows by name come last."""
+    stops = (token for token in stop_tokens(folder) if isinstance(token, int) and 0 <= token < size)
+    unmarked = dict.fromkeys(token for token in stops if token != ids.get("eos"))
+    return sorted(unmarked, key=lambda token: _text(tokenizer, token) in _STOPS_BY_NAME)
+
+
+def _text(tokenizer: Any, token: int) -> str:
+    return str(tokenizer.convert_ids_to_tokens(token))
 
 
 def _processor_template(folder: Path) -> Any:

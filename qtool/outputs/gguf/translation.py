@@ -11,7 +11,9 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.model.architecture import is_causal
-from qtool.model.layers import is_within
+from qtool.model.layers import is_within, qualified
+from qtool.model.pooling import is_embedder
+from qtool.model.probing import setting_that_matters
 from qtool.outputs.gguf.families.catalog import FAMILIES, WRAPPERS
 from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.place import Place
@@ -40,10 +42,10 @@ class Translation:
 def translated(model: Any, keys: Iterable[str], folder: Path) -> Translation:
     """`model` has its experts unstacked, `keys` are those of its tensors to place, and `folder` has its config."""
     family = _family_of(model, folder)
-    decoder = model.get_decoder() if family.continues_text else model
+    decoder = model if model.base_model is model else model.get_decoder()
     modules = {module: name for name, module in model.named_modules()}
     prefixes = {modules[decoder]: "model" if family.continues_text else ""}
-    if family.continues_text:
+    if decoder is not model:
         prefixes[modules[model.get_output_embeddings()]] = "lm_head"
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
     known, shapes = gguf.get_tensor_name_map(kind, 1), dict(model.named_parameters(remove_duplicate=False))
@@ -51,9 +53,10 @@ def translated(model: Any, keys: Iterable[str], folder: Path) -> Translation:
     for key in keys:
         prefix = next((prefix for prefix in prefixes if is_within(key, prefix)), None)
         if key in shapes and prefix is not None and not any(is_within(key, part) for part in family.unused_modules):
-            place = _plain_place(family, known, prefixes[prefix] + key.removeprefix(prefix), tuple(shapes[key].shape))
+            plain_key = qualified(prefixes[prefix], key.removeprefix(prefix).removeprefix("."))
+            place = _plain_place(family, known, plain_key, tuple(shapes[key].shape))
             if place is None or (place.suffix == ".bias" and place.role not in family.biased_roles):
-                raise _refusal(f"the tensor {key}", family)
+                raise family.refusal(f"the tensor {key}")
             places[key] = family.placed(place)
     return Translation(family, places, family.added_tensors(decoder))
 
@@ -61,14 +64,16 @@ def translated(model: Any, keys: Iterable[str], folder: Path) -> Translation:
 def _family_of(model: Any, folder: Path) -> Family:
     config = model.config.get_text_config()
     is_known = config.model_type in FAMILIES and model.config.model_type in (config.model_type, *WRAPPERS)
-    family = FAMILIES[config.model_type](config, folder) if is_known and not model.is_remote_code() else None
-    if not family or not (is_causal(model) if family.continues_text else model.base_model is model):
+    family = FAMILIES[config.model_type](config) if is_known and not model.is_remote_code() else None
+    is_headless = model.base_model is model
+    embeds = is_headless and (not family or not family.continues_text or is_embedder(folder))
+    if not family or not (embeds or (family.continues_text and is_causal(model))):
         raise InputError(
             f"qtool cannot write {type(model).__name__} for llama.cpp. Use --format auto. GGUF is for language "
-            f"models, and BERT embedders, of these model types: {', '.join(FAMILIES)}."
+            f"models and embedders of these model types: {', '.join(FAMILIES)}."
         )
     if fault := next((what for what, found in family.faults().items() if found), None):
-        raise _refusal(fault, family)
+        raise family.refusal(fault)
     return family
 
 
@@ -88,5 +93,7 @@ def _plain_place(family: Family, known: gguf.TensorNameMap, key: str, shape: tup
     return Place(block, parts["role"], parts["suffix"] or "", shape) if parts else None
 
 
-def _refusal(fault: str, family: Family) -> InputError:
-    return InputError(f"This model has {fault}, and llama.cpp's {family.architecture} does not. Use --format auto.")
+def check_no_setting_is_lost(family: Family) -> None:
+    """Before a file is written. One that an earlier release wrote opens whatever this would say of it."""
+    if key := setting_that_matters(family.config, family.accounted_settings):
+        raise family.refusal(f"the setting {key} = {family.config.to_dict()[key]}")

@@ -52,7 +52,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, stored: dict[str, Any] | 
     for added in (added for added in loaded["added_tokens"] if added["id"] < size):
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if model["type"] == "WordPiece":
-        cautions = _add_wordpiece(writer, loaded, tokens, types)
+        _add_wordpiece(writer, loaded, tokens, types)
+        cautions = []
     elif model["byte_fallback"]:
         cautions = _add_sentencepiece(writer, tokenizer, loaded, tokens, types)
     else:
@@ -133,7 +134,7 @@ def _only_marks_spaces(step: dict[str, Any]) -> bool:
     return splits_at_spaces or (marks and not step.get("split"))
 
 
-def _add_wordpiece(writer: GGUFWriter, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]) -> list[str]:
+def _add_wordpiece(writer: GGUFWriter, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]) -> None:
     """llama.cpp marks the start of a word, where WordPiece marks what continues one."""
     normalizer, prefix = loaded["normalizer"] or {}, loaded["model"]["continuing_subword_prefix"]
     if normalizer.get("type") != "BertNormalizer" or (loaded["pre_tokenizer"] or {}).get("type") != "BertPreTokenizer":
@@ -143,9 +144,9 @@ def _add_wordpiece(writer: GGUFWriter, loaded: dict[str, Any], tokens: list[str]
             tokens[index] = token.removeprefix(prefix) if token.startswith(prefix) else _SPACE_MARK + token
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
-    if normalizer["lowercase"] and normalizer["strip_accents"] is not False:
-        return []
-    return ["llama.cpp lowers the case of text and strips its accents, and this tokenizer does not. Their ids differ."]
+    # Only the newest builds read a key that turns this off, and the others would pass over it.
+    if not normalizer["lowercase"] or normalizer["strip_accents"] is False:
+        raise refusal("it keeps the case or the accents of text, and llama.cpp takes both away")
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

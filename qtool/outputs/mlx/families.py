@@ -1,12 +1,31 @@
 """The models that mlx-lm computes as transformers does, and what it needs to be told about each."""
 
+import math
 from typing import Any, NamedTuple
 
 from qtool.common.errors import InputError
 from qtool.model.architecture import is_causal
-from qtool.model.attention_windows import full_attention_period, sliding_window
+from qtool.model.decoder_settings import activation_of, full_attention_period, sliding_window
+from qtool.model.probing import DECODER_SETTINGS, setting_that_matters
 
 _SCALED = ("default", "linear", "llama3", "yarn")
+_ROTARY_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "beta_fast", "beta_slow"),
+    "longrope": ("long_factor", "short_factor", "partial_rotary_factor"),
+}
+"""Those that mlx-lm follows, beside the kind, the base and the original length."""
+_BIASES = ("attention_bias", "mlp_bias")
+_GEMMA = ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
+_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+_MIXTURE = ("num_local_experts", "num_experts", "num_experts_per_tok", "moe_intermediate_size")
+_QWEN_MIXTURE = (*_MIXTURE, "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step")
+_LFM2 = (
+    *("norm_eps", "conv_bias", "conv_L_cache", "full_attn_idxs"),
+    *("block_ff_dim", "block_multiple_of", "block_ffn_dim_multiplier", "block_auto_adjust_ff_dim"),
+)
 
 
 class Family(NamedTuple):
@@ -16,29 +35,44 @@ class Family(NamedTuple):
     mixture: str = "mlp"
     """Its name for the module that holds the router and the experts."""
     stack: str = "switch_mlp"
+    own_settings: tuple[str, ...] = ()
+    """The config's further keys that mlx-lm follows, or that are checked here. Any other must be harmless."""
+    has_any_head_width: bool = True
+    """Otherwise it divides the hidden size by the number of heads."""
+    ties_its_head: bool | None = None
+    """Where it does so always, or never."""
 
 
 FAMILIES = {
-    "gemma2": Family(activation="gelu_pytorch_tanh"),
-    "gemma3_text": Family(("default", "linear"), "gelu_pytorch_tanh", has_windows=True),
-    "gpt_oss": Family(("default", "yarn"), has_windows=True, stack="experts"),
-    "granite": Family(_SCALED),
-    "lfm2": Family(),
-    "llama": Family(_SCALED),
+    "gemma2": Family(activation="gelu_pytorch_tanh", own_settings=_GEMMA, ties_its_head=True),
+    "gemma3_text": Family(("default", "linear"), "gelu_pytorch_tanh", has_windows=True, own_settings=_GEMMA),
+    "gpt_oss": Family(
+        ("default", "yarn"), has_windows=True, stack="experts", own_settings=_MIXTURE, ties_its_head=False
+    ),
+    "granite": Family(_SCALED, own_settings=(*_BIASES, *_MULTIPLIERS), has_any_head_width=False),
+    "lfm2": Family(own_settings=_LFM2, has_any_head_width=False, ties_its_head=True),
+    "llama": Family(_SCALED, own_settings=_BIASES),
     "mistral": Family(_SCALED),
-    "mixtral": Family(mixture="block_sparse_moe"),
-    "phi3": Family(("default", "longrope")),
-    "qwen2": Family(_SCALED),
-    "qwen2_moe": Family(),
+    "mixtral": Family(mixture="block_sparse_moe", own_settings=_MIXTURE, has_any_head_width=False),
+    "phi3": Family(
+        ("default", "longrope"),
+        own_settings=("original_max_position_embeddings", "partial_rotary_factor"),
+        has_any_head_width=False,
+    ),
+    "qwen2": Family(_SCALED, has_any_head_width=False),
+    "qwen2_moe": Family(
+        own_settings=(*_QWEN_MIXTURE, "shared_expert_intermediate_size"), has_any_head_width=False, ties_its_head=False
+    ),
     "qwen3": Family(_SCALED),
-    "qwen3_moe": Family(),
-    "smollm3": Family(_SCALED),
+    "qwen3_moe": Family(own_settings=_QWEN_MIXTURE),
+    "smollm3": Family(_SCALED, own_settings=(*_BIASES, "no_rope_layers", "no_rope_layer_interval")),
 }
 _SPELT_OUT = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "vocab_size", "rms_norm_eps", "max_position_embeddings", "tie_word_embeddings", "num_experts"),
     *("attention_bias", "mlp_bias", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
     *("decoder_sparse_step", "mlp_only_layers", "norm_topk_prob", "sliding_window"),
+    *("original_max_position_embeddings", "no_rope_layers"),
 )
 """Where a config leaves these out, mlx-lm fails, or has other defaults than transformers."""
 
@@ -51,40 +85,82 @@ def family_of(model: Any) -> Family:
             f"qtool cannot write {type(model).__name__} for mlx-lm. Use --format auto. MLX is for language models "
             f"of these model types: {', '.join(FAMILIES)}."
         )
-    family, kind = FAMILIES[config.model_type], _rotary(config).get("rope_type", "default")
-    activation = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", family.activation)
-    is_gemma3, is_qwen2_moe = (config.model_type == name for name in ("gemma3_text", "qwen2_moe"))
+    family = FAMILIES[config.model_type]
+    if fault := _fault(model, family):
+        raise InputError(f"This model has {fault}, and mlx-lm's {config.model_type} does not. Use --format auto.")
+    return family
+
+
+def _fault(model: Any, family: Family) -> str | None:
+    config, activation = model.config, activation_of(model.config) or family.activation
+    is_gemma2, is_gemma3, is_qwen2_moe = (config.model_type == name for name in ("gemma2", "gemma3_text", "qwen2_moe"))
+    usual_head_width = config.hidden_size // config.num_attention_heads
+    has_own_head_width = (getattr(config, "head_dim", None) or usual_head_width) != usual_head_width
+    is_tied, rotary = bool(model.all_tied_weights_keys), _rotary_fault(config, family)
     faults = {
         f"the activation {activation}": activation != family.activation,
-        f"{kind} rotary scaling": kind not in family.rotary_kinds,
-        "a YaRN attention_factor of its own": kind == "yarn" and _rotary(config).get("attention_factor"),
+        str(rotary): rotary,
+        "a head width of its own": has_own_head_width and not family.has_any_head_width,
+        "an lm_head that is not tied to its embedding": family.ties_its_head is True and not is_tied,
+        "an lm_head that is tied to its embedding": family.ties_its_head is False and is_tied,
         "norm_topk_prob = True": is_qwen2_moe and config.norm_topk_prob,
         "layers without experts": is_qwen2_moe and (config.mlp_only_layers or config.decoder_sparse_step != 1),
+        "logits with no soft cap": is_gemma2 and not (config.attn_logit_softcapping and config.final_logit_softcapping),
         "a soft cap on its logits": is_gemma3 and config.final_logit_softcapping,
         "full attention at uneven intervals": is_gemma3 and full_attention_period(config) is None,
     }
     if fault := next((what for what, found in faults.items() if found), None):
-        raise InputError(f"This model has {fault}, and mlx-lm's {config.model_type} does not. Use --format auto.")
-    return family
+        return fault
+    key = setting_that_matters(config, (*DECODER_SETTINGS, *family.own_settings))
+    return key and f"the setting {key} = {config.to_dict()[key]}"
+
+
+def _rotary_fault(config: Any, family: Family) -> str | None:
+    rotary = {key: value for key, value in _rotary(config).items() if value is not None}
+    if (kind := rotary.get("rope_type", "default")) not in family.rotary_kinds:
+        return f"{kind} rotary scaling"
+    if config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default") != "default":
+        return "rotary scaling in its sliding layers"
+    followed = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", *_ROTARY_KEYS[kind]}
+    followed |= {"partial_rotary_factor"} if "partial_rotary_factor" in family.own_settings else set()
+    fixed = {"truncate": True, "partial_rotary_factor": 1.0}
+    if kind == "longrope":
+        original = rotary["original_max_position_embeddings"]
+        factor = config.max_position_embeddings / original
+        fixed |= {"factor": factor, "attention_factor": math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))}
+    odd = next((key for key in rotary if key not in followed and rotary[key] != fixed.get(key)), None)
+    return odd and f"the rotary setting {odd} = {rotary[odd]}"
 
 
 def config_for_mlx(config: Any) -> dict[str, Any]:
     """Most of mlx-lm's models ignore `rope_parameters`, and would run with a wrong rotary base in silence."""
     rotary = dict(_rotary(config))
     added = {key: value for key in _SPELT_OUT if (value := getattr(config, key, None)) is not None}
+    if "long_factor" in rotary:  # mlx-lm takes these at any length, and transformers only past the original one
+        rotary["long_factor"] = rotary["short_factor"]
+        added["rope_parameters"] = dict(rotary)
     added |= {key: rotary.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rotary}
     if (kind := rotary.get("rope_type", "default")) != "default":
         added["rope_scaling"] = rotary | {"type": kind}
+    if getattr(config, "rope_traditional", False):  # mlx-lm's own key, which transformers has passed over
+        added["rope_traditional"] = False
     if config.model_type == "gemma3_text":
         added["rope_local_base_freq"] = config.rope_parameters["sliding_attention"]["rope_theta"]
         added["sliding_window_pattern"] = full_attention_period(config)
+    if layer_types := getattr(config, "layer_types", None):  # mlx-lm's Llama would slide where transformers' does not
+        added["layer_types"] = ["full_attention"] * len(layer_types) if config.model_type == "llama" else layer_types
     if config.model_type == "lfm2":
         added["block_dim"] = config.hidden_size
     return added
 
 
-def lost_window(config: Any) -> int | None:
-    return None if FAMILIES[config.model_type].has_windows else sliding_window(config)
+def longest_right_context(config: Any) -> int | None:
+    """Where mlx-lm follows the model for fewer tokens than it takes: it lacks some windows, and LongRoPE's switch."""
+    rotary = _rotary(config)
+    window = None if FAMILIES[config.model_type].has_windows else sliding_window(config)
+    has_two_sets_of_factors = rotary.get("long_factor") != rotary.get("short_factor")
+    original = rotary["original_max_position_embeddings"] if has_two_sets_of_factors else None
+    return min(filter(None, (window, original)), default=None)
 
 
 def _rotary(config: Any) -> dict[str, Any]:

@@ -14,13 +14,14 @@ from qtool.common.errors import InputError
 from qtool.model.float_parts import barred_layers
 from qtool.model.layers import Layer
 from qtool.model.outline import Outline
+from qtool.model.pooling import is_embedder
 from qtool.numeric.affine import Affine
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
 from qtool.outputs.layout import OWN_LOADING, PACKED, Layout, Parts
 from qtool.outputs.loader import OPENS, Loader
-from qtool.outputs.mlx.families import config_for_mlx, family_of, lost_window
+from qtool.outputs.mlx.families import config_for_mlx, family_of, longest_right_context
 from qtool.outputs.mlx.names import Renamed, Unstacked, renamed_modules, stacked_files, stacked_specs
 from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
@@ -50,6 +51,10 @@ class Mlx(Layout):
     def scope(cls, request: Request) -> Scope:
         skeleton = request.outline.skeleton
         family_of(skeleton.model)
+        if is_embedder(request.source.folder):
+            raise InputError(
+                "This model pools its states, as modules.json says, and mlx-lm does not. Use --format auto."
+            )
         if request.ranks > 1:
             raise InputError("--tensor-parallel is for vLLM's layouts. Drop it.")
         odd = (name for name, layer in skeleton.layers.items() if layer.columns % min(_GROUP_SIZES))
@@ -80,14 +85,15 @@ class Mlx(Layout):
             return f"it keeps a layer's experts in one tensor of one scheme, and {name} would differ"
         return None
 
-    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
-        config = outline.skeleton.model.config
-        if window := lost_window(config):
-            return [f"mlx-lm has no sliding window for this model, so past {window} tokens it computes another one."]
-        return []
-
     def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
-        return {"mlx": Loader([("mlx-lm opens it, on Linux", True), ("and on a Mac", False)]), "qtool": OPENS}
+        claims = [("mlx-lm opens it, on Linux", True), ("and on a Mac", False)]
+        if limit := longest_right_context(outline.skeleton.model.config):
+            claims.append((f"computes this model only for texts of up to {limit} tokens", True))
+        return {"mlx": Loader(claims), "qtool": OPENS}
+
+    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
+        limit = longest_right_context(outline.skeleton.model.config)
+        return [f"Keep texts within {limit} tokens: past that, mlx-lm computes another model."] if limit else []
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         return {"mlx": f"mlx_lm.chat --model {shlex.quote(folder)}"}

@@ -1,11 +1,6 @@
 """BERT, as an embedder."""
 
-from gguf import PoolingType
-
-from qtool.model.pooling import Pooling
 from qtool.outputs.gguf.families.family import Family, Settings
-
-_POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 
 
 class Bert(Family):
@@ -16,14 +11,13 @@ class Bert(Family):
         *("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down"),
         *("token_embd_norm", "attn_output_norm", "layer_output_norm"),
     )
+    own_settings = ("layer_norm_eps", "type_vocab_size", "is_decoder")
 
     def faults(self) -> dict[str, object]:
-        config, pooling = self.config, Pooling(self.folder)
+        config = self.config
         return {
             f"the activation {config.hidden_act}": config.hidden_act not in ("gelu", "gelu_new", "gelu_pytorch_tanh"),
             "causal attention": config.is_decoder,
-            f"{' and '.join(pooling.modes)} pooling": "+".join(pooling.modes) not in _POOLINGS,
-            "a dense layer after its pooling": pooling.dense_layers,
         }
 
     def settings(self) -> Settings:
@@ -36,5 +30,4 @@ class Bert(Family):
             "attention.head_count": config.num_attention_heads,
             "attention.layer_norm_epsilon": float(config.layer_norm_eps),
             "attention.causal": False,
-            "pooling_type": int(_POOLINGS[Pooling(self.folder).modes[0]]),
         }

@@ -1,16 +1,17 @@
 """What a family's description says. The defaults are those of a plain decoder."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from qtool.model.attention_windows import full_attention_period, sliding_window
+from qtool.common.errors import InputError
+from qtool.model.decoder_settings import activation_of, full_attention_period, sliding_window
+from qtool.model.probing import DECODER_SETTINGS
 from qtool.outputs.gguf.place import Place, transposed_order
 from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
 
-Settings = dict[str, int | float | bool | str | list[int]]
+Settings = dict[str, int | float | bool | str | list[int] | list[str]]
 """By the key that follows the architecture's name."""
 
 QKV = ("attn_q", "attn_k", "attn_v")
@@ -20,7 +21,6 @@ QKV = ("attn_q", "attn_k", "attn_v")
 class Family:
     config: Any
     """Of the text model."""
-    folder: Path
 
     name: ClassVar[str]
     """llama.cpp's, for the architecture."""
@@ -33,6 +33,8 @@ class Family:
     has_windows: ClassVar[bool] = False
     continues_text: ClassVar[bool] = True
     unused_modules: ClassVar[tuple[str, ...]] = ()
+    own_settings: ClassVar[tuple[str, ...]] = ()
+    """The config's further keys that this description carries over or checks. Any other must be harmless."""
 
     @property
     def architecture(self) -> str:
@@ -42,6 +44,12 @@ class Family:
     def roles(self) -> dict[str, str]:
         """By a tensor's name within a block, less any ".weight", where the gguf package does not know better."""
         return {}
+
+    @property
+    def accounted_settings(self) -> tuple[str, ...]:
+        """Biases are among them, since each tensor is either placed or refused."""
+        mixture = ("num_local_experts", "num_experts", "num_experts_per_tok")
+        return (*DECODER_SETTINGS, *mixture, "attention_bias", "mlp_bias", "is_causal", *self.own_settings)
 
     @property
     def head_width(self) -> int:
@@ -57,10 +65,12 @@ class Family:
 
     def faults(self) -> dict[str, object]:
         """What a model may have that llama.cpp would compute otherwise, each with whether this one has it."""
-        config = self.config
-        activation = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", self.activation)
+        activation = activation_of(self.config) or self.activation
         rotary = rotary_fault(self.rotary, self.rotary_kinds)
         return {f"the activation {activation}": activation != self.activation, str(rotary): rotary}
+
+    def refusal(self, fault: str) -> InputError:
+        return InputError(f"This model has {fault}, and llama.cpp's {self.architecture} does not. Use --format auto.")
 
     def settings(self) -> Settings:
         config = self.config
@@ -68,7 +78,7 @@ class Family:
             {"expert_count": self.experts, "expert_used_count": config.num_experts_per_tok} if self.experts else {}
         )
         return {
-            "context_length": self._lost_window or config.max_position_embeddings,
+            "context_length": self.context_length,
             "vocab_size": config.vocab_size,
             "embedding_length": config.hidden_size,
             "feed_forward_length": getattr(config, "intermediate_size", None) or config.moe_intermediate_size,
@@ -92,6 +102,10 @@ class Family:
         """What llama.cpp takes as an fp32 tensor, and transformers works out from the config."""
         return {}
 
+    def config_changes(self) -> dict[str, Any]:
+        """What makes transformers' code compute as llama.cpp does, so that the grade is that of the file as it runs."""
+        return {}
+
     def opens_in_transformers(self) -> bool:
         """Whether a test shows that transformers' own reader of GGUF gets it right."""
         return False
@@ -102,6 +116,11 @@ class Family:
                 f"llama.cpp has no sliding window for this model, so the file gives its context as {window} tokens."
             ]
         return []
+
+    @property
+    def context_length(self) -> int:
+        """The longest text on which llama.cpp computes what transformers does. It is llama.cpp's default context."""
+        return self._lost_window or self.config.max_position_embeddings
 
     @property
     def period(self) -> int:

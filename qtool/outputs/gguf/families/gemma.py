@@ -10,6 +10,9 @@ from qtool.outputs.gguf.place import PLUS_ONE, Place
 class Gemma(Family):
     activation = "gelu_pytorch_tanh"
     has_windows = True
+    own_settings = (
+        *("query_pre_attn_scalar", "use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping"),
+    )
     largest_depth: int
     """llama.cpp knows the 27B model by its layers, and scales its queries in another way."""
 

@@ -10,6 +10,7 @@ _SWIGLU = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
 class GptOss(Family):
     name = "gpt-oss"
     has_windows = True
+    own_settings = tuple(_SWIGLU)
     biased_roles = (*QKV, "attn_output", "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
     @property
@@ -32,7 +33,12 @@ class GptOss(Family):
         }
         return super().settings() | own
 
-    def cautions(self) -> list[str]:
+    def config_changes(self) -> dict[str, Any]:
+        """No key of a file stops llama.cpp from rounding the ends of YaRN's ramp."""
         if self.config.rope_parameters.get("truncate", True):
-            return []
-        return ["llama.cpp rounds the ends of YaRN's ramp, and this model does not, so its logits differ a little."]
+            return {}
+        return dict.fromkeys(("rope_parameters", "rope_scaling"), self.config.rope_parameters | {"truncate": True})
+
+    def cautions(self) -> list[str]:
+        rounds = "llama.cpp rounds the ends of YaRN's ramp, and this model does not. The grade counts that in."
+        return [rounds] if self.config_changes() else []

@@ -12,6 +12,9 @@ from qtool.outputs.gguf.place import NEGATED_EXP, Place
 class Granite(Family):
     pairs_rows = True
     biased_roles: ClassVar[tuple[str, ...]] = Llama.biased_roles
+    own_settings: ClassVar[tuple[str, ...]] = (
+        *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
+    )
 
     @property
     def architecture(self) -> str:
@@ -35,6 +38,11 @@ class Granite4(Granite):
     """Without experts, its "shared" MLP is the only one."""
 
     biased_roles = (*Granite.biased_roles, "ssm_conv1d", "ssm_dt")
+    own_settings = (
+        *Granite.own_settings,
+        *("shared_intermediate_size", "position_embedding_type", "time_step_limit", "mamba_expand", "mamba_n_groups"),
+        *("mamba_d_conv", "mamba_d_state", "mamba_n_heads", "mamba_d_head", "mamba_proj_bias"),
+    )
 
     @property
     def architecture(self) -> str:

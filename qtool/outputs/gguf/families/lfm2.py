@@ -8,6 +8,10 @@ from qtool.outputs.gguf.place import Place
 
 class Lfm2(Family):
     name = "lfm2"
+    own_settings = (
+        *("norm_eps", "conv_L_cache", "conv_bias", "full_attn_idxs"),
+        *("block_ff_dim", "block_multiple_of", "block_ffn_dim_multiplier", "block_auto_adjust_ff_dim"),  # only widths
+    )
 
     def faults(self) -> dict[str, object]:
         return super().faults() | {"a head width of its own": self.has_own_head_width}

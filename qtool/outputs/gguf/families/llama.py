@@ -23,11 +23,12 @@ class Llama(Family):
 
     def opens_in_transformers(self) -> bool:
         has_biases = any(getattr(self.config, switch, False) for switch in ("attention_bias", "mlp_bias"))
-        return not (has_biases or self.experts)
+        return self.config.model_type == "llama" and not has_biases
 
 
 class SmolLm3(Family):
     name = "smollm3"
+    own_settings = ("no_rope_layers", "no_rope_layer_interval")
     pairs_rows = True
 
     def faults(self) -> dict[str, object]:

@@ -11,6 +11,12 @@ from qtool.outputs.gguf.families.family import Family
 class Phi3(Family):
     name = "phi3"
     rotary_kinds = ("default", "longrope")
+    own_settings = ("original_max_position_embeddings", "partial_rotary_factor")
+
+    @property
+    def context_length(self) -> int:
+        """llama.cpp takes the long factors for any text once its context is longer, transformers for a long text."""
+        return min(super().context_length, self._original_length or super().context_length)
 
     def faults(self) -> dict[str, object]:
         return super().faults() | {"a head width of its own": self.has_own_head_width}
@@ -20,11 +26,13 @@ class Phi3(Family):
         return {f"rope_factors_{each}.weight": torch.tensor(self.rotary[f"{each}_factor"]).float() for each in stated}
 
     def cautions(self) -> list[str]:
-        if "long_factor" not in self.rotary:
+        if not self._original_length:
             return super().cautions()
-        original = self.rotary["original_max_position_embeddings"]
         return [
-            *super().cautions(),
-            f"llama.cpp takes the long rotary factors whenever --ctx-size is over {original}. "
-            "transformers takes them only for a text that long.",
+            f"The file gives its context as {self.context_length} tokens. With a longer --ctx-size, llama.cpp takes "
+            "the long rotary factors for short texts too, which transformers does not."
         ]
+
+    @property
+    def _original_length(self) -> int | None:
+        return self.rotary["original_max_position_embeddings"] if "long_factor" in self.rotary else None

@@ -1,6 +1,7 @@
 """Qwen2 and Qwen3, dense and mixtures."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from qtool.outputs.gguf.families.family import QKV, Family, Settings
 from qtool.outputs.gguf.place import Place
@@ -22,6 +23,10 @@ class Qwen2(Qwen3):
 
 
 class QwenMixture(Family):
+    own_settings: ClassVar[tuple[str, ...]] = (
+        *("norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"),
+        *("moe_intermediate_size", "shared_expert_intermediate_size"),
+    )
     renormalises = True
     """Whether llama.cpp makes the chosen experts' shares add up to one."""
 

@@ -1,6 +1,7 @@
 """Qwen3.5, in which most layers have linear attention."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,10 @@ _USUAL_SECTIONS = [11, 11, 10]
 class Qwen35(Family):
     name = "qwen35"
     biased_roles = ("ssm_dt",)
+    own_settings: ClassVar[tuple[str, ...]] = (
+        *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
+        *("linear_num_key_heads", "linear_num_value_heads"),
+    )
 
     @property
     def roles(self) -> dict[str, str]:
@@ -68,3 +73,4 @@ class Qwen35(Family):
 
 class Qwen35Moe(Qwen35, QwenMixture):
     name = "qwen35moe"
+    own_settings = (*Qwen35.own_settings, *QwenMixture.own_settings)

@@ -1,4 +1,4 @@
-"""What a config says of sliding windows, for loaders that know less of them than transformers does."""
+"""What a config says of sliding windows and activations, for loaders that know less of them than transformers does."""
 
 from typing import Any
 
@@ -8,6 +8,11 @@ def sliding_window(config: Any) -> int | None:
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None) if slides else None
     return window if window and window < config.max_position_embeddings else None
+
+
+def activation_of(config: Any) -> str | None:
+    """Gemma's configs may hold both keys, and its code reads only the longer."""
+    return getattr(config, "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act", None)
 
 
 def full_attention_period(config: Any) -> int | None:

@@ -1,0 +1,50 @@
+"""The whole of a report, with paths and prompts, kept outside the output on the machine that made it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import cached_assets_path
+
+from qtool.common.errors import InputError, first_line
+from qtool.pages.report_page import PAGE_FILE, report_page
+from qtool.schema.report import Report, read_report
+from qtool.storage.side_files import REPORT_FILE
+
+
+def keep_private_record(report: Report, *, with_a_page: bool) -> None:
+    """A cache that cannot be written costs the record, and not the run."""
+    assert report.private_record
+    try:
+        folder = _records() / report.private_record
+        folder.mkdir(mode=0o700)  # several users may share one cache
+        if with_a_page:
+            (folder / PAGE_FILE).write_text(report_page(report), encoding="utf-8")
+            report.page = str(folder / PAGE_FILE)
+        (folder / REPORT_FILE).write_text(report.to_json(), encoding="utf-8")
+    except (OSError, ValueError) as error:
+        report.notes.append(
+            f"The private record could not be kept ({first_line(error)}), so `qtool verify` needs --against for a "
+            "local source. Set HF_ASSETS_CACHE to a folder that can be written."
+        )
+
+
+def private_record(public: Report) -> Report | None:
+    with suppress(InputError, OSError, ValueError):
+        return read_report(_records() / public.private_record) if public.private_record else None
+    return None
+
+
+def located_report(folder: Path) -> Report:
+    """The folder's report, with the places of its source and its evaluation text where this machine knows them."""
+    report = read_report(folder)
+    if (record := private_record(report)) is None:
+        return report
+    report.source, report.adapter, report.method = record.source, record.adapter, record.method
+    if report.evaluation_text and record.evaluation_text:
+        report.evaluation_text.file = record.evaluation_text.file
+        report.evaluation_text.column = record.evaluation_text.column
+    return report
+
+
+def _records() -> Path:
+    return cached_assets_path("qtool", "reports")

@@ -1,0 +1,44 @@
+"""The command that makes a result again."""
+
+import shlex
+
+from qtool.evaluation.tasks import is_task_file
+from qtool.inputs.rows import DATA_SET
+from qtool.schema.options import QuantizeOptions
+from qtool.storage.source import Source
+
+_PUBLIC_TEXTS = {
+    "method", "rounding", "skip", "kv_cache", "device", "format", "gguf_type", "time_limit", "revision", "name",
+}  # fmt: skip
+"""Flags whose words are qtool's or the model's own, or were given to be published. Numbers and switches are too."""
+
+
+def command_line(source: Source, options: QuantizeOptions, *, is_public: bool = False) -> str:
+    """With the revision pinned. The public one has a placeholder, such as CALIB, for each path and text."""
+    given: dict[str, object] = {"method": None if options.recipe else options.method}
+    given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
+    given["device"] = None if options.device in ("auto", "meta") else options.device
+    given["adapter"], given["revision"] = source.adapter, source.revision
+    words = ["qtool", "quantize", "SOURCE" if is_public and not source.revision else source.name]
+    for key, values in given.items():
+        for value in values if isinstance(values, list) else [values]:
+            if value is None:
+                continue
+            words.append(f"--{key.replace('_', '-')}")
+            if value is not True:
+                is_hidden = is_public and not _is_public(key, value, source, options)
+                words.append(key.upper() if is_hidden else str(value))
+    return shlex.join(words)
+
+
+def _is_public(key: str, value: object, source: Source, options: QuantizeOptions) -> bool:
+    match key:
+        case "adapter":
+            return source.adapter_revision is not None
+        case "tasks":
+            return not is_task_file(str(value))
+        case "calib" if options.calibrates_on_own_text:
+            return True
+        case "calib" | "eval":
+            return str(value).startswith(DATA_SET)
+    return key in _PUBLIC_TEXTS or isinstance(value, int | float)

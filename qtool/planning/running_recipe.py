@@ -1,0 +1,29 @@
+"""A recipe, less the steps that cannot act on this model and this data. The plan runs, and reports, what is left."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from qtool.methods.tuning import gains_nothing
+from qtool.model.outline import Outline
+from qtool.planning.data import Data
+from qtool.schema.recipe import Recipe
+
+
+def running_recipe(recipe: Recipe, outline: Outline, data: Data, bits: Iterable[int]) -> tuple[Recipe, list[str]]:
+    """With a note on each step that is left out. `bits` are those that its layers may get."""
+    inputs, changes, notes = data.calibration, dict[str, Any](), []
+    has_a_head_apart = inputs is not None and outline.skeleton.loads_tables_apart
+    if recipe.guide_windows and not (recipe.is_guided and has_a_head_apart):
+        changes["guide_windows"] = 0
+        notes.append("The guide is left out: it needs a language model, and compensated rounding.")
+    if recipe.own_text and not data.own_windows:
+        changes["own_text"] = 0
+        notes.append("The model writes no text of its own: that needs a language model, and a method that calibrates.")
+    if recipe.distillation_steps and not (inputs and has_a_head_apart and len(inputs.ids) > 1):
+        changes["distillation_steps"] = 0
+        notes.append("Distillation is left out: it needs a language model, and at least two windows of text.")
+    is_guided = recipe.is_guided and "guide_windows" not in changes
+    if (recipe.tuning_steps or "tuning" in recipe.refinements) and is_guided and gains_nothing(bits):
+        changes |= {"tuning_steps": 0, "refinements": [name for name in recipe.refinements if name != "tuning"]}
+        notes.append("Tuning is left out: from 4 bits on, guided rounding leaves it too little to gain.")
+    return recipe.model_copy(update=changes), notes if inputs or not recipe.is_guided else []

@@ -1,0 +1,92 @@
+"""A recipe's key or a flag acts or is refused, and the report says what ran."""
+
+import pytest
+import transformers
+import yaml
+from small_models import save, weight_bytes
+
+import qtool
+from qtool.batch.jobs_file import Job, read_jobs
+from qtool.batch.local import on_slot
+from qtool.batch.on_ray import Needs, _submit
+from qtool.methods import damping
+from qtool.methods.sums import SplitSums
+
+JOB = {"samples": 8, "seq_len": 64, "no_eval": True}
+GUIDED = "scheme: {type: int4}\nrounding: compensated\nguide_windows: 8\n"
+
+
+def with_recipe(text, source, folder, **flags):
+    (recipe := folder.with_suffix(".yaml")).write_text(text)
+    return qtool.quantize(source, recipe=recipe, output=folder, **JOB | flags)
+
+
+@pytest.mark.parametrize(("key", "runs"), [("", True), ("yaqa: false", False), ("two_sided: false", False)])
+def test_yaqa_runs_exactly_where_the_report_says_so(key, runs, source_of, tmp_path, monkeypatch):
+    calls, round_yaqa = [], damping.round_yaqa
+    monkeypatch.setattr(damping, "round_yaqa", lambda *given: calls.append(1) or round_yaqa(*given))
+    report = with_recipe(GUIDED + key, source_of(), tmp_path / "out")
+    assert (bool(calls), report.recipe["two_sided"]) == (runs, runs)
+
+
+def test_a_recipe_that_0_3_saved_still_runs_yaqa_and_a_new_one_keeps_it_off(source_of, tmp_path):
+    saved = "layers: [linear]\nskip: []\ntwo_sided: false\nrefinements: []\nown_text: 0.0\n"
+    for name, text in (("default", ""), ("saved", saved)):
+        with_recipe(GUIDED + text, source_of(), tmp_path / name)
+    assert weight_bytes(tmp_path / "saved") == weight_bytes(tmp_path / "default")
+    with_recipe(GUIDED + "yaqa: false", source_of(), tmp_path / "budget", bits=4.5)
+    again = with_recipe((tmp_path / "budget/qtool-recipe.yaml").read_text(), source_of(), tmp_path / "again")
+    assert again.recipe["two_sided"] is False and weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "budget")
+
+
+def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, tmp_path, monkeypatch):
+    norms, add = [], SplitSums.add
+    monkeypatch.setattr(
+        SplitSums, "add", lambda self, batch, x, *rest: norms.append(x.norm(dim=1)) or add(self, batch, x, *rest)
+    )
+    source = source_of(max_position_embeddings=640)
+    for name, text in (("guided", GUIDED), ("plain", GUIDED.replace("8", "0"))):
+        first = len(norms)
+        with_recipe(text, source, tmp_path / name, seq_len=640, samples=1)
+    weights = (norms[0] / norms[first]).float()
+    assert weights[1:512].std() > 0.05 and weights[512:].std() > 0.05
+
+
+def test_steps_that_cannot_run_are_neither_reported_nor_given_memory(source_of, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = save(transformers.BertModel(transformers.BertConfig(vocab_size=512, **sizes)), tmp_path / "bert")
+    planned = with_recipe(GUIDED + "own_text: 1", encoder, tmp_path / "out", device="meta")
+    assert [planned.recipe[key] for key in ("guide_windows", "two_sided", "own_text")] == [0, False, 0]
+    wide = source_of(hidden_size=1024, intermediate_size=1024)
+    plain, tuned = (with_recipe(GUIDED + key, wide, tmp_path / "out", device="meta") for key in ("", "tuning_steps: 9"))
+    assert (tuned.recipe["tuning_steps"], tuned.expected_peak_memory_bytes) == (0, plain.expected_peak_memory_bytes)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"time_limit": "1m"}, {"processes": 2}, {"task_samples": 5}, {"calib_column": "a"}, {"text_column": "a"}]
+)
+def test_a_flag_that_could_not_act_is_refused_but_a_batch_s_default_is_for_the_jobs_that_use_it(
+    flags, source_of, tmp_path
+):
+    (key,) = flags
+    with pytest.raises(qtool.InputError, match=f"--{key.replace('_', '-')} would have no effect"):
+        qtool.quantize(source_of(), "int4", tmp_path / "out", device="meta", **flags)
+    (tmp_path / "jobs.yaml").write_text(
+        yaml.safe_dump({"defaults": flags, "jobs": [{"source": "a", "method": "int4"}]})
+    )
+    assert read_jobs(tmp_path / "jobs.yaml")[0].idle_flags() == {}
+
+
+def test_a_batch_gives_each_job_a_card_for_each_of_its_processes(monkeypatch):
+    job, asked = Job(source="a", processes=2), []
+    assert [on_slot(job, slot, 4, 2).device for slot in range(3)] == ["cuda:0", "cuda:2", "cuda:0"]
+
+    def remote(**resources):
+        asked.append(resources["num_gpus"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ray.remote", remote)
+    assert "2 GPUs" in _submit(job, Needs(1, 0), 1, [{"GPU": 1, "memory": 9}]).error
+    with pytest.raises(KeyboardInterrupt):
+        _submit(job, Needs(1, 0), 1, [{"GPU": 2, "memory": 9}])
+    assert asked == [2]
