@@ -17,6 +17,7 @@ from qtool.model.stream import LOGITS_AT_ONCE
 from qtool.model.whole import whole_bytes, whole_dtype
 from qtool.planning.data import Data
 from qtool.planning.float_model import FloatModel
+from qtool.planning.manifest import Manifest
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header, main_dtype
 
@@ -27,6 +28,8 @@ ESTIMATE_MARGIN = 1.3
 
 _LIBRARIES = 620 * 10**6
 """torch, transformers and numba, once imported and used."""
+_PACKING_BYTES = 5
+"""For each weight of a table: its codes, and the copies that packing them makes."""
 _DEVICE_SHARE = 0.7
 """Of a GPU's memory. The rest is for the estimate's error and for other programs."""
 _ALLOCATOR_SLACK = 1.3
@@ -52,14 +55,17 @@ class Footprint:
 
 
 def footprint(
-    model: FloatModel, recipe: Recipe, data: Data, device: torch.device, compute: torch.dtype, variants: int
+    model: FloatModel, recipe: Recipe, data: Data, device: torch.device, compute: torch.dtype, manifests: list[Manifest]
 ) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
     stored_dtype = main_dtype(model.checkpoint.specs)
     sizes = Sizes.of(model.outline, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
-    phases, scratch = [Memory(sizes.rounding_bytes), Memory(sizes.table_weights * stored_dtype.itemsize)], 0
+    variants, layers = len(manifests), model.outline.layers
+    packs_a_table = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
+    table_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_a_table)
+    phases, scratch = [Memory(sizes.rounding_bytes), Memory(table_bytes)], 0
     if data.calibration:
-        looking_up = Memory(sizes.table_weights * (5 + stored_dtype.itemsize))  # as stored, as codes, and in fp32
+        looking_up = Memory(table_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
         phases += [looking_up, _with_more_streams(Pipeline.of(recipe).memory(running), running, variants - 1)]
         if model.outline.continues_text:

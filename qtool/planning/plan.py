@@ -117,7 +117,7 @@ def make_plan(
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
         running, left_out = running_recipe(recipe, skeleton, data, _bits(manifests, options))
-        memory = footprint(model, running, data, device, compute, len(manifests))
+        memory = footprint(model, running, data, device, compute, manifests)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
     processes = min(
         len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1

@@ -47,6 +47,8 @@ def gemma_4_with_experts(model_type):
     config = tiny_config(model_type)
     experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
     config.get_text_config().update(experts)
+    if model_type == "gemma4":
+        config.vision_config = tiny_config("gemma4_vision")
     return AutoModelForCausalLM.from_config(config)
 
 

@@ -14,6 +14,7 @@ from qtool.methods.gptq import factorize, round_gptq
 from qtool.numeric import counts
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
+from qtool.outputs.gguf.reading import GgufModel
 
 
 def awkward_weights(seed):
@@ -227,3 +228,11 @@ def test_verify_looks_inside_the_file(damage, check, detail, source_of, tmp_path
     damage(tmp_path / "out")
     reseal(tmp_path / "out")
     assert detail in failures(qtool.verify(tmp_path / "out", quick=True))[check]
+
+
+def test_long_arrays_in_a_header_are_read_as_the_gguf_package_reads_them(source_of, tmp_path):
+    qtool.quantize(source_of(vocab_size=2048), "int4", tmp_path, format="gguf", no_eval=True)
+    ours, theirs = GgufModel.open(tmp_path / "model.gguf"), gguf.GGUFReader(tmp_path / "model.gguf")
+    assert {key: ours.value(key) for key in ours.fields} == {
+        key: each.contents() for key, each in theirs.fields.items()
+    }

@@ -12,7 +12,7 @@ import torch
 import transformers
 from folders import edit_json, failures
 from laptop_models import FAMILIES, THETA, YARN, family_model
-from llama_cpp import PROMPT, last_logits, needs_llama_cpp, run
+from llama_cpp import PROMPT, embeddings, last_logits, needs_llama_cpp, run
 from small_models import QUICK, save, tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -104,10 +104,9 @@ def test_llama_cpp_embeds_as_a_bert_model_does(pooling, tmp_path):
     report = qtool.quantize(source, "awq", tmp_path / "out", gguf_type="Q8_0", samples=4, **QUICK)
     assert report.evaluation.cosine > 0.999 and qtool.verify(tmp_path / "out", quick=True).ok
     prompt = " ".join(PROMPT.split())
-    said = run("llama-embedding", "-m", tmp_path / "out/model.gguf", "-p", prompt, "--embd-output-format", "array")
     states = model(**own(prompt, return_tensors="pt")).last_hidden_state[0]
     expected = states.mean(0) if pooling == "mean" else states[0]
-    assert torch.cosine_similarity(torch.tensor(json.loads(said)[0]), expected, 0) > 0.999
+    assert torch.cosine_similarity(embeddings(tmp_path / "out/model.gguf", prompt)[0], expected, 0) > 0.999
 
 
 def test_llama_cpp_knows_every_stop_token_and_the_sampling_defaults(source, tmp_path):

@@ -1,5 +1,10 @@
 """A card is stood in for by the CPU, with a stated size or a made-up failure."""
 
+import subprocess
+import sys
+import time
+
+import psutil
 import pytest
 import torch
 from small_models import CPU
@@ -14,6 +19,7 @@ from qtool.numeric.catalog import named_format
 from qtool.planning.memory import footprint
 from qtool.planning.plan import plan_job
 from qtool.schema.options import QuantizeOptions
+from qtool.schema.report import read_report
 from qtool.storage.shards import ShardWriter
 
 JOB = {"device": "cpu", "seq_len": 64, "samples": 32, "no_eval": True}
@@ -67,6 +73,7 @@ def test_when_memory_runs_out_the_run_goes_on_from_that_block(error, flags, toke
     report = qtool.quantize(source, output=tmp_path / "out", **job)
     assert (report.run.micro_batch_tokens, "ran out of memory" in "".join(report.notes)) == (tokens, True)
     assert written.count("model.layers.0.mlp.up_proj.weight_packed") == 1
+    monkeypatch.undo()
     kls = [qtool.verify(each.output, eval_samples=8, seq_len=64).evaluation.kl for each in (whole, report)]
     assert kls[1] < 1.15 * kls[0]
 
@@ -78,7 +85,9 @@ def test_a_card_s_estimate_has_fp32_attention_scores_and_replies_in_bf16(source_
     card, length = torch.device("cuda"), 2048
     options = QuantizeOptions(method="int4", device="cpu", seq_len=length, eval_samples=1)
     plan = plan_job(source_of(max_position_embeddings=length, num_attention_heads=32), options)
-    on_cpu, on_card = (footprint(plan.model, plan.recipe, plan.data, each, torch.bfloat16, 1) for each in (CPU, card))
+    on_cpu, on_card = (
+        footprint(plan.model, plan.recipe, plan.data, each, torch.bfloat16, plan.manifests) for each in (CPU, card)
+    )
     assert on_card.working_bytes > 32 * length**2 * 4 > on_cpu.working_bytes
     assert (device_bytes(card), whole_dtype(card)) == (3 * 10**10, torch.bfloat16)
 
@@ -115,3 +124,16 @@ def test_activations_that_spill_count_in_the_room_on_disk(source_of, tmp_path, m
     monkeypatch.setattr("qtool.planning.shortages.free_bytes", lambda output: 2 * 10**6)  # enough for the weights
     with pytest.raises(qtool.MachineError, match="its disk has 2 MB"):
         qtool.quantize(source_of(), "gptq", tmp_path / "out", **JOB)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--no-eval"], ["--eval-samples=2", "--seq-len=128"]])
+def test_the_plan_covers_the_peak_of_a_gguf_with_a_large_vocabulary(flags, source_of, tmp_path):
+    source = source_of("llama", torch.bfloat16, vocab_size=500_000, tie_word_embeddings=False)
+    command = [sys.executable, "-m", "qtool", "quantize", source, "--method=int4", "--format=gguf", "--json", *flags]
+    with psutil.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+    assert 10**9 < peak < read_report(tmp_path / "out").expected_peak_memory_bytes

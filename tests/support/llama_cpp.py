@@ -29,14 +29,17 @@ def last_logits(file, tmp_path, prompt=PROMPT):
     return torch.from_numpy(np.fromfile(place / f"llamacpp-{file.stem}.bin", np.float32))
 
 
+def printed(pattern, *arguments):
+    """llama-embedding prints from a thread, which on a busy machine it may end before all is out."""
+    tries = (run("llama-embedding", "--embd-normalize", -1, "--threads", 1, *arguments) for _ in range(10))
+    return next(found for said in tries if (found := re.search(pattern, said)))[1]
+
+
 def embeddings(file, prompt, *flags):
     """Not normalised."""
-    said = run(
-        "llama-embedding", "-m", file, "-p", prompt, "--embd-normalize", -1, "--embd-output-format", "json", *flags
-    )
-    return torch.tensor([each["embedding"] for each in json.loads(said)["data"]])
+    as_a_list = ["--embd-output-format", "array"]
+    return torch.tensor(json.loads(printed(r"(\[\[.*\]\])", "-m", file, "-p", prompt, *as_a_list, *flags)))
 
 
 def score(file, query, document):
-    said = run("llama-embedding", "-m", file, "-p", f"{query}\t{document}", "--embd-normalize", -1)
-    return float(re.search(r"rerank score 0: +([\d.]+) \[yes", said)[1])
+    return float(printed(r"rerank score 0: +(\S+) \[yes", "-m", file, "-p", f"{query}\t{document}"))

@@ -1,6 +1,7 @@
 """GGUF files as a checkpoint, with the source's names, shapes and order of rows."""
 
 import re
+import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,12 @@ from torch import Tensor
 from qtool.common.errors import InputError, abridged, first_line
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import matrix_spec
+from qtool.outputs.gguf.header import HeaderReader, value_of
 from qtool.outputs.gguf.place import Place
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+_BLOCKS_AT_ONCE = 1 << 14
 
 
 class _Stored(NamedTuple):
@@ -55,7 +58,7 @@ class GgufModel:
         return model
 
     def value(self, key: str) -> Any:
-        return self.fields[key].contents() if key in self.fields else None
+        return value_of(self.fields[key]) if key in self.fields else None
 
     def check_holds(self, places: Collection[Place], others: Collection[str]) -> None:
         """That it has these tensors in their shapes, and beside them at most the `others`."""
@@ -121,9 +124,13 @@ def decoded(kind: str, content: Tensor) -> Tensor:
     """By the format's makers' own code. Plain floats keep their dtype."""
     if kind in DTYPES:
         return content.view(DTYPES[kind])
-    _, size = gguf.GGML_QUANT_SIZES[own := gguf.GGMLQuantizationType[kind]]
+    width, size = gguf.GGML_QUANT_SIZES[own := gguf.GGMLQuantizationType[kind]]
+    blocks = content.numpy().reshape(-1, size)
+    values = np.empty((len(blocks), width), np.float32)
     try:
-        values = gguf.dequantize(content.numpy().reshape(-1, size), own)
+        for start in range(0, len(blocks), _BLOCKS_AT_ONCE):  # it makes several copies of all that it is given
+            band = slice(start, start + _BLOCKS_AT_ONCE)
+            values[band] = gguf.dequantize(blocks[band], own)
     except NotImplementedError as error:
         raise InputError(f"The gguf package cannot decode {kind}, so qtool cannot score it.") from error
     return torch.from_numpy(values).view(*content.shape[:-1], -1)
@@ -135,8 +142,8 @@ def _joined(pieces: list[Tensor]) -> Tensor:
 
 def _reader(path: Path) -> gguf.GGUFReader:
     try:
-        return gguf.GGUFReader(path)
-    except (ValueError, LookupError, TypeError, OverflowError, MemoryError, FileNotFoundError) as error:
+        return HeaderReader(path)
+    except (ValueError, LookupError, TypeError, OverflowError, MemoryError, FileNotFoundError, struct.error) as error:
         raise InputError(f"{path} is damaged or missing ({first_line(error)}). Fetch it again.") from error
 
 

@@ -1,0 +1,45 @@
+"""A GGUF file's header, read without taking its vocabulary apart."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import gguf
+from gguf import GGUFValueType
+
+_LONGEST_PARSED_ARRAY = 1024
+_ARRAY_HEAD, _LENGTH = struct.Struct("<IQ"), struct.Struct("<Q")
+
+
+class HeaderReader(gguf.GGUFReader):
+    """The library makes objects for each entry of an array: a gigabyte, and 20 seconds, for a large vocabulary."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == GGUFValueType.ARRAY and self.byte_order == "I":
+            rest = self.data[orig_offs:]
+            kind, count = _ARRAY_HEAD.unpack_from(rest.data)
+            if count > _LONGEST_PARSED_ARRAY and kind != GGUFValueType.ARRAY:
+                if kind == GGUFValueType.STRING:
+                    size = max(span.stop for span in _string_spans(rest.data))
+                else:
+                    size = _ARRAY_HEAD.size + count * self.gguf_scalar_to_np[GGUFValueType(kind)]().itemsize
+                return size, [rest[:size]], [0], [GGUFValueType.ARRAY]
+        return super()._get_field_parts(orig_offs, raw_type)
+
+
+def value_of(field: gguf.ReaderField) -> Any:
+    if field.types != [GGUFValueType.ARRAY] or not field.data:
+        return field.contents()
+    unparsed = field.parts[-1]
+    kind, _ = _ARRAY_HEAD.unpack_from(unparsed.data)
+    if kind == GGUFValueType.STRING:
+        return [str(unparsed.data[span], "utf-8", "replace") for span in _string_spans(unparsed.data)]
+    return unparsed[_ARRAY_HEAD.size :].view(gguf.GGUFReader.gguf_scalar_to_np[GGUFValueType(kind)]).tolist()
+
+
+def _string_spans(array: memoryview) -> Iterator[slice]:
+    end = _ARRAY_HEAD.size
+    for _ in range(_ARRAY_HEAD.unpack_from(array)[1]):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(array, end)[0]
+        yield slice(start, end)
