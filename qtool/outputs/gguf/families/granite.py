@@ -26,7 +26,7 @@ class Granite(Family):
 
     def settings(self) -> Settings:
         multipliers = {
-            "attention.scale": self.config.attention_multiplier,
+            "attention.scale": self.config.attention_multiplier or self.head_width**-0.5,
             "embedding_scale": self.config.embedding_multiplier,
             "residual_scale": self.config.residual_multiplier,
             "logit_scale": self.config.logits_scaling,

@@ -56,3 +56,6 @@ class Qwen3Moe(QwenMixture):
 class Qwen2Moe(QwenMixture, Qwen2):
     name = "qwen2moe"
     renormalises = False
+
+    def faults(self) -> dict[str, object]:
+        return super().faults() | {"a head that is tied to its embedding": self.config.tie_word_embeddings}
