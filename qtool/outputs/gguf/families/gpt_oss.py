@@ -24,6 +24,7 @@ class GptOss(Family):
     def faults(self) -> dict[str, object]:
         own = {f"another {key}": getattr(self.config, key, usual) != usual for key, usual in _SWIGLU.items()}
         own["attention without biases"] = not self.config.attention_bias
+        own["a head that is tied to its embedding"] = self.config.tie_word_embeddings
         return super().faults() | own | {"full attention at uneven intervals": not self.period}
 
     def settings(self) -> Settings:

@@ -62,6 +62,8 @@ class Granite4(Granite):
         config = self.config
         own = {
             f"mamba_expand = {config.mamba_expand}": self._has_mamba and config.mamba_expand != 2,
+            f"mamba_d_state = {config.mamba_d_state}": self._has_mamba
+            and 2 * config.hidden_size % config.mamba_d_state,
             "Mamba layers with several groups": self._has_mamba and config.mamba_n_groups != 1,
             "a limit on Mamba's time step": tuple(getattr(config, "time_step_limit", ()) or ())
             not in ((), (0, math.inf)),
