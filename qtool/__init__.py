@@ -7,12 +7,12 @@ from qtool.common.errors import InputError, MachineError, QtoolError, QtoolWarni
 from qtool.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from qtool.jobs.compare_modules import Comparison, compare
     from qtool.jobs.load import load
-    from qtool.jobs.quantize import quantize
-    from qtool.jobs.quantize_module import quantize_module
-    from qtool.jobs.shard_bags import shard_bags
-    from qtool.jobs.verify import verify
+    from qtool.jobs.modules.compare_modules import Comparison, compare
+    from qtool.jobs.modules.quantize_module import quantize_module
+    from qtool.jobs.modules.shard_bags import shard_bags
+    from qtool.jobs.quantize.run import quantize
+    from qtool.jobs.verify.run import verify
     from qtool.numeric.bnb import quantize_4bit
     from qtool.numeric.tensor import QuantizedTensor, quantize_tensor
     from qtool.runtime.awq_product import awq_gemm
@@ -40,19 +40,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Comparison": "jobs.compare_modules",
+    "Comparison": "jobs.modules.compare_modules",
     "QuantizedTensor": "numeric.tensor",
     "Report": "schema.report",
     "Verdict": "schema.report",
     "awq_gemm": "runtime.awq_product",
-    "compare": "jobs.compare_modules",
+    "compare": "jobs.modules.compare_modules",
     "load": "jobs.load",
-    "quantize": "jobs.quantize",
+    "quantize": "jobs.quantize.run",
     "quantize_4bit": "numeric.bnb",
-    "quantize_module": "jobs.quantize_module",
+    "quantize_module": "jobs.modules.quantize_module",
     "quantize_tensor": "numeric.tensor",
-    "shard_bags": "jobs.shard_bags",
-    "verify": "jobs.verify",
+    "shard_bags": "jobs.modules.shard_bags",
+    "verify": "jobs.verify.run",
 }
 
 

@@ -70,7 +70,7 @@ def result(shared_result, tmp_path):
 
 @pytest.fixture
 def tuned_at_any_bits(monkeypatch):
-    monkeypatch.setattr("qtool.methods.tuning._BITS_THAT_A_GUIDE_EXHAUSTS", 99)
+    monkeypatch.setattr("qtool.methods.descent.tuning._LEAST_BITS_LEFT_UNTUNED", 99)
 
 
 @pytest.fixture

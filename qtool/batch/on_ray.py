@@ -71,7 +71,7 @@ def _submit(job: Job, needs: Needs, cores: int, offers: list[dict[str, float]]) 
 
 def _survey(job: Job) -> Needs | Outcome:
     quieten_libraries()
-    from qtool.jobs.quantize import finished_result
+    from qtool.jobs.quantize.destination import finished_result
     from qtool.planning.plan import plan_job
 
     try:
@@ -87,7 +87,7 @@ def _survey(job: Job) -> Needs | Outcome:
 
 def _write_shard(job: Job, index: int) -> None:
     quieten_libraries()
-    from qtool.jobs.write_shard import write_shard
+    from qtool.jobs.quantize.write_shard import write_shard
 
     with suppress(QtoolError):  # the job itself writes what is missing, and so meets and reports the same fault
         write_shard(job.source, job, index)

@@ -13,11 +13,11 @@ from qtool.common.lifeline import end_with_the_parent
 def work(job: Job, threads: int, wait: float = 0) -> Outcome:
     quieten_libraries()
     from qtool.common.devices import using_threads
-    from qtool.jobs.quantize import run_job
+    from qtool.jobs.quantize.run import run_job
 
     try:
         with using_threads(threads):
-            return Outcome.of(job, *run_job(job.source, job, mends=True, wait=wait))
+            return Outcome.of(job, *run_job(job.source, job, repairs=True, wait=wait))
     except QtoolError as error:
         return Outcome.failure(job, str(error))
 

@@ -111,7 +111,7 @@ def quantize(
     options.check_every_flag_acts()  # a bad recipe need not wait for torch to load
     with _working(context):
         with loading_libraries():
-            from qtool.jobs.quantize import run_job
+            from qtool.jobs.quantize.run import run_job
 
         report, _ = run_job(source, options, plan_only=context.info_name == "plan")
     _finish(context, report, show_report, is_the_answer=report.run is None)
@@ -146,7 +146,7 @@ def verify(
     from qtool.cli.results import show_verdict
 
     with _working(context):
-        from qtool.jobs.verify import verify as verify_folder
+        from qtool.jobs.verify.run import verify as verify_folder
 
         verdict = verify_folder(folder, **_job_flags(context, "folder"))
     _finish(context, verdict, show_verdict)
@@ -181,7 +181,7 @@ def compare(
 
     options = validated(CompareOptions, _job_flags(context, "folders", "html"), "Bad option")
     with _working(context):
-        from qtool.jobs.rank import rank
+        from qtool.jobs.verify.rank import rank
 
         ranking = rank([folder.expanduser() for folder in folders], options, html.expanduser())
     _finish(context, ranking, show_ranking, is_the_answer=True)

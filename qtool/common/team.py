@@ -42,13 +42,14 @@ class Team:
     def size(self) -> int:
         return len(self.devices)
 
-    def share(self, items: Sequence[Value]) -> Sequence[Value]:
+    def own_part(self, items: Sequence[Value]) -> Sequence[Value]:
         return items[self.rank :: self.size]
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
         """Each becomes the sum of every process's."""
-        for tensor in tensors if self.group else ():
-            self._finish(self.group.allreduce([tensor]))
+        if self.group:
+            for tensor in tensors:
+                self._finish(self.group.allreduce([tensor]))
 
     def from_first(self, value: Value | None) -> Value:
         """The first process's value."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qtool.common.progress import tracked
 from qtool.model.folds import without_gains
-from qtool.model.outline import Weights
+from qtool.model.structure.outline import Weights
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 from qtool.outputs.written import Written

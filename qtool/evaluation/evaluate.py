@@ -18,12 +18,12 @@ from qtool.evaluation.scores import Scores, next_token_scores, output_scores
 from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
-from qtool.model.outline import Weights
 from qtool.model.pooling import Pooling, is_embedder
-from qtool.model.sizes import Memory, Sizes
-from qtool.model.skeleton import Skeleton
-from qtool.model.store import ActivationStore
-from qtool.model.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.sizes import Memory, Sizes
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_output
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.outputs.written import Written
@@ -35,7 +35,7 @@ from qtool.storage.checkpoint import Checkpoint
 def evaluate(
     skeleton: Skeleton,
     weights: Weights,
-    models: Sequence[Written],
+    models: Sequence[Written[Skeleton]],
     inputs: Inputs,
     folder: Path,
     device: torch.device,
@@ -66,9 +66,14 @@ class _Run:
     """One quantized model's way through the blocks, with the errors that it has shown so far."""
 
     def __init__(
-        self, written: Written, skeleton: Skeleton, inputs: Inputs, device: torch.device, store: ActivationStore
+        self,
+        written: Written[Skeleton],
+        skeleton: Skeleton,
+        inputs: Inputs,
+        device: torch.device,
+        store: ActivationStore,
     ) -> None:
-        twin = replace(written.outline.skeleton, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+        twin = replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
         self.stream = Stream.start(twin.runnable(device, torch.float32), written.weights, inputs.batches, store)
         self.layers: list[ErrorEntry] = []
         self.blocks: list[ErrorEntry] = []
@@ -115,7 +120,7 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
     )
 
 
-def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:
+def weight_errors(source: Checkpoint, written: Written[Skeleton]) -> dict[str, float | None]:
     """For weights with no model to run: the relative error of each quantized tensor, by its name in the source."""
     errors = {}
     for name in tracked("Comparing", list(written.packed)):

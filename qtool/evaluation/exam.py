@@ -15,9 +15,9 @@ from qtool.inputs.batches import Inputs
 from qtool.inputs.prompts import builtin_prompts, prompt_ids, read_prompts
 from qtool.inputs.shapes import Chat
 from qtool.model.pooling import Pooling, is_embedder
-from qtool.model.skeleton import Skeleton
+from qtool.model.streaming.whole import whole_bytes, whole_dtype
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
-from qtool.model.whole import whole_bytes, whole_dtype
 from qtool.schema.options import EvaluationOptions
 
 UNASKED_BYTES = 2 * 10**9

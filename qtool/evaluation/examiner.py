@@ -1,4 +1,4 @@
-"""Puts an exam to a float model and to quantized ones, and grades each of those."""
+"""Runs a float model and quantized ones on the same inputs, and grades each of those."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,11 +17,11 @@ from qtool.evaluation.exam import Exam, check_text_only
 from qtool.evaluation.grade import graded, is_settled
 from qtool.evaluation.tasks import Answers, paired_scores
 from qtool.inputs.batches import Inputs
-from qtool.model.outline import Weights
-from qtool.model.skeleton import Skeleton
-from qtool.model.store import ActivationStore
-from qtool.model.stream import Batch
-from qtool.model.whole import whole_dtype, whole_model
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Batch
+from qtool.model.streaming.whole import whole_dtype, whole_model
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.written import Written
 from qtool.schema.report import Evaluation, Fault
 
@@ -30,7 +30,7 @@ _STARTING_TOKENS = 8
 
 
 @dataclass
-class _Sitting:
+class _Outputs:
     """What one whole model gave."""
 
     to_inputs: list[replies.Generated] = field(default_factory=list)
@@ -41,7 +41,7 @@ class _Sitting:
 
 @dataclass(frozen=True)
 class Examiner:
-    """The float model sits the exam once, however many are compared with it. One whole model is held at a time."""
+    """The float model is run once, however many are compared with it. One whole model is held at a time."""
 
     skeleton: Skeleton
     """As `streamable` gave it."""
@@ -51,16 +51,16 @@ class Examiner:
     device: torch.device
     new_store: Callable[[], ActivationStore] = ActivationStore
 
-    def judge(self, models: Sequence[Written], *, calibrated: bool | None) -> list[Evaluation]:
-        if any(written.outline.skeleton.lacks_its_towers for written in models):
+    def judge(self, models: Sequence[Written[Skeleton]], *, calibrated: bool | None) -> list[Evaluation]:
+        if any(written.outline.lacks_its_towers for written in models):
             check_text_only(self.exam.inputs)
-        expected = self._float_sitting
+        expected = self._float_outputs
         inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else self.exam.inputs
         found = evaluate(self.skeleton, self.weights, models, inputs, self.folder, self.device, self.new_store)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
 
     def judge_briefly(
-        self, models: Sequence[Written], few: Inputs, max_kl: float | None, *, calibrated: bool
+        self, models: Sequence[Written[Skeleton]], few: Inputs, max_kl: float | None, *, calibrated: bool
     ) -> list[Evaluation] | None:
         """On a `few` windows in place of the exam's. None unless that settles every model's grade and gate."""
         found = evaluate(self.skeleton, self.weights, models, few, self.folder, self.device, self.new_store)
@@ -68,13 +68,13 @@ class Examiner:
             return None
         return [self._graded(*pair, few, calibrated) for pair in zip(models, found, strict=True)]
 
-    def _graded(self, written: Written, found: Evaluation, inputs: Inputs, calibrated: bool | None) -> Evaluation:
-        expected, found.replies_left_out = self._float_sitting, self.exam.replies_left_out
+    def _graded(
+        self, written: Written[Skeleton], found: Evaluation, inputs: Inputs, calibrated: bool | None
+    ) -> Evaluation:
+        expected, found.replies_left_out = self._float_outputs, self.exam.replies_left_out
         if found.kl is not None:
-            self._compare(
-                found, expected, self._sit(written.outline.skeleton, written.weights, written.checkpoint.folder)
-            )
-        lacking = None if written.outline.skeleton.lacks_its_towers else inputs.lacking
+            self._compare(found, expected, self._generate(written.outline, written.weights, written.checkpoint.folder))
+        lacking = None if written.outline.lacks_its_towers else inputs.lacking
         if expected.to_inputs and not any(reply.text for reply in expected.to_inputs):
             lacking = "inputs to which the float model has an answer, such as speech,"
         elif inputs.labels and not expected.to_inputs and "decoder_input_ids" in inputs.batches[0]:
@@ -83,27 +83,28 @@ class Examiner:
         return graded(found, lacking, is_noise=is_noise, calibrated=calibrated)
 
     @cached_property
-    def _float_sitting(self) -> _Sitting:
-        return self._sit(self.skeleton, self.weights, self.folder)
+    def _float_outputs(self) -> _Outputs:
+        return self._generate(self.skeleton, self.weights, self.folder)
 
-    def _sit(self, skeleton: Skeleton, weights: Weights, folder: Path) -> _Sitting:
-        exam, sitting = self.exam, _Sitting()
+    def _generate(self, skeleton: Skeleton, weights: Weights, folder: Path) -> _Outputs:
+        exam, outputs = self.exam, _Outputs()
         if not exam.needs_whole_models:
-            return sitting
+            return outputs
         model = whole_model(skeleton, weights, folder, self.device, whole_dtype(self.device))
         try:
-            for batch in tracked("Replying", exam.inputs.batches) if exam.answers_inputs else ():
-                sitting.to_inputs += replies.answer(model, exam.tokenizer, batch, self._limit_for(batch))
+            if exam.answers_inputs:
+                for batch in tracked("Replying", exam.inputs.batches):
+                    outputs.to_inputs += replies.answer(model, exam.tokenizer, batch, self._limit_for(batch))
             if prompts := [prompt.ids for prompt in exam.prompts]:
                 limit = replies.generation_room(skeleton.max_positions, max(map(len, prompts)), replies.REPLY_TOKENS)
-                sitting.to_prompts = replies.answer_prompts(model, exam.tokenizer, prompts, limit)
+                outputs.to_prompts = replies.answer_prompts(model, exam.tokenizer, prompts, limit)
         except Exception as error:  # each architecture's own code for generating; the report says that it failed
             raise_if_out_of_memory(error)
-            sitting = _Sitting(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
+            outputs = _Outputs(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
         if exam.tasks:
             announce("Running the tasks.")
-            sitting.tasks = exam.tasks.answers(model, exam.tokenizer)
-        return sitting
+            outputs.tasks = exam.tasks.answers(model, exam.tokenizer)
+        return outputs
 
     def _limit_for(self, batch: Batch) -> int:
         if self.skeleton.continues_text:
@@ -124,7 +125,7 @@ class Examiner:
             return replace(inputs, batches=[batch | {"decoder_input_ids": ids[:, :-1]} for batch, ids in pairs])
         return inputs
 
-    def _compare(self, evaluation: Evaluation, expected: _Sitting, found: _Sitting) -> None:
+    def _compare(self, evaluation: Evaluation, expected: _Outputs, found: _Outputs) -> None:
         evaluation.tasks = paired_scores(expected.tasks, found.tasks)
         if failure := expected.failure or found.failure:
             evaluation.replies_left_out = failure

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qtool.inputs.prompts import left_padded
 from qtool.model.block import cast_floats
-from qtool.model.stream import Batch
+from qtool.model.streaming.stream import Batch
 from qtool.numeric.products import FastProducts
 from qtool.schema.report import Fault, Reply
 

@@ -13,7 +13,7 @@ from qtool.common.progress import tracked
 from qtool.inputs.batches import Inputs
 from qtool.model.block import float_leaves
 from qtool.model.pooling import Pooling
-from qtool.model.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
 
 _NEIGHBOURS = 10
 _SIMILARITY_SCALE = 20

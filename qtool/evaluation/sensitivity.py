@@ -8,13 +8,14 @@ from torch import Tensor
 
 from qtool.common.progress import tracked
 from qtool.evaluation.scores import token_kl
-from qtool.methods.gptq import Factor, factorize, round_gptq
-from qtool.methods.hessians import gather_hessians
+from qtool.methods.cholesky import Factor, factorize
+from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.statistics.hessians import gather_hessians
 from qtool.model.layers import Layer
-from qtool.model.outline import Weights
-from qtool.model.skeleton import Skeleton
-from qtool.model.store import ActivationStore
-from qtool.model.stream import LOGITS_AT_ONCE, Stream, micro_batches
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream, micro_batches
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import trace_wiring
 from qtool.numeric.format import Format
 

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qtool.model.stream import PROBE_TOKENS, Batch, first_sample, micro_batches
+from qtool.model.streaming.stream import PROBE_TOKENS, Batch, first_sample, micro_batches
 
 Purpose = Literal["calibration", "evaluation"]
 

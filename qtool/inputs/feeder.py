@@ -13,7 +13,7 @@ from qtool.inputs.image_prompts import image_files, image_prompts
 from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
 from qtool.inputs.text import Tokenizer, builtin_text
 from qtool.model.pooling import is_embedder
-from qtool.model.skeleton import Skeleton
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
 
 _CAPTION_TOKENS = 32

@@ -8,8 +8,8 @@ from qtool.common.validation import read_text
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.media import IMAGE_SUFFIXES, opened, preprocessor, read_image
 from qtool.inputs.rows import files_in
-from qtool.model.skeleton import Skeleton
-from qtool.model.stream import Batch
+from qtool.model.streaming.stream import Batch
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.sampling import evenly
 
 _DEFAULT_COUNTS = {"calibration": 32, "evaluation": 16}

@@ -10,8 +10,8 @@ import transformers
 from qtool.common.errors import InputError, first_line
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.rows import files_in
-from qtool.model.skeleton import Skeleton
-from qtool.model.stream import Batch
+from qtool.model.streaming.stream import Batch
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
 from qtool.numeric.sampling import evenly
 

@@ -21,11 +21,11 @@ from qtool.common.errors import InputError, QtoolError, first_line, raise_if_out
 from qtool.common.progress import report_progress
 from qtool.inputs.prompts import left_padded, prompt_ids
 from qtool.inputs.text import added_bos
-from qtool.model.outline import Weights
-from qtool.model.sizes import Sizes
-from qtool.model.skeleton import Skeleton
+from qtool.model.streaming.whole import model_for_generating
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.sizes import Sizes
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
-from qtool.model.whole import model_for_generating
 from qtool.numeric.products import FastProducts
 from qtool.version import VERSION
 

@@ -10,7 +10,7 @@ from qtool.common.errors import InputError, abridged, first_line
 from qtool.inputs.columns import columns_note
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_plain_text, read_records
 from qtool.inputs.shapes import Chat, Reading, column_name
-from qtool.model.stream import Batch
+from qtool.model.streaming.stream import Batch
 
 LIMIT_PROMPTS = 256
 _QUESTIONS = (

@@ -12,8 +12,8 @@ from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.chats import Renderer
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_data_set, is_plain_text, read_rows
 from qtool.model.pooling import is_embedder
-from qtool.model.skeleton import Skeleton
-from qtool.model.stream import micro_batches
+from qtool.model.streaming.stream import micro_batches
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.sampling import evenly
 

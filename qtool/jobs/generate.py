@@ -13,10 +13,10 @@ from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, machine_faults
 from qtool.inputs.prompts import prompt_ids
 from qtool.jobs.load import load
-from qtool.model.adapted import open_model
-from qtool.model.skeleton import float_skeleton, max_positions
+from qtool.model.adapters.adapted import open_model
+from qtool.model.streaming.whole import whole_model
+from qtool.model.structure.skeleton import float_skeleton, max_positions
 from qtool.model.tokenizer import load_tokenizer
-from qtool.model.whole import whole_model
 from qtool.storage.checkpoint import main_dtype
 
 

@@ -9,12 +9,12 @@ from transformers import GenerationConfig
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import machine_faults
-from qtool.model.architecture import empty_twin, mark_absent
 from qtool.model.block import cast_floats
 from qtool.model.serving import serve
-from qtool.model.skeleton import Skeleton
+from qtool.model.structure.architecture import empty_twin, mark_absent
+from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.gguf.mix_names import mix_named
-from qtool.outputs.written import Written
+from qtool.outputs.written import Written, has_model
 from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
 from qtool.runtime.linear import PackedLinear
 from qtool.runtime.replace import packed_module, tied_head
@@ -38,12 +38,12 @@ def load(
 
 
 def module_of(written: Written) -> nn.Module:
-    module = _model(written, written.outline.skeleton) if written.outline.has_code else _bare_modules(written)
+    module = _model(written) if has_model(written) else _bare_modules(written)
     return module.eval().requires_grad_(False)
 
 
-def _model(written: Written, skeleton: Skeleton) -> nn.Module:
-    checkpoint = written.checkpoint
+def _model(written: Written[Skeleton]) -> nn.Module:
+    checkpoint, skeleton = written.checkpoint, written.outline
     floats = {name: checkpoint.specs[name] for name in skeleton.stored.values() if name not in written.packed}
     dtype = main_dtype({name: floats[name] for key in skeleton.shapes if (name := skeleton.stored[key]) in floats})
     model = empty_twin(skeleton.model, dtype)

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 from qtool.common.registry import Registry
 
 if TYPE_CHECKING:
-    from qtool.methods.stage import Stage
+    from qtool.methods.stage import Refinement, Rounding, Transform
 
-TRANSFORMS: "Registry[type[Stage]]" = Registry(
-    {"awq": "qtool.methods.awq:AwqScaling", "smoothing": "qtool.methods.smoothing:Smoothing"}
+TRANSFORMS: "Registry[type[Transform]]" = Registry(
+    {"awq": "qtool.methods.scaling.awq:AwqScaling", "smoothing": "qtool.methods.scaling.smoothing:Smoothing"}
 )
-ROUNDINGS: "Registry[type[Stage]]" = Registry(
+ROUNDINGS: "Registry[type[Rounding]]" = Registry(
     {
         "nearest": "qtool.methods.nearest:NearestRounding",
-        "compensated": "qtool.methods.gptq_rounding:GptqRounding",
+        "compensated": "qtool.methods.gptq.rounding:GptqRounding",
     }
 )
-REFINEMENTS: "Registry[type[Stage]]" = Registry({"tuning": "qtool.methods.tuning:BlockTuning"})
+REFINEMENTS: "Registry[type[Refinement]]" = Registry({"tuning": "qtool.methods.descent.tuning:BlockTuning"})

@@ -33,7 +33,7 @@ class Samples:
     def prepared(self, block: Block) -> Block:
         return block.with_tensors({key: tensor.to(self.dtypes[key]) for key, tensor in block.tensors.items()})
 
-    def advance_with(self, run: Callable[[int, Call], Any]) -> None:
+    def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:
         for batch, call in enumerate(self.calls):
             run(batch, call)
 

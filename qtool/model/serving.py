@@ -12,8 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from qtool.common.errors import InputError
 from qtool.model.layers import is_within
-from qtool.numeric.format import Format
-from qtool.numeric.input_formats import FP8_STATIC, InputFormat
+from qtool.numeric.format import Format, InputFormat
+from qtool.numeric.input_formats import FP8_STATIC
 
 CacheFilter = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -66,7 +66,7 @@ def served(module: nn.Module, name: str, serving: Serving) -> Iterator[None]:
 
 
 def serve(model: nn.Module, serving: Serving) -> None:
-    """For good."""
+    """Makes the model round its inputs and its cache as a server would, from now on."""
     for name, rounding in serving.items():
         rounding.attach(model.get_submodule(name))
 

@@ -7,8 +7,7 @@ from qtool.common.errors import InputError, suggestion
 from qtool.common.registry import Registry
 
 if TYPE_CHECKING:
-    from qtool.numeric.format import Format
-    from qtool.numeric.input_formats import InputFormat
+    from qtool.numeric.format import Format, InputFormat
 
 FORMATS: "Registry[Format]" = Registry(
     {

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing, level_rounding
+from qtool.numeric import level_rounding
 from qtool.numeric.bnb import nest_scales, unnest_scales
 from qtool.numeric.format import Format, Grid, ungrouped
+from qtool.numeric.kernels import fusing
 
 # The levels that define the format (Dettmers et al., QLoRA, appendix E).
 NF4_LEVELS = (

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing
+from qtool.numeric.kernels import fusing
 
 _BAND_ROWS = 256
 

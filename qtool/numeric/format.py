@@ -3,13 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from qtool.numeric.input_formats import InputFormat
 
 Grid = dict[str, Tensor]
 """A format's parameters by name (see `grid_parts`), each [rows, groups]."""
@@ -31,6 +28,36 @@ class Choices(NamedTuple):
     offsets: Tensor
 
 
+@dataclass(frozen=True)
+class InputFormat(ABC):
+    """A way in which a server rounds a layer's inputs as it runs."""
+
+    name: str
+    description: str
+    group_size: int | None = None
+    """Inputs that share a scale; None is all of a token's."""
+
+    is_static: ClassVar[bool] = False
+    """Whether it has a scale that is measured on calibration data, and stored."""
+
+    def round(self, inputs: Tensor, stored_scale: float | None = None) -> Tensor:
+        groups = (
+            inputs.detach()
+            .float()
+            .reshape(-1, inputs.shape[-1])
+            .unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
+        )
+        rounded = self._round_groups(groups, stored_scale).reshape(inputs.shape).to(inputs.dtype)
+        return inputs + (rounded - inputs).detach() if inputs.requires_grad else rounded
+
+    def scale_for(self, peak: float, dtype: torch.dtype) -> float:
+        """The scale to store for inputs up to `peak`, in a model of this dtype. A dynamic format ignores it."""
+        return 1.0
+
+    @abstractmethod
+    def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Format(ABC):
     """A way to store an fp32 matrix [rows, columns] as unsigned codes, with a grid for each group of columns."""
@@ -41,7 +68,7 @@ class Format(ABC):
     """Columns that share a grid; None is the whole row. A row's last group may be short."""
     group_rows: int = 1
     scale_dtype: torch.dtype = torch.float32
-    inputs: "InputFormat | None" = None
+    inputs: InputFormat | None = None
     """What the layer's inputs are rounded to as it runs. None leaves them float."""
 
     shares_a_scale: ClassVar[bool] = False

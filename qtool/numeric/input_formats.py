@@ -1,46 +1,16 @@
 """How a server rounds a layer's inputs before it multiplies them by the quantized weights."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from qtool.numeric.format import SMALLEST_NORMAL
-from qtool.numeric.fusing import peaks_of
+from qtool.numeric.format import SMALLEST_NORMAL, InputFormat
+from qtool.numeric.kernels.fusing import peaks_of
 from qtool.numeric.minifloat import FP4, FP8, Minifloat
 from qtool.numeric.server_floats import mx_scales, nvfp4_global_scale, nvfp4_scales
 
 _INT8_HALF_RANGE = 127.5
-
-
-@dataclass(frozen=True)
-class InputFormat(ABC):
-    name: str
-    description: str
-    group_size: int | None = None
-    """Inputs that share a scale; None is all of a token's."""
-
-    is_static: ClassVar[bool] = False
-    """Whether it has a scale that is measured on calibration data, and stored."""
-
-    def round(self, inputs: Tensor, stored_scale: float | None = None) -> Tensor:
-        groups = (
-            inputs.detach()
-            .float()
-            .reshape(-1, inputs.shape[-1])
-            .unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
-        )
-        rounded = self._round_groups(groups, stored_scale).reshape(inputs.shape).to(inputs.dtype)
-        return inputs + (rounded - inputs).detach() if inputs.requires_grad else rounded
-
-    def scale_for(self, peak: float, dtype: torch.dtype) -> float:
-        """The scale to store for inputs up to `peak`, in a model of this dtype. A dynamic format ignores it."""
-        return 1.0
-
-    @abstractmethod
-    def _round_groups(self, groups: Tensor, stored_scale: float | None) -> Tensor: ...
 
 
 class DynamicInt8(InputFormat):

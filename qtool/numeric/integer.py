@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing, ranges
+from qtool.numeric import ranges
 from qtool.numeric.format import Format, Grid, ungrouped
+from qtool.numeric.kernels import fusing
 
 # A candidate range leaves out this many steps of the full one. Counted in steps, one list suits every bit width.
 _SEARCHED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)

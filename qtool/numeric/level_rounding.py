@@ -8,10 +8,10 @@ import math
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing
 from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP, error_costs
 from qtool.numeric.format import SMALLEST_NORMAL, Choices, as_divisors
+from qtool.numeric.kernels import fusing
 
 
 def round_panel(

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing
 from qtool.numeric.format import Format, Grid, ungrouped
+from qtool.numeric.kernels import fusing
 
 _FP32_BIAS, _FP32_MANTISSA = 127, 23
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qtool.numeric import fusing
+from qtool.numeric.kernels import fusing
 
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 _AWQ_PLACES = [_AWQ_ORDER.index(output) for output in range(8)]

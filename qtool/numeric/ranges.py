@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing
 from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP, error_costs
+from qtool.numeric.kernels import fusing
 
 
 class Space(NamedTuple):

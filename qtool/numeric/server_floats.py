@@ -10,8 +10,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from qtool.numeric import fusing
 from qtool.numeric.format import SMALLEST_NORMAL, Grid, ungrouped
+from qtool.numeric.kernels import fusing
 from qtool.numeric.minifloat import FP4, FP8, Minifloat
 
 _EXPONENT_MASK, _QUARTER_OF_A_MANTISSA = 0x7F800000, 1 << 21

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_awq, unpack_awq
 from qtool.outputs import stock_loader, vllm
-from qtool.outputs.layout import PACKED, Layout, Parts, float_linears, is_left_float
+from qtool.outputs.codec import Parts
+from qtool.outputs.layout import Layout, float_linears, is_left_float
 from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.loader_rules import PACKED
 from qtool.storage.checkpoint import Header, Spec
 
 
-class AwqGemm(Layout):
+class AwqGemm(Layout[Skeleton]):
     name = "awq"
     codes_part = "qweight"
     loader_package = "gptqmodel"
@@ -34,23 +36,23 @@ class AwqGemm(Layout):
             return "it holds only the nn.Linear layers of the blocks"
         return "it needs a multiple of 8 outputs" if layer.rows % 8 else None
 
-    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+    def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
-        model_type = outline.skeleton.model.config.model_type
+        model_type = outline.model.config.model_type
         if model_type in AWQ_SCALES_MAPPINGS:
             return f"its loaders expect activation scales for a {model_type} model, which qtool does not write"
         if len(set(formats.values())) > 1:
             return "it has one group size for the whole model"
-        return stock_loader.objection(outline.skeleton, formats, self.name)
+        return stock_loader.objection(outline, formats, self.name)
 
-    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
+    def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         return ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
 
-    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         in_transformers = Loader([("opens it, with GPTQModel installed", False)])
         return {
-            "vllm": vllm.loader(outline.skeleton, formats, is_tested=False),
+            "vllm": vllm.loader(outline, formats, is_tested=False),
             "transformers": in_transformers,
             "qtool": OPENS,
         }
@@ -75,7 +77,7 @@ class AwqGemm(Layout):
         grid = {"scales": parts("scales").T, "zeros": unpack_awq(parts("qzeros"))}
         return Quantized(format, unpack_awq(parts("qweight")), grid)
 
-    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         return {
             "bits": 4,
             "group_size": next(iter(formats.values())).group_size,

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales, unnest_scales
 from qtool.numeric.catalog import named_format
 from qtool.numeric.codebook import BEFORE_NESTING, Codebook
 from qtool.numeric.format import Format, Quantized
 from qtool.outputs import stock_loader
-from qtool.outputs.layout import PACKED, Layout, Parts, float_linears, is_left_float
+from qtool.outputs.codec import Parts
+from qtool.outputs.layout import Layout, float_linears, is_left_float
+from qtool.outputs.loader_rules import PACKED
 from qtool.storage.checkpoint import Header, Spec, dtype_name
 
 _STATE = "weight.quant_state.bitsandbytes__"
@@ -23,7 +25,7 @@ _STATE = "weight.quant_state.bitsandbytes__"
 _LONGEST_FLOAT = -1.1754943508222875e-38
 
 
-class Bitsandbytes(Layout):
+class Bitsandbytes(Layout[Skeleton]):
     name = "bitsandbytes"
     codes_part = "weight"
     loader_package = "bitsandbytes"
@@ -41,13 +43,13 @@ class Bitsandbytes(Layout):
             return "transformers converts only plain linear layers"
         return "its CPU kernel needs a multiple of 32 outputs" if layer.rows % 32 else None
 
-    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+    def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         if len({_is_nested(format) for format in formats.values()}) > 1:
             return "double quantization is on or off for the whole model"
         for name in formats:
-            if stock_loader.is_read_directly(outline.skeleton, name):
+            if stock_loader.is_read_directly(outline, name):
                 return f"the model's code reads a weight that bitsandbytes keeps packed ({name})"
-        return stock_loader.objection(outline.skeleton, formats, self.name)
+        return stock_loader.objection(outline, formats, self.name)
 
     def specs(self, layer: Layer, format: Format) -> Header:
         blocks = layer.rows * format.grid_shape(layer.rows, layer.columns)[1]
@@ -94,7 +96,7 @@ class Bitsandbytes(Layout):
             codes = _fp4_values().argsort().argsort().to(torch.uint8)[codes.int()]
         return Quantized(format, codes, {"scales": absmax.view(layer.rows, -1)})
 
-    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         return {
             "load_in_4bit": True,
             "load_in_8bit": False,

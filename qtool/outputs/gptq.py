@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
 from qtool.outputs import stock_loader, vllm
-from qtool.outputs.layout import PACKED, Layout, Parts, float_linears
+from qtool.outputs.codec import Parts
+from qtool.outputs.layout import Layout, float_linears
 from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.loader_rules import PACKED
 from qtool.storage.checkpoint import Header, Spec
 
 _BITS = (2, 3, 4, 8)
 
 
-class Gptq(Layout):
+class Gptq(Layout[Skeleton]):
     """Always symmetric: the layout stores a zero point less one, and its loaders disagree about one of 0."""
 
     name = "gptq"
@@ -33,7 +35,7 @@ class Gptq(Layout):
     def stored(self, format: Format) -> Format:
         return vllm.with_fp16_scales(format, self.dtype)
 
-    def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
+    def adapted(self, outline: Skeleton, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         symmetric: dict[str, Format] = {
             name: replace(format, symmetric=True) for name, format in formats.items() if isinstance(format, Integer)
         }
@@ -48,26 +50,26 @@ class Gptq(Layout):
             return "qtool writes it only for the nn.Linear layers of a dense model's blocks"
         return "it needs a multiple of 32 inputs and outputs" if layer.rows % 32 or layer.columns % 32 else None
 
-    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+    def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         if len(set(formats.values())) > 1:
             return "it has one scheme for the whole model"
-        if not outline.continues_text or outline.skeleton.towers:
+        if not outline.continues_text or outline.towers:
             return "its loaders take only language models with no towers"
         if len({_roles(outline, formats, block) for block in outline.blocks}) > 1:
             return "its loaders need the same layers quantized in every block"
-        return stock_loader.objection(outline.skeleton, formats, self.name)
+        return stock_loader.objection(outline, formats, self.name)
 
-    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
+    def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         cautions = ["transformers opens the GPTQ layout only with `pip install gptqmodel optimum`."]
         if self.dtype != torch.float16:
             cautions.append("Older GPTQ kernels compute in fp16, where activations above 65504 overflow.")
         return cautions
 
-    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         others = {"transformers": Loader([("opens it, with GPTQModel installed", False)]), "qtool": OPENS}
         if next(iter(formats.values())).bits < 4:
             return others
-        return {"vllm": vllm.loader(outline.skeleton, formats, is_tested=False)} | others
+        return {"vllm": vllm.loader(outline, formats, is_tested=False)} | others
 
     def specs(self, layer: Layer, format: Format) -> Header:
         _, groups = format.grid_shape(layer.rows, layer.columns)
@@ -92,7 +94,7 @@ class Gptq(Layout):
         codes = unpack_words(parts("qweight").T, format.bits, layer.columns)
         return Quantized(format, codes, {"scales": parts("scales").T})
 
-    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         format, roles = next(iter(formats.values())), _roles(outline, formats, outline.blocks[0])
         skipped = (name for name in float_linears(formats, outline) if f"{name}.weight" not in outline.outer_keys)
         return {
@@ -122,6 +124,6 @@ class Gptq(Layout):
         return named_format(f"int{config['bits']}", group_size=size, symmetric=True)
 
 
-def _roles(outline: Outline, formats: Mapping[str, Format], block: str) -> tuple[str, ...]:
+def _roles(outline: Skeleton, formats: Mapping[str, Format], block: str) -> tuple[str, ...]:
     layers = (key.removesuffix(".weight") for key in outline.keys_of(block))
     return tuple(name.removeprefix(f"{block}.") for name in layers if name in formats)

@@ -8,18 +8,20 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.outline import Outline
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.packed import Packed, part_specs, with_packed_scales
-from qtool.outputs.layout import OWN_LOADING, Layout, Parts, by_format
+from qtool.outputs.codec import Parts
+from qtool.outputs.layout import Layout, by_format
+from qtool.outputs.loader_rules import OWN_LOADING
 from qtool.storage.checkpoint import Header, Spec
 
 LAYOUT_VERSION = 1
 _SETTINGS = ("group_size", "group_rows", "symmetric")
 
 
-class Native(Layout):
+class Native(Layout[Outline]):
     name = "qtool"
     codes_part = "weight"
     holds_short_groups = True

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.outline import AnyOutline
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.outputs.vllm_ranks import split_inputs
 from qtool.storage.origin import Origin
@@ -13,9 +13,9 @@ from qtool.storage.source import Source
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Generic[AnyOutline]):
     source: Source
-    outline: Outline
+    outline: AnyOutline
     kinds: Sequence[str]
     """The kinds of layer that the recipe quantizes."""
     main_format: Format

@@ -8,7 +8,7 @@ import torch
 from qtool.numeric.format import Format
 
 if TYPE_CHECKING:
-    from qtool.model.skeleton import Skeleton
+    from qtool.model.structure.skeleton import Skeleton
 
 _READ_DIRECTLY = {
     "BambaMixer": ("out_proj",),
@@ -62,7 +62,7 @@ def is_read_directly(skeleton: "Skeleton", layer: str) -> bool:
 
 def initializer_reads(skeleton: "Skeleton", layers: list[str]) -> bool:
     """The loader ends by running the model's own initializer, which may reach for a weight that is now packed."""
-    from qtool.model.architecture import stock_twin  # bare weights need no transformers
+    from qtool.model.structure.architecture import stock_twin  # bare weights need no transformers
 
     twin = stock_twin(skeleton.model, torch.float32)
     for name in layers:

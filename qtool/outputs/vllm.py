@@ -14,7 +14,7 @@ from qtool.outputs import vllm_ranks
 from qtool.outputs.loader import Loader
 
 if TYPE_CHECKING:
-    from qtool.model.skeleton import Skeleton
+    from qtool.model.structure.skeleton import Skeleton
 
 TESTED_FAMILIES = (
     "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "granite", "lfm2", "qwen3_5",

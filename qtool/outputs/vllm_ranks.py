@@ -7,7 +7,7 @@ from qtool.model.layers import Layer
 from qtool.numeric.format import GROUP_SIZES, Format
 
 if TYPE_CHECKING:
-    from qtool.model.skeleton import Skeleton
+    from qtool.model.structure.skeleton import Skeleton
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 16)
 _CUT_ALONG_INPUTS = {

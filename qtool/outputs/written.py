@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, Generic, TypeGuard
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -14,21 +14,22 @@ from torch import Tensor
 
 from qtool.common.errors import InputError, abridged, first_line
 from qtool.model.layers import Layer
-from qtool.model.outline import BARE_LAYERS_KEY, Outline, bare_outline
+from qtool.model.structure.outline import BARE_LAYERS_KEY, AnyOutline, Outline, bare_outline
+from qtool.model.structure.skeleton import Skeleton, quantized_skeleton
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.packed import Packed
 from qtool.outputs.catalog import LAYOUTS
-from qtool.outputs.layout import Layout, Parts
+from qtool.outputs.codec import Parts
+from qtool.outputs.layout import Layout
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, read_json
 from qtool.storage.side_files import REPORT_FILE
 
 
 @dataclass(frozen=True)
-class Written:
+class Written(Generic[AnyOutline]):
     checkpoint: Checkpoint
     layout: Layout
-    outline: Outline
-    """A `Skeleton`, unless the source was a bare weights file."""
+    outline: AnyOutline
     packed: dict[str, tuple[Layer, Format]]
     """The quantized layers, by the stored name that their float weight had."""
 
@@ -49,7 +50,7 @@ class Written:
             if unreadable := layout.unreadable(config):
                 raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
         outline, checkpoint = _outline(checkpoint, layout, settings, trusted)
-        written = cls(checkpoint, layout, outline, {})
+        written = Written(checkpoint, layout, outline, {})
         for layer in written.outline.layers.values():
             with _fitting(folder, name := written.outline.stored[layer.weight_key]):
                 is_from_a_float_stack = checkpoint.is_derived(name)
@@ -61,7 +62,7 @@ class Written:
             raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
         with _fitting(folder, "the tensors"):
             written._check_headers()
-        return written.with_serving() if outline.has_code else written
+        return written.with_serving() if has_model(written) else written
 
     @property
     def scheme(self) -> str:
@@ -103,7 +104,7 @@ class Written:
         holders |= dict.fromkeys(self.layout.cached_modules(self.outline).values(), self.layout.cache_specs)
         return {part_name(name, part): (part, spec) for name, specs in holders.items() for part, spec in specs.items()}
 
-    def with_serving(self) -> "Written":
+    def with_serving(self: "Written[Skeleton]") -> "Written[Skeleton]":
         """With a skeleton that rounds what a server would, as it runs."""
         holders: dict[str, tuple[str, Format | None]] = {
             layer.name: (name, format) for name, (layer, format) in self.packed.items()
@@ -113,7 +114,7 @@ class Written:
             module: self.layout.unpack_serving(format, self._parts(name)) for module, (name, format) in holders.items()
         }
         serving = {module: rounding for module, rounding in found.items() if rounding}
-        return replace(self, outline=replace(self.outline.skeleton, serving=serving))
+        return replace(self, outline=replace(self.outline, serving=serving))
 
     def _check_headers(self) -> None:
         found, faults, expected = self.checkpoint.specs, [], self._expected_parts()
@@ -127,6 +128,11 @@ class Written:
                 faults.append(f"{name} is {found[name]}, not {spec}")
         if faults:
             raise InputError(f"The tensors in {self.checkpoint.folder} disagree with its config: {abridged(faults)}.")
+
+
+def has_model(written: Written) -> TypeGuard[Written[Skeleton]]:
+    """False where the source was a bare weights file."""
+    return isinstance(written.outline, Skeleton)
 
 
 def _of_variant(folder: Path, config: dict[str, Any], variant: str | None) -> dict[str, Any]:
@@ -155,8 +161,6 @@ def _outline(
         except ValidationError as error:
             raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged.") from error
         return bare_outline(layers, ()), checkpoint
-    from qtool.model.skeleton import quantized_skeleton  # only a model needs transformers
-
     as_causal, is_partial = _is_causal_only(checkpoint.folder), layout.leaves_out_parts
     return quantized_skeleton(
         checkpoint, layout.codes_part, trusted=trusted, as_causal=as_causal, is_partial=is_partial

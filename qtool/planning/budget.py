@@ -8,6 +8,7 @@ from torch import Tensor
 from qtool.common.errors import InputError
 from qtool.evaluation.sensitivity import Part, measure_parts
 from qtool.model.layers import Layer, fused_sets
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import GROUP_SIZES, SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 from qtool.planning.assign import scheme_format
@@ -43,8 +44,9 @@ class Budget:
             raise InputError(
                 "A size budget mixes bit widths, which servers take only with float inputs. Use awq or int4."
             )
-        if not plan.model.outline.continues_text:
+        if not (isinstance(plan.model.outline, Skeleton) and plan.model.outline.continues_text):
             raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
+        self._skeleton = plan.model.outline
         self._recipe = plan.recipe.model_copy(update={"layers": _kinds(plan)})
         self._base = base = plan.with_recipe(self._recipe)
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
@@ -69,7 +71,7 @@ class Budget:
     def measured(self) -> Plan:
         """Each part's KL is measured once, and scaled to its other schemes by their squared weight error."""
         plan = self._base
-        skeleton, weights, compensates = plan.model.outline.skeleton, plan.model.weights, plan.pipeline.compensates
+        skeleton, weights, compensates = self._skeleton, plan.model.weights, plan.pipeline.compensates
         assert plan.data.survey
         ids = _spread(plan.data.survey.ids, _MEASURED_WINDOWS)[:, :_MEASURED_LENGTH]
         # Flipped, so that the Hessians come from other windows than the measurement does.
@@ -91,8 +93,8 @@ class Budget:
                     errors[index] += taken.step * float(format.residual(rows, format.fit(rows)).square().sum())
             is_compensated_head = compensates and part[0].name == skeleton.output_table
             is_helped = is_compensated_head or (part[0].kind == "linear" and plan.data.calibration)
-            share = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if is_helped else 1)
-            losses[part] = [share * error / errors[0] for error in errors[1:]]
+            probe_loss = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if is_helped else 1)
+            losses[part] = [probe_loss * error / errors[0] for error in errors[1:]]
         return self._allocated(losses)
 
     def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
@@ -156,8 +158,9 @@ def _parts(manifest: Manifest) -> list[Part]:
     layers = manifest.model.outline.layers
     dense, of_experts = manifest.model.outline.split_by_expert(manifest.formats)
     stacks: dict[str, list[str]] = {}
-    for name in of_experts if manifest.layout.budgets_experts else ():
-        stacks.setdefault(_pattern(layers[name]), []).append(name)
+    if manifest.layout.budgets_experts:
+        for name in of_experts:
+            stacks.setdefault(_pattern(layers[name]), []).append(name)
     return [
         tuple(layers[name] for name in names) for names in (*fused_sets(dense, manifest.scope.fused), *stacks.values())
     ]

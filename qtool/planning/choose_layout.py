@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.outline import Outline
 from qtool.numeric.format import Format
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.layout import Layout

@@ -12,7 +12,7 @@ from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.inputs.text import DEFAULT_WINDOWS
 from qtool.model.pooling import is_embedder
-from qtool.model.skeleton import Skeleton
+from qtool.model.structure.skeleton import Skeleton
 from qtool.schema.options import OWN_TEXT, QuantizeOptions
 
 _OVERLAP_TOLERATED = 0.1

@@ -1,121 +1,91 @@
-"""The time that a run is expected to take on this machine's CPU."""
+"""The time that a run is expected to take on this machine's CPU, from a timing of its own stages on one small layer."""
 
-import time
+from collections.abc import Callable
+from functools import partial
+from timeit import repeat
 
 import torch
+from torch import nn
 
 from qtool.common.devices import calibration_dtype, resolve_device
-from qtool.evaluation.replies import REPLY_TOKENS
-from qtool.methods.distillation import STEP_TOKENS
-from qtool.methods.guide import guided_length
-from qtool.model.effort import Effort, Workload
-from qtool.model.sizes import Sizes
-from qtool.numeric.products import linear
+from qtool.methods.cholesky import DAMPINGS, factorize
+from qtool.methods.descent.distillation import STEP_TOKENS
+from qtool.methods.fisher.guide import guided_length
+from qtool.methods.in_memory import round_module
+from qtool.model.block import Call
+from qtool.model.layers import find_layers
+from qtool.model.plain import as_block
+from qtool.model.structure.sizes import Sizes
+from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.budget import MEASURED_TOKENS
-from qtool.planning.memory import running_sizes
 from qtool.planning.plan import Plan
-from qtool.storage.checkpoint import main_dtype
 
+_WIDTH, _BATCH_TOKENS, _FURTHER_BATCHES = 512, 1024, 4
+_FACTORIZATIONS = 12
+"""For each Hessian, with the solves that go with them. Only in wide layers do they count."""
 SETUP_SECONDS = 2.5
-"""Loading the kernels, and writing the report."""
-_SHARE_OF_THE_BEST_RATE = 0.55
-"""That whole runs keep up, as fitted to those in docs/performance.md."""
-# As `Effort` counts them.
-_TO_LOAD, _TO_WRITE = 60, 260
-"""For each weight."""
-_PER_LOGIT = 1500
-_PASSES_FOR_OWN_TEXT = 4
-_TOKENS_A_REPLY_STEP = 40
-"""Generating is bound by memory: a step takes as long as so many tokens would."""
-_TIMED_SHAPE, _TIMINGS = (1024, 1024), 6
+_MODEL_OVER_PRODUCTS = 2
+"""A model's forward pass, against its matrix products alone."""
 
 
 def expected_seconds(plan: Plan) -> float | None:
-    """From the end of planning. None for what the estimate does not know: GPUs, experts, tasks and other models."""
-    outline, asked = plan.model.outline, plan.execution.device
+    """From the end of planning. None for a GPU, for tasks, and for what is not a language model."""
+    skeleton, asked = plan.model.outline, plan.execution.device
     device = resolve_device("auto") if asked.type == "meta" else asked
-    has_experts = any(layer.expert for layer in outline.layers.values())
-    if device.type != "cpu" or not outline.continues_text or has_experts or plan.options.tasks:
+    if device.type != "cpu" or not (isinstance(skeleton, Skeleton) and skeleton.continues_text) or plan.options.tasks:
         return None
-    narrow, exact = _product_rate(calibration_dtype(device)), _product_rate(torch.float32)
-
-    def seconds(effort: Effort) -> float:
-        return (effort.in_compute_dtype / narrow + effort.in_fp32 / exact) / _SHARE_OF_THE_BEST_RATE
-
-    model = _WholeModel(plan)
-    rounding, distilling = seconds(model.measuring() + model.rounding()), seconds(model.distilling())
-    if plan.options.time_limit:
-        distilling = min(distilling, max(0, plan.options.time_limit - rounding))
-    return SETUP_SECONDS + rounding + distilling + seconds(model.evaluating())
-
-
-class _WholeModel:
-    def __init__(self, plan: Plan) -> None:
-        outline, data = plan.model.outline, plan.data
-        sizes = Sizes.of(outline, main_dtype(plan.model.checkpoint.specs))
-        if inputs := data.calibration or data.survey or data.evaluation:
-            sizes = running_sizes(sizes, inputs, plan.execution.calibration_dtype)
-        self._plan, self._sizes, self._blocks = plan, sizes, len(outline.blocks)
-        least_bits = min((format.bits for format in plan.manifest.formats.values()), default=16)
-        self._block = Workload(sizes, plan.manifest.scope.fused, least_bits)
-        self._weights, self._models = self._blocks * sizes.block_weights + sizes.table_weights, len(plan.manifests)
-
-    def rounding(self) -> Effort:
-        plan, sizes = self._plan, self._sizes
-        stages = plan.pipeline.effort(self._block, self._models, has_data=plan.data.calibration is not None)
-        effort = self._blocks * stages + self._models * self._for_each_weight(_TO_WRITE)
-        if plan.data.calibration or plan.data.survey or plan.data.evaluation:  # the checks of the blocks
-            effort += 4 * self._for_each_weight(_TO_LOAD)
-        if plan.data.calibration:
-            effort += self._through_the_blocks(sizes.window_tokens)
-        if plan.data.calibration and plan.recipe.is_guided:
-            length = guided_length(plan.recipe.guide_windows, plan.data.calibration.count, sizes.window_tokens)
-            guided = min(plan.recipe.guide_windows * length, sizes.total_tokens)
-            effort += 3.5 * self._through_the_blocks(guided) + 2 * self._through_the_head(guided)
-        own = plan.data.own_windows * sizes.window_tokens
-        return effort + _PASSES_FOR_OWN_TEXT * (self._through_the_blocks(own) + self._through_the_head(own))
-
-    def measuring(self) -> Effort:
-        """For a size budget. Each part goes through the blocks that follow it."""
-        if not self._plan.data.survey:
-            return Effort()
-        parts = self._blocks * len(self._block.input_widths)
-        each = 0.5 * self._through_the_blocks(MEASURED_TOKENS) + self._through_the_head(MEASURED_TOKENS)
-        return parts * each.all_in_fp32()
-
-    def distilling(self) -> Effort:
-        """If it takes every step."""
-        steps = self._plan.recipe.distillation_steps if self._plan.distils else 0
-        tokens = max(STEP_TOKENS, self._sizes.window_tokens)
-        step = 5 * self._through_the_blocks(tokens) + 3 * self._through_the_head(tokens)
-        return steps * self._models * (step + 10 * self._for_each_weight(_TO_LOAD))
-
-    def evaluating(self) -> Effort:
-        """If its first few windows settle the grade."""
-        data = self._plan.data
-        if not data.exam:
-            return Effort()
-        positions = (data.first_look or data.exam.inputs).positions
-        tokens = sum(positions) + (REPLY_TOKENS * _TOKENS_A_REPLY_STEP if data.exam.prompts else 0)
-        each = self._through_the_blocks(tokens + positions[0]) + self._through_the_head(tokens)
-        return (1 + self._models) * (each.all_in_fp32() + 2 * self._for_each_weight(_TO_LOAD))
-
-    def _through_the_blocks(self, tokens: int) -> Effort:
-        return self._blocks * self._block.forward(tokens)
-
-    def _through_the_head(self, tokens: int) -> Effort:
-        vocabulary = self._plan.model.outline.skeleton.vocabulary
-        return tokens * Effort(2 * self._sizes.table_weights, _PER_LOGIT * vocabulary)
-
-    def _for_each_weight(self, cost: float) -> Effort:
-        return Effort(in_fp32=cost * self._weights)
+    dtype, models = calibration_dtype(device), len(plan.manifests)
+    sizes, blocks = Sizes.of(skeleton, dtype), len(skeleton.blocks)
+    # `sizes.layers` has one expert for all, and a token goes through a few.
+    chosen = getattr(skeleton.model.config.get_text_config(), "num_experts_per_tok", 1)
+    active = blocks * sum(layer.rows * layer.columns * (chosen if layer.expert else 1) for layer in sizes.layers)
+    piece = _Piece(plan, dtype)
+    seconds = SETUP_SECONDS + models * piece.for_each_weight * plan.manifest.packed_weights
+    if plan.data.calibration:
+        seconds += models * piece.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
+    if plan.pipeline.compensates:
+        widths = [skeleton.layers[name].columns for name in plan.manifest.formats]
+        seconds += piece.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
+    in_whole_passes = _tokens_in_whole_passes(plan, parts=4 * blocks)
+    return seconds + _MODEL_OVER_PRODUCTS * piece.forward * (active + sizes.table_weights) * in_whole_passes
 
 
-def _product_rate(dtype: torch.dtype) -> float:
-    """In FLOP a second, at the best of a few tries."""
-    square, seconds = torch.ones(_TIMED_SHAPE, dtype=dtype), []
-    for _ in range(_TIMINGS):
-        started = time.perf_counter()
-        linear(square, square)
-        seconds.append(time.perf_counter() - started)
-    return 2 * len(square) ** 3 / min(seconds)
+def _tokens_in_whole_passes(plan: Plan, parts: int) -> float:
+    """Through the whole model, outside the loop over the blocks. One with gradients counts as four."""
+    data, recipe, tokens = plan.data, plan.running_recipe, 0.0
+    if inputs := data.calibration:
+        guided = min(recipe.guide_windows, inputs.count) * guided_length(recipe.guide_windows, *inputs.ids.shape)
+        steps = 1 if plan.options.time_limit else recipe.distillation_steps
+        tokens += 4 * (guided + data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
+    if data.survey:
+        tokens += parts * MEASURED_TOKENS
+    if data.exam:
+        tokens += 2 * (1 + len(plan.manifests)) * sum((data.first_look or data.exam.inputs).positions)  # in fp32
+    return tokens
+
+
+class _Piece:
+    """A square layer behind a norm, with random weights. Like a block, it has as many weights as its Hessian has."""
+
+    def __init__(self, plan: Plan, dtype: torch.dtype) -> None:
+        with torch.random.fork_rng([]):
+            module = nn.Sequential(nn.RMSNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH, bias=False)).to(dtype)
+            batch = Call((torch.randn(1, _BATCH_TOKENS, _WIDTH, dtype=dtype),))
+        layers, block = find_layers(module), as_block(module)
+        formats = {"1": max(plan.manifest.formats.values(), key=lambda format: -format.bits)}
+
+        def rounding(batches: int) -> None:
+            round_module(plan.pipeline, block, layers, formats, [batch] * batches if plan.data.calibration else [], 0)
+
+        one, more = (_least_seconds(partial(rounding, count)) for count in (1, 1 + _FURTHER_BATCHES))
+        for_a_batch = max(0, more - one) / _FURTHER_BATCHES
+        self.for_each_weight = max(0, one - for_a_batch) / _WIDTH**2
+        self.for_each_weight_and_token = for_a_batch / _WIDTH**2 / _BATCH_TOKENS
+        self.forward = _least_seconds(partial(block.run, batch)) / _WIDTH**2 / _BATCH_TOKENS
+        factorizing = _least_seconds(partial(factorize, torch.eye(3 * _WIDTH), DAMPINGS[0]))
+        self.for_each_cubed_column = _FACTORIZATIONS * factorizing / (3 * _WIDTH) ** 3
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    """Of two runs, since the first loads the kernels."""
+    return min(repeat(work, number=1, repeat=2))

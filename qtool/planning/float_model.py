@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from qtool.model.outline import Outline, Weights, bare_outline, guess_layers
-from qtool.model.skeleton import float_skeleton
+from qtool.model.structure.outline import Outline, Weights, bare_outline, guess_layers
+from qtool.model.structure.skeleton import float_skeleton
+from qtool.model.structure.unloaded import check_nothing_is_dropped
 from qtool.model.text_interface import check_settings_files
-from qtool.model.unloaded import check_nothing_is_dropped
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.source import Source

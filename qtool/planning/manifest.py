@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qtool.methods.pipeline import Pipeline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.layout import Layout
@@ -14,6 +14,7 @@ from qtool.outputs.written import part_name
 from qtool.planning.assign import assign, scheme_format
 from qtool.planning.choose_layout import DEFAULT_LAYOUT, OWN_LAYOUT, choose_layout
 from qtool.planning.float_model import FloatModel
+from qtool.planning.stages import pipeline_of
 from qtool.planning.tensor_parallel import check_tensor_parallel
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
@@ -106,13 +107,13 @@ def plan_manifests(model: FloatModel, recipe: Recipe, options: QuantizeOptions) 
 
 def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, variant: str | None) -> Manifest:
     outline = model.outline
-    request = Request(
+    request: Request = Request(
         source=model.source,
         outline=outline,
         kinds=recipe.layers,
         main_format=scheme_format(recipe.scheme, GROUP_SIZES[-1]),
         rule_formats=[scheme_format(rule.scheme) for rule in recipe.rules],
-        calibrates=Pipeline.of(recipe).needs_data,
+        calibrates=pipeline_of(recipe).needs_data,
         variant=variant,
         kv_cache=bool(recipe.kv_cache),
         ranks=options.tensor_parallel,
@@ -120,8 +121,11 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         may_split=bool(options.shard_size),
         name=options.name,
     )
-    wanted = options.layout_name if outline.has_code else OWN_LAYOUT
-    scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)
+    if isinstance(outline, Skeleton):
+        wanted = options.layout_name
+        scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)
+    else:
+        wanted, scope = OWN_LAYOUT, Scope(recipe.layers, barred={})
     assignment = assign(outline.layers, recipe, outline.stored, scope)
     layout, chosen, notes = choose_layout(wanted, request, assignment)
     adapted, adaptations = layout.adapted(outline, chosen)
@@ -130,7 +134,7 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
     if chosen == assignment.formats:  # or else the layout has set the groups itself
         notes = [*assignment.notes, *notes]
     if request.ranks > 1:
-        check_tensor_parallel(layout, outline, formats, request.ranks)
+        check_tensor_parallel(layout, request.outline, formats, request.ranks)
     notes += layout.cautions(outline, formats)
     if fault := layout.installed_loader_fault(outline, formats):
         notes.append(fault)

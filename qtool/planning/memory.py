@@ -9,17 +9,17 @@ from qtool.common.devices import device_bytes, machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
-from qtool.methods.distillation import STEP_TOKENS
-from qtool.methods.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
-from qtool.methods.pipeline import Pipeline
-from qtool.model.sizes import ROUNDING_BYTES, Memory, Sizes
-from qtool.model.stream import LOGITS_AT_ONCE
-from qtool.model.whole import whole_bytes, whole_dtype
+from qtool.methods.descent.distillation import STEP_TOKENS
+from qtool.methods.fisher.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
+from qtool.model.streaming.stream import LOGITS_AT_ONCE
+from qtool.model.streaming.whole import whole_bytes, whole_dtype
+from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
+from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.data import Data
-from qtool.planning.float_model import FloatModel
 from qtool.planning.manifest import Manifest
+from qtool.planning.stages import pipeline_of
 from qtool.schema.recipe import Recipe
-from qtool.storage.checkpoint import Header, main_dtype
+from qtool.storage.checkpoint import Header
 
 ACTIVATION_SHARE = 1 / 64
 """Stored activations beyond this share of the machine's memory go to disk, where its cache still serves them."""
@@ -55,21 +55,26 @@ class Footprint:
 
 
 def footprint(
-    model: FloatModel, recipe: Recipe, data: Data, device: torch.device, compute: torch.dtype, manifests: list[Manifest]
+    skeleton: Skeleton,
+    stored_dtype: torch.dtype,
+    recipe: Recipe,
+    data: Data,
+    device: torch.device,
+    compute: torch.dtype,
+    manifests: list[Manifest],
 ) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
-    stored_dtype = main_dtype(model.checkpoint.specs)
-    sizes = Sizes.of(model.outline, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
-    variants, layers = len(manifests), model.outline.layers
+    sizes = Sizes.of(skeleton, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
+    variants, layers = len(manifests), skeleton.layers
     packs_a_table = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
     table_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_a_table)
     phases, scratch = [Memory(sizes.rounding_bytes), Memory(table_bytes)], 0
     if data.calibration:
         looking_up = Memory(table_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
-        phases += [looking_up, _with_more_streams(Pipeline.of(recipe).memory(running), running, variants - 1)]
-        if model.outline.continues_text:
-            working, scratch = _whole_model_passes(recipe, running, len(model.outline.blocks))
+        phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, variants - 1)]
+        if skeleton.continues_text:
+            working, scratch = _whole_model_passes(recipe, running, len(skeleton.blocks))
             phases.append(Memory(working))
     if data.own_windows:
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
@@ -77,11 +82,11 @@ def footprint(
         running = running_sizes(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
     if data.exam and data.exam.needs_whole_models:
-        whole = whole_bytes(model.outline.skeleton, whole_dtype(device))
+        whole = whole_bytes(skeleton, whole_dtype(device))
         phases.append(Memory(whole + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # One block's output is a transformers object, which only memory can hold.
-    spills = len(model.outline.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
+    spills = len(skeleton.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
     working = math.ceil(max(phase.working for phase in phases) * _ALLOCATOR_SLACK)
     stays = working + most_stored * _ALLOCATOR_SLACK < _DEVICE_SHARE * (device_bytes(device) or 0)

@@ -9,16 +9,19 @@ from qtool.common.devices import calibration_dtype, devices_from, resolve_device
 from qtool.common.errors import InputError
 from qtool.evaluation.exam import check_text_only
 from qtool.methods.pipeline import Pipeline
-from qtool.model.adapted import open_model
-from qtool.model.float_parts import notes_on_float_tensors
+from qtool.model.adapters.adapted import open_model
+from qtool.model.structure.float_parts import notes_on_float_tensors
+from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
 from qtool.planning.float_model import FloatModel
 from qtool.planning.manifest import Manifest, plan_manifests
 from qtool.planning.memory import Footprint, bare_footprint, footprint
 from qtool.planning.running_recipe import running_recipe
+from qtool.planning.stages import pipeline_of
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
+from qtool.storage.checkpoint import main_dtype
 from qtool.storage.source import Source
 
 
@@ -63,7 +66,7 @@ class Plan:
 
     @property
     def pipeline(self) -> Pipeline:
-        return Pipeline.of(self.running_recipe)
+        return pipeline_of(self.running_recipe)
 
     @property
     def distils(self) -> bool:
@@ -102,22 +105,22 @@ def plan_job(name: str | Path, options: QuantizeOptions) -> Plan:
 def make_plan(
     source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device, *, compare_ties: bool = False
 ) -> Plan:
-    pipeline, compute = Pipeline.of(recipe), calibration_dtype(device)
+    pipeline, compute = pipeline_of(recipe), calibration_dtype(device)
     if source.is_bare:
         _check_bare_job(source, options, calibrates=pipeline.needs_data)
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
     manifests = plan_manifests(model, recipe, options)
     rounded = sum(not manifest.is_plain_floats for manifest in manifests)
-    if source.is_bare:
+    skeleton = model.outline
+    if not isinstance(skeleton, Skeleton):
         data, memory, notes = Data(), bare_footprint(model.checkpoint.specs), []
     else:
-        skeleton = model.outline.skeleton
         calibrates = pipeline.needs_data and rounded > 0
         data = plan_data(source.folder, skeleton, options, device, calibrates=calibrates, own_text=recipe.own_text)
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
         running, left_out = running_recipe(recipe, skeleton, data, _bits(manifests, options))
-        memory = footprint(model, running, data, device, compute, manifests)
+        memory = footprint(skeleton, main_dtype(model.checkpoint.specs), running, data, device, compute, manifests)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
     processes = min(
         len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from qtool.methods.tuning import gains_nothing
-from qtool.model.outline import Outline
+from qtool.methods.descent.tuning import gains_nothing
+from qtool.model.structure.outline import Outline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.data import Data
 from qtool.schema.recipe import Recipe
 
@@ -12,7 +13,7 @@ from qtool.schema.recipe import Recipe
 def running_recipe(recipe: Recipe, outline: Outline, data: Data, bits: Iterable[int]) -> tuple[Recipe, list[str]]:
     """With a note on each step that is left out. `bits` are those that its layers may get."""
     inputs, changes, notes = data.calibration, dict[str, Any](), []
-    has_a_head_apart = inputs is not None and outline.skeleton.loads_tables_apart
+    has_a_head_apart = inputs is not None and isinstance(outline, Skeleton) and outline.loads_tables_apart
     if recipe.guide_windows and not (recipe.is_guided and has_a_head_apart):
         changes["guide_windows"] = 0
         notes.append("The guide is left out: it needs a language model, and compensated rounding.")
@@ -23,6 +24,9 @@ def running_recipe(recipe: Recipe, outline: Outline, data: Data, bits: Iterable[
         changes["distillation_steps"] = 0
         notes.append("Distillation is left out: it needs a language model, and at least two windows of text.")
     is_guided = recipe.is_guided and "guide_windows" not in changes
+    if recipe.two_sided and not is_guided:
+        changes["two_sided"] = False
+        notes.append("YAQA is left out: it needs the guide, which `guide_windows` asks for.")
     if (recipe.tuning_steps or "tuning" in recipe.refinements) and is_guided and gains_nothing(bits):
         changes |= {"tuning_steps": 0, "refinements": [name for name in recipe.refinements if name != "tuning"]}
         notes.append("Tuning is left out: from 4 bits on, guided rounding leaves it too little to gain.")

@@ -8,8 +8,8 @@ from typing import Any
 from qtool.evaluation.grade import KL
 from qtool.inputs.batches import Inputs
 from qtool.model.pooling import is_embedder
-from qtool.outputs.layout import PACKED
 from qtool.outputs.loader import Loader
+from qtool.outputs.loader_rules import PACKED
 from qtool.planning.command_line import command_line
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
@@ -45,7 +45,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         in_memory=_in_memory(plan, layout.runs_on(outline, formats)),
         command=command_line(source, plan.options),
         notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
-        recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa, "max_kl": recipe.max_kl or KL.degraded},
+        recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa},
         calibration_text=text_entry(
             plan.data.calibration or plan.data.survey, plan.options.calib_column or plan.options.text_column
         ),

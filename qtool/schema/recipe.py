@@ -148,8 +148,9 @@ class Recipe(Strict):
         if rounding == "nearest":  # the way to ask for a server's scheme without calibration
             content["transforms"] = [name for name in self.transforms if name != "smoothing"]
             content["guide_windows"] = 0
-        for holder in (content, *content["rules"]) if group_size else ():
-            holder["scheme"] |= {"granularity": "group", "group_size": group_size}
+        if group_size:
+            for holder in (content, *content["rules"]):
+                holder["scheme"] |= {"granularity": "group", "group_size": group_size}
         return validated(Recipe, content, "The flags do not suit the recipe")
 
 

@@ -28,13 +28,6 @@ class Record(BaseModel):
     def to_json(self) -> str:
         return redacted(json.dumps(self.model_dump(), indent=2))  # ASCII, so that no locale can garble it
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A pickle of an earlier release lacks the fields that were added since."""
-        values = state["__dict__"]
-        fields = type(self).model_fields.items()
-        whole = {n: values[n] if n in values else field.get_default(call_default_factory=True) for n, field in fields}
-        super().__setstate__(state | {"__dict__": whole})
-
 
 class Versioned(Record):
     """What a command prints with --json."""

@@ -34,8 +34,9 @@ class Downloads:
                 self._absent.remove(file)
 
     def fetch_all(self) -> None:
-        for file in tracked("Downloading", list(self._absent)) if self._absent else ():
-            self.fetch(file)
+        if self._absent:
+            for file in tracked("Downloading", list(self._absent)):
+                self.fetch(file)
 
     @contextmanager
     def in_the_background(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """Stores pickles of what a release's public functions return. Run it once for each release, and never again."""
 
 import lzma
-import os
 import pickle
 from pathlib import Path
 
@@ -22,15 +21,10 @@ def released_objects(release):
         module = nn.Sequential(nn.Linear(32, 16))
         packed = qtool.quantize_module(module, method, group_size=32)
         found[f"module {method}"] = packed, packed(INPUT)
-    found["comparison"] = qtool.compare(module, packed, INPUT), None
     bags = qtool.quantize_module(nn.ModuleDict({"songs": nn.EmbeddingBag(5, 4)}), "embedding-int8")
     found["bags"] = qtool.shard_bags(bags), bags["songs"](INDICES)
     tensor = qtool.quantize_tensor(INPUT, "fp8")
     found["tensor"] = tensor, tensor.dequantize()
-    found["error"] = qtool.InputError("Bad input."), None
-    found["verdict"] = qtool.verify(os.path.relpath(release / "compressed-tensors"), quick=True), None
-    report = (release / "compressed-tensors/qtool-report.json").read_text()
-    found["report"] = qtool.Report.model_validate_json(report), None
     for folder in sorted(release.glob("*/model.gguf")):
         layer = qtool.load(folder.parent).float().model.layers[0].mlp
         found["module gguf"] = layer.up_proj, layer.up_proj(INPUT)

@@ -8,7 +8,7 @@ from small_models import QUICK, WIDE, model_files, save, stack, token_ids, weigh
 from tiny_configs import tiny_model
 
 import qtool
-from qtool.numeric import fusing
+from qtool.numeric.kernels import fusing
 from qtool.storage.shards import ShardWriter
 
 

@@ -7,10 +7,11 @@ import sys
 import pytest
 import torch
 
-from qtool.methods.gptq import factorize, round_gptq
-from qtool.numeric import fusing
+from qtool.methods.cholesky import factorize
+from qtool.methods.gptq.algorithm import round_gptq
 from qtool.numeric.catalog import named_format
 from qtool.numeric.ggml_types import GGML_TYPES
+from qtool.numeric.kernels import fusing
 from qtool.numeric.packing import pack_bits
 
 CASES = [
@@ -55,7 +56,7 @@ def compile_for(capability):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from qtool.numeric import triton_kernels
+    from qtool.numeric.kernels import in_triton as triton_kernels
 
     def compile_only(kernel, programs, *arguments):
         given = list(zip(kernel.params, arguments, strict=True))

@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 import qtool
 from qtool.common.progress import reporting_to
 from qtool.inputs import own_text
-from qtool.model.skeleton import float_skeleton
-from qtool.model.whole import model_for_generating
+from qtool.model.streaming.whole import model_for_generating
+from qtool.model.structure.skeleton import float_skeleton
 from qtool.storage.checkpoint import Checkpoint
 
 JOB = {"device": "cpu", "seq_len": 64, "samples": 4, "no_eval": True}

@@ -5,7 +5,7 @@ from folders import failures
 from small_models import QUICK, snapshot, weight_bytes
 
 import qtool
-from qtool.jobs import finish
+from qtool.jobs.quantize import evaluate
 from qtool.storage.shards import ShardWriter
 
 
@@ -67,7 +67,7 @@ def test_an_evaluation_that_fails_leaves_the_weights_for_the_next_run(job, monke
         raise qtool.InputError("The float model's own outputs hold NaN.")
 
     with monkeypatch.context() as patch, pytest.raises(qtool.InputError):
-        patch.setattr(finish, "_evaluate", refuse)
+        patch.setattr(evaluate, "_grade", refuse)
         job()
     assert job(eval_samples=3).ok and job.written == []
 

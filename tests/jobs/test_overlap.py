@@ -1,18 +1,16 @@
 """Reading and writing that go on beside the computing."""
 
 import errno
+import os
+import re
 import threading
 
-import psutil
 import pytest
-import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file
 
 import qtool
-from qtool.errors import MachineError
-from qtool.jobs import journal
-from qtool.storage import read_ahead
-from qtool.storage.checkpoint import Checkpoint
+from qtool import MachineError
+from qtool.jobs.quantize import journal
 from qtool.storage.shards import ShardWriter
 
 JOB = {"device": "cpu", "samples": 2, "seq_len": 32, "no_eval": True}
@@ -50,21 +48,12 @@ def test_a_fault_in_any_record_stops_the_run(failing, source_of, tmp_path, monke
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system takes no advice on what will be read")
 @pytest.mark.parametrize("method", ["int4", "gptq"])
-def test_each_block_after_the_first_is_read_ahead(method, source_of, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(read_ahead.Reader, "expect", lambda self, names: asked.append(set(names)))
-    source = source_of(num_hidden_layers=4)
+def test_the_system_is_told_of_the_bytes_of_each_block_after_the_first(method, source_of, tmp_path, monkeypatch):
+    advised = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, start, size, _: advised.append(os.pread(file, size, start)))
+    source = source_of(num_hidden_layers=3)
     qtool.quantize(source, method, tmp_path / "out", **JOB)
-    names = Checkpoint.open(source).specs
-    assert asked[:3] == [{name for name in names if f"layers.{block}." in name} for block in (1, 2, 3)]
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts the bytes that a process reads")
-def test_reading_ahead_reads_the_tensors_that_were_named(tmp_path):
-    sizes = {"before": 2**20, "wanted": 5 * 2**20, "after": 2**21}
-    save_file({name: torch.zeros(size) for name, size in sizes.items()}, tmp_path / "model.safetensors")
-    with read_ahead.reading_ahead(Checkpoint.open(tmp_path)) as reader:
-        before = psutil.Process().io_counters().read_chars
-        reader.expect(["wanted"]).result()
-        assert psutil.Process().io_counters().read_chars - before == pytest.approx(4 * sizes["wanted"], rel=0.05)
+    tensors = sorted(load_file(source / "model.safetensors").items())
+    assert advised == [tensor.numpy().tobytes() for name, tensor in tensors if re.search(r"layers\.[12]\.", name)]

@@ -15,7 +15,7 @@ from small_models import QUICK
 
 import qtool
 from qtool.common.devices import devices_from
-from qtool.jobs.journal import Journal
+from qtool.jobs.quantize.journal import Journal
 
 DATA = QUICK | {"seq_len": 128, "samples": 32, "eval_samples": 16}
 """Two micro-batches."""
@@ -25,7 +25,9 @@ SLOW = pytest.mark.slow
 def helpers():
     children = psutil.Process().children()
     return [
-        each for each in children if each.status() != psutil.STATUS_ZOMBIE and "qtool.jobs.helper" in each.cmdline()
+        each
+        for each in children
+        if each.status() != psutil.STATUS_ZOMBIE and "qtool.jobs.quantize.helper" in each.cmdline()
     ]
 
 

@@ -7,8 +7,8 @@ from small_models import ARCHITECTURES, QUICK, build, opened, token_ids
 import qtool
 from qtool.methods.nearest import round_nearest
 from qtool.model.folds import find_folds
-from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_wiring
 from qtool.numeric.catalog import named_format
 
@@ -121,7 +121,7 @@ def test_scales_that_would_change_the_block_s_output_are_not_used(source_of, tmp
     def with_a_false_fold(*args):
         return [replace(fold, offset=1.0) for fold in find_folds(*args) if fold.layer is None]
 
-    monkeypatch.setattr("qtool.methods.awq.find_folds", with_a_false_fold)
+    monkeypatch.setattr("qtool.methods.scaling.awq.find_folds", with_a_false_fold)
     report = qtool.quantize(source_of(), "awq", tmp_path, rounding="nearest", samples=4, seq_len=32, no_eval=True)
     notes = "".join(entry.note or "" for entry in report.tensors)
     assert "would have changed the output" in notes and "folded into" not in notes

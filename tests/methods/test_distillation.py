@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
 import qtool
-from qtool.jobs.quantize import run_job
-from qtool.methods import distillation
-from qtool.methods.guide import Guide
-from qtool.methods.sums import SplitSums
-from qtool.methods.teacher import Teacher, summed_kl
-from qtool.model.store import ActivationStore
-from qtool.model.tape import Tape
+from qtool.jobs.quantize.run import run_job
+from qtool.methods.descent import distillation
+from qtool.methods.descent.teacher import Teacher, summed_kl
+from qtool.methods.fisher.guide import Guide
+from qtool.methods.statistics.sums import SplitSums
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.tape import Tape
 from qtool.planning.plan import plan_job
 from qtool.schema.options import QuantizeOptions
 from qtool.storage.shards import ShardWriter
@@ -64,7 +64,7 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
 def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
     """Against an ordinary backward pass, over one whole micro-batch and one short one."""
     monkeypatch.setattr(
-        "qtool.methods.guide._fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
+        "qtool.methods.fisher.guide._fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
     )
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
     seen, add = [], SplitSums.add
@@ -101,7 +101,7 @@ def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tm
 
 
 def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
-    monkeypatch.setattr("qtool.methods.guide.MOST_KEPT_WINDOWS", 64)
+    monkeypatch.setattr("qtool.methods.fisher.guide.MOST_KEPT_WINDOWS", 64)
     ids, (skeleton, weights) = token_ids(64), opened(source_of())
     guide = Guide.measured(skeleton, weights, ids, (ActivationStore(), ActivationStore()), seed=0)
     whole, name = AutoModelForCausalLM.from_pretrained(source_of()), "model.layers.0.self_attn.o_proj"
@@ -115,7 +115,7 @@ def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
 
 
 def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monkeypatch):
-    monkeypatch.setattr("qtool.methods.teacher._LIKELIEST", 500)
+    monkeypatch.setattr("qtool.methods.descent.teacher._LIKELIEST", 500)
     ids = token_ids()
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(source_of())(ids).logits.flatten(0, 1)
@@ -149,10 +149,10 @@ def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monk
 @pytest.mark.mostly_slow
 def test_the_files_hold_the_model_that_was_distilled(scheme, flags, recipe, source_of, tmp_path, monkeypatch):
     """The evaluation reads the written bytes, and here is given the very text that distillation was judged on."""
-    monkeypatch.setattr("qtool.methods.teacher._LIKELIEST", 512)
+    monkeypatch.setattr("qtool.methods.descent.teacher._LIKELIEST", 512)
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
     monkeypatch.setattr(distillation, "_RATE_AT_4_BITS", 5e-3)
-    monkeypatch.setattr("qtool.jobs.distil.split_windows", lambda windows: (windows, windows))
+    monkeypatch.setattr("qtool.jobs.quantize.distil.split_windows", lambda windows: (windows, windows))
     judged, end = [], distillation.Distillation.end
     monkeypatch.setattr(distillation.Distillation, "end", lambda self: end(self) or judged.append(self.progress))
     (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(300))))
@@ -180,7 +180,7 @@ def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_byt
     monkeypatch.setattr(distillation, "_RATE_AT_4_BITS", 3e-3)
     clock = itertools.chain([0, 0], itertools.repeat(1e12))
     with monkeypatch.context() as patch:
-        patch.setattr("qtool.jobs.distil.monotonic", lambda: next(clock))
+        patch.setattr("qtool.jobs.quantize.distil.monotonic", lambda: next(clock))
         limited = qtool.quantize(source_of(), output=tmp_path / "limited", recipe=recipe(50), time_limit="1h", **JOB)
     assert (limited.run.distillation_steps, "took the KL" in "".join(limited.notes)) == (3, True)
     assert "--time-limit 3600s" in limited.command
@@ -208,7 +208,7 @@ def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(so
     forward = LlamaDecoderLayer.forward
     monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())
     notes = "".join(qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK).notes)
-    assert all(loss in notes for loss in ("its own output alone", "without YAQA", "not tuned", "not distilled"))
+    assert all(loss in notes for loss in ("its own output alone", "not tuned", "not distilled"))
 
 
 @pytest.mark.parametrize(("given", "seconds"), [("30m", 1800), (" 1H 30min", 5400), ("1.5 hours", 5400), ("90s", 90)])

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.model.folds import find_folds
-from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_wiring
 
 

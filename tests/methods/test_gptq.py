@@ -4,15 +4,17 @@ from small_models import ARCHITECTURES, QUICK, model_files, opened, token_ids
 from torch import nn
 
 import qtool
-from qtool.methods.damping import round_with_best_damping
-from qtool.methods.gptq import factorize, round_gptq
+from qtool.methods.cholesky import factorize
+from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.gptq.rounding import GptqRounding
+from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.log import Log, Shortfall
-from qtool.methods.reuse import Reuse
-from qtool.methods.sums import Moments
-from qtool.methods.yaqa import round_yaqa
+from qtool.methods.stack import Stack
+from qtool.methods.statistics.reuse import Reuse
+from qtool.methods.statistics.sums import LayerStatistics, Sums
 from qtool.model.intercept import returning
-from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_wiring
 from qtool.numeric.catalog import named_format
 
@@ -31,8 +33,9 @@ def output_error(inputs, weight, quantized):
     return float((inputs @ (quantized.decode() - weight).T).square().sum())
 
 
-def moments(inputs, weight):
-    return Moments(inputs.T @ inputs, {"w": torch.zeros_like(weight)})
+def by_the_stage(weight, fitted, held_out, log):
+    sums = (Sums(inputs.T @ inputs, {"w": torch.zeros_like(weight)}) for inputs in (fitted, held_out))
+    return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [LayerStatistics(*sums)], log)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -94,7 +97,7 @@ def test_fused_kernels_equal_their_torch_twins(name, monkeypatch, two_threads):
     weight[3] = 0
     arguments = weight, factorize(inputs.T @ inputs, 0.01), named_format(name, group_size=64)
     fused = round_gptq(*arguments)
-    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
     twin = round_gptq(*arguments)
     torch.testing.assert_close((fused.codes, fused.grid), (twin.codes, twin.grid), atol=0, rtol=0)
     assert not fused.decode()[3].any()
@@ -103,8 +106,7 @@ def test_fused_kernels_equal_their_torch_twins(name, monkeypatch, two_threads):
 def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_rounding():
     assert factorize(torch.tensor([[1, 1.1], [1.1, 1]]), 0.01).damping == 0.25
     weight, silence = torch.randn(8, 150), torch.zeros(4, 150)
-    log, sums = Log(), (moments(silence, weight), moments(silence, weight))
-    rounded = round_with_best_damping({"w": weight}, {"w": INT4}, sums, {}, log, {})
+    rounded = by_the_stage(weight, silence, silence, log := Log())
     assert log.shortfalls == {"w": [Shortfall.SINGULAR]}
     assert torch.equal(rounded["w"].codes, INT4.quantize(weight).codes)
 
@@ -113,8 +115,7 @@ def test_few_tokens_do_not_overfit():
     torch.manual_seed(0)
     weight, inputs, unseen = torch.randn(64, 150), torch.randn(80, 150), torch.randn(5000, 150)
     trusting = round_gptq(weight, factorize(inputs.T @ inputs, 0.01), INT4)
-    sums = moments(inputs[:60], weight), moments(inputs[60:], weight)
-    guarded = round_with_best_damping({"w": weight}, {"w": INT4}, sums, {}, Log(), {})
+    guarded = by_the_stage(weight, inputs[:60], inputs[60:], Log())
     nearest = output_error(unseen, weight, INT4.quantize(weight))
     assert output_error(unseen, weight, trusting) > 1.5 * nearest
     assert output_error(unseen, weight, guarded["w"]) < 1.05 * nearest
@@ -165,7 +166,9 @@ def test_whole_models_gain(model_type, source_of, tmp_path):
 def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, monkeypatch):
     job = {"no_eval": True, "device": "cpu", "seq_len": 128, "samples": 64}
     stand_ins = []
-    monkeypatch.setattr("qtool.methods.reuse.returning", lambda value: stand_ins.append(1) or returning(value))
+    monkeypatch.setattr(
+        "qtool.methods.statistics.reuse.returning", lambda value: stand_ins.append(1) or returning(value)
+    )
     reusing = qtool.quantize(source_of(), "gptq", tmp_path / "a", **job)
     assert len(stand_ins) >= 2 * 4  # for each block and micro-batch
     stand_ins.clear()

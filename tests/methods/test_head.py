@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from small_models import QUICK, WIDE, token_ids
 
 import qtool
-from qtool.methods import head
-from qtool.methods.damping import Dampings
+from qtool.methods.gptq import head
+from qtool.methods.gptq.damping import Dampings
 from qtool.methods.log import Log
 from qtool.model.block import Call
 from qtool.model.layers import Layer
@@ -57,7 +57,7 @@ def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, sour
 
     unbroken = qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "unbroken", **JOB)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(f"qtool.jobs.block_loop.{step}", interrupt)
+        patch.setattr(f"qtool.jobs.quantize.block_loop.{step}", interrupt)
         qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "out", **JOB)
     resumed = qtool.quantize(source_of(**WIDE, tie_word_embeddings=tied), "gptq", tmp_path / "out", **JOB)
     assert "Resumed an interrupted run, after 1 of 2 blocks." in resumed.notes

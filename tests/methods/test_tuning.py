@@ -5,7 +5,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.methods.tuning import _Matrix
+from qtool.methods.descent.tuning import _Matrix
 from qtool.numeric.catalog import named_format
 
 
@@ -43,8 +43,8 @@ def test_what_is_stored_is_what_was_tuned(name, options):
 
 
 def test_tuning_that_only_learns_its_inputs_by_heart_is_undone(tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.methods.tuning._SHIFT_RATE", 3.0)
-    monkeypatch.setattr("qtool.methods.tuning._SHIFT_DECAY", 0.0)
+    monkeypatch.setattr("qtool.methods.descent.tuning._SHIFT_RATE", 3.0)
+    monkeypatch.setattr("qtool.methods.descent.tuning._SHIFT_DECAY", 0.0)
     module, seen = network(), [torch.randn(40, 32)]
     plain, result = (tuned(module, "{type: int4}", seen, tmp_path, steps) for steps in (0, 30))
     torch.testing.assert_close(result.state_dict(), plain.state_dict(), atol=0, rtol=0)
@@ -66,10 +66,10 @@ def test_a_module_with_no_gradient_is_rounded_and_warns(last_step):
         result = qtool.quantize_module(Opaque(nn.Linear(32, 8)), "best", calibration=[torch.randn(400, 32)])
     said = "".join(str(each.message) for each in warned)
     assert result.qtool_tensors[0].quantized
-    assert "without YAQA" in said and "not tuned" in said
+    assert "not tuned" in said
 
 
-@pytest.mark.parametrize("step", ["qtool.methods.tuning._descend", "qtool.methods.yaqa.Gram"])
+@pytest.mark.parametrize("step", ["qtool.methods.descent.tuning._descend", "qtool.methods.fisher.output_hessians.Gram"])
 @pytest.mark.mostly_slow
 @pytest.mark.usefixtures("tuned_at_any_bits")
 def test_any_other_error_in_a_refinement_stops_the_run(step, source_of, tmp_path, monkeypatch):

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from small_models import CPU, QUICK, save, token_ids, tokenizer, weight_bytes
 
 import qtool
-from qtool.model.adapted import open_model
-from qtool.model.skeleton import float_skeleton
-from qtool.model.whole import whole_model
+from qtool.model.adapters.adapted import open_model
+from qtool.model.streaming.whole import whole_model
+from qtool.model.structure.skeleton import float_skeleton
 from qtool.storage import adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from qtool.model.spilled import SpilledStore
+from qtool.model.streaming.spilled import SpilledStore
 
 CPU = torch.device("cpu")
 VIEWS = [

@@ -11,11 +11,11 @@ from tiny_configs import tiny_model
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
-from qtool.model.skeleton import Skeleton
-from qtool.model.spilled import SpilledStore
-from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
-from qtool.model.streamable import streamable
+from qtool.model.streaming.spilled import SpilledStore
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream
+from qtool.model.streaming.streamable import streamable
+from qtool.model.structure.skeleton import Skeleton
 
 
 def finish(stream, skeleton):
@@ -66,12 +66,14 @@ def test_a_block_runs_again_and_with_the_gradients_of_the_real_model(source_of):
 def test_a_new_process_carries_on_from_a_store_on_disk(source_of, tmp_path):
     folder = source_of("gemma2")
     skeleton, weights = opened(folder)
-    on_disk = Stream.start(skeleton, weights, token_ids().split(1), ActivationStore(tmp_path / "store"))
+    on_disk = Stream.start(skeleton, weights, token_ids().split(1), ActivationStore())
     on_disk.advance(on_disk.load_next())
+    on_disk.save(tmp_path / "store")
     program = f"""
 import torch, test_stream as t
 skeleton, weights = t.opened(t.Path({str(folder)!r}))
-stream = t.Stream(skeleton, weights, t.ActivationStore(t.Path({str(tmp_path / "store")!r})))
+stream = t.Stream.start(skeleton, weights, t.token_ids().split(1), t.ActivationStore())
+stream.restore(t.Path({str(tmp_path / "store")!r}))
 assert stream.finished == 1
 torch.save(t.finish(stream, skeleton), {str(tmp_path / "logits")!r})
 """

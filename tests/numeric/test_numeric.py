@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from qtool.methods.gptq import DAMPINGS
+from qtool.methods.cholesky import DAMPINGS
 from qtool.numeric.catalog import FORMATS, named_format
 from qtool.numeric.minifloat import FP4, FP8
 from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
@@ -51,7 +51,7 @@ def test_fused_kernels_equal_their_torch_twins(name, symmetric, dtype, monkeypat
                 yield from (*grid.values(), format.residual(weight, grid))
 
     fused = list(results())
-    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
     assert all(torch.equal(a, b) for a, b in zip(fused, results(), strict=True))
 
 
@@ -66,7 +66,7 @@ def test_fused_encoding_in_bands_equals_torch_on_the_whole_matrix(name, dtype, m
     with monkeypatch.context() as patch:
         patch.setattr("qtool.numeric.format._BAND_WEIGHTS", 500)
         banded = [format.quantize(weight) for weight in weights]
-    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
     for found, expected in zip(banded, map(format.quantize, weights), strict=True):
         torch.testing.assert_close((found.codes, found.grid), (expected.codes, expected.grid), rtol=0, atol=0)
 

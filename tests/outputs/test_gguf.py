@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from small_models import DENSE, QUICK, WIDE, build, save, token_ids, weight_bytes
 
 import qtool
-from qtool.methods.gptq import factorize, round_gptq
+from qtool.methods.cholesky import factorize
+from qtool.methods.gptq.algorithm import round_gptq
 from qtool.numeric import counts
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
@@ -56,7 +57,7 @@ def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch
         return lost.square() @ importance
 
     searched = format.fit(weight, importance)
-    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
     torch.testing.assert_close(format.fit(weight, importance), searched, atol=0, rtol=0)
     monkeypatch.setattr(counts, "search", lambda _, __, start, *rest: torch.stack([start.counts, start.minimum_counts]))
     after, before = row_errors(searched), row_errors(format.fit(weight, importance))
@@ -103,7 +104,7 @@ def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, m
 
     chosen = round_gptq(weight, choosing, format)
     assert output_error(chosen) < 0.97 * output_error(round_gptq(weight, fixed, format))
-    monkeypatch.setattr("qtool.numeric.fusing.is_fused", lambda tensor: False)
+    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
     assert torch.equal(round_gptq(weight, choosing, format).codes, chosen.codes)
 
 

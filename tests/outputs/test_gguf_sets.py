@@ -10,7 +10,7 @@ from laptop_models import family_model
 from small_models import QUICK, WIDE, build, save, weight_bytes
 
 import qtool
-from qtool.jobs.journal import Journal
+from qtool.jobs.quantize.journal import Journal
 
 TYPES = ["Q4_K_M", "Q2_K", "BF16", "Q8_0"]
 FLAGS = {"gguf_type": "q4_k_m, Q2_K,bf16,Q8_0,Q4_K", "samples": 8, **QUICK, "eval_samples": 32}

@@ -18,8 +18,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 import qtool
 from qtool.inputs.text import builtin_text
-from qtool.jobs.reference import Reference
-from qtool.model.whole import whole_model
+from qtool.jobs.verify.reference import Reference
+from qtool.model.streaming.whole import whole_model
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.outputs.gguf.vocabulary import GPT4O_SPLIT, LLAMA3_SPLIT, QWEN2_SPLIT, QWEN35_SPLIT, TEKKEN_SPLIT
 from qtool.storage.checkpoint import Checkpoint
@@ -246,7 +246,7 @@ def test_a_file_of_llama_quantize_s_is_scored_as_llama_cpp_runs_it(family, kind,
     run("llama-quantize", "floats/model.gguf", "theirs.gguf", kind, 1)
     reference = Reference.alone(Checkpoint.open(source), trusted=False)
     written = reference.gguf_file(tmp_path / "theirs.gguf").written
-    model = whole_model(written.outline.skeleton, written.weights, source, torch.device("cpu"))
+    model = whole_model(written.outline, written.weights, source, torch.device("cpu"))
     assert distance(last_logits(tmp_path / "theirs.gguf", tmp_path), model) < 0.05
     flags = ["--against", source, "--eval-samples", 2, "--seq-len", 32, "--json"]
     ranked = command("compare", "theirs.gguf", "floats", *flags).json["folders"]

@@ -13,7 +13,7 @@ from tiny_configs import tiny_model
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.methods.sums import SplitSums
+from qtool.methods.statistics.sums import SplitSums
 from qtool.numeric.catalog import INPUT_FORMATS
 from qtool.outputs.written import Written
 from qtool.schema.recipe import shipped_recipe

@@ -193,7 +193,7 @@ def test_gpt2_in_int4_needs_qtool_load_and_transformers_refuses_it(source_of, tm
 def test_double_quantization_stores_the_scales_that_gptq_rounded_against(stages, source_of, tmp_path, monkeypatch):
     rounded, pack = [], Bitsandbytes.pack
     monkeypatch.setattr(Bitsandbytes, "pack", lambda self, q: rounded.append((q, pack(self, q))) or rounded[-1][1])
-    monkeypatch.setattr("qtool.methods.head._BAND_WEIGHTS", 100 * 128)
+    monkeypatch.setattr("qtool.methods.gptq.head._BAND_WEIGHTS", 100 * 128)
     (tmp_path / "r.yaml").write_text(f"scheme: {{type: nf4, double_quant: true}}\nrounding: compensated\n{stages}")
     source = source_of(tie_word_embeddings=False)
     qtool.quantize(source, recipe=tmp_path / "r.yaml", output=tmp_path / "out", samples=16, seq_len=32, no_eval=True)

@@ -12,7 +12,7 @@ from llama_cpp import PROMPT, last_logits, needs_llama_cpp
 from small_models import save, token_ids, tokenizer
 
 import qtool
-from qtool.model.probing import DECODER_SETTINGS, setting_that_matters
+from qtool.model.structure.probing import DECODER_SETTINGS, setting_that_matters
 from qtool.outputs.gguf.families.catalog import FAMILIES as IN_GGUF
 from qtool.outputs.mlx.families import FAMILIES as IN_MLX
 

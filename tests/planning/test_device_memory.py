@@ -11,10 +11,10 @@ from small_models import CPU
 
 import qtool
 from qtool.common.devices import device_bytes, repeatable
-from qtool.methods import gptq
-from qtool.methods.gptq import factorize, round_gptq
+from qtool.methods.cholesky import factorize
+from qtool.methods.gptq.algorithm import round_gptq
 from qtool.model.block import Block
-from qtool.model.whole import whole_dtype
+from qtool.model.streaming.whole import whole_dtype
 from qtool.numeric.catalog import named_format
 from qtool.planning.memory import footprint
 from qtool.planning.plan import plan_job
@@ -86,7 +86,8 @@ def test_a_card_s_estimate_has_fp32_attention_scores_and_replies_in_bf16(source_
     options = QuantizeOptions(method="int4", device="cpu", seq_len=length, eval_samples=1)
     plan = plan_job(source_of(max_position_embeddings=length, num_attention_heads=32), options)
     on_cpu, on_card = (
-        footprint(plan.model, plan.recipe, plan.data, each, torch.bfloat16, plan.manifests) for each in (CPU, card)
+        footprint(plan.model.outline, torch.float32, plan.recipe, plan.data, each, torch.bfloat16, plan.manifests)
+        for each in (CPU, card)
     )
     assert on_card.working_bytes > 32 * length**2 * 4 > on_cpu.working_bytes
     assert (device_bytes(card), whole_dtype(card)) == (3 * 10**10, torch.bfloat16)
@@ -94,7 +95,7 @@ def test_a_card_s_estimate_has_fp32_attention_scores_and_replies_in_bf16(source_
 
 def test_a_card_is_asked_for_deterministic_kernels_while_a_job_runs(source_of, tmp_path, monkeypatch):
     seen, write = set(), ShardWriter.write
-    monkeypatch.setattr("qtool.jobs.quantize.repeatable", lambda device: repeatable(torch.device("cuda")))
+    monkeypatch.setattr("qtool.jobs.quantize.run.repeatable", lambda device: repeatable(torch.device("cuda")))
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     monkeypatch.setattr(
         ShardWriter, "write", lambda *given: seen.add(torch.are_deterministic_algorithms_enabled()) or write(*given)
@@ -114,8 +115,6 @@ def test_gptq_is_right_where_a_solve_ignores_a_slice_s_offset(monkeypatch):
 
     expected = rounded()
     monkeypatch.setattr("torch.linalg.solve_triangular", as_on_mps)
-    if gptq.solve_triangular is solve:
-        monkeypatch.setattr(gptq, "solve_triangular", as_on_mps)
     assert torch.equal(rounded(), expected)
 
 

@@ -9,8 +9,8 @@ import qtool
 from qtool.batch.jobs_file import Job, read_jobs
 from qtool.batch.local import on_slot
 from qtool.batch.on_ray import Needs, _submit
-from qtool.methods import damping
-from qtool.methods.sums import SplitSums
+from qtool.methods.gptq import rounding
+from qtool.methods.statistics.sums import SplitSums
 
 JOB = {"samples": 8, "seq_len": 64, "no_eval": True}
 GUIDED = "scheme: {type: int4}\nrounding: compensated\nguide_windows: 8\n"
@@ -23,10 +23,16 @@ def with_recipe(text, source, folder, **flags):
 
 @pytest.mark.parametrize(("key", "runs"), [("", True), ("yaqa: false", False), ("two_sided: false", False)])
 def test_yaqa_runs_exactly_where_the_report_says_so(key, runs, source_of, tmp_path, monkeypatch):
-    calls, round_yaqa = [], damping.round_yaqa
-    monkeypatch.setattr(damping, "round_yaqa", lambda *given: calls.append(1) or round_yaqa(*given))
+    calls, round_yaqa = [], rounding.round_yaqa
+    monkeypatch.setattr(rounding, "round_yaqa", lambda *given: calls.append(1) or round_yaqa(*given))
     report = with_recipe(GUIDED + key, source_of(), tmp_path / "out")
     assert (bool(calls), report.recipe["two_sided"]) == (runs, runs)
+
+
+def test_yaqa_without_a_guide_is_left_out_and_the_report_says_so(source_of, tmp_path):
+    report = with_recipe(GUIDED.replace("guide_windows: 8", "yaqa: true"), source_of(), tmp_path / "out")
+    assert report.recipe["two_sided"] is False and any("YAQA is left out" in note for note in report.notes)
+    assert not any("YAQA" in (entry.note or "") for entry in report.tensors)
 
 
 def test_a_recipe_that_0_3_saved_still_runs_yaqa_and_a_new_one_keeps_it_off(source_of, tmp_path):

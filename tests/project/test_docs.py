@@ -7,7 +7,7 @@ import typer
 
 from qtool import cli
 from qtool.batch.jobs_file import read_jobs
-from qtool.jobs.quantize import run_job
+from qtool.jobs.quantize.run import run_job
 
 DOCS = Path(__file__).parents[2] / "docs"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,17 +1,19 @@
 """A format, a layout, a stage and a kind of source, each added as docs/architecture.md says."""
 
+import traceback
 from functools import partial
 
 import pytest
 import torch
 from folders import edit_config
 from safetensors.torch import load_file, save_file
-from small_models import QUICK, weight_bytes
+from small_models import DENSE, QUICK, weight_bytes
 
 import qtool
-from qtool.methods.catalog import REFINEMENTS, TRANSFORMS
-from qtool.methods.stage import Needs, Stage
-from qtool.model.sizes import Memory
+from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
+from qtool.methods.gptq import rounding
+from qtool.methods.stage import Needs, Refinement, Rounding, Transform
+from qtool.model.structure.sizes import Memory
 from qtool.numeric.catalog import FORMATS
 from qtool.numeric.minifloat import Minifloat
 from qtool.outputs.catalog import LAYOUTS
@@ -20,6 +22,7 @@ from qtool.storage.catalog import DECODERS
 from qtool.storage.decoders.decoder import Decoder
 from qtool.storage.derived import Derivation, derive
 
+PACKAGE = qtool.__path__[0]
 E2M1 = Minifloat(name="e2m1", bits=4, mantissa_bits=1, largest=6)
 
 
@@ -27,16 +30,35 @@ class Renamed(Native):
     name = "renamed"
 
 
-class Observer(Stage):
-    needs = Needs.DATA
-
+class Greedy:
     def memory(self, sizes):
         return Memory(working=2 * 10**9)
 
-    def run(self, task, state):
-        own = [name for name in task.formats if name.startswith(state.block.name)]
-        task.log.note(own, f"{len(state.rounded)} were rounded")
-        return state
+
+class ObservingTransform(Greedy, Transform):
+    needs = Needs.HESSIANS
+
+    def apply(self, block, formats, statistics, log):
+        log.note(statistics.hessians, f"saw {len(statistics.hessians)} layers")
+
+
+class ObservingRefinement(Greedy, Refinement):
+    def refine(self, start, loss, log):
+        log.note(start.rounded, f"saw {len(start.rounded)} layers")
+        return start
+
+
+class ByImportance(Rounding):
+    needs = Needs.HESSIANS
+
+    def round(self, stacks, statistics, log):
+        rounded = {}
+        for stack in stacks:
+            log.note(stack.names, f"one of {len(stack.weights)}")
+            for index, (name, format) in enumerate(zip(stack.names, stack.formats, strict=True)):
+                weight, importance = stack.matrix(index), statistics[index].total.hessian.diagonal()
+                rounded[name] = format.quantize(weight, format.fit(weight, importance))
+        return rounded
 
 
 class Negated(Decoder):
@@ -70,16 +92,39 @@ def test_a_format_and_a_layout(register, source_of, command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("catalog", "recipe", "count"),
-    [(TRANSFORMS, "transforms: observer", 0), (REFINEMENTS, "rounding: compensated, refinements: observer", 7)],
+    ("catalog", "stage", "recipe"),
+    [
+        (TRANSFORMS, "ObservingTransform", "transforms: observer"),
+        (REFINEMENTS, "ObservingRefinement", "rounding: compensated, refinements: observer"),
+    ],
 )
-def test_a_stage_gets_what_it_needs_and_the_plan_counts_its_memory(catalog, recipe, count, register, source, tmp_path):
-    register(catalog, "observer", "Observer")
+def test_a_stage_gets_what_it_needs_and_the_plan_counts_its_memory(catalog, stage, recipe, register, source, tmp_path):
+    register(catalog, "observer", stage)
     (tmp_path / "r.yaml").write_text(f"{{scheme: {{type: int4}}, {recipe}}}")
     report = qtool.quantize(source, recipe=tmp_path / "r.yaml", output=tmp_path / "out", samples=4, **QUICK)
     assert report.expected_peak_memory_bytes > 2 * 10**9
-    assert {f"{count} were rounded" in entry.note for entry in report.tensors if entry.quantized} == {True}
+    assert {"saw 7 layers" in entry.note for entry in report.tensors if entry.quantized} == {True}
     assert not any("never reached" in (entry.note or "") for entry in report.tensors)
+
+
+def test_a_rounding_gets_experts_as_one_stack_and_a_dense_layer_as_a_stack_of_one(register, source_of, tmp_path):
+    register(ROUNDINGS, "by-importance", "ByImportance")
+    mixture = source_of("mixtral", **DENSE, num_local_experts=3)
+    report = qtool.quantize(mixture, "int4", tmp_path / "out", rounding="by-importance", samples=4, **QUICK)
+    sizes = {("experts" in entry.name, entry.note[-8:]) for entry in report.stored_tensors if entry.quantized}
+    assert (sizes, report.ok) == ({(False, "one of 1"), (True, "one of 3")}, True)
+
+
+def test_there_are_five_calls_from_quantize_to_the_rounding_of_a_matrix(source, tmp_path, monkeypatch):
+    paths, round_gptq = set(), rounding.round_gptq
+
+    def watched(*arguments):
+        paths.add(tuple(frame.name for frame in traceback.extract_stack() if frame.filename.startswith(PACKAGE)))
+        return round_gptq(*arguments)
+
+    monkeypatch.setattr(rounding, "round_gptq", watched)
+    qtool.quantize(source, "gptq", tmp_path / "out", samples=4, seq_len=128, no_eval=True)
+    assert paths == {("quantize", "run_job", "run", "round_block", "round")}
 
 
 def test_a_kind_of_source(register, source, shared_result, tmp_path):

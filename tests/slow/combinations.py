@@ -13,7 +13,7 @@ from tiny_configs import tiny_model
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.model.whole import whole_model
+from qtool.model.streaming.whole import whole_model
 from qtool.outputs.written import Written
 from qtool.schema.recipe import shipped_recipes
 
@@ -64,7 +64,7 @@ def test_it_is_refused_in_the_plan_or_right(case, sources, tmp_path):
         pytest.skip(f"refused: {refusal}")
     report, ids = qtool.quantize(source, device="cpu", **flags), token_ids()
     written = Written.open(tmp_path)
-    evaluated = whole_model(written.outline.skeleton, written.weights, tmp_path, CPU)(ids).logits
+    evaluated = whole_model(written.outline, written.weights, tmp_path, CPU)(ids).logits
     exact = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(ids).logits
     assert distance(evaluated, exact) < 0.5 * exact.norm()
     assert distance(qtool.load(tmp_path).float()(ids).logits, evaluated) < 0.3 * distance(evaluated, exact)

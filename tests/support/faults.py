@@ -10,7 +10,7 @@ from contextlib import redirect_stderr, redirect_stdout
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["qtool.cli", "qtool.jobs.quantize", "qtool.numeric.kernels", "transformers.models.llama.modeling_llama"]
+    ["qtool.cli", "qtool.jobs.quantize.run", "qtool.numeric.kernels.on_cpu", "transformers.models.llama.modeling_llama"]
 )
 _WRITES = ("open", "os.mkdir", "os.rename", "shutil.copyfile")
 _REMOVALS = ("os.remove", "os.rmdir")

@@ -19,8 +19,8 @@ import transformers
 from small_models import save, tokenizer
 
 import qtool
-import qtool.jobs.quantize  # once, before the forks
-import qtool.numeric.kernels
+import qtool.jobs.quantize.run  # once, before the forks
+import qtool.numeric.kernels.on_cpu
 
 LEAST_SHARE = 0.85
 

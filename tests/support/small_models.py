@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import nn
 
 from qtool.inputs.text import builtin_text
-from qtool.model.skeleton import float_skeleton
+from qtool.model.structure.skeleton import float_skeleton
 from qtool.storage.checkpoint import Checkpoint
 
 SUPPORT = Path(__file__).parent

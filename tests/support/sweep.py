@@ -32,10 +32,10 @@ import qtool
 from qtool.common.errors import first_line
 from qtool.inputs.text import builtin_text
 from qtool.model.folds import find_folds
-from qtool.model.skeleton import float_skeleton
-from qtool.model.store import ActivationStore
-from qtool.model.stream import Stream
-from qtool.model.streamable import streamable
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream
+from qtool.model.streaming.streamable import streamable
+from qtool.model.structure.skeleton import float_skeleton
 from qtool.model.trace import trace_wiring
 from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
+DATA = {"device": "cpu", "samples": 64, "seq_len": 128, "no_eval": True}
 RECIPES = {
     "mixed": "{scheme: {type: int3}, rules: [{match: down_proj, scheme: {type: fp8}}], rounding: compensated}",
     "head": "{scheme: {type: int4}, layers: [linear, head], rounding: compensated}",
@@ -25,13 +26,14 @@ RECIPES = {
 
 def save_sources(folder):
     from safetensors.torch import save_file
-    from small_models import ARCHITECTURES, build, save
+    from small_models import ARCHITECTURES, DENSE, build, save
     from tiny_configs import tiny_model
 
     for model_type in ARCHITECTURES:
         save(build(model_type), folder / model_type)
     for model_type in ("mixtral", "gpt_oss", "gemma3", "mamba"):
         save(tiny_model(model_type), folder / model_type)
+    save(build("mixtral", **DENSE, num_local_experts=4), folder / "experts")
     save(build(), folder / "bf16", torch.bfloat16)
     save(build(hidden_size=256), folder / "wide")
     save(build(hidden_size=256, tie_word_embeddings=False), folder / "untied", torch.float16)
@@ -52,8 +54,13 @@ def jobs(methods):
     for source in ("llama", "mixtral", "gpt_oss"):
         yield from ((source, {"method": method}) for method in ("int4", "best"))
         yield source, {"method": "awq", "rounding": "nearest"}
-    for layout in ("awq", "qtool", "gguf"):
+    for layout in ("awq", "gptq", "mlx", "qtool", "gguf"):
         yield from (("llama", {"method": method, "format": layout}) for method in ("int4", "awq"))
+    for layout in ("compressed-tensors", "mlx", "qtool", "gguf"):
+        yield from (("experts", {"method": method, "format": layout}) for method in ("int4", "awq"))
+    yield from (("experts", {"method": method}) for method in ("nf4", "fp8-static", "w8a8", "nvfp4", "mxfp4"))
+    yield "experts", {"method": "fp8-static", "rounding": "nearest", "kv_cache": "fp8"}
+    yield "experts", {"method": "awq", "gguf_type": "Q4_0,Q8_0"}
     for gguf_type in ("Q4_K", "Q4_0", "Q4_1", "Q8_0"):
         yield from ((source, {"method": "gptq", "gguf_type": gguf_type}) for source in ("wide", "untied"))
     for recipe in RECIPES:
@@ -74,7 +81,12 @@ def hashes(only, methods):
         if not source.startswith(only):
             continue
         with tempfile.TemporaryDirectory() as place:
-            qtool.quantize(source, output=f"{place}/out", device="cpu", samples=64, seq_len=128, no_eval=True, **flags)
+            try:
+                qtool.quantize(source, output=f"{place}/out", **DATA, **flags)
+            except qtool.InputError as refusal:
+                found[f"{source} {flags}"] = [str(refusal), None]
+                print(f"refused: {source} {flags}")
+                continue
             files = sorted(Path(place, "out").glob("model*"))
             weights = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
             found[f"{source} {flags}"] = [weights, json.loads(Path(place, "out/config.json").read_text())]

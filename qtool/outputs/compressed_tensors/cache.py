@@ -2,39 +2,39 @@
 
 from qtool.common.errors import InputError
 from qtool.model.layers import is_within
-from qtool.model.outline import Outline
 from qtool.model.serving import cache_keyword
+from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.vllm import WITHOUT_CACHE_SCALES
 
 _PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
 
-def cached_modules(outline: Outline) -> dict[str, str]:
+def cached_modules(outline: Skeleton) -> dict[str, str]:
     """Those whose scales compressed-tensors will look for, each with its name in the checkpoint."""
     from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
 
     found = {}
-    for name, module in outline.skeleton.model.named_modules():
+    for name, module in outline.model.named_modules():
         if is_cached_attention_module(module):
             layer = next(f"{name}.{part}.weight" for part in _PROJECTIONS if f"{name}.{part}.weight" in outline.stored)
             found[name] = outline.stored[layer].rsplit(".", 2)[0]
     return found
 
 
-def check_cache(outline: Outline) -> None:
+def check_cache(outline: Skeleton) -> None:
     if cause := _cause(outline):
         raise InputError(f"qtool cannot give this model scales for an FP8 cache: {cause}. Drop --kv-cache.")
 
 
-def _cause(outline: Outline) -> str | None:
+def _cause(outline: Skeleton) -> str | None:
     if not outline.continues_text:
         return "it is no language model that continues text"
-    if outline.skeleton.model.config.get_text_config().model_type in WITHOUT_CACHE_SCALES:
+    if outline.model.config.get_text_config().model_type in WITHOUT_CACHE_SCALES:
         return "vLLM would refuse them in this architecture"
     if not (names := cached_modules(outline)):
         return "loaders find no attention with a k_proj or a qkv_proj in it"
     for name in names:
-        module = outline.skeleton.model.get_submodule(name)
+        module = outline.model.get_submodule(name)
         if hasattr(module, "kv_b_proj"):
             return "vLLM caches its latent, and transformers its keys and values, so no scale suits both"
         is_in_a_block = any(is_within(name, block) for block in outline.blocks)

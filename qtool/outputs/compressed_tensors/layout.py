@@ -10,22 +10,24 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
 from qtool.model.serving import CacheRounding, InputRounding
-from qtool.numeric.format import Format, Quantized
-from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN, NVFP4_INPUTS, InputFormat
+from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.format import Format, InputFormat, Quantized
+from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN, NVFP4_INPUTS
 from qtool.numeric.integer import Integer
 from qtool.numeric.server_floats import FP8_BLOCKS, Microscaled, Nvfp4
 from qtool.outputs import vllm
+from qtool.outputs.codec import Parts
 from qtool.outputs.compressed_tensors import cache, in_transformers, schemes, targets, tensors
-from qtool.outputs.layout import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED, Layout, Parts
+from qtool.outputs.layout import Layout
 from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.loader_rules import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 
 
 @dataclass(frozen=True)
-class CompressedTensors(Layout):
+class CompressedTensors(Layout[Skeleton]):
     kv_cache: bool = False
     draft_patterns: tuple[str, ...] = ()
 
@@ -38,11 +40,13 @@ class CompressedTensors(Layout):
     budgets_channels = True
 
     @classmethod
-    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
+    def planned(
+        cls, request: Request[Skeleton], formats: Mapping[str, Format]
+    ) -> tuple[Layout, dict[str, Format], list[str]]:
         if request.kv_cache:
             cache.check_cache(request.outline)
         specs = request.source.checkpoint.specs
-        drafts = vllm.draft_patterns(request.outline.skeleton, specs)
+        drafts = vllm.draft_patterns(request.outline, specs)
         return cls(main_dtype(specs), request.kv_cache, drafts), dict(formats), []
 
     @classmethod
@@ -54,7 +58,7 @@ class CompressedTensors(Layout):
             return replace(FP8_BLOCKS, inputs=FP8_GROUP, scale_dtype=self.dtype)
         return format if isinstance(format, Nvfp4 | Microscaled) else super().stored(format)
 
-    def adapted(self, outline: Outline, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
+    def adapted(self, outline: Skeleton, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         blocks_divide = all(outline.layers[name].columns % 128 == 0 for name in formats)
         adapted, notes = dict(formats), {}
         needs_symmetric_experts = in_transformers.stacks_experts(outline, formats)
@@ -83,35 +87,35 @@ class CompressedTensors(Layout):
             return "qtool measures input scales only within the blocks, so leave the head out of the recipe's `layers`"
         return "transformers cannot load a packed embedding" if layer.kind == "embedding" else None
 
-    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+    def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         adapted, _ = self.adapted(outline, formats)
         objection = in_transformers.experts_objection(outline, adapted)
         if objection is None:
             return in_transformers.dense_objection(outline, adapted)
-        also = vllm.objection(outline.skeleton, adapted)
+        also = vllm.objection(outline, adapted)
         return also and f"{objection}, and {also}"
 
-    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         loaders = {}
-        if not vllm.objection(outline.skeleton, formats):
-            loaders["vllm"] = vllm.loader(outline.skeleton, formats, kv_cache=self.kv_cache)
+        if not vllm.objection(outline, formats):
+            loaders["vllm"] = vllm.loader(outline, formats, kv_cache=self.kv_cache)
         if not in_transformers.experts_objection(outline, formats):
             loaders["transformers"] = in_transformers.loader(outline, formats, kv_cache=self.kv_cache)
         return loaders | {"qtool": OPENS}
 
-    def loading_template(self, outline: Outline, formats: Mapping[str, Format]) -> str:
+    def loading_template(self, outline: Skeleton, formats: Mapping[str, Format]) -> str:
         if in_transformers.experts_objection(outline, formats):
             return OWN_LOADING
         is_narrowed = in_transformers.needs_bfloat16(formats)
         return STOCK_LOADING.replace("{arguments}", '{arguments}, dtype="bfloat16"') if is_narrowed else STOCK_LOADING
 
-    def installed_loader_fault(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+    def installed_loader_fault(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         return in_transformers.installed_fault(outline, formats)
 
-    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
+    def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         if objection := in_transformers.experts_objection(outline, formats):
             return [f"The result is for vLLM and `qtool.load`. It makes transformers stop with an error: {objection}."]
-        if objection := vllm.objection(outline.skeleton, formats):
+        if objection := vllm.objection(outline, formats):
             return [f"vLLM will not load the result: {objection}. For vLLM, use --method fp8-dynamic, w8a8 or awq."]
         if any(format.bits not in (4, 8) for format in formats.values()):
             return ["Integers of other than 4 and 8 bits load in transformers, and are untried in vLLM."]
@@ -126,7 +130,7 @@ class CompressedTensors(Layout):
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
         return tensors.unpack(layer, format, parts)
 
-    def cached_modules(self, outline: Outline) -> dict[str, str]:
+    def cached_modules(self, outline: Skeleton) -> dict[str, str]:
         return cache.cached_modules(outline) if self.kv_cache else {}
 
     @property
@@ -147,7 +151,7 @@ class CompressedTensors(Layout):
             return None
         return InputRounding(format.inputs, *(float(parts(part)) for part in self._input_specs(format.inputs)))
 
-    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         from compressed_tensors.quantization import QuantizationConfig
 
         groups = targets.config_groups(formats, outline)

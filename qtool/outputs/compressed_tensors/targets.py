@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format
 from qtool.outputs.compressed_tensors import schemes
 from qtool.outputs.layout import by_format, float_linears
 
 
-def config_groups(formats: Mapping[str, Format], outline: Outline) -> list[dict[str, Any]]:
+def config_groups(formats: Mapping[str, Format], outline: Skeleton) -> list[dict[str, Any]]:
     dense, of_experts = outline.split_by_expert(formats)
     by_scheme = by_format(dense)
     # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
@@ -30,9 +30,9 @@ def config_groups(formats: Mapping[str, Format], outline: Outline) -> list[dict[
     return groups
 
 
-def ignored(formats: Mapping[str, Format], outline: Outline) -> list[str]:
+def ignored(formats: Mapping[str, Format], outline: Skeleton) -> list[str]:
     names = float_linears(formats, outline)
-    has_float_head = "lm_head" in names and bool(outline.text_only_names or outline.skeleton.towers)
+    has_float_head = "lm_head" in names and bool(outline.text_only_names or outline.towers)
     names += [*_stored_names(names, outline), *_bare_matrices(outline), *(["re:.*lm_head$"] if has_float_head else [])]
     return list(dict.fromkeys(names))
 
@@ -44,13 +44,13 @@ def group_of(config: Mapping[str, Any], layer: Layer) -> Mapping[str, Any] | Non
     return group if _closeness(layer, group["targets"]) else None
 
 
-def _stored_names(names: Iterable[str], outline: Outline) -> list[str]:
+def _stored_names(names: Iterable[str], outline: Skeleton) -> list[str]:
     """vLLM goes by the checkpoint's names, where transformers may have renamed the layers."""
     layers = (outline.layers[name] for name in names if name in outline.layers)
     return [outline.stored[layer.weight_key].removesuffix(".weight") for layer in layers if layer.kind == "linear"]
 
 
-def _bare_matrices(outline: Outline) -> list[str]:
+def _bare_matrices(outline: Skeleton) -> list[str]:
     """Such as most routers, which are linear layers in vLLM and plain parameters in transformers."""
     keys = (key for key, shape in outline.shapes.items() if len(shape) == 2 and key.endswith(".weight"))
     return [

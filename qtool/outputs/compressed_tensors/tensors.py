@@ -10,8 +10,8 @@ from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_bits, pack_words, packed_words, unpack_bits, unpack_words
 from qtool.numeric.server_floats import Microscaled, Nvfp4, TensorFloat
+from qtool.outputs.codec import Parts
 from qtool.outputs.compressed_tensors.schemes import container
-from qtool.outputs.layout import Parts
 from qtool.storage.checkpoint import Header, Spec
 
 _FP8 = torch.float8_e4m3fn

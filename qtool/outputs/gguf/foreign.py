@@ -9,9 +9,9 @@ import torch
 
 from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
-from qtool.model.outline import Weights, held_keys
 from qtool.model.pooling import is_embedder
-from qtool.model.skeleton import Skeleton
+from qtool.model.structure.outline import Weights, held_keys
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import BF16

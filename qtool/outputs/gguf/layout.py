@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError
-from qtool.model.architecture import read_model
 from qtool.model.layers import Layer
-from qtool.model.names import Names
-from qtool.model.outline import Outline, held_keys
-from qtool.model.unstacking import unstack_experts
+from qtool.model.structure.architecture import read_model
+from qtool.model.structure.names import Names
+from qtool.model.structure.outline import held_keys
+from qtool.model.structure.skeleton import Skeleton
+from qtool.model.structure.unstacking import unstack_experts
 from qtool.numeric.format import Format, Quantized
+from qtool.outputs.codec import Parts
 from qtool.outputs.gguf import types
 from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks, unpack_blocks
 from qtool.outputs.gguf.files import SPLIT_BYTES, Contents, gguf_files
@@ -26,8 +28,9 @@ from qtool.outputs.gguf.place import Place
 from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
 from qtool.outputs.gguf.reading import GgufCheckpoint, decoded
 from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
-from qtool.outputs.layout import OWN_LOADING, PACKED, WIDENED, Layout, Parts, by_format
+from qtool.outputs.layout import Layout, by_format
 from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.loader_rules import OWN_LOADING, PACKED, WIDENED
 from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.derived import Derivation
@@ -38,7 +41,7 @@ _TYPES_IN_TRANSFORMERS = {"Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_0", "Q5_1", "Q5_K"
 
 
 @dataclass(frozen=True)
-class Gguf(Layout):
+class Gguf(Layout[Skeleton]):
     mix: str | None = None
     translation: Translation | None = None
     stem: str = "model"
@@ -64,9 +67,9 @@ class Gguf(Layout):
     budgets_experts = True
 
     @classmethod
-    def scope(cls, request: Request) -> Scope:
+    def scope(cls, request: Request[Skeleton]) -> Scope:
         types.check_request(request)
-        skeleton, places, barred = request.outline.skeleton, _translation(request).places, {}
+        skeleton, places, barred = request.outline, _translation(request).places, {}
         held = held_keys(skeleton.stored)
         for name, layer in skeleton.layers.items():
             if layer.weight_key not in places:
@@ -76,8 +79,10 @@ class Gguf(Layout):
         return Scope(["linear", "embedding", "head"], barred)
 
     @classmethod
-    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
-        skeleton, translation = request.outline.skeleton, _translation(request)
+    def planned(
+        cls, request: Request[Skeleton], formats: Mapping[str, Format]
+    ) -> tuple[Layout, dict[str, Format], list[str]]:
+        skeleton, translation = request.outline, _translation(request)
         mix, chosen, notes = types.chosen_types(request, translation, formats)
         check_no_setting_is_lost(translation.family)
         purpose = purpose_of(request, translation.family)
@@ -126,13 +131,13 @@ class Gguf(Layout):
         """None, since `planned` chooses the types itself."""
         return None
 
-    def loaded_bytes(self, outline: Outline, file_bytes: int) -> int:
+    def loaded_bytes(self, outline: Skeleton, file_bytes: int) -> int:
         """transformers dequantizes it as it loads."""
         return 4 * sum(map(math.prod, outline.shapes.values()))
 
-    def loader_options(self, outline: Outline, checkpoint: Checkpoint) -> dict[str, Any]:
+    def loader_options(self, outline: Skeleton, checkpoint: Checkpoint) -> dict[str, Any]:
         """Without the config, transformers would guess the width of a head."""
-        return {"gguf_file": checkpoint.weight_files[0], "config": outline.skeleton.model.config}
+        return {"gguf_file": checkpoint.weight_files[0], "config": outline.model.config}
 
     def float_specs(self, name: str, spec: Spec) -> Header:
         """llama.cpp refuses a tensor that it has no use for."""
@@ -141,12 +146,12 @@ class Gguf(Layout):
             return {}
         return {name: spec if place.is_matrix else Spec(torch.float32, spec.shape)}
 
-    def further_tensors(self, outline: Outline, checkpoint: Checkpoint) -> dict[str, Derivation]:
+    def further_tensors(self, outline: Skeleton, checkpoint: Checkpoint) -> dict[str, Derivation]:
         """A reranker's score needs two rows of the head."""
         if not (tokens := self.purpose.compared_tokens):
             return {}
         assert self.contents
-        head = outline.stored[f"{outline.skeleton.name_of(outline.skeleton.model.get_output_embeddings())}.weight"]
+        head = outline.stored[f"{outline.name_of(outline.model.get_output_embeddings())}.weight"]
         spec = Spec(torch.float32, self.contents.places[SCORE_TENSOR].shape)
 
         def rows() -> Tensor:
@@ -155,13 +160,13 @@ class Gguf(Layout):
 
         return {SCORE_TENSOR: Derivation((head,), spec, rows)}
 
-    def config_additions(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def config_additions(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         assert self.translation
         return self.translation.family.config_changes()
 
-    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         assert self.translation
-        is_text_model = outline.skeleton.model.config.get_text_config() is outline.skeleton.model.config
+        is_text_model = outline.model.config.get_text_config() is outline.model.config
         has_known_types = all(format.name in _TYPES_IN_TRANSFORMERS for format in formats.values())
         opens = self.translation.family.opens_in_transformers() and is_text_model and has_known_types
         opens = opens and self.is_one_file and not self.purpose.settings
@@ -201,7 +206,7 @@ class Gguf(Layout):
         order = self.translation.places[layer.weight_key].column_order
         return values if order is None else values[:, order.argsort()]
 
-    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         assert self.contents
         kinds: dict[str, list[str]] = {}
         for format, layers in by_format(formats).items():
@@ -215,6 +220,6 @@ class Gguf(Layout):
         return types.format_at(self.translation.places[layer.weight_key], kind) if kind else None
 
 
-def _translation(request: Request) -> Translation:
-    skeleton = request.outline.skeleton
+def _translation(request: Request[Skeleton]) -> Translation:
+    skeleton = request.outline
     return translated(skeleton.model, held_keys(skeleton.stored), request.source.folder)

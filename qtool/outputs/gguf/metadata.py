@@ -7,6 +7,7 @@ from typing import Any
 import gguf
 
 from qtool.common.errors import InputError
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import generation_settings
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
 from qtool.outputs.gguf.purpose import Purpose
@@ -27,10 +28,10 @@ def file_type(mix: str) -> gguf.LlamaFileType:
 
 
 def file_metadata(
-    request: Request, translation: Translation, purpose: Purpose, mix: str
+    request: Request[Skeleton], translation: Translation, purpose: Purpose, mix: str
 ) -> tuple[gguf.GGUFWriter, list[str]]:
     """With cautions."""
-    source, skeleton, family = request.source, request.outline.skeleton, translation.family
+    source, skeleton, family = request.source, request.outline, translation.family
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(file_type(mix))
@@ -56,7 +57,7 @@ def file_metadata(
     return writer, [*family.cautions(), *cautions]
 
 
-def conventional_stem(request: Request, translation: Translation, mix: str) -> str:
+def conventional_stem(request: Request[Skeleton], translation: Translation, mix: str) -> str:
     """Base-Size-Finetune-Version-MIX"""
     weights = sum(math.prod(place.shape) for place in translation.places.values())
     in_experts = sum(math.prod(place.shape) for place in translation.places.values() if place.expert is not None)

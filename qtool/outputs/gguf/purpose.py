@@ -9,6 +9,7 @@ from gguf import PoolingType
 
 from qtool.common.errors import InputError, first_line
 from qtool.model.pooling import Pooling, UnknownStage, compared_tokens, is_embedder
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
 from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.request import Request
@@ -38,7 +39,7 @@ class Purpose:
         return "pooling_type" in self.settings
 
 
-def purpose_of(request: Request, family: Family) -> Purpose:
+def purpose_of(request: Request[Skeleton], family: Family) -> Purpose:
     """What llama.cpp cannot follow is refused."""
     folder, settings = request.source.folder, _attention(request, family)
     if compared_tokens(folder) or _is_called_a_reranker(request):
@@ -48,8 +49,8 @@ def purpose_of(request: Request, family: Family) -> Purpose:
     return Purpose(settings)
 
 
-def _attention(request: Request, family: Family) -> Settings:
-    configs = (request.outline.skeleton.model.config, family.config)
+def _attention(request: Request[Skeleton], family: Family) -> Settings:
+    configs = (request.outline.model.config, family.config)
     stated = {getattr(config, "is_causal", None) for config in configs}
     if not family.continues_text:
         if True in stated:
@@ -86,7 +87,7 @@ def pooling_type(folder: Path, family: Family) -> PoolingType:
     return _POOLINGS[pooling.modes[0]]
 
 
-def _is_called_a_reranker(request: Request) -> bool:
+def _is_called_a_reranker(request: Request[Skeleton]) -> bool:
     """Nothing in the files of Qwen's own rerankers tells them from its chat models, but the card and the name."""
     if not request.outline.continues_text or is_embedder(request.source.folder):
         return False
@@ -97,10 +98,10 @@ def _is_called_a_reranker(request: Request) -> bool:
     return is_named_so or request.origin.stated.get("pipeline_tag") == "text-ranking"
 
 
-def _reranker(request: Request, family: Family, settings: Settings) -> Purpose:
+def _reranker(request: Request[Skeleton], family: Family, settings: Settings) -> Purpose:
     if family.architecture != "qwen3" or settings:
         raise family.refusal("a relevance score from two of its logits")
-    folder, skeleton = request.source.folder, request.outline.skeleton
+    folder, skeleton = request.source.folder, request.outline
     tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
     vocabulary, stated = tokenizer.get_vocab(), compared_tokens(folder)
     if not (stated or {"yes", "no"} <= vocabulary.keys()):

@@ -10,10 +10,10 @@ import gguf
 from torch import Tensor
 
 from qtool.common.errors import InputError
-from qtool.model.architecture import is_causal
 from qtool.model.layers import is_within, qualified
 from qtool.model.pooling import is_embedder
-from qtool.model.probing import setting_that_matters
+from qtool.model.structure.architecture import is_causal
+from qtool.model.structure.probing import setting_that_matters
 from qtool.outputs.gguf.families.catalog import FAMILIES, WRAPPERS
 from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.place import Place

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.blocks import SUPERBLOCK
 from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import GGML_TYPES
@@ -18,7 +19,7 @@ from qtool.outputs.request import Request
 _BUDGET_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 
-def check_request(request: Request) -> None:
+def check_request(request: Request[Skeleton]) -> None:
     wanted = request.main_format
     if request.ranks > 1:
         raise InputError("--tensor-parallel is for vLLM's layouts. llama.cpp splits any GGUF file over GPUs itself.")
@@ -31,7 +32,7 @@ def check_request(request: Request) -> None:
 
 
 def chosen_types(
-    request: Request, translation: Translation, asked: Mapping[str, Format]
+    request: Request[Skeleton], translation: Translation, asked: Mapping[str, Format]
 ) -> tuple[str, dict[str, Format], list[str]]:
     """The name of the mix, each layer's format, and notes. `asked` has one of ggml's types where a rule names it."""
     layers = [request.outline.layers[name] for name in asked]
@@ -82,7 +83,7 @@ def _nearest_mix(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> 
     return next(name for name in (f"{commonest}_M", commonest) if name in MAIN_TYPES)
 
 
-def _mix_name(request: Request, layers: list[Layer]) -> tuple[str, list[str]]:
+def _mix_name(request: Request[Skeleton], layers: list[Layer]) -> tuple[str, list[str]]:
     if request.variant or request.main_format.name == "int8":
         return request.variant or "Q8_0", []
     odd = abridged(map(str, sorted({layer.columns for layer in layers if layer.columns % block_width("Q4_K")})))

@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from qtool.common.errors import InputError
-from qtool.model.architecture import is_causal
-from qtool.model.decoder_settings import activation_of, full_attention_period, sliding_window
-from qtool.model.probing import DECODER_SETTINGS, setting_that_matters
+from qtool.model.structure.architecture import is_causal
+from qtool.model.structure.decoder_settings import activation_of, full_attention_period, sliding_window
+from qtool.model.structure.probing import DECODER_SETTINGS, setting_that_matters
 
 _SCALED = ("default", "linear", "llama3", "yarn")
 _ROTARY_KEYS = {

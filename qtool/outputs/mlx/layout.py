@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError
-from qtool.model.float_parts import barred_layers
 from qtool.model.layers import Layer
-from qtool.model.outline import Outline
 from qtool.model.pooling import is_embedder
+from qtool.model.structure.float_parts import barred_layers
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.affine import Affine
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
-from qtool.outputs.layout import OWN_LOADING, PACKED, Layout, Parts
+from qtool.outputs.codec import Parts
+from qtool.outputs.layout import Layout
 from qtool.outputs.loader import OPENS, Loader
+from qtool.outputs.loader_rules import OWN_LOADING, PACKED
 from qtool.outputs.mlx.families import config_for_mlx, family_of, longest_right_context
 from qtool.outputs.mlx.names import Renamed, Unstacked, renamed_modules, stacked_files, stacked_specs
 from qtool.outputs.request import Request, Scope
@@ -33,7 +35,7 @@ _RENAMED_KEY = "source_modules"
 
 
 @dataclass(frozen=True)
-class Mlx(Layout):
+class Mlx(Layout[Skeleton]):
     renamed: Renamed = field(default_factory=dict)
     loaded: Collection[str] = ()
     """The source's tensors that the model has a use for. mlx-lm refuses any other."""
@@ -48,8 +50,8 @@ class Mlx(Layout):
     budgets_experts = True
 
     @classmethod
-    def scope(cls, request: Request) -> Scope:
-        skeleton = request.outline.skeleton
+    def scope(cls, request: Request[Skeleton]) -> Scope:
+        skeleton = request.outline
         family_of(skeleton.model)
         if is_embedder(request.source.folder):
             raise InputError(
@@ -62,8 +64,10 @@ class Mlx(Layout):
         return Scope(list(dict.fromkeys([*request.kinds, "embedding", "head"])), barred, group_sizes=_GROUP_SIZES[:2])
 
     @classmethod
-    def planned(cls, request: Request, formats: Mapping[str, Format]) -> tuple[Layout, dict[str, Format], list[str]]:
-        skeleton = request.outline.skeleton
+    def planned(
+        cls, request: Request[Skeleton], formats: Mapping[str, Format]
+    ) -> tuple[Layout, dict[str, Format], list[str]]:
+        skeleton = request.outline
         renamed, loaded = renamed_modules(skeleton, family_of(skeleton.model)), set(skeleton.stored.values())
         return cls(main_dtype(request.source.checkpoint.specs), renamed, loaded), dict(formats), []
 
@@ -80,19 +84,19 @@ class Mlx(Layout):
             return f"it holds only integers in groups of 32, 64 or 128, not {format}"
         return None
 
-    def model_objection(self, outline: Outline, formats: Mapping[str, Format]) -> str | None:
+    def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         if name := outline.odd_expert(formats):
             return f"it keeps a layer's experts in one tensor of one scheme, and {name} would differ"
         return None
 
-    def runs_on(self, outline: Outline, formats: Mapping[str, Format]) -> dict[str, Loader]:
+    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         claims = [("mlx-lm opens it, on Linux", True), ("and on a Mac", False)]
-        if limit := longest_right_context(outline.skeleton.model.config):
+        if limit := longest_right_context(outline.model.config):
             claims.append((f"computes this model only for texts of up to {limit} tokens", True))
         return {"mlx": Loader(claims), "qtool": OPENS}
 
-    def cautions(self, outline: Outline, formats: Mapping[str, Format]) -> list[str]:
-        limit = longest_right_context(outline.skeleton.model.config)
+    def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
+        limit = longest_right_context(outline.model.config)
         return [f"Keep texts within {limit} tokens: past that, mlx-lm computes another model."] if limit else []
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
@@ -121,11 +125,11 @@ class Mlx(Layout):
         codes = unpack_words(parts("weight").view(torch.int32), format.bits, layer.columns)
         return Quantized(format, codes, {"scales": parts("scales"), "minimums": -parts("biases")})
 
-    def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         return self._quantization(formats, outline) | ({_RENAMED_KEY: self.renamed} if self.renamed else {})
 
-    def config_additions(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
-        added = config_for_mlx(outline.skeleton.model.config)
+    def config_additions(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
+        added = config_for_mlx(outline.model.config)
         return added | {"quantization": self._quantization(formats, outline)}
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
@@ -140,7 +144,7 @@ class Mlx(Layout):
             return None
         return Affine.of(parts("weight").shape[1] * 32 // layer.columns, layer.columns // groups, self.dtype)
 
-    def _quantization(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
+    def _quantization(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         """The commonest scheme, and then each module that has another."""
         paths = {
             s: path for path, stated in self.renamed.items() for s in ([stated] if isinstance(stated, str) else stated)

@@ -12,7 +12,7 @@ from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.shards import Shard, lay_out
 
 if TYPE_CHECKING:
-    from qtool.model.skeleton import Skeleton
+    from qtool.model.structure.skeleton import Skeleton
 
 Renamed = Mapping[str, str | list[str]]
 """By mlx-lm's name, where the source has another: that of the module, or of each expert's in a stack."""

@@ -59,8 +59,10 @@ def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> 
     even = [size // count if size % count == 0 else 0 for size, count in zip(shape, grid, strict=False)]
     # A stack of experts needs scales with its own leading dimension, or else one for all.
     stacks_alike = weight.shape[:-2] == scales.shape[:-2] or scales.nbytes == scales.dtype.itemsize
-    for block in (*filter(None, stated), even) if stacks_alike else ():
-        if len(block) == 2 and all(block) and tuple(-(-n // b) for n, b in zip(shape, block, strict=True)) == grid:
+    for block in (*filter(None, stated), even):
+        if not (stacks_alike and len(block) == 2 and all(block)):
+            continue
+        if tuple(-(-n // b) for n, b in zip(shape, block, strict=True)) == grid:
             return tuple(block)
     raise InputError(f"The scales of {name} are {scales}, which fits no FP8 layout. Start from the float checkpoint.")
 

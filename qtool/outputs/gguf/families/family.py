@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from qtool.common.errors import InputError
-from qtool.model.decoder_settings import activation_of, full_attention_period, sliding_window
-from qtool.model.probing import DECODER_SETTINGS
+from qtool.model.structure.decoder_settings import activation_of, full_attention_period, sliding_window
+from qtool.model.structure.probing import DECODER_SETTINGS
 from qtool.outputs.gguf.place import Place, transposed_order
 from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
 

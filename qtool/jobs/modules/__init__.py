@@ -1,0 +1,1 @@
+"""Jobs on modules that are already in memory."""

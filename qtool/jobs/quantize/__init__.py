@@ -1,0 +1,1 @@
+"""Quantizing a checkpoint. `run.py` shows the order of the work."""

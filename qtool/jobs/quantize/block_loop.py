@@ -1,0 +1,169 @@
+"""The one loop over the blocks. It alone moves the activations on, and records and reports the progress."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from qtool.common.progress import tracked
+from qtool.common.team import Team
+from qtool.jobs.quantize.journal import restore_streams, save_streams
+from qtool.jobs.quantize.stores import Stores
+from qtool.methods.fisher.guide import Guide
+from qtool.methods.gptq.head import round_head
+from qtool.methods.gptq.tables import Tables, with_tables
+from qtool.methods.log import Log
+from qtool.methods.one_block import Target, round_block, round_without_data
+from qtool.methods.pipeline import Pipeline
+from qtool.methods.server import Server
+from qtool.methods.stage import RoundedBlock
+from qtool.methods.statistics.calibration import Calibration
+from qtool.methods.statistics.float_stream import FloatStream
+from qtool.model.block import Block
+from qtool.model.streaming.halving import halved
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Batch, Stream
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.format import Format, Quantized
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.read_ahead import read_ahead
+
+
+class CalibrationData(NamedTuple):
+    probe: Batch
+    batches: Sequence[Batch]
+    guide: Guide | None
+    seed: int
+    halvings: int
+    """How often each micro-batch is to be halved, since the device has run out of memory."""
+    recorded_halvings: int
+    """How often they had been when the finished blocks' outputs were saved."""
+
+
+class Work(NamedTuple):
+    """The same for every process of a job."""
+
+    pipeline: Pipeline
+    server: Server
+    formats: Sequence[Mapping[str, Format]]
+    """Of each model to round."""
+    finished_blocks: int
+    data: CalibrationData | None
+
+
+@dataclass(frozen=True)
+class Keeper:
+    """Where the results go. This one, of a further process, keeps only its activations.
+
+    `model` is an index into `Work.formats`.
+    """
+
+    team: Team
+
+    def log(self, model: int) -> Log:
+        return Log()
+
+    def unwritten(self, model: int, keys: list[str], device: torch.device) -> Iterator[Block]:
+        """Those of these tensors that are yet to be written, as few at a time as can be rounded without data."""
+        return iter(())
+
+    def write_layer(self, model: int, name: str, quantized: Quantized) -> None:
+        pass
+
+    def write_block(self, model: int, result: RoundedBlock) -> None:
+        pass
+
+    def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
+        save_streams(None, streams, self.team)
+
+    def restore(self, streams: Mapping[str, Stream]) -> None:
+        restore_streams(None, streams, self.team)
+
+
+@dataclass(frozen=True)
+class BlockLoop:
+    skeleton: Skeleton
+    """Runnable, if there is data."""
+    checkpoint: Checkpoint
+    work: Work
+    keeper: Keeper
+    stores: Stores
+
+    def run(self) -> None:
+        skeleton, keeper, device = self.skeleton, self.keeper, self.stores.execution.device
+        pipeline, server, formats, finished, data = self.work
+        streams = self._streams(data) if data else {}
+        quantized = [streams.get(f"quantized-{model}") for model in range(len(formats))]
+        scratch = self.stores.new()
+        for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=finished), finished + 1):
+            if count < len(skeleton.blocks):
+                read_ahead(self.checkpoint, [skeleton.stored[key] for key in skeleton.keys_of(skeleton.blocks[count])])
+            if data:
+                block, probe = skeleton.load_block(name, self._weights, device), streams["probe"].call(0)
+                streams["probe"].advance(block)
+                calibration = Calibration(probe, streams["float"], scratch, data.seed, data.guide, keeper.team)
+                floats = FloatStream(block, skeleton.layers, calibration)
+                targets = [Target(formats[model], keeper.log(model), own) for model, own in enumerate(quantized)]
+                for model, result in enumerate(round_block(pipeline, floats, targets, server)):
+                    keeper.write_block(model, result)
+                    if stream := quantized[model]:
+                        stream.move_on()
+                streams["float"].move_on()
+                del block, floats, result  # before the next block loads
+            else:
+                for model, own in enumerate(formats):
+                    for part in keeper.unwritten(model, skeleton.keys_of(name), device):
+                        log = keeper.log(model)
+                        keeper.write_block(model, round_without_data(pipeline, part, skeleton.layers, own, server, log))
+            if count == len(skeleton.blocks):
+                for model, stream in enumerate(quantized):
+                    self._round_head(model, stream)
+                keeper.record(count, {})
+            elif all(stream.can_be_saved for stream in streams.values()):
+                keeper.record(count, streams)
+
+    @property
+    def _weights(self) -> Weights:
+        return self.skeleton.weights_in(self.checkpoint)
+
+    def _streams(self, data: CalibrationData) -> dict[str, Stream]:
+        """A short probe, the float model's data, and each quantized model's, all before the first unfinished block."""
+        probe = Stream.start(self.skeleton, self._weights, [data.probe], ActivationStore())
+        streams = {"float": self._stream(data, self._weights)}
+        if self.work.pipeline.compensates:
+            streams |= self._quantized_streams(data)
+        if self.work.finished_blocks:
+            self.keeper.restore({"probe": probe, **streams})
+            if data.halvings > data.recorded_halvings:
+                as_recorded = halved(self.keeper.team.own_part(data.batches), data.recorded_halvings)
+                for stream in streams.values():
+                    stream.halve(as_recorded, data.halvings - data.recorded_halvings)
+        return {"probe": probe, **streams}
+
+    def _stream(self, data: CalibrationData, weights: Weights) -> Stream:
+        batches = halved(self.keeper.team.own_part(data.batches), data.halvings)
+        return Stream.start(self.skeleton, weights, batches, self.stores.new())
+
+    def _quantized_streams(self, data: CalibrationData) -> dict[str, Stream]:
+        """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
+        team, streams = self.keeper.team, {}
+        all_tables = Tables(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
+        for model, formats in enumerate(self.work.formats):
+            log = Log() if self.work.finished_blocks else self.keeper.log(model)
+            tables = team.from_first(None if team.rank else all_tables.rounded(formats, log))
+            for name in tables:
+                self.keeper.write_layer(model, name, tables[name])
+            streams[f"quantized-{model}"] = self._stream(data, with_tables(self.skeleton, self._weights, tables))
+            tables.clear()
+        return streams
+
+    def _round_head(self, model: int, stream: Stream | None) -> None:
+        skeleton, formats = self.skeleton, self.work.formats[model]
+        layer = skeleton.layers.get(skeleton.output_table or "")
+        if stream and layer and layer.name in formats and layer.kind == "head":
+            weight = self._weights(layer.weight_key).to(skeleton.model.device)
+            format = formats[layer.name].for_peak(float(weight.abs().max()))
+            rounded = round_head(layer, weight, format, stream, self.keeper.log(model), self.keeper.team)
+            self.keeper.write_layer(model, layer.name, rounded)

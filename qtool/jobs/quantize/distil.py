@@ -1,0 +1,112 @@
+"""Distils each model of a plan from its draft, and then writes its weight files."""
+
+from collections.abc import Callable
+from statistics import median
+from time import monotonic
+
+import torch
+
+from qtool.common.progress import tracked
+from qtool.jobs.quantize.journal import Journal, Output
+from qtool.jobs.quantize.writing import write_layer
+from qtool.methods.descent.distillation import STEP_TOKENS, Distillation, Progress, split_windows
+from qtool.methods.descent.student import Student
+from qtool.methods.descent.teacher import Teacher
+from qtool.methods.log import Shortfall
+from qtool.model.streaming.gradients import NoGradient
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import micro_batches
+from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.format import Quantized
+from qtool.outputs.written import Written
+from qtool.planning.manifest import Manifest
+from qtool.planning.plan import Execution, Plan
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.shards import ShardWriter
+
+
+def distil(
+    plan: Plan, journal: Journal, on_disk: Callable[[], ActivationStore], deadline: float
+) -> dict[int, Progress]:
+    """By the index of each output. The models of a set take their steps in turn, so they stop at the same one."""
+    assert plan.data.calibration and isinstance(plan.model.outline, Skeleton)
+    skeleton = plan.model.outline.runnable(plan.execution.device, plan.execution.calibration_dtype)
+    windows = split_windows(plan.data.calibration.ids)
+    teacher, judge = (
+        Teacher(skeleton, plan.model.weights, micro_batches(part, STEP_TOKENS), on_disk()) for part in windows
+    )
+    drafts = [Checkpoint.open(output.writer.folder) for output in journal.outputs]
+    runs = {
+        index: Distillation(
+            _student(output.manifest, drafts[index], plan.execution),
+            median(format.bits for format in output.manifest.formats.values()),
+            teacher,
+            judge,
+            on_disk(),
+            on_disk(),
+            plan.options.seed,
+        )
+        for index, output in enumerate(journal.outputs)
+        if not output.manifest.is_plain_floats
+    }
+    _take_steps(journal, runs, plan.recipe.distillation_steps, deadline)
+    for index, output in enumerate(journal.outputs):
+        writer = journal.final_writer(output.manifest)
+        if index in runs:
+            _write_distilled(output.manifest, runs[index], writer)
+        for name in list(writer.awaited):
+            writer.write(name, drafts[index].read(name))
+        writer.flush()
+    return {index: run.progress for index, run in runs.items()}
+
+
+def _take_steps(journal: Journal, runs: dict[int, Distillation], most: int, deadline: float) -> None:
+    states = {f"distillation-{index}": run.state for index, run in runs.items()}
+    journal.restore(states)
+    for run in runs.values():
+        if "progress" not in run.state:
+            run.begin()
+    taken = max(run.progress.steps for run in runs.values())
+    for step in tracked("Distilling", range(most), start=taken):
+        is_late = step > 0 and monotonic() >= deadline  # a recipe of no steps would hold no text aside
+        if is_late or all(run.progress.is_over for run in runs.values()):
+            break
+        for index, run in runs.items():
+            _step(run, journal.outputs[index])
+        journal.record(journal.progress.blocks, states)
+    for run in runs.values():
+        run.end()
+    journal.record(journal.progress.blocks, states)
+
+
+def _step(run: Distillation, output: Output) -> None:
+    try:
+        run.step()
+    except NoGradient as error:
+        output.log.fall_short(output.manifest.formats, Shortfall.NO_DISTILLATION, str(error))
+        run.end()
+
+
+def _student(manifest: Manifest, draft: Checkpoint, execution: Execution) -> Student:
+    outline, device = manifest.model.outline, execution.device
+    assert isinstance(outline, Skeleton)
+    packed = {name: (outline.layers[layer], manifest.formats[layer]) for name, layer in manifest.packed_layers.items()}
+    written = Written(draft, manifest.layout, outline, packed).with_serving()
+
+    def rounded(key: str) -> Quantized | None:
+        return written.quantized(outline.stored[key]).to(device) if outline.stored[key] in packed else None
+
+    def floats(key: str) -> torch.Tensor:
+        return draft.read(outline.stored[key]) if outline.stored[key] in draft.specs else manifest.model.weights(key)
+
+    return Student(written.outline.runnable(device, execution.calibration_dtype), rounded, floats)
+
+
+def _write_distilled(manifest: Manifest, run: Distillation, writer: ShardWriter) -> None:
+    for keys, gains in run.best_gains():
+        for key in keys:
+            name = manifest.model.outline.stored[key]
+            if f"{key}:scales" in gains and (quantized := run.student.rounded(key)):
+                write_layer(manifest, manifest.packed_layers[name], run.student.matrix(key, quantized, gains), writer)
+            elif key in gains and name in writer.awaited:
+                writer.write(name, run.student.vector(key, gains).to(manifest.specs[name].dtype))

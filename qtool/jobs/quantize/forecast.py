@@ -1,0 +1,41 @@
+"""A plan as the report that `qtool plan` prints."""
+
+import math
+import time
+
+from qtool.jobs.quantize.destination import has_intact_weights, users_own_files
+from qtool.planning.destination import earlier_result
+from qtool.planning.duration import expected_seconds
+from qtool.planning.fingerprints import is_finished_alike
+from qtool.planning.plan import Plan
+from qtool.planning.shortages import shortage
+from qtool.planning.summary import joined_report, plan_report
+from qtool.schema.report import Report
+
+
+def forecast(plan: Plan, expected: Plan, started: float) -> Report:
+    """`expected` is the plan with a guess at the schemes that a size budget will choose."""
+    options, planning_seconds = plan.options, time.monotonic() - started
+    earlier = earlier_result(plan.model.source.name, options)
+    report = joined_report(expected, [plan_report(expected, manifest) for manifest in expected.manifests])
+    if (seconds := expected_seconds(expected)) is not None:
+        report.expected_seconds = math.ceil(planning_seconds + seconds)
+    shown = (
+        (report.calibration_text, plan.data.calibration or plan.data.survey),
+        (report.evaluation_text, plan.data.evaluation),
+    )
+    for entry, inputs in shown:
+        if entry and inputs:
+            entry.first_sample = inputs.first_sample
+    if options.has_budget:
+        report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
+    if earlier and not options.overwrite and has_intact_weights(earlier, plan, options.device):
+        left = "there is nothing to do" if is_finished_alike(earlier, plan) else "they would only be evaluated again"
+        report.notes.append(f"{options.output} already holds these weights, so {left}.")
+        return report
+    if earlier:
+        users_own_files(earlier, expected)
+        report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
+    if lack := shortage(expected):
+        report.notes.append(lack)
+    return report

@@ -1,0 +1,211 @@
+"""What a run has finished, kept on disk so that the same command can go on from there to the same bytes."""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from qtool.common.progress import announce
+from qtool.common.team import ALONE, Team
+from qtool.methods.log import Log
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream
+from qtool.planning.manifest import Manifest
+from qtool.schema.recipe import Recipe
+from qtool.storage.disk import checksum, flush, flush_tree, remove
+from qtool.storage.shards import ShardWriter, lay_out
+from qtool.storage.workspace import Workspace
+from qtool.version import VERSION
+
+
+class ModelProgress(BaseModel):
+    tensors: dict[str, int] = Field(default_factory=dict)
+    """With their checksums."""
+    log: Log = Field(default_factory=Log)
+
+
+class Output(NamedTuple):
+    """One model on its way to the disk."""
+
+    manifest: Manifest
+    writer: ShardWriter
+    log: Log
+
+
+class Progress(BaseModel):
+    fingerprint: str
+    version: str = VERSION
+    recipe: Recipe
+    """With the schemes that a size budget chose."""
+    threads: int
+    calibration_dtype: str
+    halvings: int = 0
+    """How often the micro-batches have been halved, each time that the device ran out of memory."""
+    recorded_halvings: int = 0
+    """The same, for the saved activations."""
+    processes: int = 1
+    blocks: int = 0
+    records: int = 0
+    models: list[ModelProgress] = Field(default_factory=list)
+    activations: dict[str, str] = Field(default_factory=dict)
+    """With their checksums."""
+
+
+class Journal:
+    progress: Progress
+    outputs: list[Output]
+
+    def __init__(self, workspace: Workspace, fingerprint: str) -> None:
+        self._workspace, self.fingerprint = workspace, fingerprint
+        self.notes: list[str] = []
+        self._thread: ThreadPoolExecutor | None = None
+        self._recording: Future[None] | None = None
+
+    def unfinished(self, processes: int) -> Progress | None:
+        """The record of an earlier run of this same command."""
+        if not self._workspace.progress_file.exists():
+            return None
+        try:
+            found = Progress.model_validate_json(self._workspace.progress_file.read_bytes())
+        except ValueError:
+            cause = "is damaged"
+        else:
+            if (found.fingerprint, found.version) != (self.fingerprint, VERSION):
+                cause = "was for another source, recipe, text or version of qtool"
+            elif found.processes != processes:
+                cause = f"was for --processes {found.processes}"
+            else:
+                return found
+        self.note(f"Started afresh: the unfinished work for this output {cause}.")
+        return None
+
+    def resume(self, progress: Progress, manifests: Sequence[Manifest], *, as_drafts: bool) -> bool:
+        """False unless all that the record speaks of is intact. Drafts are for distillation to read."""
+        self._open(progress, manifests, as_drafts)
+        kept = (output.writer.keep(model.tensors) for output, model in zip(self.outputs, progress.models, strict=True))
+        if not all(kept) or _checksums(self._activations) != progress.activations:
+            self.note("Started afresh: the unfinished work for this output is damaged.")
+            return False
+        weight_files = {file for manifest in manifests for file in manifest.files}
+        for path in self._workspace.folder.iterdir():
+            if path.name not in weight_files:
+                remove(path)
+        return True
+
+    def begin(self, settings: Progress, manifests: Sequence[Manifest], *, as_drafts: bool) -> None:
+        self._workspace.start_afresh()
+        nothing_done = {"blocks": 0, "records": 0, "models": [ModelProgress() for _ in manifests]}
+        self._open(settings.model_copy(update=nothing_done), manifests, as_drafts)
+
+    def go_back_to_the_last_record(self) -> None:
+        self._await_record()
+        remove(self._workspace.scratch)
+        manifests, found = [output.manifest for output in self.outputs], self.unfinished(self.progress.processes)
+        if not (found and self.resume(found, manifests, as_drafts=self._as_drafts)):
+            self.begin(self.progress, manifests, as_drafts=self._as_drafts)
+
+    def adopt_shards(self) -> None:
+        delivered = self._workspace.delivered / self.fingerprint
+        if files := [file for file in self.outputs[0].manifest.files if (delivered / file).exists()]:
+            for file in files:
+                self.outputs[0].writer.adopt(delivered / file)
+            self.record(self.progress.blocks, {})
+            self.note(f"{len(files)} weight files were written by separate workers.")
+        remove(self._workspace.delivered)
+
+    def record(self, blocks: int, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
+        """The record changes by one rename, once all that it speaks of is on the disk."""
+        self._await_record()
+        earlier = self._activations
+        self.progress.blocks, self.progress.records = blocks, self.progress.records + 1
+        self.progress.recorded_halvings = self.progress.halvings
+        remove(self._activations)
+        save_streams(self._activations, streams, team)
+        for output, model in zip(self.outputs, self.progress.models, strict=True):
+            model.tensors = dict(output.writer.checksums)
+        weights = [path for output in self.outputs for path in output.writer.take_unflushed()]
+        commit = partial(self._commit, self.progress.model_dump(mode="json"), weights, self._activations, earlier)
+        if self._thread:
+            self._recording = self._thread.submit(commit)
+        else:
+            commit()
+
+    @contextmanager
+    def recording_behind(self) -> Iterator[None]:
+        """Inside, a record goes to the disk as the work goes on. The next one, or the end, raises its errors."""
+        try:
+            with ThreadPoolExecutor(1) as self._thread:
+                yield
+                self._await_record()
+        finally:
+            self._thread = self._recording = None
+
+    def _await_record(self) -> None:
+        if self._recording:
+            self._recording.result()
+
+    def _commit(self, progress: dict[str, Any], weights: list[Path], activations: Path, earlier: Path) -> None:
+        flush_tree(activations)
+        flush(*weights)
+        progress_file = self._workspace.progress_file
+        draft = progress_file.with_suffix(".draft")
+        draft.write_text(json.dumps(progress | {"activations": _checksums(activations)}), encoding="utf-8")
+        flush(draft)
+        draft.replace(progress_file)
+        flush(progress_file.parent)
+        remove(earlier)
+
+    def restore(self, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
+        if self.progress.blocks:
+            restore_streams(self._activations, streams, team)
+
+    def final_writer(self, manifest: Manifest) -> ShardWriter:
+        return ShardWriter(self._workspace.folder, manifest.specs, manifest.shards)
+
+    @property
+    def _activations(self) -> Path:
+        return self._workspace.root / f"record-{self.progress.records}"
+
+    def _open(self, progress: Progress, manifests: Sequence[Manifest], as_drafts: bool) -> None:
+        self.progress, self._as_drafts = progress, as_drafts
+        self.outputs = [
+            Output(manifest, self._draft(index, manifest) if as_drafts else self.final_writer(manifest), model.log)
+            for index, (manifest, model) in enumerate(zip(manifests, progress.models, strict=True))
+        ]
+
+    def _draft(self, index: int, manifest: Manifest) -> ShardWriter:
+        """The same tensors in one safetensors file, whatever the layout, for distillation to read."""
+        (folder := self._workspace.root / f"draft-{index}").mkdir(exist_ok=True)
+        return ShardWriter(folder, manifest.specs, lay_out(manifest.specs, sys.maxsize))
+
+    def note(self, text: str) -> None:
+        announce(text)
+        self.notes.append(text)
+
+
+def save_streams(folder: Path | None, streams: Mapping[str, Stream | ActivationStore], team: Team) -> None:
+    """Each process saves its own, in the first one's `folder`."""
+    place = team.from_first(folder)
+    for name, stream in streams.items():
+        stream.save(place / _own_name(name, team))
+    team.wait()
+
+
+def restore_streams(folder: Path | None, streams: Mapping[str, Stream | ActivationStore], team: Team) -> None:
+    place = team.from_first(folder)
+    for name, stream in streams.items():
+        stream.restore(place / _own_name(name, team))
+
+
+def _own_name(stream: str, team: Team) -> str:
+    return f"{stream}-of-process-{team.rank}" if team.rank else stream
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in folder.glob("*/*")}

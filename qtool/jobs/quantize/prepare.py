@@ -1,0 +1,66 @@
+"""What needs the weights once, before the first block: ties, the model's own text and a size budget."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from qtool.common.devices import using_threads
+from qtool.common.errors import InputError
+from qtool.jobs.quantize.job import Job
+from qtool.jobs.quantize.journal import Journal, Progress
+from qtool.jobs.quantize.settle import settled, with_own_text, with_ties_compared
+from qtool.planning.budget import Budget
+from qtool.planning.fingerprints import weights_fingerprint
+from qtool.planning.plan import Plan
+from qtool.storage.checkpoint import dtype_name
+from qtool.storage.workspace import Workspace
+
+
+@contextmanager
+def prepared(planned: Plan, workspace: Workspace) -> Iterator[Job]:
+    """Any error inside leaves the finished blocks in the workspace, for the next run to go on from."""
+    source, fingerprint = planned.model.source, weights_fingerprint(planned)
+    with source.fetching_weights():
+        # Settling runs the whole model, which a job that needs no data need not wait for.
+        needs_data = planned.data.calibration or planned.data.survey
+        settles_late = source.downloads and source.downloads.is_unfinished and not needs_data
+        plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
+        journal = Journal(workspace, fingerprint)
+        job = Job(_resumed(plan, journal) or _begun(plan, journal), journal, workspace)
+        journal.adopt_shards()
+        # The number of threads decides the order of sums.
+        with using_threads(journal.progress.threads), journal.recording_behind():
+            yield job
+    if weights_fingerprint(planned) != fingerprint:
+        advice = "Run again once it is at rest."
+        raise InputError(f"The weights or the config of {source.name} changed during the run. {advice}")
+    if settles_late:
+        job.plan = settled(job.plan)
+
+
+def _resumed(plan: Plan, journal: Journal) -> Plan | None:
+    """The plan as an interrupted run of the same command had settled it, if its work is sound."""
+    if (progress := journal.unfinished(plan.execution.processes)) is None:
+        return None
+    recipe = progress.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
+    plan = plan.with_recipe(recipe).calibrating_in(getattr(torch, progress.calibration_dtype))
+    if not journal.resume(progress, plan.manifests, as_drafts=plan.distils):
+        return None
+    journal.note(f"Resumed an interrupted run, after {progress.blocks} of {len(plan.model.outline.blocks)} blocks.")
+    return plan
+
+
+def _begun(plan: Plan, journal: Journal) -> Plan:
+    plan = Budget(plan).measured() if plan.options.has_budget else plan
+    progress = Progress(
+        fingerprint=journal.fingerprint,
+        recipe=plan.recipe,
+        threads=torch.get_num_threads(),
+        calibration_dtype=dtype_name(plan.execution.calibration_dtype),
+        processes=plan.execution.processes,
+    )
+    journal.begin(progress, plan.manifests, as_drafts=plan.distils)
+    if plan.options.has_budget:  # so that the layers are not measured again
+        journal.record(0, {})
+    return plan

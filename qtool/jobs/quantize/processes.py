@@ -1,0 +1,100 @@
+"""Starts and ends the further processes of a job that has several."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from qtool.common.devices import devices_from, using_threads
+from qtool.common.errors import MachineError
+from qtool.common.team import ALONE, Team, TeamBroken
+from qtool.jobs.quantize.block_loop import Work
+from qtool.jobs.quantize.stores import Stores
+from qtool.schema.options import QuantizeOptions
+from qtool.storage.source import Source
+
+_SECONDS_TO_END = 10
+
+
+@dataclass(frozen=True)
+class Orders:
+    source: str
+    revision: str | None
+    adapter: str | None
+    identity: object
+    options: QuantizeOptions
+    work: Work
+    stores: Stores
+    meeting_place: Path
+    devices: list[torch.device]
+    threads: int
+    rank: int
+
+
+@contextmanager
+def team_for(source: Source, options: QuantizeOptions, stores: Stores, work: Work) -> Iterator[Team]:
+    """This process is its first. An error in any other is raised here."""
+    size = min(stores.execution.processes, len(work.data.batches)) if work.data else 1
+    if size == 1:
+        yield ALONE
+        return
+    devices = devices_from(stores.execution.device, size)
+    threads, helpers = max(1, torch.get_num_threads() // size), []
+    with ExitStack() as stack:
+        meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "addresses")
+        for _ in range(1, size):
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "qtool.jobs.quantize.helper",
+            ]  # -P: import nothing from the working directory
+            helpers.append(
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            )
+            stack.callback(helpers[-1].kill)
+        for rank, helper in enumerate(helpers, 1):
+            own_stores = replace(stores, execution=replace(stores.execution, device=devices[rank]))
+            model = source.name, source.revision, source.adapter, source.identity
+            _send(helper, Orders(*model, options, work, own_stores, meeting_place, devices, threads, rank))
+        for helper in helpers:
+            if error := _reply(helper):
+                raise error
+        try:
+            with using_threads(threads):
+                yield Team.joined(meeting_place, 0, devices)
+        except TeamBroken as broken:
+            raise _first_fault(helpers) or broken from None
+
+
+def _send(helper: "subprocess.Popen[bytes]", orders: Orders) -> None:
+    assert helper.stdin
+    with suppress(BrokenPipeError):  # its reply will say that it has ended
+        helper.stdin.write(pickle.dumps(orders))
+        helper.stdin.flush()
+
+
+def _reply(helper: "subprocess.Popen[bytes]") -> Exception | None:
+    assert helper.stdout
+    try:
+        return pickle.load(helper.stdout)
+    except EOFError:
+        if not (code := helper.wait()):
+            return None
+        advice = "The same command resumes. If memory ran out, lower --processes."
+        return MachineError(f"One of the job's processes ended with code {code}. {advice}")
+
+
+def _first_fault(helpers: list["subprocess.Popen[bytes]"]) -> Exception | None:
+    for helper in helpers:
+        with suppress(subprocess.TimeoutExpired):
+            helper.wait(_SECONDS_TO_END)
+            if error := _reply(helper):
+                return error
+    return None

@@ -1,0 +1,95 @@
+"""The report on a run: how each model was rounded, and at the end the files that hold it."""
+
+import time
+import uuid
+from importlib.metadata import version
+from pathlib import Path
+
+from qtool.common.errors import abridged
+from qtool.jobs.integrity import checksums
+from qtool.jobs.private_record import keep_private_record
+from qtool.jobs.quantize.journal import Journal, Output
+from qtool.jobs.quantize.public_report import public_report
+from qtool.jobs.quantize.side_files import write_pages
+from qtool.methods.descent.distillation import Progress
+from qtool.methods.log import Shortfall
+from qtool.numeric.products import cpu_path
+from qtool.pages.report_page import PAGE_FILE
+from qtool.planning.fingerprints import finishing_fingerprint
+from qtool.planning.manifest import Manifest
+from qtool.planning.plan import Plan
+from qtool.planning.summary import joined_report, plan_report
+from qtool.schema.report import Report, Run, write_report
+from qtool.storage.checkpoint import dtype_name
+from qtool.version import VERSION
+
+
+def rounding_report(
+    plan: Plan, journal: Journal, output: Output, distilled: Progress | None, micro_batch_tokens: int
+) -> Report:
+    log = output.log
+    report, notes = plan_report(plan, output.manifest), []
+    for entry in report.stored_tensors:
+        entry.note = log.about(output.manifest.packed_layers.get(entry.name))
+    if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR, Shortfall.LOST_TO_NEAREST)):
+        notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
+    notes += log.warnings(Shortfall.NO_GUIDE, Shortfall.NO_TUNING, Shortfall.NO_DISTILLATION)
+    if distilled and distilled.steps:
+        notes.append(_distillation_note(distilled, output.manifest.layout.variant))
+    report.notes += [*notes, *journal.notes]
+    report.run = Run(
+        device=str(plan.execution.device),
+        calibration_dtype=dtype_name(plan.execution.calibration_dtype) if plan.data.calibration else None,
+        cpu_path=cpu_path(),
+        micro_batch_tokens=micro_batch_tokens,
+        threads=journal.progress.threads,
+        processes=plan.execution.processes,
+        seconds=0,
+        versions={"qtool": VERSION} | {name: version(name) for name in ("torch", "transformers", "numba")},
+        fingerprint=journal.progress.fingerprint,
+        notes=notes,
+        distillation_steps=distilled.steps if distilled else None,
+    )
+    return report
+
+
+def _distillation_note(progress: Progress, variant: str | None) -> str:
+    start = f"{progress.steps} step{'s' * (progress.steps > 1)} of distillation{f' on {variant}' if variant else ''}"
+    if not progress.best_step:
+        return f"{start} did not lower the KL on held-aside text, so none was kept."
+    return f"{start} took the KL on held-aside text from {progress.kl_before:.3g} to {progress.kl:.3g}."
+
+
+def kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: str) -> Report:
+    assert earlier.run
+    report = plan_report(plan, manifest)
+    how_rounded = {entry.name: entry.note for entry in earlier.stored_tensors}
+    for entry in report.stored_tensors:
+        entry.note = how_rounded.get(entry.name)
+    report.notes += [*earlier.run.notes, "The weights were kept, and the rest made again."]
+    if plan.data.own_windows:
+        report.calibration_text = earlier.calibration_text
+    report.run = earlier.run.model_copy(update={"fingerprint": fingerprint})
+    if not plan.options.no_eval:
+        return report
+    # Only the copied files have changed, so the verdict stands.
+    verdict = ("ok", "failure", "max_kl", "gate", "evaluation", "evaluation_text")
+    return report.model_copy(update={key: getattr(earlier, key) for key in verdict})
+
+
+def write_reports(plan: Plan, reports: list[Report], folder: Path, started: float) -> Report:
+    """The public one goes into the folder, and the whole one is kept apart and returned."""
+    record, finishing = uuid.uuid4().hex, finishing_fingerprint(plan)
+    for report in reports:
+        assert report.run
+        report.private_record, report.run.finishing_fingerprint = record, finishing
+        report.run.seconds = round(time.monotonic() - started, 1)
+    pairs = zip(reports, plan.manifests, strict=True)
+    public = joined_report(plan, [public_report(report, plan, manifest) for report, manifest in pairs])
+    write_pages(plan, public, folder)
+    public.files = checksums(folder)
+    write_report(public, folder)
+    whole = joined_report(plan, reports)
+    whole.files, whole.seal, whole.page = public.files, public.seal, str(plan.options.output / PAGE_FILE)
+    keep_private_record(whole, with_a_page=whole.evaluation != public.evaluation)
+    return whole

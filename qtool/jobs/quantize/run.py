@@ -1,0 +1,72 @@
+"""Quantize a checkpoint: plan, prepare, blocks, evaluate, publish."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from qtool.common.devices import repeatable
+from qtool.common.errors import machine_faults
+from qtool.common.validation import validated
+from qtool.jobs.quantize.destination import Destination
+from qtool.jobs.quantize.evaluate import evaluate
+from qtool.jobs.quantize.forecast import forecast
+from qtool.jobs.quantize.prepare import prepared
+from qtool.jobs.quantize.reports import write_reports
+from qtool.jobs.quantize.side_files import write_side_files
+from qtool.planning.budget import Budget
+from qtool.planning.destination import earlier_result
+from qtool.planning.plan import plan_job
+from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
+from qtool.schema.report import Report
+from qtool.storage.workspace import Workspace
+
+
+def quantize(source: str | Path, method: str = DEFAULT_METHOD, output: str | Path = "out", **flags: Any) -> Report:
+    """Quantize the model at `source` into `output`. Flags are the command line's, with underscores.
+
+    With `device="meta"`, only plans. A result that fails the quality gate is kept, and its report has `ok` false.
+    """
+    options = validated(QuantizeOptions, {"method": method, "output": output, **flags}, "Bad option")
+    return run_job(source, options)[0]
+
+
+@machine_faults()
+def run_job(
+    source: str | Path, options: QuantizeOptions, *, plan_only: bool = False, repairs: bool = False, wait: float = 0
+) -> tuple[Report, bool]:
+    """The report, and whether the output held the result already.
+
+    With `repairs`, the job replaces its own result if the weights are damaged. It may `wait` some seconds for the lock.
+    """
+    started = time.monotonic()
+    # Plan: from the headers alone, and with every refusal.
+    options.check_every_flag_acts()
+    earlier_result(source, options)
+    plan = plan_job(source, options)
+    expected = Budget(plan).provisional() if options.has_budget else plan
+    if plan_only or plan.execution.device.type == "meta":
+        return forecast(plan, expected, started), False
+
+    workspace = Workspace(plan.output)
+    with workspace.claimed(wait), repeatable(plan.execution.device):
+        destination = Destination(plan, expected, repairs=repairs)
+        if destination.is_finished:
+            return destination.finished_report(), True
+        if destination.keeps_weights:
+            plan, reports = destination.carry_weights_over(workspace)
+        else:
+            # Prepare: what needs the weights once. It takes up an interrupted run.
+            with prepared(plan, workspace) as job:
+                # Blocks: load, round and write each in turn.
+                while job.has_blocks_left:
+                    with job.going_on_if_memory_runs_out(), job.block_loop() as loop:
+                        loop.run()
+                job.write_other_tensors()
+                job.distil(started)
+            plan, reports = job.outcome()
+        # Evaluate: the bytes that were written, against the float model.
+        write_side_files(plan, workspace.folder)
+        evaluate(plan, reports, workspace)
+        # Publish: by one rename.
+        report = write_reports(plan, reports, workspace.folder, started)
+        return destination.publish(workspace, report), False

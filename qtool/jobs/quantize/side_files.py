@@ -1,0 +1,71 @@
+"""The files that go with the weights: the config, the source's own, the card and the page."""
+
+import itertools
+import shutil
+from pathlib import Path
+from typing import Any
+
+from qtool.model.structure.skeleton import Skeleton
+from qtool.pages.card import model_card
+from qtool.pages.report_page import PAGE_FILE, report_page
+from qtool.planning.plan import Plan
+from qtool.schema.recipe import RECIPE_FILE
+from qtool.schema.report import Report
+from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILE, write_json
+from qtool.storage.local_paths import without_local_paths
+from qtool.storage.origin import Origin, source_card
+from qtool.storage.side_files import CARD_FILE, REPORT_FILE, is_settings_file, public_bytes
+from qtool.storage.source import Source
+
+
+def output_files(plan: Plan) -> list[str]:
+    """Every file that the job writes."""
+    manifest, files = plan.manifest, [*plan.files, CONFIG_FILE, CARD_FILE, PAGE_FILE, REPORT_FILE]
+    if manifest.layout.index(manifest.specs, manifest.shard_bytes):
+        files.append(INDEX_FILE)
+    if plan.chooses_its_recipe:
+        files.append(RECIPE_FILE)
+    return [*files, *_copies(plan.model.source).values()]
+
+
+def write_side_files(plan: Plan, folder: Path) -> None:
+    """After the weights, so that nothing can open a folder that lacks some."""
+    source, outline, manifest = plan.model.source, plan.model.outline, plan.manifest
+    if index := manifest.layout.index(manifest.specs, manifest.shard_bytes):
+        write_json(folder / INDEX_FILE, index)
+    for file, copy in _copies(source).items():
+        (folder / copy).parent.mkdir(parents=True, exist_ok=True)
+        if is_settings_file(file):
+            (folder / copy).write_bytes(public_bytes(source.folder / file))
+        else:
+            shutil.copyfile(source.folder / file, folder / copy)
+    if plan.chooses_its_recipe:
+        recipe = plan.recipe.model_copy(update={"description": ""}) if plan.options.recipe else plan.recipe
+        (folder / RECIPE_FILE).write_text(recipe.to_yaml(), encoding="utf-8")
+    config = outline.output_config(source.folder)
+    config = without_local_paths(config) if isinstance(outline, Skeleton) else config
+    config |= manifest.layout.config_additions(manifest.formats, outline)
+    write_json(folder / CONFIG_FILE, config | {"quantization_config": _quantization_config(plan)})
+
+
+def _quantization_config(plan: Plan) -> dict[str, Any]:
+    """The first model's. In a set, each variant then states where its own differs."""
+    configs = [manifest.layout.describe(manifest.formats, plan.model.outline) for manifest in plan.manifests]
+    differing = [key for key in configs[0] if any(config[key] != configs[0][key] for config in configs)]
+    variants = {config["variant"]: {key: config[key] for key in differing} for config in configs if differing}
+    return {"quant_method": plan.manifest.layout.name, **configs[0], **({"variants": variants} if variants else {})}
+
+
+def write_pages(plan: Plan, public: Report, folder: Path) -> None:
+    source, manifest = plan.model.source, plan.manifest
+    kept = _copies(source).get(source_card(source) or "")
+    card = model_card(public, Origin.of(source, plan.options.name), kept, manifest.layout.commands(".", manifest.files))
+    (folder / CARD_FILE).write_text(card, encoding="utf-8")
+    (folder / PAGE_FILE).write_text(report_page(public), encoding="utf-8")
+
+
+def _copies(source: Source) -> dict[str, str]:
+    """The name of each side file's copy. One that was removed during the run is no reason to lose the run."""
+    names_for_the_card = ("SOURCE_" * count + CARD_FILE for count in itertools.count(1))
+    renamed = {source_card(source): next(name for name in names_for_the_card if name not in source.side_files)}
+    return {file: renamed.get(file, file) for file in source.side_files if (source.folder / file).exists()}

@@ -1,0 +1,110 @@
+"""Hands rounded layers and float tensors to a layout's files. Whatever the writer has already is passed over."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from qtool.common.errors import InputError
+from qtool.jobs.quantize.block_loop import Keeper
+from qtool.jobs.quantize.journal import Journal, Output
+from qtool.methods.log import Log
+from qtool.methods.one_block import round_without_data
+from qtool.methods.pipeline import Pipeline
+from qtool.methods.server import Server
+from qtool.methods.stage import RoundedBlock
+from qtool.model.block import Block
+from qtool.model.layers import fused_sets
+from qtool.model.streaming.stream import Stream
+from qtool.model.structure.outline import held_keys
+from qtool.numeric.format import Quantized
+from qtool.outputs.written import part_name
+from qtool.planning.manifest import Manifest
+from qtool.storage.checkpoint import all_finite
+from qtool.storage.shards import ShardWriter
+
+
+@dataclass(frozen=True)
+class Writer(Keeper):
+    """The first process's."""
+
+    journal: Journal
+    outputs: list[Output]
+
+    def log(self, model: int) -> Log:
+        return self.outputs[model].log
+
+    def unwritten(self, model: int, keys: list[str], device: torch.device) -> Iterator[Block]:
+        return _unwritten(self.outputs[model].manifest, keys, device, self.outputs[model].writer)
+
+    def write_layer(self, model: int, name: str, quantized: Quantized) -> None:
+        write_layer(self.outputs[model].manifest, name, quantized, self.outputs[model].writer)
+
+    def write_block(self, model: int, result: RoundedBlock) -> None:
+        _write_block(self.outputs[model].manifest, result, self.outputs[model].writer)
+
+    def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
+        self.journal.record(blocks, streams, self.team)
+
+    def restore(self, streams: Mapping[str, Stream]) -> None:
+        self.journal.restore(streams, self.team)
+
+
+def write_what_is_left(manifest: Manifest, pipeline: Pipeline, device: torch.device, writer: ShardWriter) -> None:
+    """A tensor at a time, with no data."""
+    outline, server = manifest.model.outline, server_of(manifest)
+    for part in _unwritten(manifest, held_keys(outline.stored), device, writer):
+        _write_block(
+            manifest, round_without_data(pipeline, part, outline.layers, manifest.formats, server, Log()), writer
+        )
+    for name in list(writer.awaited):
+        derivation = manifest.further_tensors.get(name)
+        writer.write(name, derivation.compute() if derivation else manifest.model.checkpoint.read(name))
+
+
+def _unwritten(manifest: Manifest, keys: list[str], device: torch.device, writer: ShardWriter) -> Iterator[Block]:
+    stored, weights = manifest.model.outline.stored, manifest.model.weights
+    for together in _rounded_together(manifest, keys):
+        if any(name in writer.awaited for key in together for name in manifest.specs_of(stored[key])):
+            yield Block("", nn.Module(), {key: weights(key).to(device) for key in together})
+
+
+def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:
+    """Each tensor alone, but for the layers that share a scale."""
+    layers = {key.removesuffix(".weight"): key for key in keys}
+    sharing = {
+        name: key for name, key in layers.items() if name in manifest.formats and manifest.formats[name].shares_a_scale
+    }
+    joined = [[sharing[name] for name in names] for names in fused_sets(sharing, manifest.scope.fused)]
+    return joined + [[key] for key in keys if key.removesuffix(".weight") not in sharing]
+
+
+def server_of(manifest: Manifest) -> Server:
+    return Server(manifest.scope.fused, frozenset(manifest.cache_names), manifest.layout.dtype)
+
+
+def write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:
+    logging.getLogger("qtool").debug("%s: written as %s", layer, quantized.format)
+    outline = manifest.model.outline
+    stored = outline.stored[outline.layers[layer].weight_key]
+    for part, tensor in manifest.layout.pack(quantized).items():
+        if part_name(stored, part) in writer.awaited:
+            writer.write(part_name(stored, part), tensor)
+
+
+def _write_block(manifest: Manifest, result: RoundedBlock, writer: ShardWriter) -> None:
+    for layer, quantized in result.rounded.items():
+        write_layer(manifest, layer, quantized, writer)
+    for module, rounding in result.serving.items():
+        for part, tensor in manifest.layout.pack_serving(rounding).items():
+            if (name := manifest.serving_name(module, part)) in writer.awaited:
+                writer.write(name, tensor)
+    stored = manifest.model.outline.stored
+    for name, tensor in {stored[key]: tensor for key, tensor in result.block.tensors.items()}.items():
+        if name in writer.awaited:
+            narrowed = tensor.to(manifest.specs[name].dtype)
+            if tensor.dtype != narrowed.dtype and not all_finite(narrowed):
+                raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
+            writer.write(name, narrowed)

@@ -1,0 +1,1 @@
+"""Checking and comparing finished results."""

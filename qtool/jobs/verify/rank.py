@@ -1,0 +1,141 @@
+"""Several quantized forms of one model, scored on the same inputs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from qtool.common.devices import resolve_device
+from qtool.common.errors import InputError, abridged, machine_faults, raise_if_out_of_memory
+from qtool.common.progress import announce
+from qtool.evaluation.exam import plan_exam
+from qtool.evaluation.examiner import Examiner
+from qtool.inputs.feeder import Feeder
+from qtool.jobs.integrity import damage, strays
+from qtool.jobs.private_record import located_report
+from qtool.jobs.verify.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
+from qtool.outputs.written import Written, has_model
+from qtool.pages.report_page import is_ranking_page, ranking_page
+from qtool.schema.options import CompareOptions
+from qtool.schema.report import Ranking, Report, Standing
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.side_files import REPORT_FILE
+
+
+class _Entry(NamedTuple):
+    path: Path
+    written: Written | None
+    """None for a GGUF file, which can be read only beside its float model."""
+    report: Report | None
+
+
+@machine_faults()
+def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
+    """Least KL first. A folder that cannot be scored comes last, with the reason."""
+    device, trusted = resolve_device(options.device), options.trust_remote_code
+    if device.type == "meta":
+        raise InputError("Nothing can be compared on meta. Use another --device.")
+    if absent := [str(path) for path in paths if not (path.is_dir() or is_gguf_file(path))]:
+        raise InputError(f"There is no folder {abridged(absent)}. Give quantized models' folders, or .gguf files.")
+    _check_page(page)
+    entries: list[_Entry] = []
+    scored: list[Standing] = []
+    failed: list[Standing] = []
+    for path in dict.fromkeys(paths):
+        with _noting_failure(path, failed):
+            entries += _entries(path, trusted)
+    name = _float_name([entry.report for entry in entries if entry.report], options)
+    checkpoint = name.checkpoint(trusted=trusted)
+    examiner: Examiner | None = None
+    for path, own, report in entries:
+        written = None
+        with _noting_failure(path, failed):
+            reference, written = _with_reference(path, own, checkpoint, trusted)
+        if written is None:
+            continue
+        if examiner is None:
+            feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
+            inputs = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
+            exam = plan_exam(checkpoint.folder, reference.skeleton, inputs, options, device, unasked=False)
+            examiner = reference.examiner(exam, device)
+        (found,) = examiner.judge([written], calibrated=was_calibrated(report))
+        standing = Standing(
+            folder=str(path),
+            format=written.layout.name,
+            scheme=written.scheme,
+            method=report.method if report else None,
+            output_bytes=written.weight_bytes,
+            error="Its outputs hold NaN or infinity." if found.kl is None else None,
+            **found.model_dump(include={"kl", "kl_stderr", "kl_p99", "top1", "ppl", "grade", "replies", "tasks"}),
+        )
+        (failed if standing.error else scored).append(standing)
+    scored.sort(key=lambda each: (each.kl, each.output_bytes))
+    for place, standing in enumerate(scored):
+        standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
+    description = examiner.exam.inputs.description if examiner else None
+    ranking = Ranking(
+        ok=not failed, against=name.adapter or name.source, measured_on=description, folders=[*scored, *failed]
+    )
+    if os.access(page.parent, os.W_OK):
+        page.write_text(ranking_page(ranking), encoding="utf-8")
+        ranking.page = str(page)
+    else:
+        announce(f"There is no permission to write {page}. Give another place with --html.")
+    return ranking
+
+
+def _check_page(page: Path) -> None:
+    if not page.parent.is_dir() or page.is_dir():
+        raise InputError(f"{page} cannot be a file. Give --html a file's name, in a folder that exists.")
+    if page.exists() and not is_ranking_page(page):
+        raise InputError(f"{page} is not an earlier chart of qtool's, so it stays. Give another name with --html.")
+
+
+@contextmanager
+def _noting_failure(path: Path, failed: list[Standing]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise_if_out_of_memory(error)
+        failed.append(Standing(folder=str(path), error=str(error)))
+
+
+def _entries(path: Path, trusted: bool) -> list[_Entry]:
+    """Each model of a set is one."""
+    if is_gguf_file(path):
+        return [_Entry(path, None, report_of_file(path))]
+    report = located_report(path) if (path / REPORT_FILE).exists() else None
+    if report and (faults := damage(path, report) | strays(path, report)):
+        raise InputError(f"It is damaged: {abridged(faults.values())}.")
+    entries = []
+    for variant in report.by_variant() if report else [None]:
+        written = Written.open(path, trusted=trusted, variant=variant)
+        if not has_model(written):
+            raise InputError("It holds bare weights, with no model to run.")
+        entries.append(_Entry(path / written.checkpoint.weight_files[0] if variant else path, written, report))
+    return entries
+
+
+def _with_reference(
+    path: Path, written: Written | None, checkpoint: Checkpoint, trusted: bool
+) -> tuple[Reference, Written]:
+    if written is None:
+        reference = Reference.alone(checkpoint, trusted=trusted)
+        file = reference.gguf_file(path)
+        file.check_settings()
+        return reference, file.written
+    reference = Reference.of(checkpoint, written, trusted=trusted)
+    if added := abridged(reference.unexplained(written)):
+        raise InputError(f"qtool cannot tell what {added} would do to the model.")
+    return reference, written
+
+
+def _float_name(reports: list[Report], options: CompareOptions) -> FloatName:
+    if options.against:
+        return FloatName.given(options.against, options.adapter, reports)
+    sources = list(dict.fromkeys(map(FloatName.of, reports)))
+    if len(sources) != 1:
+        cause = "come from different float models" if sources else "have no intact report that names their float model"
+        raise InputError(f"The folders {cause}. Give the one to compare them with as --against.")
+    return sources[0]

@@ -1,0 +1,111 @@
+"""The float model that a finished folder is measured against."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from qtool.common.errors import InputError
+from qtool.evaluation.exam import Exam
+from qtool.evaluation.examiner import Examiner
+from qtool.jobs.private_record import located_report
+from qtool.model.adapters.adapted import open_model
+from qtool.model.streaming.streamable import streamable
+from qtool.model.structure.architecture import loader_name
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton, float_skeleton
+from qtool.outputs.gguf.foreign import ForeignGguf
+from qtool.outputs.written import Written
+from qtool.schema.report import PRIVATE, Report
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.disk import checksum
+from qtool.storage.source import Source
+
+OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
+
+
+class FloatName(NamedTuple):
+    """What it takes to open a float model again."""
+
+    source: str
+    revision: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+
+    @classmethod
+    def of(cls, report: Report) -> "FloatName":
+        return cls(report.source, report.revision, report.adapter, report.adapter_revision)
+
+    @classmethod
+    def given(cls, source: str, adapter: str | None, reports: Iterable[Report]) -> "FloatName":
+        """At the revisions that a report pins, where it names the same model."""
+        recorded = (cls.of(report) for report in reports if (report.source, report.adapter) == (source, adapter))
+        return next(recorded, cls(source, adapter=adapter))
+
+    def open(self, *, trusted: bool) -> Source:
+        if PRIVATE in (self.source, self.adapter):
+            flags = "--against and --adapter" if self.adapter else "--against"
+            raise InputError(f"The float model is private to the machine that made the folder. Give it with {flags}.")
+        return open_model(
+            self.source, self.revision, adapter=self.adapter, adapter_revision=self.adapter_revision, trusted=trusted
+        )
+
+    def checkpoint(self, *, trusted: bool) -> Checkpoint:
+        source = self.open(trusted=trusted)
+        source.fetch_weights()
+        return source.checkpoint
+
+
+@dataclass(frozen=True)
+class Reference:
+    skeleton: Skeleton
+    checkpoint: Checkpoint
+
+    @classmethod
+    def of(cls, stored: Checkpoint, written: Written[Skeleton], *, trusted: bool) -> "Reference":
+        as_causal = loader_name(written.outline.model) == "AutoModelForCausalLM"
+        skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
+        held = written.outline.shapes if written.layout.leaves_out_parts else skeleton.shapes
+        if {key: skeleton.shapes.get(key) for key in held} != written.outline.shapes:
+            raise InputError(OTHER_LAYERS)
+        return cls(skeleton, checkpoint)
+
+    @property
+    def weights(self) -> Weights:
+        return self.skeleton.weights_in(self.checkpoint)
+
+    def unexplained(self, written: Written[Skeleton]) -> list[str]:
+        """Tensors that a quantizer added, and whose effect an evaluation here would miss."""
+        known = {*written.outline.stored.values(), *self.checkpoint.specs, *self.checkpoint.stored_specs}
+        return [name for name in written.float_names if name not in known]
+
+    @classmethod
+    def alone(cls, stored: Checkpoint, *, trusted: bool) -> "Reference":
+        """For a file that does not say which of transformers' classes it is."""
+        return cls(*float_skeleton(stored, compare_ties=True, trusted=trusted))
+
+    def gguf_file(self, path: Path) -> ForeignGguf:
+        return ForeignGguf(path, self.skeleton, self.weights, self.checkpoint.folder)
+
+    def examiner(self, exam: Exam, device: torch.device) -> Examiner:
+        skeleton = streamable(self.skeleton, self.weights, exam.inputs.probe, device)
+        return Examiner(skeleton, self.weights, self.checkpoint.folder, exam, device)
+
+
+def was_calibrated(report: Report | None) -> bool | None:
+    return report.recipe["rounding"] != "nearest" if report else None
+
+
+def is_gguf_file(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
+
+
+def report_of_file(path: Path) -> Report | None:
+    """The report beside a file, if it has the file's checksum."""
+    with suppress(InputError):
+        report = located_report(path.parent)
+        return report if checksum(path) in report.files.values() else None
+    return None

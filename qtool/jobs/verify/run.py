@@ -1,0 +1,245 @@
+"""Check a quantized folder, and say which checks could not be made."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool.common.devices import resolve_device
+from qtool.common.errors import InputError, QtoolError, abridged, machine_faults, raise_if_out_of_memory
+from qtool.common.validation import validated
+from qtool.evaluation.exam import plan_exam
+from qtool.jobs.integrity import damage, strays
+from qtool.jobs.private_record import located_report
+from qtool.jobs.verify import checks
+from qtool.jobs.verify.checks import CannotCheck, CheckFailed
+from qtool.jobs.verify.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
+from qtool.model.tokenizer import CannotFeed
+from qtool.outputs.gguf.foreign import ForeignGguf
+from qtool.outputs.written import Written, has_model
+from qtool.schema.options import VerifyOptions
+from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.side_files import REPORT_FILE
+
+_LATER_CHECKS = ("structure", "finite", "loads", "evaluation", "quality")
+
+
+@machine_faults()
+def verify(folder: str | Path, **flags: Any) -> Verdict:
+    """Flags are the command line's, with underscores. A damaged folder is a verdict with `ok` false, not an error."""
+    options = validated(VerifyOptions, flags, "Bad option")
+    device, path = resolve_device(options.device), Path(folder).expanduser()
+    if device.type == "meta":
+        raise InputError("Nothing can be verified on meta. Use --quick to leave out the evaluation.")
+    if is_gguf_file(path):
+        inspections: list[_Inspection] = [_FileInspection(path, options, device)]
+    elif path.is_dir():
+        inspections = [_Inspection(path, options, device, variant) for variant in _variants(path)]
+    else:
+        raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`, or a .gguf file.")
+    found: list[Check] = []
+    for inspection in inspections:
+        inspection.run(inspections[0])
+        found += inspection.checks
+    variants = {each.variant: each.evaluation for each in inspections if each.variant}
+    ok = all(check.status != "failed" for check in found)
+    return Verdict(ok=ok, folder=str(folder), checks=found, evaluation=inspections[0].evaluation, variants=variants)
+
+
+def _variants(folder: Path) -> list[str | None]:
+    with suppress(InputError):  # an inspection says what is wrong with the report
+        return list(read_report(folder).by_variant())
+    return [None]
+
+
+class _Inspection:
+    written: Written
+
+    def __init__(self, folder: Path, options: VerifyOptions, device: torch.device, variant: str | None = None) -> None:
+        self.folder, self.options, self.device, self.variant = folder, options, device, variant
+        self.is_intact = False
+        self.checks: list[Check] = []
+        self.report: Report | None = None
+        """None for another tool's folder."""
+        self.reference: Reference | None = None
+        self.evaluation: Evaluation | None = None
+
+    def run(self, first: "_Inspection") -> None:
+        """The `first` of a set checks what they all share."""
+        if self is not first:
+            self.report, self.is_intact = located_report(self.folder), first.is_intact
+        elif self._check("report", self._read_report):
+            self.is_intact = self._check("checksums", self._compare_checksums)
+        else:
+            self._skip("checksums", *_LATER_CHECKS)
+            return
+        self.report, shared = self.report and self.report.by_variant()[self.variant], len(self.checks)
+        self._run_until_a_failure()
+        self._skip(*_LATER_CHECKS)
+        if self.variant:
+            for check in self.checks[shared:]:
+                check.detail = f"{self.variant}: {check.detail}"
+
+    def _skip(self, *names: str) -> None:
+        made = {check.name for check in self.checks}
+        self.checks += [
+            Check(name=n, status="skipped", detail="An earlier check failed.") for n in names if n not in made
+        ]
+
+    def _run_until_a_failure(self) -> None:
+        """Or rather, until one that leaves the later checks with nothing sound to work on."""
+        intact = self.is_intact
+        if not self._check("structure", self._open):
+            return
+        finite = self._check("finite", lambda: checks.finite_values(self.written))
+        loads = self._check("loads", lambda: checks.loads(self.written))
+        if has_model(self.written):
+            self._check("tokenizer", self._compare_text_handling)
+        if not (finite and loads and (intact or self.options.against)):
+            return
+        self._check("evaluation", self._evaluate)
+        reference = self.reference
+        if reference and not (self.report and intact):
+            self._check("layers", lambda: checks.sound_layers(reference, self.written))
+        self._check("quality", lambda: checks.quality(self.evaluation, self.report, self.options.max_kl))
+
+    def _check(self, name: str, make: Callable[[], str | None]) -> bool:
+        """A check that finds nothing to apply to gives None, and is not listed."""
+        try:
+            if (detail := make()) is None:
+                return True
+            self.checks.append(Check(name=name, status="passed", detail=detail))
+        except CannotCheck as reason:
+            raise_if_out_of_memory(reason)
+            # With no checksums, the evaluation is all that can vouch for a folder.
+            vital = name == "evaluation" and self.report is None
+            self.checks.append(Check(name=name, status="failed" if vital else "skipped", detail=str(reason)))
+        except CheckFailed as fault:
+            raise_if_out_of_memory(fault)
+            self.checks.append(Check(name=name, status="failed", detail=str(fault)))
+        return self.checks[-1].status != "failed"
+
+    def _read_report(self) -> str:
+        if not (self.folder / REPORT_FILE).exists():
+            if self.options.against:
+                raise CannotCheck("There is none, so the folder is taken for another tool's.")
+            raise CheckFailed(
+                f"There is no {REPORT_FILE}, so this is not a finished output of qtool. "
+                "For another tool's folder, give the float model with --against."
+            )
+        with checks.as_failure():
+            self.report = located_report(self.folder)
+        return f"{self.report.method} from {self.report.source}."
+
+    def _compare_checksums(self) -> str:
+        if self.report is None:
+            raise CannotCheck("None were recorded.")
+        with checks.as_failure():
+            faults = damage(self.folder, self.report) | strays(self.folder, self.report)
+        if faults:
+            raise CheckFailed(f"{abridged(faults.values(), 6)}.")
+        return f"{len(self.report.files)} files match the report."
+
+    def _open(self) -> str:
+        with checks.as_failure():
+            self.written = Written.open(self.folder, trusted=self.options.trust_remote_code, variant=self.variant)
+        if self.report:
+            checks.matches_report(self.written, self.report)
+        return f"Index, config and {len(self.written.checkpoint.specs)} tensors agree."
+
+    def _compare_text_handling(self) -> str | None:
+        """Without --against, the checksums vouch that these files are the source's as they were."""
+        trusted = self.options.trust_remote_code
+        source = self._float_name().open(trusted=trusted) if self.options.against else None
+        return checks.text_handling(self.written, source.folder if source else None, trusted=trusted)
+
+    def _float_name(self) -> FloatName:
+        if self.options.against:
+            return FloatName.given(self.options.against, self.options.adapter, filter(None, [self.report]))
+        assert self.report
+        return FloatName.of(self.report)
+
+    def _evaluate(self) -> str:
+        written, report, options = self.written, self.report, self.options
+        if options.quick:
+            raise CannotCheck("--quick leaves it out." if report else "Another tool's folder needs it. Drop --quick.")
+        if not has_model(written):
+            if options.eval:
+                raise InputError("The folder holds bare weights, with no model to run on text. Drop --eval.")
+            if report is None:
+                raise CannotCheck("The folder holds bare weights, with no model to run and no report to compare with.")
+            with self._float_source() as checkpoint:
+                checks.same_matrices(checkpoint, written)
+            return checks.compare_weights_again(checkpoint, written, report)
+        with self._float_source() as checkpoint:
+            reference = Reference.of(checkpoint, written, trusted=options.trust_remote_code)
+        if added := abridged(reference.unexplained(written)):
+            raise CheckFailed(f"qtool cannot tell what {added} would do to the model, so it cannot score it.")
+        earlier = report.evaluation_text if report else None
+        try:
+            inputs = checks.evaluation_inputs(self.folder if report else checkpoint.folder, reference, earlier, options)
+        except CannotFeed as error:
+            if options.eval:
+                raise
+            raise CannotCheck(f"The model was not evaluated. {error}") from error
+        exam = plan_exam(self.folder if report else checkpoint.folder, reference.skeleton, inputs, options, self.device)
+        self.reference = reference
+        (self.evaluation,) = reference.examiner(exam, self.device).judge([written], calibrated=was_calibrated(report))
+        # 0.2 had a decoder read unrelated text, and not the float model's transcript.
+        measured_alike = not exam.answers_inputs or (report and report.evaluation and report.evaluation.replies)
+        comparable = earlier and earlier.sha256 == inputs.digest and measured_alike
+        if report and report.evaluation and report.evaluation.grade is None and self.evaluation.measure == "embeddings":
+            comparable = False  # it pooled more simply, too
+        return checks.agreement(self.evaluation, report.evaluation if report and comparable else None)
+
+    @contextmanager
+    def _float_source(self) -> Iterator[Checkpoint]:
+        """A source that the user named must serve. The report's own may be gone, or have changed."""
+        try:
+            yield self._float_name().checkpoint(trusted=self.options.trust_remote_code)
+        except QtoolError as error:
+            if self.options.against:
+                raise
+            raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error
+
+
+class _FileInspection(_Inspection):
+    """Of one GGUF file, whoever made it. All that it is checked against is the float model."""
+
+    file: ForeignGguf
+
+    def run(self, first: _Inspection) -> None:
+        if self.options.quick:
+            raise InputError("A GGUF file has no checksums, so only the evaluation can vouch for it. Drop --quick.")
+        trusted = self.options.trust_remote_code
+        self.reference = Reference.alone(self._float_name().checkpoint(trusted=trusted), trusted=trusted)
+        if self._check("structure", self._open):
+            self._check("settings", lambda: checks.same_settings(self.file))
+            self._check("tokenizer", lambda: checks.same_tokens(self.file))
+            if self._check("evaluation", self._evaluate):
+                self._check("quality", lambda: checks.quality(self.evaluation, None, self.options.max_kl))
+        self._skip("settings", "tokenizer", "evaluation", "quality")
+
+    def _float_name(self) -> FloatName:
+        if self.options.against:
+            return FloatName(self.options.against, adapter=self.options.adapter)
+        if report := report_of_file(self.folder):
+            return FloatName.of(report)
+        raise InputError(f"Nothing says which float model {self.folder} was made from. Give it with --against.")
+
+    def _open(self) -> str:
+        assert self.reference
+        with checks.as_failure():
+            self.file = self.reference.gguf_file(self.folder)
+        return f"Its type is {self.file.written.scheme}, and its tensors fit the float model."
+
+    def _evaluate(self) -> str:
+        assert self.reference
+        reference, folder = self.reference, self.reference.checkpoint.folder
+        inputs = checks.evaluation_inputs(folder, reference, None, self.options)
+        exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device)
+        (self.evaluation,) = reference.examiner(exam, self.device).judge([self.file.written], calibrated=None)
+        return checks.agreement(self.evaluation, None)

@@ -1,0 +1,1 @@
+"""Gradient descent on weights that are already rounded."""

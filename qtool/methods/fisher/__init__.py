@@ -1,0 +1,1 @@
+"""Which errors move the model's predictions, from the gradients of the whole model."""

@@ -1,0 +1,162 @@
+"""How much an error in each layer's output moves the model's predictions, from one backward pass over a few windows.
+
+The gradients' covariance is the Fisher information of the predictions, which is the curvature of the KL.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtool.common.progress import tracked
+from qtool.common.team import Team
+from qtool.model.block import Block
+from qtool.model.layers import Layer
+from qtool.model.streaming.halving import pieces
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.tape import Tape
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.format import SMALLEST_NORMAL
+from qtool.numeric.sampling import evenly
+
+_SAMPLED_WINDOW_TOKENS = 512
+MOST_KEPT_WINDOWS = 32
+"""Whose gradients go to disk whole. Of the others, only each token's norm does."""
+_TOKEN_POWER, _TOKEN_LIMITS = 0.3, (0.2, 4.0)
+"""A token's gradient is one noisy draw, so its weight is tempered. With 0.5, a Hessian would follow it in full."""
+_FIRST_TOKEN_LIMITS = (1e-3, 100.0)
+
+
+def guided_length(guide_windows: int, windows: int, length: int) -> int:
+    """A guide that sees every window sees each whole, so that it can weigh every token."""
+    return length if guide_windows >= windows else min(length, _SAMPLED_WINDOW_TOKENS)
+
+
+@dataclass
+class _Seen:
+    """At one layer's output, for each window."""
+
+    norms: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Guide:
+    store: ActivationStore
+    windows: int
+    batch_sizes: Sequence[int] = ()
+    """The windows in each of the calibration's micro-batches, if the guide has seen every one of their tokens."""
+    halvings: int = 0
+    """How often those micro-batches are halved."""
+
+    @classmethod
+    def measured(
+        cls,
+        skeleton: Skeleton,
+        weights: Weights,
+        windows: Tensor,
+        stores: tuple[ActivationStore, ActivationStore],
+        seed: int,
+        first_block: int = 0,
+    ) -> "Guide":
+        """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
+        guide, device = cls(stores[0], len(windows)), skeleton.model.device
+        tape = Tape.start(skeleton, weights, windows.split(1), stores[1])
+        for _ in tracked("Running the float model", skeleton.blocks):
+            tape.advance(tape.load_next())
+        tape.back_from_logits(partial(_fisher_probe, torch.Generator().manual_seed(seed)), {})
+        for name in tracked("Measuring gradients", skeleton.blocks[first_block:][::-1]):
+            guide._take_back(tape, tape.prepared(skeleton.load_block(name, weights, device)), skeleton.layers)
+        stores[1].clear()
+        return guide
+
+    def gradients(self, layer: str, device: torch.device) -> Tensor | None:
+        """At the layer's output, [tokens, rows] over the kept windows. None where they were not kept."""
+        return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else None
+
+    def token_weights(self, layers: Iterable[str], device: torch.device, team: Team) -> list[Tensor]:
+        """For each micro-batch of this process, how much an error in these layers counts at each token, as [tokens, 1].
+
+        Empty where that is not known.
+        """
+        if not self.batch_sizes or (energy := self._energy(layers)) is None:
+            return []
+        if not 0 < (usual := float(energy[:, 1:].mean())) < torch.inf:
+            return []
+        weights = (energy / usual).pow_(_TOKEN_POWER).clamp_(*_TOKEN_LIMITS).to(device)
+        own = team.own_part(weights.split(list(self.batch_sizes)))
+        return [part[piece].reshape(-1, 1) for part in own for piece in pieces(len(part), part.shape[1], self.halvings)]
+
+    def first_token_weight(self, layers: Iterable[str]) -> float | None:
+        """How much an error in these layers counts at a window's first token, against one at any other.
+
+        Attention rests on that token, and its huge activations must cancel in the end.
+        """
+        if (energy := self._energy(layers)) is None:
+            return None
+        first, others = float(energy[:, 0].mean()), float(energy[:, 1:].mean())
+        least, most = _FIRST_TOKEN_LIMITS
+        return min(max((first / others) ** 0.5, least), most) if 0 < others < torch.inf and first >= 0 else None
+
+    def _energy(self, layers: Iterable[str]) -> Tensor | None:
+        """Of the gradients at these layers' outputs, [windows, tokens]."""
+        keys = (key for name in layers if (key := f"energy-{name}") in self.store)
+        found = [self.store.get(key, torch.device("cpu")) for key in keys]
+        return torch.stack(found).sum(0) if found else None
+
+    def _take_back(self, tape: Tape, block: Block, layers: Mapping[str, Layer]) -> None:
+        modules = block.submodules()
+        own = [layers[name] for name in modules if name in layers and layers[name].kind == "linear"]
+        seen = {layer: _Seen() for layer in own if not layer.expert}
+        kept = set(evenly(range(self.windows), MOST_KEPT_WINDOWS))
+
+        def note(layer: Layer, gradient: Tensor) -> None:
+            rows, found = gradient.reshape(-1, layer.rows), seen[layer]
+            if keeps_gradients(layer) and len(found.norms) in kept:
+                found.gradients.append(rows.to(torch.bfloat16, copy=True))
+            found.norms.append(rows.float().norm(dim=1))
+
+        def watch(layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(partial(note, layer))
+
+        with ExitStack() as hooks:
+            for layer in seen:
+                hooks.enter_context(modules[layer.name].register_forward_hook(partial(watch, layer)))
+            tape.back_through(block.run)
+        for layer, found in seen.items():
+            lengths = {len(each) for each in found.norms}  # they differ where a router picks a layer's tokens
+            if len(found.norms) == self.windows and len(lengths) == 1 and min(lengths) > 1:
+                self._keep(layer, block, found)
+
+    def _keep(self, layer: Layer, block: Block, seen: _Seen) -> None:
+        # Rounding errors are in proportion to the weights.
+        size = torch.linalg.vector_norm(block.tensors[layer.weight_key], dtype=torch.float32) ** 2 / layer.rows
+        self.store.put(f"energy-{layer.name}", torch.stack(seen.norms).square_().mul_(size))
+        if seen.gradients:
+            self.store.put(f"gradients-{layer.name}", torch.cat(seen.gradients))
+            seen.gradients.clear()
+
+
+def keeps_gradients(layer: Layer) -> bool:
+    """Not for an MLP's widening layers, whose outputs hardly act together. Three times is a fused q, k and v."""
+    return layer.rows <= 2 * layer.columns or layer.rows == 3 * layer.columns
+
+
+def tempered(gradients: Tensor) -> Tensor:
+    """So that a few tokens do not decide for all."""
+    return gradients * gradients.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL).rsqrt()
+
+
+def _fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
+    """Its gradient, with random signs, has the covariance of a sampled label's, and far less noise."""
+    likely, (count, vocabulary) = logits.detach().softmax(-1), logits.shape
+    # Each token reads the same signs from another place, which costs far less than drawing its own.
+    signs = torch.randint(2, (vocabulary + count - 1,), generator=generator).mul_(2).sub_(1).to(likely)
+    draws = likely.sqrt().mul_(signs.unfold(0, vocabulary, 1))
+    return torch.dot(logits.flatten(), draws.addcmul_(likely, draws.sum(-1, keepdim=True), value=-1).flatten())

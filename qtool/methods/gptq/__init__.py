@@ -1,0 +1,1 @@
+"""Rounding with error compensation: GPTQ, and YAQA on top of it."""

@@ -1,0 +1,136 @@
+"""The work on one block, in order: measure, transform, round each set of layers, refine."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtool.common.team import Team
+from qtool.methods.cholesky import Factor
+from qtool.methods.fisher.output_hessians import output_factors
+from qtool.methods.layer_sets import LayerSets
+from qtool.methods.log import Log, Shortfall
+from qtool.methods.nearest import NearestRounding
+from qtool.methods.pipeline import Pipeline
+from qtool.methods.scaling.static_scales import static_scales
+from qtool.methods.server import Server
+from qtool.methods.stack import Stack
+from qtool.methods.stage import BlockStatistics, Needs, RoundedBlock
+from qtool.methods.statistics.block_loss import BlockLoss
+from qtool.methods.statistics.calibration import Flow
+from qtool.methods.statistics.float_stream import FloatStream
+from qtool.methods.statistics.two_streams import TwoStreams
+from qtool.model.block import Block
+from qtool.model.layers import Layer
+from qtool.model.serving import dynamic_roundings
+from qtool.numeric.format import Format, Quantized
+
+
+class Target(NamedTuple):
+    """One model to round a block for. A set has several."""
+
+    formats: Mapping[str, Format]
+    """Of the layers to round. It may name those of other blocks too."""
+    log: Log
+    stream: Flow | None = None
+    """The data through its earlier blocks as they were rounded, for a pipeline that compensates."""
+
+
+@torch.no_grad()
+def round_block(
+    pipeline: Pipeline, floats: FloatStream, targets: Sequence[Target], server: Server
+) -> Iterator[RoundedBlock]:
+    """For each target in turn. What comes before the rounding is done once, for the first.
+
+    It moves no stream on, but leaves the block's outputs in each.
+    """
+    team = floats.calibration.team
+    start, factors = _before_rounding(pipeline, floats, targets[0], server)
+    record = floats.record(start.block, keep_outputs=bool(pipeline.refinements)) if pipeline.compensates else None
+    for target in targets:
+        formats = server.with_shared_scales(target.formats, start.block)
+        streams = TwoStreams(record, target.stream, target is targets[-1]) if record and target.stream else None
+        sets = LayerSets(start, formats, floats, streams, factors, target.log)
+        for stacks, statistics in sets:
+            own_log = Log()
+            sets.add(pipeline.rounding.round(stacks, statistics, own_log) if stacks else {}, own_log)
+            del stacks, statistics  # before the next are gathered
+        result = _with_the_rest(pipeline, replace(start, rounded=sets.rounded), formats, server, target.log)
+        if streams:
+            for refinement in pipeline.refinements:
+                refined = refinement.refine(result, BlockLoss(streams), target.log)
+                if refined is not result:
+                    streams.forget_parts()
+                result = _from_first(refined, floats.block, team)
+            streams.keep_outputs(result.decoded(result.rounded))
+        yield result
+    floats.finish()
+
+
+@torch.no_grad()
+def round_without_data(
+    pipeline: Pipeline,
+    block: Block,
+    layers: Mapping[str, Layer],
+    formats: Mapping[str, Format],
+    server: Server,
+    log: Log,
+) -> RoundedBlock:
+    """Those of the block's layers that have a format."""
+    rounding = NearestRounding() if pipeline.rounding.needs else pipeline.rounding
+    held = (key.removesuffix("weight").removesuffix(".") for key in block.tensors)
+    own = {name: formats[name] for name in held if name in formats and layers[name].weight_key in block.tensors}
+    own, rounded = server.with_shared_scales(own, block), dict[str, Quantized]()
+    for name in own:
+        rounded |= rounding.round([Stack.of(block, [layers[name]], own)], [None], log)
+    return RoundedBlock(block, layers, rounded, {})
+
+
+def _before_rounding(
+    pipeline: Pipeline, floats: FloatStream, target: Target, server: Server
+) -> tuple[RoundedBlock, Mapping[str, Factor]]:
+    """The transformed block with its static scales, and YAQA's factors for its layers."""
+    block, wiring, data = floats.block, floats.wiring, floats.calibration
+    formats = server.with_shared_scales(target.formats, block)
+    if Needs.HESSIANS in pipeline.needs:
+        floats.measure_hessians(formats, on_every_batch=pipeline.needs == Needs.HESSIANS)
+    output_divisors: dict[str, Tensor] = {}
+    for transform in pipeline.transforms:
+        samples = floats.input_samples(block) if Needs.INPUT_SAMPLES in transform.needs else {}
+        statistics = BlockStatistics(wiring, data.probe, data.seed, floats.hessians, samples, pipeline.compensates)
+        if transformed := transform.apply(block, formats, statistics, target.log):
+            block = transformed.block
+            for name, divisors in transformed.input_divisors.items():
+                floats.hessians[name].div_(divisors).div_(divisors[:, None])
+            for name, divisors in transformed.output_divisors.items():
+                output_divisors[name] = output_divisors.get(name, 1) * divisors
+    serving = dynamic_roundings({name: formats[name] for name in block.submodules() if name in formats})
+    if pipeline.has_static_scales:
+        serving = {**serving, **static_scales(block, wiring, formats, data, server, target.log)}
+    if pipeline.compensates:
+        floats.hessians.clear()  # they are large, and this rounding gets others
+    factors = {}
+    if pipeline.uses_yaqa and data.guide:
+        factors = output_factors(data.guide, block, wiring, formats, output_divisors)
+    start = RoundedBlock(block, floats.layers, {}, serving, rescaled=block is not floats.block)
+    return _from_first(start, floats.block, data.team), data.team.from_first(factors)
+
+
+def _with_the_rest(
+    pipeline: Pipeline, result: RoundedBlock, formats: Mapping[str, Format], server: Server, log: Log
+) -> RoundedBlock:
+    """The layers that no statistics were gathered for."""
+    left = {name: format for name, format in formats.items() if name not in result.rounded}
+    rest = round_without_data(pipeline, result.block, result.layers, left, server, log).rounded
+    if pipeline.needs & (Needs.HESSIANS | Needs.QUANTIZED_INPUTS):
+        log.fall_short([name for name in rest if result.layers[name].kind != "embedding"], Shortfall.UNREACHED)
+    return replace(result, rounded={**result.rounded, **rest})
+
+
+def _from_first(own: RoundedBlock, original: Block, team: Team) -> RoundedBlock:
+    """A stage may decide on its own process's data, and all processes must go on with one result."""
+    changed = {key: tensor for key, tensor in own.block.tensors.items() if tensor is not original.tensors.get(key)}
+    changed, rounded, serving, rescaled = team.from_first((changed, own.rounded, own.serving, own.rescaled))
+    return RoundedBlock(original.with_tensors(changed), own.layers, rounded, serving, rescaled)

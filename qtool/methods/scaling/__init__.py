@@ -1,0 +1,1 @@
+"""Scales for channels and for inputs, chosen before any weight is rounded."""

@@ -1,0 +1,119 @@
+"""AWQ's scaling (Lin et al.): widen the input channels that carry large activations, so they round more finely.
+
+A candidate s loses D = W - Q(W s) / s, and its output error is tr(D H Dᵀ). The search thus runs no forward pass,
+and its cost does not depend on the number of tokens.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from qtool.methods.cholesky import DAMPINGS, factorize
+from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.log import Log
+from qtool.methods.stage import BlockStatistics, Needs, Transform, Transformed
+from qtool.model.block import Block
+from qtool.model.folds import Fold, find_folds, same_function
+from qtool.numeric.constants import constants
+from qtool.numeric.format import SMALLEST_NORMAL, Format
+from qtool.numeric.products import linear
+from qtool.numeric.sampling import spread
+
+_STEPS = 20
+_COARSE_STRIDE, _NEAR = 3, (-1, 1)
+_SAMPLED_ROWS = 256
+"""One exponent is at stake, and this many rows of a layer settle it."""
+
+Samples = list[tuple[Tensor, int, Format]]
+"""For each consumer: some of its rows, how many rows each stands for, and its format."""
+
+
+class AwqScaling(Transform):
+    needs = Needs.HESSIANS
+
+    def apply(
+        self, block: Block, formats: Mapping[str, Format], statistics: BlockStatistics, log: Log
+    ) -> Transformed | None:
+        notes = dict.fromkeys(statistics.hessians, "not scaled: nothing before it can absorb a scale")
+        scaled, applied, divisors = block, {}, dict[str, Tensor]()
+        for fold in find_folds(block, statistics.wiring, statistics.probe, statistics.seed):
+            names = tuple(layer.name for layer in fold.consumers)
+            if names[0] not in statistics.hessians:
+                continue
+            if found := self.search(fold, _samples(block, formats, fold), statistics):
+                scales, description = found
+                applied[names] = fold.storable(block, scales)
+                scaled = fold.apply(scaled, applied[names])
+                divisors[fold.producer] = divisors.get(fold.producer, 1) * fold.divisors(scaled, applied[names])
+                notes |= dict.fromkeys(names, f"{description}, folded into {fold.producer}")
+            else:
+                notes |= dict.fromkeys(names, "not scaled: it rounds best with no AWQ scales")
+        # The real scales reach further than those that tested each fold, and may meet a clamp that they did not.
+        holds = bool(applied) and same_function(block, scaled, statistics.probe)
+        if not holds:
+            notes |= {name: "not scaled: it would have changed the output" for names in applied for name in names}
+        for name, note in notes.items():
+            log.note([name], note)
+        return Transformed(scaled, {names[0]: scales for names, scales in applied.items()}, divisors) if holds else None
+
+    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, str] | None:
+        """The scales and what to call them, or None if none help."""
+        best = _best_before_compensation if statistics.compensates else _best_before_nearest
+        scales, exponent = best(fold, samples, statistics.hessians[fold.consumers[0].name])
+        return (scales, f"AWQ scales with exponent {exponent:g}") if exponent else None
+
+
+def _best_before_nearest(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:
+    return _search(fold, samples, hessian.diagonal(), lambda error: linear(error, hessian).mul_(error).sum())
+
+
+def _best_before_compensation(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:
+    """Here a column's error costs only what later columns cannot make up for. The winner must prove itself."""
+    if (plain := factorize(hessian, DAMPINGS[0])) is None:
+        return hessian.new_ones(len(hessian)), 0
+    importance = plain.importance
+    scales, exponent = _search(fold, samples, importance, lambda error: error.square_().sum(0) @ importance)
+    if not exponent or (scaled := factorize((hessian / scales).div_(scales[:, None]), plain.damping)) is None:
+        return scales, 0
+    gain = hessian.new_zeros(())
+    for rows, stride, format in samples:
+        without = rows - round_gptq(rows, plain, format).decode()
+        with_scales = rows - round_gptq(rows * scales, scaled, format).decode() / scales
+        gain += stride * (linear(without, hessian) * without - linear(with_scales, hessian) * with_scales).sum()
+    return scales, exponent if gain > 0 else 0
+
+
+def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]) -> tuple[Tensor, float]:
+    """The scales with the least cost, and the exponent behind them: 0 where no scaling beats none."""
+    energy = fold.shared(importance)
+    # The floor keeps a dead channel from stretching the range of the scales.
+    floor = torch.maximum(energy.median() * 1e-2, energy.max() * 1e-8).clamp(min=SMALLEST_NORMAL)
+    sizes = energy.maximum(floor).sqrt()
+    sizes /= sizes.log().mean().exp()
+
+    def output_error(step: Tensor) -> Tensor:
+        scales, total = sizes ** (step / _STEPS), sizes.new_zeros(())
+        for rows, stride, format in samples:
+            scaled = rows * scales
+            error = format.residual(scaled, format.fit(scaled, importance / scales.square()))
+            total += stride * cost(error.div_(scales))
+        return total.nan_to_num(torch.inf)
+
+    # The steps stay on the device, which is not waited for until the last is chosen.
+    steps = torch.arange(0, _STEPS, _COARSE_STRIDE, dtype=torch.float32, device=sizes.device)
+    errors = torch.stack([output_error(step) for step in steps])
+    near = (steps.gather(0, errors.argmin()[None]) + constants(_NEAR, sizes.device)).abs()
+    errors = torch.cat([errors, torch.stack([output_error(step) for step in near])])
+    step = int(torch.cat([steps, near]).gather(0, errors.argmin()[None]))
+    return sizes ** (step / _STEPS), step / _STEPS
+
+
+def _samples(block: Block, formats: Mapping[str, Format], fold: Fold) -> Samples:
+    samples = []
+    for layer in fold.consumers:
+        if layer.name in formats:
+            rows = spread(layer.rows, _SAMPLED_ROWS)
+            weight = layer.oriented(block.tensors[layer.weight_key])
+            samples.append((weight[rows].float().contiguous(), rows.step, formats[layer.name]))
+    return samples

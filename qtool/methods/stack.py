@@ -1,0 +1,31 @@
+"""The unit that is rounded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.model.block import Block
+from qtool.model.layers import Layer
+from qtool.numeric.format import Format
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Matrices of one shape, such as the same layer of several experts. A dense layer is a stack of one."""
+
+    names: Sequence[str]
+    weights: Tensor
+    """[matrices, outputs, inputs], in the dtype that the block has them in. A stage must not change them in place."""
+    formats: Sequence[Format]
+
+    @classmethod
+    def of(cls, block: Block, layers: Sequence[Layer], formats: Mapping[str, Format]) -> "Stack":
+        matrices = [layer.oriented(block.tensors[layer.weight_key]).detach() for layer in layers]
+        weights = matrices[0][None] if len(matrices) == 1 else torch.stack(matrices)  # one needs no copy
+        return cls([layer.name for layer in layers], weights, [formats[layer.name] for layer in layers])
+
+    def matrix(self, index: int) -> Tensor:
+        """In fp32, as `Format.fit` takes it."""
+        return self.weights[index].float().contiguous()

@@ -1,0 +1,90 @@
+"""GPTQ runs a block up to each set of layers in turn. With what it keeps here, each layer still runs only once."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from qtool.model.block import Block, Call, flat_output
+from qtool.model.intercept import replaced_forwards, returning
+from qtool.model.streaming.store import ActivationStore, PerBatch
+from qtool.model.trace import Tail, Wiring
+
+QUANTIZED = "quantized-"
+"""Begins the name of all that is kept of a quantized stream."""
+
+
+class Reuse:
+    """A finished part of the block, such as its attention, runs from its last layer's input, and then not at all."""
+
+    def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module], probe: Call, device: torch.device) -> None:
+        self._wiring, self._modules, self._probe, self._device = wiring, modules, probe, device
+        self._finished: list[str] = []
+        self._is_outdated = False
+
+    def finish(self, block: Block, parts: list[str]) -> None:
+        """These parts have their final weights."""
+        if parts != self._finished and not self._is_outdated:
+            self._finished = parts if self._can_bypass(block, parts) else []
+
+    def forget(self) -> None:
+        """For when layers that were finished have changed again."""
+        self._finished, self._is_outdated = [], True
+
+    @contextmanager
+    def running(
+        self, store: ActivationStore, batch: int, up_to: Collection[str] = (), *, is_last: bool = False
+    ) -> Iterator[None]:
+        """Around one run of the block. `up_to` are layers whose inputs are final by now."""
+        kept = (*self._finished, *self._wiring.writers)
+        outputs = {name: quantized_outputs(store, name, self._device) for name in kept}
+        known = [name for name in self._finished if batch in outputs[name]]
+        forwards = {self._modules[name]: returning(outputs[name][batch]) for name in known}
+        with ExitStack() as stack:
+            for part, tail in self._wiring.tails.items():
+                tail_inputs = PerBatch(store, f"{QUANTIZED}before-{part}", self._device)
+                if tail.layer in up_to:
+                    hook = partial(_keep_inputs, tail_inputs, batch)
+                    stack.enter_context(self._modules[tail.layer].register_forward_pre_hook(hook, with_kwargs=True))
+                elif part in self._finished and part not in known and batch in tail_inputs:
+                    forwards[self._modules[part]] = partial(self._from_tail, tail, tail_inputs, batch)
+            stack.enter_context(replaced_forwards(forwards))
+            if not is_last:
+                for name in outputs.keys() - known:
+                    stack.enter_context(self._modules[name].register_forward_hook(output_keeper(outputs[name], batch)))
+            yield
+
+    def _from_tail(self, tail: Tail, inputs: PerBatch, batch: int, /, *ignored: Any, **also_ignored: Any) -> Any:
+        args, kwargs = inputs[batch]
+        output = self._modules[tail.layer](*args, **kwargs)
+        return output if tail.nones is None else (output, *[None] * tail.nones)
+
+    def _can_bypass(self, block: Block, parts: list[str]) -> bool:
+        """By a trial of both ways, since a part may do more than return its output."""
+        block, probe, store = block.to(torch.float32), self._probe.to(torch.float32), ActivationStore()
+        self._finished = parts
+        with self.running(store, 0, [tail.layer for tail in self._wiring.tails.values()], is_last=True):
+            expected = flat_output(block.run(probe))
+        for _ in range(2):
+            try:
+                with self.running(store, 0):
+                    if not torch.equal(flat_output(block.run(probe)), expected):
+                        return False
+            except (KeyError, IndexError, AttributeError, TypeError):  # state that a bypassed part did not leave
+                return False
+        return True
+
+
+def quantized_outputs(store: ActivationStore, module: str, device: torch.device) -> PerBatch:
+    return PerBatch(store, QUANTIZED + module, device)
+
+
+def output_keeper(outputs: PerBatch, batch: int) -> Callable[..., None]:
+    return lambda module, args, output: outputs.put(batch, output, copy=True)
+
+
+def _keep_inputs(inputs: PerBatch, batch: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+    inputs.put(batch, (args, kwargs), copy=True)

@@ -1,0 +1,62 @@
+"""Gradients of a whole language model, with one block in memory: each block runs again from its stored input."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from qtool.model.block import Block, Call, float_leaves
+from qtool.model.intercept import run_until
+from qtool.model.streaming.gradients import differentiating
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
+
+Objective = Callable[[int, slice, Tensor], Tensor]
+"""The loss of some tokens of a batch, from their logits."""
+
+
+class Tape(Stream):
+    """A stream that keeps every block's output. Take it through all the blocks, and then back."""
+
+    def back_from_logits(self, objective: Objective, watched: Mapping[str, Tensor]) -> None:
+        """`watched` take the place of tensors outside the blocks, and gather their gradients."""
+        head, at_once = self.head(), max(1, LOGITS_AT_ONCE // self._skeleton.vocabulary)
+        for batch in self.batches:
+            with self._differentiated_call(batch, self._outer.with_tensors(watched), self._head) as call:
+                hidden, gradients = call.args[0].flatten(0, -2), []
+                for start in range(0, len(hidden), at_once):
+                    tokens = slice(start, start + at_once)
+                    part = hidden[tokens].detach().requires_grad_()
+                    loss = objective(batch, tokens, self._logits_of(batch, part, head).float())
+                    gradients += torch.autograd.grad(loss, part)
+                hidden.backward(torch.cat(gradients))
+
+    def back_through(self, run: Callable[[Call], Any]) -> None:
+        """Through the last block that is not yet undone, which `run` runs."""
+        left = self.finished - 1
+        self._store.put("position", (left, len(self.batches)))
+        for batch in self.batches:
+            self._store.drop(f"after-{left + 1}-{batch}")
+            gradients = self._store.get(f"gradients-{batch}", self.device)
+            with self._differentiated_call(batch, self._outer, self._blocks[left]) as call:
+                outputs = float_leaves(self._worth_keeping(run(call)))
+                used = [place for place, gradient in enumerate(gradients) if gradient is not None]
+                torch.autograd.backward([outputs[place] for place in used], [gradients[place] for place in used])
+
+    def _forget(self, finished: int) -> None:
+        pass
+
+    @contextmanager
+    def _differentiated_call(self, batch: int, outer: Block, target: Any) -> Iterator[Call]:
+        """Afterwards, the gradients at the last finished block's output are stored."""
+        latest = self.output(batch) if self.finished else None
+        leaves = [leaf.requires_grad_() for leaf in float_leaves(latest)]
+        with differentiating():
+            with self._bypassed(batch, tree_map_only(Tensor, Tensor.clone, latest)) as inputs:
+                call = run_until(outer, inputs, target)
+            if not leaves and (given := float_leaves((call.args, call.kwargs))):
+                given[0].requires_grad_()  # the first block, too, must have a gradient to give
+            yield call
+        self._store.put(f"gradients-{batch}", [leaf.grad for leaf in leaves])

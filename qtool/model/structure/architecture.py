@@ -1,0 +1,143 @@
+"""From a folder's config to a transformers model with no weights."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+)
+
+from qtool.common.errors import InputError, first_line
+from qtool.model.structure.unstacking import unstack_experts
+from qtool.storage.checkpoint import CONFIG_FILE, read_json
+from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE
+
+LIMIT_BLOCKS = 4096
+
+
+def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: bool = False) -> Any:
+    """The class that the config names, or else the likeliest one. Only a `trusted` folder's own code is run."""
+    settings = read_json(folder / CONFIG_FILE)
+    settings.pop("quantization_config", None)
+    own_code = settings.get("auto_map")
+    if own_code and not trusted and settings.get("model_type") not in CONFIG_MAPPING:
+        raise InputError(f"The model in {folder} is defined by its own code. Read it, then pass --trust-remote-code.")
+    try:
+        if own_code and trusted:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+            vars(config).pop("quantization_config", None)
+        else:
+            config = CONFIG_MAPPING[settings.get("model_type")].from_dict(
+                PreTrainedConfig._decode_special_floats(settings)
+            )
+    except Exception as error:  # each architecture validates its config in its own way
+        raise InputError(
+            f"transformers cannot read {folder / CONFIG_FILE} (model type '{settings.get('model_type')}'): "
+            f"{first_line(error)[:120]}. Mend the file or upgrade transformers."
+        ) from error
+    if isinstance(depth := getattr(config.get_text_config(), "num_hidden_layers", 0), int) and depth > LIMIT_BLOCKS:
+        raise InputError(f"{folder / CONFIG_FILE} has {depth} layers, over the limit of {LIMIT_BLOCKS}. Mend the file.")
+    if untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if trusted and (auto := remote_auto_class(config)):
+        build = getattr(transformers, auto).from_config
+        return _on_meta(lambda: build(config, dtype=torch.float32, trust_remote_code=True))
+    named = None if as_causal else _named_class(config, folder)
+    if named:
+        return _on_meta(lambda: named._from_config(config, dtype=torch.float32))
+    auto_class = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    return _on_meta(lambda: auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False))
+
+
+def stock_twin(model: Any, dtype: torch.dtype) -> Any:
+    """Another of the same kind, as transformers builds it."""
+    return _on_meta(lambda: type(model)._from_config(copy.deepcopy(model.config), dtype=dtype))
+
+
+def empty_twin(model: Any, dtype: torch.dtype) -> Any:
+    twin = stock_twin(model, dtype)
+    unstack_experts(twin)
+    return twin
+
+
+def mark_absent(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Each parameter that is still on meta becomes a single NaN, so that a weight that was not supplied shows."""
+    absent = torch.full((), torch.nan, dtype=dtype, device=device)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter.is_meta:
+                setattr(module, name, torch.nn.Parameter(absent.expand(parameter.shape), requires_grad=False))
+
+
+def remote_auto_class(config: Any) -> str | None:
+    """The Auto class that leads to a repository's own model: that of its architecture, if it names one."""
+    offered = {auto: path for auto, path in (getattr(config, "auto_map", None) or {}).items() if "AutoModel" in auto}
+    named = (auto for auto, path in offered.items() if path.rpartition(".")[2] in (config.architectures or ()))
+    return max(named, key=len, default=None) or next(iter(offered), None)
+
+
+def loader_name(model: Any) -> str:
+    """The class in transformers whose `from_pretrained` gives this model."""
+    if model.is_remote_code():
+        return remote_auto_class(model.config) or "AutoModel"
+    causal = type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    return "AutoModelForCausalLM" if causal else type(model).__name__
+
+
+def stock_load(model: Any, folder: Path, **options: Any) -> Any:
+    """The whole of the model in `folder`, of which `model` is the empty form, by transformers' own loader."""
+    loader = getattr(transformers, loader_name(model))
+    return loader.from_pretrained(folder, trust_remote_code=model.is_remote_code(), **options)
+
+
+def is_causal(model: Any) -> bool:
+    """A decoder that continues text, alone or inside a wrapper with towers for images or sound."""
+    generates = model.can_generate() or type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    takes_text = model.main_input_name == "input_ids"
+    return generates and takes_text and not model.config.is_encoder_decoder
+
+
+def _named_class(config: Any, folder: Path) -> Any:
+    classes = (getattr(transformers, str(name), None) for name in config.architectures or ())
+    named = next((each for each in classes if getattr(each, "config_class", None) is type(config)), None)
+    # A decoder that was saved without its tied head is a whole language model still.
+    lost_its_head = (
+        named is not None
+        and named.__name__.endswith("Model")
+        and not named.can_generate()
+        and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        and getattr(config, "tie_word_embeddings", False)
+        and not (config.is_encoder_decoder or (folder / SENTENCE_MODULES_FILE).exists())
+    )
+    return None if lost_its_head else named
+
+
+class _NoDrawsOnMeta(TorchFunctionMode):
+    """torch takes a millisecond to fill a meta tensor with random nothing, and imports its compiler to do so."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("normal_", "uniform_")):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **(kwargs or {}))
+
+
+def _on_meta(build: Callable[[], Any]) -> Any:
+    try:
+        with init_empty_weights(include_buffers=False), _NoDrawsOnMeta():
+            return build().eval()
+    except Exception as error:  # the model's own constructor, on the user's config
+        raise InputError(f"transformers cannot build a model from this config: {first_line(error)}.") from error

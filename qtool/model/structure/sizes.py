@@ -1,0 +1,125 @@
+"""The figures of a model that decide how much memory work on it takes."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import median_low
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from qtool.model.layers import Layer, is_within
+from qtool.model.structure.skeleton import Skeleton
+
+ROUNDING_BYTES = 16
+"""For each weight of the matrix being rounded."""
+_COPIES_IN_A_STREAM = 3
+"""The embeddings, and a block's inputs and outputs."""
+_COPIES_OF_SCORES = 3
+"""In eager attention: the products, the masked scores, and their softmax."""
+_COPIES_OF_A_MASK = 2
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    working: int
+    stored: int = 0
+    """Activations, which can go to disk."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: list[Layer]
+    """Of the largest block, with one expert standing for all: they are rounded one at a time."""
+    block_weights: int
+    table_weights: int
+    """Of the largest tensor outside the blocks."""
+    stored_dtype: torch.dtype
+    score_copies: int = 0
+    """How many numbers attention holds at once for each pair of tokens."""
+    state_width: int = 0
+    """How many numbers a state-space or linear-attention layer holds at once for each token."""
+    fp32_score_copies: int = 0
+    """How many more it holds in fp32, for which an accelerator has no fused kernel with grouped heads."""
+    window_tokens: int = 0
+    batch_tokens: int = 0
+    total_tokens: int = 0
+    compute_dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, outline: Skeleton, stored_dtype: torch.dtype, *, on_an_accelerator: bool = False) -> "Sizes":
+        weights = {key: math.prod(shape) for key, shape in outline.shapes.items()}
+        by_block = {name: sum(weights.get(key, 0) for key in outline.keys_of(name)) for name in outline.blocks}
+        largest = max(by_block, key=by_block.__getitem__)
+        layers = [layer for layer in outline.layers.values() if is_within(layer.name, largest) and not layer.is_repeat]
+        table = max(weights.get(key, 0) for key in outline.outer_keys or weights)
+        config = outline.model.config.get_text_config()
+        scores, states = _score_copies(config), _state_width(config, layers)
+        is_unfused_in_fp32 = on_an_accelerator and config._attn_implementation != "eager"
+        fp32_scores = _COPIES_OF_SCORES * _setting(config, "num_attention_heads") if is_unfused_in_fp32 else 0
+        return cls(layers, by_block[largest], table, stored_dtype, scores, states, fp32_scores)
+
+    @property
+    def mixing_bytes(self) -> int:
+        """What a micro-batch takes where tokens meet. Attention's part grows with the square of the window."""
+        copies = self.score_copies + (self.fp32_score_copies if self.compute_dtype == torch.float32 else 0)
+        return 4 * self.batch_tokens * (copies * self.window_tokens + self.state_width)
+
+    @property
+    def graph_bytes(self) -> int:
+        """What autograd keeps of a micro-batch in one block. On a card, gradients go through unfused attention."""
+        mixing_bytes = replace(self, compute_dtype=torch.float32).mixing_bytes
+        return 4 * self.batch_tokens * sum(layer.rows + layer.columns for layer in self.layers) + 2 * mixing_bytes
+
+    @property
+    def hidden_size(self) -> int:
+        return median_low([layer.columns for layer in self.layers] or [0])
+
+    @property
+    def most_inputs(self) -> int:
+        return max((layer.columns for layer in self.layers), default=0)
+
+    @property
+    def widest(self) -> int:
+        return max((max(layer.rows, layer.columns) for layer in self.layers), default=0)
+
+    @property
+    def rounding_bytes(self) -> int:
+        """The block as it is stored, with its largest matrix being rounded."""
+        matrix = max((layer.rows * layer.columns for layer in self.layers), default=0)
+        return self.block_weights * self.stored_dtype.itemsize + matrix * ROUNDING_BYTES
+
+    @property
+    def calibrating_bytes(self) -> int:
+        """That, with two fp32 copies of the block, its Hessians, and a micro-batch running through it."""
+        hessians = 4 * sum(layer.columns**2 for layer in self.layers) + 8 * self.most_inputs**2
+        running = self.batch_tokens * self.widest * (4 * self.compute_dtype.itemsize + 8)
+        return self.rounding_bytes + 8 * self.block_weights + hessians + running + self.mixing_bytes
+
+    @property
+    def stream_bytes(self) -> int:
+        return _COPIES_IN_A_STREAM * self.total_tokens * self.hidden_size * self.compute_dtype.itemsize
+
+
+def _score_copies(config: Any) -> int:
+    """Fused attention holds a mask and no scores. An indexer, which picks the tokens to attend to, has its own."""
+    masks_each_head = hasattr(config, "keep_window_size")  # Doge's masks are as large as scores
+    is_eager = config._attn_implementation == "eager" or masks_each_head
+    eager_heads = _setting(config, "num_attention_heads") if is_eager else 0
+    indexer_heads = _setting(config, "index_n_heads", "indexer_n_heads")
+    return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads)
+
+
+def _state_width(config: Any, layers: list[Layer]) -> int:
+    """Without their own kernels, Mamba's layers spell out the state at every token."""
+    states = _setting(config, "state_size", "mamba_d_state", "ssm_state_size")
+    inner = max((layer.columns for layer in layers if layer.name.endswith("out_proj")), default=0)
+    return _COPIES_OF_SCORES * states * inner
+
+
+def _setting(config: Any, *names: str) -> int:
+    """The first of these that the config has, at its largest if it differs from layer to layer."""
+    settings = config.to_dict()
+    given = (settings.get(config.attribute_map.get(name, name)) for name in names)
+    return max(tree_leaves(next(filter(None, given), 0)))

@@ -1,0 +1,257 @@
+"""A transformers model with its parameters on meta, matched against a checkpoint's headers."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from qtool.common.errors import InputError, abridged
+from qtool.model.block import Block
+from qtool.model.layers import find_layers, is_within
+from qtool.model.serving import Serving
+from qtool.model.structure.architecture import empty_twin, is_causal, loader_name, mark_absent, read_model
+from qtool.model.structure.names import Names
+from qtool.model.structure.outline import Outline, Weights
+from qtool.model.structure.unstacking import unstack_experts
+from qtool.numeric.format import FLOAT_DTYPES
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
+
+
+@dataclass(frozen=True)
+class Skeleton(Outline):
+    model: Any
+    trusted: bool
+    """Whether the folder's own code may run."""
+    loader_stacks_experts: bool
+    """Whether transformers can load its experts from a tensor for each."""
+    shares_tables: bool = False
+    """Whether its code uses the embedding or the head in some other way than by calling each once."""
+    serving: Serving = field(default_factory=dict)
+
+    @cached_property
+    def continues_text(self) -> bool:
+        """A causal language model, with an output head."""
+        return is_causal(self.model) and self.model.get_output_embeddings() is not None
+
+    @property
+    def is_remote(self) -> bool:
+        """Defined by code that came with it."""
+        return self.model.is_remote_code()
+
+    @cached_property
+    def towers(self) -> list[nn.Module]:
+        """The models for images or sound inside a language model's wrapper."""
+        if not self.continues_text:
+            return []
+        found: dict[str, nn.Module] = {}
+        text_parts = [*self.blocks, self.name_of(self.model.get_input_embeddings())]
+        for name, module in self.model.named_modules():
+            is_apart = not any(is_within(part, name) or is_within(name, part) for part in text_parts)
+            if isinstance(module, PreTrainedModel) and is_apart and not any(is_within(name, outer) for outer in found):
+                found[name] = module
+        return list(found.values())
+
+    @property
+    def sees_images(self) -> bool:
+        return self.continues_text and getattr(self.model.config, "vision_config", None) is not None
+
+    @property
+    def loads_tables_apart(self) -> bool:
+        return self.continues_text and not self.shares_tables
+
+    @cached_property
+    def output_table(self) -> str | None:
+        """The layer that stores the head's weights, if it can be run apart: the head, or the embedding if tied."""
+        head = f"{self.name_of(self.model.get_output_embeddings())}.weight" if self.loads_tables_apart else None
+        keys = (key for key, name in self.stored.items() if head and name == self.stored.get(head))
+        return next((key.removesuffix(".weight") for key in keys if key in self.outer_keys), None)
+
+    @property
+    def max_positions(self) -> int | None:
+        return max_positions(self.model.config)
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
+
+    @property
+    def text_only_names(self) -> dict[str, str]:
+        """Where AutoModelForCausalLM opens a wrapper as its decoder alone: the name of each layer there."""
+        if not self.continues_text or self.is_remote or loader_name(self.model) == "AutoModelForCausalLM":
+            return {}
+        decoder = self.name_of(_decoder(self.model))
+        within = (name for name in self.layers if decoder and is_within(name, decoder))
+        return {name: self.model.base_model_prefix + name.removeprefix(decoder) for name in within}
+
+    def loading_line(self, template: str, folder: str) -> str:
+        trust = ", trust_remote_code=True" if self.is_remote else ""
+        return template.format(loader=loader_name(self.model), arguments=repr(folder) + trust)
+
+    def output_config(self, source: Path) -> dict[str, Any]:
+        config = read_json(source / CONFIG_FILE)
+        if not self.model.all_tied_weights_keys:
+            config["tie_word_embeddings"] = False
+            if "tie_word_embeddings" in (config.get("text_config") or {}):
+                config["text_config"]["tie_word_embeddings"] = False
+        if not self.is_remote:
+            config["architectures"] = [type(self.model).__name__]
+        return config
+
+    def name_of(self, module: nn.Module) -> str:
+        return next(name for name, candidate in self.model.named_modules() if candidate is module)
+
+    def load_block(self, name: str, weights: Weights, device: torch.device) -> Block:
+        tensors = {key: weights(key).to(device) for key in self.keys_of(name)}
+        return Block(name, self.model.get_submodule(name), tensors).with_serving(self.serving)
+
+    def with_blocks(self, blocks: list[str]) -> "Skeleton":
+        return replace(self, blocks=blocks)
+
+    def holding(self, names: Collection[str]) -> "Skeleton":
+        """Without the tensors that are stored under other names than these."""
+        stored = {key: name for key, name in self.stored.items() if name in names}
+        shapes = {key: shape for key, shape in self.shapes.items() if key in stored}
+        layers = {name: layer for name, layer in self.layers.items() if layer.weight_key in stored}
+        return replace(self, layers=layers, shapes=shapes, stored=stored)
+
+    @property
+    def lacks_its_towers(self) -> bool:
+        return any(not self.keys_of(self.name_of(tower)) for tower in self.towers)
+
+    def as_one_block(self) -> "Skeleton":
+        """For a model whose blocks cannot be run apart."""
+        decoder = _decoder(self.model) if self.continues_text else self.model
+        return self.with_blocks([self.name_of(self.model.base_model if decoder is self.model else decoder)])
+
+    def runnable(self, device: torch.device, dtype: torch.dtype) -> "Skeleton":
+        """A twin to compute with, which has no weights of its own."""
+        model = empty_twin(self.model, dtype)
+        mark_absent(model, dtype, device)
+        return replace(self, model=model.to(device))
+
+
+def max_positions(config: Any) -> int | None:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
+
+
+def quantized_skeleton(
+    checkpoint: Checkpoint, codes_part: str, *, trusted: bool, as_causal: bool, is_partial: bool
+) -> tuple[Skeleton, Checkpoint]:
+    """The skeleton of a checkpoint in which `codes_part` stands for some weights, and its float stacks taken apart."""
+
+    def float_names(specs: Header) -> list[str]:
+        return [re.sub(rf"\.{codes_part}$", ".weight", name) for name in specs]
+
+    if is_partial:  # the layout has checked that all which it holds is there
+        model = read_model(checkpoint.folder, trusted=trusted)
+    else:
+        names = float_names(checkpoint.specs)
+        model = _fitting_model(checkpoint.folder, names, trusted=trusted, untied=False, as_causal=as_causal)
+    mapping = Names(model, unstack_experts(model))
+    unstacked = mapping.unstacked(checkpoint)
+    names = float_names(unstacked.specs)
+    # qtool stores tied tensors once, so two that are both there differ.
+    return _matched(model, mapping, names, trusted, distinct=names, is_partial=is_partial), unstacked
+
+
+def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool, as_causal: bool) -> Any:
+    """Some configs name another class than the one that was saved, so the causal one is a second guess."""
+    named = read_model(folder, trusted=trusted, untied=untied, as_causal=as_causal)
+    if Names(named, {}).lacks(names):
+        with suppress(InputError):
+            causal = read_model(folder, trusted=trusted, untied=untied, as_causal=True)
+            if is_causal(causal) and not Names(causal, {}).lacks(names):
+                return causal
+    return named
+
+
+def float_skeleton(
+    checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool = False, as_causal: bool = False
+) -> tuple[Skeleton, Checkpoint]:
+    """The skeleton of a float checkpoint, and the checkpoint with a tensor for each of the skeleton's.
+
+    Tied tensors that are stored twice count as equal unless compared.
+    """
+
+    def attempt(*, untied: bool = False, distinct: Collection[str] = ()) -> tuple[Skeleton, Checkpoint]:
+        model = _fitting_model(checkpoint.folder, checkpoint.specs, trusted=trusted, untied=untied, as_causal=as_causal)
+        names = Names(model, unstack_experts(model))
+        loaded = names.as_loaded(checkpoint)
+        return _matched(model, names, loaded.specs, trusted, distinct), loaded
+
+    skeleton, loaded = attempt()
+    pairs = skeleton.duplicates.items() if compare_ties else ()
+    # transformers also believes the tensors over the flag.
+    if distinct := [one for one, other in pairs if not torch.equal(loaded.read(one), loaded.read(other))]:
+        skeleton, loaded = attempt(untied=len(distinct) == len(skeleton.model.all_tied_weights_keys), distinct=distinct)
+    _check_parameters(skeleton, loaded.specs)
+    return skeleton, loaded
+
+
+def _matched(
+    model: Any, mapping: Names, names: Iterable[str], trusted: bool, distinct: Collection[str], is_partial: bool = False
+) -> Skeleton:
+    stored = mapping.stored(names)
+    duplicates: dict[str, str] = {}
+    ties = model.all_tied_weights_keys
+    for leader in dict.fromkeys(ties.values()):
+        tied = [leader, *(follower for follower in ties if ties[follower] == leader)]
+        if held := [stored[key] for key in tied if key in stored]:
+            duplicates |= {name: held[0] for name in held if name != held[0] and name not in distinct}
+            stored |= {key: held[0] for key in tied if stored.get(key) not in distinct}
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
+    optional = "" if is_partial else "|".join(model._keys_to_ignore_on_load_missing or ["(?!)"])
+    if missing := [name for name in shapes if name not in stored and not re.search(optional, name)]:
+        raise InputError(
+            f"The checkpoint has no weights for {abridged(missing)}, which {type(model).__name__} needs. "
+            f"Check that it is a whole model, and that {CONFIG_FILE} belongs to it."
+        )
+    shapes = {key: shape for key, shape in shapes.items() if key in stored}
+    found = find_layers(model, model.get_output_embeddings())
+    layers = {name: layer for name, layer in found.items() if layer.weight_key in stored}
+    ordered = {key: stored[key] for key in model.state_dict() if key in stored}
+    stackable = mapping.stacks_on_load(stored)
+    skeleton = Skeleton(layers, shapes, _find_blocks(model), ordered, duplicates, model, trusted, stackable)
+    return skeleton if skeleton.blocks else skeleton.as_one_block()
+
+
+def _check_parameters(skeleton: Skeleton, specs: Header) -> None:
+    for key, shape in skeleton.shapes.items():
+        name = skeleton.stored[key]
+        spec = specs[name]
+        if spec.shape != shape:
+            raise InputError(
+                f"{name} is {list(spec.shape)}, but {CONFIG_FILE} calls for {list(shape)}. "
+                "Use the config that was saved with these weights."
+            )
+        if spec.dtype not in FLOAT_DTYPES and skeleton.model.get_parameter(key).is_floating_point():
+            raise InputError(f"{name} is {dtype_name(spec.dtype)}. Start from the bf16, fp16 or fp32 checkpoint.")
+
+
+def _decoder(model: Any) -> Any:
+    found = model.get_decoder()
+    return model if isinstance(found, nn.Linear) else found  # some call their head the decoder
+
+
+def _find_blocks(model: Any) -> list[str]:
+    """The listed modules of the types that the model declares, or failing that, the outermost listed ones."""
+    scope = _decoder(model) if is_causal(model) else model
+    listed = {id(member) for part in scope.modules() if isinstance(part, nn.ModuleList) for member in part}
+    if is_causal(model):  # text never reaches a tower
+        towers = (part for part in scope.modules() if getattr(part, "main_input_name", "input_ids") != "input_ids")
+        listed -= {id(member) for tower in towers if tower is not scope for member in tower.modules()}
+    candidates = {name: module for name, module in model.named_modules() if id(module) in listed}
+    declared = [name for name, module in candidates.items() if type(module).__name__ in (model._no_split_modules or ())]
+    blocks: list[str] = []
+    for name in declared or (n for n, module in candidates.items() if len(find_layers(module)) > 1):
+        if not (blocks and is_within(name, blocks[-1])) and not isinstance(candidates[name], nn.ModuleList):
+            blocks.append(name)
+    return blocks

@@ -1,0 +1,1 @@
+"""Compiled kernels, each the twin of a function in torch."""

@@ -1,0 +1,72 @@
+"""The one way to the kernels. They are imported when one runs: their compilers are slow to load."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.common.errors import first_line, raise_if_out_of_memory
+from qtool.common.progress import announce
+
+_is_sound: dict[tuple[object, ...], bool] = {}
+"""By Triton kernel, device and `_variant` of each argument, since each variant is compiled apart."""
+
+
+def is_fused(tensor: Tensor) -> bool:
+    """Whether a compiled kernel takes the place of its torch twin."""
+    return tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def fused(kernel: str, result: Tensor, *arguments: object) -> Tensor:
+    """`result`, filled by one of the CPU kernels."""
+    from qtool.numeric.kernels import on_cpu
+
+    on_cpu.launch(getattr(on_cpu, kernel), *arguments, result)
+    return result
+
+
+def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
+    """By the Triton kernel where it can run, and otherwise by its torch twin. Neither changes its arguments.
+
+    On its first call a kernel must give the twin's very bits, or it is not used again.
+    """
+    key = kernel, first.device, *map(_variant, (first, *others))
+    if not (takes_triton(first) and _is_sound.get(key, True)):
+        return twin(first, *others)
+    if key in _is_sound:
+        return _by_triton(kernel, first, *others)
+    expected = twin(first, *others)
+    try:
+        fault = None if torch.equal(_by_triton(kernel, first, *others), expected) else "its result differs from torch's"
+    except Exception as error:  # no Triton, no C compiler for it, or a card that it does not know
+        raise_if_out_of_memory(error)
+        fault = first_line(error)[:160]
+    _is_sound[key] = fault is None
+    if fault:
+        announce(f"The Triton kernel {kernel} is not used ({fault}). The result is the same, but takes longer.")
+    return expected
+
+
+def _variant(argument: Any) -> object:
+    """What a kernel may be specialised on: settings such as the bits, and each tensor's dtype and width."""
+    return (argument.dtype, argument.shape[-1:]) if isinstance(argument, Tensor) else argument
+
+
+def takes_triton(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.numel() > 0 and os.environ.get("QTOOL_TRITON") != "0"
+
+
+def _by_triton(kernel: str, first: Tensor, *others: Any) -> Tensor:
+    from qtool.numeric.kernels import in_triton
+
+    with torch.cuda.device_of(first):  # Triton launches on the current card, wherever its tensors are
+        return getattr(in_triton, kernel)(first, *others)
+
+
+def peaks_of(groups: Tensor) -> Tensor:
+    """The largest magnitude in each of [rows, groups, width]."""
+    return (
+        fused("find_peaks", groups.new_empty(groups.shape[:2]), groups) if is_fused(groups) else groups.abs().amax(-1)
+    )

@@ -1,0 +1,55 @@
+"""The files of a layout, and the config that says what they hold."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic
+
+from qtool.model.layers import Layer
+from qtool.model.structure.outline import AnyOutline
+from qtool.numeric.format import Format
+from qtool.outputs.codec import Parts
+from qtool.storage.checkpoint import Checkpoint, Header
+from qtool.storage.derived import Derivation
+from qtool.storage.shards import Shard, lay_out, shard_index
+
+
+class Container(ABC, Generic[AnyOutline]):
+    weight_suffix: ClassVar[str] = ".safetensors"
+    leaves_out_parts: ClassVar[bool] = False
+    """Whether it holds only what its loader runs, without towers and the like."""
+
+    @property
+    def variant(self) -> str | None:
+        """Which of the layout's variants this is, if it has some."""
+        return None
+
+    def files(self, specs: Header, limit: int | None) -> list[Shard]:
+        return lay_out(specs, limit)
+
+    def index(self, specs: Header, limit: int | None) -> dict[str, Any] | None:
+        """What tells a loader which file has which tensor, where it needs that."""
+        return shard_index(specs, self.files(specs, limit))
+
+    def further_tensors(self, outline: AnyOutline, checkpoint: Checkpoint) -> dict[str, Derivation]:
+        """Those that its loader needs beside the model's own, each made from the source's `checkpoint`."""
+        return {}
+
+    def cached_modules(self, outline: AnyOutline) -> dict[str, str]:
+        """The attention modules whose cache has scales, each with its name in the checkpoint."""
+        return {}
+
+    @abstractmethod
+    def describe(self, formats: Mapping[str, Format], outline: AnyOutline) -> dict[str, Any]:
+        """The `quantization_config`, less its `quant_method`."""
+
+    def config_additions(self, formats: Mapping[str, Format], outline: AnyOutline) -> dict[str, Any]:
+        """What its loader needs in the config, beside that."""
+        return {}
+
+    @abstractmethod
+    def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
+        """The format that a `quantization_config` gives a layer; None for float."""
+
+    def unreadable(self, config: Mapping[str, Any]) -> str | None:
+        """What another tool's `quantization_config` asks for that qtool would not reproduce."""
+        return None
