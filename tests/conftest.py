@@ -20,6 +20,8 @@ replies.REPLY_TOKENS = 4  # hundreds of runs evaluate a random model, whose repl
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in (item for item in items if item.path.parent.name == "outputs"):
+        item.add_marker("consumer")
     cases = Counter()
     for item in (item for item in items if item.get_closest_marker("mostly_slow")):
         if cases[item.function] % 5:

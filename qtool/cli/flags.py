@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from qtool.methods.catalog import ROUNDINGS
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.version import VERSION
@@ -39,7 +40,7 @@ Method = Annotated[
 ]
 RecipeFile = Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_METHOD)]
 GroupSize = Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_METHOD)]
-Rounding = Annotated[str | None, Option(help="nearest, or compensated (GPTQ).", rich_help_panel=_METHOD)]
+Rounding = Annotated[str | None, Option(help=f"{', '.join(ROUNDINGS)}. GPTQ is compensated.", rich_help_panel=_METHOD)]
 KvCache = Annotated[str | None, Option(help="fp8, to store scales for a server's KV cache.", rich_help_panel=_METHOD)]
 Bits = Annotated[
     float | None, Option(help="Mix bit widths, to this many bits a weight at most.", rich_help_panel=_METHOD)

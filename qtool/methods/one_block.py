@@ -17,7 +17,7 @@ from qtool.methods.pipeline import Pipeline
 from qtool.methods.scaling.static_scales import static_scales
 from qtool.methods.server import Server
 from qtool.methods.stack import Stack
-from qtool.methods.stage import BlockStatistics, Needs, RoundedBlock
+from qtool.methods.stage import BlockStatistics, Needs, RoundedBlock, Rounding
 from qtool.methods.statistics.block_loss import BlockLoss
 from qtool.methods.statistics.calibration import Flow
 from qtool.methods.statistics.float_stream import FloatStream
@@ -55,7 +55,8 @@ def round_block(
         sets = LayerSets(start, formats, floats, streams, factors, target.log)
         for stacks, statistics in sets:
             own_log = Log()
-            sets.add(pipeline.rounding.round(stacks, statistics, own_log) if stacks else {}, own_log)
+            rounded = pipeline.rounding.round(stacks, statistics, own_log) if stacks else {}
+            sets.add(_complete(rounded, stacks, pipeline.rounding), own_log)
             del stacks, statistics  # before the next are gathered
         result = _with_the_rest(pipeline, replace(start, rounded=sets.rounded), formats, server, target.log)
         if streams:
@@ -84,8 +85,15 @@ def round_without_data(
     own = {name: formats[name] for name in held if name in formats and layers[name].weight_key in block.tensors}
     own, rounded = server.with_shared_scales(own, block), dict[str, Quantized]()
     for name in own:
-        rounded |= rounding.round([Stack.of(block, [layers[name]], own)], [None], log)
+        stacks = [Stack.of(block, [layers[name]], own)]
+        rounded |= _complete(rounding.round(stacks, [None], log), stacks, rounding)
     return RoundedBlock(block, layers, rounded, {})
+
+
+def _complete(rounded: dict[str, Quantized], stacks: Sequence[Stack], stage: Rounding) -> dict[str, Quantized]:
+    if missing := [name for stack in stacks for name in stack.names if name not in rounded]:
+        raise LookupError(f"{type(stage).__name__}.round must return every matrix, and left out {missing[0]}.")
+    return rounded
 
 
 def _before_rounding(

@@ -20,6 +20,10 @@ class Pipeline:
     has_static_scales: bool
     uses_yaqa: bool
 
+    def __post_init__(self) -> None:
+        if Needs.INPUT_SAMPLES in self.rounding.needs or not all(transform.needs for transform in self.transforms):
+            raise TypeError("A rounding cannot have INPUT_SAMPLES among its `needs`, and a transform must have some.")
+
     @property
     def stages(self) -> list[Stage]:
         return [*self.transforms, self.rounding, *self.refinements]
@@ -35,7 +39,7 @@ class Pipeline:
 
     @property
     def compensates(self) -> bool:
-        return Needs.QUANTIZED_INPUTS in self.needs
+        return self.rounding.compensates()
 
     def memory(self, sizes: Sizes) -> Memory:
         """While it calibrates."""

@@ -28,7 +28,7 @@ class Needs(Flag):
     HESSIANS = auto()
     """XᵀX of each layer's inputs in the float model."""
     INPUT_SAMPLES = auto()
-    """Some of those inputs themselves."""
+    """Some of those inputs themselves. Only a transform can have them."""
     QUANTIZED_INPUTS = auto()
     """XᵀX of the inputs as they come through the layers that are already rounded, and the error that they carry."""
 
@@ -72,14 +72,26 @@ class Transform(Stage, ABC):
 
 
 class Rounding(Stage, ABC):
+    """Unless it needs nothing, it is given only the blocks' linear layers that the data reaches.
+
+    The others and the embeddings are rounded to nearest. With `QUANTIZED_INPUTS`, the head gets GPTQ.
+    """
+
+    takes_output_factors: ClassVar[bool] = False
+    """Whether it can round with YAQA."""
+
+    @classmethod
+    def compensates(cls) -> bool:
+        return Needs.QUANTIZED_INPUTS in cls.needs
+
     @abstractmethod
     def round(
         self, stacks: Sequence[Stack], statistics: Sequence[LayerStatistics | None], log: Log
     ) -> dict[str, Quantized]:
-        """Every matrix of the stacks, by name.
+        """Every matrix of the stacks, by name, as its format's `quantize` gives it.
 
-        Matrix i of each stack reads the same input, as q, k and v do, and `statistics[i]` is of that input. It is
-        None only for a rounding that needs nothing. What no data reaches is rounded to nearest for any other.
+        Matrix i of each stack reads the same input, as q, k and v do, and `statistics[i].total.hessian` is of that
+        input. `statistics[i]` is None only for a rounding that needs nothing.
         """
 
 

@@ -101,7 +101,10 @@ class Recipe(Strict):
     @model_validator(mode="after")
     def _refinements_have_their_start(self) -> Self:
         refines = self.two_sided or self.tuning_steps or self.distillation_steps
-        if (refines or self.refinements) and self.rounding == "nearest":
+        if self.rounding == "compensated":  # known without loading the stage, and torch with it
+            return self
+        stage = ROUNDINGS[self.rounding] if refines or self.refinements else None
+        if stage and (not stage.compensates() or (self.two_sided and not stage.takes_output_factors)):
             raise ValueError(
                 "YAQA, tuning and other refinements need compensated rounding; use that, or another method"
             )
@@ -109,12 +112,13 @@ class Recipe(Strict):
 
     @property
     def is_guided(self) -> bool:
-        """Nearest rounding has no use for a guide."""
-        return self.guide_windows > 0 and self.rounding != "nearest"
+        """Only a rounding that compensates has a use for a guide."""
+        return self.guide_windows > 0 and ROUNDINGS[self.rounding].compensates()
 
     @property
     def uses_yaqa(self) -> bool:
-        return self.is_guided if self.two_sided is None else self.two_sided
+        by_default = self.is_guided and ROUNDINGS[self.rounding].takes_output_factors
+        return by_default if self.two_sided is None else self.two_sided
 
     @property
     def schemes(self) -> list[Scheme]:

@@ -3,6 +3,7 @@
 import traceback
 from functools import partial
 
+import laptop_models
 import pytest
 import torch
 from folders import edit_config
@@ -17,6 +18,7 @@ from qtool.model.structure.sizes import Memory
 from qtool.numeric.catalog import FORMATS
 from qtool.numeric.minifloat import Minifloat
 from qtool.outputs.catalog import LAYOUTS
+from qtool.outputs.gguf.families.catalog import FAMILIES
 from qtool.outputs.native import Native
 from qtool.storage.catalog import DECODERS
 from qtool.storage.decoders.decoder import Decoder
@@ -59,6 +61,15 @@ class ByImportance(Rounding):
                 weight, importance = stack.matrix(index), statistics[index].total.hessian.diagonal()
                 rounded[name] = format.quantize(weight, format.fit(weight, importance))
         return rounded
+
+
+class Forgetful(ByImportance):
+    def round(self, stacks, statistics, log):
+        return {}
+
+
+class Sampling(ByImportance):
+    needs = Needs.INPUT_SAMPLES
 
 
 class Negated(Decoder):
@@ -113,6 +124,27 @@ def test_a_rounding_gets_experts_as_one_stack_and_a_dense_layer_as_a_stack_of_on
     report = qtool.quantize(mixture, "int4", tmp_path / "out", rounding="by-importance", samples=4, **QUICK)
     sizes = {("experts" in entry.name, entry.note[-8:]) for entry in report.stored_tensors if entry.quantized}
     assert (sizes, report.ok) == ({(False, "one of 1"), (True, "one of 3")}, True)
+
+
+@pytest.mark.parametrize(
+    ("stage", "keys", "error", "words"),
+    [
+        ("Forgetful", "", LookupError, "Forgetful.round must return every matrix"),
+        ("Sampling", "", TypeError, "cannot have INPUT_SAMPLES"),
+        ("ByImportance", "yaqa: true", qtool.InputError, "need compensated rounding"),
+        ("ByImportance", "tuning_steps: 2", qtool.InputError, "need compensated rounding"),
+    ],
+)
+def test_a_rounding_that_could_not_do_its_work_is_an_error(stage, keys, error, words, register, source, tmp_path):
+    register(ROUNDINGS, "own", stage)
+    (tmp_path / "r.yaml").write_text(f"scheme: {{type: int4}}\nrounding: own\n{keys}")
+    with pytest.raises(error, match=words):
+        qtool.quantize(source, recipe=tmp_path / "r.yaml", output=tmp_path / "out", samples=4, **QUICK)
+
+
+def test_every_gguf_family_has_a_model_that_llama_cpp_is_tried_on():
+    tried = {model_type for model_type, _ in laptop_models.FAMILIES.values()}
+    assert set(FAMILIES) - tried == {"bert"}  # an encoder, with tests of its own
 
 
 def test_there_are_five_calls_from_quantize_to_the_rounding_of_a_matrix(source, tmp_path, monkeypatch):

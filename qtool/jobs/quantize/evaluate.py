@@ -32,7 +32,7 @@ def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
 
 
 def _grade(plan: Plan, examiner: Examiner, models: list[Written], reports: list[Report]) -> None:
-    few, calibrated = plan.data.first_look, plan.pipeline.compensates
+    few, calibrated = plan.data.first_look, plan.recipe.rounding != "nearest"
     if few and (evaluations := examiner.judge_briefly(models, few, plan.max_kl, calibrated=calibrated)):
         for report in reports:
             report.evaluation_text = text_entry(few, plan.options.text_column)

@@ -25,6 +25,7 @@ class _Factors(NamedTuple):
 
 class GptqRounding(Rounding):
     needs = Needs.QUANTIZED_INPUTS
+    takes_output_factors = True
 
     def __init__(self) -> None:
         self._dampings: dict[str, Dampings] = {}

@@ -29,10 +29,16 @@ class Family:
     biased_roles: ClassVar[tuple[str, ...]] = ()
     """Those whose biases llama.cpp uses."""
     pairs_rows: ClassVar[bool] = False
-    """Whether it rotates neighbouring rows of a head, where transformers rotates one half against the other."""
+    """Whether it rotates neighbouring rows of a head, where transformers rotates one half against the other.
+
+    True where `llama_model_rope_type` gives LLAMA_ROPE_TYPE_NORM.
+    """
     has_windows: ClassVar[bool] = False
+    """Whether llama.cpp has a sliding window for it."""
     continues_text: ClassVar[bool] = True
+    """False for an encoder."""
     unused_modules: ClassVar[tuple[str, ...]] = ()
+    """Those that are left out of the file."""
     own_settings: ClassVar[tuple[str, ...]] = ()
     """The config's further keys that this description carries over or checks. Any other must be harmless."""
 
@@ -64,7 +70,10 @@ class Family:
         return getattr(self.config, "num_local_experts", None) or getattr(self.config, "num_experts", None) or 0
 
     def faults(self) -> dict[str, object]:
-        """What a model may have that llama.cpp would compute otherwise, each with whether this one has it."""
+        """What a model may have that llama.cpp would compute otherwise, each with whether this one has it.
+
+        A key completes "This model has ...".
+        """
         activation = activation_of(self.config) or self.activation
         rotary = rotary_fault(self.rotary, self.rotary_kinds)
         return {f"the activation {activation}": activation != self.activation, str(rotary): rotary}
@@ -93,7 +102,7 @@ class Family:
         }
 
     def placed(self, place: Place) -> Place:
-        """`place` has only its name so far."""
+        """Where a tensor goes in the file. Override it to reorder or change the tensor."""
         if self.pairs_rows and place.role in ("attn_q", "attn_k"):
             return replace(place, row_order=transposed_order(place.shape[0], 2, self.head_width // 2))
         return place
@@ -132,7 +141,7 @@ class Family:
         return self.head_width * self.config.num_attention_heads != self.config.hidden_size
 
     def key_value_heads_by_layer(self) -> list[int]:
-        """None in a layer tells llama.cpp that it is recurrent."""
+        """0 for a layer tells llama.cpp that it is recurrent."""
         attends = (kind in ("attention", "full_attention") for kind in self.config.layer_types)
         return [self.config.num_key_value_heads * has_attention for has_attention in attends]
 
