@@ -71,11 +71,6 @@ def result(shared_result, tmp_path):
 
 
 @pytest.fixture
-def tuned_at_any_bits(monkeypatch):
-    monkeypatch.setattr("qtool.methods.descent.tuning._LEAST_BITS_LEFT_UNTUNED", 99)
-
-
-@pytest.fixture
 def two_threads():
     """For the kernels: the tests otherwise run on one thread each."""
     with using_threads(2):

@@ -1,11 +1,11 @@
-"""The stages by the names that recipes give them. A block gets transforms, one rounding, then refinements."""
+"""The stages by the names that recipes give them. A block gets its transforms, and then one rounding."""
 
 from typing import TYPE_CHECKING
 
 from qtool.common.registry import Registry
 
 if TYPE_CHECKING:
-    from qtool.methods.stage import Refinement, Rounding, Transform
+    from qtool.methods.stage import Rounding, Transform
 
 TRANSFORMS: "Registry[type[Transform]]" = Registry(
     {"awq": "qtool.methods.scaling.awq:AwqScaling", "smoothing": "qtool.methods.scaling.smoothing:Smoothing"}
@@ -16,4 +16,3 @@ ROUNDINGS: "Registry[type[Rounding]]" = Registry(
         "compensated": "qtool.methods.gptq.rounding:GptqRounding",
     }
 )
-REFINEMENTS: "Registry[type[Refinement]]" = Registry({"tuning": "qtool.methods.descent.tuning:BlockTuning"})

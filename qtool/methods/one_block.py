@@ -1,4 +1,4 @@
-"""The work on one block, in order: measure, transform, round each set of layers, refine."""
+"""The work on one block, in order: measure, transform, and round each set of layers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.common.team import Team
 from qtool.methods.cholesky import Factor
 from qtool.methods.fisher.output_hessians import output_factors
 from qtool.methods.layer_sets import LayerSets
@@ -18,7 +17,6 @@ from qtool.methods.scaling.static_scales import static_scales
 from qtool.methods.server import Server
 from qtool.methods.stack import Stack
 from qtool.methods.stage import BlockStatistics, Needs, RoundedBlock, Rounding
-from qtool.methods.statistics.block_loss import BlockLoss
 from qtool.methods.statistics.calibration import Flow
 from qtool.methods.statistics.float_stream import FloatStream
 from qtool.methods.statistics.two_streams import TwoStreams
@@ -46,9 +44,8 @@ def round_block(
 
     It moves no stream on, but leaves the block's outputs in each.
     """
-    team = floats.calibration.team
     start, factors = _before_rounding(pipeline, floats, targets[0], server)
-    record = floats.record(start.block, keep_outputs=bool(pipeline.refinements)) if pipeline.compensates else None
+    record = floats.record(start.block) if pipeline.compensates else None
     for target in targets:
         formats = server.with_shared_scales(target.formats, start.block)
         streams = TwoStreams(record, target.stream, target is targets[-1]) if record and target.stream else None
@@ -60,11 +57,6 @@ def round_block(
             del stacks, statistics  # before the next are gathered
         result = _with_the_rest(pipeline, replace(start, rounded=sets.rounded), formats, server, target.log)
         if streams:
-            for refinement in pipeline.refinements:
-                refined = refinement.refine(result, BlockLoss(streams), target.log)
-                if refined is not result:
-                    streams.forget_parts()
-                result = _from_first(refined, floats.block, team)
             streams.keep_outputs(result.decoded(result.rounded))
         yield result
     floats.finish()
@@ -122,8 +114,10 @@ def _before_rounding(
     factors = {}
     if pipeline.uses_yaqa and data.guide:
         factors = output_factors(data.guide, block, wiring, formats, output_divisors)
-    start = RoundedBlock(block, floats.layers, {}, serving, rescaled=block is not floats.block)
-    return _from_first(start, floats.block, data.team), data.team.from_first(factors)
+    # A transform may decide on its own process's data, and all processes must go on with one result.
+    changed = {key: tensor for key, tensor in block.tensors.items() if tensor is not floats.block.tensors.get(key)}
+    changed, serving, factors = data.team.from_first((changed, serving, factors))
+    return RoundedBlock(floats.block.with_tensors(changed), floats.layers, {}, serving, bool(changed)), factors
 
 
 def _with_the_rest(
@@ -135,10 +129,3 @@ def _with_the_rest(
     if pipeline.needs & (Needs.HESSIANS | Needs.QUANTIZED_INPUTS):
         log.fall_short([name for name in rest if result.layers[name].kind != "embedding"], Shortfall.UNREACHED)
     return replace(result, rounded={**result.rounded, **rest})
-
-
-def _from_first(own: RoundedBlock, original: Block, team: Team) -> RoundedBlock:
-    """A stage may decide on its own process's data, and all processes must go on with one result."""
-    changed = {key: tensor for key, tensor in own.block.tensors.items() if tensor is not original.tensors.get(key)}
-    changed, rounded, serving, rescaled = team.from_first((changed, own.rounded, own.serving, own.rescaled))
-    return RoundedBlock(original.with_tensors(changed), own.layers, rounded, serving, rescaled)

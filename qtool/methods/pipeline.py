@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from qtool.methods.stage import Needs, Refinement, Rounding, Stage, Transform
+from qtool.methods.stage import Needs, Rounding, Stage, Transform
 from qtool.model.structure.sizes import Memory, Sizes
 
 _RECORDED_HIDDEN_STATES = 8
@@ -16,7 +16,6 @@ _RECORDED_HIDDEN_STATES = 8
 class Pipeline:
     transforms: Sequence[Transform]
     rounding: Rounding
-    refinements: Sequence[Refinement]
     has_static_scales: bool
     uses_yaqa: bool
 
@@ -26,7 +25,7 @@ class Pipeline:
 
     @property
     def stages(self) -> list[Stage]:
-        return [*self.transforms, self.rounding, *self.refinements]
+        return [*self.transforms, self.rounding]
 
     @property
     def needs(self) -> Needs:

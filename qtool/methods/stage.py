@@ -1,4 +1,4 @@
-"""The three kinds of stage. Each takes weights and statistics, and returns weights. None of them runs the data."""
+"""The two kinds of stage. Each takes weights and statistics, and returns weights. None of them runs the data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
-from qtool.methods.statistics.block_loss import BlockLoss
 from qtool.methods.statistics.samples import Sample
 from qtool.methods.statistics.sums import LayerStatistics
 from qtool.model.block import Block, Call
@@ -98,7 +97,7 @@ class Rounding(Stage, ABC):
 @dataclass(frozen=True)
 class RoundedBlock:
     block: Block
-    """In floats, as the transforms and refinements left it."""
+    """In floats, as the transforms left it."""
     layers: Mapping[str, Layer]
     rounded: Mapping[str, Quantized]
     """Codes and grids by layer. They know no layout: writers pack them."""
@@ -115,16 +114,3 @@ class RoundedBlock:
             dtype = self.block.tensors[layer.weight_key].dtype
             changed[layer.weight_key] = layer.oriented(self.rounded[name].decode()).to(dtype).contiguous()
         return self.block.with_tensors(changed).with_serving(self.serving)
-
-
-@dataclass(frozen=True)
-class Refinement(Stage, ABC):
-    """Improves a block after all its layers are rounded."""
-
-    steps: int
-    """The recipe's `tuning_steps`, or 0."""
-
-    needs = Needs.QUANTIZED_INPUTS
-
-    @abstractmethod
-    def refine(self, start: RoundedBlock, loss: BlockLoss, log: Log) -> RoundedBlock: ...

@@ -31,9 +31,6 @@ class Halves(Format):
     def tuned_parts(self) -> tuple[str, ...]:
         return ()
 
-    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        return grid
-
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         halves = weight.to(self.dtype)
         if halves.isinf().any():

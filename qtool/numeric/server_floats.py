@@ -44,9 +44,6 @@ class TensorFloat(Minifloat):
     def tuned_parts(self) -> tuple[str, ...]:
         return ()
 
-    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        return grid
-
     @property
     def grouping(self) -> str:
         return "one scale"
@@ -63,9 +60,6 @@ class PowerOfTwoBlocks(Minifloat):
     @property
     def tuned_parts(self) -> tuple[str, ...]:
         return ()
-
-    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        return grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,10 +133,7 @@ class Microscaled(_Searched):
 
     @property
     def tuned_parts(self) -> tuple[str, ...]:
-        return ()
-
-    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        return grid  # no small change of a power of two can be stored
+        return ()  # no small change of a power of two can be stored
 
 
 def nvfp4_global_scale(peak: float) -> float:

@@ -9,7 +9,7 @@ from torch import nn
 
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.methods.cholesky import DAMPINGS, factorize
-from qtool.methods.descent.distillation import STEP_TOKENS
+from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.guide import guided_length
 from qtool.methods.in_memory import round_module
 from qtool.model.block import Call

@@ -9,7 +9,7 @@ from qtool.common.devices import device_bytes, machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
-from qtool.methods.descent.distillation import STEP_TOKENS
+from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
 from qtool.model.streaming.stream import LOGITS_AT_ONCE
 from qtool.model.streaming.whole import whole_bytes, whole_dtype

@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def running_recipe(self) -> Recipe:
-        return running_recipe(self.recipe, self.model.outline, self.data, _bits(self.manifests, self.options))[0]
+        return running_recipe(self.recipe, self.model.outline, self.data)[0]
 
     @property
     def pipeline(self) -> Pipeline:
@@ -119,7 +119,7 @@ def make_plan(
         data = plan_data(source.folder, skeleton, options, device, calibrates=calibrates, own_text=recipe.own_text)
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
-        running, left_out = running_recipe(recipe, skeleton, data, _bits(manifests, options))
+        running, left_out = running_recipe(recipe, skeleton, data)
         memory = footprint(skeleton, main_dtype(model.checkpoint.specs), running, data, device, compute, manifests)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
     processes = min(
@@ -133,12 +133,6 @@ def make_plan(
     if options.time_limit and not plan.distils:
         raise InputError("--time-limit ends distillation, which needs a language model and two windows. Drop it.")
     return plan
-
-
-def _bits(manifests: list[Manifest], options: QuantizeOptions) -> set[int]:
-    """A size budget may go down to 2."""
-    planned = {format.bits for manifest in manifests for format in manifest.formats.values()}
-    return planned | {2} if options.has_budget else planned
 
 
 def _check_bare_job(source: Source, options: QuantizeOptions, *, calibrates: bool) -> None:

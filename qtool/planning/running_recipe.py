@@ -1,17 +1,15 @@
 """A recipe, less the steps that cannot act on this model and this data. The plan runs, and reports, what is left."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from qtool.methods.descent.tuning import gains_nothing
 from qtool.model.structure.outline import Outline
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.data import Data
 from qtool.schema.recipe import Recipe
 
 
-def running_recipe(recipe: Recipe, outline: Outline, data: Data, bits: Iterable[int]) -> tuple[Recipe, list[str]]:
-    """With a note on each step that is left out. `bits` are those that its layers may get."""
+def running_recipe(recipe: Recipe, outline: Outline, data: Data) -> tuple[Recipe, list[str]]:
+    """With a note on each step that is left out."""
     inputs, changes, notes = data.calibration, dict[str, Any](), []
     has_a_head_apart = inputs is not None and isinstance(outline, Skeleton) and outline.loads_tables_apart
     if recipe.guide_windows and not (recipe.is_guided and has_a_head_apart):
@@ -27,7 +25,7 @@ def running_recipe(recipe: Recipe, outline: Outline, data: Data, bits: Iterable[
     if recipe.two_sided and not is_guided:
         changes["two_sided"] = False
         notes.append("YAQA is left out: it needs the guide, which `guide_windows` asks for.")
-    if (recipe.tuning_steps or "tuning" in recipe.refinements) and is_guided and gains_nothing(bits):
-        changes |= {"tuning_steps": 0, "refinements": [name for name in recipe.refinements if name != "tuning"]}
-        notes.append("Tuning is left out: from 4 bits on, guided rounding leaves it too little to gain.")
+    if recipe.tuning_steps or recipe.refinements:
+        changes |= {"tuning_steps": 0, "refinements": []}
+        notes.append("Block tuning is no longer done. Remove `tuning_steps` and `refinements` from the recipe.")
     return recipe.model_copy(update=changes), notes if inputs or not recipe.is_guided else []

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from qtool.common.errors import InputError, suggestion
 from qtool.common.patterns import matches
 from qtool.common.validation import Strict, known_version, one_of, validated
-from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
+from qtool.methods.catalog import ROUNDINGS, TRANSFORMS
 from qtool.numeric.catalog import FORMATS, GGML_GROUP_SIZES, INPUT_FORMATS
 from qtool.schema.yaml_files import read_yaml
 
@@ -86,10 +86,9 @@ class Recipe(Strict):
     """YAQA: compensate across rows as well as columns. By default it runs where there is a guide."""
     guide_windows: int = Field(0, ge=0, le=1024)
     """Calibration windows on which a language model's own gradients show which errors matter."""
-    refinements: Annotated[list[Annotated[str, AnyCase, one_of(REFINEMENTS)]], OneOrMany] = Field(default_factory=list)
-    """Stages that improve a block after it is rounded."""
-    tuning_steps: int = Field(0, ge=0, le=100_000)
-    """Steps of gradient descent on each rounded block. Setting it adds the `tuning` refinement."""
+    refinements: Annotated[list[Annotated[Literal["tuning"], AnyCase]], OneOrMany] = Field(default_factory=list)
+    tuning_steps: int = Field(0, ge=0)
+    """This and `refinements` are in stored recipes and in reports. The plan leaves them out, with a note."""
     distillation_steps: int = Field(0, ge=0, le=1_000_000)
     """The most steps of gradient descent on the whole of a language model, towards the float one's predictions."""
     own_text: float = Field(0, ge=0, le=100)
@@ -99,15 +98,12 @@ class Recipe(Strict):
     """The user's own limit, in place of the grade."""
 
     @model_validator(mode="after")
-    def _refinements_have_their_start(self) -> Self:
-        refines = self.two_sided or self.tuning_steps or self.distillation_steps
-        if self.rounding == "compensated":  # known without loading the stage, and torch with it
-            return self
-        stage = ROUNDINGS[self.rounding] if refines or self.refinements else None
-        if stage and (not stage.compensates() or (self.two_sided and not stage.takes_output_factors)):
-            raise ValueError(
-                "YAQA, tuning and other refinements need compensated rounding; use that, or another method"
-            )
+    def _rounding_suits_the_other_steps(self) -> Self:
+        if self.rounding == "compensated" or not (self.two_sided or self.distillation_steps):
+            return self  # without loading the stage, and torch with it
+        stage = ROUNDINGS[self.rounding]
+        if not stage.compensates() or (self.two_sided and not stage.takes_output_factors):
+            raise ValueError("YAQA and distillation need compensated rounding; use that, or another method")
         return self
 
     @property
@@ -141,7 +137,7 @@ class Recipe(Strict):
     def to_yaml(self) -> str:
         """With every top-level key, so that it means the same if a default changes."""
         schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
-        content = self.model_dump(exclude_none=True) | schemes
+        content = self.model_dump(exclude={"refinements", "tuning_steps"}, exclude_none=True) | schemes
         return yaml.safe_dump(with_yaqa_by_name(content), sort_keys=False)
 
     def overridden(

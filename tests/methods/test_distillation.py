@@ -9,8 +9,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
 import qtool
 from qtool.jobs.quantize.run import run_job
-from qtool.methods.descent import distillation
-from qtool.methods.descent.teacher import Teacher, summed_kl
+from qtool.methods.distillation import training as distillation
+from qtool.methods.distillation.teacher import Teacher, summed_kl
 from qtool.methods.fisher.guide import Guide
 from qtool.methods.statistics.sums import SplitSums
 from qtool.model.streaming.store import ActivationStore
@@ -115,7 +115,7 @@ def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
 
 
 def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monkeypatch):
-    monkeypatch.setattr("qtool.methods.descent.teacher._LIKELIEST", 500)
+    monkeypatch.setattr("qtool.methods.distillation.teacher._LIKELIEST", 500)
     ids = token_ids()
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(source_of())(ids).logits.flatten(0, 1)
@@ -149,7 +149,7 @@ def test_the_teacher_s_likeliest_tokens_give_nearly_the_whole_kl(source_of, monk
 @pytest.mark.mostly_slow
 def test_the_files_hold_the_model_that_was_distilled(scheme, flags, recipe, source_of, tmp_path, monkeypatch):
     """The evaluation reads the written bytes, and here is given the very text that distillation was judged on."""
-    monkeypatch.setattr("qtool.methods.descent.teacher._LIKELIEST", 512)
+    monkeypatch.setattr("qtool.methods.distillation.teacher._LIKELIEST", 512)
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
     monkeypatch.setattr(distillation, "_RATE_AT_4_BITS", 5e-3)
     monkeypatch.setattr("qtool.jobs.quantize.distil.split_windows", lambda windows: (windows, windows))
@@ -203,12 +203,48 @@ def test_a_stopped_run_resumes_and_a_time_limit_leaves_a_recipe_for_the_same_byt
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("tuned_at_any_bits")
 def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(source_of, tmp_path, monkeypatch):
     forward = LlamaDecoderLayer.forward
     monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())
     notes = "".join(qtool.quantize(source_of(), "best", tmp_path / "out", samples=4, **QUICK).notes)
-    assert all(loss in notes for loss in ("its own output alone", "not tuned", "not distilled"))
+    assert all(loss in notes for loss in ("its own output alone", "not distilled"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize(
+    "last_step",
+    [torch.Tensor.detach, lambda x: x.sigmoid().mul_(2), lambda x: torch.from_numpy(x.numpy()), lambda x: x // 0.01],
+    ids=["detached", "in place", "numpy", "no derivative"],
+)
+def test_whatever_stops_autograd_costs_only_the_guide(last_step, source_of, tmp_path, monkeypatch):
+    forward = LlamaDecoderLayer.forward
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: last_step(forward(*args, **kwargs)))
+    report = qtool.quantize(source_of(), "awq", tmp_path / "out", **JOB)
+    assert any("no gradient passes" in note for note in report.notes)
+
+
+def test_an_error_outside_the_model_s_own_passes_stops_the_run(source_of, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("The size of tensor a must match the size of tensor b")
+
+    monkeypatch.setattr(Guide, "_keep", fail)
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        qtool.quantize(source_of(), "awq", tmp_path / "out", **JOB)
+
+
+@pytest.mark.slow
+def test_best_beats_the_default_in_the_same_layout(source_of, tmp_path):
+    flags = QUICK | {"seq_len": 128, "samples": 256}
+    default, best = (qtool.quantize(source_of(), method, tmp_path / method, **flags) for method in ("awq", "best"))
+    assert best.evaluation.kl < default.evaluation.kl
+    assert best.output_bytes == default.output_bytes
+    _, info = AutoModelForCausalLM.from_pretrained(tmp_path / "best", output_loading_info=True)
+    assert not info["missing_keys"]
+
+
+def test_distillation_after_nearest_rounding_is_refused(source_of, command):
+    run = command("plan", source_of(), "--method", "best", "--rounding", "nearest")
+    assert (run.code, "compensated" in run.err) == (2, True)
 
 
 @pytest.mark.parametrize(("given", "seconds"), [("30m", 1800), (" 1H 30min", 5400), ("1.5 hours", 5400), ("90s", 90)])

@@ -25,7 +25,6 @@ def mixture(experts=4):
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("method", ["int4", "awq", pytest.param("best", marks=pytest.mark.slow)])
 @pytest.mark.mostly_slow
-@pytest.mark.usefixtures("tuned_at_any_bits")
 def test_experts_are_quantized_and_routers_are_not(method, stacked, tmp_path):
     source = save(mixture(), tmp_path / "source", save_original_format=not stacked)
     assert any(tensor.dim() == 3 for tensor in load_file(source / "model.safetensors").values()) == stacked

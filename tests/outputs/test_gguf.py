@@ -76,7 +76,6 @@ def test_the_search_for_counts_helps_and_its_twins_agree(name, seed, monkeypatch
 )
 @torch.no_grad()
 @pytest.mark.mostly_slow
-@pytest.mark.usefixtures("tuned_at_any_bits")
 def test_transformers_opens_the_model_that_was_evaluated(model_type, changes, flags, types, source_of, tmp_path):
     out = tmp_path / "out"
     report = qtool.quantize(source_of(model_type, **changes), output=out, format="gguf", samples=4, **flags, **QUICK)
@@ -113,7 +112,6 @@ def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, m
     ("family", "method", "kind"),
     [("qwen3.5_moe", "best", "IQ4_XS"), ("granite4_hybrid", "awq", "Q3_K_M"), ("gpt_oss", "gptq", "MXFP4")],
 )
-@pytest.mark.usefixtures("tuned_at_any_bits")
 def test_calibration_helps_where_the_file_rearranges_tensors(family, method, kind, tmp_path):
     source, flags = save(family_model(family), tmp_path / "source"), {"gguf_type": kind, "samples": 16, **QUICK}
     nearest, calibrated = (qtool.quantize(source, m, tmp_path / m, **flags).evaluation.kl for m in ("int4", method))

@@ -188,7 +188,7 @@ def test_gpt2_in_int4_needs_qtool_load_and_transformers_refuses_it(source_of, tm
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("stages", ["", "yaqa: true", "tuning_steps: 8", "layers: [linear, head]"])
+@pytest.mark.parametrize("stages", ["", "guide_windows: 4", "layers: [linear, head]"])
 @pytest.mark.mostly_slow
 def test_double_quantization_stores_the_scales_that_gptq_rounded_against(stages, source_of, tmp_path, monkeypatch):
     rounded, pack = [], Bitsandbytes.pack

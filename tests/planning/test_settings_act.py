@@ -58,14 +58,19 @@ def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, t
     assert weights[1:512].std() > 0.05 and weights[512:].std() > 0.05
 
 
-def test_steps_that_cannot_run_are_neither_reported_nor_given_memory(source_of, tmp_path):
+def test_steps_that_cannot_run_are_not_reported(source_of, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     encoder = save(transformers.BertModel(transformers.BertConfig(vocab_size=512, **sizes)), tmp_path / "bert")
     planned = with_recipe(GUIDED + "own_text: 1", encoder, tmp_path / "out", device="meta")
     assert [planned.recipe[key] for key in ("guide_windows", "two_sided", "own_text")] == [0, False, 0]
-    wide = source_of(hidden_size=1024, intermediate_size=1024)
-    plain, tuned = (with_recipe(GUIDED + key, wide, tmp_path / "out", device="meta") for key in ("", "tuning_steps: 9"))
-    assert (tuned.recipe["tuning_steps"], tuned.expected_peak_memory_bytes) == (0, plain.expected_peak_memory_bytes)
+
+
+@pytest.mark.parametrize("key", ["tuning_steps: 56", "refinements: [Tuning]"])
+def test_a_stored_recipe_that_asks_for_tuning_runs_without_it_and_says_so(key, source_of, tmp_path):
+    stored, _ = (with_recipe(GUIDED + text, source_of(), tmp_path / name) for name, text in (("old", key), ("new", "")))
+    assert (stored.recipe["tuning_steps"], stored.recipe["refinements"]) == (0, [])
+    assert any("no longer done" in note for note in stored.notes)
+    assert weight_bytes(tmp_path / "old") == weight_bytes(tmp_path / "new")
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from small_models import DENSE, QUICK, weight_bytes
 
 import qtool
-from qtool.methods.catalog import REFINEMENTS, ROUNDINGS, TRANSFORMS
+from qtool.methods.catalog import ROUNDINGS, TRANSFORMS
 from qtool.methods.gptq import rounding
-from qtool.methods.stage import Needs, Refinement, Rounding, Transform
+from qtool.methods.stage import Needs, Rounding, Transform
 from qtool.model.structure.sizes import Memory
 from qtool.numeric.catalog import FORMATS
 from qtool.numeric.minifloat import Minifloat
@@ -32,22 +32,14 @@ class Renamed(Native):
     name = "renamed"
 
 
-class Greedy:
+class Observer(Transform):
+    needs = Needs.HESSIANS
+
     def memory(self, sizes):
         return Memory(working=2 * 10**9)
 
-
-class ObservingTransform(Greedy, Transform):
-    needs = Needs.HESSIANS
-
     def apply(self, block, formats, statistics, log):
         log.note(statistics.hessians, f"saw {len(statistics.hessians)} layers")
-
-
-class ObservingRefinement(Greedy, Refinement):
-    def refine(self, start, loss, log):
-        log.note(start.rounded, f"saw {len(start.rounded)} layers")
-        return start
 
 
 class ByImportance(Rounding):
@@ -102,16 +94,9 @@ def test_a_format_and_a_layout(register, source_of, command, tmp_path):
     assert command("verify", "out").code == 0
 
 
-@pytest.mark.parametrize(
-    ("catalog", "stage", "recipe"),
-    [
-        (TRANSFORMS, "ObservingTransform", "transforms: observer"),
-        (REFINEMENTS, "ObservingRefinement", "rounding: compensated, refinements: observer"),
-    ],
-)
-def test_a_stage_gets_what_it_needs_and_the_plan_counts_its_memory(catalog, stage, recipe, register, source, tmp_path):
-    register(catalog, "observer", stage)
-    (tmp_path / "r.yaml").write_text(f"{{scheme: {{type: int4}}, {recipe}}}")
+def test_a_transform_gets_what_it_needs_and_the_plan_counts_its_memory(register, source, tmp_path):
+    register(TRANSFORMS, "observer", "Observer")
+    (tmp_path / "r.yaml").write_text("{scheme: {type: int4}, transforms: observer}")
     report = qtool.quantize(source, recipe=tmp_path / "r.yaml", output=tmp_path / "out", samples=4, **QUICK)
     assert report.expected_peak_memory_bytes > 2 * 10**9
     assert {"saw 7 layers" in entry.note for entry in report.tensors if entry.quantized} == {True}
@@ -132,7 +117,7 @@ def test_a_rounding_gets_experts_as_one_stack_and_a_dense_layer_as_a_stack_of_on
         ("Forgetful", "", LookupError, "Forgetful.round must return every matrix"),
         ("Sampling", "", TypeError, "cannot have INPUT_SAMPLES"),
         ("ByImportance", "yaqa: true", qtool.InputError, "need compensated rounding"),
-        ("ByImportance", "tuning_steps: 2", qtool.InputError, "need compensated rounding"),
+        ("ByImportance", "distillation_steps: 2", qtool.InputError, "need compensated rounding"),
     ],
 )
 def test_a_rounding_that_could_not_do_its_work_is_an_error(stage, keys, error, words, register, source, tmp_path):

@@ -20,7 +20,7 @@ RECIPES = {
     "mixed": "{scheme: {type: int3}, rules: [{match: down_proj, scheme: {type: fp8}}], rounding: compensated}",
     "head": "{scheme: {type: int4}, layers: [linear, head], rounding: compensated}",
     "everything": "{scheme: {type: int4}, layers: [linear, head, embedding], rounding: compensated}",
-    "tuned": "{scheme: {type: int2}, rounding: compensated, tuning_steps: 20}",
+    "distilled": "{scheme: {type: int2}, rounding: compensated, distillation_steps: 20}",
 }
 
 

@@ -154,5 +154,5 @@ def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe, log: Log) -> 
     if left := [f"{entry.name} ({entry.reason})" for entry in unasked if not entry.quantized]:
         advice = "`qtool_tensors` lists them all; name them in `skip` to silence this."
         warnings.warn(f"Left float: {abridged(left)}. {advice}", QtoolWarning, stacklevel=3)
-    for warning in log.warnings(Shortfall.UNREACHED, Shortfall.NO_TUNING):
+    for warning in log.warnings(Shortfall.UNREACHED):
         warnings.warn(warning, QtoolWarning, stacklevel=3)

@@ -9,9 +9,9 @@ import torch
 from qtool.common.progress import tracked
 from qtool.jobs.quantize.journal import Journal, Output
 from qtool.jobs.quantize.writing import write_layer
-from qtool.methods.descent.distillation import STEP_TOKENS, Distillation, Progress, split_windows
-from qtool.methods.descent.student import Student
-from qtool.methods.descent.teacher import Teacher
+from qtool.methods.distillation.student import Student
+from qtool.methods.distillation.teacher import Teacher
+from qtool.methods.distillation.training import STEP_TOKENS, Distillation, Progress, split_windows
 from qtool.methods.log import Shortfall
 from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.store import ActivationStore

@@ -16,7 +16,7 @@ from qtool.jobs.quantize.processes import team_for
 from qtool.jobs.quantize.reports import rounding_report
 from qtool.jobs.quantize.stores import Stores
 from qtool.jobs.quantize.writing import Writer, server_of, write_what_is_left
-from qtool.methods.descent import distillation
+from qtool.methods.distillation.training import Progress, split_windows
 from qtool.methods.fisher.guide import Guide, guided_length
 from qtool.methods.log import Shortfall
 from qtool.model.streaming.gradients import NoGradient
@@ -34,7 +34,7 @@ class Job:
     plan: Plan
     journal: Journal
     workspace: Workspace
-    distilled: dict[int, distillation.Progress] = field(default_factory=dict)
+    distilled: dict[int, Progress] = field(default_factory=dict)
     """By the index of each model that was distilled."""
 
     @property
@@ -48,7 +48,7 @@ class Job:
         skeleton, execution, data = plan.model.outline, plan.execution, None
         assert isinstance(skeleton, Skeleton), "bare weights have no blocks"
         if inputs := plan.data.calibration:
-            inputs = inputs.with_ids(distillation.split_windows(inputs.ids)[0]) if plan.distils else inputs
+            inputs = inputs.with_ids(split_windows(inputs.ids)[0]) if plan.distils else inputs
             skeleton = skeleton.runnable(execution.device, execution.calibration_dtype)
             guide = self._guide(skeleton, inputs) if plan.running_recipe.is_guided else None
             halvings = progress.halvings, progress.recorded_halvings

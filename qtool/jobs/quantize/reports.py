@@ -11,7 +11,7 @@ from qtool.jobs.private_record import keep_private_record
 from qtool.jobs.quantize.journal import Journal, Output
 from qtool.jobs.quantize.public_report import public_report
 from qtool.jobs.quantize.side_files import write_pages
-from qtool.methods.descent.distillation import Progress
+from qtool.methods.distillation.training import Progress
 from qtool.methods.log import Shortfall
 from qtool.numeric.products import cpu_path
 from qtool.pages.report_page import PAGE_FILE
@@ -33,7 +33,7 @@ def rounding_report(
         entry.note = log.about(output.manifest.packed_layers.get(entry.name))
     if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR, Shortfall.LOST_TO_NEAREST)):
         notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
-    notes += log.warnings(Shortfall.NO_GUIDE, Shortfall.NO_TUNING, Shortfall.NO_DISTILLATION)
+    notes += log.warnings(Shortfall.NO_GUIDE, Shortfall.NO_DISTILLATION)
     if distilled and distilled.steps:
         notes.append(_distillation_note(distilled, output.manifest.layout.variant))
     report.notes += [*notes, *journal.notes]

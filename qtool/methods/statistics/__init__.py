@@ -1,1 +1,1 @@
-"""What the stages are told of the calibration data: Hessians, samples of inputs, and a block's error."""
+"""What the stages are told of the calibration data: Hessians, and samples of inputs."""

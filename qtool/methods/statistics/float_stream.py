@@ -48,9 +48,9 @@ class FloatStream:
         sample_inputs(transformed, self._flow, batches, samples)
         return samples
 
-    def record(self, transformed: Block, *, keep_outputs: bool) -> FloatRecord:
+    def record(self, transformed: Block) -> FloatRecord:
         self._has_outputs = True
-        return FloatRecord(transformed, self.wiring, self.calibration, keep_outputs=keep_outputs)
+        return FloatRecord(transformed, self.wiring, self.calibration)
 
     def finish(self) -> None:
         self.calibration.scratch.drop_all()

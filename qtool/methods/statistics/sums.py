@@ -47,7 +47,7 @@ class LayerStatistics:
         return Sums(fitted.hessian, products)
 
 
-def first_held_out_row(batch: int, batches: int, rows: int) -> int:
+def _first_held_out_row(batch: int, batches: int, rows: int) -> int:
     """One micro-batch in eight is held out. Where there are fewer than four, the last quarter of each is."""
     if batches < _ONE_BATCH_IN // 2:
         return rows - rows // 4
@@ -77,7 +77,7 @@ class SplitSums:
         self, batch: int, inputs: Tensor, gap: Tensor | None = None, residuals: Mapping[str, Tensor] | None = None
     ) -> None:
         """`gap` is the float model's inputs less these, and `residuals` the error where a layer adds to the stream."""
-        split = first_held_out_row(batch, self._batches, len(inputs))
+        split = _first_held_out_row(batch, self._batches, len(inputs))
         for sums, rows in ((self._fitted, slice(None, split)), (self._held_out, slice(split, None))):
             if len(inputs[rows]):
                 own_inputs = laid_out_for_sums(inputs[rows])

@@ -12,7 +12,7 @@ from qtool.methods.statistics.calibration import Calibration, Flow
 from qtool.methods.statistics.reuse import QUANTIZED, Reuse, output_keeper, quantized_outputs
 from qtool.methods.statistics.sums import SplitSums, Sums
 from qtool.methods.statistics.token_weights import weights_by_size, with_first_tokens
-from qtool.model.block import Block, Call, float_leaves
+from qtool.model.block import Block, Call
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
 from qtool.model.streaming.store import PerBatch
@@ -22,19 +22,18 @@ from qtool.model.trace import Wiring, first_argument, first_output
 class FloatRecord:
     """The float stream runs through the block once, and leaves what the quantized streams are compared with."""
 
-    def __init__(self, block: Block, wiring: Wiring, calibration: Calibration, *, keep_outputs: bool) -> None:
+    def __init__(self, block: Block, wiring: Wiring, calibration: Calibration) -> None:
         self.device = next(iter(block.tensors.values())).device
         self.wiring, self.modules, self.calibration = wiring, block.submodules(), calibration
         kept = partial(PerBatch, calibration.scratch, device=self.device)
         first_readers = [readers[0].name for readers in wiring.readers if not _is_a_lone_writer(readers, wiring)]
         self.layer_inputs = {name: kept(f"input-{name}") for name in first_readers}
         self.writer_outputs = {name: kept(f"output-{name}") for name in wiring.writers}
-        self.block_inputs, self.block_outputs = kept("block-input"), kept("block-output")
-        self.token_weights = kept("token-weights")
+        self.block_inputs, self.token_weights = kept("block-input"), kept("token-weights")
         flow = calibration.float_stream
-        flow.keep_outputs(partial(self._run, flow.prepared(block), keep_outputs))
+        flow.keep_outputs(partial(self._run, flow.prepared(block)))
 
-    def _run(self, block: Block, keeps_outputs: bool, batch: int, call: Call) -> Any:
+    def _run(self, block: Block, batch: int, call: Call) -> Any:
         def keep_input(inputs: PerBatch, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if batch not in inputs:
                 inputs.put(batch, first_argument(args, kwargs), copy=True)
@@ -46,8 +45,6 @@ class FloatRecord:
             for name, outputs in self.writer_outputs.items():
                 hooks.enter_context(self.modules[name].register_forward_hook(output_keeper(outputs, batch)))
             output = block.run(call)
-        if keeps_outputs:
-            self.block_outputs.put(batch, float_leaves(output))
         if self.wiring.writers:
             self.block_inputs.put(batch, first_argument(call.args, call.kwargs))
             self.token_weights.put(batch, weights_by_size(first_output(output)))

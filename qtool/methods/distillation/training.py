@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from qtool.methods.descent.student import Gains, Student
-from qtool.methods.descent.teacher import Teacher, summed_kl
+from qtool.methods.distillation.student import Gains, Student
+from qtool.methods.distillation.teacher import Teacher, summed_kl
 from qtool.model.block import Block, cast_floats
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream

@@ -1,1 +1,0 @@
-"""Gradient descent on weights that are already rounded."""
