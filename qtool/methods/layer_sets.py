@@ -27,7 +27,8 @@ LayerSet = tuple[Sequence[Stack], Sequence[LayerStatistics]]
 class LayerSets:
     """Iterate over it, and `add` each set's result before asking for the next, whose inputs depend on it.
 
-    Where a job has several processes, each is given its own part of a set, which may be empty.
+    Where a job has several processes, they divide the experts among them, and the first gets the dense layers. Layers
+    that read one input are never parted, since a stage may choose for them together.
     """
 
     start: RoundedBlock
@@ -52,7 +53,7 @@ class LayerSets:
     def _in_the_float_model(self) -> Iterator[LayerSet]:
         for readers in self._wanted(self.floats.wiring.readers):
             if (statistics := self.floats.statistics(readers[0])) is not None:
-                yield self.floats.calibration.team.own_part(self._stacks([readers])), [statistics]
+                yield self._stacks(self.floats.calibration.team.own_part([readers])), [statistics]
         yield from self._experts(self.floats.block, self.floats.calibration.float_stream)
 
     def _through_the_rounded_layers(self, streams: TwoStreams) -> Iterator[LayerSet]:
@@ -65,7 +66,7 @@ class LayerSets:
         for readers in self._wanted(self.floats.wiring.readers):
             stacks = self._stacks([readers])
             if sums := streams.sums(running, {stack.names[0]: stack.matrix(0) for stack in stacks}, readers):
-                yield streams.team.own_part(stacks), [LayerStatistics(*sums, self.output_factors)]
+                yield self._stacks(streams.team.own_part([readers])), [LayerStatistics(*sums, self.output_factors)]
                 names = [stack.names[0] for stack in stacks]
                 running = replace(self.start, block=running, rounded=self.rounded).decoded(names)
             del sums  # before the next are gathered

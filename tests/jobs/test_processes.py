@@ -1,8 +1,8 @@
 """One job in two processes, on the CPU."""
 
 import json
-import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,11 +54,22 @@ def test_two_processes_reach_the_kl_of_one(family, flags, tmp_path):
     one, two = (qtool.quantize(source, output=tmp_path / str(n), processes=n, **DATA | flags) for n in (1, 2))
     assert (one.run.processes, two.run.processes) == (1, 2)
     # A tiny model's KL moves by a tenth with the order of sums.
-    # A mixture's moves by its standard error, since most of it comes from the few tokens that change experts.
-    noise = math.hypot(one.evaluation.kl_stderr, two.evaluation.kl_stderr) if experts else 0
-    assert two.evaluation.kl == pytest.approx(one.evaluation.kl, rel=0.2, abs=noise)
+    assert two.evaluation.kl == pytest.approx(one.evaluation.kl, rel=0.2)
     assert [bool(entry.note) for entry in two.tensors] == [bool(entry.note) for entry in one.tensors]
     assert not helpers()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("samples", [32, 80])
+def test_two_processes_choose_the_dampings_of_one(samples, tmp_path):
+    model = small_models.build("mixtral", **small_models.DENSE, num_local_experts=3, num_hidden_layers=1)
+    source, flags = small_models.save(model, tmp_path / "source"), DATA | {"samples": samples, "no_eval": True}
+    one, two = (qtool.quantize(source, "gptq", tmp_path / str(n), processes=n, **flags) for n in (1, 2))
+    # The order of sums may move a token to another expert, so the counts of tokens are left out.
+    dampings = [
+        [re.findall(r"damping [\d.]+", entry.note or "") for entry in each.stored_tensors] for each in (one, two)
+    ]
+    assert dampings[0] == dampings[1] and any(dampings[0])
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ class SplitSums:
         weights: Mapping[str, Tensor] | None = None,
         team: Team = ALONE,
     ) -> None:
-        self._batches, self._team = batches, team
+        self._all_batches, self._team = sum(team.from_all(batches)), team
         self._fitted = _Accumulator(weights or {}, width, device)
         self._held_out = _Accumulator(weights or {}, width, device)
 
@@ -77,7 +77,8 @@ class SplitSums:
         self, batch: int, inputs: Tensor, gap: Tensor | None = None, residuals: Mapping[str, Tensor] | None = None
     ) -> None:
         """`gap` is the float model's inputs less these, and `residuals` the error where a layer adds to the stream."""
-        split = _first_held_out_row(batch, self._batches, len(inputs))
+        among_all = self._team.rank + batch * self._team.size  # so that any number of processes hold out the same
+        split = _first_held_out_row(among_all, self._all_batches, len(inputs))
         for sums, rows in ((self._fitted, slice(None, split)), (self._held_out, slice(split, None))):
             if len(inputs[rows]):
                 own_inputs = laid_out_for_sums(inputs[rows])
