@@ -35,7 +35,8 @@ def test_the_main_job_in_real_processes(source_of, tmp_path):
 
 def test_json_is_the_report_and_plan_is_its_first_part(command, source_of, tmp_path):
     planned = command("plan", source_of(), "--method", "int4", "--json")
-    assert planned.json == command("quantize", source_of(), "--method", "int4", "--device", "meta", "--json").json
+    on_meta = command("quantize", source_of(), "--method", "int4", "--device", "meta", "--json").json
+    assert planned.json == on_meta | {"expected_seconds": planned.json["expected_seconds"]}  # which is from a timing
     assert (planned.code, planned.json["evaluation"], list(tmp_path.iterdir())) == (0, None, [])
     made = command("quantize", source_of(), "--method", "int4", "--json", *SHORT)
     stored = json.loads((tmp_path / "out/qtool-report.json").read_text())

@@ -81,7 +81,7 @@ def test_a_full_disk_at_any_write_ends_in_the_same_bytes(unbroken, tmp_path):
 )
 @pytest.mark.mostly_slow
 def test_a_run_goes_on_from_its_last_finished_block(fault, code, unbroken, tmp_path):
-    broken = unbroken.start(tmp_path, fault=fault, at="record-3/float/position.partial").finish()
+    broken = unbroken.start(tmp_path, fault=fault, at="record-3/float/position").finish()
     assert (broken.code, "Traceback" in broken.said, (tmp_path / "out").exists()) == (code, False, False)
     assert "after 2 of 4 blocks" in assert_recovers(unbroken, tmp_path).said
 

@@ -213,7 +213,12 @@ def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(so
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
 @pytest.mark.parametrize(
     "last_step",
-    [torch.Tensor.detach, lambda x: x.sigmoid().mul_(2), lambda x: torch.from_numpy(x.numpy()), lambda x: x // 0.01],
+    [
+        torch.Tensor.detach,
+        lambda x: x.sigmoid().mul_(2),
+        lambda x: torch.from_numpy(x.float().numpy()).to(x),
+        lambda x: x // 0.01,
+    ],
     ids=["detached", "in place", "numpy", "no derivative"],
 )
 def test_whatever_stops_autograd_costs_only_the_guide(last_step, source_of, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from qtool.jobs.quantize.journal import Journal
 
 TYPES = ["Q4_K_M", "Q2_K", "BF16", "Q8_0"]
 FLAGS = {"gguf_type": "q4_k_m, Q2_K,bf16,Q8_0,Q4_K", "samples": 8, **QUICK, "eval_samples": 32}
+FLAGS["name"] = "Tiny-1.1M-Instruct"
 CARD = "---\nlicense: mit\nbase_model: acme/seed\ntags: [code, onnx]\n---\n"
 
 
@@ -22,7 +23,7 @@ def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("set")
     source = save(build("llama", **WIDE), root / "Tiny-1.1M-Instruct")
     (source / "README.md").write_text(CARD)
-    return qtool.quantize(source, "awq", root / "out", name=source.name, **FLAGS), source, root / "out"
+    return qtool.quantize(source, "awq", root / "out", **FLAGS), source, root / "out"
 
 
 @pytest.mark.slow
@@ -68,7 +69,8 @@ def test_renamed_files_verify_and_a_changed_one_does_not(made, command, tmp_path
     limit = (report.variants[0].evaluation.kl + report.variants[1].evaluation.kl) / 2
     gated = qtool.quantize(source, "awq", copy, max_kl=limit, **FLAGS)
     assert [each.ok for each in gated.variants] == [True, False, True, True] and gated.failure.startswith("Q2_K: ")
-    assert weight_bytes(copy) == weight_bytes(out)
+    assert sorted(weight_bytes(copy).values()) == sorted(weight_bytes(out).values())
+    assert (copy / "mine-0.gguf").exists()  # the user's names stay
     (copy / "mine.gguf").write_bytes((copy / report.variants[3].files[0]).read_bytes()[:-1] + b"x")
     (copy / report.variants[3].files[0]).unlink()
     assert "is missing" in failures(qtool.verify(copy, quick=True))["checksums"]

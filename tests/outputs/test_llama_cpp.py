@@ -41,7 +41,7 @@ def distance(found, model):
 def test_llama_cpp_gives_the_source_s_logits_and_those_that_qtool_evaluates(family, tmp_path):
     model, out = family_model(family), tmp_path / "out"
     report = qtool.quantize(save(model, tmp_path / "source"), "int4", out, gguf_type="F16,Q5_K_S", no_eval=True)
-    floats, rounded = (last_logits(out / variant.files[0], tmp_path) for variant in report.variants)
+    floats, rounded = (last_logits(out / variant.files[0], tmp_path, context=256) for variant in report.variants)
     assert distance(floats, model) < 0.004
     assert distance(floats, qtool.load(out)) < 0.004
     assert distance(rounded, qtool.load(out, gguf_type="Q5_K_S")) < 0.05  # llama.cpp rounds the inputs too

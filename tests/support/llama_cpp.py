@@ -22,15 +22,16 @@ def run(*command):
     return done.stdout
 
 
-def last_logits(file, tmp_path, prompt=PROMPT):
+def last_logits(file, tmp_path, prompt=PROMPT, context=0):
+    """A `context` of 0 is the file's own."""
     place = tmp_path / "logits"
     flags = ["--save-logits", "--logits-output-dir", place, "--tensor-filter", "none", "--threads", 1]
-    run("llama-debug", "--model", file, "--prompt", prompt, *flags)
+    run("llama-debug", "--model", file, "--prompt", prompt, "--ctx-size", context, *flags)
     return torch.from_numpy(np.fromfile(place / f"llamacpp-{file.stem}.bin", np.float32))
 
 
 def printed(pattern, *arguments):
-    """llama-embedding prints from a thread, which on a busy machine it may end before all is out."""
+    """llama-embedding prints from a thread, which on a busy machine may lose a part of the output."""
     tries = (run("llama-embedding", "--embd-normalize", -1, "--threads", 1, *arguments) for _ in range(10))
     return next(found for said in tries if (found := re.search(pattern, said)))[1]
 
@@ -38,7 +39,9 @@ def printed(pattern, *arguments):
 def embeddings(file, prompt, *flags):
     """Not normalised."""
     as_a_list = ["--embd-output-format", "array"]
-    return torch.tensor(json.loads(printed(r"(\[\[.*\]\])", "-m", file, "-p", prompt, *as_a_list, *flags)))
+    return torch.tensor(
+        json.loads(printed(r"(\[\[(?:-?\d+\.\d+,)*-?\d+\.\d+\]\])", "-m", file, "-p", prompt, *as_a_list, *flags))
+    )
 
 
 def score(file, query, document):

@@ -86,7 +86,8 @@ def _output(kind: Any, settings: dict[str, Any]) -> Tensor | None:
                     parameter.normal_(0, 2 / parameter.shape[-1] ** 0.5)
                 else:
                     parameter.uniform_(0.5, 1.5)
-            return model(input_ids=torch.randint(config.vocab_size, (1, _TOKENS)), return_dict=True)[0]
+            ids = torch.randint(config.vocab_size, (1, _TOKENS))
+            return model(input_ids=ids, use_cache=False, return_dict=True)[0]
     except Exception as error:  # the model's own code, on the user's settings
         raise_if_out_of_memory(error)
         return None
