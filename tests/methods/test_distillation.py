@@ -96,7 +96,7 @@ def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tm
 
     monkeypatch.setattr(LlamaMLP, "forward", routed)
     report = qtool.quantize(source_of(), "awq", tmp_path / "out", samples=4, **QUICK)
-    assert report.evaluation.kl < 1
+    assert report.evaluation.kl < qtool.quantize(source_of(), "int4", tmp_path / "plain", **QUICK).evaluation.kl
     assert not any("no gradient" in note for note in report.notes)
 
 
