@@ -120,7 +120,7 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
     )
 
 
-def weight_errors(source: Checkpoint, written: Written[Skeleton]) -> dict[str, float | None]:
+def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:
     """For weights with no model to run: the relative error of each quantized tensor, by its name in the source."""
     errors = {}
     for name in tracked("Comparing", list(written.packed)):

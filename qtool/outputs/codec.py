@@ -58,7 +58,7 @@ class Codec(ABC):
 
     @property
     def cache_specs(self) -> Header:
-        """The tensors that each of those gets."""
+        """The tensors that an attention module gets if its cache has scales."""
         return {}
 
     def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:

@@ -72,7 +72,7 @@ class _Piece:
             module = nn.Sequential(nn.RMSNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH, bias=False)).to(dtype)
             batch = Call((torch.randn(1, _BATCH_TOKENS, _WIDTH, dtype=dtype),))
         layers, block = find_layers(module), as_block(module)
-        formats = {"1": max(plan.manifest.formats.values(), key=lambda format: -format.bits)}
+        formats = {"1": min(plan.manifest.formats.values(), key=lambda format: format.bits)}
 
         def rounding(batches: int) -> None:
             round_module(plan.pipeline, block, layers, formats, [batch] * batches if plan.data.calibration else [], 0)

@@ -19,6 +19,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from qtool.common.errors import InputError, MachineError, first_line, raise_if_out_of_memory
 from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, Header, header_from
 from qtool.storage.disk import checksum
+from qtool.storage.local_paths import hub_cache_of
 
 _RETRIES = 2
 
@@ -87,21 +88,17 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
     configs = (try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG_FILE, ADAPTER_CONFIG_FILE))
     found = [Path(config).parent for config in configs if isinstance(config, str)]
     if revision in (None, constants.DEFAULT_REVISION):
-        found += sorted((_cache_of(name) / "snapshots").glob("*"), key=lambda path: -path.stat().st_mtime)
+        found += sorted((hub_cache_of(name) / "snapshots").glob("*"), key=lambda path: -path.stat().st_mtime)
     return next((folder for folder in found if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))), None)
 
 
 def remember_revision(name: str, revision: str | None, commit: str) -> None:
     """So that it is found offline. A record that is there already leads to files that someone has, and stays."""
-    record = _cache_of(name) / "refs" / (revision or constants.DEFAULT_REVISION)
+    record = hub_cache_of(name) / "refs" / (revision or constants.DEFAULT_REVISION)
     if revision != commit and ".." not in record.parts and not record.exists():
         with suppress(OSError):  # a cache may be read-only
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(commit)
-
-
-def _cache_of(name: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
 def _pages(url: str | None) -> Iterator[Any]:

@@ -28,9 +28,13 @@ def mentions_a_local_path(text: str) -> bool:
     return bool(_WITHIN_TEXT.search(text))
 
 
+def hub_cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
 def is_cached_hub_model(name: str) -> bool:
     """`checkpoints/run-2` looks like a hub id too. Asking the hub about it would give the name away."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    snapshots = hub_cache_of(name) / "snapshots"
     return bool(HUB_ID.fullmatch(name)) and any(snapshots.glob("*/*"))
 
 

@@ -55,7 +55,8 @@ class Destination:
             chosen = {key: recorded[key] for key in ("layers", "rules", "distillation_steps") if key in recorded}
             plan = plan.with_recipe(Recipe.model_validate(plan.recipe.model_dump() | chosen))
         pairs = zip(plan.manifests, self._whole_report.by_variant().values(), strict=True)
-        reports = [kept_report(plan, *pair, weights_fingerprint(self._plan)) for pair in pairs]
+        fingerprint = weights_fingerprint(self._plan)
+        reports = [kept_report(plan, *pair, fingerprint) for pair in pairs]
         self._renamed = renamed_files(self._folder, self._earlier)
         workspace.start_from({file: self._renamed.get(file, file) for file in plan.files})
         return plan, reports

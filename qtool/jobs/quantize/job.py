@@ -67,11 +67,8 @@ class Job:
         try:
             yield
         except Exception as error:
-            inputs, execution, halvings = (
-                self.plan.data.calibration,
-                self.plan.execution,
-                self.journal.progress.halvings,
-            )
+            inputs, execution = self.plan.data.calibration, self.plan.execution
+            halvings = self.journal.progress.halvings
             if not (is_out_of_memory(error) and inputs):
                 raise
             can_halve = len(halved(inputs.batches, halvings + 1)) > len(halved(inputs.batches, halvings))

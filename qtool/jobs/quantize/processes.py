@@ -49,12 +49,8 @@ def team_for(source: Source, options: QuantizeOptions, stores: Stores, work: Wor
     with ExitStack() as stack:
         meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "addresses")
         for _ in range(1, size):
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "qtool.jobs.quantize.helper",
-            ]  # -P: import nothing from the working directory
+            # -P: import nothing from the working directory.
+            command = [sys.executable, "-P", "-m", "qtool.jobs.quantize.helper"]
             helpers.append(
                 stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             )

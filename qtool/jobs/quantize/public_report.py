@@ -15,14 +15,14 @@ from qtool.storage.local_paths import mentions_a_local_path
 def public_report(report: Report, plan: Plan, manifest: Manifest) -> Report:
     """Of one model. It goes by what the report holds, since a verdict may have been kept from an earlier run."""
     source, own_recipe = plan.model.source, plan.options.recipe is not None
-    notes = (note for note in report.notes if note not in plan.private_notes)
+    private_notes = plan.private_notes
     public = report.model_copy(update=usage_keys(plan, manifest, "."))
     public.source = source.name if source.revision else PRIVATE
     public.adapter = source.adapter if source.adapter_revision or not source.adapter else PRIVATE
     public.method = "custom" if own_recipe else report.method
     public.recipe = report.recipe | {"description": ""} if own_recipe else report.recipe
     public.command = command_line(source, plan.options, is_public=True)
-    public.notes = [note for note in notes if not mentions_a_local_path(note)]
+    public.notes = [note for note in report.notes if note not in private_notes and not mentions_a_local_path(note)]
     public.left_out = report.left_out if PRIVATE not in (public.source, public.adapter) else {}
     public.calibration_text, public.evaluation_text = _text(report.calibration_text), _text(report.evaluation_text)
     if report.evaluation:
