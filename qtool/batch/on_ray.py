@@ -10,7 +10,7 @@ from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
 from qtool.batch.worker import work
 from qtool.common.errors import QtoolError
-from qtool.common.libraries import quieten_libraries
+from qtool.common.libraries import set_up_libraries
 from qtool.common.progress import tracked
 
 _RETRIES = 3
@@ -70,7 +70,7 @@ def _submit(job: Job, needs: Needs, cores: int, offers: list[dict[str, float]]) 
 
 
 def _survey(job: Job) -> Needs | Outcome:
-    quieten_libraries()
+    set_up_libraries()
     from qtool.jobs.quantize.destination import finished_result
     from qtool.planning.plan import plan_job
 
@@ -86,7 +86,7 @@ def _survey(job: Job) -> Needs | Outcome:
 
 
 def _write_shard(job: Job, index: int) -> None:
-    quieten_libraries()
+    set_up_libraries()
     from qtool.jobs.quantize.write_shard import write_shard
 
     with suppress(QtoolError):  # the job itself writes what is missing, and so meets and reports the same fault

@@ -6,12 +6,12 @@ from contextlib import redirect_stdout, suppress
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
 from qtool.common.errors import QtoolError
-from qtool.common.libraries import quieten_libraries
+from qtool.common.libraries import set_up_libraries
 from qtool.common.lifeline import end_with_the_parent
 
 
 def work(job: Job, threads: int, wait: float = 0) -> Outcome:
-    quieten_libraries()
+    set_up_libraries()
     from qtool.common.devices import using_threads
     from qtool.jobs.quantize.run import run_job
 

@@ -16,7 +16,7 @@ from typer import Argument, Option
 
 from qtool.cli import flags
 from qtool.common.errors import InputError, QtoolError, machine_faults
-from qtool.common.libraries import loading_libraries, quieten_libraries
+from qtool.common.libraries import loading_libraries, set_up_libraries
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
@@ -270,7 +270,7 @@ def _working(context: typer.Context) -> Iterator[None]:
     if quiet and verbose:
         raise InputError("Give --quiet or --verbose, not both.")
     if not verbose:
-        quieten_libraries()
+        set_up_libraries()
     with redirect_stdout(sys.stderr), showing_progress(quiet=quiet, verbose=verbose):
         yield
 

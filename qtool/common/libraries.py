@@ -1,4 +1,4 @@
-"""Other libraries' versions, and their chatter."""
+"""Other libraries' versions, their settings and their chatter."""
 
 import gc
 import logging
@@ -24,10 +24,12 @@ def is_older(package: str, than: str) -> bool:
     return Version(version(package)) < Version(than)
 
 
-def quieten_libraries() -> None:
+def set_up_libraries() -> None:
     """Before they are imported, in the programs that qtool starts. As a library, qtool leaves this to its caller."""
     for variable, value in _QUIET.items():
         os.environ.setdefault(variable, value)
+    # torch then asks Linux for huge pages. With small ones, filling a new tensor is mostly page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     for name in ("bitsandbytes", "gguf", "lm_eval", "matplotlib"):

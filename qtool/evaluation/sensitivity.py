@@ -9,7 +9,7 @@ from torch import Tensor
 from qtool.common.progress import tracked
 from qtool.evaluation.scores import token_kl
 from qtool.methods.cholesky import Factor, factorize
-from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.statistics.hessians import gather_hessians
 from qtool.model.layers import Layer
 from qtool.model.streaming.store import ActivationStore
@@ -58,7 +58,7 @@ def measure_parts(
         for stream in streams.values():
             stream.advance(block)
         for part in (part for part in probes if part[0].weight_key in block.tensors):
-            factor = cache(partial(factorize, damping=_DAMPING))  # layers with one input have one Hessian
+            factor = cache(partial(factorize, dampings=_DAMPING))  # layers with one input have one Hessian
             rounded = {}
             for layer in part:
                 found = factor(hessians[layer.name]) if layer.name in hessians else None
@@ -77,7 +77,7 @@ def measure_parts(
 
 def _rounded(layer: Layer, weight: Tensor, format: Format, factor: Factor | None) -> Tensor:
     matrix = layer.oriented(weight).float().contiguous()
-    quantized = round_gptq(matrix, factor, format) if factor else format.quantize(matrix)
+    quantized = round_matrix(matrix, factor, format) if factor else format.quantize(matrix)
     return layer.oriented(quantized.decode()).contiguous()
 
 

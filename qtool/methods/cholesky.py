@@ -1,37 +1,45 @@
-"""The Cholesky factor of a damped Hessian, with its columns in the order of their importance."""
+"""The Cholesky factors of a stack of damped Hessians, with the columns in the order of their importance.
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+The factorization and the solves go a block at a time, so that nearly all of their work is matrix products.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from qtool.common.devices import return_freed_memory
 from qtool.numeric.format import Format
-from qtool.numeric.products import linear
+from qtool.numeric.products import add_product, product
 
-DAMPINGS = (0.01, 0.05, 0.25, 1.0, 5.0)
+BLOCK = 512
 PANEL = 128
-"""The columns that are rounded before their errors are pushed onto the rest: GPTQ's block size."""
+"""The columns that a CPU rounds before it pushes their errors onto the rest: GPTQ's block size."""
+LEAST_DAMPING = 0.01
 _FLOOR = 0.1
+_RETRY_FACTOR, _LAST_RETRY = 5, 5.0
+_PERMUTED_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True)
 class Factor:
-    """A damped Hessian, ready for rounding. Layers with the same input share one.
+    """Each Hessian as L D Lᵀ, ready for rounding. Layers with the same input share one.
 
-    As in LDLQ (Chee et al.), it is never inverted, which saves half the work or more.
+    As in LDLQ (Chee et al.), the columns are rounded from the last to the first. L then does the work of GPTQ's factor
+    of the inverse, and nothing is inverted.
     """
 
     order: Tensor
-    """The columns, least important first. They are rounded from the last to the first."""
+    """[matrices, columns], the least important first. `lower` and `pivots` are in this order."""
     lower: Tensor
-    """L, in that order, with L Lᵀ the Hessian."""
-    damping: float
+    """L, with ones on its diagonal. Above its diagonal blocks lies what is left of the Hessian, which nothing reads."""
+    pivots: Tensor
+    """The diagonal of D."""
+    dampings: Sequence[float | None]
+    """None for a Hessian that is singular at every damping. Its factor is the identity."""
     whole_groups: Collection[int] = ()
     """The widths of the groups that `order` keeps together."""
-    _inverses: dict[tuple[int, int], Tensor] = field(default_factory=dict, compare=False)
 
     @cached_property
     def inverse_order(self) -> Tensor:
@@ -41,70 +49,113 @@ class Factor:
     @cached_property
     def importance(self) -> Tensor:
         """What an error in each column costs once the columns that remain have made up for what they can."""
-        return self.lower.diagonal().square()[self.inverse_order]
+        return self.pivots.gather(1, self.inverse_order)
 
-    def solve(self, rows: Tensor) -> Tensor:
-        """`rows` times the inverse."""
-        halfway = solve_triangular(self.lower.T, rows[:, self.order], upper=True, left=False)
-        return solve_triangular(self.lower, halfway, upper=False, left=False)[:, self.inverse_order]
+    def ordered(self, stack: Tensor) -> Tensor:
+        """A copy of [matrices, rows, columns], with the columns in `order`."""
+        return _with_columns(stack, self.order)
 
-    def left_after_feedback(self, vectors: Tensor) -> Tensor:
-        """The energy that unit errors leave along these vectors, once the columns have made up for each other."""
-        solved = solve_triangular(self.lower.T, vectors.index_select(1, self.order), upper=True, left=False)
-        return solved.mul_(self.lower.diagonal()).square_().sum()
+    def unordered(self, stack: Tensor) -> Tensor:
+        return _with_columns(stack, self.inverse_order)
+
+    def solve(self, stack: Tensor) -> Tensor:
+        """Each matrix times the inverse of its damped Hessian."""
+        rows, blocks = self.ordered(stack), spans(stack.shape[2], BLOCK)
+        for block, inverse in zip(blocks, self._block_inverses, strict=True):
+            if block.start:
+                add_product(rows[..., block], rows[..., : block.start], self.lower[:, block, : block.start].mT, -1)
+            rows[..., block] = product(rows[..., block], inverse.mT)
+        rows /= self.pivots[:, None]
+        for block, inverse in zip(blocks[::-1], self._block_inverses[::-1], strict=True):
+            if block != blocks[-1]:
+                add_product(rows[..., block], rows[..., block.stop :], self.lower[:, block.stop :, block], -1)
+            rows[..., block] = product(rows[..., block], inverse)
+        return self.unordered(rows)
 
     @cached_property
-    def panels(self) -> list[tuple[slice, Tensor]]:
-        """Each panel's span, and its `block_inverse` with the columns in the order that they are rounded."""
-        return [(span, self.block_inverse(span).flip(0, 1).contiguous()) for span in self.spans(PANEL)]
-
-    def spans(self, width: int) -> list[slice]:
-        """Places in `order`, a few at a time, as they are to be rounded."""
-        return [slice(max(0, stop - width), stop) for stop in range(len(self.order), 0, -width)]
-
-    def block_inverse(self, span: slice) -> Tensor:
-        """Of L's diagonal block."""
-        if (span.start, span.stop) not in self._inverses:
-            identity = torch.eye(span.stop - span.start, dtype=self.lower.dtype, device=self.lower.device)
-            self._inverses[span.start, span.stop] = solve_triangular(self.lower[span, span], identity, upper=False)
-        return self._inverses[span.start, span.stop]
-
-    def correction(self, errors: Tensor, span: slice) -> Tensor:
-        """What the columns of `span` must add to make up for those after it, whose errors are in `errors`."""
-        return linear(linear(errors[:, span.stop :], self.lower[span.stop :, span].T), self.block_inverse(span).T)
+    def _block_inverses(self) -> list[Tensor]:
+        return [_inverse(self.lower[:, block, block]) for block in spans(self.order.shape[1], BLOCK)]
 
 
-def factorize(hessian: Tensor, damping: float, formats: Iterable[Format] = ()) -> Factor | None:
-    """With more damping if the Hessian is singular; None if no damping helps. `formats` may then choose their grids."""
-    attempts = attempt_factors(hessian, [level for level in DAMPINGS if level >= damping], formats)
-    return next((factor for factor, is_sound in attempts if is_sound), None)
+def factorize(
+    hessians: Tensor, dampings: float | Tensor, formats: Iterable[Format] = (), *, overwrite: bool = False
+) -> Factor:
+    """Of one Hessian or a stack. One that is singular gets more damping. `formats` may then choose their grids.
+
+    With `overwrite`, the factor takes the place of the Hessians, which are among the largest things in memory.
+    """
+    stack = (hessians if overwrite else hessians.clone()).contiguous().view(-1, *hessians.shape[-2:])
+    order, whole_groups = _order(stack.diagonal(0, 1, 2), formats)
+    _permute(stack, order)
+    levels, blocks = stack.new_ones(len(stack)) * dampings, spans(stack.shape[1], BLOCK)
+    undamped = [stack[:, block, block].clone() for block in blocks]
+    while True:
+        is_sound = _factorize_in_place(stack, levels)
+        soundness, used = torch.stack([is_sound.to(levels.dtype), levels]).tolist()  # the only wait for the device
+        if all(soundness):
+            break
+        for block, kept in zip(blocks, undamped, strict=True):
+            stack[:, block, block], stack[:, block.stop :, block] = kept, stack[:, block, block.stop :].mT
+        levels = levels.where(is_sound, (levels * _RETRY_FACTOR).where(levels < _LAST_RETRY, 0))
+        for matrix, level in zip(stack, levels.tolist(), strict=True):
+            if not level:
+                matrix.zero_().diagonal().fill_(1)
+    roots = stack.diagonal(0, 1, 2).clone()
+    return Factor(order, stack.div_(roots[:, None]), roots.square(), [level or None for level in used], whole_groups)
 
 
-def attempt_factors(
-    hessian: Tensor, dampings: Iterable[float], formats: Iterable[Format] = ()
-) -> Iterator[tuple[Factor, Tensor]]:
-    """A factor for each damping and whether it is sound, with no wait for the device. Each overwrites the last."""
-    energy = hessian.diagonal()
-    order = energy.argsort(descending=True, stable=True).flip(0)
-    widths = {format.group_width(len(energy)) for format in formats if format.has_choices}
-    whole_groups = sorted(width for width in widths if len(energy) % width == PANEL % width == 0)
-    for width in whole_groups:
-        ranks = energy.view(-1, width).mean(1).argsort(stable=True).argsort()
-        order = order[ranks[order // width].argsort(stable=True)]
-    # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
-    ridge = energy + _FLOOR * torch.maximum(energy.median(), 1e-4 * energy.mean())
-    return_freed_memory(hessian.nbytes)
-    damped = torch.empty_like(hessian, memory_format=torch.contiguous_format)
-    for damping in dampings:
-        for rows, place in zip(order.split(PANEL), damped.split(PANEL), strict=True):
-            torch.index_select(hessian.index_select(0, rows), 1, order, out=place)
-        damped.diagonal().add_(ridge[order], alpha=damping)
-        # Transposed, it is in LAPACK's order, and is factorised where it lies.
-        lower, failure = torch.linalg.cholesky_ex(damped.T, out=(damped.T, order.new_empty((), dtype=torch.int32)))
-        yield Factor(order, lower, damping, whole_groups), (failure == 0) & lower.diagonal().square().sum().isfinite()
+def spans(length: int, width: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + width, length)) for first in range(start, length, width)]
 
 
 def solve_triangular(matrix: Tensor, values: Tensor, *, upper: bool, left: bool = True) -> Tensor:
     """On MPS, torch 2.11 reads a slice from the start of its storage, and so solves another system."""
-    matrix, values = (part.clone() if part.storage_offset() else part for part in (matrix, values))
+    if matrix.is_mps:
+        matrix, values = matrix.clone(), values.clone()
     return torch.linalg.solve_triangular(matrix, values, upper=upper, left=left)
+
+
+def _order(energy: Tensor, formats: Iterable[Format]) -> tuple[Tensor, list[int]]:
+    columns, order = energy.shape[1], energy.argsort(dim=1, descending=True, stable=True).flip(1)
+    widths = {format.group_width(columns) for format in formats if format.has_choices}
+    whole_groups = sorted(width for width in widths if columns % width == PANEL % width == 0)
+    for width in whole_groups:
+        ranks = energy.unflatten(1, (-1, width)).mean(2).argsort(dim=1, stable=True).argsort()
+        order = order.gather(1, ranks.gather(1, order // width).argsort(dim=1, stable=True))
+    return order, whole_groups
+
+
+def _permute(stack: Tensor, order: Tensor) -> None:
+    at_once, matrices = max(1, _PERMUTED_AT_ONCE // order.numel()), torch.arange(len(order), device=order.device)
+    for rows in stack.split(at_once, 1):
+        rows.copy_(_with_columns(rows, order))
+    for columns in stack.split(at_once, 2):
+        columns.copy_(columns[matrices[:, None], order])
+
+
+def _with_columns(stack: Tensor, order: Tensor) -> Tensor:
+    return stack.gather(2, order[:, None].expand_as(stack))
+
+
+def _factorize_in_place(stack: Tensor, dampings: Tensor) -> Tensor:
+    """Whether each factor is sound."""
+    energy, failures = stack.diagonal(0, 1, 2), []
+    # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
+    median = energy.sort().values[:, (energy.shape[1] - 1) // 2, None]  # `median` is not repeatable on CUDA
+    ridge = energy + _FLOOR * torch.maximum(median, 1e-4 * energy.mean(1, keepdim=True))
+    energy.addcmul_(ridge, dampings[:, None])
+    for block in spans(stack.shape[1], BLOCK):
+        done, from_here, below = slice(block.start), slice(block.start, None), slice(block.stop, None)
+        if block.start:
+            add_product(stack[:, from_here, block], stack[:, from_here, done], stack[:, block, done].mT, -1)
+        corner, failure = torch.linalg.cholesky_ex(stack[:, block, block].contiguous())
+        stack[:, block, block] = corner
+        if block.stop < stack.shape[1]:
+            stack[:, below, block] = product(stack[:, below, block], _inverse(corner).mT)
+        failures.append(failure)
+    return ~torch.stack(failures).any(0) & energy.square().sum(1).isfinite()
+
+
+def _inverse(lower: Tensor) -> Tensor:
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    return solve_triangular(lower, identity.expand_as(lower), upper=False)

@@ -1,24 +1,25 @@
 """A block's layers in the order of the data flow, in sets that read one input, each with its statistics."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from functools import partial
+from itertools import chain, groupby
 
 from qtool.methods.cholesky import Factor
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
 from qtool.methods.stage import RoundedBlock
-from qtool.methods.statistics.calibration import Flow
 from qtool.methods.statistics.experts import RoutedTokens
 from qtool.methods.statistics.float_stream import FloatStream
 from qtool.methods.statistics.sums import LayerStatistics
 from qtool.methods.statistics.two_streams import TwoStreams
 from qtool.model.block import Block
+from qtool.model.experts import mixes_plainly
+from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
+from qtool.model.structure.sizes import experts_at_once
 from qtool.numeric.format import Format, Quantized
-
-_STACK_BYTES = 1 << 25
-"""Experts go together until their weights and Hessians take this much."""
 
 LayerSet = tuple[Sequence[Stack], Sequence[LayerStatistics]]
 
@@ -54,7 +55,15 @@ class LayerSets:
         for readers in self._wanted(self.floats.wiring.readers):
             if (statistics := self.floats.statistics(readers[0])) is not None:
                 yield self._stacks(self.floats.calibration.team.own_part([readers])), [statistics]
-        yield from self._experts(self.floats.block, self.floats.calibration.float_stream)
+        flow = self.floats.calibration.float_stream
+        for module, sets in self._wanted_experts():
+            running = flow.prepared(self.floats.block)
+            routed = RoutedTokens(running, self.floats.wiring.experts[module][0][0], self.floats.calibration)
+            for batch in flow.batches:
+                with suppress(NotReached):
+                    reached = run_until(running, flow.call(batch), running.submodules()[module])
+                    routed.add(batch, reached, lambda rows: None)
+            yield from self._stacks_of_experts(routed, running, sets)
 
     def _through_the_rounded_layers(self, streams: TwoStreams) -> Iterator[LayerSet]:
         layers, block = self.start.layers, self.start.block
@@ -62,43 +71,50 @@ class LayerSets:
             if name in self.formats and layers[name].kind == "embedding":
                 table = Stack.of(block, [layers[name]], self.formats)
                 self.rounded[name] = self.formats[name].quantize(table.matrix(0))
-        running = replace(self.start, rounded=self.rounded).decoded(self.rounded)
+        running = self._with_rounded(streams.quantized.prepared(block), self.rounded)
         for readers in self._wanted(self.floats.wiring.readers):
-            stacks = self._stacks([readers])
-            if sums := streams.sums(running, {stack.names[0]: stack.matrix(0) for stack in stacks}, readers):
-                yield self._stacks(streams.team.own_part([readers])), [LayerStatistics(*sums, self.output_factors)]
-                names = [stack.names[0] for stack in stacks]
-                running = replace(self.start, block=running, rounded=self.rounded).decoded(names)
-            del sums  # before the next are gathered
-        yield from self._experts(running, streams.quantized)
-        if self.floats.wiring.experts:
-            streams.forget_parts()
+            weights = {layer.name: layer.oriented(block.tensors[layer.weight_key]) for layer in self._to_round(readers)}
+            statistics = replace(streams.statistics(running, weights, readers), output_factors=self.output_factors)
+            if statistics.tokens:
+                yield self._stacks(streams.team.own_part([readers])), [statistics]
+            del statistics  # before the next are gathered
+            running = self._with_rounded(running, weights.keys() & self.rounded.keys())
+        for module, sets in self._wanted_experts():
+            streams.forget_from(module)
+            routed = RoutedTokens(running, self.floats.wiring.experts[module][0][0], self.floats.calibration)
+            weigh = streams.token_weights([module])
+            for batch, call, reached in streams.calls_of(module, running):
+                routed.add(batch, reached, partial(weigh, batch, call))
+            can_correct = module in self.floats.wiring.writers and mixes_plainly(running.submodules()[module])
+            for is_last in (False, True):
+                own_sets = [readers for readers in sets if readers[0].ends_an_expert == is_last]
+                if is_last and own_sets and can_correct:
+                    routed.add_errors(streams.errors_after(running, module))
+                yield from self._stacks_of_experts(routed, running, own_sets)
+                running = self._with_rounded(running, {layer.name for layer in chain(*own_sets)} & self.rounded.keys())
 
-    def _experts(self, block: Block, flow: Flow) -> Iterator[LayerSet]:
-        """The two streams route differently, so experts are not corrected for the errors of earlier layers."""
-        data = self.floats.calibration
-        for module, reader_sets in self.floats.wiring.experts.items():
-            if not (wanted := self._wanted(reader_sets)):
-                continue
-            routed = RoutedTokens(block, module, flow, data.scratch)
-            for _, alike in groupby(sorted(wanted, key=self._shapes), key=self._shapes):
-                sets = list(alike)
-                reached, count = self._reached(routed, sets), max(data.team.size, _experts_at_once(sets[0]))
-                while taken := list(islice(reached, count)):
-                    own = data.team.own_part(taken)
-                    yield self._stacks([readers for readers, _ in own]), [statistics for _, statistics in own]
-                    del taken, own
+    def _stacks_of_experts(
+        self, routed: RoutedTokens, running: Block, sets: Sequence[tuple[Layer, ...]]
+    ) -> Iterator[LayerSet]:
+        team = self.floats.calibration.team
+        for _, members in groupby(sorted(sets if routed.is_reached else (), key=self._kinds), key=self._kinds):
+            alike = list(members)
+            count = max(team.size, experts_at_once(alike[0]))
+            for taken in (alike[start : start + count] for start in range(0, len(alike), count)):
+                for readers in taken:
+                    names = [layer.name for layer in self._to_round(readers)]
+                    self.log.note(names, f"{routed.count(readers[0])} calibration tokens reached this expert")
+                own = team.own_part(routed.statistics(running, [readers[0] for readers in taken]))
+                yield self._stacks(team.own_part(taken)), [replace(s, output_factors=self.output_factors) for s in own]
+                del own
 
-    def _reached(
-        self, routed: RoutedTokens, sets: Sequence[tuple[Layer, ...]]
-    ) -> Iterator[tuple[tuple[Layer, ...], LayerStatistics]]:
-        for readers in sets:
-            sums = routed.sums(readers[0], self.floats.calibration.team)
-            tokens = sums.count_tokens()
-            names = [layer.name for layer in self._to_round(readers)]
-            self.log.note(names, f"{tokens} calibration tokens reached this expert")
-            if tokens:
-                yield readers, LayerStatistics(*sums.totals(readers[0].name))
+    def _with_rounded(self, running: Block, names: Collection[str]) -> Block:
+        return replace(self.start, block=running, rounded=self.rounded).decoded(names)
+
+    def _wanted_experts(self) -> list[tuple[str, list[tuple[Layer, ...]]]]:
+        return [
+            (module, wanted) for module, sets in self.floats.wiring.experts.items() if (wanted := self._wanted(sets))
+        ]
 
     def _wanted(self, sets: Sequence[tuple[Layer, ...]]) -> list[tuple[Layer, ...]]:
         return [readers for readers in sets if self._to_round(readers)]
@@ -106,16 +122,15 @@ class LayerSets:
     def _to_round(self, readers: Sequence[Layer]) -> list[Layer]:
         return [layer for layer in readers if layer.name in self.formats]
 
-    def _shapes(self, readers: Sequence[Layer]) -> list[tuple[int, int]]:
-        return [(layer.rows, layer.columns) for layer in self._to_round(readers)]
+    def _kinds(self, readers: Sequence[Layer]) -> list[tuple[str, int, int, str]]:
+        """What the matrices of a stack have in common."""
+        return [
+            (layer.name.rpartition(".")[2], layer.rows, layer.columns, str(self.formats[layer.name]))
+            for layer in self._to_round(readers)
+        ]
 
     def _stacks(self, sets: Sequence[Sequence[Layer]]) -> list[Stack]:
         """The first layers of these sets are one stack, their second layers the next, and so on."""
         return [
             Stack.of(self.start.block, layers, self.formats) for layers in zip(*map(self._to_round, sets), strict=True)
         ]
-
-
-def _experts_at_once(readers: Sequence[Layer]) -> int:
-    two_hessians = 2 * readers[0].columns ** 2
-    return _STACK_BYTES // (4 * (two_hessians + sum(layer.rows * layer.columns for layer in readers)))

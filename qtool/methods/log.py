@@ -13,7 +13,6 @@ class Shortfall(StrEnum):
 
     UNREACHED = auto()
     SINGULAR = auto()
-    LOST_TO_NEAREST = auto()
     NO_GUIDE = auto()
     NO_DISTILLATION = auto()
 
@@ -25,7 +24,6 @@ class Shortfall(StrEnum):
 _WORDINGS = {
     Shortfall.UNREACHED: "rounded without data, since the calibration data never reached it",
     Shortfall.SINGULAR: "nearest rounding, since its Hessian is singular at every damping",
-    Shortfall.LOST_TO_NEAREST: "nearest rounding, which beat GPTQ on held-out tokens",
     Shortfall.NO_GUIDE: "rounded for its own output alone, since no gradient passes through the model",
     Shortfall.NO_DISTILLATION: "not distilled, since no gradient passes through the model",
 }

@@ -23,7 +23,7 @@ class NearestRounding(Rounding):
     ) -> dict[str, Quantized]:
         rounded = {}
         for index, seen in enumerate(statistics):
-            hessian = seen.total.hessian if seen else None
+            hessian = seen.hessian if seen else None
             for stack in stacks:
                 rounded[stack.names[index]] = round_nearest(stack.weights[index], hessian, stack.formats[index])
         return rounded

@@ -94,23 +94,23 @@ def _before_rounding(
     """The transformed block with its static scales, and YAQA's factors for its layers."""
     block, wiring, data = floats.block, floats.wiring, floats.calibration
     formats = server.with_shared_scales(target.formats, block)
-    if Needs.HESSIANS in pipeline.needs:
+    if Needs.HESSIANS in pipeline.needs and pipeline.compensates:
+        floats.measure_importance(formats)
+    elif Needs.HESSIANS in pipeline.needs:
         floats.measure_hessians(formats, on_every_batch=pipeline.needs == Needs.HESSIANS)
     output_divisors: dict[str, Tensor] = {}
     for transform in pipeline.transforms:
         samples = floats.input_samples(block) if Needs.INPUT_SAMPLES in transform.needs else {}
-        statistics = BlockStatistics(wiring, data.probe, data.seed, floats.hessians, samples, pipeline.compensates)
+        statistics = BlockStatistics(wiring, data.probe, data.seed, floats.importance, floats.hessians, samples)
         if transformed := transform.apply(block, formats, statistics, target.log):
             block = transformed.block
             for name, divisors in transformed.input_divisors.items():
-                floats.hessians[name].div_(divisors).div_(divisors[:, None])
+                floats.divide_inputs(name, divisors)
             for name, divisors in transformed.output_divisors.items():
                 output_divisors[name] = output_divisors.get(name, 1) * divisors
     serving = dynamic_roundings({name: formats[name] for name in block.submodules() if name in formats})
     if pipeline.has_static_scales:
         serving = {**serving, **static_scales(block, wiring, formats, data, server, target.log)}
-    if pipeline.compensates:
-        floats.hessians.clear()  # they are large, and this rounding gets others
     factors = {}
     if pipeline.uses_yaqa and data.guide:
         factors = output_factors(data.guide, block, wiring, formats, output_divisors)

@@ -19,13 +19,18 @@ class Stack:
     weights: Tensor
     """[matrices, outputs, inputs], in the dtype that the block has them in. A stage must not change them in place."""
     formats: Sequence[Format]
+    """They have the same levels and the same groups."""
 
     @classmethod
     def of(cls, block: Block, layers: Sequence[Layer], formats: Mapping[str, Format]) -> "Stack":
         matrices = [layer.oriented(block.tensors[layer.weight_key]).detach() for layer in layers]
-        weights = matrices[0][None] if len(matrices) == 1 else torch.stack(matrices)  # one needs no copy
-        return cls([layer.name for layer in layers], weights, [formats[layer.name] for layer in layers])
+        return cls([layer.name for layer in layers], stacked(matrices), [formats[layer.name] for layer in layers])
 
     def matrix(self, index: int) -> Tensor:
         """In fp32, as `Format.fit` takes it."""
         return self.weights[index].float().contiguous()
+
+
+def stacked(matrices: Sequence[Tensor]) -> Tensor:
+    """One alone is not copied."""
+    return matrices[0][None] if len(matrices) == 1 else torch.stack(list(matrices))

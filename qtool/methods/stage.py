@@ -25,7 +25,7 @@ class Needs(Flag):
 
     NOTHING = 0
     HESSIANS = auto()
-    """XᵀX of each layer's inputs in the float model."""
+    """XᵀX of each layer's inputs in the float model, and the importance of its columns."""
     INPUT_SAMPLES = auto()
     """Some of those inputs themselves. Only a transform can have them."""
     QUANTIZED_INPUTS = auto()
@@ -45,11 +45,12 @@ class BlockStatistics(NamedTuple):
     probe: Call
     """A short input, for testing that the block still computes what it did."""
     seed: int
+    importance: Mapping[str, Tensor]
+    """What an error in each of a layer's columns costs, with the rounding that follows."""
     hessians: Mapping[str, Tensor]
+    """Empty where that rounding compensates: it makes up for what the columns have in common."""
     input_samples: Mapping[str, Sample]
     """By the first of the layers that read one input."""
-    compensates: bool
-    """Whether the rounding that follows makes up for its own errors."""
 
 
 class Transformed(NamedTuple):
@@ -89,7 +90,7 @@ class Rounding(Stage, ABC):
     ) -> dict[str, Quantized]:
         """Every matrix of the stacks, by name, as its format's `quantize` gives it.
 
-        Matrix i of each stack reads the same input, as q, k and v do, and `statistics[i].total.hessian` is of that
+        Matrix i of each stack reads the same input, as q, k and v do, and `statistics[i].hessian` is of that
         input. `statistics[i]` is None only for a rounding that needs nothing.
         """
 

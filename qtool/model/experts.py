@@ -106,6 +106,15 @@ def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
     return found
 
 
+def mixes_plainly(experts_module: Any) -> bool:
+    """Whether its output for a token is just the weighted sum of its experts' outputs."""
+    return experts_module.routing is _stock_routing and not _normalises_outputs(experts_module)
+
+
+def _normalises_outputs(experts_module: Any) -> bool:
+    return getattr(experts_module, "has_post_expert_norm", False)
+
+
 def _stock_routing(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
     return Routing(*(part.flatten(0, -2) for part in (hidden_states, top_k_index, top_k_weights)))
 
@@ -113,10 +122,15 @@ def _stock_routing(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Te
 def _mix(experts_module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     hidden, choices, shares = experts_module.routing(hidden_states, *args, **kwargs)
     total = torch.zeros_like(hidden, dtype=torch.float32)
-    for index in choices[choices != NO_EXPERT].unique().tolist():
-        tokens, slots = torch.where(choices == index)
+    chosen, places = choices.flatten().sort(stable=True)
+    indices, counts = torch.stack([part.long() for part in chosen.unique_consecutive(return_counts=True)]).tolist()
+    for index, tokens, slots in zip(
+        indices, (places // choices.shape[1]).split(counts), (places % choices.shape[1]).split(counts), strict=True
+    ):
+        if index == NO_EXPERT:
+            continue
         output = experts_module.get_submodule(str(index))(hidden[tokens], experts_module)
-        if getattr(experts_module, "has_post_expert_norm", False):
+        if _normalises_outputs(experts_module):
             output = experts_module._apply_post_expert_norm(output, choices[tokens, slots])
         total.index_add_(0, tokens, (output * shares[tokens, slots, None]).float())
     return total.to(hidden.dtype).view_as(hidden_states)

@@ -40,6 +40,10 @@ class Layer:
         return self.expert and not self.name.startswith(f"{self.experts_module}.0.")
 
     @property
+    def ends_an_expert(self) -> bool:
+        return self.expert and self.name.endswith(".down_proj")
+
+    @property
     def compared_module(self) -> str:
         """Where its error is measured. Two models may send an expert different tokens, so experts count together."""
         return self.experts_module if self.expert else self.name

@@ -34,13 +34,13 @@ class Wiring:
     writers: dict[str, float]
     """Where the block's output is its input plus some layers' outputs: those layers, each with its factor."""
     finished_before: dict[str, list[str]]
-    """For each linear layer, the outermost groups of layers that run once, and are done by the time it starts."""
+    """For each linear layer and experts module, the outermost groups of layers that run once, and end before it."""
     parts: list[str]
     """The same, by the time that the block ends."""
     tails: dict[str, Tail]
     """By group, for those that have one."""
     experts: dict[str, list[tuple[Layer, ...]]]
-    """For each experts module, its layers in sets that read the same input. They are in none of the above."""
+    """For each experts module, its layers in sets that read the same input. The layers are in none of the above."""
 
 
 @torch.no_grad()
@@ -85,7 +85,7 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
         writers=_writers(
             first_argument(probe.args, probe.kwargs), result, {n: o for n, o in outputs.items() if n in once}
         ),
-        finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in linears},
+        finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in (*linears, *experts)},
         parts=_outermost(groups - {block.name}, ended),
         tails={group: tail for group in groups - {block.name} if (tail := _tail(group, intact, returned))},
         experts=experts,

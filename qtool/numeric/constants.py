@@ -11,3 +11,8 @@ from torch import Tensor
 def constants(values: tuple[Any, ...], device: torch.device) -> Tensor:
     """In fp32, and not to be changed."""
     return torch.tensor(values, dtype=torch.float32, device="cpu").to(device)
+
+
+def on_device(table: Tensor, device: torch.device) -> Tensor:
+    """The same, from a tensor on the host."""
+    return constants(tuple(table.tolist()), device)

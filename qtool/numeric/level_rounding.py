@@ -15,24 +15,35 @@ from qtool.numeric.kernels import fusing
 
 
 def round_panel(
-    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor, thresholds: Tensor
-) -> Tensor:
-    """The columns of `panel`, rounded from left to right, with each error pushed onto the later ones through `factor`.
+    weights: Tensor,
+    feedback: Tensor,
+    lower: Tensor,
+    scales: Tensor,
+    offsets: Tensor,
+    groups: Tensor,
+    levels: Tensor,
+    thresholds: Tensor,
+    columns: range,
+    fed: range,
+) -> None:
+    """These `columns` of `weights` [matrices, rows, all columns] are rounded, last first, and become their errors.
 
-    `panel` is used up. `scales` and `offsets` are [rows, groups], and `groups` has that of each column.
-    `thresholds` are the `midpoints` of the levels.
+    Before a column is rounded it gets its `feedback`, which lies in the columns `fed`, and each of the panel's earlier
+    errors times its entry in `lower`. `scales` and `offsets` are [matrices, rows, groups], and `groups` has that of
+    each column. `thresholds` are the `midpoints` of the levels.
     """
-    arguments = factor, scales, offsets, groups, levels, thresholds
-    if fusing.is_fused(panel):
-        return fusing.fused("round_columns", panel, *arguments)
-    return fusing.on_a_gpu("round_columns", _round_in_torch, panel, *arguments)
+    arguments = feedback, lower, scales, offsets, groups, levels, thresholds
+    if fusing.is_fused(weights):
+        fusing.fused("round_columns", weights, *arguments, columns.start, fed.start, len(columns))
+    else:
+        fusing.on_a_gpu("round_columns", _round_in_torch, weights, *arguments, columns, fed)
 
 
-def best_choices(group: Tensor, factor: Tensor, choices: Choices, levels: Tensor) -> Tensor:
-    """For each row [rows, 1], the grid with which `round_panel` would lose least on this one group."""
-    diagonal = factor.diagonal()
-    shares, costs = factor / diagonal[:, None], (diagonal.min() / diagonal).square()
-    arguments = group, shares, costs, choices.scales, choices.offsets, levels
+def best_choices(
+    group: Tensor, feedback: Tensor, lower: Tensor, pivots: Tensor, choices: Choices, levels: Tensor
+) -> Tensor:
+    """For each row [rows, 1], the grid with which `round_panel` would lose least on this one group of one matrix."""
+    arguments = group, feedback, lower, pivots / pivots.max(), choices.scales, choices.offsets, levels
     if fusing.is_fused(group):
         totals = fusing.fused("weigh_choices", group.new_empty(choices.scales.shape), *arguments)
     else:
@@ -41,15 +52,15 @@ def best_choices(group: Tensor, factor: Tensor, choices: Choices, levels: Tensor
 
 
 def _weigh_in_torch(
-    group: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
+    group: Tensor, feedback: Tensor, lower: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
 ) -> Tensor:
-    values, inverses = group.T[..., None].repeat(1, 1, scales.shape[1]), as_divisors(scales).reciprocal()
+    values, inverses = (group + feedback).T[..., None].repeat(1, 1, scales.shape[1]), as_divisors(scales).reciprocal()
     totals, thresholds = torch.zeros_like(inverses), midpoints(levels)
-    for j, column in enumerate(values):
-        nearest = levels[torch.bucketize((column - offsets) * inverses, thresholds)]
-        misses = column - (nearest * scales + offsets)
+    for j in reversed(range(len(values))):
+        rounded = levels[torch.bucketize((values[j] - offsets) * inverses, thresholds)] * scales + offsets
+        misses = values[j] - rounded
         totals += misses * misses * costs[j]
-        values[j + 1 :] -= misses * shares[j, j + 1 :, None, None]
+        values[:j] += (group[:, j, None] - rounded) * lower[j, :j, None, None]
     return totals
 
 
@@ -66,16 +77,27 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
 
 
 def _round_in_torch(
-    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor, thresholds: Tensor
+    weights: Tensor,
+    feedback: Tensor,
+    lower: Tensor,
+    scales: Tensor,
+    offsets: Tensor,
+    groups: Tensor,
+    levels: Tensor,
+    thresholds: Tensor,
+    columns: range,
+    fed: range,
 ) -> Tensor:
-    panel, scales, offsets = panel.clone(), scales[:, groups], offsets[:, groups]
-    for j in range(panel.shape[1]):
-        steps = (panel[:, j] - offsets[:, j]) / as_divisors(scales[:, j])
-        rounded = levels[torch.bucketize(steps, thresholds)] * scales[:, j] + offsets[:, j]
-        errors = (panel[:, j] - rounded) / factor[j, j]
-        panel[:, j] = rounded
-        panel[:, j + 1 :] -= errors[:, None] * factor[j, j + 1 :]
-    return panel
+    span = slice(columns.start, columns.stop)
+    panel, shares = weights[..., span], lower[:, span, span]
+    values, own_groups = panel + feedback[..., fed.start : fed.stop], groups[:, None, span].expand_as(panel)
+    scales, offsets = scales.gather(2, own_groups), offsets.gather(2, own_groups)
+    divisors = as_divisors(scales)
+    for j in reversed(range(len(columns))):
+        steps = (values[..., j] - offsets[..., j]) / divisors[..., j]
+        panel[..., j] -= levels[torch.bucketize(steps, thresholds)] * scales[..., j] + offsets[..., j]
+        values[..., :j] += panel[..., j, None] * shares[:, None, j, :j]
+    return weights
 
 
 def _search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from qtool.common.devices import return_freed_memory
 
-_GRAM_PANEL = 256
+_GRAM_PANEL, _GRAM_BLOCK = 256, 64
+_DEPTH_AT_ONCE = 2048
+"""oneDNN takes only dense matrices, so this bounds the copies of slices."""
 _ROWS_WORTH_BF16 = 1024
 _QUERIES_AT_ONCE = 64
 _LONGEST_WITH_KEPT_SCORES = 1024
@@ -17,9 +19,9 @@ _LONGEST_WITH_KEPT_SCORES = 1024
 
 
 def uses_onednn(device: torch.device) -> bool:
-    """On x86, torch sends fp32 products to MKL, which on AMD's CPUs is about half as fast as oneDNN."""
-    has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device.type == "cpu" and has_avx and torch.backends.mkldnn.is_available()
+    """torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD's CPUs. With AVX2 alone, MKL is faster."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return device.type == "cpu" and has_avx512 and torch.backends.mkldnn.is_available()
 
 
 def cpu_path() -> str:
@@ -39,15 +41,38 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(input.contiguous(), weight, bias)
 
 
-def cross(left: Tensor, right: Tensor) -> Tensor:
-    """leftᵀ right, in fp32. It is a correction and needs no more than bf16's precision, where that is faster."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    """`total += alpha * left @ right`, for fp32 matrices or stacks of them. Each may be a slice of a larger one."""
+    if not uses_onednn(total.device):
+        return (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, alpha=alpha)
+    for own_total, own_left, own_right in zip(*map(_matrices, (total, left, right)), strict=True):
+        for start in range(0, len(own_right), _DEPTH_AT_ONCE):
+            part = slice(start, start + _DEPTH_AT_ONCE)
+            own_total.add_(linear(own_left[:, part].contiguous(), own_right[part].T), alpha=alpha)
+    return total
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for the same."""
+    if not uses_onednn(left.device):
+        return left @ right
+    return add_product(left.new_zeros(*left.shape[:-1], right.shape[-1]), left, right)
+
+
+def _matrices(stack: Tensor) -> Sequence[Tensor]:
+    return stack.unbind() if stack.dim() == 3 else [stack]
+
+
+def add_cross(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += leftᵀ right`. It is a correction and needs no more than bf16's precision, where that is faster."""
     if left.dtype == right.dtype == torch.bfloat16:
-        return (left.T @ right).float()
-    return linear(left.T.float().contiguous(), right.T.float())
+        total += left.T @ right
+    else:
+        add_product(total, left.T.float(), right.float())
 
 
 def laid_out_for_sums(rows: Tensor) -> Tensor:
-    """The same matrix. In fp32 on a CPU, `cross` and `Gram` would each transpose it; now none has to."""
+    """The same matrix. In fp32 with oneDNN, `add_cross` and `Gram` would each transpose it; now none has to."""
     return rows.T.contiguous().T if rows.dtype == torch.float32 and uses_onednn(rows.device) else rows
 
 
@@ -104,14 +129,18 @@ class Gram:
 
     def add(self, batch: Tensor) -> None:
         width = len(self._lower)
-        columns = batch.reshape(-1, width).T.contiguous()
-        is_a_small_share = _ROWS_WORTH_BF16 <= columns.shape[1] <= self.rows / 2
-        if not (columns.is_cpu and columns.dtype == torch.bfloat16 and is_a_small_share):
-            columns = columns.float()
-        self.rows += columns.shape[1]
+        rows = batch.reshape(-1, width)
+        is_a_small_share = _ROWS_WORTH_BF16 <= len(rows) <= self.rows / 2
+        in_bf16 = rows.is_cpu and rows.dtype == torch.bfloat16 and is_a_small_share
+        columns = rows.T.contiguous() if uses_onednn(rows.device) else rows.T
+        columns = columns if in_bf16 else columns.float()
+        self.rows += len(rows)
         for start in range(0, width, _GRAM_PANEL):
             end = start + _GRAM_PANEL
-            self._lower[start:, start:end] += linear(columns[start:], columns[start:end])
+            if in_bf16:
+                self._lower[start:, start:end] += linear(columns[start:], columns[start:end])
+            else:
+                add_product(self._lower[start:, start:end], columns[start:], columns[start:end].T)
 
     def total(self) -> Tensor:
         """Mirrored in place, so nothing may be added afterwards."""
@@ -121,3 +150,25 @@ class Gram:
             whole[here, here] = whole[here, here].tril() + whole[here, here].tril(-1).T
             whole[here, later] = whole[later, here].T
         return whole
+
+
+class BlockGram:
+    """Only the diagonal blocks of XᵀX, as a stack. The last is filled up with zeros."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._width, self._block = width, min(width, _GRAM_BLOCK)
+        self._blocks = torch.zeros(
+            -(-width // self._block), self._block, self._block, dtype=torch.float32, device=device
+        )
+        self.rows = 0
+
+    def add(self, batch: Tensor) -> None:
+        rows = batch.reshape(-1, self._width).float()
+        if self._width % self._block:
+            rows = torch.nn.functional.pad(rows, (0, -self._width % self._block))
+        parts = rows.unflatten(1, (-1, self._block)).transpose(0, 1)
+        self._blocks.baddbmm_(parts.mT, parts)
+        self.rows += len(rows)
+
+    def total(self) -> Tensor:
+        return self._blocks

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from qtool.common.devices import calibration_dtype, resolve_device
-from qtool.methods.cholesky import DAMPINGS, factorize
+from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.guide import guided_length
 from qtool.methods.in_memory import round_module
@@ -21,7 +21,7 @@ from qtool.planning.budget import MEASURED_TOKENS
 from qtool.planning.plan import Plan
 
 _WIDTH, _BATCH_TOKENS, _FURTHER_BATCHES = 512, 1024, 4
-_FACTORIZATIONS = 12
+_FACTORIZATIONS = 2
 """For each Hessian, with the solves that go with them. Only in wide layers do they count."""
 SETUP_SECONDS = 2.5
 _MODEL_OVER_PRODUCTS = 2
@@ -82,7 +82,7 @@ class _Piece:
         self.for_each_weight = max(0, one - for_a_batch) / _WIDTH**2
         self.for_each_weight_and_token = for_a_batch / _WIDTH**2 / _BATCH_TOKENS
         self.forward = _least_seconds(partial(block.run, batch)) / _WIDTH**2 / _BATCH_TOKENS
-        factorizing = _least_seconds(partial(factorize, torch.eye(3 * _WIDTH), DAMPINGS[0]))
+        factorizing = _least_seconds(partial(factorize, torch.eye(3 * _WIDTH), LEAST_DAMPING))
         self.for_each_cubed_column = _FACTORIZATIONS * factorizing / (3 * _WIDTH) ** 3
 
 

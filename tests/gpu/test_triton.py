@@ -3,12 +3,16 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from qtool.methods import cholesky
 from qtool.methods.cholesky import factorize
-from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.gptq import algorithm
+from qtool.methods.gptq.algorithm import round_matrix
 from qtool.numeric.catalog import named_format
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.numeric.kernels import fusing
@@ -31,19 +35,30 @@ def rounded(format, rows, width, device):
     weight, inputs = torch.randn(rows, width) * torch.logspace(0, -7, rows)[:, None], torch.randn(64, width)
     weight[1:2] = 0
     factor = factorize(inputs.T @ inputs, 0.05, [format])
-    moved = type(factor)(factor.order.to(device), factor.lower.to(device), factor.damping, factor.whole_groups)
-    found = round_gptq(weight.to(device), moved, format)
+    moved = replace(factor, **{part: getattr(factor, part).to(device) for part in ("order", "lower", "pivots")})
+    found = round_matrix(weight.to(device), moved, format)
     return found.grid, pack_bits(found.codes, format.bits)
+
+
+def rounded_stack(device):
+    """Two matrices, in panels that start within a block."""
+    torch.manual_seed(0)
+    weights, inputs, format = torch.randn(2, 3, 21), torch.randn(2, 64, 21), named_format("int4", group_size=8)
+    algorithm.BLOCK, algorithm.PANEL = 8, 4
+    found = algorithm.round_gptq(weights.to(device), factorize((inputs.mT @ inputs).to(device), 0.05), [format] * 2)
+    algorithm.BLOCK, algorithm.PANEL = cholesky.BLOCK, cholesky.PANEL
+    return [each.codes for each in found]
 
 
 def compare():
     """Each kernel's first call is held to its torch twin. The second is the kernel's alone."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    expected = [rounded(*case, "cpu") for case in CASES]
+    cases = [*(partial(rounded, *case) for case in CASES), rounded_stack]
+    expected = [case("cpu") for case in cases]
     fusing.is_fused, fusing.takes_triton = lambda tensor: False, lambda tensor: True
-    for case, by_numba in zip(CASES, expected, strict=True):
+    for case, by_numba in zip(cases, expected, strict=True):
         fusing._is_sound.clear()
-        found = rounded(*case, device)
+        found = case(device)
         assert fusing._is_sound and all(fusing._is_sound.values()), (case, fusing._is_sound)
         KERNELS.difference_update(kernel for kernel, *_ in fusing._is_sound)
         if device == "cpu":  # a GPU's products differ in their last bits
@@ -74,6 +89,8 @@ def compile_for(capability):
     triton_kernels.launch, fusing.is_fused, fusing.on_a_gpu = compile_only, lambda tensor: False, launching
     rounded(named_format("int4", group_size=128, scale_dtype=torch.bfloat16), 32, 128, "cpu")
     rounded(*CASES[-1], "cpu")
+    algorithm.PANEL = algorithm.BLOCK  # as on a card
+    rounded(named_format("int4", group_size=128), 4, 512, "cpu")
     assert not KERNELS
 
 

@@ -67,9 +67,10 @@ def test_two_processes_choose_the_dampings_of_one(samples, tmp_path):
     one, two = (qtool.quantize(source, "gptq", tmp_path / str(n), processes=n, **flags) for n in (1, 2))
     # The order of sums may move a token to another expert, so the counts of tokens are left out.
     dampings = [
-        [re.findall(r"damping [\d.]+", entry.note or "") for entry in each.stored_tensors] for each in (one, two)
+        [float(found) for entry in each.stored_tensors for found in re.findall(r"damping ([\d.]+)", entry.note or "")]
+        for each in (one, two)
     ]
-    assert dampings[0] == dampings[1] and any(dampings[0])
+    assert dampings[0] and dampings[1] == pytest.approx(dampings[0], abs=0.011)  # one step of the last printed digit
 
 
 @pytest.mark.slow

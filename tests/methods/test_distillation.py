@@ -12,7 +12,7 @@ from qtool.jobs.quantize.run import run_job
 from qtool.methods.distillation import training as distillation
 from qtool.methods.distillation.teacher import Teacher, summed_kl
 from qtool.methods.fisher.guide import Guide
-from qtool.methods.statistics.sums import SplitSums
+from qtool.methods.statistics.sums import Sums
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.tape import Tape
 from qtool.planning.plan import plan_job
@@ -67,8 +67,8 @@ def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of
         "qtool.methods.fisher.guide._fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
     )
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
-    seen, add = [], SplitSums.add
-    monkeypatch.setattr(SplitSums, "add", lambda self, *given: seen.append(given[1]) or add(self, *given))
+    seen, add = [], Sums.add
+    monkeypatch.setattr(Sums, "add", lambda self, *given: seen.append(given[0]) or add(self, *given))
     (tmp_path / "r.yaml").write_text("{scheme: {type: int4}, rounding: compensated, guide_windows: 1024}")
     options = QuantizeOptions(recipe=tmp_path / "r.yaml", output=tmp_path / "out", **JOB | {"samples": 40})
     ids = plan_job(source_of(), options).data.calibration.ids

@@ -58,15 +58,15 @@ def test_scaling_leaves_the_routers_logits_alone(tmp_path):
 
 @pytest.mark.parametrize("rounding", ["nearest", "compensated"])
 @pytest.mark.mostly_slow
-def test_experts_that_no_token_reaches_get_the_same_scheme_and_are_reported(rounding, tmp_path):
+def test_experts_that_no_token_reaches_are_calibrated_on_the_layers_tokens_and_are_reported(rounding, tmp_path):
     source = save(mixture(16), tmp_path / "source")
     report = qtool.quantize(source, "awq", tmp_path / "out", rounding=rounding, samples=1, seq_len=8, no_eval=True)
     entries = [entry for entry in report.tensors if re.search(r"layers\.0.*experts.*down_proj", entry.name)]
     tokens = [int(re.match(r"\d+", entry.note)[0]) for entry in entries]
     assert (len(tokens), sum(tokens), min(tokens)) == (16, 8 * 2, 0)
     assert len({entry.scheme for entry in entries}) == 1
-    assert all(("without data" in entry.note) == (count == 0) for entry, count in zip(entries, tokens, strict=True))
-    assert any("fallback" in note for note in report.notes)
+    assert not any("without data" in entry.note for entry in entries)
+    assert all(("GPTQ" in entry.note) == (rounding == "compensated") for entry in entries)
 
 
 @pytest.mark.parametrize("flags", [{"method": "nf4"}, {"method": "fp8"}, {"method": "int4", "skip": "experts.1"}])

@@ -4,19 +4,21 @@ from small_models import ARCHITECTURES, QUICK, model_files, opened, token_ids
 from torch import nn
 
 import qtool
+from qtool.methods import cholesky
 from qtool.methods.cholesky import factorize
-from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.gptq.algorithm import round_gptq, round_matrix
 from qtool.methods.gptq.rounding import GptqRounding
 from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.log import Log, Shortfall
 from qtool.methods.stack import Stack
 from qtool.methods.statistics.reuse import Reuse
-from qtool.methods.statistics.sums import LayerStatistics, Sums
+from qtool.methods.statistics.sums import Sums
 from qtool.model.intercept import returning
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_wiring
 from qtool.numeric.catalog import named_format
+from qtool.numeric.ggml_types import GGML_TYPES
 
 NAMES = ["int2", "int3", "int4", "int8", "nf4", "fp8", "fp6", "fp12"]
 INT4 = named_format("int4", group_size=32)
@@ -33,9 +35,16 @@ def output_error(inputs, weight, quantized):
     return float((inputs @ (quantized.decode() - weight).T).square().sum())
 
 
-def by_the_stage(weight, fitted, held_out, log):
-    sums = (Sums(inputs.T @ inputs, {"w": torch.zeros_like(weight)}) for inputs in (fitted, held_out))
-    return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [LayerStatistics(*sums)], log)
+def by_the_stage(weight, inputs, log, errors=None):
+    sums = Sums(inputs.shape[1], inputs.device, batches=1, rows=None if errors is None else {"w": len(weight)})
+    sums.add(inputs, None, None if errors is None else {"w": errors})
+    return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [sums.statistics("w")], log)["w"]
+
+
+def damped_hessian(factor, index=0):
+    lower = factor.lower[index].tril().double()
+    back = factor.inverse_order[index]
+    return (lower * factor.pivots[index] @ lower.T)[back][:, back]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -47,7 +56,7 @@ def test_every_format_loses_less_than_with_nearest_rounding(name):
         correlated(3000),
         correlated(3000, seed=1),
     )
-    rounded = round_gptq(weight, factorize(seen.T @ seen, 0.01), format)
+    rounded = round_matrix(weight, factorize(seen.T @ seen, 0.01), format)
     assert output_error(unseen, weight, rounded) < 0.4 * output_error(unseen, weight, format.quantize(weight))
 
 
@@ -60,25 +69,59 @@ def test_yaqa_spares_the_outputs_that_matter(name):
     one, two = (
         (readout @ (rounded.decode() - weight) @ inputs.T).square().sum()
         for rounded in (
-            round_gptq(weight, by_column, format),
-            round_yaqa(weight, by_column, by_row, format),
+            round_matrix(weight, by_column, format),
+            *round_yaqa(weight[None], by_column, by_row, [format]),
         )
     )
     assert two < 0.5 * one
 
 
-def test_the_column_loop_is_optimal_brain_quantization():
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("width", [1, 150, 1100])
+def test_the_blocked_factor_and_its_solves_agree_with_lapack(width, onednn, monkeypatch):
+    monkeypatch.setattr("qtool.numeric.products.uses_onednn", lambda device: onednn)
+    monkeypatch.setattr("qtool.numeric.products._DEPTH_AT_ONCE", 400)
+    torch.manual_seed(0)
+    inputs = torch.stack([correlated(1500, width, seed) * torch.randn(width).exp() for seed in range(2)])
+    hessians, dampings, rows = inputs.mT @ inputs, torch.tensor([0.01, 0.5]), torch.randn(2, 5, width)
+    factor = factorize(hessians, dampings)
+    for index, hessian in enumerate(hessians.double()):
+        energy = hessian.diagonal()
+        expected = hessian + torch.diag(dampings[index] * (energy + 0.1 * energy.median()))
+        units = energy.sqrt() * energy.sqrt()[:, None]
+        torch.testing.assert_close(damped_hessian(factor, index) / units, expected / units, atol=1e-4, rtol=0)
+        solved = torch.linalg.solve(expected, rows[index].double(), left=False)
+        assert (factor.solve(rows)[index] - solved).norm() < 1e-3 * solved.norm()
+
+
+@pytest.mark.parametrize("with_yaqa", [False, True])
+@pytest.mark.parametrize("format", [INT4, GGML_TYPES["Q4_0"]], ids=str)
+def test_a_stack_is_rounded_as_its_matrices_are_alone(format, with_yaqa):
+    torch.manual_seed(0)
+    inputs = torch.stack([correlated(900, 160, seed) * torch.randn(160).exp() for seed in range(3)])
+    weights, hessians, readout = torch.randn(3, 70, 160), inputs.mT @ inputs, correlated(300, width=70)
+
+    def rounded(own):
+        factor, formats = factorize(hessians[own], 0.05, [format]), [format] * len(weights[own])
+        if with_yaqa:
+            return round_yaqa(weights[own], factor, factorize(readout.T @ readout, 0.25), formats)
+        return round_gptq(weights[own], factor, formats)
+
+    for index, together in enumerate(rounded(slice(None))):
+        (alone,) = rounded(slice(index, index + 1))
+        assert (together.codes == alone.codes).float().mean() > 0.98  # a batched product may differ in its last bit
+
+
+@pytest.mark.parametrize("panel", [16, 64], ids=["as on a CPU", "as on a GPU"])
+def test_the_column_loop_is_optimal_brain_quantization(panel, monkeypatch):
     """Against the textbook form, which solves for the remaining columns afresh at each step."""
+    monkeypatch.setattr("qtool.methods.gptq.algorithm.BLOCK", 64)
+    monkeypatch.setattr("qtool.methods.gptq.algorithm.PANEL", panel)
     torch.manual_seed(0)
     inputs, weight = correlated(2000), torch.randn(6, 150)
     factor = factorize(inputs.T @ inputs, 0.01)
-    rounded = round_gptq(weight, factor, INT4)
-    lower = factor.lower.double()
-    hessian, order = (lower @ lower.T).flip(0, 1), factor.order.flip(0)
-    off_diagonal = 1 - torch.eye(150)
-    torch.testing.assert_close(
-        hessian.float() * off_diagonal, (inputs.T @ inputs)[order][:, order] * off_diagonal, atol=1, rtol=1e-3
-    )
+    rounded, order = round_matrix(weight, factor, INT4), factor.order[0].flip(0)
+    hessian = damped_hessian(factor)[order][:, order]
     scales, zeros = (rounded.grid[part].double().repeat_interleave(32, 1)[:, order] for part in ("scales", "zeros"))
     work = weight[:, order].double()
     for j in range(150):
@@ -96,29 +139,63 @@ def test_fused_kernels_equal_their_torch_twins(name, monkeypatch, two_threads):
     inputs, weight = correlated(500), torch.randn(21, 150) * torch.logspace(-8, 2, 21)[:, None]
     weight[3] = 0
     arguments = weight, factorize(inputs.T @ inputs, 0.01), named_format(name, group_size=64)
-    fused = round_gptq(*arguments)
+    fused = round_matrix(*arguments)
     monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
-    twin = round_gptq(*arguments)
+    twin = round_matrix(*arguments)
     torch.testing.assert_close((fused.codes, fused.grid), (twin.codes, twin.grid), atol=0, rtol=0)
     assert not fused.decode()[3].any()
 
 
 def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_rounding():
-    assert factorize(torch.tensor([[1, 1.1], [1.1, 1]]), 0.01).damping == 0.25
-    weight, silence = torch.randn(8, 150), torch.zeros(4, 150)
-    rounded = by_the_stage(weight, silence, silence, log := Log())
+    sound, mended = torch.eye(600), torch.eye(600)
+    mended[0, -1] = mended[-1, 0] = 1.1
+    factor = factorize(torch.stack([sound, mended, 0 * sound, 100 - 99 * sound]), 0.01)
+    assert factor.dampings == [pytest.approx(0.01), pytest.approx(0.25), None, None]
+    torch.testing.assert_close(damped_hessian(factor, 1).float(), mended + 0.275 * sound)
+    weight = torch.randn(8, 150)
+    rounded = by_the_stage(weight, torch.zeros(4, 150), log := Log())
     assert log.shortfalls == {"w": [Shortfall.SINGULAR]}
-    assert torch.equal(rounded["w"].codes, INT4.quantize(weight).codes)
+    assert torch.equal(rounded.codes, INT4.quantize(weight).codes)
 
 
-def test_few_tokens_do_not_overfit():
+@pytest.mark.parametrize("tokens", [2, 20, 80, 150])
+def test_few_tokens_do_not_overfit(tokens):
+    """Inputs with nothing in common are the worst case: all that a Hessian shows of them is chance."""
     torch.manual_seed(0)
-    weight, inputs, unseen = torch.randn(64, 150), torch.randn(80, 150), torch.randn(5000, 150)
-    trusting = round_gptq(weight, factorize(inputs.T @ inputs, 0.01), INT4)
-    guarded = by_the_stage(weight, inputs[:60], inputs[60:], Log())
+    weight, inputs, unseen = torch.randn(64, 150), torch.randn(tokens, 150), torch.randn(5000, 150)
+    trusting = round_matrix(weight, factorize(inputs.T @ inputs, 0.01), INT4)
     nearest = output_error(unseen, weight, INT4.quantize(weight))
-    assert output_error(unseen, weight, trusting) > 1.5 * nearest
-    assert output_error(unseen, weight, guarded["w"]) < 1.05 * nearest
+    assert output_error(unseen, weight, trusting) > 1.2 * nearest
+    assert output_error(unseen, weight, by_the_stage(weight, inputs, Log())) < 1.05 * nearest
+
+
+@pytest.mark.parametrize("tokens", [300, 3000])
+def test_the_rule_for_the_damping_is_near_the_best_of_a_search(tokens):
+    """These inputs' spectrum is far steeper than a language model's, for which the rule is set."""
+    torch.manual_seed(0)
+    weight, inputs, unseen = torch.randn(64, 150), correlated(tokens), correlated(5000, seed=1)
+    searched = (round_matrix(weight, factorize(inputs.T @ inputs, level), INT4) for level in (0.01, 0.05, 0.25, 1))
+    best = min(output_error(unseen, weight, each) for each in searched)
+    assert output_error(unseen, weight, by_the_stage(weight, inputs, Log())) < 1.5 * best
+
+
+def test_an_earlier_error_is_corrected_only_as_far_as_it_can_be_predicted():
+    torch.manual_seed(0)
+    weight, inputs, unseen = torch.randn(64, 150), torch.randn(3000, 150), torch.randn(5000, 150)
+    plain, change = output_error(unseen, weight, by_the_stage(weight, inputs, Log())), 0.3 * torch.randn(64, 150)
+    after_noise = by_the_stage(weight, inputs, Log(), errors=30 * torch.randn(3000, 64))
+    assert output_error(unseen, weight, after_noise) < 2 * plain  # with all of the regression, 30 times
+    corrected = by_the_stage(weight, inputs, Log(), errors=inputs @ change.T)
+    assert output_error(unseen, weight + change, corrected) < 2 * plain  # with none of it, 10 times
+
+
+def test_each_hessian_is_factorized_once(source_of, tmp_path, monkeypatch):
+    widths, in_place = [], cholesky._factorize_in_place
+    monkeypatch.setattr(
+        cholesky, "_factorize_in_place", lambda stack, *rest: widths.append(stack.shape[1]) or in_place(stack, *rest)
+    )
+    qtool.quantize(source_of(intermediate_size=640), "awq", tmp_path / "out", samples=8, seq_len=64, no_eval=True)
+    assert widths.count(640) == 2  # the down_proj of each block
 
 
 @pytest.mark.parametrize(
@@ -175,8 +252,3 @@ def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, 
     monkeypatch.setattr(Reuse, "_can_bypass", lambda *args: False)
     assert model_files(qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files) == model_files(reusing.files)
     assert not stand_ins
-
-
-def test_with_no_token_to_hold_out_the_data_is_not_trusted():
-    result = qtool.quantize_module(nn.Linear(32, 8), "gptq", calibration=[torch.randn(2, 32)])
-    assert result.qtool_tensors[0].note.startswith("nearest rounding")

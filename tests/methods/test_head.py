@@ -9,7 +9,6 @@ from small_models import QUICK, WIDE, token_ids
 
 import qtool
 from qtool.methods.gptq import head
-from qtool.methods.gptq.damping import Dampings
 from qtool.methods.log import Log
 from qtool.model.block import Call
 from qtool.model.layers import Layer
@@ -88,8 +87,7 @@ def test_in_a_plain_module_too_a_layer_makes_up_for_the_embedding_before_it(tmp_
     assert qtool.compare(module, compensated, ids).mse < 0.2 * qtool.compare(module, nearest, ids).mse
 
 
-def test_a_head_that_falls_back_to_nearest_rounding_still_weighs_its_inputs(monkeypatch):
-    monkeypatch.setattr(head.Trial, "best_dampings", lambda self: Dampings(0.01, None, beats_nearest=False))
+def test_a_head_whose_inputs_have_nothing_in_common_is_still_weighed_by_them():
     inputs, weight, int3 = torch.randn(500, 64) * torch.randn(64).exp(), torch.randn(90, 64), named_format("int3")
     rounded = head.round_head(Layer("head", "head", 90, 64), weight, int3, Samples([Call((inputs,))], {}), Log())
     weighed, blind = ((inputs @ (each.decode() - weight).T).norm() for each in (rounded, int3.quantize(weight)))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from qtool.methods.cholesky import DAMPINGS
+from qtool.methods.cholesky import LEAST_DAMPING
 from qtool.numeric.catalog import FORMATS, named_format
 from qtool.numeric.minifloat import FP4, FP8
 from qtool.numeric.packing import pack_bits, pack_words, unpack_bits, unpack_words
@@ -132,7 +132,7 @@ def test_large_bf16_batches_give_a_gram_matrix_that_the_least_damping_covers(cou
     sizes = exact.diagonal().sqrt()
     error = (gram.total() - exact) / sizes / sizes[:, None]
     assert error.abs().max() < 2**-8
-    assert torch.linalg.matrix_norm(error, 2) < DAMPINGS[0]
+    assert torch.linalg.matrix_norm(error, 2) < LEAST_DAMPING
 
 
 @pytest.mark.parametrize("length", [1, 150, 300])

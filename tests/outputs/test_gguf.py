@@ -11,7 +11,7 @@ from small_models import DENSE, QUICK, WIDE, build, save, token_ids, weight_byte
 
 import qtool
 from qtool.methods.cholesky import factorize
-from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.gptq.algorithm import round_matrix
 from qtool.numeric import counts
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
@@ -101,10 +101,10 @@ def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, m
         stored = gguf.dequantize(pack_blocks(quantized).numpy(), gguf.GGMLQuantizationType[name])
         return ((torch.from_numpy(stored) - weight) @ inputs.T).square().sum()
 
-    chosen = round_gptq(weight, choosing, format)
-    assert output_error(chosen) < 0.97 * output_error(round_gptq(weight, fixed, format))
+    chosen = round_matrix(weight, choosing, format)
+    assert output_error(chosen) < 0.97 * output_error(round_matrix(weight, fixed, format))
     monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
-    assert torch.equal(round_gptq(weight, choosing, format).codes, chosen.codes)
+    assert torch.equal(round_matrix(weight, choosing, format).codes, chosen.codes)
 
 
 @pytest.mark.slow
@@ -158,7 +158,7 @@ def test_weights_that_are_mxfp4_already_lose_nothing():
     kind = gguf.GGMLQuantizationType.MXFP4
     weight = torch.from_numpy(gguf.dequantize(gguf.quantize(torch.randn(32, 256).numpy(), kind), kind))
     inputs = torch.randn(512, 256)
-    assert torch.equal(round_gptq(weight, factorize(inputs.T @ inputs, 0.01), GGML_TYPES["MXFP4"]).decode(), weight)
+    assert torch.equal(round_matrix(weight, factorize(inputs.T @ inputs, 0.01), GGML_TYPES["MXFP4"]).decode(), weight)
 
 
 @pytest.mark.slow

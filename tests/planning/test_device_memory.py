@@ -12,7 +12,7 @@ from small_models import CPU
 import qtool
 from qtool.common.devices import device_bytes, repeatable
 from qtool.methods.cholesky import factorize
-from qtool.methods.gptq.algorithm import round_gptq
+from qtool.methods.gptq.algorithm import round_matrix
 from qtool.model.block import Block
 from qtool.model.streaming.whole import whole_dtype
 from qtool.numeric.catalog import named_format
@@ -108,7 +108,7 @@ def test_gptq_is_right_where_a_solve_ignores_a_slice_s_offset(monkeypatch):
     weight, inputs, solve = torch.randn(8, 256), torch.randn(512, 256), torch.linalg.solve_triangular
 
     def rounded():
-        return round_gptq(weight, factorize(inputs.T @ inputs, 0.01), named_format("int4", group_size=32)).codes
+        return round_matrix(weight, factorize(inputs.T @ inputs, 0.01), named_format("int4", group_size=32)).codes
 
     def as_on_mps(*tensors, **options):
         return solve(*(each.as_strided(each.shape, each.stride(), 0) for each in tensors), **options)

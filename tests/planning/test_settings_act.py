@@ -10,7 +10,7 @@ from qtool.batch.jobs_file import Job, read_jobs
 from qtool.batch.local import on_slot
 from qtool.batch.on_ray import Needs, _submit
 from qtool.methods.gptq import rounding
-from qtool.methods.statistics.sums import SplitSums
+from qtool.methods.statistics.sums import Sums
 
 JOB = {"samples": 8, "seq_len": 64, "no_eval": True}
 GUIDED = "scheme: {type: int4}\nrounding: compensated\nguide_windows: 8\n"
@@ -46,10 +46,8 @@ def test_a_recipe_that_0_3_saved_still_runs_yaqa_and_a_new_one_keeps_it_off(sour
 
 
 def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, tmp_path, monkeypatch):
-    norms, add = [], SplitSums.add
-    monkeypatch.setattr(
-        SplitSums, "add", lambda self, batch, x, *rest: norms.append(x.norm(dim=1)) or add(self, batch, x, *rest)
-    )
+    norms, add = [], Sums.add
+    monkeypatch.setattr(Sums, "add", lambda self, x, *rest: norms.append(x.norm(dim=1)) or add(self, x, *rest))
     source = source_of(max_position_embeddings=640)
     for name, text in (("guided", GUIDED), ("plain", GUIDED.replace("8", "0"))):
         first = len(norms)

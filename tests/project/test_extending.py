@@ -50,7 +50,7 @@ class ByImportance(Rounding):
         for stack in stacks:
             log.note(stack.names, f"one of {len(stack.weights)}")
             for index, (name, format) in enumerate(zip(stack.names, stack.formats, strict=True)):
-                weight, importance = stack.matrix(index), statistics[index].total.hessian.diagonal()
+                weight, importance = stack.matrix(index), statistics[index].hessian.diagonal()
                 rounded[name] = format.quantize(weight, format.fit(weight, importance))
         return rounded
 

@@ -105,13 +105,14 @@ class BlockLoop:
                 streams["probe"].advance(block)
                 calibration = Calibration(probe, streams["float"], scratch, data.seed, data.guide, keeper.team)
                 floats = FloatStream(block, skeleton.layers, calibration)
+                del block  # a transform's result takes its place
                 targets = [Target(formats[model], keeper.log(model), own) for model, own in enumerate(quantized)]
                 for model, result in enumerate(round_block(pipeline, floats, targets, server)):
                     keeper.write_block(model, result)
                     if stream := quantized[model]:
                         stream.move_on()
                 streams["float"].move_on()
-                del block, floats, result  # before the next block loads
+                del floats, result  # before the next block loads
             else:
                 for model, own in enumerate(formats):
                     for part in keeper.unwritten(model, skeleton.keys_of(name), device):

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from qtool.common.devices import repeatable, using_threads
 from qtool.common.errors import InputError, QtoolError, is_out_of_memory, machine_faults
-from qtool.common.libraries import quieten_libraries
+from qtool.common.libraries import set_up_libraries
 from qtool.common.lifeline import end_with_the_parent
 from qtool.common.team import Team, TeamBroken
 from qtool.jobs.quantize.block_loop import BlockLoop, Keeper
@@ -38,7 +38,7 @@ def main() -> None:
     """It replies None once it is ready, and with any error that the first process should raise."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
-    quieten_libraries()
+    set_up_libraries()
     orders: Orders = pickle.load(sys.stdin.buffer)
     end_with_the_parent()
     try:

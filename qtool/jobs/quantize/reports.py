@@ -31,7 +31,7 @@ def rounding_report(
     report, notes = plan_report(plan, output.manifest), []
     for entry in report.stored_tensors:
         entry.note = log.about(output.manifest.packed_layers.get(entry.name))
-    if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR, Shortfall.LOST_TO_NEAREST)):
+    if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR)):
         notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
     notes += log.warnings(Shortfall.NO_GUIDE, Shortfall.NO_DISTILLATION)
     if distilled and distilled.steps:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qtool.common.progress import tracked
 from qtool.common.team import Team
 from qtool.model.block import Block
+from qtool.model.experts import mixes_plainly
 from qtool.model.layers import Layer
 from qtool.model.streaming.halving import pieces
 from qtool.model.streaming.store import ActivationStore
@@ -113,6 +114,9 @@ class Guide:
         modules = block.submodules()
         own = [layers[name] for name in modules if name in layers and layers[name].kind == "linear"]
         seen = {layer: _Seen() for layer in own if not layer.expert}
+        # An experts module counts as one layer, for which the last layer of its first expert stands.
+        last_layers = (layer for layer in own if layer.ends_an_expert and not layer.is_repeat)
+        seen |= {layer: _Seen() for layer in last_layers if mixes_plainly(modules[layer.experts_module])}
         kept = set(evenly(range(self.windows), MOST_KEPT_WINDOWS))
 
         def note(layer: Layer, gradient: Tensor) -> None:
@@ -127,7 +131,7 @@ class Guide:
 
         with ExitStack() as hooks:
             for layer in seen:
-                hooks.enter_context(modules[layer.name].register_forward_hook(partial(watch, layer)))
+                hooks.enter_context(modules[layer.compared_module].register_forward_hook(partial(watch, layer)))
             tape.back_through(block.run)
         for layer, found in seen.items():
             lengths = {len(each) for each in found.norms}  # they differ where a router picks a layer's tokens
@@ -137,14 +141,16 @@ class Guide:
     def _keep(self, layer: Layer, block: Block, seen: _Seen) -> None:
         # Rounding errors are in proportion to the weights.
         size = torch.linalg.vector_norm(block.tensors[layer.weight_key], dtype=torch.float32) ** 2 / layer.rows
-        self.store.put(f"energy-{layer.name}", torch.stack(seen.norms).square_().mul_(size))
+        self.store.put(f"energy-{layer.compared_module}", torch.stack(seen.norms).square_().mul_(size))
         if seen.gradients:
-            self.store.put(f"gradients-{layer.name}", torch.cat(seen.gradients))
+            self.store.put(f"gradients-{layer.compared_module}", torch.cat(seen.gradients))
             seen.gradients.clear()
 
 
 def keeps_gradients(layer: Layer) -> bool:
     """Not for an MLP's widening layers, whose outputs hardly act together. Three times is a fused q, k and v."""
+    if layer.expert:
+        return layer.ends_an_expert
     return layer.rows <= 2 * layer.columns or layer.rows == 3 * layer.columns
 
 

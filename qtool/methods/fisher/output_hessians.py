@@ -2,46 +2,35 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor, attempt_factors, factorize
+from qtool.methods.cholesky import Factor
+from qtool.methods.damping import damped_factor
 from qtool.methods.fisher.guide import Guide, tempered
 from qtool.model.block import Block
 from qtool.model.trace import Wiring
 from qtool.numeric.format import Format
-from qtool.numeric.products import Gram, cross
-
-_DAMPINGS = (0.25, 1.0, 5.0)
-_WORTHWHILE = 0.97
+from qtool.numeric.products import Gram
 
 
 def output_factors(
     guide: Guide, block: Block, wiring: Wiring, formats: Mapping[str, Format], divisors: Mapping[str, Tensor]
 ) -> dict[str, Factor]:
-    """For the layers that gain by one. `divisors` are what the transforms have divided a layer's outputs by."""
-    factors = {}
-    for layer in (layer for readers in wiring.readers for layer in readers):
-        if layer.name not in formats or formats[layer.name].group_rows > 1:
-            continue
-        gradients = guide.gradients(layer.name, block.tensors[layer.weight_key].device)
-        if gradients is not None and (
-            factor := _best_factor(tempered(gradients.float() * divisors.get(layer.name, 1)))
-        ):
-            factors[layer.name] = factor
+    """By layer. `divisors` are what the transforms have divided a layer's outputs by."""
+    sharing = {layer.name: [layer] for readers in wiring.readers for layer in readers}
+    for module, sets in wiring.experts.items():  # its experts' last layers all add to its output
+        sharing[module] = [readers[0] for readers in sets if readers[0].ends_an_expert]
+    factors: dict[str, Factor] = {}
+    for module, layers in sharing.items():
+        names = [layer.name for layer in layers if layer.name in formats and formats[layer.name].group_rows == 1]
+        gradients = guide.gradients(module, block.tensors[layers[0].weight_key].device) if names else None
+        if gradients is not None and (factor := _factor(tempered(gradients.float() * divisors.get(module, 1)))):
+            factors |= dict.fromkeys(names, factor)
     return factors
 
 
-def _best_factor(gradients: Tensor) -> Factor | None:
-    """With the damping that does best on the last quarter of the tokens. None if no damping gains there."""
-    fitted, held_out = gradients.tensor_split([len(gradients) - len(gradients) // 4])
+def _factor(gradients: Tensor) -> Factor | None:
     gram = Gram(gradients.shape[1], gradients.device)
-    gram.add(fitted)
-    hessian = gram.total()
-    losses = [
-        factor.left_after_feedback(held_out).where(is_sound, torch.inf)
-        for factor, is_sound in attempt_factors(hessian, _DAMPINGS)
-    ]
-    without = _WORTHWHILE * held_out.square().sum()
-    best = (None, *_DAMPINGS)[int(torch.stack([without, *losses]).nan_to_num(torch.inf).argmin())]
-    return factorize(hessian.add_(cross(held_out, held_out)), best) if best else None
+    gram.add(gradients)
+    factor = damped_factor(gram.total()[None], [len(gradients)])
+    return factor if factor.dampings[0] else None

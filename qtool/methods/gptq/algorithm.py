@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al.) on one matrix. Recipes call it compensated rounding.
+"""GPTQ (Frantar et al.) on a stack of matrices. Recipes call it compensated rounding.
 
 Columns are rounded one by one, and each error is pushed onto the columns that remain. Groups stay contiguous in the
 result, so the layouts need no column order. Most formats fix every group's grid first. In those with short groups, a
@@ -6,44 +6,92 @@ grid fits well largely by luck, which is lost once GPTQ moves the weights. So th
 each group tries several grids when its turn comes.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import PANEL, Factor, solve_triangular
+from qtool.methods.cholesky import BLOCK, PANEL, Factor, spans
 from qtool.numeric import level_rounding
+from qtool.numeric.constants import on_device
 from qtool.numeric.format import Format, Grid, Quantized
+from qtool.numeric.products import add_product, product
 
 
-def round_gptq(target: Tensor, factor: Factor, format: Format, grid: Grid | None = None) -> Quantized:
-    """`errors` starts as the weights W, and each panel of it becomes W - Q once it is rounded."""
-    width = format.group_width(target.shape[1])
-    chooses = not grid and format.has_choices and width in factor.whole_groups
-    grid = grid or format.fit(target, factor.importance)
-    scales, offsets = format.scales_and_offsets(grid, len(target))
-    levels, errors = format.sorted_levels.to(target.device), target.index_select(1, factor.order)
-    thresholds, groups = level_rounding.midpoints(levels), (factor.order // width).flip(0)
-    for (span, upper), own_groups in zip(factor.panels, groups.split(PANEL), strict=True):
-        panel = (errors[:, span] + factor.correction(errors, span)).flip(1).contiguous()
-        if chooses:
-            _round_choosing(panel, upper, format, grid, own_groups[::width].tolist())
-        else:
-            panel = level_rounding.round_panel(panel, upper, scales, offsets, own_groups, levels, thresholds)
-        errors[:, span] -= panel.flip(1)
-    return format.quantize(errors.index_select(1, factor.inverse_order).neg_().add_(target), grid)
+def round_gptq(targets: Tensor, factor: Factor, formats: Sequence[Format]) -> list[Quantized]:
+    """`targets` is [matrices, rows, columns] in fp32. The formats must agree in their levels and their groups."""
+    grids, errors = fit_grids(targets, factor, formats), factor.ordered(targets)
+    Sweep(factor, formats, grids, targets.shape[1]).round(errors)
+    errors = factor.unordered(errors)
+    return encoded(errors.neg_().add_(targets), formats, grids)
 
 
-def _round_choosing(panel: Tensor, upper: Tensor, format: Format, grid: Grid, groups: list[int]) -> None:
-    """As `round_panel`, where the panel is these whole groups. `grid` takes what each of them chooses."""
-    width, levels = panel.shape[1] // len(groups), format.sorted_levels.to(panel.device)
-    thresholds = level_rounding.midpoints(levels)
-    one_group = torch.zeros(width, dtype=torch.int64, device=panel.device)
-    for place, group in enumerate(groups):
-        own, later = slice(place * width, (place + 1) * width), slice((place + 1) * width, None)
-        values, choices = panel[:, own].clone(memory_format=torch.contiguous_format), format.choices(grid, group)
-        best = level_rounding.best_choices(values, upper[own, own], choices, levels)
-        for name, part in choices.parts.items():
-            grid[name][:, group] = part.gather(1, best)[:, 0]
-        scales, offsets = (part.gather(1, best) for part in (choices.scales, choices.offsets))
-        values = level_rounding.round_panel(values, upper[own, own], scales, offsets, one_group, levels, thresholds)
-        panel[:, later] -= (panel[:, own] - values) @ solve_triangular(upper[own, own], upper[own, later], upper=True)
-        panel[:, own] = values
+def round_matrix(target: Tensor, factor: Factor, format: Format) -> Quantized:
+    return round_gptq(target[None], factor, [format])[0]
+
+
+def fit_grids(targets: Tensor, factor: Factor, formats: Sequence[Format]) -> list[Grid]:
+    return [format.fit(*each) for format, *each in zip(formats, targets, factor.importance, strict=True)]
+
+
+def encoded(rounded: Tensor, formats: Sequence[Format], grids: Sequence[Grid]) -> list[Quantized]:
+    return [format.quantize(matrix, grid) for format, matrix, grid in zip(formats, rounded, grids, strict=True)]
+
+
+class Sweep:
+    """The pass over the columns. Where a format has choices, `grids` take what each group chooses."""
+
+    def __init__(self, factor: Factor, formats: Sequence[Format], grids: Sequence[Grid], rows: int) -> None:
+        self._factor, self._formats, self._grids = factor, formats, grids
+        self._width = formats[0].group_width(factor.order.shape[1])
+        self._groups = factor.order // self._width
+        self._chooses = formats[0].has_choices and self._width in factor.whole_groups
+        self._host_groups = self._groups[:, :: self._width].tolist() if self._chooses else []
+        pairs = (format.scales_and_offsets(grid, rows) for format, grid in zip(formats, grids, strict=True))
+        self._scales, self._offsets = map(torch.stack, zip(*pairs, strict=True))
+        self._levels = on_device(formats[0].sorted_levels, factor.order.device)
+        self._thresholds = level_rounding.midpoints(self._levels)
+
+    def round(self, weights: Tensor, rows: slice = slice(None)) -> None:
+        """`weights` are these rows of the matrices, with the columns in the factor's order. W becomes W - Q."""
+        lower, columns = self._factor.lower, weights.shape[2]
+        # On a CPU a product is the faster way to push errors on. On a GPU it is the launches that cost.
+        panel_width = PANEL if weights.is_cpu else BLOCK
+        for block in spans(columns, BLOCK)[::-1]:
+            feedback = product(weights[..., block.stop :], lower[:, block.stop :, block])
+            for panel in spans(block.stop, panel_width, block.start)[::-1]:
+                _add_feedback(feedback, block.start, weights, lower, slice(panel.stop, block.stop), panel)
+                if not self._chooses:
+                    self._round_span(weights, feedback, block.start, panel, rows)
+                    continue
+                for group in spans(panel.stop, self._width, panel.start)[::-1]:
+                    _add_feedback(feedback, block.start, weights, lower, slice(group.stop, panel.stop), group)
+                    self._choose(weights[..., group], feedback[..., _within(group, block.start)], group, rows)
+                    self._round_span(weights, feedback, block.start, group, rows)
+
+    def _round_span(self, weights: Tensor, feedback: Tensor, block_start: int, span: slice, rows: slice) -> None:
+        grids = self._scales[:, rows], self._offsets[:, rows], self._groups, self._levels, self._thresholds
+        places = range(span.start, span.stop), range(span.start - block_start, span.stop - block_start)
+        level_rounding.round_panel(weights, feedback, self._factor.lower, *grids, *places)
+
+    def _choose(self, weights: Tensor, feedback: Tensor, span: slice, rows: slice) -> None:
+        for index, (format, whole_grid) in enumerate(zip(self._formats, self._grids, strict=True)):
+            group = self._host_groups[index][span.start // self._width]
+            grid = {name: part[rows] for name, part in whole_grid.items()}
+            choices = format.choices(grid, group)
+            factor = self._factor.lower[index, span, span], self._factor.pivots[index, span]
+            best = level_rounding.best_choices(weights[index], feedback[index], *factor, choices, self._levels)
+            for name, part in choices.parts.items():
+                grid[name][:, group] = part.gather(1, best)[:, 0]
+            self._scales[index, rows, group] = choices.scales.gather(1, best)[:, 0]
+            self._offsets[index, rows, group] = choices.offsets.gather(1, best)[:, 0]
+
+
+def _add_feedback(feedback: Tensor, block_start: int, errors: Tensor, lower: Tensor, done: slice, span: slice) -> None:
+    """What the errors of the columns that are `done` ask of those in `span`."""
+    if done.start < done.stop:
+        add_product(feedback[..., _within(span, block_start)], errors[..., done], lower[:, done, span])
+
+
+def _within(span: slice, start: int) -> slice:
+    return slice(span.start - start, span.stop - start)

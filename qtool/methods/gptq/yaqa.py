@@ -4,26 +4,35 @@ The model's predictions depend far more on some combinations of a layer's output
 few at a time, and the rows that remain cancel the part of their error that matters.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor
-from qtool.methods.gptq.algorithm import round_gptq
-from qtool.numeric.format import Format, Quantized
+from qtool.methods.cholesky import Factor, solve_triangular, spans
+from qtool.methods.gptq.algorithm import Sweep, encoded, fit_grids
+from qtool.numeric.format import Format, Grid, Quantized
+from qtool.numeric.products import product
 
 _BANDS = 16
 """The rows of a band are rounded together, and cannot make up for each other."""
 
 
-def round_yaqa(target: Tensor, inputs: Factor, outputs: Factor, format: Format) -> Quantized:
-    errors = target[outputs.order]
-    whole_grid = format.fit(target, inputs.importance) if format.spans_rows else {}
-    bands: list[Quantized] = []
-    for span in outputs.spans(-(-len(target) // _BANDS)):
-        corrected = errors[span] + outputs.correction(errors.T, span).T
-        own_grid = {name: part[outputs.order[span]] for name, part in whole_grid.items()}
-        bands.insert(0, round_gptq(corrected.contiguous(), inputs, format, own_grid))
-        errors[span] -= bands[0].decode()
-    in_order = outputs.inverse_order
-    grid = {part: torch.cat([band.grid[part] for band in bands])[in_order] for part in format.grid_parts}
-    return Quantized(format, torch.cat([band.codes for band in bands])[in_order], whole_grid or grid)
+def round_yaqa(targets: Tensor, inputs: Factor, outputs: Factor, formats: Sequence[Format]) -> list[Quantized]:
+    """As `round_gptq`. The matrices share the one factor in `outputs`."""
+    order, in_order, lower, rows = outputs.order[0], outputs.inverse_order[0], outputs.lower[0], targets.shape[1]
+    grids = [_with_rows(grid, order) for grid in fit_grids(targets, inputs, formats)]
+    sweep, errors = Sweep(inputs, formats, grids, rows), inputs.ordered(targets[:, order])
+    for band in spans(rows, -(-rows // _BANDS))[::-1]:
+        shares = solve_triangular(lower[band, band], lower[band.stop :, band], upper=False, left=False)
+        feedback = product(shares.T.expand(len(targets), -1, -1), errors[:, band.stop :])
+        moved = (errors[:, band] + feedback).contiguous()
+        sweep.round(moved, band)
+        torch.sub(moved, feedback, out=errors[:, band])
+    errors = inputs.unordered(errors)
+    errors = errors[:, in_order]
+    return encoded(errors.neg_().add_(targets), formats, [_with_rows(grid, in_order) for grid in grids])
+
+
+def _with_rows(grid: Grid, rows: Tensor) -> Grid:
+    return {name: part[rows] for name, part in grid.items()}

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import DAMPINGS, factorize
-from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.log import Log
 from qtool.methods.stage import BlockStatistics, Needs, Transform, Transformed
 from qtool.model.block import Block
@@ -35,11 +33,11 @@ class AwqScaling(Transform):
     def apply(
         self, block: Block, formats: Mapping[str, Format], statistics: BlockStatistics, log: Log
     ) -> Transformed | None:
-        notes = dict.fromkeys(statistics.hessians, "not scaled: nothing before it can absorb a scale")
+        notes = dict.fromkeys(statistics.importance, "not scaled: nothing before it can absorb a scale")
         scaled, applied, divisors = block, {}, dict[str, Tensor]()
         for fold in find_folds(block, statistics.wiring, statistics.probe, statistics.seed):
             names = tuple(layer.name for layer in fold.consumers)
-            if names[0] not in statistics.hessians:
+            if names[0] not in statistics.importance:
                 continue
             if found := self.search(fold, _samples(block, formats, fold), statistics):
                 scales, description = found
@@ -59,29 +57,14 @@ class AwqScaling(Transform):
 
     def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, str] | None:
         """The scales and what to call them, or None if none help."""
-        best = _best_before_compensation if statistics.compensates else _best_before_nearest
-        scales, exponent = best(fold, samples, statistics.hessians[fold.consumers[0].name])
+        name = fold.consumers[0].name
+        importance, hessian = statistics.importance[name], statistics.hessians.get(name)
+
+        def cost(error: Tensor) -> Tensor:
+            return error.square_().sum(0) @ importance if hessian is None else linear(error, hessian).mul_(error).sum()
+
+        scales, exponent = _search(fold, samples, importance, cost)
         return (scales, f"AWQ scales with exponent {exponent:g}") if exponent else None
-
-
-def _best_before_nearest(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:
-    return _search(fold, samples, hessian.diagonal(), lambda error: linear(error, hessian).mul_(error).sum())
-
-
-def _best_before_compensation(fold: Fold, samples: Samples, hessian: Tensor) -> tuple[Tensor, float]:
-    """Here a column's error costs only what later columns cannot make up for. The winner must prove itself."""
-    if (plain := factorize(hessian, DAMPINGS[0])) is None:
-        return hessian.new_ones(len(hessian)), 0
-    importance = plain.importance
-    scales, exponent = _search(fold, samples, importance, lambda error: error.square_().sum(0) @ importance)
-    if not exponent or (scaled := factorize((hessian / scales).div_(scales[:, None]), plain.damping)) is None:
-        return scales, 0
-    gain = hessian.new_zeros(())
-    for rows, stride, format in samples:
-        without = rows - round_gptq(rows, plain, format).decode()
-        with_scales = rows - round_gptq(rows * scales, scaled, format).decode() / scales
-        gain += stride * (linear(without, hessian) * without - linear(with_scales, hessian) * with_scales).sum()
-    return scales, exponent if gain > 0 else 0
 
 
 def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]) -> tuple[Tensor, float]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import DAMPINGS, factorize
 from qtool.methods.scaling.awq import AwqScaling, Samples
 from qtool.methods.stage import BlockStatistics, Needs
 from qtool.model.folds import Fold
@@ -30,9 +29,7 @@ class Smoothing(AwqScaling):
 
     def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, str] | None:
         name = fold.consumers[0].name
-        hessian = statistics.hessians[name]
-        factor = factorize(hessian, DAMPINGS[0]) if statistics.compensates else None
-        importance = factor.importance if factor else hessian.diagonal()
+        importance = statistics.importance[name]
         parts = [_weight_error(samples, importance)]
         if inputs := samples[0][2].inputs:
             parts.append(_input_error(inputs, *statistics.input_samples[name].weighted(name), samples))

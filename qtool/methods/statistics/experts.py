@@ -1,46 +1,133 @@
 """The tokens that a router sends to each expert."""
 
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from qtool.common.team import Team
-from qtool.methods.statistics.calibration import Flow
-from qtool.methods.statistics.sums import SplitSums
+from qtool.methods.statistics.calibration import Calibration
+from qtool.methods.statistics.sums import LayerStatistics, Sums
 from qtool.model.block import Block, Call
-from qtool.model.intercept import NotReached, run_until
+from qtool.model.experts import NO_EXPERT, Expert
+from qtool.model.intercept import run_until
 from qtool.model.layers import Layer
-from qtool.model.streaming.store import ActivationStore, PerBatch
+from qtool.model.streaming.store import PerBatch
+from qtool.numeric.products import add_product
+from qtool.numeric.sampling import spread
+
+_PRIOR_TOKENS_FOR_A_COLUMN = 0.5
+_BORROWED_TOKENS = 256
+_WORTH_OF_A_TOKEN = 0.5
+"""Against one of a dense layer's, for the damping: an expert's tokens resemble each other."""
 
 
 class RoutedTokens:
-    """The block runs once, up to its experts. After that each expert runs alone, on its own tokens."""
+    """The block runs once, up to its experts. After that each expert runs alone, on its own tokens.
 
-    def __init__(self, block: Block, experts_module: str, flow: Flow, store: ActivationStore) -> None:
-        self._block, self._flow, self._modules = block, flow, block.submodules()
-        self._experts = self._modules[experts_module]
-        self._routed = PerBatch(store, f"routed-{experts_module}", next(iter(block.tensors.values())).device)
-        self._batches = []
-        routing: Any = self._experts.routing
-        running = flow.prepared(block)
-        for batch in flow.batches:
-            try:
-                call = run_until(running, flow.call(batch), self._experts)
-            except NotReached:
-                continue
-            self._routed.put(batch, tuple(routing(*call.args, **call.kwargs)))
-            self._batches.append(batch)
+    Each token is multiplied by the weight that the router gives the expert. The module's tokens as a whole are every
+    expert's prior, so one that saw few or none is still rounded for such inputs as it will get.
+    """
 
-    def sums(self, layer: Layer, team: Team) -> SplitSums:
-        """Of the layer's inputs, each multiplied by the weight that the router gives this expert."""
-        name = layer.name.rpartition(".")[0]
-        index = int(name.rpartition(".")[2])
-        expert = self._flow.prepared(self._block.part(name).with_serving(self._block.serving))
-        sums = SplitSums(layer.columns, self._routed.device, len(self._flow.batches), team=team)
-        for batch in self._batches:
-            hidden, choices, routing_weights = self._routed[batch]
-            tokens, slots = torch.where(choices == index)
-            if len(tokens):
-                reached = run_until(expert, Call((hidden[tokens], self._experts)), self._modules[layer.name])
-                sums.add(batch, reached.args[0] * routing_weights[tokens, slots, None])
-        return sums
+    def __init__(self, block: Block, layer: Layer, data: Calibration) -> None:
+        """`layer` is one that reads the module's input."""
+        self._modules, self._team, self._first = block.submodules(), data.team, layer
+        self._experts: Any = self._modules[layer.experts_module]
+        self._device = block.tensors[layer.weight_key].device
+        self._routes, self._total_shares, self._errors = (
+            PerBatch(data.scratch, f"{kind}-{layer.experts_module}", self._device)
+            for kind in ("routes", "shares", "errors")
+        )
+        self._starts: dict[int, list[int]] = {}
+        """By micro-batch, where each expert's tokens start among its routes."""
+        self._batches, self._has_errors = sum(data.team.from_all(len(data.float_stream.batches))), False
+        self._all_tokens = Sums(layer.columns, self._device, data.team)
+        self._own_sample: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, batch: int, call: Call, weigh: Callable[[Tensor], Tensor | None]) -> None:
+        """With the module's arguments. `weigh` gives how much an error counts at each of some tokens."""
+        hidden, choices, shares = self._experts.routing(*call.args, **call.kwargs)
+        by_token = weigh(hidden)
+        weights = (shares if by_token is None else shares * by_token).to(hidden.dtype)
+        experts, places = choices.flatten().sort(stable=True)
+        ends = torch.arange(len(self._expert_modules) + 1, device=self._device)
+        self._starts[batch] = torch.searchsorted(experts, ends.to(experts.dtype)).tolist()
+        self._routes.put(batch, (hidden, places // choices.shape[1], weights.flatten()[places, None]))
+        self._total_shares.put(batch, shares.sum(1, keepdim=True))
+        is_routed = (choices != NO_EXPERT).any(1)
+        hidden, usual = hidden[is_routed], weights[is_routed].square().mean(1, keepdim=True).sqrt()
+        self._all_tokens.add(hidden * usual)
+        step = spread(len(hidden), max(1, _BORROWED_TOKENS // self._batches)).step
+        self._own_sample.append((hidden[step // 2 :: step].clone(), usual[step // 2 :: step].clone()))
+
+    def add_errors(self, errors: Iterable[tuple[int, Tensor]]) -> None:
+        """For the last layers to make up for. Each of a token's experts takes on its own share of the error."""
+        self._has_errors = True
+        for batch, error in errors:
+            if batch in self._starts:
+                self._errors.put(batch, error.div_(self._total_shares[batch]).nan_to_num_(0, 0, 0))
+
+    @property
+    def is_reached(self) -> bool:
+        return self._shared.tokens > 0
+
+    def count(self, layer: Layer) -> int:
+        """The tokens that reached this layer's expert."""
+        return self._counts[_index(layer)]
+
+    def statistics(self, running: Block, layers: Sequence[Layer]) -> list[LayerStatistics]:
+        """For the same layer of several experts."""
+        rows = [{layer.name: layer.rows} if self._has_errors else None for layer in layers]
+        sums = [Sums(layers[0].columns, self._device, self._team, self._batches, own) for own in rows]
+        experts = [running.part(layer.name.rpartition(".")[0]).with_serving(running.serving) for layer in layers]
+        for batch, starts in self._starts.items():
+            hidden, tokens, weights = self._routes[batch]
+            errors = self._errors[batch] if self._has_errors else None
+            for layer, expert, own_sums in zip(layers, experts, sums, strict=True):
+                own = slice(starts[_index(layer)], starts[_index(layer) + 1])
+                if own.start < own.stop:
+                    own_errors = {} if errors is None else {layer.name: errors[tokens[own]] * weights[own]}
+                    own_sums.add(self._inputs(expert, layer, hidden[tokens[own]]) * weights[own], None, own_errors)
+        each = zip(layers, experts, sums, strict=True)
+        return [self._with_prior(expert, layer, own.statistics(layer.name)) for layer, expert, own in each]
+
+    def _with_prior(self, expert: Block, layer: Layer, own: LayerStatistics) -> LayerStatistics:
+        """The last layer's inputs differ from expert to expert, so each runs on a sample of the module's tokens."""
+        if layer.ends_an_expert:
+            hidden, weights = self._sample
+            inputs, prior_tokens = (self._inputs(expert, layer, hidden) * weights).float(), float(len(hidden))
+            add_product(own.hessian, inputs.T, inputs)
+        else:
+            prior_tokens = min(_PRIOR_TOKENS_FOR_A_COLUMN * layer.columns, self._shared.tokens)
+            own.hessian.add_(self._shared.hessian, alpha=prior_tokens / self._shared.tokens)
+        return replace(own, tokens=_WORTH_OF_A_TOKEN * (own.tokens + prior_tokens))
+
+    def _inputs(self, expert: Block, layer: Layer, hidden: Tensor) -> Tensor:
+        return run_until(expert, Call((hidden, self._experts)), self._modules[layer.name]).args[0]
+
+    @cached_property
+    def _expert_modules(self) -> list[Expert]:
+        return [module for module in self._experts.children() if isinstance(module, Expert)]
+
+    @cached_property
+    def _shared(self) -> LayerStatistics:
+        return self._all_tokens.statistics(self._first.name)
+
+    @cached_property
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        hidden, weights = zip(*chain(*self._team.from_all(self._own_sample)), strict=True)
+        return torch.cat(hidden), torch.cat(weights)
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        every = list(chain(*self._team.from_all(list(self._starts.values()))))
+        return [
+            sum(starts[index + 1] - starts[index] for starts in every) for index in range(len(self._expert_modules))
+        ]
+
+
+def _index(layer: Layer) -> int:
+    return int(layer.name.split(".")[-2])

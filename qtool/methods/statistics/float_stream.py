@@ -1,21 +1,22 @@
 """The passes of the float model's data through one block."""
 
-import math
 from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
+from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.statistics.calibration import Calibration
 from qtool.methods.statistics.hessians import gather_hessians
 from qtool.methods.statistics.samples import Sample, sample_inputs
-from qtool.methods.statistics.sums import LayerStatistics, Sums
+from qtool.methods.statistics.sums import LayerStatistics
 from qtool.methods.statistics.two_streams import FloatRecord
 from qtool.model.block import Block
 from qtool.model.layers import Layer
 from qtool.model.trace import trace_wiring
-from qtool.numeric.sampling import spread
+from qtool.numeric.products import BlockGram
+from qtool.numeric.sampling import evenly, spread
 
-_SAMPLED_BATCHES = 4
+_SAMPLED_BATCHES, _BATCHES_FOR_IMPORTANCE = 4, 2
 """Enough for a transform's search."""
 
 
@@ -26,21 +27,47 @@ class FloatStream:
         self.block, self.layers, self.calibration = block, layers, calibration
         self.wiring = trace_wiring(block, layers, calibration.probe)
         self.hessians: dict[str, Tensor] = {}
+        self.importance: dict[str, Tensor] = {}
+        self._tokens: dict[str, int] = {}
         self._flow, self._has_outputs = calibration.float_stream, False
 
     def measure_hessians(self, wanted: Collection[str], *, on_every_batch: bool) -> None:
-        flow, team = self._flow, self.calibration.team
-        with gather_hessians(self.block, self.wiring, wanted, self.hessians, team):
+        with gather_hessians(self.block, self.wiring, wanted, self.hessians, self.calibration.team) as self._tokens:
             if on_every_batch:
                 self._keep_outputs()
-                return
-            running = flow.prepared(self.block)
-            for batch in flow.batches[spread(len(flow.batches), math.ceil(_SAMPLED_BATCHES / team.size))]:
-                running.run(flow.call(batch))
+            else:
+                self._run_some(_SAMPLED_BATCHES)
+        self.importance = {name: hessian.diagonal() for name, hessian in self.hessians.items()}
+
+    def measure_importance(self, wanted: Collection[str]) -> None:
+        """For a rounding that compensates, what an error in each column costs once others have made up for it.
+
+        Its neighbours stand for all the others. That serves a search for scales as well as the whole Hessian does.
+        """
+        found: dict[str, Tensor] = {}
+        with gather_hessians(self.block, self.wiring, wanted, found, self.calibration.team, BlockGram):
+            self._run_some(_BATCHES_FOR_IMPORTANCE)
+        for readers in (readers for readers in self.wiring.readers if readers[0].name in found):
+            importance = factorize(found[readers[0].name], LEAST_DAMPING).importance.flatten()[: readers[0].columns]
+            self.importance |= {layer.name: importance for layer in readers}
+
+    def divide_inputs(self, layer: str, divisors: Tensor) -> None:
+        """After a transform. It holds for all the layers that read this one's input."""
+        if layer in self.hessians:  # the importance is a view of it
+            self.hessians[layer].div_(divisors).div_(divisors[:, None])
+        else:
+            self.importance[layer].div_(divisors.square())
+
+    def _run_some(self, count: int) -> None:
+        """The same micro-batches, however many processes share them."""
+        flow, team, running = self._flow, self.calibration.team, self._flow.prepared(self.block)
+        for among_all in evenly(range(sum(team.from_all(len(flow.batches)))), count):
+            if among_all % team.size == team.rank:
+                running.run(flow.call(among_all // team.size))
 
     def statistics(self, layer: Layer) -> LayerStatistics | None:
         hessian = self.hessians.get(layer.name)
-        return None if hessian is None else LayerStatistics(Sums(hessian, {}))
+        return None if hessian is None else LayerStatistics(hessian, self._tokens[layer.name])
 
     def input_samples(self, transformed: Block) -> dict[str, Sample]:
         batches = self._flow.batches[spread(len(self._flow.batches), _SAMPLED_BATCHES)]
@@ -49,7 +76,7 @@ class FloatStream:
         return samples
 
     def record(self, transformed: Block) -> FloatRecord:
-        self._has_outputs = True
+        self.block, self._has_outputs = transformed, True  # so that the weights as they were stored can go
         return FloatRecord(transformed, self.wiring, self.calibration)
 
     def finish(self) -> None:

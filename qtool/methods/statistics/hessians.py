@@ -11,26 +11,34 @@ from qtool.common.errors import InputError
 from qtool.common.team import ALONE, Team
 from qtool.model.block import Block
 from qtool.model.trace import Wiring, first_argument
-from qtool.numeric.products import Gram
+from qtool.numeric.products import BlockGram, Gram
 
 
 @contextmanager
 def gather_hessians(
-    block: Block, wiring: Wiring, wanted: Collection[str], found: dict[str, Tensor], team: Team = ALONE
-) -> Iterator[None]:
-    """Adds to `found` the Hessian of each wanted layer that runs inside. Layers with one input share one tensor."""
+    block: Block,
+    wiring: Wiring,
+    wanted: Collection[str],
+    found: dict[str, Tensor],
+    team: Team = ALONE,
+    kind: type[Gram | BlockGram] = Gram,
+) -> Iterator[dict[str, int]]:
+    """Adds to `found` the Hessian of each wanted layer that runs inside. Layers with one input share one tensor.
 
-    def add(gram: Gram, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    What it yields is then filled with the number of each layer's tokens.
+    """
+
+    def add(gram: Gram | BlockGram, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         gram.add(first_argument(args, kwargs))
 
-    modules, grams = block.submodules(), {}
+    modules, grams, tokens = block.submodules(), {}, dict[str, int]()
     with ExitStack() as hooks:
         for readers in wiring.readers:
             if any(layer.name in wanted for layer in readers):
                 first = readers[0]
-                gram = grams[readers] = Gram(first.columns, block.tensors[first.weight_key].device)
+                gram = grams[readers] = kind(first.columns, block.tensors[first.weight_key].device)
                 hooks.enter_context(modules[first.name].register_forward_pre_hook(partial(add, gram), with_kwargs=True))
-        yield
+        yield tokens
     while grams:
         readers, gram = grams.popitem()
         if rows := sum(team.from_all(gram.rows)):
@@ -38,10 +46,11 @@ def gather_hessians(
             team.add_up([hessian])
             check_finite(hessian, readers[0].name)
             found |= {layer.name: hessian for layer in readers}
+            tokens |= {layer.name: rows for layer in readers}
 
 
 def check_finite(hessian: Tensor, layer: str) -> None:
-    if not hessian.diagonal().isfinite().all():
+    if not hessian.diagonal(0, -2, -1).isfinite().all():
         raise InputError(
             f"The model feeds NaN or infinity to {layer} on the calibration data. "
             "Check the model and the data, or use a data-free method."

@@ -23,16 +23,18 @@ class Reuse:
     def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module], probe: Call, device: torch.device) -> None:
         self._wiring, self._modules, self._probe, self._device = wiring, modules, probe, device
         self._finished: list[str] = []
-        self._is_outdated = False
+        self._still_valid: set[str] | None = None
 
     def finish(self, block: Block, parts: list[str]) -> None:
         """These parts have their final weights."""
-        if parts != self._finished and not self._is_outdated:
+        parts = [part for part in parts if self._still_valid is None or part in self._still_valid]
+        if parts != self._finished:
             self._finished = parts if self._can_bypass(block, parts) else []
 
-    def forget(self) -> None:
-        """For when layers that were finished have changed again."""
-        self._finished, self._is_outdated = [], True
+    def keep_only(self, parts: Collection[str]) -> None:
+        """For when what comes after these parts is to change again."""
+        self._still_valid = set(parts) if self._still_valid is None else self._still_valid & set(parts)
+        self._finished = [part for part in self._finished if part in self._still_valid]
 
     @contextmanager
     def running(
@@ -68,14 +70,14 @@ class Reuse:
         self._finished = parts
         with self.running(store, 0, [tail.layer for tail in self._wiring.tails.values()], is_last=True):
             expected = flat_output(block.run(probe))
-        for _ in range(2):
-            try:
+        found = []
+        try:
+            for _ in range(2):  # from the parts' last layers, and then without the parts
                 with self.running(store, 0):
-                    if not torch.equal(flat_output(block.run(probe)), expected):
-                        return False
-            except (KeyError, IndexError, AttributeError, TypeError):  # state that a bypassed part did not leave
-                return False
-        return True
+                    found.append(flat_output(block.run(probe)))
+        except (KeyError, IndexError, AttributeError, TypeError):  # state that a bypassed part did not leave
+            return False
+        return torch.equal(torch.cat(found), expected.repeat(2))
 
 
 def quantized_outputs(store: ActivationStore, module: str, device: torch.device) -> PerBatch:

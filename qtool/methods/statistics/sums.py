@@ -1,8 +1,11 @@
-"""The sums that GPTQ works from, kept apart for the tokens to fit on and for those held out to judge the fit."""
+"""The sums over the calibration tokens that GPTQ works from."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,111 +13,107 @@ from torch import Tensor
 from qtool.common.team import ALONE, Team
 from qtool.methods.cholesky import Factor
 from qtool.methods.statistics.hessians import check_finite
-from qtool.numeric.products import Gram, cross, laid_out_for_sums, linear
+from qtool.numeric.products import Gram, add_cross, laid_out_for_sums
 
-_ONE_BATCH_IN = 8
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 32, 1024
+_ROWS_AT_ONCE = 1024
+"""Fewer, as a micro-batch has for one expert, wait for more: a product of so few is mostly traffic in memory."""
 
 
-@dataclass(frozen=True)
-class Sums:
-    """Over some tokens, for layers with one input X."""
+class Tokens(NamedTuple):
+    """A row for each token. The error in a layer's output is its `errors`, plus its weights times `gap`."""
 
-    hessian: Tensor
-    """XᵀX, up to a constant factor."""
-    error_products: dict[str, Tensor]
-    """EᵀX for each layer, where E is the error that earlier rounding puts in its output. Empty where E is unknown."""
+    inputs: Tensor
+    gap: Tensor | None = None
+    """The float model's inputs less these."""
+    errors: Mapping[str, Tensor] = {}
+
+    def part(self, rows: slice, *, copy: bool = False) -> "Tokens":
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[rows].clone() if copy else tensor[rows]
+
+        errors = {name: cut(error) for name, error in self.errors.items()}
+        return Tokens(cut(self.inputs), None if self.gap is None else cut(self.gap), errors)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        if len(parts) == 1:
+            return parts[0]
+        gaps = [part.gap for part in parts if part.gap is not None]
+        errors = {name: torch.cat([part.errors[name] for part in parts]) for name in parts[0].errors}
+        return cls(torch.cat([part.inputs for part in parts]), torch.cat(gaps) if gaps else None, errors)
 
 
 @dataclass(frozen=True)
 class LayerStatistics:
-    """What the calibration data shows of the layers that read one input."""
+    """What the calibration data shows of the layers that read one input X."""
 
-    fitted: Sums
-    held_out: Sums | None = None
-    """Of other tokens, by which a choice made on `fitted` can be judged. Always there with `QUANTIZED_INPUTS`."""
+    hessian: Tensor
+    """XᵀX, up to a constant factor. A rounding that needs `QUANTIZED_INPUTS` may overwrite it."""
+    tokens: float
+    """How many it is the sum of."""
+    gap_product: Tensor | None = None
+    """gapᵀ X, with the `gap` of `Tokens`."""
+    error_products: Mapping[str, Tensor] = field(default_factory=dict)
+    """errorsᵀ X, by layer."""
+    held_out: Tokens | None = None
+    """Tokens that are in none of the sums. None where the errors of earlier layers are not known."""
     output_factors: Mapping[str, Factor] = field(default_factory=dict)
     """YAQA's Hessians over each layer's outputs, where the recipe asks for them."""
 
-    @cached_property
-    def total(self) -> Sums:
-        """Over all tokens. It uses up the two parts, since a wide Hessian is among the largest things in memory."""
-        fitted, held_out = self.fitted, self.held_out
-        if held_out is None:
-            return fitted
-        fitted.hessian.add_(held_out.hessian)
-        held_out.hessian.set_()  # type: ignore[call-overload]
-        products = {name: own + held_out.error_products[name] for name, own in fitted.error_products.items()}
-        return Sums(fitted.hessian, products)
 
-
-def _first_held_out_row(batch: int, batches: int, rows: int) -> int:
-    """One micro-batch in eight is held out. Where there are fewer than four, the last quarter of each is."""
-    if batches < _ONE_BATCH_IN // 2:
-        return rows - rows // 4
-    return 0 if batch % _ONE_BATCH_IN == _ONE_BATCH_IN // 2 - 1 else rows
-
-
-class SplitSums:
-    """For layers with one input. Only those whose `weights` are given get an error product."""
+class Sums:
+    """For layers with one input. The errors of earlier layers are summed for those that `rows` names, or by `gap`."""
 
     def __init__(
         self,
         width: int,
         device: torch.device,
-        batches: int,
-        weights: Mapping[str, Tensor] | None = None,
         team: Team = ALONE,
+        batches: int = 0,
+        rows: Mapping[str, int] | None = None,
+        has_gap: bool = False,
     ) -> None:
-        self._all_batches, self._team = sum(team.from_all(batches)), team
-        self._fitted = _Accumulator(weights or {}, width, device)
-        self._held_out = _Accumulator(weights or {}, width, device)
+        """`batches` are those of all processes. Where there are errors, the last tokens of each are held out."""
+        self._gram, self._team, self._batches = Gram(width, device), team, batches
+        zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        self._gap_product = zeros(width, width) if has_gap else None
+        self._error_products = {name: zeros(count, width) for name, count in (rows or {}).items()}
+        self._waiting: list[Tokens] = []
+        errors = {name: zeros(0, count) for name, count in (rows or {}).items()}
+        self._held_out = (
+            [Tokens(zeros(0, width), zeros(0, width) if has_gap else None, errors)] if rows or has_gap else []
+        )
 
-    def count_tokens(self) -> int:
-        """Over the whole team."""
-        return sum(self._team.from_all(self._fitted.gram.rows + self._held_out.gram.rows))
+    def add(self, inputs: Tensor, gap: Tensor | None = None, errors: Mapping[str, Tensor] | None = None) -> None:
+        """One micro-batch."""
+        tokens = Tokens(inputs, gap, errors or {})
+        if self._held_out and len(inputs) > 1:
+            split = len(inputs) - math.ceil(min(len(inputs) * _HELD_OUT_SHARE, _MOST_HELD_OUT / self._batches))
+            self._held_out.append(tokens.part(slice(split, None), copy=True))
+            tokens = tokens.part(slice(split))
+        self._waiting.append(tokens)
+        if sum(len(part.inputs) for part in self._waiting) >= _ROWS_AT_ONCE:
+            self._sum_up()
 
-    def add(
-        self, batch: int, inputs: Tensor, gap: Tensor | None = None, residuals: Mapping[str, Tensor] | None = None
-    ) -> None:
-        """`gap` is the float model's inputs less these, and `residuals` the error where a layer adds to the stream."""
-        among_all = self._team.rank + batch * self._team.size  # so that any number of processes hold out the same
-        split = _first_held_out_row(among_all, self._all_batches, len(inputs))
-        for sums, rows in ((self._fitted, slice(None, split)), (self._held_out, slice(split, None))):
-            if len(inputs[rows]):
-                own_inputs = laid_out_for_sums(inputs[rows])
-                sums.gram.add(own_inputs)
-                if gap is not None:
-                    sums.add_gap(own_inputs, gap[rows])
-                for name, error in (residuals or {}).items():
-                    sums.error_products[name] += cross(error[rows], own_inputs)
+    def statistics(self, layer: str) -> LayerStatistics:
+        """Over the whole team. `layer` is named if they are not finite."""
+        self._sum_up()
+        hessian, team, gap_product = self._gram.total(), self._team, self._gap_product
+        team.add_up([hessian, *self._error_products.values(), *([] if gap_product is None else [gap_product])])
+        check_finite(hessian, layer)
+        held_out = Tokens.joined(list(chain(*team.from_all(self._held_out)))) if self._held_out else None
+        return LayerStatistics(
+            hessian, sum(team.from_all(self._gram.rows)), gap_product, self._error_products, held_out
+        )
 
-    def totals(self, layer: str) -> tuple[Sums, Sums]:
-        """To fit on, and held out, over the whole team. `layer` is named if they are not finite."""
-        fitted, held_out = self._fitted.totals(), self._held_out.totals()
-        for part in (fitted, held_out):
-            self._team.add_up([part.hessian, *part.error_products.values()])
-            check_finite(part.hessian, layer)
-        return fitted, held_out
-
-
-class _Accumulator:
-    """EᵀX of a layer is (W gapᵀ + residualᵀ) X, and the cheaper way to bracket that depends on its shape."""
-
-    def __init__(self, weights: Mapping[str, Tensor], width: int, device: torch.device) -> None:
-        self.gram, self._weights = Gram(width, device), weights
-        self._narrows = sum(map(len, weights.values())) <= width
-        self._gaps: Tensor | None = None
-        self.error_products = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-
-    def add_gap(self, inputs: Tensor, gap: Tensor) -> None:
-        if self._narrows:
-            for name, weight in self._weights.items():
-                self.error_products[name] += cross(linear(gap, weight.to(gap.dtype)), inputs)
-        else:
-            self._gaps = cross(inputs, gap) if self._gaps is None else self._gaps.add_(cross(inputs, gap))
-
-    def totals(self) -> Sums:
-        products = self.error_products
-        if self._gaps is not None:
-            products = {name: linear(weight, self._gaps) + products[name] for name, weight in self._weights.items()}
-        return Sums(self.gram.total(), products)
+    def _sum_up(self) -> None:
+        if not self._waiting:
+            return
+        (inputs, gap, errors), self._waiting = Tokens.joined(self._waiting), []
+        inputs = laid_out_for_sums(inputs)
+        self._gram.add(inputs)
+        if self._gap_product is not None and gap is not None:
+            add_cross(self._gap_product, gap, inputs)
+        for name, total in self._error_products.items():
+            add_cross(total, errors[name], inputs)

@@ -1,7 +1,7 @@
 """Compares two streams inside a block: the float model's, and the one through everything rounded so far."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from qtool.methods.statistics.calibration import Calibration, Flow
 from qtool.methods.statistics.reuse import QUANTIZED, Reuse, output_keeper, quantized_outputs
-from qtool.methods.statistics.sums import SplitSums, Sums
+from qtool.methods.statistics.sums import LayerStatistics, Sums
 from qtool.methods.statistics.token_weights import weights_by_size, with_first_tokens
 from qtool.model.block import Block, Call
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
 from qtool.model.streaming.store import PerBatch
 from qtool.model.trace import Wiring, first_argument, first_output
+from qtool.numeric.products import linear
 
 
 class FloatRecord:
@@ -61,40 +62,63 @@ class TwoStreams:
         self._frees_the_record = frees_the_record
         self._reuse = Reuse(record.wiring, record.modules, record.calibration.probe, record.device)
 
-    def sums(self, block: Block, weights: Mapping[str, Tensor], readers: tuple[Layer, ...]) -> tuple[Sums, Sums] | None:
-        """The sums to fit on and those held out, for layers that read one input. None if no data reaches them."""
-        first, running = readers[0], self.quantized.prepared(block)
-        self._reuse.finish(block, self._wiring.finished_before[first.name])
-        first_weight = self.guide.first_token_weight(weights) if self.guide else None
-        guided = self.guide.token_weights(weights, self.device, self.team) if self.guide else ()
-        by_output = _is_a_lone_writer(readers, self._wiring)
-        sums = SplitSums(first.columns, self.device, len(self.quantized.batches), weights, self.team)
+    def statistics(self, running: Block, weights: Mapping[str, Tensor], readers: tuple[Layer, ...]) -> LayerStatistics:
+        """For layers that read one input. `weights` are those to be rounded, as [rows, columns]."""
+        first, by_output = readers[0], _is_a_lone_writer(readers, self._wiring)
+        # gapᵀ X is as large as the Hessian. For layers that narrow, the error in their outputs is the smaller.
+        has_gap = not by_output and sum(map(len, weights.values())) > first.columns
+        writers = [name for name in weights if name in self._wiring.writers]
+        rows = {name: len(weights[name]) for name in (writers if has_gap else weights)}
+        batches = sum(self.team.from_all(len(self.quantized.batches)))
+        sums, weigh = Sums(first.columns, self.device, self.team, batches, rows, has_gap), self.token_weights(weights)
+        for batch, call, reached in self.calls_of(first.name, running):
+            inputs = first_argument(reached.args, reached.kwargs).reshape(-1, first.columns)
+            errors = {name: self._residual_gap(batch, call, name) / self._wiring.writers[name] for name in writers}
+            gap = None if by_output else self._input_gap(first.name, batch, inputs)
+            if gap is None:
+                errors[first.name] += self._output_gap(running.part(first.name), batch, reached)
+            elif not has_gap:
+                through = {name: linear(gap, weight.to(gap.dtype)) for name, weight in weights.items()}
+                gap, errors = None, {name: own + errors.get(name, 0) for name, own in through.items()}
+            if (by_token := weigh(batch, call, inputs)) is not None:
+                inputs, gap = inputs * by_token, None if gap is None else gap.mul_(by_token)
+                errors = {name: error.mul_(by_token) for name, error in errors.items()}
+            del call, reached
+            sums.add(inputs, gap, errors)
+            del inputs, gap, errors  # before the next micro-batch runs
+        return sums.statistics(first.name)
+
+    def calls_of(self, module: str, running: Block) -> Iterator[tuple[int, Call, Call]]:
+        """Each micro-batch that reaches a layer or an experts module, with the block's arguments and the module's."""
+        self._reuse.finish(running, self._wiring.finished_before[module])
+        for batch in self.quantized.batches:
+            with suppress(NotReached):
+                yield batch, *self._reach(module, running, batch)
+
+    def token_weights(self, modules: Collection[str]) -> Callable[[int, Call, Tensor], Tensor | None]:
+        """Gives how much an error in these modules counts at each of the rows that a micro-batch brings them."""
+        first_weight = self.guide.first_token_weight(modules) if self.guide else None
+        guided = self.guide.token_weights(modules, self.device, self.team) if self.guide else ()
+
+        def weigh(batch: int, call: Call, rows: Tensor) -> Tensor | None:
+            by_token = self.record.token_weights[batch] if self._wiring.writers.keys() & modules else None
+            if guided and len(guided[batch]) == len(rows):
+                by_token = guided[batch].to(rows.dtype, copy=True)
+            return with_first_tokens(by_token, first_weight, call, rows)
+
+        return weigh
+
+    def errors_after(self, running: Block, writer: str) -> Iterator[tuple[int, Tensor]]:
+        """The error in the block's output for each micro-batch, in the units of this writer's output."""
         for batch in self.quantized.batches:
             call = self.quantized.call(batch)
-            try:
-                with self._reuse.running(self._store, batch, [first.name]):
-                    reached = run_until(running, call, self.record.modules[first.name])
-            except NotReached:
-                continue
-            inputs = first_argument(reached.args, reached.kwargs).reshape(-1, first.columns)
-            gap = None if by_output else self._input_gap(first.name, batch, inputs)
-            writers = (name for name in weights if name in self._wiring.writers)
-            residuals = {name: self._residual_gap(name, batch, call) for name in writers}
-            if by_output:
-                residuals[first.name] += self._output_gap(running.part(first.name), batch, reached)
-            by_token = self.record.token_weights[batch] if residuals else None
-            if guided and len(guided[batch]) == len(inputs):
-                by_token = guided[batch].to(inputs.dtype, copy=True)
-            by_token = with_first_tokens(by_token, first_weight, call, inputs)
-            if by_token is not None:
-                inputs, gap = inputs * by_token, None if gap is None else gap.mul_(by_token)
-                residuals = {name: residual.mul_(by_token) for name, residual in residuals.items()}
-            sums.add(batch, inputs, gap, residuals)
-        return sums.totals(first.name) if sums.count_tokens() else None
+            with self._reuse.running(self._store, batch):
+                running.run(call)
+            yield batch, self._residual_gap(batch, call).div_(self._wiring.writers[writer])
 
-    def forget_parts(self) -> None:
-        """For when layers that were finished have changed again."""
-        self._reuse.forget()
+    def forget_from(self, module: str) -> None:
+        """For a module whose weights change after those of later layers."""
+        self._reuse.keep_only(self._wiring.finished_before[module])
 
     def keep_outputs(self, finished: Block) -> None:
         running = self.quantized.prepared(finished)
@@ -106,6 +130,11 @@ class TwoStreams:
 
         self.quantized.keep_outputs(run)
         self._store.drop_all("" if self._frees_the_record else QUANTIZED)
+
+    def _reach(self, module: str, running: Block, batch: int) -> tuple[Call, Call]:
+        call = self.quantized.call(batch)
+        with self._reuse.running(self._store, batch, [module]):
+            return call, run_until(running, call, self.record.modules[module])
 
     def _input_gap(self, name: str, batch: int, inputs: Tensor) -> Tensor:
         """X_float - X. Zero where a router has sent the two streams different numbers of tokens."""
@@ -123,8 +152,8 @@ class TwoStreams:
         float_output = self.record.writer_outputs[layer.name][batch]
         return float_output.sub_(layer.run_once(call)).reshape(-1, float_output.shape[-1])
 
-    def _residual_gap(self, writer: str, batch: int, call: Call) -> Tensor:
-        """The error in the residual stream where `writer` adds to it, in the units of its output."""
+    def _residual_gap(self, batch: int, call: Call, writer: str | None = None) -> Tensor:
+        """The error in the residual stream where `writer` adds to it, or else at the block's end."""
         hidden = first_argument(call.args, call.kwargs)
         gap = self.record.block_inputs[batch].sub_(hidden).reshape(-1, hidden.shape[-1])
         for name, factor in self._wiring.writers.items():
@@ -133,7 +162,7 @@ class TwoStreams:
             float_output = self.record.writer_outputs[name][batch]
             quantized_output = quantized_outputs(self._store, name, self.device)[batch]
             gap.add_(float_output.sub_(quantized_output).view_as(gap), alpha=factor)
-        return gap.div_(self._wiring.writers[writer])
+        return gap
 
 
 def _is_a_lone_writer(readers: tuple[Layer, ...], wiring: Wiring) -> bool:

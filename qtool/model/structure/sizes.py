@@ -1,6 +1,7 @@
 """The figures of a model that decide how much memory work on it takes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -13,11 +14,18 @@ from qtool.model.structure.skeleton import Skeleton
 
 ROUNDING_BYTES = 16
 """For each weight of the matrix being rounded."""
+STACK_BYTES = 1 << 27
+"""Experts go together until their weights and Hessians take this much."""
 _COPIES_IN_A_STREAM = 3
 """The embeddings, and a block's inputs and outputs."""
 _COPIES_OF_SCORES = 3
 """In eager attention: the products, the masked scores, and their softmax."""
 _COPIES_OF_A_MASK = 2
+
+
+def experts_at_once(readers: Sequence[Layer]) -> int:
+    """How many experts' layers are rounded in one stack. `readers` are those of one expert that read one input."""
+    return max(1, STACK_BYTES // (4 * readers[0].columns * (readers[0].columns + sum(each.rows for each in readers))))
 
 
 class Memory(NamedTuple):

@@ -28,7 +28,7 @@ def fused(kernel: str, result: Tensor, *arguments: object) -> Tensor:
 
 
 def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
-    """By the Triton kernel where it can run, and otherwise by its torch twin. Neither changes its arguments.
+    """By the Triton kernel where it can run, and otherwise by its torch twin. Each may write its result into `first`.
 
     On its first call a kernel must give the twin's very bits, or it is not used again.
     """
@@ -37,9 +37,11 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
         return twin(first, *others)
     if key in _is_sound:
         return _by_triton(kernel, first, *others)
+    untouched = first.clone()
     expected = twin(first, *others)
     try:
-        fault = None if torch.equal(_by_triton(kernel, first, *others), expected) else "its result differs from torch's"
+        is_equal = torch.equal(_by_triton(kernel, untouched, *others), expected)
+        fault = None if is_equal else "its result differs from torch's"
     except Exception as error:  # no Triton, no C compiler for it, or a card that it does not know
         raise_if_out_of_memory(error)
         fault = first_line(error)[:160]
@@ -51,6 +53,8 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
 
 def _variant(argument: Any) -> object:
     """What a kernel may be specialised on: settings such as the bits, and each tensor's dtype and width."""
+    if isinstance(argument, range):
+        return len(argument)
     return (argument.dtype, argument.shape[-1:]) if isinstance(argument, Tensor) else argument
 
 

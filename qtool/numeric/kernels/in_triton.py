@@ -19,22 +19,31 @@ _WHOLE = tl.constexpr(1.5 * 2**23)
 
 
 def round_columns(
-    panel: Tensor, factor: Tensor, scales: Tensor, offsets: Tensor, groups: Tensor, levels: Tensor, thresholds: Tensor
+    weights: Tensor,
+    feedback: Tensor,
+    lower: Tensor,
+    scales: Tensor,
+    offsets: Tensor,
+    groups: Tensor,
+    levels: Tensor,
+    thresholds: Tensor,
+    columns: range,
+    fed: range,
 ) -> Tensor:
-    (rows, width), rounded = panel.shape, panel.new_empty(panel.shape)
-    tile_rows, tile_width = _tile(width)
-    tensors = panel, factor, scales, offsets, groups, levels, thresholds, rounded
-    sizes = rows, scales.shape[1], len(thresholds), width, tile_rows, tile_width, len(thresholds).bit_length()
-    launch(_round_columns, triton.cdiv(rows, tile_rows), *tensors, *sizes)
-    return rounded
+    (matrices, rows, all_columns), (tile_rows, tile_width) = weights.shape, _tile(len(columns))
+    tensors = weights, feedback, lower, scales, offsets, groups, levels, thresholds
+    places = rows, all_columns, columns.start, feedback.shape[2], fed.start, scales.shape[2], len(thresholds)
+    sizes = len(columns), tile_rows, tile_width, len(thresholds).bit_length()
+    launch(_round_columns, matrices * triton.cdiv(rows, tile_rows), *tensors, *places, *sizes)
+    return weights
 
 
 def weigh_choices(
-    group: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
+    group: Tensor, feedback: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
 ) -> Tensor:
     width, totals = group.shape[1], group.new_empty(scales.shape)
     (tile_rows, tile_width), thresholds = _tile(width), (levels[:-1] + levels[1:]) / 2
-    tensors = group, shares, costs, scales, offsets, levels, thresholds, totals
+    tensors = group, feedback, shares, costs, scales, offsets, levels, thresholds, totals
     sizes = totals.numel(), scales.shape[1], len(thresholds), width, tile_rows, tile_width, len(thresholds).bit_length()
     launch(_weigh_choices, triton.cdiv(totals.numel(), tile_rows), *tensors, *sizes)
     return totals
@@ -86,15 +95,19 @@ def _as_divisor(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_columns(
-    panel: tl.tensor,
-    factor: tl.tensor,
+    weights: tl.tensor,
+    feedback: tl.tensor,
+    lower: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
     groups: tl.tensor,
     levels: tl.tensor,
     thresholds: tl.tensor,
-    result: tl.tensor,
     rows: int,
+    columns: int,
+    start: int,
+    fed_columns: int,
+    fed_start: int,
     group_count: int,
     threshold_count: int,
     width: tl.constexpr,
@@ -102,23 +115,30 @@ def _round_columns(
     tile_width: tl.constexpr,
     halvings: tl.constexpr,
 ) -> None:
-    """Each program keeps a few whole rows in registers, from the first column to the last."""
-    row, column = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows), tl.arange(0, tile_width)
-    live = row < rows
-    tile = tl.load(panel + row[:, None] * width + column[None, :], live[:, None] & (column[None, :] < width), 0.0)
-    for j in range(width):
-        value, place = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1), row * group_count + tl.load(groups + j)
+    """Each program keeps a few rows of the panel in registers, from the last column to the first."""
+    program, bundles = tl.program_id(0).to(tl.int64), (rows + tile_rows - 1) // tile_rows
+    matrix, own_row = program // bundles, program % bundles * tile_rows + tl.arange(0, tile_rows)
+    row, live, column = matrix * rows + own_row, own_row < rows, tl.arange(0, tile_width)
+    places, inside = row[:, None] * columns + start + column[None, :], live[:, None] & (column[None, :] < width)
+    errors = tl.load(weights + places, inside, 0.0)
+    tile = errors + tl.load(feedback + row[:, None] * fed_columns + fed_start + column[None, :], inside, 0.0)
+    for step in range(width):
+        j = width - 1 - step
+        is_here, in_order = column[None, :] == j, matrix * columns + start + j
+        value, weight = tl.sum(tl.where(is_here, tile, 0.0), 1), tl.sum(tl.where(is_here, errors, 0.0), 1)
+        place = row * group_count + tl.load(groups + in_order)
         scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
         steps = tl.div_rn(value - offset, _as_divisor(scale))
-        rounded = _nearest_level(steps, levels, thresholds, threshold_count, halvings) * scale + offset
-        error = tl.div_rn(value - rounded, tl.load(factor + j * width + j))
-        tl.store(result + row * width + j, rounded, live)
-        tile -= error[:, None] * tl.load(factor + j * width + column, column < width, 0.0)[None, :]
+        error = weight - (_nearest_level(steps, levels, thresholds, threshold_count, halvings) * scale + offset)
+        errors = tl.where(is_here, error[:, None], errors)
+        tile += error[:, None] * tl.load(lower + in_order * columns + start + column, column < j, 0.0)[None, :]
+    tl.store(weights + places, errors, inside)
 
 
 @triton.jit
 def _weigh_choices(
     group: tl.tensor,
+    feedback: tl.tensor,
     shares: tl.tensor,
     costs: tl.tensor,
     scales: tl.tensor,
@@ -137,15 +157,18 @@ def _weigh_choices(
     """A row of the tile is one choice for one row of the group."""
     place, column = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows), tl.arange(0, tile_width)
     live, row = place < count, place // choices
-    tile = tl.load(group + row[:, None] * width + column[None, :], live[:, None] & (column[None, :] < width), 0.0)
+    places, inside = row[:, None] * width + column[None, :], live[:, None] & (column[None, :] < width)
+    tile = tl.load(group + places, inside, 0.0) + tl.load(feedback + places, inside, 0.0)
     scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
     inverse, total = tl.div_rn(1.0, _as_divisor(scale)), tl.zeros_like(scale)
-    for j in range(width):
+    for step in range(width):
+        j = width - 1 - step
         value = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1)
         nearest = _nearest_level((value - offset) * inverse, levels, thresholds, threshold_count, halvings)
-        miss = value - (nearest * scale + offset)
+        rounded = nearest * scale + offset
+        miss, error = value - rounded, tl.load(group + row * width + j, live, 0.0) - rounded
         total += miss * miss * tl.load(costs + j)
-        tile -= miss[:, None] * tl.load(shares + j * width + column, column < width, 0.0)[None, :]
+        tile += error[:, None] * tl.load(shares + j * width + column, column < j, 0.0)[None, :]
     tl.store(totals + place, total, live)
 
 

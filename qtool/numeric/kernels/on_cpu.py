@@ -177,37 +177,45 @@ def _as_divisor(scale: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _subtract_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
-    """What the errors of the columns before column j ask of it, in their order."""
-    for k in range(0, j - j % 4, 4):  # four at a time, to spare the stores
-        s0, s1, s2, s3 = shares[k, j], shares[k + 1, j], shares[k + 2, j], shares[k + 3, j]
+def _add_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
+    """What the errors of the columns after column j ask of it, from the last on."""
+    last, left_over = len(errors) - 1, (len(errors) - 1 - j) % 4
+    for k in range(last, j + left_over, -4):  # four at a time, to spare the stores
+        s0, s1, s2, s3 = shares[k, j], shares[k - 1, j], shares[k - 2, j], shares[k - 3, j]
+        e0, e1, e2, e3 = errors[k], errors[k - 1], errors[k - 2], errors[k - 3]
         for c in range(values.size):
-            moved = values[c] - errors[k, c] * s0 - errors[k + 1, c] * s1
-            values[c] = moved - errors[k + 2, c] * s2 - errors[k + 3, c] * s3
-    for k in range(j - j % 4, j):
-        share = shares[k, j]
+            values[c] = values[c] + e0[c] * s0 + e1[c] * s1 + e2[c] * s2 + e3[c] * s3
+    for k in range(j + left_over, j, -1):
+        share, error = shares[k, j], errors[k]
         for c in range(values.size):
-            values[c] -= errors[k, c] * share
+            values[c] += error[c] * share
 
 
 @_kernel
 def weigh_choices(
-    group: Floats, shares: Floats, costs: Floats, scales: Floats, offsets: Floats, levels: Floats, totals: Floats
+    group: Floats,
+    feedback: Floats,
+    shares: Floats,
+    costs: Floats,
+    scales: Floats,
+    offsets: Floats,
+    levels: Floats,
+    totals: Floats,
 ) -> None:
     """The choices lie along the vector, and each takes the whole group through GPTQ."""
     (rows, width), count, last = group.shape, scales.shape[1], float32(levels.size - 1)
     is_even = levels[0] == 0 and levels[-1] == last
     for row in numba.prange(rows):
         scale, offset, total = scales[row], offsets[row], totals[row]
-        misses, inverse = np.empty((width, count), float32), np.empty(count, float32)
+        errors, inverse = np.empty((width, count), float32), np.empty(count, float32)
         values, steps, nearest = np.empty(count, float32), np.empty(count, float32), np.empty(count, float32)
         for c in range(count):
             inverse[c], total[c] = float32(1) / _as_divisor(scale[c]), 0
-        for j in range(width):
-            value, cost, miss = group[row, j], costs[j], misses[j]
+        for j in range(width - 1, -1, -1):
+            weight, moved, cost, error = group[row, j], group[row, j] + feedback[row, j], costs[j], errors[j]
             for c in range(count):
-                values[c] = value
-            _subtract_shares(values, misses, shares, j)
+                values[c] = moved
+            _add_shares(values, errors, shares, j)
             if is_even:
                 for c in range(count):
                     nearest[c] = _nearest_step((values[c] - offset[c]) * inverse[c], float32(0), last)
@@ -219,8 +227,10 @@ def weigh_choices(
                     for c in range(count):
                         nearest[c] = level if threshold < steps[c] else nearest[c]
             for c in range(count):
-                miss[c] = values[c] - (nearest[c] * scale[c] + offset[c])
-                total[c] += miss[c] * miss[c] * cost
+                rounded = nearest[c] * scale[c] + offset[c]
+                miss = values[c] - rounded
+                error[c] = weight - rounded
+                total[c] += miss * miss * cost
 
 
 @numba.njit(inline="always")
@@ -242,29 +252,49 @@ def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats, is_even: 
 
 @_kernel
 def round_columns(
-    factor: Floats, scales: Floats, offsets: Floats, groups: Codes, levels: Floats, thresholds: Floats, panel: Floats
+    feedback: Floats,
+    lower: Floats,
+    scales: Floats,
+    offsets: Floats,
+    groups: Codes,
+    levels: Floats,
+    thresholds: Floats,
+    start: int,
+    fed_start: int,
+    width: int,
+    weights: Floats,
 ) -> None:
     """A row's columns depend on each other, so it is the rows that lie along the vector."""
-    (rows, width), is_even = panel.shape, levels[0] == 0 and levels[-1] == thresholds.size
-    for bundle in numba.prange((rows + _ABREAST - 1) // _ABREAST):
-        first = bundle * _ABREAST
+    rows, is_even = weights.shape[1], levels[0] == 0 and levels[-1] == thresholds.size
+    bundles = (rows + _ABREAST - 1) // _ABREAST
+    for task in numba.prange(len(weights) * bundles):
+        matrix, first = np.int64(task) // bundles, np.int64(task) % bundles * _ABREAST
         count = min(_ABREAST, rows - first)
-        errors, scale, offset = np.empty((width, count), float32), np.empty(count, float32), np.empty(count, float32)
-        values, steps, nearest = np.empty(count, float32), np.empty(count, float32), np.empty(count, float32)
-        for j in range(width):
+        shares, errors = np.empty((width, width), float32), np.empty((width, count), float32)
+        moved, scale, offset = np.empty((width, count), float32), np.empty(count, float32), np.empty(count, float32)
+        steps, nearest = np.empty(count, float32), np.empty(count, float32)
+        for k in range(width):
+            source, copy = lower[matrix, start + k, start:], shares[k]
+            for j in range(k):
+                copy[j] = source[j]
+        for i in range(count):
+            own, fed = weights[matrix, first + i, start:], feedback[matrix, first + i, fed_start:]
+            for j in range(width):
+                errors[j, i], moved[j, i] = own[j], own[j] + fed[j]
+        for j in range(width - 1, -1, -1):
+            values, error, group = moved[j], errors[j], groups[matrix, start + j]
             for i in range(count):
-                row = first + i
-                values[i], scale[i], offset[i] = panel[row, j], scales[row, groups[j]], offsets[row, groups[j]]
-            _subtract_shares(values, errors, factor, j)
+                scale[i], offset[i] = scales[matrix, first + i, group], offsets[matrix, first + i, group]
+            _add_shares(values, errors, shares, j)
             for i in range(count):
                 steps[i] = (values[i] - offset[i]) / _as_divisor(scale[i])
             _nearest_levels(steps, levels, thresholds, is_even, nearest)
-            error, own = errors[j], factor[j, j]
             for i in range(count):
-                nearest[i] = nearest[i] * scale[i] + offset[i]
-                error[i] = (values[i] - nearest[i]) / own
-            for i in range(count):
-                panel[first + i, j] = nearest[i]
+                error[i] -= nearest[i] * scale[i] + offset[i]
+        for i in range(count):
+            own = weights[matrix, first + i, start:]
+            for j in range(width):
+                own[j] = errors[j, i]
 
 
 @_kernel

@@ -1,0 +1,62 @@
+"""Makes up for the error that earlier rounding left in a layer's output, as GPTAQ and Qronos do.
+
+The change to the weights is the ridge regression of that error on the layer's inputs. It can overfit, so held-out
+tokens say how much of it to apply.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from qtool.methods.cholesky import Factor
+from qtool.methods.stack import Stack, stacked
+from qtool.methods.statistics.sums import LayerStatistics, Tokens
+from qtool.numeric.products import add_product, linear, product
+from qtool.numeric.sampling import spread
+
+_SAMPLED_ROWS = 512
+
+
+class Correction:
+    """For the stacks that share this factor and these statistics."""
+
+    def __init__(self, factor: Factor, statistics: Sequence[LayerStatistics]) -> None:
+        self._factor, self._statistics = factor, statistics
+        self.is_known = statistics[0].held_out is not None
+
+    def corrected(self, stack: Stack) -> Tensor:
+        """In fp32."""
+        weights = stack.weights.float().contiguous()
+        if not self.is_known:
+            return weights
+        changes = self._changes(stack.names, weights)
+        for name, weight, change, seen in zip(stack.names, weights, changes, self._statistics, strict=True):
+            assert seen.held_out
+            change.mul_(_best_share(name, weight, change, seen.held_out))
+        return changes.add_(weights)
+
+    def _changes(self, names: Sequence[str], weights: Tensor) -> Tensor:
+        if names[0] not in self._statistics[0].error_products:
+            assert self._gap_by_inputs is not None
+            return product(weights, self._gap_by_inputs)
+        products = [seen.error_products[name] for name, seen in zip(names, self._statistics, strict=True)]
+        changes = self._factor.solve(stacked(products))
+        return changes if self._gap_by_inputs is None else add_product(changes, weights, self._gap_by_inputs)
+
+    @cached_property
+    def _gap_by_inputs(self) -> Tensor | None:
+        """The regression of the inputs' own error on them, which serves every layer that reads them."""
+        products = [seen.gap_product for seen in self._statistics if seen.gap_product is not None]
+        return self._factor.solve(stacked(products)) if products else None
+
+
+def _best_share(name: str, weight: Tensor, change: Tensor, held_out: Tokens) -> Tensor:
+    """From 0 to 1, by least squares on some of the rows. It is 0 where no token was held out."""
+    rows = spread(len(weight), _SAMPLED_ROWS)
+    predicted = linear(held_out.inputs.float(), change[rows])
+    errors = held_out.errors[name][:, rows].float() if name in held_out.errors else torch.zeros_like(predicted)
+    if held_out.gap is not None:
+        errors = errors + linear(held_out.gap.float(), weight[rows])
+    return ((predicted * errors).sum() / predicted.square().sum()).nan_to_num(0).clamp(0, 1)
