@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -64,6 +64,16 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Dense copies of those on a device, all in one transfer, since each transfer waits for the device."""
+    remote = [tensor for tensor in tensors if not tensor.is_cpu]
+    if len(remote) < 2:
+        return [tensor.cpu() for tensor in tensors]
+    joined = torch.cat([tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in remote]).cpu()
+    parts = iter(joined.split([tensor.nbytes for tensor in remote]))
+    return [each if each.is_cpu else next(parts).clone().view(each.dtype).view(each.shape) for each in tensors]
 
 
 def return_freed_memory(wanted_bytes: float = math.inf) -> None:

@@ -51,6 +51,14 @@ class Factor:
         """What an error in each column costs once the columns that remain have made up for what they can."""
         return self.pivots.gather(1, self.inverse_order)
 
+    def apart(self) -> list["Factor"]:
+        """A stack of one for each matrix."""
+        parts = zip(self.order, self.lower, self.pivots, self.dampings, strict=True)
+        return [
+            Factor(order[None], lower[None], pivots[None], [damping], self.whole_groups)
+            for order, lower, pivots, damping in parts
+        ]
+
     def ordered(self, stack: Tensor) -> Tensor:
         """A copy of [matrices, rows, columns], with the columns in `order`."""
         return _with_columns(stack, self.order)

@@ -25,7 +25,7 @@ def damped_factor(
 ) -> Factor:
     """Of a stack of Hessians, each of so many tokens. It overwrites them."""
     columns, energy = hessians.shape[-1], hessians.diagonal(0, 1, 2)
-    counts = torch.tensor([[max(1, each)] for each in tokens], dtype=hessians.dtype, device=hessians.device)
+    counts = torch.tensor([[max(1, each)] for each in tokens], device="cpu").to(hessians, non_blocking=True)
     sample = spread(columns, _SAMPLED_COLUMNS)
     dampings = _unexplained_shares(hessians[:, sample, sample], counts) * (_STRENGTH * columns) / counts
     energy += energy.sort().values[:, columns // 2, None] * _UNIFORM_TOKENS / counts

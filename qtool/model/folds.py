@@ -6,6 +6,7 @@ unchanged, so no architecture is named.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -31,10 +32,12 @@ class Fold:
     """The producer, where it is a linear layer and not a norm."""
     offset: float = 0.0
     """1 for a norm that multiplies by (1 + weight)."""
+    sharing: int = 1
+    """How many inputs have each channel."""
 
     def shared(self, values: Tensor) -> Tensor:
         """Average `values` over the inputs that must get the same scale."""
-        members = self.channels.argsort(stable=True).view(len(self.channels.unique()), -1)
+        members = self.channels.argsort(stable=True).view(-1, self.sharing)
         means = values[members].mean(1, keepdim=True).expand_as(members)
         return torch.empty_like(values).index_put_((members,), means)
 
@@ -99,18 +102,24 @@ def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fol
         found = float_leaves(variant.run(probe))
         return _norms([one - other for one, other in zip(found, expected, strict=True)])
 
-    def holds(fold: Fold) -> bool:
+    def holds(fold: Fold) -> Tensor:
         # Powers of two cancel exactly, so what is left is the pair's fault and not rounding.
         draws = torch.randint(4, (fold.layer.rows if fold.layer else len(fold.channels),), generator=generator)
-        scales = torch.tensor([0.25, 0.5, 2.0, 4.0])[draws].to(fold.channels.device)[fold.channels]
+        scales = torch.tensor([0.25, 0.5, 2.0, 4.0])[draws].to(fold.channels.device, non_blocking=True)[fold.channels]
         left, allowed = (
             change(fold.apply(block, scales)),
             _TOLERANCE * change(scale_inputs(block, fold.consumers, scales)),
         )
-        return bool((left.norm() < allowed.norm()) & (left <= allowed + noise).all())
+        return (left.norm() < allowed.norm()) & (left <= allowed + noise).all()
 
-    found = (next(filter(holds, _proposals(block, wiring, consumers)), None) for consumers in wiring.readers)
-    return [fold for fold in found if fold]
+    # Each set's next proposal is tried in one round, which waits for the device once.
+    unsettled = {consumers: _proposals(block, wiring, consumers) for consumers in wiring.readers}
+    found = {}
+    while tried := [fold for proposals in unsettled.values() if (fold := next(proposals, None))]:
+        for fold in compress(tried, torch.stack([holds(fold) for fold in tried]).tolist()):
+            found[fold.consumers] = fold
+            del unsettled[fold.consumers]
+    return [found[consumers] for consumers in wiring.readers if consumers in found]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
@@ -128,22 +137,22 @@ def _proposals(block: Block, wiring: Wiring, consumers: tuple[Layer, ...]) -> It
     inputs = torch.arange(first.columns, device=block.tensors[first.weight_key].device)
     for name in wiring.order[: wiring.order.index(first.name)][::-1][:_PRODUCERS_TRIED]:
         if name in linears:
-            for channels in _channel_maps(linears[name].rows, inputs, head_dims):
-                yield Fold(name, consumers, channels, linears[name])
+            for channels, sharing in _channel_maps(linears[name].rows, inputs, head_dims):
+                yield Fold(name, consumers, channels, linears[name], sharing=sharing)
         elif block.tensors[qualified(name, "weight")].shape == inputs.shape:
             yield Fold(name, consumers, inputs)
             yield Fold(name, consumers, inputs, offset=1.0)
 
 
-def _channel_maps(outputs: int, inputs: Tensor, head_dims: list[int]) -> Iterator[Tensor]:
-    """The ways in which a linear layer's outputs commonly feed the next layer's inputs."""
+def _channel_maps(outputs: int, inputs: Tensor, head_dims: list[int]) -> Iterator[tuple[Tensor, int]]:
+    """The ways in which a linear layer's outputs commonly feed the next layer's inputs, and how many share each."""
     width = len(inputs)
     if outputs % width == 0:  # all of them, or one part of a fused layer
-        yield from (inputs + start for start in reversed(range(0, outputs, width)[-3:]))
+        yield from ((inputs + start, 1) for start in reversed(range(0, outputs, width)[-3:]))
     values = outputs if outputs < width else (outputs - width) // 2  # alone, or last of a fused q, k, v
     for head_dim in (size for size in reversed(head_dims) if size > 0 and width % size == 0):
         head, within = inputs // head_dim, inputs % head_dim
         if 0 < values < width and values % head_dim == 0 and width % values == 0:
-            yield outputs - values + head // (width // values) * head_dim + within
+            yield outputs - values + head // (width // values) * head_dim + within, width // values
         if outputs == 3 * width:  # q, k and v interleaved head by head
-            yield (3 * head + 2) * head_dim + within
+            yield (3 * head + 2) * head_dim + within, 1

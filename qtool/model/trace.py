@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +78,9 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
     once = {name for name, calls in Counter(ended).items() if calls == 1}
     groups = {name for name in once if any(other != name and is_within(other, name) for other in linears)}
     # A group may change its last layer's output in place, and still return the same tensor.
-    intact = [name for name in linears if name in once & outputs.keys() and torch.equal(returned[name], outputs[name])]
+    candidates = [name for name in linears if name in once & outputs.keys()]
+    is_intact = [_is_equal(returned[name], outputs[name]) for name in candidates]
+    intact = list(compress(candidates, torch.stack(is_intact).tolist() if is_intact else []))
     return Wiring(
         order=[name for name in inputs if qualified(name, "weight") in block.tensors],
         readers=[tuple(members) for members in readers.values()],
@@ -108,6 +110,11 @@ def first_output(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
+def _is_equal(one: Tensor, other: Tensor) -> Tensor:
+    """With no wait for the device."""
+    return (one == other).all() if one.shape == other.shape else one.new_zeros((), dtype=torch.bool)
+
+
 def _outermost(groups: set[str], ended: list[str]) -> list[str]:
     kept: list[str] = []
     for name in reversed(ended):  # a parent ends after its children
@@ -134,7 +141,8 @@ def _writers(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, 
     candidates = {name: output.flatten() for name, output in outputs.items() if output.shape in shapes}
     if not 0 < len(candidates) <= _MOST_WRITERS:
         return {}
-    terms, added = torch.stack(list(candidates.values()), 1).cpu().double(), (result - hidden).flatten().cpu().double()
+    columns = torch.stack([*candidates.values(), (result - hidden).flatten()], 1).cpu().double()
+    terms, added = columns[:, :-1], columns[:, -1]
     if not (terms.isfinite().all() and added.isfinite().all()):
         return {}
     factors = torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ added)

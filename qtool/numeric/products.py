@@ -156,17 +156,17 @@ class BlockGram:
     """Only the diagonal blocks of XᵀX, as a stack. The last is filled up with zeros."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self._width, self._block = width, min(width, _GRAM_BLOCK)
+        self._width = width
         self._blocks = torch.zeros(
-            -(-width // self._block), self._block, self._block, dtype=torch.float32, device=device
+            -(-width // _GRAM_BLOCK), _GRAM_BLOCK, _GRAM_BLOCK, dtype=torch.float32, device=device
         )
         self.rows = 0
 
     def add(self, batch: Tensor) -> None:
         rows = batch.reshape(-1, self._width).float()
-        if self._width % self._block:
-            rows = torch.nn.functional.pad(rows, (0, -self._width % self._block))
-        parts = rows.unflatten(1, (-1, self._block)).transpose(0, 1)
+        if self._width % _GRAM_BLOCK:
+            rows = torch.nn.functional.pad(rows, (0, -self._width % _GRAM_BLOCK))
+        parts = rows.unflatten(1, (-1, _GRAM_BLOCK)).transpose(0, 1)
         self._blocks.baddbmm_(parts.mT, parts)
         self.rows += len(rows)
 

@@ -131,7 +131,7 @@ class BlockLoop:
 
     def _streams(self, data: CalibrationData) -> dict[str, Stream]:
         """A short probe, the float model's data, and each quantized model's, all before the first unfinished block."""
-        probe = Stream.start(self.skeleton, self._weights, [data.probe], ActivationStore())
+        probe = Stream.start(self.skeleton, self._weights, [data.probe], ActivationStore(self.stores.execution.device))
         streams = {"float": self._stream(data, self._weights)}
         if self.work.pipeline.compensates:
             streams |= self._quantized_streams(data)

@@ -123,7 +123,9 @@ class Job:
         windows = torch.stack(evenly(inputs.ids.unbind(), wanted))[:, : guided_length(wanted, *inputs.ids.shape)]
         stores = self._stores.on_disk(), self._stores.on_disk()
         try:
-            guide = Guide.measured(skeleton, plan.model.weights, windows, stores, plan.options.seed, progress.blocks)
+            guide = Guide.measured(
+                skeleton, plan.model.weights, windows, stores, plan.options.seed, progress.blocks, progress.halvings
+            )
         except NoGradient:
             if not progress.blocks:  # or else the logs have it already
                 for manifest, _, log in self.journal.outputs:

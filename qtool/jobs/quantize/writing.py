@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from qtool.common.devices import to_host
 from qtool.common.errors import InputError
 from qtool.jobs.quantize.block_loop import Keeper
 from qtool.jobs.quantize.journal import Journal, Output
@@ -86,25 +87,35 @@ def server_of(manifest: Manifest) -> Server:
 
 
 def write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:
+    _write(_packed(manifest, layer, quantized), writer)
+
+
+def _packed(manifest: Manifest, layer: str, quantized: Quantized) -> dict[str, Tensor]:
     logging.getLogger("qtool").debug("%s: written as %s", layer, quantized.format)
     outline = manifest.model.outline
     stored = outline.stored[outline.layers[layer].weight_key]
-    for part, tensor in manifest.layout.pack(quantized).items():
-        if part_name(stored, part) in writer.awaited:
-            writer.write(part_name(stored, part), tensor)
+    return {part_name(stored, part): tensor for part, tensor in manifest.layout.pack(quantized).items()}
 
 
 def _write_block(manifest: Manifest, result: RoundedBlock, writer: ShardWriter) -> None:
+    packed: dict[str, Tensor] = {}
     for layer, quantized in result.rounded.items():
-        write_layer(manifest, layer, quantized, writer)
+        packed |= _packed(manifest, layer, quantized)
     for module, rounding in result.serving.items():
-        for part, tensor in manifest.layout.pack_serving(rounding).items():
-            if (name := manifest.serving_name(module, part)) in writer.awaited:
-                writer.write(name, tensor)
+        parts = manifest.layout.pack_serving(rounding)
+        packed |= {manifest.serving_name(module, part): tensor for part, tensor in parts.items()}
     stored = manifest.model.outline.stored
-    for name, tensor in {stored[key]: tensor for key, tensor in result.block.tensors.items()}.items():
+    floats = {stored[key]: tensor for key, tensor in result.block.tensors.items() if stored[key] not in packed}
+    floats = {name: tensor for name, tensor in floats.items() if name in writer.awaited}
+    tensors = packed | {name: tensor.to(manifest.specs[name].dtype) for name, tensor in floats.items()}
+    on_host = dict(zip(tensors, to_host(list(tensors.values())), strict=True))
+    for name, tensor in floats.items():
+        if tensor.dtype != on_host[name].dtype and not all_finite(on_host[name]):
+            raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
+    _write(on_host, writer)
+
+
+def _write(tensors: Mapping[str, Tensor], writer: ShardWriter) -> None:
+    for name, tensor in tensors.items():
         if name in writer.awaited:
-            narrowed = tensor.to(manifest.specs[name].dtype)
-            if tensor.dtype != narrowed.dtype and not all_finite(narrowed):
-                raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
-            writer.write(name, narrowed)
+            writer.write(name, tensor)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtool.common.devices import to_host
 from qtool.common.progress import tracked
 from qtool.common.team import Team
 from qtool.model.block import Block
@@ -19,6 +20,7 @@ from qtool.model.experts import mixes_plainly
 from qtool.model.layers import Layer
 from qtool.model.streaming.halving import pieces
 from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, micro_batches
 from qtool.model.streaming.tape import Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
@@ -40,7 +42,7 @@ def guided_length(guide_windows: int, windows: int, length: int) -> int:
 
 @dataclass
 class _Seen:
-    """At one layer's output, for each window."""
+    """At one layer's output, for each micro-batch."""
 
     norms: list[Tensor] = field(default_factory=list)
     gradients: list[Tensor] = field(default_factory=list)
@@ -64,21 +66,28 @@ class Guide:
         stores: tuple[ActivationStore, ActivationStore],
         seed: int,
         first_block: int = 0,
+        halvings: int = 0,
     ) -> "Guide":
         """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
         guide, device = cls(stores[0], len(windows)), skeleton.model.device
-        tape = Tape.start(skeleton, weights, windows.split(1), stores[1])
+        batches = micro_batches(windows, MICRO_BATCH_TOKENS >> halvings)
+        tape = Tape.start(skeleton, weights, batches, stores[1])
         for _ in tracked("Running the float model", skeleton.blocks):
             tape.advance(tape.load_next())
         tape.back_from_logits(partial(_fisher_probe, torch.Generator().manual_seed(seed)), {})
         for name in tracked("Measuring gradients", skeleton.blocks[first_block:][::-1]):
-            guide._take_back(tape, tape.prepared(skeleton.load_block(name, weights, device)), skeleton.layers)
+            block = tape.prepared(skeleton.load_block(name, weights, device))
+            guide._take_back(tape, block, skeleton.layers, [len(batch) for batch in batches])
+            del block  # before the next loads
         stores[1].clear()
         return guide
 
-    def gradients(self, layer: str, device: torch.device) -> Tensor | None:
-        """At the layer's output, [tokens, rows] over the kept windows. None where they were not kept."""
-        return self.store.get(f"gradients-{layer}", device) if f"gradients-{layer}" in self.store else None
+    def has_gradients(self, layer: str) -> bool:
+        return f"gradients-{layer}" in self.store
+
+    def gradients(self, layer: str, device: torch.device) -> Tensor:
+        """At the layer's output, [tokens, rows] over the kept windows."""
+        return self.store.get(f"gradients-{layer}", device)
 
     def token_weights(self, layers: Iterable[str], device: torch.device, team: Team) -> list[Tensor]:
         """For each micro-batch of this process, how much an error in these layers counts at each token, as [tokens, 1].
@@ -110,19 +119,21 @@ class Guide:
         found = [self.store.get(key, torch.device("cpu")) for key in keys]
         return torch.stack(found).sum(0) if found else None
 
-    def _take_back(self, tape: Tape, block: Block, layers: Mapping[str, Layer]) -> None:
+    def _take_back(self, tape: Tape, block: Block, layers: Mapping[str, Layer], sizes: Sequence[int]) -> None:
+        """`sizes` are the windows in each of the tape's micro-batches."""
         modules = block.submodules()
         own = [layers[name] for name in modules if name in layers and layers[name].kind == "linear"]
         seen = {layer: _Seen() for layer in own if not layer.expert}
         # An experts module counts as one layer, for which the last layer of its first expert stands.
         last_layers = (layer for layer in own if layer.ends_an_expert and not layer.is_repeat)
         seen |= {layer: _Seen() for layer in last_layers if mixes_plainly(modules[layer.experts_module])}
-        kept = set(evenly(range(self.windows), MOST_KEPT_WINDOWS))
+        kept = evenly(range(self.windows), MOST_KEPT_WINDOWS)
 
         def note(layer: Layer, gradient: Tensor) -> None:
             rows, found = gradient.reshape(-1, layer.rows), seen[layer]
-            if keeps_gradients(layer) and len(found.norms) in kept:
-                found.gradients.append(rows.to(torch.bfloat16, copy=True))
+            if len(found.norms) < len(sizes) and keeps_gradients(layer):
+                windows = enumerate(rows.tensor_split(sizes[len(found.norms)]), sum(sizes[: len(found.norms)]))
+                found.gradients += [own.to(torch.bfloat16, copy=True) for index, own in windows if index in kept]
             found.norms.append(rows.float().norm(dim=1))
 
         def watch(layer: Layer, module: nn.Module, args: Any, output: Any) -> None:
@@ -133,18 +144,21 @@ class Guide:
             for layer in seen:
                 hooks.enter_context(modules[layer.compared_module].register_forward_hook(partial(watch, layer)))
             tape.back_through(block.run)
-        for layer, found in seen.items():
-            lengths = {len(each) for each in found.norms}  # they differ where a router picks a layer's tokens
-            if len(found.norms) == self.windows and len(lengths) == 1 and min(lengths) > 1:
-                self._keep(layer, block, found)
+        measured: dict[str, Tensor] = {}
+        while seen:
+            layer, found = seen.popitem()
+            # The lengths differ where a router picks a layer's tokens.
+            lengths = {len(norms) / size for norms, size in zip(found.norms, sizes, strict=False)}
+            if len(found.norms) == len(sizes) and len(lengths) == 1 and min(lengths) > 1 and min(lengths).is_integer():
+                measured |= self._measures(layer, block, found)
+        for key, tensor in zip(measured, to_host(list(measured.values())), strict=True):
+            self.store.put(key, tensor)
 
-    def _keep(self, layer: Layer, block: Block, seen: _Seen) -> None:
+    def _measures(self, layer: Layer, block: Block, seen: _Seen) -> dict[str, Tensor]:
         # Rounding errors are in proportion to the weights.
         size = torch.linalg.vector_norm(block.tensors[layer.weight_key], dtype=torch.float32) ** 2 / layer.rows
-        self.store.put(f"energy-{layer.compared_module}", torch.stack(seen.norms).square_().mul_(size))
-        if seen.gradients:
-            self.store.put(f"gradients-{layer.compared_module}", torch.cat(seen.gradients))
-            seen.gradients.clear()
+        energy = {f"energy-{layer.compared_module}": torch.cat(seen.norms).view(self.windows, -1).square_().mul_(size)}
+        return energy | ({f"gradients-{layer.compared_module}": torch.cat(seen.gradients)} if seen.gradients else {})
 
 
 def keeps_gradients(layer: Layer) -> bool:

@@ -7,7 +7,9 @@ from torch import Tensor
 from qtool.methods.cholesky import Factor
 from qtool.methods.damping import damped_factor
 from qtool.methods.fisher.guide import Guide, tempered
+from qtool.methods.stack import stacked
 from qtool.model.block import Block
+from qtool.model.layers import Layer
 from qtool.model.trace import Wiring
 from qtool.numeric.format import Format
 from qtool.numeric.products import Gram
@@ -20,17 +22,26 @@ def output_factors(
     sharing = {layer.name: [layer] for readers in wiring.readers for layer in readers}
     for module, sets in wiring.experts.items():  # its experts' last layers all add to its output
         sharing[module] = [readers[0] for readers in sets if readers[0].ends_an_expert]
+    rounded = {module: [layer for layer in layers if _takes_yaqa(layer, formats)] for module, layers in sharing.items()}
+    by_width: dict[int, list[str]] = {}
+    for module, layers in rounded.items():
+        if layers and guide.has_gradients(module):
+            by_width.setdefault(layers[0].rows, []).append(module)
     factors: dict[str, Factor] = {}
-    for module, layers in sharing.items():
-        names = [layer.name for layer in layers if layer.name in formats and formats[layer.name].group_rows == 1]
-        gradients = guide.gradients(module, block.tensors[layers[0].weight_key].device) if names else None
-        if gradients is not None and (factor := _factor(tempered(gradients.float() * divisors.get(module, 1)))):
-            factors |= dict.fromkeys(names, factor)
+    for modules in by_width.values():
+        device = block.tensors[rounded[modules[0]][0].weight_key].device
+        grams = (_gram(guide.gradients(module, device), divisors.get(module, 1)) for module in modules)
+        hessians, tokens = zip(*grams, strict=True)
+        for module, factor in zip(modules, damped_factor(stacked(hessians), tokens).apart(), strict=True):
+            factors |= {layer.name: factor for layer in rounded[module] if factor.dampings[0]}
     return factors
 
 
-def _factor(gradients: Tensor) -> Factor | None:
+def _takes_yaqa(layer: Layer, formats: Mapping[str, Format]) -> bool:
+    return layer.name in formats and formats[layer.name].group_rows == 1
+
+
+def _gram(gradients: Tensor, divisors: Tensor | int) -> tuple[Tensor, int]:
     gram = Gram(gradients.shape[1], gradients.device)
-    gram.add(gradients)
-    factor = damped_factor(gram.total()[None], [len(gradients)])
-    return factor if factor.dampings[0] else None
+    gram.add(tempered(gradients.float() * divisors))
+    return gram.total(), gram.rows

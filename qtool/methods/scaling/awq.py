@@ -29,22 +29,24 @@ Samples = list[tuple[Tensor, int, Format]]
 
 class AwqScaling(Transform):
     needs = Needs.HESSIANS
+    wording = "AWQ scales with exponent {:g}"
 
     def apply(
         self, block: Block, formats: Mapping[str, Format], statistics: BlockStatistics, log: Log
     ) -> Transformed | None:
         notes = dict.fromkeys(statistics.importance, "not scaled: nothing before it can absorb a scale")
         scaled, applied, divisors = block, {}, dict[str, Tensor]()
-        for fold in find_folds(block, statistics.wiring, statistics.probe, statistics.seed):
+        folds = find_folds(block, statistics.wiring, statistics.probe, statistics.seed)
+        folds = [fold for fold in folds if fold.consumers[0].name in statistics.importance]
+        found = [self.search(fold, _samples(block, formats, fold), statistics) for fold in folds]
+        figures = torch.stack([figure for _, figure in found]).tolist() if found else []
+        for fold, (scales, _), figure in zip(folds, found, figures, strict=True):
             names = tuple(layer.name for layer in fold.consumers)
-            if names[0] not in statistics.importance:
-                continue
-            if found := self.search(fold, _samples(block, formats, fold), statistics):
-                scales, description = found
+            if figure:
                 applied[names] = fold.storable(block, scales)
                 scaled = fold.apply(scaled, applied[names])
                 divisors[fold.producer] = divisors.get(fold.producer, 1) * fold.divisors(scaled, applied[names])
-                notes |= dict.fromkeys(names, f"{description}, folded into {fold.producer}")
+                notes |= dict.fromkeys(names, f"{self.wording.format(figure)}, folded into {fold.producer}")
             else:
                 notes |= dict.fromkeys(names, "not scaled: it rounds best with no AWQ scales")
         # The real scales reach further than those that tested each fold, and may meet a clamp that they did not.
@@ -55,19 +57,20 @@ class AwqScaling(Transform):
             log.note([name], note)
         return Transformed(scaled, {names[0]: scales for names, scales in applied.items()}, divisors) if holds else None
 
-    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, str] | None:
-        """The scales and what to call them, or None if none help."""
+    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
+        """The scales, and the figure for `wording`, which is 0 if none help."""
         name = fold.consumers[0].name
         importance, hessian = statistics.importance[name], statistics.hessians.get(name)
 
         def cost(error: Tensor) -> Tensor:
             return error.square_().sum(0) @ importance if hessian is None else linear(error, hessian).mul_(error).sum()
 
-        scales, exponent = _search(fold, samples, importance, cost)
-        return (scales, f"AWQ scales with exponent {exponent:g}") if exponent else None
+        return _search(fold, samples, importance, cost)
 
 
-def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]) -> tuple[Tensor, float]:
+def _search(
+    fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
     """The scales with the least cost, and the exponent behind them: 0 where no scaling beats none."""
     energy = fold.shared(importance)
     # The floor keeps a dead channel from stretching the range of the scales.
@@ -83,12 +86,12 @@ def _search(fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Te
             total += stride * cost(error.div_(scales))
         return total.nan_to_num(torch.inf)
 
-    # The steps stay on the device, which is not waited for until the last is chosen.
+    # The steps stay on the device, so that nothing here waits for it.
     steps = torch.arange(0, _STEPS, _COARSE_STRIDE, dtype=torch.float32, device=sizes.device)
     errors = torch.stack([output_error(step) for step in steps])
     near = (steps.gather(0, errors.argmin()[None]) + constants(_NEAR, sizes.device)).abs()
     errors = torch.cat([errors, torch.stack([output_error(step) for step in near])])
-    step = int(torch.cat([steps, near]).gather(0, errors.argmin()[None]))
+    step = torch.cat([steps, near]).gather(0, errors.argmin()[None])[0]
     return sizes ** (step / _STEPS), step / _STEPS
 
 

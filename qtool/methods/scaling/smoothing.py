@@ -26,8 +26,9 @@ _WORTHWHILE = 0.98
 
 class Smoothing(AwqScaling):
     needs = Needs.HESSIANS | Needs.INPUT_SAMPLES
+    wording = "smoothed, for {:.0%} less error"
 
-    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, str] | None:
+    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
         name = fold.consumers[0].name
         importance = statistics.importance[name]
         parts = [_weight_error(samples, importance)]
@@ -36,13 +37,13 @@ class Smoothing(AwqScaling):
         ones = torch.ones_like(importance)
         before = [part.true(ones) for part in parts]
         if not sum(before) > 0:
-            return None
+            return ones, ones.new_zeros(())
         logs = _descend(fold, parts, [error / sum(before) for error in before], ones)
         errors = {strength: sum(part.true((logs * strength).exp()) for part in parts) for strength in _STRENGTHS}
         strength = min(errors, key=errors.__getitem__)
         if not errors[strength] < _WORTHWHILE * sum(before):
-            return None
-        return (logs * strength).exp(), f"smoothed, for {1 - errors[strength] / sum(before):.0%} less error"
+            return ones, ones.new_zeros(())
+        return (logs * strength).exp(), ones.new_full((), 1 - errors[strength] / sum(before))
 
 
 @dataclass(frozen=True)

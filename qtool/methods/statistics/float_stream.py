@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+import torch
 from torch import Tensor
 
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
@@ -47,9 +48,11 @@ class FloatStream:
         found: dict[str, Tensor] = {}
         with gather_hessians(self.block, self.wiring, wanted, found, self.calibration.team, BlockGram):
             self._run_some(_BATCHES_FOR_IMPORTANCE)
-        for readers in (readers for readers in self.wiring.readers if readers[0].name in found):
-            importance = factorize(found[readers[0].name], LEAST_DAMPING).importance.flatten()[: readers[0].columns]
-            self.importance |= {layer.name: importance for layer in readers}
+        sets = [readers for readers in self.wiring.readers if readers[0].name in found]
+        blocks = [found[readers[0].name] for readers in sets]
+        parts = factorize(torch.cat(blocks), LEAST_DAMPING).importance.split(list(map(len, blocks))) if sets else ()
+        for readers, part in zip(sets, parts, strict=True):
+            self.importance |= dict.fromkeys((layer.name for layer in readers), part.flatten()[: readers[0].columns])
 
     def divide_inputs(self, layer: str, divisors: Tensor) -> None:
         """After a transform. It holds for all the layers that read this one's input."""

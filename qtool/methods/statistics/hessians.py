@@ -1,10 +1,11 @@
 """Gathers H = XᵀX for the inputs of a block's linear layers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qtool.common.errors import InputError
@@ -44,14 +45,17 @@ def gather_hessians(
         if rows := sum(team.from_all(gram.rows)):
             hessian = gram.total().div_(rows)
             team.add_up([hessian])
-            check_finite(hessian, readers[0].name)
             found |= {layer.name: hessian for layer in readers}
             tokens |= {layer.name: rows for layer in readers}
+    check_finite({name: found[name] for name in modules if name in tokens})
 
 
-def check_finite(hessian: Tensor, layer: str) -> None:
-    if not hessian.diagonal(0, -2, -1).isfinite().all():
+def check_finite(hessians: Mapping[str, Tensor]) -> None:
+    """By layer."""
+    flags = [hessian.diagonal(0, -2, -1).isfinite().all() for hessian in hessians.values()]
+    is_finite = torch.stack(flags).tolist() if flags else []
+    if not all(is_finite):
         raise InputError(
-            f"The model feeds NaN or infinity to {layer} on the calibration data. "
+            f"The model feeds NaN or infinity to {list(hessians)[is_finite.index(False)]} on the calibration data. "
             "Check the model and the data, or use a data-free method."
         )

@@ -66,7 +66,7 @@ class Reuse:
 
     def _can_bypass(self, block: Block, parts: list[str]) -> bool:
         """By a trial of both ways, since a part may do more than return its output."""
-        block, probe, store = block.to(torch.float32), self._probe.to(torch.float32), ActivationStore()
+        block, probe, store = block.to(torch.float32), self._probe.to(torch.float32), ActivationStore(self._device)
         self._finished = parts
         with self.running(store, 0, [tail.layer for tail in self._wiring.tails.values()], is_last=True):
             expected = flat_output(block.run(probe))

@@ -65,7 +65,7 @@ class Sample:
         """The rows, and how much the squared error of each counts towards a mean. `name` is for an error."""
         rows, counts = torch.cat(self._rows), torch.cat(self._counts)
         sizes = rows.norm(dim=1).clamp(min=SMALLEST_NORMAL)
-        check_finite(sizes.max().view(1, 1), name)
+        check_finite({name: sizes.max().view(1, 1)})
         weights = (_LARGEST_SIZE * sizes.median() / sizes).clamp(max=1).maximum(torch.cat(self._least_weights))
         return rows, counts / counts.sum() * weights.square()
 

@@ -101,7 +101,7 @@ class Sums:
         self._sum_up()
         hessian, team, gap_product = self._gram.total(), self._team, self._gap_product
         team.add_up([hessian, *self._error_products.values(), *([] if gap_product is None else [gap_product])])
-        check_finite(hessian, layer)
+        check_finite({layer: hessian})
         held_out = Tokens.joined(list(chain(*team.from_all(self._held_out)))) if self._held_out else None
         return LayerStatistics(
             hessian, sum(team.from_all(self._gram.rows)), gap_product, self._error_products, held_out
