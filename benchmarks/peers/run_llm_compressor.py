@@ -36,8 +36,9 @@ if args.method in SERVED:
     stages = [SmoothQuantModifier(smoothing_strength=0.8 if preset == "W8A8" else 0.5)] if smooths else []
     stages.append(rounding(targets="Linear", scheme=preset, ignore=["lm_head"]))
 else:
+    left_float = ["lm_head", r"re:.*mlp\.gate$"]  # a mixture's routers
     rounding = GPTQModifier if args.method == "gptq" else QuantizationModifier
-    stages = [rounding(config_groups={"linear": {"targets": ["Linear"], "weights": int4}}, ignore=["lm_head"])]
+    stages = [rounding(config_groups={"linear": {"targets": ["Linear"], "weights": int4}}, ignore=left_float)]
 if args.method == "awq":
     stages.insert(0, AWQModifier())
     if not torch.accelerator.is_available():

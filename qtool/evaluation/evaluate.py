@@ -91,7 +91,7 @@ class _Run:
 def evaluation_memory(sizes: Sizes) -> Memory:
     """Two streams, with a block of each model and its layers' outputs, or else with both heads and some logits."""
     running = 4 * sizes.batch_tokens * (4 * sizes.widest + sum(layer.rows for layer in sizes.layers))
-    in_a_block = sizes.rounding_bytes + 8 * sizes.block_weights + running + sizes.mixing_bytes
+    in_a_block = sizes.stored_block_bytes + 8 * sizes.block_weights + running + sizes.mixing_bytes
     scoring = sizes.table_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
     return Memory(max(in_a_block, scoring), 2 * sizes.stream_bytes)
 

@@ -1,10 +1,10 @@
 """A block's layers in the order of the data flow, in sets that read one input, each with its statistics."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 
 from qtool.methods.cholesky import Factor
 from qtool.methods.log import Log
@@ -40,11 +40,18 @@ class LayerSets:
     output_factors: Mapping[str, Factor]
     log: Log
     rounded: dict[str, Quantized] = field(default_factory=dict)
+    running: Block = field(init=False)
+    """The block as the data goes through it. In a quantized stream, it has the layers that are rounded so far."""
 
     def add(self, own: Mapping[str, Quantized], own_log: Log) -> None:
         for rounded, log in self.floats.calibration.team.from_all((own, own_log)):
             self.rounded |= rounded
             self.log.extend(log)
+            self.take_in(rounded)
+
+    def take_in(self, rounded: Mapping[str, Quantized]) -> None:
+        if self.streams:
+            self.running = replace(self.start, block=self.running, rounded=rounded).decoded(rounded)
 
     def __iter__(self) -> Iterator[LayerSet]:
         if self.streams:
@@ -57,13 +64,12 @@ class LayerSets:
                 yield self._stacks(self.floats.calibration.team.own_part([readers])), [statistics]
         flow = self.floats.calibration.float_stream
         for module, sets in self._wanted_experts():
-            running = flow.prepared(self.floats.block)
-            routed = RoutedTokens(running, self.floats.wiring.experts[module][0][0], self.floats.calibration)
+            self.running, routed = flow.prepared(self.floats.block), self._routed_tokens(module)
             for batch in flow.batches:
                 with suppress(NotReached):
-                    reached = run_until(running, flow.call(batch), running.submodules()[module])
+                    reached = run_until(self.running, flow.call(batch), self.running.submodules()[module])
                     routed.add(batch, reached, lambda rows: None)
-            yield from self._stacks_of_experts(routed, running, sets)
+            yield from self._stacks_of_experts(routed, sets)
 
     def _through_the_rounded_layers(self, streams: TwoStreams) -> Iterator[LayerSet]:
         layers, block = self.start.layers, self.start.block
@@ -71,31 +77,30 @@ class LayerSets:
             if name in self.formats and layers[name].kind == "embedding":
                 table = Stack.of(block, [layers[name]], self.formats)
                 self.rounded[name] = self.formats[name].quantize(table.matrix(0))
-        running = self._with_rounded(streams.quantized.prepared(block), self.rounded)
+        self.running = streams.quantized.prepared(block)
+        self.take_in(self.rounded)
         for readers in self._wanted(self.floats.wiring.readers):
             weights = {layer.name: layer.oriented(block.tensors[layer.weight_key]) for layer in self._to_round(readers)}
-            statistics = replace(streams.statistics(running, weights, readers), output_factors=self.output_factors)
+            statistics = replace(streams.statistics(self.running, weights, readers), output_factors=self.output_factors)
             if statistics.tokens:
                 yield self._stacks(streams.team.own_part([readers])), [statistics]
             del statistics  # before the next are gathered
-            running = self._with_rounded(running, weights.keys() & self.rounded.keys())
         for module, sets in self._wanted_experts():
-            streams.forget_from(module)
-            routed = RoutedTokens(running, self.floats.wiring.experts[module][0][0], self.floats.calibration)
-            weigh = streams.token_weights([module])
-            for batch, call, reached in streams.calls_of(module, running):
-                routed.add(batch, reached, partial(weigh, batch, call))
-            can_correct = module in self.floats.wiring.writers and mixes_plainly(running.submodules()[module])
-            for is_last in (False, True):
-                own_sets = [readers for readers in sets if readers[0].ends_an_expert == is_last]
-                if is_last and own_sets and can_correct:
-                    routed.add_errors(streams.errors_after(running, module))
-                yield from self._stacks_of_experts(routed, running, own_sets)
-                running = self._with_rounded(running, {layer.name for layer in chain(*own_sets)} & self.rounded.keys())
+            yield from self._experts(streams, module, sets)
 
-    def _stacks_of_experts(
-        self, routed: RoutedTokens, running: Block, sets: Sequence[tuple[Layer, ...]]
-    ) -> Iterator[LayerSet]:
+    def _experts(self, streams: TwoStreams, module: str, sets: Sequence[tuple[Layer, ...]]) -> Iterator[LayerSet]:
+        """Their first layers, and then their last, which make up for the error in the block's output."""
+        streams.forget_from(module)
+        routed, weigh = self._routed_tokens(module), streams.token_weights([module])
+        for batch, call, reached in streams.calls_of(module, self.running):
+            routed.add(batch, reached, partial(weigh, batch, call))
+        yield from self._stacks_of_experts(routed, [readers for readers in sets if not readers[0].ends_an_expert])
+        last_layers = [readers for readers in sets if readers[0].ends_an_expert]
+        if last_layers and module in self.floats.wiring.writers and mixes_plainly(self.running.submodules()[module]):
+            routed.add_errors(streams.errors_after(self.running, module))
+        yield from self._stacks_of_experts(routed, last_layers)
+
+    def _stacks_of_experts(self, routed: RoutedTokens, sets: Sequence[tuple[Layer, ...]]) -> Iterator[LayerSet]:
         team = self.floats.calibration.team
         for _, members in groupby(sorted(sets if routed.is_reached else (), key=self._kinds), key=self._kinds):
             alike = list(members)
@@ -104,12 +109,13 @@ class LayerSets:
                 for readers in taken:
                     names = [layer.name for layer in self._to_round(readers)]
                     self.log.note(names, f"{routed.count(readers[0])} calibration tokens reached this expert")
-                own = team.own_part(routed.statistics(running, [readers[0] for readers in taken]))
-                yield self._stacks(team.own_part(taken)), [replace(s, output_factors=self.output_factors) for s in own]
-                del own
+                statistics = team.own_part(routed.statistics(self.running, [readers[0] for readers in taken]))
+                statistics = [replace(each, output_factors=self.output_factors) for each in statistics]
+                yield self._stacks(team.own_part(taken)), statistics
+                del statistics  # before the next are gathered
 
-    def _with_rounded(self, running: Block, names: Collection[str]) -> Block:
-        return replace(self.start, block=running, rounded=self.rounded).decoded(names)
+    def _routed_tokens(self, module: str) -> RoutedTokens:
+        return RoutedTokens(self.start.block, self.floats.wiring.experts[module][0][0], self.floats.calibration)
 
     def _wanted_experts(self) -> list[tuple[str, list[tuple[Layer, ...]]]]:
         return [

@@ -57,7 +57,9 @@ def round_block(
             del stacks, statistics  # before the next are gathered
         result = _with_the_rest(pipeline, replace(start, rounded=sets.rounded), formats, server, target.log)
         if streams:
-            streams.keep_outputs(result.decoded(result.rounded))
+            sets.take_in({name: each for name, each in result.rounded.items() if name not in sets.rounded})
+            streams.keep_outputs(sets.running)
+        del sets
         yield result
     floats.finish()
 

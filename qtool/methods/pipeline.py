@@ -8,6 +8,8 @@ from functools import reduce
 from qtool.methods.stage import Needs, Rounding, Stage, Transform
 from qtool.model.structure.sizes import Memory, Sizes
 
+_COPIES_OF_A_MATRIX = 3
+"""While it is rounded."""
 _RECORDED_HIDDEN_STATES = 8
 """Outputs of the block and of its parts, as both streams have them."""
 
@@ -42,11 +44,22 @@ class Pipeline:
 
     def memory(self, sizes: Sizes) -> Memory:
         """While it calibrates."""
-        peaks = [Memory(sizes.calibrating_bytes, sizes.stream_bytes), *(stage.memory(sizes) for stage in self.stages)]
-        if self.compensates:
-            held_out_hessian = 4 * sizes.most_inputs**2
-            layer_inputs = sum({layer.columns for layer in sizes.layers})
-            recorded_width = layer_inputs + _RECORDED_HIDDEN_STATES * sizes.hidden_size
-            recorded = sizes.total_tokens * recorded_width * sizes.compute_dtype.itemsize
-            peaks.append(Memory(sizes.calibrating_bytes + held_out_hessian, 2 * sizes.stream_bytes + recorded))
+        peaks = [self._common_memory(sizes), *(stage.memory(sizes) for stage in self.stages)]
         return Memory(max(peak.working for peak in peaks), max(peak.stored for peak in peaks))
+
+    def _common_memory(self, sizes: Sizes) -> Memory:
+        weights, matrix, width = sizes.block_weights, 4 * sizes.largest_matrix, sizes.compute_dtype.itemsize
+        dense = sum(layer.rows * layer.columns for layer in sizes.layers if not layer.expert)
+        scaled = dense if self.transforms else 0  # these are in fp32
+        probed = sizes.stored_block_bytes + 4 * weights + 4 * scaled
+        rounding = max(_COPIES_OF_A_MATRIX * matrix, sizes.running_bytes)
+        if not self.compensates:
+            hessians = 4 * sum(layer.columns**2 for layer in sizes.layers)
+            return Memory(probed + weights + hessians + rounding, sizes.stream_bytes)
+        # The block in floats, the block that runs, and the codes.
+        held = (weights - scaled) * sizes.stored_dtype.itemsize + 4 * scaled + width * weights + weights
+        sums = max(4 * sizes.most_inputs**2, matrix) + matrix
+        probed_again = 4 * weights if width < 4 else 0
+        layer_inputs = sum({layer.columns for layer in sizes.layers})
+        recorded = sizes.total_tokens * (layer_inputs + _RECORDED_HIDDEN_STATES * sizes.hidden_size) * width
+        return Memory(max(probed, held + max(sums + rounding, probed_again)), 2 * sizes.stream_bytes + recorded)

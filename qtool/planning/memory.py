@@ -11,7 +11,7 @@ from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
-from qtool.model.streaming.stream import LOGITS_AT_ONCE
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS
 from qtool.model.streaming.whole import whole_bytes, whole_dtype
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -29,11 +29,13 @@ ESTIMATE_MARGIN = 1.3
 _LIBRARIES = 620 * 10**6
 """torch, transformers and numba, once imported and used."""
 _PACKING_BYTES = 5
-"""For each weight of a table: its codes, and the copies that packing them makes."""
+"""For each weight of a matrix: its codes, and the copies that packing them makes."""
 _DEVICE_SHARE = 0.7
 """Of a GPU's memory. The rest is for the estimate's error and for other programs."""
 _ALLOCATOR_SLACK = 1.3
 """Freed memory that the allocator keeps, as a factor on what is in use."""
+_MOST_HOST_SLACK = 400 * 10**6
+"""On the host only small allocations are kept."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def footprint(
     variants, layers = len(manifests), skeleton.layers
     packs_a_table = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
     table_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_a_table)
-    phases, scratch = [Memory(sizes.rounding_bytes), Memory(table_bytes)], 0
+    rounding_bytes = ROUNDING_BYTES if device.type in ("cuda", "mps") else _PACKING_BYTES  # a CPU goes in small bands
+    phases, scratch = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(table_bytes)], 0
     if data.calibration:
         looking_up = Memory(table_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
@@ -91,7 +94,8 @@ def footprint(
     working = math.ceil(max(phase.working for phase in phases) * _ALLOCATOR_SLACK)
     stays = working + most_stored * _ALLOCATOR_SLACK < _DEVICE_SHARE * (device_bytes(device) or 0)
     scratch += most_stored if spills and not stays else 0
-    return Footprint(_LIBRARIES + math.ceil(in_use * _ALLOCATOR_SLACK), spills, scratch, working, stays)
+    slack = min(math.ceil(in_use * (_ALLOCATOR_SLACK - 1)), _MOST_HOST_SLACK)
+    return Footprint(_LIBRARIES + in_use + slack, spills, scratch, working, stays)
 
 
 def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int, int]:
@@ -99,7 +103,7 @@ def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int,
     guide_window = guided_length(recipe.guide_windows, sizes.total_tokens // sizes.window_tokens, sizes.window_tokens)
     guided = min(recipe.guide_windows * guide_window, sizes.total_tokens) if recipe.is_guided else 0
     step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
-    if not (tokens := min(max(step, guide_window if guided else 0), sizes.total_tokens)):
+    if not (tokens := min(max(step, min(guided, max(guide_window, MICRO_BATCH_TOKENS))), sizes.total_tokens)):
         return 0, 0
     one_batch, width = replace(sizes, batch_tokens=tokens), sizes.compute_dtype.itemsize
     kept = min(guided, MOST_KEPT_WINDOWS * guide_window)

@@ -93,17 +93,19 @@ class Sizes:
         return max((max(layer.rows, layer.columns) for layer in self.layers), default=0)
 
     @property
-    def rounding_bytes(self) -> int:
-        """The block as it is stored, with its largest matrix being rounded."""
-        matrix = max((layer.rows * layer.columns for layer in self.layers), default=0)
-        return self.block_weights * self.stored_dtype.itemsize + matrix * ROUNDING_BYTES
+    def largest_matrix(self) -> int:
+        """In weights, or what a stack of experts has with its Hessians."""
+        in_a_stack = min(STACK_BYTES // 4, self.block_weights) if any(layer.expert for layer in self.layers) else 0
+        return max([in_a_stack, *(layer.rows * layer.columns for layer in self.layers)])
 
     @property
-    def calibrating_bytes(self) -> int:
-        """That, with two fp32 copies of the block, its Hessians, and a micro-batch running through it."""
-        hessians = 4 * sum(layer.columns**2 for layer in self.layers) + 8 * self.most_inputs**2
-        running = self.batch_tokens * self.widest * (4 * self.compute_dtype.itemsize + 8)
-        return self.rounding_bytes + 8 * self.block_weights + hessians + running + self.mixing_bytes
+    def stored_block_bytes(self) -> int:
+        return self.block_weights * self.stored_dtype.itemsize
+
+    @property
+    def running_bytes(self) -> int:
+        """What a micro-batch takes on its way through a block and into the sums."""
+        return self.batch_tokens * self.widest * (3 * self.compute_dtype.itemsize + 4) + self.mixing_bytes
 
     @property
     def stream_bytes(self) -> int:
