@@ -86,19 +86,26 @@ class Factor:
 
 
 def factorize(
-    hessians: Tensor, dampings: float | Tensor, formats: Iterable[Format] = (), *, overwrite: bool = False
+    hessians: Tensor,
+    dampings: float | Tensor,
+    formats: Iterable[Format] = (),
+    *,
+    energy: Tensor | None = None,
+    overwrite: bool = False,
 ) -> Factor:
     """Of one Hessian or a stack. One that is singular gets more damping. `formats` may then choose their grids.
 
+    The damping is in proportion to each column's `energy`, which is the diagonal unless it is given.
     With `overwrite`, the factor takes the place of the Hessians, which are among the largest things in memory.
     """
     stack = (hessians if overwrite else hessians.clone()).contiguous().view(-1, *hessians.shape[-2:])
     order, whole_groups = _order(stack.diagonal(0, 1, 2), formats)
+    ridge = _ridge((stack.diagonal(0, 1, 2) if energy is None else energy).gather(1, order))
     _permute(stack, order)
     levels, blocks = stack.new_ones(len(stack)) * dampings, spans(stack.shape[1], BLOCK)
     undamped = [stack[:, block, block].clone() for block in blocks]
     while True:
-        is_sound = _factorize_in_place(stack, levels)
+        is_sound = _factorize_in_place(stack, ridge * levels[:, None])
         soundness, used = torch.stack([is_sound.to(levels.dtype), levels]).tolist()  # the only wait for the device
         if all(soundness):
             break
@@ -145,13 +152,15 @@ def _with_columns(stack: Tensor, order: Tensor) -> Tensor:
     return stack.gather(2, order[:, None].expand_as(stack))
 
 
-def _factorize_in_place(stack: Tensor, dampings: Tensor) -> Tensor:
-    """Whether each factor is sound."""
-    energy, failures = stack.diagonal(0, 1, 2), []
-    # In proportion to each column, since a few channels may be thousands of times the rest. The floor is for dead ones.
+def _ridge(energy: Tensor) -> Tensor:
+    """In proportion to each column, since a few may be thousands of times the rest. The floor is for dead ones."""
     median = energy.sort().values[:, (energy.shape[1] - 1) // 2, None]  # `median` is not repeatable on CUDA
-    ridge = energy + _FLOOR * torch.maximum(median, 1e-4 * energy.mean(1, keepdim=True))
-    energy.addcmul_(ridge, dampings[:, None])
+    return energy + _FLOOR * torch.maximum(median, 1e-4 * energy.mean(1, keepdim=True))
+
+
+def _factorize_in_place(stack: Tensor, ridge: Tensor) -> Tensor:
+    """Whether each factor is sound."""
+    diagonal, failures = stack.diagonal(0, 1, 2).add_(ridge), []
     for block in spans(stack.shape[1], BLOCK):
         done, from_here, below = slice(block.start), slice(block.start, None), slice(block.stop, None)
         if block.start:
@@ -161,7 +170,7 @@ def _factorize_in_place(stack: Tensor, dampings: Tensor) -> Tensor:
         if block.stop < stack.shape[1]:
             stack[:, below, block] = product(stack[:, below, block], _inverse(corner).mT)
         failures.append(failure)
-    return ~torch.stack(failures).any(0) & energy.square().sum(1).isfinite()
+    return ~torch.stack(failures).any(0) & diagonal.square().sum(1).isfinite()
 
 
 def _inverse(lower: Tensor) -> Tensor:

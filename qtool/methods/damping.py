@@ -5,6 +5,7 @@ small sample of the columns shows how much.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,18 +19,52 @@ _STRENGTH = 4
 _SAMPLED_COLUMNS, _TOKENS_FOR_A_SAMPLED_COLUMN = 256, 4
 _UNIFORM_TOKENS = 8
 """A few tokens misjudge even which columns are large, so this many of one size in every column are added."""
+_ORDINARY_SHARE, _ORDINARY_MARGIN = 0.95, 2
+
+
+class Ordinary(NamedTuple):
+    """The parts of a Hessian that set its damping, without the few tokens that are far larger than the rest.
+
+    Such tokens, as a window's first, come again on any text. Damping in proportion to them would give up on them.
+    """
+
+    energy: Tensor
+    """The diagonal."""
+    corner: Tensor
+    """Among a sample of the columns."""
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Ordinary":
+        if len(rows):
+            sizes = rows.norm(dim=1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
+            limit = _ORDINARY_MARGIN * sizes.sort(0).values[int(_ORDINARY_SHARE * (len(rows) - 1))]
+            rows = rows * (limit / sizes).clamp(max=1).square().to(rows.dtype)
+        sample = rows[:, spread(rows.shape[1], _SAMPLED_COLUMNS)].float().contiguous()
+        corner = sample.T @ sample
+        return cls(rows.square_().sum(0, dtype=torch.float32), corner)
+
+    def add(self, other: "Ordinary", share: float = 1) -> None:
+        for own, more in zip(self, other, strict=True):
+            own.add_(more, alpha=share)
 
 
 def damped_factor(
-    hessians: Tensor, tokens: Sequence[float], formats: Iterable[Format] = (), least: float = LEAST_DAMPING
+    hessians: Tensor,
+    tokens: Sequence[float],
+    ordinary: Sequence[Ordinary],
+    formats: Iterable[Format] = (),
+    least: float = LEAST_DAMPING,
 ) -> Factor:
     """Of a stack of Hessians, each of so many tokens. It overwrites them."""
-    columns, energy = hessians.shape[-1], hessians.diagonal(0, 1, 2)
+    columns, diagonal = hessians.shape[-1], hessians.diagonal(0, 1, 2)
+    energy, corners = map(torch.stack, zip(*ordinary, strict=True))
     counts = torch.tensor([[max(1, each)] for each in tokens], device="cpu").to(hessians, non_blocking=True)
-    sample = spread(columns, _SAMPLED_COLUMNS)
-    dampings = _unexplained_shares(hessians[:, sample, sample], counts) * (_STRENGTH * columns) / counts
-    energy += energy.sort().values[:, columns // 2, None] * _UNIFORM_TOKENS / counts
-    return factorize(hessians, dampings[:, 0].clamp(min=least), formats, overwrite=True)
+    dampings = (_unexplained_shares(corners, counts) * (_STRENGTH * columns) / counts).clamp(min=least)
+    uniform = energy.sort().values[:, columns // 2, None] * _UNIFORM_TOKENS / counts
+    diagonal += uniform
+    # The least damping is still of the whole diagonal, since it covers the rounding errors of the sums.
+    energy = torch.maximum(energy + uniform, diagonal * LEAST_DAMPING / dampings)
+    return factorize(hessians, dampings[:, 0], formats, energy=energy, overwrite=True)
 
 
 def _unexplained_shares(hessians: Tensor, tokens: Tensor) -> Tensor:

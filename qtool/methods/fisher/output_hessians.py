@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from qtool.methods.cholesky import Factor
-from qtool.methods.damping import damped_factor
+from qtool.methods.damping import Ordinary, damped_factor
 from qtool.methods.fisher.guide import Guide, tempered
 from qtool.methods.stack import stacked
 from qtool.model.block import Block
@@ -31,8 +31,8 @@ def output_factors(
     for modules in by_width.values():
         device = block.tensors[rounded[modules[0]][0].weight_key].device
         grams = (_gram(guide.gradients(module, device), divisors.get(module, 1)) for module in modules)
-        hessians, tokens = zip(*grams, strict=True)
-        for module, factor in zip(modules, damped_factor(stacked(hessians), tokens).apart(), strict=True):
+        hessians, tokens, ordinary = zip(*grams, strict=True)
+        for module, factor in zip(modules, damped_factor(stacked(hessians), tokens, ordinary).apart(), strict=True):
             factors |= {layer.name: factor for layer in rounded[module] if factor.dampings[0]}
     return factors
 
@@ -41,7 +41,7 @@ def _takes_yaqa(layer: Layer, formats: Mapping[str, Format]) -> bool:
     return layer.name in formats and formats[layer.name].group_rows == 1
 
 
-def _gram(gradients: Tensor, divisors: Tensor | int) -> tuple[Tensor, int]:
-    gram = Gram(gradients.shape[1], gradients.device)
-    gram.add(tempered(gradients.float() * divisors))
-    return gram.total(), gram.rows
+def _gram(gradients: Tensor, divisors: Tensor | int) -> tuple[Tensor, int, Ordinary]:
+    gram, rows = Gram(gradients.shape[1], gradients.device), tempered(gradients.float() * divisors)
+    gram.add(rows)
+    return gram.total(), gram.rows, Ordinary.of(rows)

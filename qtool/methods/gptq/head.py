@@ -6,9 +6,8 @@ from torch import Tensor
 
 from qtool.common.team import ALONE, Team
 from qtool.methods.cholesky import LEAST_DAMPING
-from qtool.methods.damping import damped_factor
 from qtool.methods.gptq.algorithm import round_matrix
-from qtool.methods.gptq.rounding import note_dampings
+from qtool.methods.gptq.rounding import factor_of, note_dampings
 from qtool.methods.log import Log
 from qtool.methods.statistics.calibration import Flow
 from qtool.methods.statistics.sums import Sums
@@ -28,9 +27,8 @@ def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Lo
     for batch in flow.batches:
         call = flow.call(batch)
         sums.add(first_argument(call.args, call.kwargs).flatten(0, -2))
-    seen = sums.statistics(layer.name)
     least = _TIED_DAMPING if layer.kind == "embedding" else LEAST_DAMPING
-    factor = damped_factor(seen.hessian[None], [seen.tokens], [format], least)
+    factor = factor_of([sums.statistics(layer.name)], [format], least)
     note_dampings([layer.name], factor, log)
     rounding = partial(round_matrix, factor=factor, format=format)
     return rounding(weight.float()) if format.spans_rows else format.in_bands(weight, rounding, _BAND_WEIGHTS)

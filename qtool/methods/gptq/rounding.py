@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qtool.methods.cholesky import Factor
+from qtool.methods.cholesky import LEAST_DAMPING, Factor
 from qtool.methods.damping import damped_factor
 from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.gptq.correction import Correction
@@ -11,7 +11,7 @@ from qtool.methods.log import Log, Shortfall
 from qtool.methods.stack import Stack, stacked
 from qtool.methods.stage import Needs, Rounding
 from qtool.methods.statistics.sums import LayerStatistics
-from qtool.numeric.format import Quantized
+from qtool.numeric.format import Format, Quantized
 
 
 class GptqRounding(Rounding):
@@ -22,8 +22,7 @@ class GptqRounding(Rounding):
         self, stacks: Sequence[Stack], statistics: Sequence[LayerStatistics | None], log: Log
     ) -> dict[str, Quantized]:
         seen = [each for each in statistics if each]
-        hessians = stacked([each.hessian for each in seen])
-        factor = damped_factor(hessians, [each.tokens for each in seen], [stack.formats[0] for stack in stacks])
+        factor = factor_of(seen, [stack.formats[0] for stack in stacks])
         correction, rounded = Correction(factor, seen), dict[str, Quantized]()
         for stack in stacks:
             note_dampings(stack.names, factor, log)
@@ -36,6 +35,12 @@ class GptqRounding(Rounding):
                 matrices = round_gptq(correction.corrected(stack), factor, stack.formats)
             rounded |= zip(stack.names, matrices, strict=True)
         return rounded
+
+
+def factor_of(statistics: Sequence[LayerStatistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
+    """It overwrites their Hessians."""
+    hessians, tokens = stacked([each.hessian for each in statistics]), [each.tokens for each in statistics]
+    return damped_factor(hessians, tokens, [each.ordinary for each in statistics if each.ordinary], formats, least)
 
 
 def note_dampings(names: Sequence[str], factor: Factor, log: Log) -> None:

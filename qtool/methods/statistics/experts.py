@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.methods.damping import Ordinary
 from qtool.methods.statistics.calibration import Calibration
 from qtool.methods.statistics.sums import LayerStatistics, Sums
 from qtool.model.block import Block, Call
@@ -96,13 +97,16 @@ class RoutedTokens:
 
     def _with_prior(self, expert: Block, layer: Layer, own: LayerStatistics) -> LayerStatistics:
         """The last layer's inputs differ from expert to expert, so each runs on a sample of the module's tokens."""
+        assert own.ordinary and self._shared.ordinary
         if layer.ends_an_expert:
             hidden, weights = self._sample
             inputs, prior_tokens = (self._inputs(expert, layer, hidden) * weights).float(), float(len(hidden))
             add_product(own.hessian, inputs.T, inputs)
+            own.ordinary.add(Ordinary.of(inputs))
         else:
             prior_tokens = min(_PRIOR_TOKENS_FOR_A_COLUMN * layer.columns, self._shared.tokens)
             own.hessian.add_(self._shared.hessian, alpha=prior_tokens / self._shared.tokens)
+            own.ordinary.add(self._shared.ordinary, prior_tokens / self._shared.tokens)
         return replace(own, tokens=_WORTH_OF_A_TOKEN * (own.tokens + prior_tokens))
 
     def _inputs(self, expert: Block, layer: Layer, hidden: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The sums over the calibration tokens that GPTQ works from."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qtool.common.team import ALONE, Team
 from qtool.methods.cholesky import Factor
+from qtool.methods.damping import Ordinary
 from qtool.methods.statistics.hessians import check_finite
 from qtool.numeric.products import Gram, add_cross, laid_out_for_sums
 
@@ -28,12 +29,9 @@ class Tokens(NamedTuple):
     """The float model's inputs less these."""
     errors: Mapping[str, Tensor] = {}
 
-    def part(self, rows: slice, *, copy: bool = False) -> "Tokens":
-        def cut(tensor: Tensor) -> Tensor:
-            return tensor[rows].clone() if copy else tensor[rows]
-
-        errors = {name: cut(error) for name, error in self.errors.items()}
-        return Tokens(cut(self.inputs), None if self.gap is None else cut(self.gap), errors)
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+        errors = {name: change(error) for name, error in self.errors.items()}
+        return Tokens(change(self.inputs), None if self.gap is None else change(self.gap), errors)
 
     @classmethod
     def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
@@ -52,12 +50,14 @@ class LayerStatistics:
     """XᵀX, up to a constant factor. A rounding that needs `QUANTIZED_INPUTS` may overwrite it."""
     tokens: float
     """How many it is the sum of."""
+    ordinary: Ordinary | None = None
+    """For the damping. Always there with `QUANTIZED_INPUTS`."""
     gap_product: Tensor | None = None
     """gapᵀ X, with the `gap` of `Tokens`."""
     error_products: Mapping[str, Tensor] = field(default_factory=dict)
     """errorsᵀ X, by layer."""
     held_out: Tokens | None = None
-    """Tokens that are in none of the sums. None where the errors of earlier layers are not known."""
+    """A sample of the tokens by which to judge a fit. None where the errors of earlier layers are not known."""
     output_factors: Mapping[str, Factor] = field(default_factory=dict)
     """YAQA's Hessians over each layer's outputs, where the recipe asks for them."""
 
@@ -77,6 +77,7 @@ class Sums:
         """`batches` are those of all processes. Where there are errors, the last tokens of each are held out."""
         self._gram, self._team, self._batches = Gram(width, device), team, batches
         zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        self._ordinary = Ordinary.of(zeros(0, width))
         self._gap_product = zeros(width, width) if has_gap else None
         self._error_products = {name: zeros(count, width) for name, count in (rows or {}).items()}
         self._waiting: list[Tokens] = []
@@ -89,9 +90,11 @@ class Sums:
         """One micro-batch."""
         tokens = Tokens(inputs, gap, errors or {})
         if self._held_out and len(inputs) > 1:
-            split = len(inputs) - math.ceil(min(len(inputs) * _HELD_OUT_SHARE, _MOST_HELD_OUT / self._batches))
-            self._held_out.append(tokens.part(slice(split, None), copy=True))
-            tokens = tokens.part(slice(split))
+            held = math.ceil(min(len(inputs) * _HELD_OUT_SHARE, _MOST_HELD_OUT / self._batches))
+            # So few would miss the huge tokens, whose errors may outweigh all others. The largest stands for them.
+            peak, weight = inputs.norm(dim=1, dtype=torch.float32).argmax()[None], (held / len(inputs)) ** 0.5
+            self._held_out += [tokens.map(lambda rows: torch.cat([rows[-held:], rows[peak] * weight]))]
+            tokens = tokens.map(lambda rows: rows[:-held])
         self._waiting.append(tokens)
         if sum(len(part.inputs) for part in self._waiting) >= _ROWS_AT_ONCE:
             self._sum_up()
@@ -100,17 +103,19 @@ class Sums:
         """Over the whole team. `layer` is named if they are not finite."""
         self._sum_up()
         hessian, team, gap_product = self._gram.total(), self._team, self._gap_product
-        team.add_up([hessian, *self._error_products.values(), *([] if gap_product is None else [gap_product])])
+        team.add_up(
+            [hessian, *self._ordinary, *self._error_products.values(), *([] if gap_product is None else [gap_product])]
+        )
         check_finite({layer: hessian})
         held_out = Tokens.joined(list(chain(*team.from_all(self._held_out)))) if self._held_out else None
-        return LayerStatistics(
-            hessian, sum(team.from_all(self._gram.rows)), gap_product, self._error_products, held_out
-        )
+        tokens = sum(team.from_all(self._gram.rows))
+        return LayerStatistics(hessian, tokens, self._ordinary, gap_product, self._error_products, held_out)
 
     def _sum_up(self) -> None:
         if not self._waiting:
             return
         (inputs, gap, errors), self._waiting = Tokens.joined(self._waiting), []
+        self._ordinary.add(Ordinary.of(inputs))
         inputs = laid_out_for_sums(inputs)
         self._gram.add(inputs)
         if self._gap_product is not None and gap is not None:
