@@ -55,7 +55,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) ->
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for the same."""
     if not uses_onednn(left.device):
-        return left @ right
+        return torch.mm(left, right) if left.dim() == 2 else torch.bmm(left, right)
     return add_product(left.new_zeros(*left.shape[:-1], right.shape[-1]), left, right)
 
 

@@ -232,7 +232,7 @@ def test_an_error_outside_the_model_s_own_passes_stops_the_run(source_of, tmp_pa
     def fail(*arguments):
         raise RuntimeError("The size of tensor a must match the size of tensor b")
 
-    monkeypatch.setattr(Guide, "_keep", fail)
+    monkeypatch.setattr(Guide, "_measures", fail)
     with pytest.raises(RuntimeError, match="size of tensor"):
         qtool.quantize(source_of(), "awq", tmp_path / "out", **JOB)
 

@@ -3,11 +3,12 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
-from small_models import QUICK, build, opened, save, token_ids
+from small_models import DENSE, QUICK, build, opened, save, token_ids
 from sweep import close
 from transformers import AutoModelForCausalLM
 
 import qtool
+from qtool.methods.gptq.rounding import GptqRounding
 from qtool.model.folds import find_folds
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
@@ -77,3 +78,41 @@ def test_experts_that_transformers_would_get_wrong_go_to_qtools_layout(flags, tm
     assert report.format == "qtool"
     expected = model(token_ids()).logits
     assert (qtool.load(tmp_path / "out")(token_ids()).logits - expected).norm() < 0.2 * expected.norm()
+
+
+def block_error(source, folder, **flags):
+    """By transformers alone, on tokens that the calibration has not seen."""
+    qtool.quantize(source, output=folder, no_eval=True, seq_len=64, **flags)
+    expected, found = (
+        AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32)(token_ids(8)).logits
+        for each in (source, folder)
+    )
+    return float((found - expected).square().sum(-1).median())
+
+
+def test_experts_make_up_for_the_error_in_the_block_s_output(tmp_path, monkeypatch):
+    model = build("mixtral", **DENSE | {"num_hidden_layers": 1}, num_local_experts=4)
+    for name, weight in model.named_parameters():
+        weight.data *= 4 if "gate_up_proj" in name or "v_proj" in name else 1
+    source = save(model, tmp_path / "source")
+    corrected = block_error(source, tmp_path / "with", method="gptq", samples=256)
+    monkeypatch.setattr("qtool.methods.layer_sets.mixes_plainly", lambda module: False)
+    plain = block_error(source, tmp_path / "without", method="gptq", samples=256)
+    assert corrected < 0.85 * plain
+
+
+def test_an_expert_that_saw_no_token_gets_the_hessian_of_its_layer(tmp_path, monkeypatch):
+    seen, round_stacks = {}, GptqRounding.round
+
+    def watched(self, stacks, statistics, log):
+        seen.update({name: each.hessian.clone() for name, each in zip(stacks[0].names, statistics, strict=True)})
+        return round_stacks(self, stacks, statistics, log)
+
+    monkeypatch.setattr(GptqRounding, "round", watched)
+    source = save(mixture(16), tmp_path / "source")
+    report = qtool.quantize(source, "gptq", tmp_path / "out", samples=1, seq_len=8, no_eval=True)
+    unreached = [entry.name for entry in report.tensors if (entry.note or "").startswith("0 calibration tokens")]
+    first = next(name for name in unreached if "layers.0" in name and "gate_proj" in name).removesuffix(".weight")
+    shared = seen["model.layers.0.mlp.shared_expert.gate_proj"]  # it reads the same tokens, all of them
+    assert torch.cosine_similarity(seen[first].flatten(), shared.flatten(), 0) > 0.8
+    assert torch.linalg.matrix_rank(seen[first.replace("gate_proj", "down_proj")]) > 4

@@ -124,7 +124,13 @@ class Job:
         stores = self._stores.on_disk(), self._stores.on_disk()
         try:
             guide = Guide.measured(
-                skeleton, plan.model.weights, windows, stores, plan.options.seed, progress.blocks, progress.halvings
+                skeleton,
+                plan.model.weights,
+                windows,
+                stores,
+                plan.options.seed,
+                progress.blocks,
+                self._micro_batch_tokens,
             )
         except NoGradient:
             if not progress.blocks:  # or else the logs have it already

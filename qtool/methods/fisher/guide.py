@@ -66,11 +66,11 @@ class Guide:
         stores: tuple[ActivationStore, ActivationStore],
         seed: int,
         first_block: int = 0,
-        halvings: int = 0,
+        tokens_at_once: int = MICRO_BATCH_TOKENS,
     ) -> "Guide":
         """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
         guide, device = cls(stores[0], len(windows)), skeleton.model.device
-        batches = micro_batches(windows, MICRO_BATCH_TOKENS >> halvings)
+        batches = micro_batches(windows, tokens_at_once)
         tape = Tape.start(skeleton, weights, batches, stores[1])
         for _ in tracked("Running the float model", skeleton.blocks):
             tape.advance(tape.load_next())
