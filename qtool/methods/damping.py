@@ -19,7 +19,8 @@ _STRENGTH = 4
 _SAMPLED_COLUMNS, _TOKENS_FOR_A_SAMPLED_COLUMN = 256, 4
 _UNIFORM_TOKENS = 8
 """A few tokens misjudge even which columns are large, so this many of one size in every column are added."""
-_ORDINARY_SHARE, _ORDINARY_MARGIN = 0.95, 2
+_OVER_MOST_TOKENS, _OVER_THE_MEDIAN = 2, 30
+"""A token is huge beyond either. Most is 95%; the median is for an expert that gets many of the huge ones."""
 
 
 class Ordinary(NamedTuple):
@@ -37,7 +38,9 @@ class Ordinary(NamedTuple):
     def of(cls, rows: Tensor) -> "Ordinary":
         if len(rows):
             sizes = rows.norm(dim=1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
-            limit = _ORDINARY_MARGIN * sizes.sort(0).values[int(_ORDINARY_SHARE * (len(rows) - 1))]
+            ranked = sizes.sort(0).values
+            most, median = ranked[int(0.95 * (len(rows) - 1))], ranked[(len(rows) - 1) // 2]
+            limit = torch.minimum(_OVER_MOST_TOKENS * most, _OVER_THE_MEDIAN * median)
             rows = rows * (limit / sizes).clamp(max=1).square().to(rows.dtype)
         sample = rows[:, spread(rows.shape[1], _SAMPLED_COLUMNS)].float().contiguous()
         corner = sample.T @ sample

@@ -189,16 +189,17 @@ def test_an_earlier_error_is_corrected_only_as_far_as_it_can_be_predicted():
     assert output_error(unseen, weight + change, corrected) < 2 * plain  # with none of it, 10 times
 
 
-def test_a_huge_token_that_comes_again_is_not_damped_away():
+@pytest.mark.parametrize(("tokens", "apart", "size"), [(2048, 512, 300), (256, 8, 3000)], ids=["dense", "an expert"])
+def test_a_huge_token_that_comes_again_is_not_damped_away(tokens, apart, size):
     """As a window's first, whose massive activations the last block must cancel."""
     torch.manual_seed(0)
-    weight, inputs, sink = torch.randn(64, 150), torch.randn(2048, 150), torch.zeros(150)
-    sink[:3], wanted = 300, 50 * torch.randn(64)
-    inputs[::512] += sink
-    errors = torch.randn(2048, 64)
-    errors[::512] = 20 * wanted
+    weight, inputs, sink = torch.randn(64, 150), torch.randn(tokens, 150), torch.zeros(150)
+    sink[:3], wanted = size, 3 * size * torch.randn(64)
+    inputs[::apart] += sink
+    errors = torch.randn(tokens, 64)
+    errors[::apart] = wanted
     rounded = by_the_stage(weight, inputs, Log(), errors).decode()
-    assert ((rounded - weight) @ sink - 20 * wanted).norm() < 0.08 * (20 * wanted).norm()
+    assert ((rounded - weight) @ sink - wanted).norm() < 0.08 * wanted.norm()
 
 
 def test_each_hessian_is_factorized_once(source_of, tmp_path, monkeypatch):

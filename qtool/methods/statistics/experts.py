@@ -102,11 +102,12 @@ class RoutedTokens:
             hidden, weights = self._sample
             inputs, prior_tokens = (self._inputs(expert, layer, hidden) * weights).float(), float(len(hidden))
             add_product(own.hessian, inputs.T, inputs)
-            own.ordinary.add(Ordinary.of(inputs))
+            prior, share = Ordinary.of(inputs), 1.0
         else:
             prior_tokens = min(_PRIOR_TOKENS_FOR_A_COLUMN * layer.columns, self._shared.tokens)
-            own.hessian.add_(self._shared.hessian, alpha=prior_tokens / self._shared.tokens)
-            own.ordinary.add(self._shared.ordinary, prior_tokens / self._shared.tokens)
+            prior, share = self._shared.ordinary, prior_tokens / self._shared.tokens
+            own.hessian.add_(self._shared.hessian, alpha=share)
+        own.ordinary.add(prior, share)
         return replace(own, tokens=_WORTH_OF_A_TOKEN * (own.tokens + prior_tokens))
 
     def _inputs(self, expert: Block, layer: Layer, hidden: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """The passes of the float model's data through one block."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.statistics.calibration import Calibration
@@ -12,6 +13,7 @@ from qtool.methods.statistics.samples import Sample, sample_inputs
 from qtool.methods.statistics.sums import LayerStatistics
 from qtool.methods.statistics.two_streams import FloatRecord
 from qtool.model.block import Block
+from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
 from qtool.model.trace import trace_wiring
 from qtool.numeric.products import BlockGram
@@ -62,11 +64,14 @@ class FloatStream:
             self.importance[layer].div_(divisors.square())
 
     def _run_some(self, count: int) -> None:
-        """The same micro-batches, however many processes share them."""
+        """The same micro-batches, however many processes share them. Each stops at the last of the dense layers."""
+        ran = [layer.name for readers in self.wiring.readers for layer in readers if layer.name in self.wiring.order]
+        last = self.block.submodules()[max(ran, key=self.wiring.order.index)] if ran else nn.Module()
         flow, team, running = self._flow, self.calibration.team, self._flow.prepared(self.block)
         for among_all in evenly(range(sum(team.from_all(len(flow.batches)))), count):
             if among_all % team.size == team.rank:
-                running.run(flow.call(among_all // team.size))
+                with suppress(NotReached):
+                    run_until(running, flow.call(among_all // team.size), last)
 
     def statistics(self, layer: Layer) -> LayerStatistics | None:
         hessian = self.hessians.get(layer.name)

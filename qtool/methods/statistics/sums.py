@@ -95,6 +95,7 @@ class Sums:
             peak, weight = inputs.norm(dim=1, dtype=torch.float32).argmax()[None], (held / len(inputs)) ** 0.5
             self._held_out += [tokens.map(lambda rows: torch.cat([rows[-held:], rows[peak] * weight]))]
             tokens = tokens.map(lambda rows: rows[:-held])
+        self._ordinary.add(Ordinary.of(tokens.inputs))
         self._waiting.append(tokens)
         if sum(len(part.inputs) for part in self._waiting) >= _ROWS_AT_ONCE:
             self._sum_up()
@@ -115,7 +116,6 @@ class Sums:
         if not self._waiting:
             return
         (inputs, gap, errors), self._waiting = Tokens.joined(self._waiting), []
-        self._ordinary.add(Ordinary.of(inputs))
         inputs = laid_out_for_sums(inputs)
         self._gram.add(inputs)
         if self._gap_product is not None and gap is not None:
