@@ -55,6 +55,7 @@ if args.method not in ("rtn", "fp8-dynamic"):
     }
     if not torch.cpu.get_capabilities().get("avx512_bf16"):
         model.float()  # give the peer its faster dtype
+        model.config.dtype = torch.float32  # it makes a mixture's experts anew, in this one
 oneshot(model=model, processor=tokenizer, recipe=stages, **data)
 exact = {name: scale.data for name, scale in model.named_parameters() if "global_scale" in name}
 model.to(dtype)

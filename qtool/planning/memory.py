@@ -35,7 +35,7 @@ _DEVICE_SHARE = 0.7
 _ALLOCATOR_SLACK = 1.3
 """Freed memory that the allocator keeps, as a factor on what is in use."""
 _MOST_HOST_SLACK = 400 * 10**6
-"""On the host only small allocations are kept."""
+"""On the host only small allocations are kept, as a mixture's experts are and a wide dense layer is not."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,14 @@ def footprint(
         whole = whole_bytes(skeleton, whole_dtype(device))
         phases.append(Memory(whole + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
-    # One block's output is a transformers object, which only memory can hold.
-    spills = len(skeleton.blocks) > 1 and most_stored > ACTIVATION_SHARE * machine_bytes()
+    # A whole decoder's output is a transformers object, which only memory can hold.
+    spills = skeleton.blocks != skeleton.as_one_block().blocks and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
     working = math.ceil(max(phase.working for phase in phases) * _ALLOCATOR_SLACK)
     stays = working + most_stored * _ALLOCATOR_SLACK < _DEVICE_SHARE * (device_bytes(device) or 0)
     scratch += most_stored if spills and not stays else 0
-    slack = min(math.ceil(in_use * (_ALLOCATOR_SLACK - 1)), _MOST_HOST_SLACK)
+    has_experts = any(layer.expert for layer in sizes.layers)
+    slack = math.ceil(min(in_use * (_ALLOCATOR_SLACK - 1), math.inf if has_experts else _MOST_HOST_SLACK))
     return Footprint(_LIBRARIES + in_use + slack, spills, scratch, working, stays)
 
 

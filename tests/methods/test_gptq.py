@@ -1,7 +1,8 @@
 import pytest
 import torch
-from small_models import ARCHITECTURES, QUICK, model_files, opened, token_ids
+from small_models import ARCHITECTURES, DENSE, QUICK, build, model_files, opened, save, token_ids
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.methods import cholesky
@@ -228,14 +229,16 @@ def test_the_layers_that_add_to_the_residual_stream_are_found(model_type, change
     assert {name.rpartition(".")[2]: factor for name, factor in found.items()} == writers
 
 
-def test_a_later_layer_makes_up_for_the_error_of_an_earlier_one(tmp_path):
+@pytest.mark.parametrize("rows_at_once", [4000, 1])
+def test_a_later_layer_makes_up_for_the_error_of_an_earlier_one(rows_at_once, tmp_path):
     torch.manual_seed(0)
     module, inputs = nn.Sequential(nn.Linear(32, 128), nn.Linear(128, 16)), torch.randn(4000, 32)
+    batches = list(inputs.split(rows_at_once))[:1000]
     (tmp_path / "r.yaml").write_text("{scheme: {type: int8}, rules: [{match: '0', scheme: {type: int3}}]}")
     nearest, compensated = (
         qtool.compare(
             module,
-            qtool.quantize_module(module, recipe=tmp_path / "r.yaml", rounding=rounding, calibration=[inputs]),
+            qtool.quantize_module(module, recipe=tmp_path / "r.yaml", rounding=rounding, calibration=batches),
             torch.randn(500, 32),
         )
         for rounding in ("nearest", "compensated")
@@ -251,6 +254,22 @@ def test_whole_models_gain(model_type, source_of, tmp_path):
     assert compensated.evaluation.kl < 0.8 * plain.evaluation.kl
     assert compensated.output_bytes == plain.output_bytes
     assert all(entry.note for entry in compensated.tensors if entry.quantized)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_every_machine_s_products_reach_the_same_gain(onednn, dtype, tmp_path, monkeypatch):
+    """Whatever instructions this one has. A mixture has both kinds of layer."""
+    model = build("mixtral", **DENSE | {"num_hidden_layers": 1}, num_local_experts=3)
+    source = save(model, tmp_path / "source")
+    monkeypatch.setattr("qtool.numeric.products.uses_onednn", lambda device: onednn and device.type == "cpu")
+    monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: dtype)
+    errors = []
+    for method, data in (("int4", {}), ("awq", {"samples": 32, "seq_len": 64})):
+        qtool.quantize(source, method, tmp_path / method, no_eval=True, **data)
+        stock = AutoModelForCausalLM.from_pretrained(tmp_path / method, dtype=torch.float32)
+        errors.append((stock(token_ids(8)).logits - model(token_ids(8)).logits).square().sum(-1).median())
+    assert errors[1] < 0.9 * errors[0]
 
 
 def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, monkeypatch):

@@ -17,8 +17,8 @@ from qtool.methods.statistics.hessians import check_finite
 from qtool.numeric.products import Gram, add_cross, laid_out_for_sums
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 32, 1024
-_ROWS_AT_ONCE = 1024
-"""Fewer, as a micro-batch has for one expert, wait for more: a product of so few is mostly traffic in memory."""
+_LEAST_ROWS_TO_SPLIT, _LEAST_ROWS_TO_SUM = 32, 1024
+"""Fewer, as a micro-batch has for one expert, wait for more. A product of few rows is mostly traffic in memory."""
 
 
 class Tokens(NamedTuple):
@@ -80,7 +80,8 @@ class Sums:
         self._ordinary = Ordinary.of(zeros(0, width))
         self._gap_product = zeros(width, width) if has_gap else None
         self._error_products = {name: zeros(count, width) for name, count in (rows or {}).items()}
-        self._waiting: list[Tokens] = []
+        self._to_split: list[Tokens] = []
+        self._to_sum: list[Tokens] = []
         errors = {name: zeros(0, count) for name, count in (rows or {}).items()}
         self._held_out = (
             [Tokens(zeros(0, width), zeros(0, width) if has_gap else None, errors)] if rows or has_gap else []
@@ -88,20 +89,15 @@ class Sums:
 
     def add(self, inputs: Tensor, gap: Tensor | None = None, errors: Mapping[str, Tensor] | None = None) -> None:
         """One micro-batch."""
-        tokens = Tokens(inputs, gap, errors or {})
-        if self._held_out and len(inputs) > 1:
-            held = math.ceil(min(len(inputs) * _HELD_OUT_SHARE, _MOST_HELD_OUT / self._batches))
-            # So few would miss the huge tokens, whose errors may outweigh all others. The largest stands for them.
-            peak, weight = inputs.norm(dim=1, dtype=torch.float32).argmax()[None], (held / len(inputs)) ** 0.5
-            self._held_out += [tokens.map(lambda rows: torch.cat([rows[-held:], rows[peak] * weight]))]
-            tokens = tokens.map(lambda rows: rows[:-held])
-        self._ordinary.add(Ordinary.of(tokens.inputs))
-        self._waiting.append(tokens)
-        if sum(len(part.inputs) for part in self._waiting) >= _ROWS_AT_ONCE:
+        self._to_split.append(Tokens(inputs, gap, errors or {}))
+        if _count(self._to_split) >= _LEAST_ROWS_TO_SPLIT:
+            self._split()
+        if _count(self._to_sum) >= _LEAST_ROWS_TO_SUM:
             self._sum_up()
 
     def statistics(self, layer: str) -> LayerStatistics:
         """Over the whole team. `layer` is named if they are not finite."""
+        self._split()
         self._sum_up()
         hessian, team, gap_product = self._gram.total(), self._team, self._gap_product
         team.add_up(
@@ -112,13 +108,30 @@ class Sums:
         tokens = sum(team.from_all(self._gram.rows))
         return LayerStatistics(hessian, tokens, self._ordinary, gap_product, self._error_products, held_out)
 
-    def _sum_up(self) -> None:
-        if not self._waiting:
+    def _split(self) -> None:
+        if not self._to_split:
             return
-        (inputs, gap, errors), self._waiting = Tokens.joined(self._waiting), []
+        tokens, self._to_split = Tokens.joined(self._to_split), []
+        if self._held_out and (count := len(tokens.inputs)) > 1:
+            held = math.ceil(min(count * _HELD_OUT_SHARE, _MOST_HELD_OUT / self._batches))
+            # So few would miss the huge tokens, whose errors may outweigh all others. The largest stands for them.
+            peak, weight = tokens.inputs.norm(dim=1, dtype=torch.float32).argmax()[None], (held / count) ** 0.5
+            self._held_out.append(tokens.map(lambda rows: torch.cat([rows[-held:], rows[peak] * weight])))
+            tokens = tokens.map(lambda rows: rows[:-held])
+        self._ordinary.add(Ordinary.of(tokens.inputs))
+        self._to_sum.append(tokens)
+
+    def _sum_up(self) -> None:
+        if not self._to_sum:
+            return
+        (inputs, gap, errors), self._to_sum = Tokens.joined(self._to_sum), []
         inputs = laid_out_for_sums(inputs)
         self._gram.add(inputs)
         if self._gap_product is not None and gap is not None:
             add_cross(self._gap_product, gap, inputs)
         for name, total in self._error_products.items():
             add_cross(total, errors[name], inputs)
+
+
+def _count(parts: Sequence[Tokens]) -> int:
+    return sum(len(part.inputs) for part in parts)
