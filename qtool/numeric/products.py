@@ -135,8 +135,10 @@ class Gram:
         columns = rows.T.contiguous() if uses_onednn(rows.device) else rows.T
         columns = columns if in_bf16 else columns.float()
         self.rows += len(rows)
-        for start in range(0, width, _GRAM_PANEL):
-            end = start + _GRAM_PANEL
+        # A wider panel is a faster product, and computes more of the upper triangle.
+        panel = _GRAM_PANEL * min(max(width // (8 * _GRAM_PANEL), 1), 4)
+        for start in range(0, width, panel):
+            end = start + panel
             if in_bf16:
                 self._lower[start:, start:end] += linear(columns[start:], columns[start:end])
             else:

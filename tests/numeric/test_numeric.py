@@ -112,7 +112,9 @@ def test_nf4_has_the_levels_of_bitsandbytes():
     assert torch.equal(FORMATS["nf4"].table("cpu"), bnb.get_4bit_type("nf4", device="cpu"))
 
 
-def test_gram_matrices_of_bf16_rows_are_exact_to_fp32():
+@pytest.mark.parametrize("panel", [256, 16])
+def test_gram_matrices_of_bf16_rows_are_exact_to_fp32(panel, monkeypatch):
+    monkeypatch.setattr("qtool.numeric.products._GRAM_PANEL", panel)
     torch.manual_seed(0)
     rows, gram = torch.randn(3, 200, 300).bfloat16(), Gram(300, torch.device("cpu"))
     for batch in rows:
