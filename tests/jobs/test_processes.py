@@ -45,7 +45,8 @@ def source(tmp_path):
         pytest.param("llama", {"method": "best"}, marks=SLOW),
         pytest.param("llama", {"format": "mlx"}, marks=SLOW),
         pytest.param("qwen3", {"gguf_type": "Q4_0,Q8_0"}, marks=SLOW),
-        pytest.param("mixtral", {"method": "gptq"}, marks=SLOW),
+        # On fewer windows, a token or two that are routed otherwise decide the KL.
+        pytest.param("mixtral", {"method": "gptq", "eval_samples": 128}, marks=SLOW),
     ],
 )
 def test_two_processes_reach_the_kl_of_one(family, flags, tmp_path):
