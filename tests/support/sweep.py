@@ -42,7 +42,7 @@ from qtool.storage.checkpoint import Checkpoint
 
 METHODS = ("int4", "awq")
 BULK = 0.8
-_CAVEATS = ("layout is wrong", "cannot run apart", "stays float")
+_CAVEATS = ("layout is wrong", "is for vLLM", "cannot run apart", "stays float")
 
 
 @dataclass
@@ -97,7 +97,12 @@ def _try(model_type, place):
         traceback.print_exc()
         return Outcome("wrong", [repr(error)])
     notes = dict.fromkeys(note for report in reports for note in report.notes if any(s in note for s in _CAVEATS))
-    return Outcome("needs qtool.load" if any(r.format == "qtool" for r in reports) else "passes", list(notes))
+    return Outcome("needs qtool.load" if any(map(_needs_own_loader, reports)) else "passes", list(notes))
+
+
+def _needs_own_loader(report):
+    """In qtool's own layout, or with experts that only vLLM takes."""
+    return "transformers" not in report.runs_on
 
 
 def _quantized_share(skeleton, report):
@@ -156,12 +161,12 @@ def _check_nothing_is_lost(source, report):
 
 
 def _hand_to_loader(skeleton, report):
-    """Leaves the evaluated logits for the fresh process. qtool's own layout has no stock loader."""
+    """Leaves the evaluated logits for the fresh process, if transformers is to open the folder."""
     output = Path(report.output)
     written = Written.open(output)
     twin = replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
     evaluated = _streamed(twin, written.weights)
-    if report.format == "qtool":
+    if _needs_own_loader(report):
         assert close(_logits(qtool.load(output)), evaluated), "C: qtool.load"
     else:
         torch.save((token_ids(), evaluated), output.with_suffix(".logits"))
