@@ -105,7 +105,8 @@ def factorize(
     levels, blocks = stack.new_ones(len(stack)) * dampings, spans(stack.shape[1], BLOCK)
     undamped = [stack[:, block, block].clone() for block in blocks]
     while True:
-        is_sound = _factorize_in_place(stack, ridge * levels[:, None])
+        # The identity takes no ridge, which would be NaN where the Hessian was.
+        is_sound = _factorize_in_place(stack, (ridge * levels[:, None]).where(levels[:, None] > 0, 0))
         soundness, used = torch.stack([is_sound.to(levels.dtype), levels]).tolist()  # the only wait for the device
         if all(soundness):
             break

@@ -159,6 +159,15 @@ def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_round
     assert torch.equal(rounded.codes, INT4.quantize(weight).codes)
 
 
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_hessian_that_is_not_finite_gets_the_identity(fault, monkeypatch):
+    """As the guide's gradients may give, which nothing checks before."""
+    attempts, in_place = iter(range(10)), cholesky._factorize_in_place
+    monkeypatch.setattr(cholesky, "_factorize_in_place", lambda *given: (next(attempts), in_place(*given))[1])
+    factor = factorize(torch.full((4, 4), fault), 0.01)
+    assert factor.dampings == [None] and torch.equal(factor.lower[0], torch.eye(4))
+
+
 @pytest.mark.parametrize("tokens", [2, 20, 80, 150])
 def test_few_tokens_do_not_overfit(tokens):
     """Inputs with nothing in common are the worst case: all that a Hessian shows of them is chance."""
