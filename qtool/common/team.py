@@ -59,6 +59,10 @@ class Team:
         """Every process's value, by rank."""
         return [self._from(sender, value) for sender in range(self.size)]
 
+    def total(self, count: int) -> int:
+        """The sum of every process's."""
+        return sum(self.from_all(count))
+
     def wait(self) -> None:
         self.add_up([torch.zeros(1)])
 

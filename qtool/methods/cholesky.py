@@ -124,11 +124,11 @@ def spans(length: int, width: int, start: int = 0) -> list[slice]:
     return [slice(first, min(first + width, length)) for first in range(start, length, width)]
 
 
-def solve_triangular(matrix: Tensor, values: Tensor, *, upper: bool, left: bool = True) -> Tensor:
+def solve_lower(matrix: Tensor, values: Tensor, *, left: bool = True) -> Tensor:
     """On MPS, torch 2.11 reads a slice from the start of its storage, and so solves another system."""
     if matrix.is_mps:
         matrix, values = matrix.clone(), values.clone()
-    return torch.linalg.solve_triangular(matrix, values, upper=upper, left=left)
+    return torch.linalg.solve_triangular(matrix, values, upper=False, left=left)
 
 
 def _order(energy: Tensor, formats: Iterable[Format]) -> tuple[Tensor, list[int]]:
@@ -176,4 +176,4 @@ def _factorize_in_place(stack: Tensor, ridge: Tensor) -> Tensor:
 
 def _inverse(lower: Tensor) -> Tensor:
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-    return solve_triangular(lower, identity.expand_as(lower), upper=False)
+    return solve_lower(lower, identity.expand_as(lower))

@@ -65,9 +65,10 @@ class LayerSets:
         flow = self.floats.calibration.float_stream
         for module, sets in self._wanted_experts():
             self.running, routed = flow.prepared(self.floats.block), self._routed_tokens(module)
+            experts = self.running.submodules()[module]
             for batch in flow.batches:
                 with suppress(NotReached):
-                    reached = run_until(self.running, flow.call(batch), self.running.submodules()[module])
+                    reached = run_until(self.running, flow.call(batch), experts)
                     routed.add(batch, reached, lambda rows: None)
             yield from self._stacks_of_experts(routed, sets)
 

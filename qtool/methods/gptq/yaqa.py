@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor, solve_triangular, spans
+from qtool.methods.cholesky import Factor, solve_lower, spans
 from qtool.methods.gptq.algorithm import Sweep, encoded, fit_grids
 from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.products import product
@@ -24,7 +24,7 @@ def round_yaqa(targets: Tensor, inputs: Factor, outputs: Factor, formats: Sequen
     grids = [_with_rows(grid, order) for grid in fit_grids(targets, inputs, formats)]
     sweep, errors = Sweep(inputs, formats, grids, rows), inputs.ordered(targets[:, order])
     for band in spans(rows, -(-rows // _BANDS))[::-1]:
-        shares = solve_triangular(lower[band, band], lower[band.stop :, band], upper=False, left=False)
+        shares = solve_lower(lower[band, band], lower[band.stop :, band], left=False)
         feedback = product(shares.T.expand(len(targets), -1, -1), errors[:, band.stop :])
         moved = (errors[:, band] + feedback).contiguous()
         sweep.round(moved, band)

@@ -44,7 +44,7 @@ class RoutedTokens:
         )
         self._starts: dict[int, list[int]] = {}
         """By micro-batch, where each expert's tokens start among its routes."""
-        self._batches, self._has_errors = sum(data.team.from_all(len(data.float_stream.batches))), False
+        self._batches, self._has_errors = data.team.total(len(data.float_stream.batches)), False
         self._all_tokens = Sums(layer.columns, self._device, data.team)
         self._own_sample: list[tuple[Tensor, Tensor]] = []
 

@@ -68,7 +68,7 @@ class FloatStream:
         ran = [layer.name for readers in self.wiring.readers for layer in readers if layer.name in self.wiring.order]
         last = self.block.submodules()[max(ran, key=self.wiring.order.index)] if ran else nn.Module()
         flow, team, running = self._flow, self.calibration.team, self._flow.prepared(self.block)
-        for among_all in evenly(range(sum(team.from_all(len(flow.batches)))), count):
+        for among_all in evenly(range(team.total(len(flow.batches))), count):
             if among_all % team.size == team.rank:
                 with suppress(NotReached):
                     run_until(running, flow.call(among_all // team.size), last)

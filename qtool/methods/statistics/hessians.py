@@ -42,7 +42,7 @@ def gather_hessians(
         yield tokens
     while grams:
         readers, gram = grams.popitem()
-        if rows := sum(team.from_all(gram.rows)):
+        if rows := team.total(gram.rows):
             hessian = gram.total().div_(rows)
             team.add_up([hessian])
             found |= {layer.name: hessian for layer in readers}

@@ -105,7 +105,7 @@ class Sums:
         )
         check_finite({layer: hessian})
         held_out = Tokens.joined(list(chain(*team.from_all(self._held_out)))) if self._held_out else None
-        tokens = sum(team.from_all(self._gram.rows))
+        tokens = team.total(self._gram.rows)
         return LayerStatistics(hessian, tokens, self._ordinary, gap_product, self._error_products, held_out)
 
     def _split(self) -> None:

@@ -69,7 +69,7 @@ class TwoStreams:
         has_gap = not by_output and sum(map(len, weights.values())) > first.columns
         writers = [name for name in weights if name in self._wiring.writers]
         rows = {name: len(weights[name]) for name in (writers if has_gap else weights)}
-        batches = sum(self.team.from_all(len(self.quantized.batches)))
+        batches = self.team.total(len(self.quantized.batches))
         sums, weigh = Sums(first.columns, self.device, self.team, batches, rows, has_gap), self.token_weights(weights)
         for batch, call, reached in self.calls_of(first.name, running):
             inputs = first_argument(reached.args, reached.kwargs).reshape(-1, first.columns)
