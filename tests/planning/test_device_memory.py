@@ -105,16 +105,18 @@ def test_a_card_is_asked_for_deterministic_kernels_while_a_job_runs(source_of, t
 
 
 def test_gptq_is_right_where_a_solve_ignores_a_slice_s_offset(monkeypatch):
-    weight, inputs, solve = torch.randn(8, 256), torch.randn(512, 256), torch.linalg.solve_triangular
+    weight, inputs, solve = torch.randn(8, 640), torch.randn(1280, 640), torch.linalg.solve_triangular
 
     def rounded():
-        return round_matrix(weight, factorize(inputs.T @ inputs, 0.01), named_format("int4", group_size=32)).codes
+        factor = factorize(inputs.T @ inputs, 0.01)  # of two blocks, so that a solve takes a slice from within
+        return round_matrix(weight + factor.solve(weight[None])[0], factor, named_format("int4", group_size=32)).codes
 
     def as_on_mps(*tensors, **options):
         return solve(*(each.as_strided(each.shape, each.stride(), 0) for each in tensors), **options)
 
     expected = rounded()
     monkeypatch.setattr("torch.linalg.solve_triangular", as_on_mps)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
     assert torch.equal(rounded(), expected)
 
 
