@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _GRADE_STYLES: dict[str | None, str] = {"lossless": "green", "close": "green", "broken": "red"}
 _NAMED_FILES = 24
-_ROWS_OF_ONE_MODEL = ("Grade", "Next", "Replies", "Tasks", "Quantized", "Size", "Quality")
+_ROWS_OF_ONE_MODEL = ("Quantized", "Size", "Quality")
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
@@ -125,6 +125,7 @@ def _verdict_rows(found: "Evaluation | None") -> Iterator[tuple[str, str]]:
     if found is None or found.grade is None:
         return
     yield "Grade", f"{found.grade}. {found.meaning}"
+    yield from phrases.behaviour(found)
     yield "Next", str(found.next_step)
     if faults := phrases.reply_faults(found):
         yield "Replies", faults
@@ -133,7 +134,8 @@ def _verdict_rows(found: "Evaluation | None") -> Iterator[tuple[str, str]]:
 
 
 def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
-    yield from _verdict_rows(report.evaluation)
+    if not report.variants:
+        yield from _verdict_rows(report.evaluation)
     yield "Method", phrases.method(report)
     yield "Quantized", "\n".join(phrases.schemes(report))
     yield "Size", phrases.sizes(report)
@@ -151,6 +153,8 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Quality", "\n".join([*phrases.quality(report), *(f"worst layer: {layer}" for layer in worst)])
         if report.evaluation_text and report.evaluation_text.description:
             yield "Measured on", report.evaluation_text.description
+        if experts := phrases.least_used_expert(report):
+            yield "Experts", experts
         lines = (f"{phrases.counted(names)}: {why}" for why, names in phrases.left_float(report).items())
         yield "Left float", "\n".join(lines) or "nothing"
         yield "Report", report.page or str(Path(report.output, "qtool-report.html"))

@@ -12,6 +12,7 @@ from qtool.schema.report import Bin, Choice, Passage
 _BINS_IN_A_DECADE = 4
 _LEAST_KL = 1e-6
 _PASSAGES, _CONTEXT_TOKENS, _CONTINUATION_TOKENS = 5, 40, 12
+_LEAST_CONTEXT_TOKENS = 16
 
 
 def kl_histogram(kl: Tensor) -> list[Bin]:
@@ -29,12 +30,15 @@ def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
     if inputs.decode is None:
         return []
     samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]
-    peaks = {index: float(kl.max()) for index, kl in enumerate(scores.kl) if math.isfinite(kl.max())}
+    # A window starts in the middle of a text, and its first predictions rest on too little for a reader to follow.
+    skipped = 0 if scores.choices is None else min(_LEAST_CONTEXT_TOKENS, min(map(len, scores.kl)) // 2)
+    readable = [kl[skipped:] for kl in scores.kl]
+    peaks = {index: float(kl.max()) for index, kl in enumerate(readable) if math.isfinite(kl.max())}
     passages = []
     for index in sorted(peaks, key=peaks.__getitem__, reverse=True)[:_PASSAGES]:
         ids, continuation, choices = samples[index][: 2 * _CONTEXT_TOKENS], "", []
         if scores.choices is not None:
-            place = int(scores.kl[index].argmax())
+            place = skipped + int(readable[index].argmax())
             ids = samples[index][: place + 1][-_CONTEXT_TOKENS:]
             continuation = inputs.decode(samples[index][place + 1 :][:_CONTINUATION_TOKENS].tolist())
             choices = [

@@ -27,8 +27,10 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_output
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.outputs.written import Written
-from qtool.schema.report import ErrorEntry, Evaluation
+from qtool.schema.report import Domain, ErrorEntry, Evaluation
 from qtool.storage.checkpoint import Checkpoint
+
+_PASSAGE_TOKENS = 128
 
 
 @torch.no_grad()
@@ -62,6 +64,11 @@ def evaluate(
     return evaluations
 
 
+def streamed_like(written: Written[Skeleton], skeleton: Skeleton) -> Skeleton:
+    """The written model, in the same blocks as its float one."""
+    return replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+
+
 class _Run:
     """One quantized model's way through the blocks, with the errors that it has shown so far."""
 
@@ -73,7 +80,7 @@ class _Run:
         device: torch.device,
         store: ActivationStore,
     ) -> None:
-        twin = replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+        twin = streamed_like(written, skeleton)
         self.stream = Stream.start(twin.runnable(device, torch.float32), written.weights, inputs.batches, store)
         self.layers: list[ErrorEntry] = []
         self.blocks: list[ErrorEntry] = []
@@ -92,8 +99,11 @@ def evaluation_memory(sizes: Sizes) -> Memory:
     """Two streams, with a block of each model and its layers' outputs, or else with both heads and some logits."""
     running = 4 * sizes.batch_tokens * (4 * sizes.widest + sum(layer.rows for layer in sizes.layers))
     in_a_block = sizes.stored_block_bytes + 8 * sizes.block_weights + running + sizes.mixing_bytes
-    scoring = sizes.table_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
-    return Memory(max(in_a_block, scoring), 2 * sizes.stream_bytes)
+    return Memory(max(in_a_block, scoring_bytes(sizes)), 2 * sizes.stream_bytes)
+
+
+def scoring_bytes(sizes: Sizes) -> int:
+    return sizes.table_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
 
 
 def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:
@@ -104,9 +114,9 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
     return Evaluation(
         measure=scores.measure,
         kl=_finite(kl.mean()),
-        kl_stderr=_finite(samples.std() / math.sqrt(len(samples))) if len(samples) > 1 else None,
+        kl_stderr=_stderr(samples),
         kl_median=_finite(kl.median()),
-        kl_p99=_finite(kl.sort().values[math.ceil(0.99 * len(kl)) - 1]),
+        kl_p99=_percentile_99(kl),
         top1=float(scores.agrees.double().mean()),
         ppl=ppl,
         float_ppl=float_ppl,
@@ -117,7 +127,33 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
         blocks=blocks,
         kl_histogram=kl_histogram(kl),
         passages=worst_passages(scores, inputs),
+        domains=_domains(scores, inputs) if inputs.domains else {},
     )
+
+
+def _domains(scores: Scores, inputs: Inputs) -> dict[str, Domain]:
+    agrees, found = scores.agrees.split([len(each) for each in scores.kl]), {}
+    for name in dict.fromkeys(inputs.domains):
+        own = [index for index, domain in enumerate(inputs.domains) if domain == name]
+        kl = torch.cat([scores.kl[index] for index in own])
+        # A domain may have just two windows, so its standard error is over shorter passages.
+        passages = torch.stack([part.mean() for part in kl.tensor_split(math.ceil(len(kl) / _PASSAGE_TOKENS))])
+        found[name] = Domain(
+            kl=_finite(kl.mean()),
+            kl_stderr=_stderr(passages),
+            kl_p99=_percentile_99(kl),
+            top1=float(torch.cat([agrees[index] for index in own]).double().mean()),
+            tokens=len(kl),
+        )
+    return found
+
+
+def _stderr(samples: Tensor) -> float | None:
+    return _finite(samples.std() / math.sqrt(len(samples))) if len(samples) > 1 else None
+
+
+def _percentile_99(kl: Tensor) -> float | None:
+    return _finite(kl.sort().values[math.ceil(0.99 * len(kl)) - 1])
 
 
 def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | None]:

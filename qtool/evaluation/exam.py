@@ -1,7 +1,7 @@
 """All that an evaluation puts to the two models, gathered and checked before any weight is read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,18 +10,24 @@ import torch
 from qtool.common.devices import device_bytes, machine_bytes
 from qtool.common.errors import InputError, MachineError
 from qtool.evaluation import replies
+from qtool.evaluation.evaluate import scoring_bytes
+from qtool.evaluation.following import Script
 from qtool.evaluation.tasks import Tasks
+from qtool.evaluation.thinking import ThinkingTest
+from qtool.evaluation.tool_calls import ToolTest
 from qtool.inputs.batches import Inputs
+from qtool.inputs.chat_form import ChatForm
 from qtool.inputs.prompts import builtin_prompts, prompt_ids, read_prompts
 from qtool.inputs.shapes import Chat
 from qtool.model.pooling import Pooling, is_embedder
 from qtool.model.streaming.whole import whole_bytes, whole_dtype
+from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
 from qtool.schema.options import EvaluationOptions
 
-UNASKED_BYTES = 2 * 10**9
-"""A whole model is held for the built-in prompts only up to this size, or where a GPU has room."""
+THINKING_TOKENS = 1024
+"""The limit on a reply of a model that thinks, where replies were asked for or a GPU writes them."""
 
 
 class Prompt(NamedTuple):
@@ -40,10 +46,21 @@ class Exam:
     replies_left_out: str | None = None
     notes: list[str] = field(default_factory=list)
     """On how the user's prompts were read."""
+    tool_test: ToolTest | None = None
+    thinking_test: ThinkingTest | None = None
+    reply_tokens: int = 0
+    holds_floats: bool = False
+    """Whether each model replies from all its weights as floats. Otherwise the quantized one stays packed, and the
+    float one reads a block at a time."""
+    replying_bytes: int = 0
 
     @property
-    def needs_whole_models(self) -> bool:
+    def has_replies(self) -> bool:
         return bool(self.prompts or self.answers_inputs or self.tasks)
+
+    @property
+    def scripts(self) -> list[Script]:
+        return [script for test in (self.tool_test, self.thinking_test) if test for script in test.scripts]
 
 
 def plan_exam(
@@ -52,6 +69,7 @@ def plan_exam(
     inputs: Inputs,
     options: EvaluationOptions,
     device: torch.device,
+    packed_bytes: int,
     *,
     unasked: bool = True,
 ) -> Exam:
@@ -72,8 +90,32 @@ def plan_exam(
         if options.prompts or options.tasks:
             raise
         return Exam(inputs, replies_left_out="The model has no tokenizer to turn its outputs into text.")
+    form, exam = ChatForm(tokenizer), Exam(inputs, tokenizer)
+    if chats:
+        tool_test, thinking_test = (_if_it_fits(kind.of(form), skeleton) for kind in (ToolTest, ThinkingTest))
+        thinks_at_length = form.thought and (options.prompts or device.type == "cuda")
+        reply_tokens = THINKING_TOKENS if thinks_at_length else replies.REPLY_TOKENS
+        exam = replace(exam, tool_test=tool_test, thinking_test=thinking_test, reply_tokens=reply_tokens)
+    return _with_replies(exam, skeleton, options, device, packed_bytes, answers_inputs=answers_inputs, unasked=unasked)
 
-    needed, room = whole_bytes(skeleton, whole_dtype(device)), _room(device)
+
+def _with_replies(
+    exam: Exam,
+    skeleton: Skeleton,
+    options: EvaluationOptions,
+    device: torch.device,
+    packed_bytes: int,
+    *,
+    answers_inputs: bool,
+    unasked: bool,
+) -> Exam:
+    dtype, room = whole_dtype(device), _room(device)
+    # On a CPU, unasked replies take no more memory than the scoring does anyway, so the peak is the same at any depth.
+    at_no_cost = room if device.type == "cuda" else min(room, scoring_bytes(Sizes.of(skeleton, torch.bfloat16)))
+    as_floats = whole_bytes(skeleton, dtype)
+    holds_floats = bool(options.tasks) or answers_inputs or as_floats <= at_no_cost
+    outer = skeleton.holding({skeleton.stored[key] for key in skeleton.outer_keys})
+    needed = as_floats if holds_floats else packed_bytes + whole_bytes(outer, dtype) // 2
     cost = f"the whole model in memory, {needed / 1e9:.1f} GB"
     if needed > room and (options.tasks or options.prompts):
         flag = "--tasks" if options.tasks else "--prompts"
@@ -81,20 +123,28 @@ def plan_exam(
             f"{flag} needs {cost}, and {room / 1e9:.1f} GB can be had. Drop it, or use a larger machine."
         )
     if needed > room:
-        return Exam(inputs, replies_left_out=f"Replies need {cost}, and this machine has no room for that.")
+        return replace(exam, replies_left_out=f"Replies need {cost}, and this machine has no room for that.")
     tasks = Tasks.of(options.tasks, options.task_samples) if options.tasks else None
+    ready = replace(exam, answers_inputs=answers_inputs, tasks=tasks, holds_floats=holds_floats, replying_bytes=needed)
     if options.prompts:
         notes: list[str] = []
-        prompts = _encoded(tokenizer, read_prompts(options.prompts, options.text_column, notes), skeleton)
-        return Exam(inputs, tokenizer, prompts, answers_inputs, tasks, notes=notes)
+        prompts = _encoded(exam.tokenizer, read_prompts(options.prompts, options.text_column, notes), skeleton)
+        return replace(ready, prompts=prompts, notes=notes)
     if answers_inputs or not unasked:
-        return Exam(inputs, tokenizer, [], answers_inputs, tasks)
-    if needed > UNASKED_BYTES and device.type != "cuda" and not tasks:
-        return Exam(inputs, replies_left_out=f"Replies need {cost}. Pass --prompts to have them all the same.")
+        return ready
+    if not holds_floats and (needed > at_no_cost or device.type == "cuda"):
+        return replace(exam, replies_left_out=f"Replies need {cost}. Pass --prompts to have them all the same.")
     try:
-        return Exam(inputs, tokenizer, _encoded(tokenizer, builtin_prompts(tokenizer), skeleton), tasks=tasks)
+        return replace(ready, prompts=_encoded(exam.tokenizer, builtin_prompts(exam.tokenizer), skeleton))
     except InputError as error:
-        return Exam(inputs, tokenizer, tasks=tasks, replies_left_out=str(error))
+        return replace(ready, replies_left_out=str(error))
+
+
+def _if_it_fits(test: Any, skeleton: Skeleton) -> Any:
+    """A test whose scripts are longer than the model's context, or hold tokens that it lacks, is left out."""
+    scripts = [script.ids for script in test.scripts] if test else [[0]]
+    is_too_long = skeleton.max_positions and max(map(len, scripts)) > skeleton.max_positions
+    return None if is_too_long or max(map(max, scripts)) >= skeleton.vocabulary else test
 
 
 def _encoded(tokenizer: Any, prompts: Sequence[str | Chat], skeleton: Skeleton) -> list[Prompt]:

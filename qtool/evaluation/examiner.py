@@ -2,24 +2,31 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
+from qtool.common.devices import return_freed_memory
 from qtool.common.errors import first_line, raise_if_out_of_memory
 from qtool.common.progress import announce, tracked
 from qtool.evaluation import replies
-from qtool.evaluation.evaluate import evaluate
+from qtool.evaluation.coverage import coverage
+from qtool.evaluation.evaluate import evaluate, streamed_like
 from qtool.evaluation.exam import Exam, check_text_only
+from qtool.evaluation.following import Seen, follow
 from qtool.evaluation.grade import graded, is_settled
+from qtool.evaluation.packed_model import packed_model
 from qtool.evaluation.tasks import Answers, paired_scores
+from qtool.evaluation.tool_calls import Case
 from qtool.inputs.batches import Inputs
+from qtool.inputs.chat_form import ChatForm
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch
-from qtool.model.streaming.whole import whole_dtype, whole_model
+from qtool.model.streaming.whole import model_for_generating, whole_dtype, whole_model
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.written import Written
@@ -27,6 +34,7 @@ from qtool.schema.report import Evaluation, Fault
 
 _STARTING_TOKENS = 8
 """Room for those with which a decoder is told its language and task."""
+_FAILED_CALL_TOKENS = 40
 
 
 @dataclass
@@ -36,6 +44,7 @@ class _Outputs:
     to_inputs: list[replies.Generated] = field(default_factory=list)
     to_prompts: list[replies.Generated] = field(default_factory=list)
     tasks: Answers = field(default_factory=dict)
+    failed_call: str | None = None
     failure: str | None = None
 
 
@@ -50,6 +59,8 @@ class Examiner:
     exam: Exam
     device: torch.device
     new_store: Callable[[], ActivationStore] = ActivationStore
+    _followed: dict[int, tuple[Written[Skeleton], list[list[Seen]]]] = field(default_factory=dict)
+    """By each model's `id`, which holding the model keeps from being used again."""
 
     def judge(self, models: Sequence[Written[Skeleton]], *, calibrated: bool | None) -> list[Evaluation]:
         if any(written.outline.lacks_its_towers for written in models):
@@ -64,6 +75,8 @@ class Examiner:
     ) -> list[Evaluation] | None:
         """On a `few` windows in place of the exam's. None unless that settles every model's grade and gate."""
         found = evaluate(self.skeleton, self.weights, models, few, self.folder, self.device, self.new_store)
+        for written, evaluation in zip(models, found, strict=True):
+            self._add_behaviour(written, evaluation)
         if not all(is_settled(each, max_kl) for each in found):
             return None
         return [self._graded(*pair, few, calibrated) for pair in zip(models, found, strict=True)]
@@ -73,31 +86,71 @@ class Examiner:
     ) -> Evaluation:
         expected, found.replies_left_out = self._float_outputs, self.exam.replies_left_out
         if found.kl is not None:
-            self._compare(found, expected, self._generate(written.outline, written.weights, written.checkpoint.folder))
+            failed = self._add_behaviour(written, found)
+            self._compare(found, expected, self._generate(partial(self._quantized_model, written), failed))
         lacking = None if written.outline.lacks_its_towers else inputs.lacking
         if expected.to_inputs and not any(reply.text for reply in expected.to_inputs):
             lacking = "inputs to which the float model has an answer, such as speech,"
         elif inputs.labels and not expected.to_inputs and "decoder_input_ids" in inputs.batches[0]:
             lacking = "the same inputs, where the model can generate,"  # its decoder has read unrelated text
         is_noise = lacking is not None and not self.skeleton.continues_text
+        found.checked, found.not_checked = coverage(found, self.exam, self.skeleton)
         return graded(found, lacking, is_noise=is_noise, calibrated=calibrated)
+
+    def _add_behaviour(self, written: Written[Skeleton], found: Evaluation) -> Case | None:
+        """Tool calls and thinking. It returns the request that is shown as a failure."""
+        exam, failed = self.exam, None
+        if id(written) not in self._followed:
+            twin = streamed_like(written, self.skeleton)
+            self._followed[id(written)] = written, self._follow(twin, written.weights)
+        expected, (_, seen) = self._float_followed, self._followed[id(written)]
+        requests = len(exam.tool_test.cases) if exam.tool_test else 0
+        if exam.tool_test:
+            found.tool_calls, failed = exam.tool_test.result(expected[:requests], seen[:requests])
+        if exam.thinking_test:
+            found.thinking = exam.thinking_test.result(expected[requests:], seen[requests:])
+        return failed
+
+    @cached_property
+    def _float_followed(self) -> list[list[Seen]]:
+        return self._follow(self.skeleton, self.weights)
+
+    def _follow(self, skeleton: Skeleton, weights: Weights) -> list[list[Seen]]:
+        return follow(skeleton, weights, self.exam.scripts, self.device, self.new_store)
 
     @cached_property
     def _float_outputs(self) -> _Outputs:
-        return self._generate(self.skeleton, self.weights, self.folder)
+        return self._generate(partial(self._model_of, self.skeleton, self.weights, self.folder))
 
-    def _generate(self, skeleton: Skeleton, weights: Weights, folder: Path) -> _Outputs:
+    def _model_of(self, skeleton: Skeleton, weights: Weights, folder: Path) -> AbstractContextManager[Any]:
+        facts = skeleton, weights, folder, self.device, whole_dtype(self.device)
+        return nullcontext(whole_model(*facts)) if self.exam.holds_floats else model_for_generating(*facts)
+
+    def _quantized_model(self, written: Written[Skeleton]) -> AbstractContextManager[Any]:
+        if self.exam.holds_floats or not written.layout.can_stay_packed:
+            return self._model_of(streamed_like(written, self.skeleton), written.weights, written.checkpoint.folder)
+        return_freed_memory()
+        return nullcontext(packed_model(written, whole_dtype(self.device)).eval().to(self.device))
+
+    def _generate(self, opened: Callable[[], AbstractContextManager[Any]], failed: Case | None = None) -> _Outputs:
+        if not self.exam.has_replies:
+            return _Outputs()
+        with opened() as model:
+            return self._replies_of(model, failed)
+
+    def _replies_of(self, model: Any, failed: Case | None) -> _Outputs:
         exam, outputs = self.exam, _Outputs()
-        if not exam.needs_whole_models:
-            return outputs
-        model = whole_model(skeleton, weights, folder, self.device, whole_dtype(self.device))
         try:
             if exam.answers_inputs:
                 for batch in tracked("Replying", exam.inputs.batches):
                     outputs.to_inputs += replies.answer(model, exam.tokenizer, batch, self._limit_for(batch))
             if prompts := [prompt.ids for prompt in exam.prompts]:
-                limit = replies.generation_room(skeleton.max_positions, max(map(len, prompts)), replies.REPLY_TOKENS)
+                limit = replies.generation_room(self.skeleton.max_positions, max(map(len, prompts)), exam.reply_tokens)
                 outputs.to_prompts = replies.answer_prompts(model, exam.tokenizer, prompts, limit)
+            if failed:
+                limit = replies.generation_room(self.skeleton.max_positions, len(failed.prompt), _FAILED_CALL_TOKENS)
+                (reply,) = replies.answer_prompts(model, exam.tokenizer, [failed.prompt], limit)
+                outputs.failed_call = exam.tokenizer.decode(reply.ids[:-1] if reply.stopped else reply.ids)
         except Exception as error:  # each architecture's own code for generating; the report says that it failed
             raise_if_out_of_memory(error)
             outputs = _Outputs(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
@@ -132,7 +185,9 @@ class Examiner:
             return
         labels = [*(self.exam.inputs.labels if expected.to_inputs else ()), *(each.text for each in self.exam.prompts)]
         both = zip(labels, expected.to_inputs + expected.to_prompts, found.to_inputs + found.to_prompts, strict=True)
-        evaluation.replies = [replies.side_by_side(*each) for each in both]
+        evaluation.replies = [replies.side_by_side(*each, ChatForm(self.exam.tokenizer)) for each in both]
+        if found.failed_call is not None and evaluation.tool_calls and evaluation.tool_calls.failure:
+            evaluation.tool_calls.failure.quantized = found.failed_call
         counts = Counter(fault for reply in evaluation.replies for fault in reply.faults)
         evaluation.reply_faults = {fault: counts[fault] for fault in get_args(Fault)} if evaluation.replies else {}
         if expected.to_inputs and not self.skeleton.continues_text:

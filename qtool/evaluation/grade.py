@@ -1,9 +1,9 @@
 """From figures to a grade, and from a grade to the quality gate. `benchmarks/grades` gives the evidence."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from qtool.schema.report import Evaluation, Grade
+from qtool.schema.report import STEADY_PREDICTIONS, Domain, Evaluation, Grade, Thinking, ToolCalls
 
 GRADES: tuple[Grade, ...] = ("lossless", "close", "degraded", "broken")
 
@@ -31,14 +31,22 @@ STAND_IN_MAX_KL = 1.5
 _STANDARD_ERRORS = 4
 """With eight windows, the truth lies this far off about once in 200 times."""
 _FEWEST_PREDICTIONS = {"next token": 16, "embeddings": 3}
-_STEADY_PREDICTIONS = 500
-"""With fewer, a share or a percentile hangs on a handful of them."""
+_DOMAIN_STANDARD_ERRORS = 3
+_FEWEST_CALLS = 6
+"""A float model that makes fewer of the right calls leaves too few to lose."""
+_CALLS_LOST = Limits(0, 0.1, 0.5)
+"""The share of the float model's right replies that is lost."""
+_CALLS_LOST_BY_CHANCE = 2
+_LEAST_CHANCE_OF_ENDING = 0.25
+_ENDING_LOST = Limits(0.1, 0.4, 0.8)
+DOMAIN_NAMES = {"prose": "prose", "chat": "chat", "code": "code", "multilingual": "other languages"}
 _MEANINGS = {
-    "lossless": "The quantized model behaves as the float one does",
-    "close": "The quantized model words some answers differently, and is nearly as accurate",
-    "degraded": "The quantized model still works, but is clearly less accurate than the float one",
+    "lossless": "In all that was checked, the quantized model behaves as the float one does",
+    "close": "In all that was checked, the quantized model is near the float one, and words some answers differently",
+    "degraded": "The quantized model is clearly less accurate than the float one",
     "broken": "The quantized model has lost much of what the float one could do",
 }
+Figures = TypeVar("Figures", Evaluation, Domain)
 
 
 class Finding(NamedTuple):
@@ -58,7 +66,22 @@ def graded(found: Evaluation, lacking: str | None, *, is_noise: bool, calibrated
     elif found.tokens < _FEWEST_PREDICTIONS.get(found.measure, 1) and not is_surely_broken:
         grade, meaning = "unjudged", f"{found.tokens} predictions are too few to judge the model by."
         next_step = "Pass more data with --eval."
-    return found.model_copy(update={"grade": grade, "meaning": meaning, "next_step": next_step})
+    domains = {name: _graded_domain(domain) for name, domain in found.domains.items()}
+    return found.model_copy(update={"grade": grade, "meaning": meaning, "next_step": next_step, "domains": domains})
+
+
+def _graded_domain(domain: Domain) -> Domain:
+    if not domain.is_measured_well:
+        return domain
+    return domain.model_copy(update={"grade": max((each.grade for each in _by_figures(domain)), key=GRADES.index)})
+
+
+def judges_tool_calls(counts: ToolCalls | None) -> bool:
+    return counts is not None and counts.float_calls >= _FEWEST_CALLS
+
+
+def judges_thinking(thinking: Thinking | None) -> bool:
+    return thinking is not None and thinking.float.ends >= _LEAST_CHANCE_OF_ENDING
 
 
 def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
@@ -73,24 +96,36 @@ def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
 
 def is_settled(found: Evaluation, max_kl: float | None) -> bool:
     """Whether more text would hardly change the grade or the gate: both hold with every error larger, or smaller."""
-    if not (found.kl and found.kl_stderr is not None and found.kl_p99 and found.tokens >= _STEADY_PREDICTIONS):
+    if not (found.kl and found.kl_stderr is not None and found.kl_p99 and found.tokens >= STEADY_PREDICTIONS):
         return False
-    margin, outcomes = _STANDARD_ERRORS * found.kl_stderr / found.kl, set()
-    for factor in (max(1 - margin, 0), 1 + margin):
-        figures = {"kl": found.kl * factor, "kl_p99": found.kl_p99 * factor, "top1": 1 - (1 - found.top1) * factor**0.5}
-        moved = graded(found.model_copy(update=figures), None, is_noise=False, calibrated=None)
+    outcomes = set()
+    for direction in (-1, 1):
+        moved = _moved(found, direction * _STANDARD_ERRORS)
+        moved.domains = {
+            name: _moved(each, direction * _DOMAIN_STANDARD_ERRORS) for name, each in found.domains.items()
+        }
+        moved = graded(moved, None, is_noise=False, calibrated=None)
         outcomes.add((moved.grade, gate_failure(moved, max_kl) is None))
     return len(outcomes) == 1
 
 
+def _moved(figures: Figures, standard_errors: float) -> Figures:
+    if not (figures.kl and figures.kl_stderr and figures.kl_p99):
+        return figures.model_copy()
+    factor = max(0, 1 + standard_errors * figures.kl_stderr / figures.kl)
+    top1 = 1 - (1 - figures.top1) * factor**0.5
+    return figures.model_copy(update={"kl": figures.kl * factor, "kl_p99": figures.kl_p99 * factor, "top1": top1})
+
+
 def _findings(found: Evaluation) -> Iterator[Finding]:
+    """Of those with the worst grade, the summary names the first."""
     if found.kl is None:
         yield Finding("broken", "its outputs hold NaN or infinity")
         return
     if found.measure == "embeddings":
         cosine = found.cosine or 0
         yield Finding(COSINE_DISTANCE.grade(1 - cosine), f"the mean cosine between their embeddings is {cosine:.4f}")
-        if found.neighbour_overlap is not None and found.tokens >= _STEADY_PREDICTIONS / 10:
+        if found.neighbour_overlap is not None and found.tokens >= STEADY_PREDICTIONS / 10:
             overlap = found.neighbour_overlap
             yield Finding(
                 NEIGHBOUR_MISSES.grade(1 - overlap), f"a search keeps {overlap:.0%} of its nearest neighbours"
@@ -100,22 +135,61 @@ def _findings(found: Evaluation) -> Iterator[Finding]:
         yield Finding(
             WORD_ERROR.grade(found.word_error), f"its transcripts have a word error of {found.word_error:.1%}"
         )
-    by_kl = KL.grade(found.kl)
-    yield Finding(by_kl, f"its KL is {found.kl:.3g}")
-    if found.tokens >= _STEADY_PREDICTIONS and found.kl_p99 is not None:
-        by_tail = _at_most_one_worse(KL_P99.grade(found.kl_p99), by_kl)
-        yield Finding(by_tail, f"one prediction in a hundred has a KL above {found.kl_p99:.3g}")
-    # Where the float model is itself undecided, first choices flip at no cost, and the KL shows that.
-    if found.tokens >= _STEADY_PREDICTIONS and by_kl != "lossless":
-        by_top1 = _at_most_one_worse(TOP1_MISSES.grade(1 - found.top1), by_kl)
-        yield Finding(by_top1, f"their first choices agree {found.top1:.0%} of the time")
+    yield from _by_tool_calls(found.tool_calls)
+    yield from _by_thinking(found.thinking)
+    for name, domain in sorted(found.domains.items(), key=lambda item: -(item[1].kl or 0)):
+        for each in _by_figures(domain) if domain.is_measured_well else ():
+            yield Finding(each.grade, f"on {DOMAIN_NAMES[name]}, its worst domain, {each.evidence}")
+    yield from _by_figures(found)
     faulty = sum(bool(reply.faults) for reply in found.replies)
     if faulty > len(found.replies) / 2 and faulty > 2 and found.kl > KL.lossless:
-        yield Finding("degraded", f"{faulty} of {len(found.replies)} replies loop, are empty or never stop")
+        yield Finding(
+            "degraded", f"{faulty} of {len(found.replies)} replies loop, are empty, never stop or never answer"
+        )
     for score in found.tasks:
         drop = score.float - score.quantized
         if score.metric.startswith(("acc", "exact_match")) and drop > max(0.05, 3 * (score.difference_stderr or 1)):
             yield Finding("degraded", f"{score.task} falls from {score.float:.1%} to {score.quantized:.1%}")
+
+
+def _by_figures(found: Evaluation | Domain) -> Iterator[Finding]:
+    if found.kl is None:
+        yield Finding("broken", "its outputs hold NaN or infinity")
+        return
+    by_kl = KL.grade(found.kl)
+    yield Finding(by_kl, f"its KL is {found.kl:.3g}")
+    if found.tokens >= STEADY_PREDICTIONS and found.kl_p99 is not None:
+        by_tail = _at_most_one_worse(KL_P99.grade(found.kl_p99), by_kl)
+        yield Finding(by_tail, f"one prediction in a hundred has a KL above {found.kl_p99:.3g}")
+    # Where the float model is itself undecided, first choices flip at no cost, and the KL shows that.
+    if found.tokens >= STEADY_PREDICTIONS and by_kl != "lossless":
+        by_top1 = _at_most_one_worse(TOP1_MISSES.grade(1 - found.top1), by_kl)
+        yield Finding(by_top1, f"their first choices agree {found.top1:.0%} of the time")
+
+
+def _by_tool_calls(counts: ToolCalls | None) -> Iterator[Finding]:
+    if not (counts and judges_tool_calls(counts)):
+        return
+    lost = counts.float_calls - counts.quantized_calls
+    if lost > _CALLS_LOST_BY_CHANCE:
+        evidence = (
+            f"it makes {counts.quantized_calls} right tool calls, where the float model makes {counts.float_calls}"
+        )
+        yield Finding(_CALLS_LOST.grade(lost / counts.float_calls), evidence)
+    elif counts.float - counts.quantized > _CALLS_LOST_BY_CHANCE:
+        yield Finding("degraded", "it makes tool calls where none is needed, and the float model makes none")
+
+
+def _by_thinking(thinking: Thinking | None) -> Iterator[Finding]:
+    if not (thinking and judges_thinking(thinking)):
+        return
+    before, after = thinking.float, thinking.quantized
+    if (grade := _ENDING_LOST.grade(1 - after.ends / before.ends)) != "lossless":
+        yield Finding(
+            grade, f"it ends its thinking {after.ends:.0%} of the time, and the float model {before.ends:.0%}"
+        )
+    if before.answers - after.answers > thinking.cases / 2:
+        yield Finding("broken", f"after thinking it gives {after.answers} right answers of {thinking.cases}")
 
 
 def _at_most_one_worse(grade: Grade, than: Grade) -> Grade:
@@ -124,9 +198,9 @@ def _at_most_one_worse(grade: Grade, than: Grade) -> Grade:
 
 def _next_step(grade: Grade, calibrated: bool | None) -> str:
     if grade == "lossless":
-        return "Ship it. For a smaller file, try fewer bits."
+        return "If what was not checked matters, pass --eval, --prompts or --tasks. For a smaller file, try fewer bits."
     if grade == "close":
-        return "Try it on your own data, with --eval, --prompts or --tasks, and then ship it."
+        return "Try it on your own work, with --eval, --prompts or --tasks."
     if calibrated:
         return "Give it more bits, as with --bits 5 or --method int8, or calibrate on your own data with --calib."
     return "Use a calibrated method, such as --method awq, or more bits, as with --method int8."

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.inputs.chat_form import ChatForm
 from qtool.inputs.prompts import left_padded
 from qtool.model.block import cast_floats
 from qtool.model.streaming.stream import Batch
@@ -67,15 +68,33 @@ def answer(model: Any, tokenizer: Any, batch: Batch, limit: int) -> list[Generat
     return found
 
 
-def side_by_side(prompt: str, expected: Generated, found: Generated) -> Reply:
+def thinking_tokens(reply: Generated, form: ChatForm) -> int | None:
+    """How long it thought before it answered. None if it did not do both."""
+    closing = form.thought.closing.strip() if form.thought else None
+    said = form.decode(reply.ids[:-1] if reply.stopped else reply.ids)
+    if not (closing and said.partition(closing)[2].strip()):
+        return None
+    return len(form.encode(said.partition(closing)[0]))
+
+
+def side_by_side(prompt: str, expected: Generated, found: Generated, form: ChatForm | None = None) -> Reply:
+    thoughts = [count for each in (expected, found) if form and (count := thinking_tokens(each, form)) is not None]
+    float_thought = thinking_tokens(expected, form) if form else None
     # A reply that is merely longer than the limit has not lost its stop token, so the float one must end well within.
     should_stop = expected.stopped and len(expected.ids) <= expected.limit // 2
     faults: dict[Fault, bool] = {
         "loop": _loops(found) and not _loops(expected),
         "empty": bool(expected.text) and not found.text,
         "no stop": should_stop and not found.stopped,
+        "no answer": float_thought is not None and float_thought <= expected.limit // 2 and len(thoughts) < 2,
     }
-    return Reply(prompt=prompt, float=expected.text, quantized=found.text, faults=[f for f in faults if faults[f]])
+    return Reply(
+        prompt=prompt,
+        float=expected.text,
+        quantized=found.text,
+        faults=[fault for fault, is_there in faults.items() if is_there],
+        thinking_tokens=thoughts if len(thoughts) == 2 else None,
+    )
 
 
 def _loops(reply: Generated) -> bool:

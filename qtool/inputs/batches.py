@@ -38,6 +38,10 @@ class Inputs:
     """For each sample, the first token whose prediction counts. By default all do."""
     lacking: str | None = None
     """What the user must pass, where these inputs only stand in for the kind that the model is made for."""
+    domains: list[str] = field(default_factory=list)
+    """Of each window of the built-in text, such as "code"."""
+    general_windows: int = 0
+    """How many windows of the built-in text were blended with the user's."""
 
     @property
     def ids(self) -> Tensor:

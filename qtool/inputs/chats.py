@@ -3,6 +3,7 @@
 from typing import Any
 
 from qtool.common.errors import InputError, first_line
+from qtool.inputs.chat_form import TemplateError, rendered
 from qtool.inputs.rows import Row
 from qtool.inputs.shapes import Chat
 
@@ -25,8 +26,8 @@ class Renderer:
             self.notes["The model has no chat template, so each chat's messages are joined as plain text."] = None
             return str(chat)
         try:
-            text = str(self._tokenizer.apply_chat_template(chat.messages, tools=chat.tools, tokenize=False))
-        except Exception as error:  # a template is the model's own program, and raises what it likes
+            text = rendered(self._tokenizer, chat)
+        except TemplateError as error:
             cause = first_line(error)[:120]
             raise InputError(f"{place}: the chat template fails ({cause}). Mend the row, or give 'text'.") from error
         # By their ends, since a template may cut the reasoning from the start of a reply.

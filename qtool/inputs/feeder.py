@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from qtool.inputs.batches import Inputs, Purpose
+from qtool.inputs.builtin import builtin_text
 from qtool.inputs.image_prompts import image_files, image_prompts
 from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
-from qtool.inputs.text import Tokenizer, builtin_text
+from qtool.inputs.text import Tokenizer
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
@@ -41,6 +42,12 @@ class Feeder:
             )
         has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
         return self._with_decoder_text(inputs, purpose) if has_decoder else inputs
+
+    def with_general_text(self, inputs: Inputs, share: float) -> Inputs:
+        """Compensation fits the text that it is given, so narrow data alone would cost the model its other skills."""
+        is_own_text = inputs.origin and all(len(batch) == 1 for batch in inputs.batches)
+        blends = share and is_own_text and self._skeleton.continues_text and not is_embedder(self._folder)
+        return self._tokenizer.with_general_text(inputs, share) if blends else inputs
 
     def _for_vision_language(
         self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None

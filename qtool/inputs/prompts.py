@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from qtool.common.errors import InputError, abridged, first_line
+from qtool.inputs.chat_form import ChatForm, TemplateError, rendered
 from qtool.inputs.columns import columns_note
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_plain_text, read_records
 from qtool.inputs.shapes import Chat, Reading, column_name
@@ -80,8 +81,8 @@ def prompt_ids(tokenizer: Any, prompt: str | Chat) -> list[int]:
         return tokenizer(str(prompt), verbose=False).input_ids
     chat = prompt if isinstance(prompt, Chat) else Chat([{"role": "user", "content": prompt}])
     try:
-        return tokenizer.apply_chat_template(chat.messages, tools=chat.tools, add_generation_prompt=True).input_ids
-    except Exception as error:  # a template is the model's own program, and raises what it likes
+        return ChatForm(tokenizer).encode(rendered(tokenizer, chat, add_generation_prompt=True))
+    except TemplateError as error:
         raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Mend it.") from error
 
 

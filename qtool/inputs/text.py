@@ -1,6 +1,8 @@
 """From text to tokens: windows for a model that continues text, and passages for any other."""
 
+import math
 import re
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 
 from qtool.common.errors import InputError
 from qtool.inputs.batches import Inputs, Purpose
+from qtool.inputs.builtin import SHARES, SHARES_BESIDE_OWN_DATA, builtin_text, mixed_windows
 from qtool.inputs.chats import Renderer
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_data_set, is_plain_text, read_rows
 from qtool.model.pooling import is_embedder
@@ -17,7 +20,6 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.sampling import evenly
 
-CORPUS = Path(__file__).with_name("corpus")
 DEFAULT_LENGTH = 512
 DEFAULT_WINDOWS = {"calibration": 64, "evaluation": 32}
 DEFAULT_PASSAGES = {"calibration": 1024, "evaluation": 512}
@@ -37,8 +39,10 @@ class Tokenizer:
     def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
         wanted_count, (wanted_length, notes) = count or DEFAULT_WINDOWS[purpose], self._length(length, None)
+        if file is None:
+            return self._builtin_windows(purpose, wanted_count, wanted_length, notes)
         texts, has_chats = self._texts(purpose, file, wanted_count * wanted_length, notes)
-        packed = file is not None and not is_plain_text(file)
+        packed = not is_plain_text(file)
         ending = [self._tokenizer.eos_token_id] if packed and self._tokenizer.eos_token_id is not None else []
         ids = [token for text in texts for token in (*self.encode(text), *ending)]
         name = _name(purpose, file)
@@ -55,15 +59,37 @@ class Tokenizer:
             notes.append(
                 f"{name} holds {len(ids):,} tokens: {count} windows of {length}, not {wanted_count} of {wanted_length}."
             )
-        # The built-in text is ordered by kind, and a whole-number stride would never reach its last kinds.
-        every_kind = file is None and purpose == "calibration"
-        chosen = (
-            torch.arange(count) * len(whole) // count if every_kind else torch.arange(count) * (len(whole) // count)
-        )
+        chosen = torch.arange(count) * (len(whole) // count)
         batches = [{"input_ids": part} for part in micro_batches(whole[chosen])]
-        description = f"{count} windows of {length} tokens from {file or 'the built-in text'}"
+        description = f"{count} windows of {length} tokens from {file}"
         joined = len(texts) if packed else None
         return Inputs(batches, description, origin_name(file), len(ids), joined, notes, self._tokenizer.decode)
+
+    def with_general_text(self, own: Inputs, share: float) -> Inputs:
+        """With `share` windows of the built-in text for each of the user's."""
+        count, opening = math.ceil(share * own.count), added_bos(self._tokenizer)
+        found, _ = mixed_windows(self._tokenizer, "calibration", SHARES_BESIDE_OWN_DATA, count, own.length, opening)
+        if not found:
+            return own
+        blended = own.with_ids(torch.cat([own.ids, self._checked([ids for _, ids in found])]))
+        description = f"{own.description}, and {len(found)} from the built-in text"
+        return replace(blended, description=description, general_windows=len(found))
+
+    def _builtin_windows(self, purpose: Purpose, count: int, length: int, notes: list[str]) -> Inputs:
+        opening, wanted = added_bos(self._tokenizer), f"{count} of {length}"
+        found, tokens = mixed_windows(self._tokenizer, purpose, SHARES[purpose], count, length, opening)
+        if not found:
+            return self._builtin_windows(purpose, count, length // 2, notes)
+        if len(found) < count:
+            notes.append(f"{_name(purpose, None)} gives {len(found)} windows of {length} tokens, not {wanted}.")
+        batches = [{"input_ids": part} for part in micro_batches(self._checked([ids for _, ids in found]))]
+        description = f"{len(found)} windows of {length} tokens from the built-in text"
+        domains = [kind for kind, _ in found]
+        return Inputs(batches, description, None, tokens, None, notes, self._tokenizer.decode, domains=domains)
+
+    def _checked(self, windows: list[list[int]]) -> torch.Tensor:
+        self._check_ids(max(map(max, windows)))
+        return torch.tensor(windows)
 
     def passages(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """Rows, or the lines of a .txt file, each with its special tokens. One over `length` is split."""
@@ -128,10 +154,6 @@ def added_bos(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before a text, if anything."""
     framed, bare = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (True, False))
     return [tokenizer.bos_token_id] if framed[:1] == [tokenizer.bos_token_id] != bare[:1] else []
-
-
-def builtin_text(purpose: Purpose) -> str:
-    return "\n".join(path.read_text(encoding="utf-8") for path in sorted((CORPUS / purpose).glob("*.txt")))
 
 
 def _name(purpose: Purpose, file: Path | None) -> str:

@@ -103,6 +103,8 @@ class LayerSets:
 
     def _stacks_of_experts(self, routed: RoutedTokens, sets: Sequence[tuple[Layer, ...]]) -> Iterator[LayerSet]:
         team = self.floats.calibration.team
+        if sets:
+            self.log.expert_tokens.append(min(routed.count(readers[0]) for readers in sets))
         for _, members in groupby(sorted(sets if routed.is_reached else (), key=self._kinds), key=self._kinds):
             alike = list(members)
             count = max(team.size, experts_at_once(alike[0]))

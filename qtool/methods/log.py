@@ -33,6 +33,8 @@ _WORDINGS = {
 class Log:
     notes: dict[str, list[str]] = field(default_factory=dict)
     shortfalls: dict[str, list[Shortfall]] = field(default_factory=dict)
+    expert_tokens: list[int] = field(default_factory=list)
+    """For each module of experts, how many calibration tokens reached its least-used one."""
 
     def note(self, layers: Collection[str], text: str) -> None:
         for name in layers:
@@ -45,6 +47,7 @@ class Log:
             self.shortfalls.setdefault(name, []).append(how)
 
     def extend(self, other: "Log") -> None:
+        self.expert_tokens += other.expert_tokens
         for name, notes in other.notes.items():
             self.notes.setdefault(name, []).extend(notes)
         for name, shortfalls in other.shortfalls.items():

@@ -47,6 +47,11 @@ class Codec(ABC):
     def packed(self, layer: Layer, format: Format, parts: Parts) -> Packed:
         return Packed.of(self.unpack(layer, format, parts))
 
+    @property
+    def can_stay_packed(self) -> bool:
+        """Whether `packed` works. Some files can only be decoded."""
+        return True
+
     def float_specs(self, name: str, spec: Spec) -> Header:
         """What becomes of a tensor that is not quantized."""
         return {name: spec}

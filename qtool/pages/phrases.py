@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from qtool.schema.report import Evaluation, Report, TaskScore
 
 Key = TypeVar("Key")
-VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "grade", "file")
+VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "tool calls", "grade", "file")
 
 
 def printable(text: str) -> str:
@@ -47,7 +47,10 @@ def variant_rows(report: "Report") -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for each in report.variants:
         found, gate = each.evaluation, "" if each.ok else ", fails the gate"
-        scores = (figure(found.kl), f"{found.top1:.1%}", f"{found.grade}{gate}") if found else ("", "", "not evaluated")
+        scores = ("", "", "", "not evaluated")
+        if found:
+            calls = found.tool_calls and f"{found.tool_calls.quantized}, float {found.tool_calls.float}"
+            scores = (figure(found.kl), f"{found.top1:.1%}", calls or "", f"{found.grade}{gate}")
         rows.append((each.name, size(each.output_bytes), f"{each.bits_per_weight:.2f}", *scores, each.files[0]))
     return rows
 
@@ -91,6 +94,50 @@ def reply_faults(found: "Evaluation") -> str | None:
         return found.replies_left_out and f"left out. {found.replies_left_out}"
     counts = ", ".join(f"{fault} {count}" for fault, count in found.reply_faults.items() if count)
     return f"{len(found.replies)} compared. Faults that the float model does not have: {counts or 'none'}"
+
+
+def domain_rows(found: "Evaluation") -> list[tuple[str, ...]]:
+    return [
+        (name, f"{figure(each.kl)} +/- {figure(each.kl_stderr)}", f"{each.top1:.1%}", each.grade)
+        for name, each in found.domains.items()
+    ]
+
+
+def domains(found: "Evaluation") -> str:
+    return "; ".join(f"{name} {each.grade} (KL {figure(each.kl)})" for name, each in found.domains.items())
+
+
+def tool_calls(found: "Evaluation") -> str:
+    if (counts := found.tool_calls) is None:
+        return ""
+    return f"{counts.quantized} of {counts.cases} requests right; the float model has {counts.float}"
+
+
+def thinking(found: "Evaluation") -> str:
+    lines = []
+    if found.thinking:
+        before, after = found.thinking.float, found.thinking.quantized
+        lines.append(
+            f"along {found.thinking.cases} written thoughts it ends {after.ends:.0%} of the time, after about "
+            f"{after.tokens:.0f} tokens, and answers {after.answers}; "
+            f"the float model has {before.ends:.0%}, {before.tokens:.0f} and {before.answers}"
+        )
+    if lengths := [reply.thinking_tokens for reply in found.replies if reply.thinking_tokens]:
+        float_mean, mean = (sum(each) / len(lengths) for each in zip(*lengths, strict=True))
+        lines.append(f"in its own replies it thinks for {mean:.0f} tokens, and the float model for {float_mean:.0f}")
+    return "; ".join(lines)
+
+
+def behaviour(found: "Evaluation") -> list[tuple[str, str]]:
+    """Labelled lines, of those that there is something to say in."""
+    lines = {"Domains": domains(found), "Tool calls": tool_calls(found), "Thinking": thinking(found)}
+    lines |= {"Checked": ", ".join(found.checked), "Not checked": ", ".join(found.not_checked)}
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def least_used_expert(report: "Report") -> str:
+    tokens = report.run.least_expert_tokens if report.run else None
+    return "" if tokens is None else f"the least-used expert saw {tokens:,} calibration tokens"
 
 
 def task(score: "TaskScore") -> str:

@@ -14,6 +14,7 @@ from qtool.inputs.text import DEFAULT_WINDOWS
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.skeleton import Skeleton
 from qtool.schema.options import OWN_TEXT, QuantizeOptions
+from qtool.schema.recipe import Recipe
 
 _OVERLAP_TOLERATED = 0.1
 _FIRST_LOOK_WINDOWS = 8
@@ -43,11 +44,12 @@ def plan_data(
     device: torch.device,
     *,
     calibrates: bool,
-    own_text: float,
+    recipe: Recipe,
+    packed_bytes: int,
 ) -> Data:
     feeder = Feeder(folder, skeleton, options.text_column)
     seen = evaluation = exam = first_look = None
-    notes, own_windows = [], 0
+    notes, own_windows, own_text = [], 0, recipe.own_text
     if options.calibrates_on_own_text and (calibrates or options.has_budget):
         if not skeleton.continues_text:
             raise InputError(f"--calib self is for language models, and this is a {type(skeleton.model).__name__}.")
@@ -59,15 +61,16 @@ def plan_data(
     elif calibrates or options.has_budget:
         own_feeder = Feeder(folder, skeleton, options.calib_column) if options.calib_column else feeder
         seen = own_feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
+        seen = feeder.with_general_text(seen, recipe.general_text)
         if own_text and skeleton.continues_text:
-            own_windows = math.ceil(own_text * len(seen.ids))
+            own_windows = math.ceil(own_text * (len(seen.ids) - seen.general_windows))
             seen = seen.with_ids(torch.cat([seen.ids, seen.ids[:1].expand(own_windows, -1)]))
             seen = replace(seen, description=f"{seen.description}, and {own_windows} that the model writes itself")
     elif options.calib or options.samples:
         notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
     if not options.no_eval:
         evaluation = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
-        exam = plan_exam(folder, skeleton, evaluation, options, device)
+        exam = plan_exam(folder, skeleton, evaluation, options, device, packed_bytes)
         is_text = skeleton.continues_text and not (evaluation.labels or is_embedder(folder))
         if is_text and options.eval_samples is None and evaluation.count > 2 * _FIRST_LOOK_WINDOWS:
             first_look = feeder.inputs("evaluation", options.eval, _FIRST_LOOK_WINDOWS, options.seq_len)

@@ -60,7 +60,9 @@ def _tokens_in_whole_passes(plan: Plan, parts: int) -> float:
     if data.survey:
         tokens += parts * MEASURED_TOKENS
     if data.exam:
-        tokens += 2 * (1 + len(plan.manifests)) * sum((data.first_look or data.exam.inputs).positions)  # in fp32
+        scored = sum((data.first_look or data.exam.inputs).positions)
+        followed = sum(len(script.ids) for script in data.exam.scripts)
+        tokens += (1 + len(plan.manifests)) * (2 * scored + followed)  # in fp32
     return tokens
 
 

@@ -27,7 +27,8 @@ def finishing_fingerprint(plan: Plan) -> str:
     source, exam, options = plan.model.source, plan.data.exam, plan.options
     files = {file: checksum(source.folder / file) for file in source.side_files if (source.folder / file).exists()}
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
-    asked = [exam.inputs.digest, exam.prompts, tasks, options.task_samples, not plan.data.first_look] if exam else None
+    put = [exam.inputs.digest, exam.prompts, exam.scripts] if exam else None
+    asked = [*put, tasks, options.task_samples, not plan.data.first_look] if put else None
     return f"{_digest([files, options.name])}:{_digest([asked, options.no_eval, plan.max_kl])}"
 
 

@@ -7,12 +7,12 @@ import torch
 
 from qtool.common.devices import device_bytes, machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
+from qtool.evaluation.following import following_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS
-from qtool.model.streaming.whole import whole_bytes, whole_dtype
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.data import Data
@@ -84,9 +84,11 @@ def footprint(
     if data.evaluation:
         running = running_sizes(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
-    if data.exam and data.exam.needs_whole_models:
-        whole = whole_bytes(skeleton, whole_dtype(device))
-        phases.append(Memory(whole + sizes.table_weights * stored_dtype.itemsize))
+    if data.exam and (lengths := [len(script.ids) for script in data.exam.scripts]):
+        running = replace(sizes, window_tokens=max(lengths), batch_tokens=MICRO_BATCH_TOKENS, total_tokens=sum(lengths))
+        phases.append(following_memory(running))
+    if data.exam and data.exam.has_replies:
+        phases.append(Memory(data.exam.replying_bytes + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # A whole decoder's output is a transformers object, which only memory can hold.
     spills = skeleton.blocks != skeleton.as_one_block().blocks and most_stored > ACTIVATION_SHARE * machine_bytes()

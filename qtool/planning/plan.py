@@ -116,7 +116,10 @@ def make_plan(
         data, memory, notes = Data(), bare_footprint(model.checkpoint.specs), []
     else:
         calibrates = pipeline.needs_data and rounded > 0
-        data = plan_data(source.folder, skeleton, options, device, calibrates=calibrates, own_text=recipe.own_text)
+        largest = max(manifest.output_bytes for manifest in manifests)
+        data = plan_data(
+            source.folder, skeleton, options, device, calibrates=calibrates, recipe=recipe, packed_bytes=largest
+        )
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
         running, left_out = running_recipe(recipe, skeleton, data)

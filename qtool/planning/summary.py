@@ -95,7 +95,8 @@ def text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
     return TextEntry(
         file=inputs.origin,
         tokens=inputs.tokens,
-        windows=inputs.count,
+        windows=inputs.count - inputs.general_windows,
+        general_windows=inputs.general_windows,
         length=inputs.length,
         sha256=inputs.digest,
         rows=inputs.rows,

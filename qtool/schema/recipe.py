@@ -14,6 +14,7 @@ from qtool.numeric.catalog import FORMATS, GGML_GROUP_SIZES, INPUT_FORMATS
 from qtool.schema.yaml_files import read_yaml
 
 RECIPE_VERSION = 1
+GENERAL_TEXT = 0.375
 RECIPE_FILE = "qtool-recipe.yaml"
 FIXED_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, **GGML_GROUP_SIZES}
 _OTHER_NAMES = {"w4a16": "awq", "w4a16-asym": "awq", "w8a16": "int8"}
@@ -93,6 +94,8 @@ class Recipe(Strict):
     """The most steps of gradient descent on the whole of a language model, towards the float one's predictions."""
     own_text: float = Field(0, ge=0, le=100)
     """Windows that a language model writes itself, for each one of the calibration text."""
+    general_text: float = Field(GENERAL_TEXT, ge=0, le=100)
+    """Windows of the built-in text that a language model calibrates on, for each one of the user's own data."""
     kv_cache: KvCache | None = None
     max_kl: Annotated[float, Field(gt=0)] | None = None
     """The user's own limit, in place of the grade."""
@@ -160,7 +163,12 @@ def with_yaqa_by_name(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrated(content: dict[str, Any]) -> dict[str, Any]:
-    """0.3 saved recipes with every key, and wrote `two_sided: false` where the guide had run YAQA."""
+    """Releases up to 0.3 saved recipes with every key, and calibrated on the user's data alone.
+
+    0.3 wrote `two_sided: false` where the guide had run YAQA.
+    """
+    if {"version", "description", "layers", "rules", "skip", "transforms", "rounding"} <= content.keys():
+        content = {"general_text": 0} | content
     was_saved_by_0_3 = {"two_sided", "guide_windows", "refinements", "own_text", "layers", "skip"} <= content.keys()
     return content | {"two_sided": None} if was_saved_by_0_3 and content["two_sided"] is False else content
 

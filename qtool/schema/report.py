@@ -19,6 +19,9 @@ SCHEMA = 1
 PRIVATE = "(private)"
 """In the folder's own copy of a report, it stands for a local path."""
 
+STEADY_PREDICTIONS = 500
+"""With fewer, a share or a percentile hangs on a handful of them."""
+
 _BLANK_SEAL = "0" * 64
 
 
@@ -59,6 +62,8 @@ class TextEntry(Record):
     length: int
     sha256: str
     """Of the windows' token ids."""
+    general_windows: int = 0
+    """Of the built-in text, beside the user's `windows`."""
     rows: int | None = None
     """Of a table, or the files of a folder."""
     column: str | None = None
@@ -94,7 +99,7 @@ class Passage(Record):
 
 
 Grade = Literal["lossless", "close", "degraded", "broken", "unjudged"]
-Fault = Literal["loop", "empty", "no stop"]
+Fault = Literal["loop", "empty", "no stop", "no answer"]
 
 
 class Reply(Record):
@@ -105,6 +110,51 @@ class Reply(Record):
     quantized: str
     faults: list[Fault] = Field(default_factory=list)
     """Of the quantized model's reply, where the float model's is free of them."""
+    thinking_tokens: list[int] | None = None
+    """The float model's and the quantized one's, where both thought and then answered."""
+
+
+class Domain(Record):
+    kl: float | None
+    kl_stderr: float | None
+    kl_p99: float | None
+    top1: float
+    tokens: int
+    grade: Grade = "unjudged"
+
+    @property
+    def is_measured_well(self) -> bool:
+        return self.tokens >= STEADY_PREDICTIONS
+
+
+class ToolCalls(Record):
+    """Counts of right replies to the built-in requests."""
+
+    cases: int
+    float: int
+    quantized: int
+    float_calls: int
+    """Among the requests that need a tool."""
+    quantized_calls: int
+    failure: Reply | None = None
+    """One request that only the float model got right."""
+
+
+class Thoughts(Record):
+    """What one model does along the built-in written thoughts."""
+
+    ends: float
+    """The mean chance that it has stopped thinking by a thought's end."""
+    tokens: float
+    """The mean length at which it stops, or else the thought's whole length."""
+    answers: int
+    """How often it then gives the thought's result."""
+
+
+class Thinking(Record):
+    cases: int
+    float: Thoughts
+    quantized: Thoughts
 
 
 class TaskScore(Record):
@@ -149,6 +199,12 @@ class Evaluation(Record):
     replies_left_out: str | None = None
     """Why there are none."""
     tasks: list[TaskScore] = Field(default_factory=list)
+    domains: dict[str, Domain] = Field(default_factory=dict)
+    """Where the built-in text was used."""
+    tool_calls: ToolCalls | None = None
+    thinking: Thinking | None = None
+    checked: list[str] = Field(default_factory=list)
+    not_checked: list[str] = Field(default_factory=list)
 
 
 class Run(Record):
@@ -168,6 +224,8 @@ class Run(Record):
     """Those of the report's notes that tell of the rounding, and so outlive a new evaluation."""
     distillation_steps: int | None = None
     """As taken."""
+    least_expert_tokens: int | None = None
+    """For a mixture, the calibration tokens that reached its least-used expert."""
 
 
 class Claim(Record):
@@ -310,6 +368,8 @@ class Standing(Record):
     grade: Grade | None = None
     replies: list[Reply] = Field(default_factory=list)
     tasks: list[TaskScore] = Field(default_factory=list)
+    domains: dict[str, Domain] = Field(default_factory=dict)
+    tool_calls: ToolCalls | None = None
     best_for_size: bool = False
     """No other folder is both as small and as close to the float model."""
 

@@ -9,7 +9,7 @@ from small_models import QUICK, tokenizer
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 WORDS = [word for word in builtin_text("evaluation").split()[:2000] if word.isalpha()]
 

@@ -13,7 +13,8 @@ from small_models import opened, tokenizer
 from tokenizers import processors
 
 import qtool
-from qtool.inputs.text import Tokenizer, builtin_text
+from qtool.inputs.builtin import builtin_text
+from qtool.inputs.text import Tokenizer
 
 PROSE = "The tide went out.\nNobody noticed the caf\u00e9 had closed.\n" * 40
 

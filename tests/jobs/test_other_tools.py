@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from small_models import QUICK, build, tokenizer
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 
 def by_compressed_tensors(model, source, folder):

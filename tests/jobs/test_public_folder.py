@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard
 from small_models import QUICK, small_adapter
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 from qtool.outputs.catalog import LAYOUTS
 from qtool.schema.report import write_report
 

@@ -10,7 +10,7 @@ from sentence_transformers.sentence_transformer import modules
 from small_models import save
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 SENTENCES = [" ".join(builtin_text("evaluation").split()[start : start + 9]) for start in range(0, 90, 9)]
 

@@ -17,7 +17,7 @@ from small_models import QUICK, save, tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 from qtool.jobs.verify.reference import Reference
 from qtool.model.streaming.whole import whole_model
 from qtool.outputs.gguf.mix_names import MAIN_TYPES

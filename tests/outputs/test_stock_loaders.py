@@ -15,7 +15,7 @@ from small_models import QUICK, SUPPORT, build, save, token_ids, tokenizer
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Quantized
 from qtool.outputs.awq_gemm import AwqGemm

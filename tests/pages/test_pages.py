@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 from small_models import QUICK, tokenizer, weight_bytes
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 from qtool.pages.card import model_card
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.origin import Origin

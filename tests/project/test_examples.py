@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PRINTED = {

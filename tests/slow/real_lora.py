@@ -6,7 +6,7 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

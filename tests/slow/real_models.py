@@ -13,7 +13,7 @@ from matplotlib.cbook import get_sample_data
 from sklearn.datasets import load_sample_images
 
 import qtool
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 
 def speech(folder):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH")
 

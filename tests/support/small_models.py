@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import nn
 
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 from qtool.model.structure.skeleton import float_skeleton
 from qtool.storage.checkpoint import Checkpoint
 

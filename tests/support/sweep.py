@@ -30,7 +30,7 @@ from tiny_configs import tiny_model
 
 import qtool
 from qtool.common.errors import first_line
-from qtool.inputs.text import builtin_text
+from qtool.inputs.builtin import builtin_text
 from qtool.model.folds import find_folds
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream

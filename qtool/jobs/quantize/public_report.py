@@ -37,6 +37,8 @@ def _text(entry: TextEntry | None) -> TextEntry | None:
     if entry.file is None or entry.file == OWN_TEXT or entry.file.startswith(DATA_SET):
         return entry.model_copy(update={"column": None})
     description = f"{entry.windows} samples of private data"
+    if entry.general_windows:
+        description += f", and {entry.general_windows} from the built-in text"
     return entry.model_copy(update={"file": PRIVATE, "column": None, "description": description})
 
 

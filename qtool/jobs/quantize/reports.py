@@ -49,6 +49,7 @@ def rounding_report(
         fingerprint=journal.progress.fingerprint,
         notes=notes,
         distillation_steps=distilled.steps if distilled else None,
+        least_expert_tokens=min(log.expert_tokens, default=None),
     )
     return report
 

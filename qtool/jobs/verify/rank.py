@@ -57,7 +57,8 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
         if examiner is None:
             feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
             inputs = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
-            exam = plan_exam(checkpoint.folder, reference.skeleton, inputs, options, device, unasked=False)
+            packed = max(each.written.weight_bytes if each.written else 0 for each in entries)
+            exam = plan_exam(checkpoint.folder, reference.skeleton, inputs, options, device, packed, unasked=False)
             examiner = reference.examiner(exam, device)
         (found,) = examiner.judge([written], calibrated=was_calibrated(report))
         standing = Standing(
@@ -67,7 +68,7 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
             method=report.method if report else None,
             output_bytes=written.weight_bytes,
             error="Its outputs hold NaN or infinity." if found.kl is None else None,
-            **found.model_dump(include={"kl", "kl_stderr", "kl_p99", "top1", "ppl", "grade", "replies", "tasks"}),
+            **found.model_dump(include=set(Standing.model_fields)),
         )
         (failed if standing.error else scored).append(standing)
     scored.sort(key=lambda each: (each.kl, each.output_bytes))

@@ -185,7 +185,8 @@ class _Inspection:
             if options.eval:
                 raise
             raise CannotCheck(f"The model was not evaluated. {error}") from error
-        exam = plan_exam(self.folder if report else checkpoint.folder, reference.skeleton, inputs, options, self.device)
+        with_tokenizer = self.folder if report else checkpoint.folder
+        exam = plan_exam(with_tokenizer, reference.skeleton, inputs, options, self.device, written.weight_bytes)
         self.reference = reference
         (self.evaluation,) = reference.examiner(exam, self.device).judge([written], calibrated=was_calibrated(report))
         # 0.2 had a decoder read unrelated text, and not the float model's transcript.
@@ -240,6 +241,6 @@ class _FileInspection(_Inspection):
         assert self.reference
         reference, folder = self.reference, self.reference.checkpoint.folder
         inputs = checks.evaluation_inputs(folder, reference, None, self.options)
-        exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device)
+        exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device, self.folder.stat().st_size)
         (self.evaluation,) = reference.examiner(exam, self.device).judge([self.file.written], calibrated=None)
         return checks.agreement(self.evaluation, None)

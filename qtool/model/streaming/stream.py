@@ -164,14 +164,20 @@ class Stream:
         """The model outside its blocks, with the head loaded."""
         return self._with_table(self._head).with_serving(self._served_outside)
 
-    def logits(self, tokens_at_once: int, head: Block | None = None) -> Iterator[Tensor]:
-        """After the last block: the logits [tokens, vocabulary] of every window in turn, a few tokens at a time."""
+    def logits(
+        self, tokens_at_once: int, head: Block | None = None, places: Sequence[list[int]] | None = None
+    ) -> Iterator[Tensor]:
+        """After the last block: the logits [tokens, vocabulary] of every window in turn, a few tokens at a time.
+
+        `places` picks some tokens of each micro-batch, which are counted across its windows.
+        """
         outer = head or self.head()
         for batch in self.batches:
+            picked = places[batch] if places else slice(None)
             if self._head is None:
-                yield from self.final_output(batch).logits.flatten(0, 1).split(tokens_at_once)
+                yield from self.final_output(batch).logits.flatten(0, 1)[picked].split(tokens_at_once)
                 continue
-            for hidden in self.call(batch).args[0].flatten(0, -2).split(tokens_at_once):
+            for hidden in self.call(batch).args[0].flatten(0, -2)[picked].split(tokens_at_once):
                 with torch.no_grad():
                     logits = self._logits_of(batch, hidden, outer)
                 yield logits

@@ -198,6 +198,10 @@ class Gguf(Layout[Skeleton]):
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
         return unpack_blocks(parts("weight"), format)
 
+    @property
+    def can_stay_packed(self) -> bool:
+        return not self.is_decoded
+
     def decoded(self, layer: Layer, format: Format, parts: Parts) -> Tensor:
         if self.is_decoded:
             return parts("weight").float()

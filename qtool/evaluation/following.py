@@ -1,0 +1,88 @@
+"""What a model would choose along written replies, from one pass with one block in memory.
+
+Greedy decoding gives a reply exactly when each of its tokens is the model's first choice, so nothing need be generated.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from qtool.common.devices import return_freed_memory
+from qtool.common.progress import tracked
+from qtool.inputs.chat_form import ChatForm
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS, Stream
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.sizes import Memory, Sizes
+from qtool.model.structure.skeleton import Skeleton
+
+
+class Script(NamedTuple):
+    ids: list[int]
+    watched: list[tuple[int, int]]
+    """Places among the ids, each with a token that the model might write there."""
+
+
+class Seen(NamedTuple):
+    """At one watched place."""
+
+    first_choice: int
+    is_first: bool
+    probability: float
+    """Of the watched token."""
+
+
+def continued(form: ChatForm, start: str, rest: str) -> list[int]:
+    """The tokens of `rest` as a model writes them after `start`. Alone, a text may get a space in front."""
+    before, whole = form.encode(start), form.encode(start + rest)
+    return whole[len(before) :] if whole[: len(before)] == before else form.encode(rest)
+
+
+@torch.no_grad()
+def follow(
+    skeleton: Skeleton,
+    weights: Weights,
+    scripts: Sequence[Script],
+    device: torch.device,
+    new_store: Callable[[], ActivationStore],
+) -> list[list[Seen]]:
+    if not scripts:
+        return []
+    return_freed_memory()
+    groups, batches, places = _of_like_length(scripts), [], []
+    for group in groups:
+        length = len(scripts[group[0]].ids)
+        # No token sees a later one, so padding on the right needs no mask.
+        batches.append(torch.tensor([(scripts[index].ids * length)[:length] for index in group]))
+        places.append(
+            [row * length + place - 1 for row, index in enumerate(group) for place, _ in scripts[index].watched]
+        )
+    store = new_store()
+    stream = Stream.start(skeleton.runnable(device, torch.float32), weights, batches, store)
+    for _ in tracked("Following replies", skeleton.blocks):
+        stream.advance(stream.load_next())
+    chunks = stream.logits(max(1, LOGITS_AT_ONCE // skeleton.vocabulary), places=places)
+    rows = (row for logits in chunks for row in logits.float().softmax(-1).nan_to_num_(0).cpu())
+    seen: list[list[Seen]] = [[] for _ in scripts]
+    for index in (index for group in groups for index in group):
+        for (_, token), probabilities in zip(scripts[index].watched, rows, strict=False):
+            choice = int(probabilities.argmax())
+            seen[index].append(Seen(choice, choice == token, float(probabilities[token])))
+    store.clear()
+    return seen
+
+
+def following_memory(sizes: Sizes) -> Memory:
+    return Memory(sizes.stored_block_bytes + 4 * sizes.block_weights + sizes.running_bytes, sizes.stream_bytes)
+
+
+def _of_like_length(scripts: Sequence[Script]) -> list[list[int]]:
+    """Their indices in micro-batches, each with its longest first."""
+    groups: list[list[int]] = []
+    for index in sorted(range(len(scripts)), key=lambda index: -len(scripts[index].ids)):
+        if groups and (len(groups[-1]) + 1) * len(scripts[groups[-1][0]].ids) <= MICRO_BATCH_TOKENS:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups

@@ -1,0 +1,114 @@
+"""Whether a model that thinks still ends its thinking and answers, seen along model-written thoughts.
+
+Each thought has its result after one paragraph, and then only checks it. So the model may end after any paragraph.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean
+from typing import NamedTuple
+
+from qtool.evaluation.following import Script, Seen
+from qtool.inputs.chat_form import ChatForm, TemplateError, shared_start
+from qtool.inputs.shapes import Chat
+from qtool.schema.report import Thinking, Thoughts
+
+_PROBLEMS = (
+    (
+        "What is 17 + 26?",
+        "Okay, I need to add 17 and 26. The ones give 7 + 6 = 13, so I write 3 and carry 1. "
+        "The tens give 1 + 2 + 1 = 4. So the sum is 43.",
+        "Let me check that another way. 17 + 20 is 37, and 37 + 6 is 43. That agrees.",
+        "One more check: 43 - 26 = 17, which is the first number. So the answer is 43.",
+        "All the methods give the same result, so I'm confident. The answer is 43.",
+        "43",
+    ),
+    (
+        "A box holds 8 eggs. How many eggs are in 7 boxes?",
+        "Okay, each box holds 8 eggs and there are 7 boxes, so I multiply. 7 times 8 is 56. So there are 56 eggs.",
+        "Let me verify by counting in eights: 8, 16, 24, 32, 40, 48, 56. Yes, that is 56.",
+        "Dividing back, 56 / 7 = 8 eggs in a box. So the answer is 56.",
+        "I don't see any trick in the question, so I'm confident. The answer is 56.",
+        "56",
+    ),
+    (
+        "Which planet is closest to the Sun?",
+        "Okay, the user asks which planet is closest to the Sun. The order is Mercury, Venus, Earth, Mars, "
+        "and then the outer planets. So it is Mercury.",
+        "Let me make sure. Venus is hotter, because of its atmosphere, but it is farther out. Mercury is the closest.",
+        "Mercury orbits at about 0.39 AU, and Venus at 0.72 AU. So the answer is Mercury.",
+        "There is nothing else to consider. I'll give the answer directly, which is Mercury.",
+        "Mercury",
+    ),
+    (
+        "Today is Monday. What day is it in three days?",
+        "Okay, today is Monday. One day later is Tuesday, two days later is Wednesday, "
+        "and three days later is Thursday. So it is Thursday.",
+        "Let me check with numbers. If Monday is day 1, then 1 + 3 = 4, and day 4 is Thursday.",
+        "Counting back three days from Thursday gives Monday again. So the answer is Thursday.",
+        "Everything agrees, so I'm confident. The answer is Thursday.",
+        "Thursday",
+    ),
+)
+"""A question, the paragraphs of a thought, and the answer."""
+_GOING_ON = "\n\nWait"
+_BEFORE_THE_ANSWER = "The answer is"
+
+
+class _Case(NamedTuple):
+    script: Script
+    """It watches the first token of an ending after each paragraph, the rest of the last ending, and the answer."""
+    lengths: list[int]
+    """Of the thought, after each paragraph."""
+    answer_tokens: int
+
+    def outcome(self, seen: list[Seen]) -> tuple[float, float, bool]:
+        turns, closing = seen[: len(self.lengths)], seen[len(self.lengths) : -self.answer_tokens]
+        closes = math.prod(each.probability for each in closing)
+        going_on, tokens, earlier = 1.0, 0.0, 0
+        for turn, length in zip(turns, self.lengths, strict=True):
+            tokens += going_on * (length - earlier)
+            going_on, earlier = going_on * (1 - turn.probability * closes), length
+        return 1 - going_on, tokens, all(each.is_first for each in seen[-self.answer_tokens :])
+
+
+@dataclass(frozen=True)
+class ThinkingTest:
+    cases: list[_Case]
+
+    @classmethod
+    def of(cls, form: ChatForm) -> "ThinkingTest | None":
+        try:
+            return cls([_case(form, *problem) for problem in _PROBLEMS]) if form.thought else None
+        except TemplateError:
+            return None
+
+    @property
+    def scripts(self) -> list[Script]:
+        return [case.script for case in self.cases]
+
+    def result(self, expected: list[list[Seen]], found: list[list[Seen]]) -> Thinking:
+        return Thinking(cases=len(self.cases), float=self._thoughts(expected), quantized=self._thoughts(found))
+
+    def _thoughts(self, seen: list[list[Seen]]) -> Thoughts:
+        ends, tokens, answers = zip(*map(_Case.outcome, self.cases, seen), strict=True)
+        return Thoughts(ends=fmean(ends), tokens=fmean(tokens), answers=sum(answers))
+
+
+def _case(form: ChatForm, question: str, *parts: str) -> _Case:
+    assert form.thought
+    (*paragraphs, answer), closing = parts, form.thought.closing
+    prompt = form.before_a_thought(Chat([{"role": "user", "content": question}]))
+    texts = [prompt + thought for thought in accumulate(paragraphs, lambda before, more: f"{before}\n\n{more}")]
+    # A tokenizer may join a full stop with the line ends after it, so the ways part before the closing tag.
+    endings = [form.encode(text + closing.rstrip()) for text in texts]
+    forks = [shared_start(ending, form.encode(text + _GOING_ON)) for text, ending in zip(texts, endings, strict=True)]
+    watched = [(fork, ending[fork]) for fork, ending in zip(forks, endings, strict=True)]
+    watched += list(enumerate(endings[-1]))[forks[-1] + 1 :]
+    # A model is free to put its answer in bold, so that is written for it.
+    lead = f"{texts[-1]}{closing}{_BEFORE_THE_ANSWER} **"
+    ids = form.encode(lead + answer)
+    of_the_answer = list(enumerate(ids))[shared_start(ids, form.encode(lead)) :]
+    start = len(form.encode(prompt))
+    return _Case(Script(ids, watched + of_the_answer), [fork - start for fork in forks], len(of_the_answer))

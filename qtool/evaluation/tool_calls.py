@@ -1,0 +1,76 @@
+"""Whether a model makes the right call for each built-in request, in its chat template's own form."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qtool.evaluation.following import Script, Seen, continued
+from qtool.evaluation.tool_requests import REQUESTS, Request, offered_tools
+from qtool.inputs.chat_form import ChatForm, TemplateError
+from qtool.inputs.shapes import Chat
+from qtool.schema.report import Reply, ToolCalls
+
+
+class Case(NamedTuple):
+    request: Request
+    prompt: list[int]
+    call: list[int]
+    """For a request that needs no tool, just the start that every call has."""
+
+    def is_right(self, seen: list[Seen]) -> bool:
+        return all(each.is_first for each in seen) == (self.request.values is not None)
+
+
+@dataclass(frozen=True)
+class ToolTest:
+    form: ChatForm
+    cases: list[Case]
+
+    @classmethod
+    def of(cls, form: ChatForm) -> "ToolTest | None":
+        """None where the template takes no tools, or does not show how a call is written."""
+        try:
+            cases = [_case(form, index) for index in range(len(REQUESTS))] if form.takes_tools else []
+        except TemplateError:
+            return None
+        return cls(form, cases) if cases else None
+
+    @property
+    def scripts(self) -> list[Script]:
+        return [Script(each.prompt + each.call, list(enumerate(each.call, len(each.prompt)))) for each in self.cases]
+
+    def result(self, expected: list[list[Seen]], found: list[list[Seen]]) -> tuple[ToolCalls, Case | None]:
+        """From what the float model and the quantized one did. With the case that is shown as a failure."""
+        both = list(zip(self.cases, expected, found, strict=True))
+        float_right = [case for case, seen, _ in both if case.is_right(seen)]
+        right = [case for case, _, seen in both if case.is_right(seen)]
+        lost = [(case, seen) for case, _, seen in both if case in float_right and case not in right]
+        counts = ToolCalls(
+            cases=len(both),
+            float=len(float_right),
+            quantized=len(right),
+            float_calls=sum(case.request.values is not None for case in float_right),
+            quantized_calls=sum(case.request.values is not None for case in right),
+            failure=self._side_by_side(*lost[0]) if lost else None,
+        )
+        return counts, lost[0][0] if lost else None
+
+    def _side_by_side(self, case: Case, seen: list[Seen]) -> Reply:
+        """The quantized model's reply is known up to the token with which it leaves the written one."""
+        kept = next((place for place, each in enumerate(seen) if not each.is_first), len(seen) - 1)
+        start = self.form.decode([each.first_choice for each in seen[: kept + 1]])
+        right = "(a reply with no call)" if case.request.values is None else self.form.decode(case.call)
+        return Reply(prompt=case.request.text, float=right, quantized=f"{start} ...")
+
+
+def _case(form: ChatForm, index: int) -> Case:
+    request = REQUESTS[index]
+    chat = Chat([{"role": "user", "content": request.text}], offered_tools(index))
+    prompt, call = form.with_a_call(chat, request.tool, request.arguments)
+    prompt_ids = form.encode(prompt)
+    ids = continued(form, prompt, call)
+    if request.values is None:
+        # Up to the tool's name, since any tool would be wrong. Where the name comes first, only this tool counts.
+        before_name = call.partition(request.tool)[0]
+        shared = sum(before_name.startswith(form.decode(ids[: count + 1])) for count in range(len(ids)))
+        ids = ids[: max(1, shared)]
+    return Case(request, prompt_ids, ids)

@@ -1,0 +1,119 @@
+"""The built-in texts, by kind, and windows that mix the kinds in set shares."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+from qtool.inputs.batches import Purpose
+from qtool.inputs.chat_form import ChatForm, TemplateError
+from qtool.inputs.shapes import Chat
+from qtool.numeric.sampling import evenly
+
+CORPUS = Path(__file__).with_name("corpus")
+_FILES: dict[Purpose, dict[str, tuple[str, ...]]] = {
+    "calibration": {
+        "prose": ("prose.txt", "talk.txt", "web.txt"),
+        "code": ("code.txt", "technical.txt"),
+        "multilingual": ("more-languages.txt", "languages.txt"),
+        "chat": ("chats.jsonl",),
+        "tools": ("tools.jsonl",),
+        "thinking": ("thinking.jsonl",),
+    },
+    "evaluation": {
+        "prose": ("prose.txt",),
+        "chat": ("chats.jsonl",),
+        "code": ("code.txt",),
+        "multilingual": ("languages.txt",),
+    },
+}
+_MOSTLY_ENGLISH = {
+    "calibration": ("languages.txt", "prose.txt", "talk.txt", "technical.txt", "web.txt"),
+    "evaluation": ("prose.txt", "code.txt"),
+}
+SHARES: dict[Purpose, dict[str, float]] = {
+    "calibration": {"prose": 6, "code": 4, "multilingual": 3.5, "chat": 2.5, "tools": 2, "thinking": 1},
+    "evaluation": dict.fromkeys(_FILES["evaluation"], 1),
+}
+"""A kind that the model's chat template has no place for is left out."""
+SHARES_BESIDE_OWN_DATA = {"code": 4, "multilingual": 4, "tools": 2, "chat": 2, "prose": 1.5, "thinking": 1}
+"""A user's data is most often English prose or chat."""
+_COMPARED_CHARACTERS = 20
+
+Window = list[int]
+
+
+def builtin_text(purpose: Purpose) -> str:
+    """For a model that does not continue text."""
+    return "\n".join(_read(purpose, file) for file in _MOSTLY_ENGLISH[purpose])
+
+
+def mixed_windows(
+    tokenizer: Any, purpose: Purpose, shares: Mapping[str, float], count: int, length: int, opening: list[int]
+) -> tuple[list[tuple[str, Window]], int]:
+    """Up to `count` windows, each with its kind, and the tokens that there are. `opening` starts a plain window.
+
+    What one kind lacks, the others make up. Calibration takes evenly spaced samples, so its kinds stand together. An
+    evaluation measures the layers on its first windows, so its kinds take turns.
+    """
+    form = ChatForm(tokenizer)
+    supply = {kind: _windows_of(form, purpose, kind, length, opening, bool(tokenizer.chat_template)) for kind in shares}
+    turns = sorted(
+        ((2 * place + 1) / shares[kind], order, kind)
+        for order, (kind, windows) in enumerate(supply.items())
+        for place in range(len(windows))
+    )
+    kinds = [kind for _, _, kind in turns[:count]]
+    if purpose == "calibration":
+        kinds.sort(key=list(shares).index)
+    taken = {kind: iter(evenly(windows, kinds.count(kind))) for kind, windows in supply.items()}
+    return [(kind, next(taken[kind])) for kind in kinds], len(turns) * length
+
+
+def _windows_of(
+    form: ChatForm, purpose: Purpose, kind: str, length: int, opening: list[int], has_template: bool
+) -> list[Window]:
+    files = _FILES[purpose][kind]
+    if files[0].endswith(".txt"):
+        return _cut(form.encode("\n".join(_read(purpose, file) for file in files)), length, opening)
+    if (kind == "tools" and not form.takes_tools) or (kind == "thinking" and not form.thought):
+        return []
+    rows = map(json.loads, _read(purpose, files[0]).splitlines())
+    chats = [Chat(row["messages"], row.get("tools")) for row in rows]
+    if texts := [text for chat in chats if has_template and (text := _through_the_template(form, chat))]:
+        return _from_each_start([form.encode(text) for text in texts], length)
+    return _cut(form.encode("\n\n".join(map(str, chats))), length, opening) if kind == "chat" else []
+
+
+def _through_the_template(form: ChatForm, chat: Chat) -> str | None:
+    """None if the template fails, or drops the text. Some refuse only a system message."""
+    without_system = Chat([message for message in chat.messages if message["role"] != "system"], chat.tools)
+    for each in (chat, without_system):
+        with suppress(TemplateError):
+            if chat.messages[-1]["content"].strip()[-_COMPARED_CHARACTERS:] in (text := form.whole(each)):
+                return text
+    return None
+
+
+def _cut(ids: list[int], length: int, opening: list[int]) -> list[Window]:
+    step = length - len(opening)
+    return [opening + ids[start : start + step] for start in range(0, len(ids) - step + 1, step)]
+
+
+def _from_each_start(chats: list[list[int]], length: int) -> list[Window]:
+    """A chat starts a window, as it does in use, and the next chats fill its last one. No token comes thrice."""
+    windows: list[Window] = []
+    unused = 0
+    for index, ids in enumerate(chats):
+        count = max(1, round(len(ids) / length))
+        if count * length <= (unused := unused + 2 * len(ids)):
+            following = chain.from_iterable(islice(cycle(chats), index, None))
+            windows += _cut(list(islice(following, count * length)), length, [])
+            unused -= count * length
+    return windows
+
+
+def _read(purpose: Purpose, file: str) -> str:
+    return (CORPUS / purpose / file).read_text(encoding="utf-8")

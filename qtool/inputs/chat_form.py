@@ -1,0 +1,162 @@
+"""How a model's chat template writes prompts, tool calls and thoughts."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from qtool.inputs.shapes import Chat, Message
+
+_DAY = date(2026, 1, 15)
+"""Some templates state today's date. A fixed one gives the same weights on any day, and lets a run resume."""
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_MARK = "\ue000"
+_CALL_ID = "call00001"
+"""Mistral's templates demand nine letters or digits."""
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "A probe.",
+        "parameters": {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "X"}},
+            "required": ["x"],
+        },
+    },
+}
+_CALLS_BY_INSTRUCTION = {"<tool_call>": "<tool_call>\n{}\n</tool_call>", "<|tool_call|>": "<|tool_call|>[{}]"}
+"""For a template that asks for calls with such a tag in its system prompt, but does not write them itself."""
+
+
+class Thought(NamedTuple):
+    """What stands around a model's thinking."""
+
+    opening: str
+    closing: str
+
+
+_THOUGHTS = {
+    "</think>": Thought("<think>\n", "\n</think>\n\n"),
+    "<think>": Thought("<think>\n", "\n</think>\n\n"),
+    "[THINK]": Thought("[THINK]", "[/THINK]"),
+    "</seed:think>": Thought("<seed:think>", "</seed:think>"),
+    "<|channel>thought": Thought("<|channel>thought\n", "<channel|>"),
+    "<|channel|>analysis": Thought(
+        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+    ),
+}
+"""By a sign of them in the template's source."""
+
+
+class TemplateError(Exception):
+    """A template is the model's own program, and raises what it likes."""
+
+
+def rendered(tokenizer: Any, chat: Chat, **switches: bool) -> str:
+    try:
+        template = _TODAY.sub(
+            lambda found: repr(_DAY.strftime(found[2])), tokenizer.get_chat_template(tools=chat.tools)
+        )
+        options = {"chat_template": template, "tools": chat.tools, "tokenize": False}
+        return str(tokenizer.apply_chat_template(chat.messages, **options, **switches))
+    except Exception as error:
+        raise TemplateError(str(error)) from error
+
+
+class ChatForm:
+    """A method that gives text raises a `TemplateError` where the template fails, or there is none."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        try:
+            return "probe_tool" in self._text(Chat([{"role": "user", "content": "Hello"}], [_PROBE_TOOL]))
+        except TemplateError:
+            return False
+
+    @cached_property
+    def thought(self) -> Thought | None:
+        """None for a model that does not think."""
+        source = str(self._tokenizer.chat_template)
+        return next((thought for sign, thought in _THOUGHTS.items() if sign in source), None)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+    def before_an_answer(self, chat: Chat) -> str:
+        """The prompt, with thinking switched off, or closed at once where it cannot be."""
+        prompt = self._text(chat, add_generation_prompt=True)
+        return prompt + self.thought.closing if self.thought and _ends_open(prompt, self.thought) else prompt
+
+    def before_a_thought(self, chat: Chat) -> str:
+        assert self.thought
+        prompt = self._text(chat, add_generation_prompt=True, thinks=True)
+        return prompt if _ends_open(prompt, self.thought) else prompt + self.thought.opening
+
+    def with_a_call(self, chat: Chat, name: str, arguments: dict[str, Any]) -> tuple[str, str]:
+        """The prompt, and what the model then writes to call a tool."""
+        prompt, (opening, ending) = self.before_an_answer(chat), self._around_a_reply(chat)
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
+        whole = self._text(_followed_by(chat, {"role": "assistant", "content": "", "tool_calls": [call]}))
+        if whole.startswith(opening) and opening.startswith(prompt):
+            prompt = opening  # which may go on with an empty thought
+        start = len(prompt) if whole.startswith(prompt) else shared_start(whole, opening)
+        if name in (written := whole[start:].removesuffix(ending).rstrip()):
+            return prompt, written
+        for tag, form in _CALLS_BY_INSTRUCTION.items():
+            if tag in prompt:
+                return prompt, form.format(json.dumps(call["function"], ensure_ascii=False))
+        raise TemplateError("it does not show how a tool is called")
+
+    def whole(self, chat: Chat) -> str:
+        """As the model would have written it. Templates differ in where they take a thought from, and many drop it."""
+        *asked, last = chat.messages
+        if self.thought and (thinking := last.get("reasoning_content")):
+            before = Chat(asked, chat.tools)
+            reply = f"{thinking}{self.thought.closing}{last['content']}"
+            return self.before_a_thought(before) + reply + self._around_a_reply(before)[1]
+        messages: list[Message] = []
+        for message in chat.messages:
+            messages.append(self._with_its_call_shown(message, Chat(messages, chat.tools)))
+        return self._text(Chat(messages, chat.tools))
+
+    def _with_its_call_shown(self, message: Message, earlier: Chat) -> Message:
+        if message["role"] == "tool":
+            return message | {"tool_call_id": _CALL_ID}
+        if not message.get("tool_calls"):
+            return message
+        call = message["tool_calls"][0] | {"id": _CALL_ID}
+        message, name = message | {"tool_calls": [call]}, call["function"]["name"]
+        if self._text(_followed_by(earlier, message)).count(name) > self._text(earlier).count(name):
+            return message
+        return {"role": "assistant", "content": self.with_a_call(earlier, name, call["function"]["arguments"])[1]}
+
+    def _around_a_reply(self, chat: Chat) -> tuple[str, str]:
+        opening, _, ending = self._text(_followed_by(chat, {"role": "assistant", "content": _MARK})).partition(_MARK)
+        return opening, ending
+
+    def _text(self, chat: Chat, *, add_generation_prompt: bool = False, thinks: bool = False) -> str:
+        switches = {"enable_thinking": thinks, "thinking": thinks} if self.thought else {}
+        return rendered(self._tokenizer, chat, add_generation_prompt=add_generation_prompt, **switches)
+
+
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many characters or tokens both begin with."""
+    shortest = min(len(one), len(other))
+    return next((place for place in range(shortest) if one[place] != other[place]), shortest)
+
+
+def _followed_by(chat: Chat, message: Message) -> Chat:
+    return Chat([*chat.messages, message], chat.tools)
+
+
+def _ends_open(prompt: str, thought: Thought) -> bool:
+    return prompt.rstrip().endswith(thought.opening.strip())
