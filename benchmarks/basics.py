@@ -1,6 +1,7 @@
-"""A small task for lm-eval that needs no data set: short questions that even a small model often gets right.
+"""Two small tasks for lm-eval that need no data set, and that even a small model often gets right.
 
-The word lists are model-written. An answer counts if it is the model's greedy continuation.
+One has short questions, and the other answers of several steps. The word lists are model-written. An answer counts if
+all of it is the model's greedy continuation.
 """
 
 import json
@@ -35,6 +36,7 @@ _PATTERNS = {
 }
 _NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Julia", "Peter"]
 _THINGS = ["ball", "book", "cup", "pen", "hat", "key", "coin", "ring", "map", "lamp"]
+_COLOURS = ["red", "blue", "green", "black", "white", "yellow"]
 
 
 def questions() -> list[tuple[str, str]]:
@@ -52,18 +54,44 @@ def questions() -> list[tuple[str, str]]:
     return found
 
 
-def write_task(folder: Path) -> Path:
-    rows = "".join(json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in questions())
-    (folder / "basics.jsonl").write_text(rows)
+def questions_of_several_steps() -> list[tuple[str, str]]:
+    """Each after two worked ones. A later step needs the result of an earlier one."""
+    draw = random.Random(0)
+
+    def lookup() -> tuple[str, str]:
+        names, things, colours = (draw.sample(words, 2) for words in (_NAMES, _THINGS, _COLOURS))
+        facts = [f"{name} has the {thing}." for name, thing in zip(names, things, strict=True)]
+        facts += draw.sample([f"The {thing} is {colour}." for thing, colour in zip(things, colours, strict=True)], 2)
+        asked = draw.randrange(2)
+        return f"{' '.join(facts)} So {names[asked]}'s", f"{things[asked]} is {colours[asked]}"
+
+    def total() -> tuple[str, str]:
+        a, b, c = (draw.randint(1, 9) for _ in range(3))
+        return f"Add {a}, {b} and {c}:", f"{a} + {b} = {a + b}, {a + b} + {c} = {a + b + c}"
+
+    found = []
+    for make in [lookup] * 25 + [total] * 35:
+        *worked, (question, answer) = make(), make(), make()
+        found.append(("".join(f"{asked} {said}.\n" for asked, said in worked) + question, answer))
+    return found
+
+
+def write_tasks(folder: Path) -> list[Path]:
+    return [_write_task(folder, "basics", questions()), _write_task(folder, "steps", questions_of_several_steps())]
+
+
+def _write_task(folder: Path, name: str, pairs: list[tuple[str, str]]) -> Path:
+    rows = "".join(json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in pairs)
+    (folder / f"{name}.jsonl").write_text(rows)
     task = {
-        "task": "basics",
+        "task": name,
         "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str((folder / "basics.jsonl").resolve())}},
+        "dataset_kwargs": {"data_files": {"test": str((folder / f"{name}.jsonl").resolve())}},
         "test_split": "test",
         "output_type": "loglikelihood",
         "doc_to_text": "question",
         "doc_to_target": " {{answer}}",
         "metric_list": [{"metric": "acc"}],
     }
-    (folder / "basics.yaml").write_text(yaml.safe_dump(task))
-    return folder / "basics.yaml"
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(task))
+    return folder / f"{name}.yaml"

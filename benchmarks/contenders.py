@@ -49,6 +49,13 @@ def digest(settings: object, *files: Path) -> str:
     return hashlib.sha256(repr(settings).encode() + b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
 
 
+def on_the_given_text_alone(method: str, folder: Path) -> list[str]:
+    """The flags for a method with no built-in text blended in, so that qtool and a peer see the same tokens."""
+    recipe = folder / f"{method}.yaml"
+    recipe.write_text(f"{(ROOT / 'recipes' / recipe.name).read_text()}general_text: 0\n")
+    return ["--recipe", str(recipe)]
+
+
 @dataclass(frozen=True)
 class Contender:
     tool: str
@@ -78,6 +85,7 @@ class Contender:
     def _command(self, model: str, task: list[str], output: Path, work: Path) -> list[str]:
         flags = [model, "--method", *self.method.split(), *task, "--output", str(output)]
         if self.tool == "qtool":
+            flags[1:3] = on_the_given_text_alone(flags[2], output.parent)
             return [sys.executable, "-m", "qtool", "quantize", *flags, "--device", "cpu", "--no-eval"]
         return [str(_environment(self.tool, work)), str(PEERS / f"run_{self.tool.replace('-', '_')}.py"), *flags]
 

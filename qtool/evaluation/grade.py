@@ -171,13 +171,15 @@ def _by_tool_calls(counts: ToolCalls | None) -> Iterator[Finding]:
     if not (counts and judges_tool_calls(counts)):
         return
     lost = counts.float_calls - counts.quantized_calls
-    if lost > _CALLS_LOST_BY_CHANCE:
+    if lost > 0:
         evidence = (
             f"it makes {counts.quantized_calls} right tool calls, where the float model makes {counts.float_calls}"
         )
-        yield Finding(_CALLS_LOST.grade(lost / counts.float_calls), evidence)
-    elif counts.float - counts.quantized > _CALLS_LOST_BY_CHANCE:
-        yield Finding("degraded", "it makes tool calls where none is needed, and the float model makes none")
+        yield Finding(
+            _CALLS_LOST.grade(lost / counts.float_calls) if lost > _CALLS_LOST_BY_CHANCE else "close", evidence
+        )
+    if counts.float - counts.quantized - lost > _CALLS_LOST_BY_CHANCE:
+        yield Finding("degraded", "it makes tool calls where none is needed, and the float model does not")
 
 
 def _by_thinking(thinking: Thinking | None) -> Iterator[Finding]:

@@ -66,11 +66,11 @@ class _Case(NamedTuple):
     def outcome(self, seen: list[Seen]) -> tuple[float, float, bool]:
         turns, closing = seen[: len(self.lengths)], seen[len(self.lengths) : -self.answer_tokens]
         closes = math.prod(each.probability for each in closing)
-        going_on, tokens, earlier = 1.0, 0.0, 0
+        has_ended, tokens, earlier = 0.0, 0.0, 0
         for turn, length in zip(turns, self.lengths, strict=True):
-            tokens += going_on * (length - earlier)
-            going_on, earlier = going_on * (1 - turn.probability * closes), length
-        return 1 - going_on, tokens, all(each.is_first for each in seen[-self.answer_tokens :])
+            tokens += (1 - has_ended) * (length - earlier)
+            has_ended, earlier = has_ended + (1 - has_ended) * turn.probability * closes, length
+        return has_ended, tokens, all(each.is_first for each in seen[-self.answer_tokens :])
 
 
 @dataclass(frozen=True)

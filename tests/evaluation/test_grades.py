@@ -7,7 +7,7 @@ from small_models import QUICK, build, save
 
 import qtool
 from qtool.evaluation.grade import GRADES, graded
-from qtool.schema.report import Evaluation, Reply, TaskScore
+from qtool.schema.report import Domain, Evaluation, Reply, TaskScore, Thinking, Thoughts, ToolCalls
 
 SHORT = ["--device", "cpu", "--seq-len", 32, "--eval-samples", 4]
 
@@ -89,9 +89,35 @@ FAULTY = [Reply(prompt="", float="Yes.", quantized="", faults=["empty"])] * 4
 FALLEN = TaskScore(task="t", metric="acc", samples=900, float=0.7, quantized=0.5, difference_stderr=0.02, flipped=0.3)
 
 
+def code(kl, tokens=1000):
+    return {"code": Domain(kl=kl, kl_stderr=0, kl_p99=kl, top1=1, tokens=tokens)}
+
+
+def calls(before, after, needless=0):
+    return ToolCalls(
+        cases=28, float=before + 4, quantized=after + 4 - needless, float_calls=before, quantized_calls=after
+    )
+
+
+def thinking(ends, answers=4, float_ends=0.9):
+    before, after = (Thoughts(ends=a, tokens=80, answers=b) for a, b in ((float_ends, 4), (ends, answers)))
+    return Thinking(cases=4, float=before, quantized=after)
+
+
 @pytest.mark.parametrize(
     ("figures", "grade"),
     [
+        ({"kl": 0.05, "domains": code(0.7)}, "broken"),
+        ({"kl": 0.05, "domains": code(0.7, tokens=100)}, "close"),
+        ({"tool_calls": calls(24, 11)}, "broken"),
+        ({"tool_calls": calls(24, 20)}, "degraded"),
+        ({"tool_calls": calls(24, 23)}, "close"),
+        ({"tool_calls": calls(24, 24, needless=4)}, "degraded"),
+        ({"tool_calls": calls(4, 0)}, "lossless"),
+        ({"thinking": thinking(0.05)}, "broken"),
+        ({"thinking": thinking(0.4)}, "degraded"),
+        ({"thinking": thinking(0.9, answers=1)}, "broken"),
+        ({"thinking": thinking(0, float_ends=0.01)}, "lossless"),
         ({"kl": 0.05}, "close"),
         ({"kl": None}, "broken"),
         ({"kl": 0.05, "kl_p99": 20}, "degraded"),

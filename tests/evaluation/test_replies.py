@@ -28,6 +28,9 @@ def stock_reply(folder, prompt):
 )
 def test_the_replies_are_those_of_stock_transformers(name, content, source_of, tmp_path, monkeypatch):
     monkeypatch.setattr(replies, "REPLY_TOKENS", 12)
+    if name == "a.jsonl":  # as for a large model: from the packed weights, and from one float block at a time
+        monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 0)
+        monkeypatch.setattr("qtool.evaluation.examiner.whole_model", lambda *args: pytest.fail("held it as floats"))
     source = source_of(tie_word_embeddings=False, initializer_range=0.2)
     (tmp_path / name).write_bytes(content.encode())
     found = qtool.quantize(source, "int4", tmp_path / "out", prompts=tmp_path / name, **QUICK).evaluation.replies
@@ -65,7 +68,7 @@ def test_only_faults_that_the_float_model_lacks_are_counted(expected, found, fau
 
 
 def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(source_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.evaluation.exam.UNASKED_BYTES", 1000)
+    monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 1000)
     with monkeypatch.context() as patch:
         patch.setattr("qtool.evaluation.examiner.whole_model", lambda *args: pytest.fail("held a whole model"))
         report = qtool.quantize(source_of(), "int4", tmp_path / "out", **QUICK)
@@ -75,13 +78,14 @@ def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(sour
     assert qtool.quantize(source_of(), "int4", tmp_path / "out", prompts=tmp_path / "p.txt", **QUICK).evaluation.replies
 
 
-def test_the_plan_counts_the_whole_model_that_replies_need(source_of, tmp_path, monkeypatch):
-    for home in ("qtool.evaluation.exam", "qtool.planning.memory"):
-        monkeypatch.setattr(f"{home}.whole_bytes", lambda skeleton, dtype: 19 * 10**8)
+def test_the_plan_counts_the_model_that_replies_need_only_if_they_are_asked_for(source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.evaluation.exam.whole_bytes", lambda skeleton, dtype: 38 * 10**8)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**10))
-    assert qtool.quantize(source_of(), "int4", tmp_path, device="meta").expected_peak_memory_bytes > 19 * 10**8
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=3 * 10**9))
-    assert qtool.quantize(source_of(), "int4", tmp_path, device="meta").expected_peak_memory_bytes < 19 * 10**8
+    (prompts := tmp_path / "p.txt").write_text("Why?")
+    asked, unasked = (
+        qtool.quantize(source_of(), "int4", tmp_path / "out", device="meta", prompts=each) for each in (prompts, None)
+    )
+    assert asked.expected_peak_memory_bytes > 19 * 10**8 > unasked.expected_peak_memory_bytes
 
 
 @pytest.mark.parametrize(("content", "message"), [(" \n", "holds 0 prompts"), ("word " * 200, "Shorten it")])

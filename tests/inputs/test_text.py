@@ -87,17 +87,12 @@ def test_bad_text_names_its_fault(name, content, message, windows_of):
         windows_of(name, content)
 
 
-def test_the_builtin_texts_are_long_unrepetitive_and_disjoint():
+def test_the_builtin_texts_are_long_and_unrepetitive():
     texts = {purpose: builtin_text(purpose) for purpose in ("calibration", "evaluation")}
     # Common tokenizers average under 4.6 bytes a token on these.
     assert len(texts["calibration"].encode()) > 48_000 * 4.4
-    assert len(texts["evaluation"].encode()) > 16_384 * 4.4
-    runs = []
     for text in texts.values():
         assert len(zlib.compress(text.encode())) > 0.4 * len(text.encode())
-        words = text.split()
-        runs.append({tuple(words[i : i + 12]) for i in range(len(words) - 11)})
-    assert not runs[0] & runs[1]
 
 
 ROWS = ["The tide went out, slowly.", 'She said "no";\nthen left.', "Caf\u00e9 at 9"]

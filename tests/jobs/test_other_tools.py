@@ -8,10 +8,9 @@ import torch
 import transformers
 from folders import LAYER, edit_json, failures
 from safetensors.torch import load_file, save_file
-from small_models import QUICK, build, tokenizer
+from small_models import QUICK, build, quick_windows
 
 import qtool
-from qtool.inputs.builtin import builtin_text
 
 
 def by_compressed_tensors(model, source, folder):
@@ -78,10 +77,7 @@ def theirs(source_of, tmp_path_factory):
 @pytest.mark.mostly_slow
 def test_the_kl_is_that_of_the_tool_s_own_model(make, source_of, tmp_path):
     model = make(build(), source_of(), tmp_path)
-    windows = torch.tensor(tokenizer()(builtin_text("evaluation"), add_special_tokens=False).input_ids).unfold(
-        0, 32, 32
-    )
-    ids = windows[torch.arange(4) * (len(windows) // 4)]
+    ids = torch.tensor(quick_windows())
     p, q = (each(ids).logits[:, :-1].log_softmax(-1) for each in (build(), model))
     verdict = qtool.verify(tmp_path, against=source_of(), **QUICK)
     assert failures(verdict) == {}

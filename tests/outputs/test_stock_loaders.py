@@ -11,11 +11,10 @@ import torch
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file, save_file
-from small_models import QUICK, SUPPORT, build, save, token_ids, tokenizer
+from small_models import QUICK, SUPPORT, build, quick_windows, save, token_ids
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.inputs.builtin import builtin_text
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Quantized
 from qtool.outputs.awq_gemm import AwqGemm
@@ -89,10 +88,8 @@ def scored(source_of, tmp_path_factory):
             if name == "sharded":
                 patch.setattr("qtool.storage.shards.SHARD_BYTES", 100_000)
             reports[name] = qtool.quantize(source, output=root / name, samples=4, **QUICK, **flags)
-    ids = tokenizer()(builtin_text("evaluation"), add_special_tokens=False).input_ids
-    stride = len(ids) // 32 // 4 * 32
     job = {
-        "windows": [ids[i * stride : i * stride + 32] for i in range(4)],
+        "windows": quick_windows(),
         "cases": {name: (str(source), str(root / name)) for name, (source, _) in jobs.items()},
     }
     program = [sys.executable, SUPPORT / "stock_scores.py"]

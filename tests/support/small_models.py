@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import nn
 
-from qtool.inputs.builtin import builtin_text
+from qtool.inputs.builtin import SHARES, builtin_text, mixed_windows
 from qtool.model.structure.skeleton import float_skeleton
 from qtool.storage.checkpoint import Checkpoint
 
@@ -80,6 +80,14 @@ def opened(folder):
     """A runnable skeleton of a float folder, and its weights."""
     skeleton, checkpoint = float_skeleton(Checkpoint.open(folder), compare_ties=True)
     return skeleton.runnable(CPU, torch.float32), skeleton.weights_in(checkpoint)
+
+
+def quick_windows():
+    """What a run with the QUICK flags is evaluated on."""
+    found, _ = mixed_windows(
+        tokenizer(), "evaluation", SHARES["evaluation"], QUICK["eval_samples"], QUICK["seq_len"], []
+    )
+    return [ids for _, ids in found]
 
 
 def token_ids(windows=2, length=32):
