@@ -77,6 +77,7 @@ def quantize(
     output: flags.Output = Path("out"),
     format: flags.Layout = "auto",
     gguf_type: flags.GgufType = None,
+    template: flags.Template = None,
     tensor_parallel: flags.TensorParallel = 1,
     shard_size: flags.ShardSize = None,
     include: flags.Include = None,

@@ -57,6 +57,10 @@ Layout = Annotated[str, Option(help=f"auto, {', '.join(LAYOUTS)}.", rich_help_pa
 GgufType = Annotated[
     str | None, Option(help=f"One, or a set with commas, of {', '.join(MAIN_TYPES)}.", rich_help_panel=_OUTPUT)
 ]
+Template = Annotated[
+    Path | None,
+    Option(help="A float GGUF of the same model, to write GGUF for any architecture.", rich_help_panel=_OUTPUT),
+]
 TensorParallel = Annotated[int, Option(help="Choose groups that split over this many GPUs.", rich_help_panel=_OUTPUT)]
 ShardSize = Annotated[
     str | None, Option(help="The largest weight file. Default: 5GB, or 48GB in GGUF.", rich_help_panel=_OUTPUT)

@@ -163,4 +163,6 @@ def _room(device: torch.device) -> float:
 def check_text_only(inputs: Inputs) -> None:
     """For a model that was written without its towers."""
     if any("pixel_values" in batch for batch in inputs.batches):
-        raise InputError("A GGUF file holds the language model alone, so it cannot see images. Give --eval text.")
+        raise InputError(
+            "This format is graded on text alone: its vision tower is float, or left out. Give --eval text."
+        )

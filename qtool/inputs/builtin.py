@@ -15,6 +15,7 @@ from qtool.numeric.sampling import evenly
 CORPUS = Path(__file__).with_name("corpus")
 _FILES: dict[Purpose, dict[str, tuple[str, ...]]] = {
     "calibration": {
+        "reference": ("reference.txt",),
         "prose": ("prose.txt", "talk.txt", "web.txt"),
         "code": ("code.txt", "technical.txt"),
         "multilingual": ("more-languages.txt", "languages.txt"),
@@ -34,11 +35,11 @@ _MOSTLY_ENGLISH = {
     "evaluation": ("prose.txt", "code.txt"),
 }
 SHARES: dict[Purpose, dict[str, float]] = {
-    "calibration": {"prose": 6, "code": 4, "multilingual": 3.5, "chat": 2.5, "tools": 2, "thinking": 1},
+    "calibration": {"reference": 20, "prose": 12, "code": 13, "multilingual": 12, "chat": 7, "tools": 7, "thinking": 3},
     "evaluation": dict.fromkeys(_FILES["evaluation"], 1),
 }
 """A kind that the model's chat template has no place for is left out."""
-SHARES_BESIDE_OWN_DATA = {"code": 4, "multilingual": 4, "tools": 2, "chat": 2, "prose": 1.5, "thinking": 1}
+SHARES_BESIDE_OWN_DATA = {"code": 4, "multilingual": 4, "tools": 2, "chat": 2, "reference": 1.5, "thinking": 1}
 """A user's data is most often English prose or chat."""
 _COMPARED_CHARACTERS = 20
 

@@ -103,7 +103,9 @@ def _before_rounding(
     output_divisors: dict[str, Tensor] = {}
     for transform in pipeline.transforms:
         samples = floats.input_samples(block) if Needs.INPUT_SAMPLES in transform.needs else {}
-        statistics = BlockStatistics(wiring, data.probe, data.seed, floats.importance, floats.hessians, samples)
+        statistics = BlockStatistics(
+            wiring, data.probe, data.seed, floats.importance, floats.hessians, samples, server.frozen
+        )
         if transformed := transform.apply(block, formats, statistics, target.log):
             block = transformed.block
             for name, divisors in transformed.input_divisors.items():

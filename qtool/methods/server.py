@@ -16,6 +16,8 @@ class Server(NamedTuple):
     cached: Collection[str] = ()
     """The attention modules whose keys and values it keeps in FP8."""
     scale_dtype: torch.dtype = torch.float32
+    frozen: Collection[str] = ()
+    """The keys of tensors that its file holds in a form of its own, which a folded scale would not reach."""
 
     def with_shared_scales(self, formats: Mapping[str, Format], block: Block) -> dict[str, Format]:
         """With the scale fixed that each set of joined layers shares, for the weights as `block` has them."""

@@ -51,6 +51,8 @@ class BlockStatistics(NamedTuple):
     """Empty where that rounding compensates: it makes up for what the columns have in common."""
     input_samples: Mapping[str, Sample]
     """By the first of the layers that read one input."""
+    frozen: Collection[str] = ()
+    """The keys of the tensors that a transform must leave as they are."""
 
 
 class Transformed(NamedTuple):

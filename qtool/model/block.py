@@ -1,7 +1,9 @@
 """A block is a module's code with a set of weights. Neither is changed by running it."""
 
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +27,17 @@ class Call:
         return Call(*tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs)))
 
     def to(self, dtype: torch.dtype) -> "Call":
-        return Call(*tree_map_only(Tensor, lambda tensor: cast_floats(tensor, dtype), (self.args, self.kwargs)))
+        cast = partial(tree_map_only, Tensor, lambda tensor: cast_floats(tensor, dtype))
+        shared = {name: type(self.kwargs[name])(cast(entries)) for name, entries in self.shared.items()}
+        return Call(cast(self.args), cast(self.kwargs) | shared)
+
+    @property
+    def shared(self) -> dict[str, dict[Any, Any]]:
+        """By argument, what blocks have left there for later ones, as Gemma 4's leave their keys and values.
+
+        Every copy of the call has the same such argument, and a run of the block adds to it.
+        """
+        return {name: dict(value) for name, value in self.kwargs.items() if isinstance(value, UserDict)}
 
 
 @dataclass(frozen=True)

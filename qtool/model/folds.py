@@ -35,6 +35,12 @@ class Fold:
     sharing: int = 1
     """How many inputs have each channel."""
 
+    @property
+    def keys(self) -> list[str]:
+        """Of the tensors that it may change."""
+        own = [qualified(self.producer, part) for part in ("weight", "bias")]
+        return [*own, *(layer.weight_key for layer in self.consumers)]
+
     def shared(self, values: Tensor) -> Tensor:
         """Average `values` over the inputs that must get the same scale."""
         members = self.channels.argsort(stable=True).view(-1, self.sharing)

@@ -37,6 +37,10 @@ class Packed:
     def rows(self) -> int:
         return len(self.parts["codes"])
 
+    def with_its_own_scale_dtype(self) -> "Packed":
+        """A config does not say which dtype a file's scales have."""
+        return replace(self, format=replace(self.format, scale_dtype=self.parts["scales"].dtype))
+
     def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.unpack(rows).decode()
 

@@ -15,13 +15,21 @@ from qtool.storage.shards import Shard, lay_out, shard_index
 
 class Container(ABC, Generic[AnyOutline]):
     weight_suffix: ClassVar[str] = ".safetensors"
-    leaves_out_parts: ClassVar[bool] = False
-    """Whether it holds only what its loader runs, without towers and the like."""
+
+    @property
+    def leaves_out_parts(self) -> bool:
+        """Whether it holds only the language model as its loader runs it, without towers and the like."""
+        return False
 
     @property
     def variant(self) -> str | None:
         """Which of the layout's variants this is, if it has some."""
         return None
+
+    @property
+    def keeps_images(self) -> bool:
+        """Whether its loader can show images to a vision-language model."""
+        return not self.leaves_out_parts
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
         return lay_out(specs, limit)

@@ -38,6 +38,8 @@ class LoaderRules(ABC, Generic[AnyOutline]):
     """Whether a size budget may give a layer one scale for each output channel."""
     budget_tables: ClassVar[tuple[str, ...] | None] = None
     """The kinds of table that a size budget may pack too. None where the layout cannot mix bit widths at all."""
+    packs_tables_at_a_cost: ClassVar[bool] = False
+    """Whether only some of its loaders take a packed embedding, and only in symmetric integers."""
 
     @classmethod
     def scope(cls, request: "Request[Skeleton]") -> Scope:
@@ -56,6 +58,10 @@ class LoaderRules(ABC, Generic[AnyOutline]):
         """The nearest formats that this layout's loaders take, and notes on what was changed."""
         return dict(formats), []
 
+    def packs_table(self, outline: AnyOutline, name: str) -> bool:
+        """Whether one of its loaders takes this embedding packed, where it `packs_tables_at_a_cost`."""
+        return True
+
     def budget_types(self, width: int) -> list[str] | None:
         """What a size budget chooses among for a layer with so many inputs. None is integers in the usual groups."""
         return None
@@ -70,6 +76,10 @@ class LoaderRules(ABC, Generic[AnyOutline]):
 
     def loading_template(self, outline: AnyOutline, formats: Mapping[str, Format]) -> str:
         return self.loading_code
+
+    def packed_loading_code(self, outline: AnyOutline, formats: Mapping[str, Format]) -> str | None:
+        """A line that, before the loading code, keeps the weights packed in a loader that would widen them."""
+        return None
 
     def cautions(self, outline: AnyOutline, formats: Mapping[str, Format]) -> list[str]:
         """What a user should know before they deploy the result."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, NamedTuple
 
 from qtool.model.layers import Layer
 from qtool.model.structure.outline import AnyOutline
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.outputs.vllm_ranks import split_inputs
+from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.origin import Origin
 from qtool.storage.source import Source
 
@@ -16,6 +18,8 @@ from qtool.storage.source import Source
 class Request(Generic[AnyOutline]):
     source: Source
     outline: AnyOutline
+    checkpoint: Checkpoint
+    """The source's, with a tensor for each of the model's."""
     kinds: Sequence[str]
     """The kinds of layer that the recipe quantizes."""
     main_format: Format
@@ -29,6 +33,10 @@ class Request(Generic[AnyOutline]):
     """The GPUs that tensor parallelism is to spread each layer over."""
     is_in_a_set: bool = False
     """Whether other variants share its folder."""
+    is_first: bool = True
+    """The first variant of a set has the files that all share."""
+    template: Path | None = None
+    """A float file of the same model in this layout, whose description of it is to be kept."""
     may_split: bool = False
     """Whether the user set a largest file."""
     name: str | None = None
@@ -50,6 +58,8 @@ class Scope(NamedTuple):
     ranks: int = 1
     group_sizes: tuple[int, ...] = GROUP_SIZES
     """To try in turn, where the recipe names none."""
+    frozen: frozenset[str] = frozenset()
+    """The keys of tensors that no scale may be folded into."""
 
     def grouped_width(self, layer: Layer) -> int:
         """What a group size must divide: the inputs that one GPU holds."""

@@ -21,6 +21,9 @@ TESTED_FAMILIES = (
     "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "llama4_text", "granitemoe", "gemma4_text",
 )  # fmt: skip
 
+WITH_PACKED_TABLES = ("llama", "mistral", "granite", "qwen3", "qwen3_moe", "deepseek_v3", "gemma3_text", "gemma4_text")
+"""Text models whose classes give their embeddings the quantization's config."""
+
 WITHOUT_CACHE_SCALES = ("lfm2", "lfm2_moe")
 """Families whose attention has no place for them in vLLM."""
 
@@ -76,6 +79,14 @@ def draft_patterns(skeleton: "Skeleton", tensors: Iterable[str]) -> tuple[str, .
     loaded = tuple(skeleton.stored.values())
     unloaded = (prefix for prefix in found if not any(name.startswith(f"{prefix}.") for name in loaded))
     return tuple(rf"re:^{re.escape(prefix)}\..*" for prefix in unloaded)
+
+
+def takes_packed_table(skeleton: "Skeleton", name: str) -> bool:
+    """It ties a head only to a float table. Some classes give their table no name, so it must be the only one."""
+    is_known = skeleton.model.config.get_text_config().model_type in WITH_PACKED_TABLES and not skeleton.is_remote
+    is_named_there = not skeleton.towers or skeleton.model.config.model_type in ("gemma3", "gemma4")
+    is_of_the_text = name.rpartition(".")[2].startswith("embed_tokens")
+    return is_known and is_named_there and is_of_the_text and f"{name}.weight" not in skeleton.tied_keys
 
 
 def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None:

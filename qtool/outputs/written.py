@@ -78,8 +78,7 @@ class Written(Generic[AnyOutline]):
 
     def read_packed(self, name: str) -> Packed:
         layer, format = self.packed[name]
-        packed = self.layout.packed(layer, format, self._parts(name))
-        return replace(packed, format=replace(format, scale_dtype=packed.parts["scales"].dtype))
+        return self.layout.packed(layer, format, self._parts(name)).with_its_own_scale_dtype()
 
     @property
     def float_names(self) -> list[str]:

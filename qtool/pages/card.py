@@ -1,5 +1,6 @@
 """The model card. It is meant for publishing, so it is made from the public report."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +15,22 @@ from qtool.storage.origin import Origin
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _TAGS_OF_OTHER_FILES = {"safetensors", "onnx", "openvino", "pytorch", "tf", "jax", "transformers", "transformers.js"}
+_OF_OTHER_INPUTS = re.compile(r"(?i)image|vision|visual|video|audio|multi-?modal|any-to-any|\bvlm?\b|\bocr\b")
 
 
-def model_card(report: Report, origin: Origin, source_card: str | None, commands: Mapping[str, str]) -> str:
-    """`source_card` is a file beside this card. `commands` run the model from its own folder, by program."""
+def model_card(
+    report: Report,
+    origin: Origin,
+    source_card: str | None,
+    commands: Mapping[str, str],
+    *,
+    is_blinded: bool,
+    keeps_packed: str | None,
+) -> str:
+    """`source_card` is a file beside this card. `commands` run the model from its own folder, by program.
+
+    A model `is_blinded` if the source takes images and the result does not. `keeps_packed` is a line of Python.
+    """
     in_vllm = report.runs_on.get("vllm")
     served = [in_vllm.command] if in_vllm and in_vllm.command and in_vllm.claims[0].basis == "tested" else []
     texts = {"Calibrated on": report.calibration_text, "Measured on": report.evaluation_text}
@@ -25,22 +38,26 @@ def model_card(report: Report, origin: Origin, source_card: str | None, commands
         "card.md",
         report=report,
         commands=[Markup(line) for line in (*commands.values(), *served)],
-        metadata=Markup(redacted(yaml.safe_dump(_metadata(report, origin), sort_keys=False))),
+        metadata=Markup(redacted(yaml.safe_dump(_metadata(report, origin, is_blinded), sort_keys=False))),
         name=origin.name,
         source_card=source_card,
         has_licence="license" in origin.stated,
         code=Markup(report.loading_code.replace("; ", "\n\n", 1)),
+        keeps_packed=keeps_packed and Markup(keeps_packed),
         data={label: entry.description for label, entry in texts.items() if entry},
     )
 
 
-def _metadata(report: Report, origin: Origin) -> dict[str, Any]:
+def _metadata(report: Report, origin: Origin, is_blinded: bool) -> dict[str, Any]:
     bases, stated_tags = origin.base_models, origin.stated.get("tags", [])
     metadata: dict[str, Any] = {"base_model": bases if len(bases) > 1 else bases[0]} if bases else {}
     metadata["base_model_relation"] = origin.relation
     metadata |= {key: origin.stated[key] for key in _INHERITED if key in origin.stated}
     inherited = [stated_tags] if isinstance(stated_tags, str) else stated_tags
     still_true = (tag for tag in inherited if tag not in _TAGS_OF_OTHER_FILES and tag not in LAYOUTS)
+    if is_blinded:
+        still_true = (tag for tag in list(still_true) if not _OF_OTHER_INPUTS.search(str(tag)))
+        metadata["pipeline_tag"] = "text-generation"
     metadata["tags"] = list(dict.fromkeys(["qtool", report.format, "quantized", *still_true]))
     if library := LAYOUTS[report.format].library_name:
         metadata["library_name"] = library

@@ -15,7 +15,7 @@ from qtool.planning.assign import scheme_format
 from qtool.planning.knapsack import Option, least_loss
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
-from qtool.schema.recipe import Rule, Scheme
+from qtool.schema.recipe import Recipe, Rule, Scheme
 
 _BITS = (2, 3, 4, 5, 6, 8)
 _PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
@@ -24,6 +24,8 @@ _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
 MEASURED_TOKENS = _MEASURED_WINDOWS * _MEASURED_LENGTH
 _SAMPLED_LAYERS, _SAMPLED_ROWS = 8, 128
 _HESSIAN_WINDOWS = 16
+_SHARE_WORTH_PACKING = 1 / 3
+"""Of the budget. Smaller embeddings stay float where packing them would shut one of the loaders out."""
 _LEFT_BY_CALIBRATION = 0.5
 """The share of a probe's KL that scaling, and correcting for earlier layers' errors, leave in the blocks.
 
@@ -47,7 +49,7 @@ class Budget:
         if not (isinstance(plan.model.outline, Skeleton) and plan.model.outline.continues_text):
             raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
         self._skeleton = plan.model.outline
-        self._recipe = plan.recipe.model_copy(update={"layers": _kinds(plan)})
+        self._recipe = _with_tables(plan)
         self._base = base = plan.with_recipe(self._recipe)
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
         self._choices = {
@@ -123,12 +125,17 @@ class Budget:
         groupings: list[dict[str, object]] = [{"group_size": size} for size in dividing or GROUP_SIZES]
         if self._base.manifest.layout.budgets_channels:  # a quarter of a bit less than groups of 64
             groupings.append({"granularity": "channel"})
-        return [
-            Scheme.model_validate(
-                {"type": f"int{bits}", "symmetric": bits == 8 or self._recipe.scheme.symmetric} | each
-            )
+        layout = self._base.manifest.layout
+        is_symmetric = self._recipe.scheme.symmetric or (part[0].kind == "embedding" and layout.packs_tables_at_a_cost)
+        schemes = [
+            Scheme.model_validate({"type": f"int{bits}", "symmetric": bits == 8 or is_symmetric} | each)
             for bits in _BITS
             for each in ([{"group_size": chosen}] if chosen else groupings)
+        ]
+        return [
+            each
+            for each in schemes
+            if part[0].kind != "embedding" or not layout.objection(part[0], scheme_format(each))
         ]
 
     def _format(self, scheme: Scheme) -> Format:
@@ -171,10 +178,21 @@ def _pattern(layer: Layer) -> str:
     return f"{layer.experts_module}.*.{layer.name.rpartition('.')[2]}" if layer.expert else layer.name
 
 
-def _kinds(plan: Plan) -> list[str]:
+def _with_tables(plan: Plan) -> Recipe:
     """Tables count towards a file's size, so under --max-size they are candidates where the layout holds them."""
-    tables = plan.manifest.layout.budget_tables if plan.options.max_size else None
-    return list(dict.fromkeys([*plan.recipe.layers, *(tables or ())]))
+    recipe, layout, outline = plan.recipe, plan.manifest.layout, plan.model.outline
+    kinds = [kind for kind in layout.budget_tables or () if plan.options.max_size and kind not in recipe.layers]
+    if "embedding" in kinds and layout.packs_tables_at_a_cost:
+        tables = [layer for layer in outline.layers.values() if layer.kind == "embedding"]
+        packed = [table for table in tables if layout.packs_table(outline, table.name)]
+        as_floats = sum(plan.model.checkpoint.specs[outline.stored[table.weight_key]].nbytes for table in packed)
+        if as_floats < _SHARE_WORTH_PACKING * (plan.options.max_size or 0):
+            kinds.remove("embedding")
+        else:
+            rule = Rule(match=[table.name for table in packed], scheme=Scheme(type="int8", symmetric=True))
+            skip = [*recipe.skip, *(table.name for table in tables if table not in packed)]
+            recipe = recipe.model_copy(update={"skip": skip, "rules": [rule, *recipe.rules]})
+    return recipe.model_copy(update={"layers": [*recipe.layers, *kinds]})
 
 
 def _spread(windows: Tensor, count: int) -> Tensor:
@@ -190,6 +208,11 @@ def _least_possible(smallest: Plan) -> str:
     manifest = smallest.manifest
     if not smallest.options.max_size:
         return f"The least is --bits {math.ceil(800 * manifest.packed_bytes / manifest.packed_weights) / 100}."
-    packs_embedding = "embedding" in (manifest.layout.budget_tables or ())
-    hint = "" if packs_embedding else " --format qtool can pack the embedding too."
+    layers = smallest.model.outline.layers
+    packs_embedding = all(name in manifest.formats for name in layers if layers[name].kind == "embedding")
+    hint = (
+        ""
+        if packs_embedding or not manifest.layout.packs_tables_at_a_cost
+        else " --format qtool can pack the embedding too."
+    )
     return f"The least is --max-size {math.ceil(manifest.output_bytes / 1e4) / 100}MB.{hint}"

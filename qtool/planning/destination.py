@@ -14,7 +14,7 @@ def earlier_result(source: str | Path, options: QuantizeOptions) -> Report | Non
     """The report of qtool's earlier output at this place; None if the place is free. Anything else is refused."""
     output = options.output.resolve()
     models = (Path(name).expanduser() for name in (source, options.adapter) if name)
-    for path in filter(None, (*models, options.recipe, options.calib, options.eval, options.prompts)):
+    for path in filter(None, (*models, options.recipe, options.calib, options.eval, options.prompts, options.template)):
         if path.exists() and path.resolve().is_relative_to(output):
             raise InputError(f"The output {output} is, or holds, the input {path}. Choose another folder with -o.")
     existing = nearest_existing(output)

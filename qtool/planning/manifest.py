@@ -110,6 +110,7 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
     request: Request = Request(
         source=model.source,
         outline=outline,
+        checkpoint=model.checkpoint,
         kinds=recipe.layers,
         main_format=scheme_format(recipe.scheme, GROUP_SIZES[-1]),
         rule_formats=[scheme_format(rule.scheme) for rule in recipe.rules],
@@ -118,6 +119,8 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         kv_cache=bool(recipe.kv_cache),
         ranks=options.tensor_parallel,
         is_in_a_set=len(options.gguf_type) > 1,
+        is_first=variant not in options.gguf_type[1:],
+        template=options.template,
         may_split=bool(options.shard_size),
         name=options.name,
     )

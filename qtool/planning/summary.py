@@ -86,6 +86,8 @@ def _in_memory(plan: Plan, loaders: Collection[str]) -> dict[str, str]:
     by_loader = {name: fate for name, fate in plan.manifest.layout.in_memory.items() if name.lower() in loaders}
     if "transformers" in by_loader and is_embedder(plan.model.source.folder):
         by_loader["sentence-transformers"] = by_loader["transformers"]
+    if line := plan.manifest.layout.packed_loading_code(plan.model.outline, plan.manifest.formats):
+        by_loader[f"transformers after `{line}`"] = PACKED
     return by_loader | {"qtool.load": PACKED}
 
 
@@ -141,7 +143,10 @@ def _own_entries(manifest: Manifest) -> dict[str, TensorEntry]:
     }
     if manifest.layout.leaves_out_parts:
         absent = (name for name in outline.stored.values() if not manifest.specs_of(name))
-        reasons |= dict.fromkeys(absent, "its loader has no use for it; left out")
+        in_a_tower = "no part of the language model; kept in the file for images, or else left out"
+        reasons |= dict.fromkeys(
+            absent, in_a_tower if manifest.layout.keeps_images else "its loader has no use for it; left out"
+        )
     reasons |= {name: f"tied to {leader}, and stored once" for name, leader in outline.duplicates.items()}
     entries = {}
     for name in dict.fromkeys([*outline.stored.values(), *specs]):

@@ -1,23 +1,48 @@
-"""Integer weights arranged for torch's CPU kernels.
+"""Integer weights arranged for torch's own kernels, on a CPU and on CUDA.
 
-The int4 kernel's bytes differ by instruction set, so they are never stored. 8-bit codes in groups go through it too, as
-two planes of nibbles; torch's int8 kernel takes only one symmetric scale for each row.
+The int4 kernels' bytes differ by instruction set, so they are never stored. 8-bit codes in groups go through them too,
+as two planes of nibbles; torch's int8 kernel takes only one symmetric scale for each row.
 """
+
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from qtool.numeric.format import Format, Quantized
+from qtool.numeric.catalog import named_format
+from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import unpack_bits
 
 _INT4_GROUPS = (32, 64, 128, 256)
 _TILE = 16
+_CUDA_TILES = 2
+"""Of 16 columns each, in one load. More would need wider layers."""
 
 
 def fits_int4_kernel(format: Format, rows: int, columns: int) -> bool:
     grouped = format.group_size in _INT4_GROUPS and columns % format.group_size == 0
     return isinstance(format, Integer) and format.bits in (4, 8) and grouped and rows % _TILE == 0
+
+
+def has_int4_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype in FLOAT_DTYPES if device.type == "cpu" else _is_right_on_the_card(device, dtype)
+
+
+@cache
+def _is_right_on_the_card(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tried once on a small layer. The kernel is private to torch, and needs bf16 on Ampere or later."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return False
+    weight, x = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0)).to(device)
+    quantized = named_format("int4", group_size=32).quantize(weight)
+    try:
+        planes, grids = to_planes(quantized, dtype)
+        found, codes = planes_product(x.to(dtype), planes, grids, 32), from_planes(planes, *weight.shape)
+    except (RuntimeError, NotImplementedError, AttributeError):
+        return False
+    expected = x @ quantized.decode().T
+    return torch.equal(codes, quantized.codes) and bool((found - expected).norm() < 0.02 * expected.norm())
 
 
 def fits_int8_kernel(format: Format, columns: int) -> bool:
@@ -39,27 +64,31 @@ def to_planes(quantized: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     return torch.stack([_shuffled(nibbles) for nibbles, _, _ in planes]), grids.to(dtype)
 
 
-def from_planes(planes: Tensor) -> Tensor:
+def from_planes(planes: Tensor, rows: int, columns: int) -> Tensor:
     """The codes again. torch has no inverse, so its shuffle is read off by sending each place's number through it."""
-    rows, columns = planes.shape[1], planes.shape[2] * 2
-    places = torch.arange(rows * columns, dtype=torch.int32).view(rows, columns)
+    places = torch.arange(rows * columns, dtype=torch.int32, device=planes.device).view(rows, columns)
     origins = torch.zeros_like(places)
     for shift in range(0, (rows * columns - 1).bit_length(), 4):
-        origins |= unpack_bits(_shuffled(places >> shift & 15), 4, columns).int() << shift
-    codes = torch.zeros(rows * columns, dtype=torch.uint8)
+        origins |= _nibbles(_shuffled(places >> shift & 15), rows).int() << shift
+    codes = torch.zeros(rows * columns, dtype=torch.uint8, device=planes.device)
     for index, plane in enumerate(planes):
-        codes[origins.flatten()] |= unpack_bits(plane, 4, columns).flatten() << 4 * index
+        codes[origins.flatten()] |= _nibbles(plane, rows).flatten() << 4 * index
     return codes.view(rows, columns)
 
 
 def planes_product(x: Tensor, planes: Tensor, grids: Tensor, group_size: int) -> Tensor:
-    product = torch._weight_int4pack_mm_for_cpu(x, planes[0], group_size, grids[0])
-    return (
-        product
-        if len(planes) == 1
-        else product.add_(torch._weight_int4pack_mm_for_cpu(x, planes[1], group_size, grids[1]))
-    )
+    kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
+    product = kernel(x, planes[0], group_size, grids[0])
+    return product if len(planes) == 1 else product.add_(kernel(x, planes[1], group_size, grids[1]))
 
 
 def _shuffled(nibbles: Tensor) -> Tensor:
-    return torch._convert_weight_to_int4pack_for_cpu(nibbles.int().contiguous(), 1)
+    if nibbles.is_cpu:
+        return torch._convert_weight_to_int4pack_for_cpu(nibbles.int().contiguous(), 1)
+    pairs = (nibbles[:, ::2] << 4 | nibbles[:, 1::2]).to(torch.uint8)
+    return torch._convert_weight_to_int4pack(pairs.contiguous(), _CUDA_TILES)
+
+
+def _nibbles(plane: Tensor, rows: int) -> Tensor:
+    content = plane.contiguous().view(torch.uint8).view(rows, -1)
+    return unpack_bits(content, 4, 2 * content.shape[1])

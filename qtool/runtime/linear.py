@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from qtool.model.layers import Layer
-from qtool.numeric.format import FLOAT_DTYPES
 from qtool.numeric.packed import Packed
 from qtool.numeric.packing import pack_bits
 from qtool.runtime import int_kernels
@@ -52,10 +51,10 @@ class PackedLinear(PackedWeight):
         return output.view(*input.shape[:-1], self.out_features).to(input.dtype)
 
     def _arranged(self, parts: Parts) -> Parts:
-        if not self.blank.is_cpu or self.blank.dtype not in FLOAT_DTYPES:
+        if not int_kernels.has_int4_kernel(self.blank.device, self.blank.dtype):
             return parts
         grid = {name: parts[name] for name in self.format.grid_parts}
-        if int_kernels.fits_int8_kernel(self.format, self.layer.columns):
+        if self.blank.is_cpu and int_kernels.fits_int8_kernel(self.format, self.layer.columns):
             return grid | {"signed": (parts["codes"] ^ 128).view(torch.int8)}
         if int_kernels.fits_int4_kernel(self.format, self.layer.rows, self.layer.columns):
             quantized = Packed(self.format, self.layer.columns, parts).unpack()
@@ -69,7 +68,8 @@ class PackedLinear(PackedWeight):
             parts["codes"] = parts.pop("signed").view(torch.uint8) ^ 128
         elif "planes" in parts:
             del parts["grids"]
-            parts["codes"] = pack_bits(int_kernels.from_planes(parts.pop("planes")), self.format.bits)
+            codes = int_kernels.from_planes(parts.pop("planes"), self.layer.rows, self.layer.columns)
+            parts["codes"] = pack_bits(codes, self.format.bits)
         return parts
 
 

@@ -94,6 +94,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     output: UserPath = Path("out")
     format: Annotated[str, AnyCase, one_of(LAYOUTS, "auto")] = "auto"
     gguf_type: GgufTypes = Field(default_factory=list)
+    template: UserPath | None = None
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
@@ -122,7 +123,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     @property
     def layout_name(self) -> str:
         """Or "auto"."""
-        return "gguf" if self.gguf_type else self.format
+        return "gguf" if self.gguf_type or self.template else self.format
 
     def idle_flags(self) -> dict[str, str]:
         """Those that were given and could not act, each with what it needs."""
@@ -148,6 +149,8 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     def _flags_agree(self) -> Self:
         if self.gguf_type and self.format not in ("auto", "gguf"):
             raise ValueError("--gguf-type is for --format gguf; drop one of them")
+        if self.template and self.format not in ("auto", "gguf"):
+            raise ValueError("--template is for --format gguf; drop one of them")
         if self.gguf_type and self.has_budget:
             raise ValueError("a size budget chooses each tensor's type; give --format gguf in place of --gguf-type")
         if self.no_eval and self.max_kl is not None:

@@ -29,10 +29,12 @@ class Shard:
     offsets: dict[str, int]
     nbytes: int
     conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """For tensors that the file holds in another order, or with other values. Each keeps the number of bytes."""
+    """For tensors that the file holds in another order, or with other values."""
+    spans: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    """For tensors whose converted bytes are not one run of their own size: the offset and the length of each run."""
 
 
-def lay_out(specs: Header, limit: int | None = None) -> list[Shard]:
+def lay_out(specs: Header, limit: float | None = None) -> list[Shard]:
     parts: list[Header] = [{}]
     filled = 0
     for name, spec in specs.items():
@@ -94,8 +96,10 @@ class ShardWriter:
             tensor = shard.conversions[name](tensor.cpu())
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
         with (self.folder / shard.file).open("r+b") as file:
-            file.seek(shard.offsets[name])
-            file.write(data)
+            start = 0
+            for offset, length in self._spans(shard, name):
+                file.seek(offset)
+                start += file.write(data[start : start + length])
         self.checksums[name] = zlib.crc32(data)
         self._unflushed.add(shard.file)
 
@@ -120,6 +124,11 @@ class ShardWriter:
     def _read_back(self, name: str) -> int:
         shard = self._awaited.pop(name)
         with (self.folder / shard.file).open("rb") as file:
-            file.seek(shard.offsets[name])
-            self.checksums[name] = zlib.crc32(file.read(self._specs[name].nbytes))
+            self.checksums[name] = 0
+            for offset, length in self._spans(shard, name):
+                file.seek(offset)
+                self.checksums[name] = zlib.crc32(file.read(length), self.checksums[name])
         return self.checksums[name]
+
+    def _spans(self, shard: Shard, name: str) -> Sequence[tuple[int, int]]:
+        return shard.spans.get(name) or [(shard.offsets[name], self._specs[name].nbytes)]

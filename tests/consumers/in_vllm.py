@@ -188,3 +188,18 @@ def test_integers_of_several_schemes_load_together(family, vllm, tmp_path):
     (tmp_path / "recipe.yaml").write_text(f"scheme: {{type: int4, group_size: 64}}\nrules: [{listed}]")
     report = qtool.quantize(family("llama"), recipe=tmp_path / "recipe.yaml", output=tmp_path / "out", **QUICKLY)
     assert report.runs_on["vllm"].claims[0].basis == "tested" and loaded(vllm, report)["schemes"]
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "granite", "qwen3", "qwen3_moe", "deepseek_v3", "gemma4_text"])
+def test_a_budget_s_packed_embedding_loads(name, vllm, tmp_path):
+    config = tiny_config(name)
+    config.update(
+        {"vocab_size": 16384, "vocab_size_per_layer_input": 16384, "tie_word_embeddings": name == "gemma4_text"}
+    )
+    source = save(AutoModelForCausalLM.from_config(config), tmp_path / "source", torch.bfloat16)
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | AS_PUBLISHED.get(name, {})))
+    flags = {"max_size": int(0.7 * (source / "model.safetensors").stat().st_size), **QUICKLY}
+    report = qtool.quantize(source, "int4", tmp_path / "out", **flags)
+    assert any(entry.quantized for entry in report.tensors if "embed_tokens" in entry.name)
+    loaded(vllm, report)

@@ -28,7 +28,7 @@ def test_windows_are_whole_different_and_in_their_shares(count, length):
     assert {len(ids) for _, ids in found} == {length}
     assert all(tokenizer().decode(ids).startswith("<s>") for kind, ids in found if kind != "chat")
     if count == 64:
-        total = sum(SHARES["calibration"][kind] for kind in ("prose", "code", "multilingual", "chat"))
+        total = sum(SHARES["calibration"][kind] for kind in ("reference", "prose", "code", "multilingual", "chat"))
         for kind, taken in Counter(kind for kind, _ in found).items():
             assert abs(taken - count * SHARES["calibration"][kind] / total) < 1
         assert any("<s>[user] " in tokenizer().decode(ids) for kind, ids in found if kind == "chat")

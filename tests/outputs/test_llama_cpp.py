@@ -12,7 +12,7 @@ import torch
 import transformers
 from folders import edit_json, failures
 from laptop_models import FAMILIES, THETA, YARN, family_model
-from llama_cpp import PROMPT, embeddings, last_logits, needs_llama_cpp, run
+from llama_cpp import PROMPT, distance, embeddings, last_logits, needs_llama_cpp, run
 from small_models import QUICK, save, tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -28,12 +28,6 @@ pytestmark = needs_llama_cpp
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 TEXT = builtin_text("evaluation")[:6000] + "It's 1234567 o'CLOCK:  naïve\ttabs\n\n\n 日本語 🙂 camelCase a/b//\n end"
-
-
-@torch.no_grad()
-def distance(found, model):
-    expected = model(tokenizer()(PROMPT, return_tensors="pt").input_ids).logits[0, -1]
-    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -7,6 +7,7 @@ import torch
 from folders import failures
 from laptop_models import FAMILIES, YARN, family_model
 from small_models import QUICK, build, save, small_adapter, token_ids
+from vision_models import wrapped
 
 import qtool
 from qtool.outputs.mlx.families import FAMILIES as IN_MLX
@@ -111,3 +112,14 @@ def test_an_adapter_that_unties_a_head_which_mlx_lm_always_ties_is_refused(comma
     small_adapter(source, tmp_path / "lora", target_modules=["q_proj"], modules_to_save=["lm_head"])
     done = command("plan", "lora", "--format", "mlx")
     assert (done.code, "lm_head that is not tied" in done.err) == (2, True), done.err
+
+
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "gemma4"])
+def test_mlx_lm_runs_the_text_part_of_a_vision_language_model(wrapper, tmp_path):
+    model = wrapped(wrapper)
+    source = save(model, tmp_path / "source")
+    (source / "README.md").write_text("---\npipeline_tag: image-text-to-text\n---\n")
+    report = qtool.quantize(source, "int8", tmp_path / "out", format="mlx", **QUICK)
+    assert report.evaluation.kl < 0.002 and distance(tmp_path / "out", token_ids(1, 16)) < 1e-3
+    assert "pipeline_tag: text-generation" in (tmp_path / "out/README.md").read_text()
+    assert not failures(qtool.verify(tmp_path / "out", quick=True))

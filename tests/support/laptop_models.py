@@ -21,6 +21,17 @@ _QWEN35 = {
     **{"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
 _LONG = {"rope_type": "longrope", "short_factor": [1.0 + i / 4 for i in range(12)], "partial_rotary_factor": 0.75}
+_GEMMA4 = DENSE | {"head_dim": 32, "global_head_dim": 64, "sliding_window": 8, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "pad_token_id": 0}
+_ROUTED = _MIXTURE | {"n_routed_experts": 8, "n_shared_experts": 2, "moe_intermediate_size": 64}
+_ROUTED |= {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
+_LATENT = {
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 64,
+    "num_key_value_heads": 4,
+}
 
 FAMILIES = {
     "llama": ("llama", _PLAIN),
@@ -56,6 +67,29 @@ FAMILIES = {
     "granite_moe": ("granitemoe", _MIXTURE | _GRANITE | {"num_local_experts": 4}),
     "granite4": ("granitemoehybrid", _GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
     "granite4_hybrid": ("granitemoehybrid", _GRANITE4 | _MAMBA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 512}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        _ROUTED
+        | {"head_dim": 64, "attention_bias": True, "use_qk_norm": True}
+        | {"rope_parameters": THETA | {"partial_rotary_factor": 0.5}},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", _ROUTED | _LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _ROUTED | _LATENT | {"q_lora_rank": 96, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
     "lfm2": ("lfm2", _PLAIN | {"layer_types": ["conv", "full_attention"], "intermediate_size": 512}),
     "smollm3": ("smollm3", _PLAIN | {"num_hidden_layers": 4}),
     "gpt_oss": (
@@ -76,4 +110,9 @@ def family_model(name, **changes):
             parameter.normal_(std=0.05)
         elif is_mixer and parameter.dim() > 1:
             parameter.mul_(3)
+        elif model_type == "gemma4_text" and "q_norm" in key:  # its attention has no scale but this
+            parameter.mul_(0.3)
+    for key, buffer in model.named_buffers():
+        if key.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.add_(torch.randn_like(buffer) * 0.1)
     return model

@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from small_models import tokenizer
 
 from qtool.inputs.builtin import builtin_text
 
@@ -28,6 +29,13 @@ def last_logits(file, tmp_path, prompt=PROMPT, context=0):
     flags = ["--save-logits", "--logits-output-dir", place, "--tensor-filter", "none", "--threads", 1]
     run("llama-debug", "--model", file, "--prompt", prompt, "--ctx-size", context, *flags)
     return torch.from_numpy(np.fromfile(place / f"llamacpp-{file.stem}.bin", np.float32))
+
+
+@torch.no_grad()
+def distance(found, model):
+    """From the model's logits after the same prompt, as a share of their size."""
+    expected = model(tokenizer()(PROMPT, return_tensors="pt").input_ids, use_cache=False).logits[0, -1].float()
+    return float((found - expected).norm() / expected.norm())
 
 
 def printed(pattern, *arguments):

@@ -59,7 +59,10 @@ def _quantization_config(plan: Plan) -> dict[str, Any]:
 def write_pages(plan: Plan, public: Report, folder: Path) -> None:
     source, manifest = plan.model.source, plan.manifest
     kept = _copies(source).get(source_card(source) or "")
-    card = model_card(public, Origin.of(source, plan.options.name), kept, manifest.layout.commands(".", manifest.files))
+    outline, commands = plan.model.outline, manifest.layout.commands(".", manifest.files)
+    is_blinded = isinstance(outline, Skeleton) and bool(outline.towers) and not manifest.layout.keeps_images
+    origin, line = Origin.of(source, plan.options.name), manifest.layout.packed_loading_code(outline, manifest.formats)
+    card = model_card(public, origin, kept, commands, is_blinded=is_blinded, keeps_packed=line)
     (folder / CARD_FILE).write_text(card, encoding="utf-8")
     (folder / PAGE_FILE).write_text(report_page(public), encoding="utf-8")
 

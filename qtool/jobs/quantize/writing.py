@@ -83,7 +83,7 @@ def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:
 
 
 def server_of(manifest: Manifest) -> Server:
-    return Server(manifest.scope.fused, frozenset(manifest.cache_names), manifest.layout.dtype)
+    return Server(manifest.scope.fused, frozenset(manifest.cache_names), manifest.layout.dtype, manifest.scope.frozen)
 
 
 def write_layer(manifest: Manifest, layer: str, quantized: Quantized, writer: ShardWriter) -> None:

@@ -38,6 +38,7 @@ class AwqScaling(Transform):
         scaled, applied, divisors = block, {}, dict[str, Tensor]()
         folds = find_folds(block, statistics.wiring, statistics.probe, statistics.seed)
         folds = [fold for fold in folds if fold.consumers[0].name in statistics.importance]
+        folds = [fold for fold in folds if not any(key in statistics.frozen for key in fold.keys)]
         found = [self.search(fold, _samples(block, formats, fold), statistics) for fold in folds]
         figures = torch.stack([figure for _, figure in found]).tolist() if found else []
         for fold, (scales, _), figure in zip(folds, found, figures, strict=True):

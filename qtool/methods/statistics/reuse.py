@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.intercept import replaced_forwards, returning
@@ -67,9 +68,11 @@ class Reuse:
     def _can_bypass(self, block: Block, parts: list[str]) -> bool:
         """By a trial of both ways, since a part may do more than return its output."""
         block, probe, store = block.to(torch.float32), self._probe.to(torch.float32), ActivationStore(self._device)
-        self._finished = parts
+        self._finished, given = parts, tree_leaves(probe.shared)
         with self.running(store, 0, [tail.layer for tail in self._wiring.tails.values()], is_last=True):
             expected = flat_output(block.run(probe))
+        if list(map(id, tree_leaves(probe.shared))) != list(map(id, given)):  # it leaves something for later blocks
+            return False
         found = []
         try:
             for _ in range(2):  # from the parts' last layers, and then without the parts

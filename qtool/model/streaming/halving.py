@@ -50,6 +50,8 @@ def _halves(windows: slice, tokens: slice) -> list[Piece]:
 
 
 def _part_of(tensor: Tensor, shape: tuple[int, int], piece: Piece) -> Tensor:
-    """Some blocks return several streams, stacked before the windows."""
+    """Some blocks return several streams, stacked before the windows. Keys and values have their heads between."""
     first = next((dim for dim in range(tensor.dim() - 1) if tensor.shape[dim : dim + 2] == shape), None)
+    if first is None and tensor.dim() == 4 and tensor.shape[::2] == shape:
+        return tensor[piece[0], :, piece[1]].contiguous()
     return tensor if first is None else tensor[(*[slice(None)] * first, *piece)].contiguous()

@@ -97,7 +97,14 @@ class Stream:
         """The arguments that the model gives the next block, or after the last one its head."""
         with self._bypassed(batch) as inputs:
             target: Any = [*self._blocks, self._head][self.finished]
-            return run_until(self._outer, inputs, target)
+            return self._with_shared(run_until(self._outer, inputs, target), batch)
+
+    def _with_shared(self, call: Call, batch: int) -> Call:
+        """With what the blocks that were bypassed had left for later ones."""
+        if (key := f"after-{self.finished}-shared{batch}") in self._store:
+            for name, entries in self._store.get(key, self.device).items():
+                call.kwargs.get(name, {}).update(entries)
+        return call
 
     def prepared(self, block: Block) -> Block:
         return block.to(self.dtype)
@@ -112,7 +119,11 @@ class Stream:
     def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:
         """What `run` gives for each micro-batch is the next block's output. The stream stays before that block."""
         for batch in self.batches:
-            self._store.put(f"after-{self.finished + 1}-{batch}", self._worth_keeping(run(batch, self.call(batch))))
+            call, after = self.call(batch), f"after-{self.finished + 1}"
+            self._store.put(f"{after}-{batch}", self._worth_keeping(run(batch, call)))
+            if any(call.shared.values()):
+                self._store.put(f"{after}-shared{batch}", call.shared)
+            del call  # before the next is made
 
     def move_on(self) -> None:
         """Past the block whose outputs have been kept."""
@@ -153,11 +164,13 @@ class Stream:
         finished, cpu = self.finished, torch.device("cpu")
         count = place = len(halved(batches, halvings))
         for index in reversed(range(len(batches))):  # from the end, since the pieces take the higher numbers
-            parts = cut_like(batches[index], self._store.get(f"after-{finished}-{index}", cpu), halvings)
-            self._store.drop(f"after-{finished}-{index}")
-            place -= len(parts)
-            for offset, part in enumerate(parts):
-                self._store.put(f"after-{finished}-{place + offset}", part)
+            place -= len(halved([batches[index]], halvings))
+            for kind in (f"after-{finished}-", f"after-{finished}-shared"):
+                if f"{kind}{index}" in self._store:
+                    parts = cut_like(batches[index], self._store.get(f"{kind}{index}", cpu), halvings)
+                    self._store.drop(f"{kind}{index}")
+                    for offset, part in enumerate(parts):
+                        self._store.put(f"{kind}{place + offset}", part)
         self._store.put("position", (finished, count))
 
     def head(self) -> Block:

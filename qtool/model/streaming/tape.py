@@ -55,7 +55,7 @@ class Tape(Stream):
         leaves = [leaf.requires_grad_() for leaf in float_leaves(latest)]
         with differentiating():
             with self._bypassed(batch, tree_map_only(Tensor, Tensor.clone, latest)) as inputs:
-                call = run_until(outer, inputs, target)
+                call = self._with_shared(run_until(outer, inputs, target), batch)
             if not leaves and (given := float_leaves((call.args, call.kwargs))):
                 given[0].requires_grad_()  # the first block, too, must have a gradient to give
             yield call

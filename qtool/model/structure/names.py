@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from qtool.common.errors import InputError, first_line
 from qtool.model.experts import Stack
+from qtool.model.structure.architecture import stock_twin
 from qtool.storage.checkpoint import Checkpoint, Spec
 from qtool.storage.derived import Derivation, derive
 
@@ -42,8 +43,7 @@ class Names:
             for made, blank in self._convert(key, members, partial(_blank, checkpoint)).items():
                 compute = partial(lambda key, made: converted(key)[made], key, made)
                 derivations[made] = Derivation(tuple(dict(members)), Spec(blank.dtype, tuple(blank.shape)), compute)
-        checkpoint = derive(checkpoint, derivations)
-        return self.unstacked(checkpoint, derivations)
+        return self.unstacked(derive(checkpoint, derivations), derivations)
 
     def stored(self, names: Iterable[str]) -> dict[str, str]:
         """The checkpoint's name for each tensor of the model that it holds."""
@@ -93,12 +93,19 @@ class Names:
         for name, pattern in members:
             converter.add_tensor(key, name, pattern, read(name))
         try:
-            made = converter.convert(key, model=self._model, config=self._model.config)
+            made = converter.convert(
+                key, model=self._stock if key in self._stacks else self._model, config=self._model.config
+            )
         except (RuntimeError, ValueError, IndexError, AttributeError) as error:
             raise InputError(
                 f"transformers cannot make {key} from the checkpoint ({first_line(error)}). Check that it is whole."
             ) from error
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    @cached_property
+    def _stock(self) -> Any:
+        """A converter may ask for a stack's shape, to see whether the checkpoint has it transposed."""
+        return stock_twin(self._model, torch.float32)
 
     def unstacked(self, checkpoint: Checkpoint, converted: Iterable[str] = ()) -> Checkpoint:
         """With a tensor for each expert in place of each stack. `converted` names are the model's keys already."""

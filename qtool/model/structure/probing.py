@@ -25,9 +25,11 @@ _TINY_SIZES = {
     "vocab_size": 64, "intermediate_size": 32, "block_ff_dim": 32, "moe_intermediate_size": 32,
     "shared_intermediate_size": 32, "shared_expert_intermediate_size": 32, "num_experts": 4, "num_local_experts": 4,
     "num_experts_per_tok": 2, "mamba_d_state": 16, "mamba_chunk_size": 8, "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "linear_num_value_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "top_k_experts": 2,
+    "vocab_size_per_layer_input": 64,
 }  # fmt: skip
-_BY_LAYER = ("layer_types", "no_rope_layers")
+_AT_MOST = {"first_k_dense_replace": 1, "num_kv_shared_layers": 0}
+_BY_LAYER = ("layer_types", "no_rope_layers", "mlp_layer_types")
 _TOKENS = 24
 
 
@@ -66,19 +68,28 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     tiny |= {"hidden_size": 2 * head_width, "num_hidden_layers": depth}
     if "mamba_expand" in settings:
         tiny |= {"mamba_d_head": head_width, "mamba_n_heads": 2 * settings["mamba_expand"]}
+    if "kv_lora_rank" in settings:  # latent attention has a key for each head
+        tiny["num_key_value_heads"] = tiny["num_attention_heads"]
+    if by_layer := settings.get("per_layer_config"):
+        kept = {layer: own for layer, own in by_layer.items() if int(layer) < depth}
+        tiny["per_layer_config"] = {
+            layer: {key: _TINY_SIZES.get(key, own[key]) for key in own} for layer, own in kept.items()
+        }
+    tiny |= {key: min(settings[key], most) for key, most in _AT_MOST.items() if settings.get(key)}
     return tiny | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 
 
 @torch.no_grad()
 def _output(kind: Any, settings: dict[str, Any]) -> Tensor | None:
     """None where transformers cannot build or run such a model."""
-    from transformers import AutoModel, AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
     try:
         with torch.random.fork_rng([]):
             config = kind.from_dict(json.loads(json.dumps(settings)))
             is_encoder = not getattr(config, "is_decoder", True) and not hasattr(config, "rope_parameters")
-            model = (AutoModel if is_encoder else AutoModelForCausalLM).from_config(config, dtype=torch.float32).eval()
+            has_a_head = kind in MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+            model = (AutoModelForCausalLM if has_a_head else AutoModel).from_config(config, dtype=torch.float32).eval()
             torch.manual_seed(0)
             # Large enough that attention picks tokens, and that a cap or a clamp shows.
             for parameter in model.parameters():

@@ -58,6 +58,14 @@ class Skeleton(Outline):
                 found[name] = module
         return list(found.values())
 
+    @cached_property
+    def text_keys(self) -> list[str]:
+        """Without a wrapper's towers, and what joins them to the decoder."""
+        if not self.towers:
+            return list(self.stored)
+        parts = [self.name_of(module) for module in (_decoder(self.model), self.model.get_output_embeddings())]
+        return [key for key in self.stored if any(is_within(key, part) for part in parts)]
+
     @property
     def sees_images(self) -> bool:
         return self.continues_text and getattr(self.model.config, "vision_config", None) is not None

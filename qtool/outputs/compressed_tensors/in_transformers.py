@@ -14,10 +14,12 @@ from qtool.outputs.loader import Loader
 _QUANT_METHOD = "compressed-tensors"
 
 
-def experts_objection(outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
-    """transformers unpacks experts by code of its own, which gets many schemes wrong and raises no error."""
-    if objection := stock_loader.objection(outline, formats, _QUANT_METHOD):
-        return objection
+def objection(outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
+    """Why the folder is not for transformers. Its own code for unpacking experts gets many schemes silently wrong."""
+    if any(outline.layers[name].kind == "embedding" for name in formats):
+        return "transformers cannot load a packed embedding"
+    if why := stock_loader.objection(outline, formats, _QUANT_METHOD):
+        return why
     for format in _stacked_formats(outline, formats):
         is_plain_fp8 = format.name == "fp8" and strategy(format) == "channel"
         if not (is_plain_fp8 or container(format) in ("pack-quantized", "mxfp4-pack-quantized")):
@@ -27,7 +29,7 @@ def experts_objection(outline: Skeleton, formats: Mapping[str, Format]) -> str |
 
 def stacks_experts(outline: Skeleton, formats: Mapping[str, Format]) -> bool:
     """Whether it opens the folder by unpacking the experts into their stacks."""
-    return bool(_stacked_formats(outline, formats)) and not experts_objection(outline, formats)
+    return bool(_stacked_formats(outline, formats)) and not objection(outline, formats)
 
 
 def dense_objection(outline: Skeleton, formats: Mapping[str, Format]) -> str | None:

@@ -25,6 +25,8 @@ from qtool.outputs.loader_rules import OWN_LOADING, PACKED, STOCK_LOADING, WIDEN
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 
+_TABLE_BITS = (2, 4, 8)
+
 
 @dataclass(frozen=True)
 class CompressedTensors(Layout[Skeleton]):
@@ -36,7 +38,8 @@ class CompressedTensors(Layout[Skeleton]):
     loader_package = "compressed_tensors"
     in_memory: ClassVar = {"transformers": WIDENED, "vLLM": PACKED}
     is_for_servers = True
-    budget_tables = ("head",)
+    budget_tables = ("head", "embedding")
+    packs_tables_at_a_cost = True
     budgets_channels = True
 
     @classmethod
@@ -85,11 +88,20 @@ class CompressedTensors(Layout[Skeleton]):
             return f"groups of {format.inputs.group_size} do not divide its {layer.columns} inputs"
         if format.inputs and format.inputs.is_static and layer.kind == "head":
             return "qtool measures input scales only within the blocks, so leave the head out of the recipe's `layers`"
-        return "transformers cannot load a packed embedding" if layer.kind == "embedding" else None
+        is_a_plain_integer = isinstance(format, Integer) and format.symmetric and not format.inputs
+        if layer.kind == "embedding" and not (is_a_plain_integer and format.bits in _TABLE_BITS):
+            return "vLLM takes a packed embedding only in symmetric integers of 2, 4 or 8 bits"
+        return None
+
+    def packs_table(self, outline: Skeleton, name: str) -> bool:
+        return vllm.takes_packed_table(outline, name)
 
     def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
+        tables = (name for name in formats if outline.layers[name].kind == "embedding")
+        if name := next((name for name in tables if not self.packs_table(outline, name)), None):
+            return f"its loaders take {name} only as floats, since it is tied, or in this architecture"
         adapted, _ = self.adapted(outline, formats)
-        objection = in_transformers.experts_objection(outline, adapted)
+        objection = in_transformers.objection(outline, adapted)
         if objection is None:
             return in_transformers.dense_objection(outline, adapted)
         also = vllm.objection(outline, adapted)
@@ -99,21 +111,31 @@ class CompressedTensors(Layout[Skeleton]):
         loaders = {}
         if not vllm.objection(outline, formats):
             loaders["vllm"] = vllm.loader(outline, formats, kv_cache=self.kv_cache)
-        if not in_transformers.experts_objection(outline, formats):
+        if not in_transformers.objection(outline, formats):
             loaders["transformers"] = in_transformers.loader(outline, formats, kv_cache=self.kv_cache)
         return loaders | {"qtool": OPENS}
 
     def loading_template(self, outline: Skeleton, formats: Mapping[str, Format]) -> str:
-        if in_transformers.experts_objection(outline, formats):
+        if in_transformers.objection(outline, formats):
             return OWN_LOADING
         is_narrowed = in_transformers.needs_bfloat16(formats)
         return STOCK_LOADING.replace("{arguments}", '{arguments}, dtype="bfloat16"') if is_narrowed else STOCK_LOADING
+
+    def packed_loading_code(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
+        dense, of_experts = outline.split_by_expert(formats)
+        rounds_more = self.kv_cache or any(format.inputs for format in formats.values())
+        is_unpacked = (
+            of_experts
+            or in_transformers.objection(outline, formats)
+            or in_transformers.must_unpack_on_load(outline, dense)
+        )
+        return None if rounds_more or is_unpacked else "import qtool.packed"
 
     def installed_loader_fault(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         return in_transformers.installed_fault(outline, formats)
 
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
-        if objection := in_transformers.experts_objection(outline, formats):
+        if objection := in_transformers.objection(outline, formats):
             return [f"The result is for vLLM and `qtool.load`. It makes transformers stop with an error: {objection}."]
         if objection := vllm.objection(outline, formats):
             return [f"vLLM will not load the result: {objection}. For vLLM, use --method fp8-dynamic, w8a8 or awq."]
@@ -165,7 +187,7 @@ class CompressedTensors(Layout[Skeleton]):
         if self.kv_cache:
             config["kv_cache_scheme"] = schemes.FP8_CACHE
         QuantizationConfig.model_validate(copy.deepcopy(config))
-        if objection := in_transformers.experts_objection(outline, formats):
+        if objection := in_transformers.objection(outline, formats):
             # vLLM never reads the status. transformers refuses an unknown one, and shows it in its error.
             config["quantization_status"] = f"for vLLM or qtool.load: {objection}"
         elif in_transformers.must_unpack_on_load(outline, outline.split_by_expert(formats)[0]):

@@ -13,7 +13,8 @@ from qtool.outputs.layout import by_format, float_linears
 
 def config_groups(formats: Mapping[str, Format], outline: Skeleton) -> list[dict[str, Any]]:
     dense, of_experts = outline.split_by_expert(formats)
-    by_scheme = by_format(dense)
+    tables = {name: format for name, format in dense.items() if outline.layers[name].kind == "embedding"}
+    by_scheme = by_format({name: format for name, format in dense.items() if name not in tables})
     # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
     is_alone = len(by_scheme) == 1
     groups = []
@@ -23,6 +24,10 @@ def config_groups(formats: Mapping[str, Format], outline: Skeleton) -> list[dict
         # In vLLM the head is no Linear, and wrappers move it.
         has_head = any(outline.layers[name].kind == "head" for name in names)
         groups.append(schemes.group(format, [*targets, "re:.*lm_head$"] if has_head else targets))
+    # Some of vLLM's classes give their one table no name to go by, and wrappers move it.
+    has_one_table = sum(layer.kind == "embedding" for layer in outline.layers.values()) == 1
+    for name, format in tables.items():
+        groups.append(schemes.group(format, ["Embedding" if has_one_table else rf"re:.*\.{name.rpartition('.')[2]}$"]))
     # transformers finds the experts' group by a pattern that has the word in it.
     for format, names in by_format(of_experts).items():
         holders = "|".join(dict.fromkeys(outline.layers[name].experts_module.rpartition(".")[2] for name in names))
@@ -38,7 +43,7 @@ def ignored(formats: Mapping[str, Format], outline: Skeleton) -> list[str]:
 
 
 def group_of(config: Mapping[str, Any], layer: Layer) -> Mapping[str, Any] | None:
-    if layer.kind == "embedding" or _closeness(layer, config.get("ignore") or []):
+    if _closeness(layer, config.get("ignore") or []):
         return None
     group = max(config["config_groups"].values(), key=lambda group: _closeness(layer, group["targets"]))
     return group if _closeness(layer, group["targets"]) else None
@@ -63,4 +68,5 @@ def _closeness(layer: Layer, targets: list[str]) -> int:
     patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
     if layer.name in targets:
         return 3
-    return 2 if any(re.match(each, layer.name) for each in patterns) else int("Linear" in targets)
+    own_class = "Embedding" if layer.kind == "embedding" else "Linear"
+    return 2 if any(re.match(each, layer.name) for each in patterns) else int(own_class in targets)

@@ -2,8 +2,9 @@
 
 import copy
 import math
+import struct
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ import gguf
 import numpy as np
 from torch import Tensor
 
-from qtool.common.errors import InputError
 from qtool.outputs.gguf.place import Place
 from qtool.storage.checkpoint import DTYPES, Header
 from qtool.storage.shards import Shard
@@ -21,6 +21,8 @@ SPLIT_BYTES = 48 * 10**9
 
 _FLOAT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_START = struct.Struct("<4sIQQ")
+"""The magic, the version, and the counts of tensors and of metadata entries."""
 
 
 class Contents(NamedTuple):
@@ -31,29 +33,50 @@ class Contents(NamedTuple):
     """By the source's name for a tensor, as are the `types`."""
     types: Mapping[str, str]
     """Of the quantized tensors."""
+    copied_metadata: Sequence[bytes] = ()
+    """Entries of another file, as they lie in it."""
+    order: Sequence[str] = ()
+    """Of the file's tensors. By default it is the model's."""
 
 
-def gguf_files(stem: str, contents: Contents, specs: Header, limit: int | None) -> list[Shard]:
-    """A stack of experts lies whole in one file, as do the two halves of a fused matrix."""
-    runs: dict[tuple[str, ...], list[str]] = {}
-    for name in specs:
-        runs.setdefault(contents.places[name].names, []).append(name)
-    parts: list[list[list[str]]] = [[]]
-    filled = 0
-    for run in runs.values():
-        nbytes = sum(specs[name].nbytes for name in run)
-        if filled and filled + nbytes > (limit or SPLIT_BYTES):
-            parts.append([])
+class _FileTensor(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]
+    holds: list[str]
+    """The source's tensors that have a piece in it."""
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(self.kind, math.prod(self.shape))
+
+
+def stored_bytes(kind: str, values: int) -> int:
+    width, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return values // width * size
+
+
+def gguf_files(stem: str, contents: Contents, specs: Header, limit: float | None) -> list[Shard]:
+    """All the pieces of a source's tensor lie in one file."""
+    tensors: dict[str, _FileTensor] = {}
+    for name, spec in specs.items():
+        kind = contents.types.get(name) or _FLOAT_TYPES[spec.dtype]
+        for piece in contents.places[name].pieces:
+            tensors.setdefault(piece.name, _FileTensor(kind, piece.tensor_shape, [])).holds.append(name)
+    parts: list[dict[str, _FileTensor]] = [{}]
+    filled, awaited = 0, set[str]()
+    for name in contents.order or tensors:
+        if filled and not awaited and filled + tensors[name].nbytes > (limit or SPLIT_BYTES):
+            parts.append({})
             filled = 0
-        parts[-1].append(sorted(run, key=lambda name: contents.places[name].expert or 0))
-        filled += nbytes
+        parts[-1][name], filled = tensors[name], filled + tensors[name].nbytes
+        awaited |= {other for held in tensors[name].holds for other in contents.places[held].names}
+        awaited -= parts[-1].keys()
     shards = []
     for index, part in enumerate(parts):
-        writer = _writer(contents, index, len(parts), tensors=sum(map(len, runs)) + len(contents.added_tensors))
+        writer = _writer(contents, index, len(parts), tensors=len(tensors) + len(contents.added_tensors))
         file = f"{stem}.gguf" if len(parts) == 1 else f"{stem}-{index + 1:05}-of-{len(parts):05}.gguf"
-        shards.append(
-            _shard(file, writer, contents if index == 0 else contents._replace(added_tensors={}), part, specs)
-        )
+        own = contents._replace(added_tensors={}, copied_metadata=()) if index else contents
+        shards.append(_shard(file, writer, own, part))
     return shards
 
 
@@ -68,38 +91,35 @@ def _writer(contents: Contents, index: int, count: int, tensors: int) -> gguf.GG
     return writer
 
 
-def _shard(file: str, writer: gguf.GGUFWriter, contents: Contents, runs: list[list[str]], specs: Header) -> Shard:
+def _shard(file: str, writer: gguf.GGUFWriter, contents: Contents, tensors: Mapping[str, _FileTensor]) -> Shard:
     any_dtype = np.dtype(np.float32)  # the writer then takes a shape as it is given
-    for name, tensor in contents.added_tensors.items():
-        writer.add_tensor_info(name, tensor.shape, any_dtype, tensor.nbytes)
-    for run in runs:
-        place, spec = contents.places[run[0]], specs[run[0]]
-        kind = gguf.GGMLQuantizationType[contents.types.get(run[0]) or _FLOAT_TYPES[spec.dtype]]
-        shape = place.piece_shape if place.expert is None else (len(run), *place.piece_shape)
-        nbytes = len(run) * spec.nbytes // len(place.names)
-        if len(place.names) > 1 and nbytes % _ALIGNMENT:
-            raise InputError(
-                f"GGUF cannot align the halves of {run[0]}, which has {math.prod(shape[:-1])} rows in each."
-            )
-        for name in place.names:
-            writer.add_tensor_info(name, shape, any_dtype, nbytes, kind)
-    head = b"".join(map(_padded, [_head_of(writer), *(t.numpy().tobytes() for t in contents.added_tensors.values())]))
-    offsets, conversions, end = {}, {}, len(head)
-    for run in runs:
-        for name in run:
-            offsets[name], end, place = end, end + specs[name].nbytes, contents.places[name]
-            conversions[name] = place.rows_to_file if name in contents.types else place.floats_to_file
-        end += -end % _ALIGNMENT
-    return Shard(file, head, offsets, end, conversions)
+    for name, added in contents.added_tensors.items():
+        writer.add_tensor_info(name, added.shape, any_dtype, added.nbytes)
+    for name, tensor in tensors.items():
+        writer.add_tensor_info(name, tensor.shape, any_dtype, tensor.nbytes, gguf.GGMLQuantizationType[tensor.kind])
+    header = _head_of(writer, contents.copied_metadata)
+    head = b"".join(map(_padded, [header, *(added.numpy().tobytes() for added in contents.added_tensors.values())]))
+    starts, end = {}, len(head)
+    for name, tensor in tensors.items():
+        starts[name], end = end, end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    spans, conversions = {}, {}
+    for name, kind in {held: tensor.kind for tensor in tensors.values() for held in tensor.holds}.items():
+        place = contents.places[name]
+        row = stored_bytes(kind, place.columns)
+        spans[name] = [(starts[piece.name] + piece.start * row, piece.rows * row) for piece in place.pieces]
+        conversions[name] = place.rows_to_file if name in contents.types else place.floats_to_file
+    return Shard(file, head, {name: own[0][0] for name, own in spans.items()}, end, conversions, spans)
 
 
-def _head_of(writer: gguf.GGUFWriter) -> bytes:
+def _head_of(writer: gguf.GGUFWriter, copied: Sequence[bytes]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         writer.write_header_to_file(path := Path(folder, "head.gguf"))
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         writer.close()
-        return path.read_bytes()
+        own = path.read_bytes()
+    *start, entries = _START.unpack_from(own)
+    return b"".join([_START.pack(*start, entries + len(copied)), *copied, own[_START.size :]])
 
 
 def _padded(content: bytes) -> bytes:

@@ -11,7 +11,7 @@ from qtool.outputs.gguf.reading import SPLIT_NAME, GgufModel
 
 def find_model(folder: Path, config: Mapping[str, Any]) -> GgufModel:
     by_stem = {}
-    for path in sorted(folder.glob("*.gguf")):
+    for path in sorted(set(folder.glob("*.gguf")) - set(folder.glob("mmproj*"))):
         split = SPLIT_NAME.fullmatch(path.name)
         by_stem[split["stem"] if split else path.stem] = path
     if (stem := config.get("stem", "model")) in by_stem:

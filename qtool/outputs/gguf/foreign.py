@@ -24,7 +24,14 @@ from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint, Spec
 from qtool.storage.derived import Derivation, derive
 
-_FREE_SETTINGS = ("context_length", "vocab_size", "feed_forward_length", "sliding_window_pattern", "finetuned")
+_FREE_SETTINGS = (
+    "context_length",
+    "vocab_size",
+    "feed_forward_length",
+    "sliding_window_pattern",
+    "finetuned",
+    "dimension_sections",
+)
 """Converters differ in these, to no effect that the tensors' shapes would not show."""
 _NEEDED_SETTINGS = ("rope.scaling.factor", "attention.scale", "embedding_scale", "residual_scale", "logit_scale")
 """Left out, they count as one."""

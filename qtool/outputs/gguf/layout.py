@@ -3,11 +3,12 @@
 import math
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from gguf import PoolingType
 from torch import Tensor
 
 from qtool.common.errors import InputError
@@ -21,22 +22,24 @@ from qtool.numeric.format import Format, Quantized
 from qtool.outputs.codec import Parts
 from qtool.outputs.gguf import types
 from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks, unpack_blocks
-from qtool.outputs.gguf.files import SPLIT_BYTES, Contents, gguf_files
+from qtool.outputs.gguf.description import PROJECTOR_FILE, Description, described, frozen_keys, translation_for
+from qtool.outputs.gguf.files import SPLIT_BYTES, gguf_files
 from qtool.outputs.gguf.finding import find_model
-from qtool.outputs.gguf.metadata import conventional_stem, file_metadata
-from qtool.outputs.gguf.place import Place
-from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
-from qtool.outputs.gguf.reading import GgufCheckpoint, decoded
-from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
+from qtool.outputs.gguf.metadata import conventional_stem
+from qtool.outputs.gguf.purpose import SCORE_TENSOR
+from qtool.outputs.gguf.reading import SPLIT_NAME, GgufCheckpoint, decoded
+from qtool.outputs.gguf.template.described import TemplateFamily
+from qtool.outputs.gguf.template.record import recorded, restored
+from qtool.outputs.gguf.translation import Translation, translated
 from qtool.outputs.layout import Layout, by_format
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED, WIDENED
 from qtool.outputs.request import Request, Scope
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.derived import Derivation
-from qtool.storage.shards import Shard
+from qtool.storage.shards import Shard, lay_out
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 _TYPES_IN_TRANSFORMERS = {"Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q2_K", "Q3_K"}
 
 
@@ -46,10 +49,8 @@ class Gguf(Layout[Skeleton]):
     translation: Translation | None = None
     stem: str = "model"
     """The file's name, less any split's numbers and its suffix."""
-    contents: Contents | None = None
+    description: Description | None = None
     """Only for writing."""
-    purpose: Purpose = field(default_factory=Purpose)
-    """Only for writing, too."""
     is_one_file: bool = True
     is_decoded: bool = False
     """Whether its checkpoint gives even the quantized tensors as floats."""
@@ -62,43 +63,40 @@ class Gguf(Layout[Skeleton]):
     library_name = "gguf"
     weight_suffix = ".gguf"
     hides_scales = True
-    leaves_out_parts = True
     budget_tables = ("head", "embedding")
     budgets_experts = True
 
     @classmethod
     def scope(cls, request: Request[Skeleton]) -> Scope:
         types.check_request(request)
-        skeleton, places, barred = request.outline, _translation(request).places, {}
-        held = held_keys(skeleton.stored)
+        skeleton, places, frozen = request.outline, translation_for(request).places, frozen_keys(request)
+        held, barred, holders = set(held_keys(skeleton.stored)), {}, dict[tuple[str, ...], dict[str, None]]()
         for name, layer in skeleton.layers.items():
-            if layer.weight_key not in places:
-                barred[name] = "llama.cpp has no use for it" if layer.weight_key in held else "tied to the embedding"
-            elif not places[layer.weight_key].is_matrix:
+            if (place := places.get(layer.weight_key)) and place.is_matrix:
+                holders.setdefault(place.names, {})[name.rpartition(".")[2]] = None
+            elif place:
                 barred[name] = "llama.cpp takes it only as floats"
-        return Scope(["linear", "embedding", "head"], barred)
+            elif layer.weight_key in frozen:
+                barred[name] = "the template has it in another form"
+            else:
+                barred[name] = "no part of the language model" if layer.weight_key in held else "tied to the embedding"
+        fused = list(dict.fromkeys(tuple(leaves) for leaves in holders.values() if len(leaves) > 1))
+        return Scope(["linear", "embedding", "head"], barred, fused, frozen=frozen)
 
     @classmethod
     def planned(
         cls, request: Request[Skeleton], formats: Mapping[str, Format]
     ) -> tuple[Layout, dict[str, Format], list[str]]:
-        skeleton, translation = request.outline, _translation(request)
+        skeleton, translation = request.outline, translation_for(request)
         mix, chosen, notes = types.chosen_types(request, translation, formats)
-        check_no_setting_is_lost(translation.family)
-        purpose = purpose_of(request, translation.family)
-        metadata, cautions = file_metadata(request, translation, purpose, mix)
-        places = {skeleton.stored[key]: place for key, place in translation.places.items()}
-        if purpose.compared_tokens:
-            shape = (2, translation.family.config.hidden_size)
-            places[SCORE_TENSOR] = Place(None, SCORE_TENSOR.removesuffix(".weight"), ".weight", shape)
         kinds = {skeleton.stored[skeleton.layers[name].weight_key]: format.name for name, format in chosen.items()}
-        stem = conventional_stem(request, translation, mix) if request.is_in_a_set else "model"
-        contents = Contents(metadata, translation.added_tensors, places, kinds)
-        if skeleton.towers:
-            cautions.append("The file holds the language model alone: the towers for images are left out.")
-        is_one_file = not request.may_split and request.source.weight_bytes < SPLIT_BYTES
+        description, cautions = described(request, translation, mix, kinds)
         layout = cls(
-            mix=mix, translation=translation, stem=stem, contents=contents, purpose=purpose, is_one_file=is_one_file
+            mix=mix,
+            translation=translation,
+            stem=conventional_stem(request, translation, mix) if request.is_in_a_set else "model",
+            description=description,
+            is_one_file=not request.may_split and request.source.weight_bytes < SPLIT_BYTES,
         )
         return layout, chosen, [*notes, *cautions]
 
@@ -106,16 +104,31 @@ class Gguf(Layout[Skeleton]):
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
         if config["version"] > LAYOUT_VERSION:
             raise InputError(f"The folder has version {config['version']} of qtool's GGUF config. Upgrade qtool.")
-        model, files = read_model(folder, trusted=False), find_model(folder, config)
-        stored = Names(model, unstack_experts(model)).stored(config["tensors"])
-        translation = translated(model, stored, folder)
-        files.check_holds(translation.places.values(), [*translation.added_tensors, SCORE_TENSOR])
+        files = find_model(folder, config)
+        if "template" in config:
+            by_key, stored = restored(config["template"])
+            translation = Translation(TemplateFamily(files), by_key, {})
+        else:
+            model = read_model(folder, trusted=False)
+            stored = Names(model, unstack_experts(model)).stored(config["tensors"])
+            translation = translated(model, stored, folder)
+        others = [*translation.added_tensors, SCORE_TENSOR, *config.get("other_tensors", ())]
+        files.check_holds(translation.places.values(), others)
         stated = {f"{layer}.weight": kind for kind, layers in config["types"].items() for layer in layers}
         if any(files.kind(translation.places[key]) != kind for key, kind in stated.items()):
             raise InputError(f"{files.paths[0]} and its config disagree about the tensors' types.")
         places = {stored[key]: place for key, place in translation.places.items()}
         layout = cls(mix=config.get("variant"), translation=translation, is_one_file=len(files.paths) == 1)
-        return layout, GgufCheckpoint.of(folder, files, places, {stored[key] for key in stated})
+        packed = {stored[key] for key in stated}
+        return layout, GgufCheckpoint.of(folder, files, places, packed, config.get("other_files", ()))
+
+    @property
+    def leaves_out_parts(self) -> bool:
+        return True
+
+    @property
+    def keeps_images(self) -> bool:
+        return bool(self.description and self.description.sees)
 
     @property
     def variant(self) -> str | None:
@@ -141,24 +154,14 @@ class Gguf(Layout[Skeleton]):
 
     def float_specs(self, name: str, spec: Spec) -> Header:
         """llama.cpp refuses a tensor that it has no use for."""
-        assert self.contents
-        if (place := self.contents.places.get(name)) is None:
-            return {}
-        return {name: spec if place.is_matrix else Spec(torch.float32, spec.shape)}
+        assert self.description
+        if (place := self.description.contents.places.get(name)) is None:
+            return {name: spec} if name in self.description.unplaced else {}
+        return {name: Spec(place.float_dtype or (spec.dtype if place.is_matrix else torch.float32), spec.shape)}
 
     def further_tensors(self, outline: Skeleton, checkpoint: Checkpoint) -> dict[str, Derivation]:
-        """A reranker's score needs two rows of the head."""
-        if not (tokens := self.purpose.compared_tokens):
-            return {}
-        assert self.contents
-        head = outline.stored[f"{outline.name_of(outline.model.get_output_embeddings())}.weight"]
-        spec = Spec(torch.float32, self.contents.places[SCORE_TENSOR].shape)
-
-        def rows() -> Tensor:
-            zeros = torch.zeros(spec.shape[1])
-            return torch.stack([zeros if token is None else checkpoint.read(head, token).float() for token in tokens])
-
-        return {SCORE_TENSOR: Derivation((head,), spec, rows)}
+        assert self.description
+        return {name: extra.derivation(checkpoint) for name, extra in self.description.extras.items()}
 
     def config_additions(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         assert self.translation
@@ -169,25 +172,39 @@ class Gguf(Layout[Skeleton]):
         is_text_model = outline.model.config.get_text_config() is outline.model.config
         has_known_types = all(format.name in _TYPES_IN_TRANSFORMERS for format in formats.values())
         opens = self.translation.family.opens_in_transformers() and is_text_model and has_known_types
-        opens = opens and self.is_one_file and not self.purpose.settings
+        opens = opens and self.is_one_file and not (self.description and self.description.purpose.settings)
         return {"llama.cpp": OPENS} | ({"transformers": OPENS} if opens else {}) | {"qtool": OPENS}
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
-        path = shlex.quote(f"{folder}/{files[0]}")
-        if self.purpose.compared_tokens:
+        assert self.description
+        path, purpose = shlex.quote(f"{folder}/{files[0]}"), self.description.purpose
+        if purpose.compared_tokens or purpose.settings.get("pooling_type") == PoolingType.RANK:
             return {"llama.cpp": f"llama-server -m {path} --reranking"}
-        if self.purpose.pools:
+        if purpose.pools:
             return {"llama.cpp": f'llama-embedding -m {path} -p "Some text"'}
+        if self.description.sees:
+            return {"llama.cpp": f"llama-cli -m {path} --mmproj {shlex.quote(f'{folder}/{PROJECTOR_FILE}')}"}
         modelfile = shlex.quote(f"FROM {folder}/{files[0]}")
         in_ollama = {"ollama": f"echo {modelfile} > Modelfile && ollama create my-model && ollama run my-model"}
-        return {"llama.cpp": f"llama-cli -m {path}"} | (in_ollama if len(files) == 1 else {})
+        return {"llama.cpp": f"llama-cli -m {path}"} | ({} if SPLIT_NAME.fullmatch(files[0]) else in_ollama)
 
     def specs(self, layer: Layer, format: Format) -> Header:
         return {"weight": matrix_spec(format.name, layer.rows, layer.columns)}
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
-        assert self.contents
-        return gguf_files(self.stem, self.contents, specs, limit)
+        assert self.description
+        contents, projector = self.description.contents, self.description.projector
+        shards = gguf_files(self.stem, contents, {n: spec for n, spec in specs.items() if n in contents.places}, limit)
+        if unplaced := {name: specs[name] for name in self.description.unplaced}:
+            shards.append(replace(lay_out(unplaced, math.inf)[0], file=self._unplaced_file))
+        if projector:
+            own = {name: specs[name] for name in projector.places}
+            shards += gguf_files(PROJECTOR_FILE.removesuffix(".gguf"), projector, own, math.inf)
+        return shards
+
+    @property
+    def _unplaced_file(self) -> str:
+        return f"{self.stem}-for-qtool.safetensors"
 
     def index(self, specs: Header, limit: int | None) -> None:
         """Splits find each other by their names."""
@@ -211,19 +228,26 @@ class Gguf(Layout[Skeleton]):
         return values if order is None else values[:, order.argsort()]
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
-        assert self.contents
+        assert self.description and self.translation
+        description, places = self.description, self.translation.places
         kinds: dict[str, list[str]] = {}
         for format, layers in by_format(formats).items():
             kinds.setdefault(format.name, []).extend(layers)
-        names = {name: place.names[0] for name, place in self.contents.places.items() if name != SCORE_TENSOR}
-        return {"version": LAYOUT_VERSION, "variant": self.mix, "stem": self.stem, "types": kinds, "tensors": names}
+        names = {outline.stored[key]: place.names[0] for key, place in places.items()}
+        in_the_file = (extra for name, extra in description.extras.items() if name in description.contents.places)
+        other_files = {self._unplaced_file: description.unplaced, PROJECTOR_FILE: description.projector}
+        config = {
+            "version": LAYOUT_VERSION,
+            "variant": self.mix,
+            "stem": self.stem,
+            "types": kinds,
+            "tensors": names,
+            "other_tensors": list(dict.fromkeys(name for extra in in_the_file for name in extra.place.names)),
+            "other_files": [file for file, contents in other_files.items() if contents],
+        }
+        return config | ({"template": recorded(places, outline.stored)} if description.is_from_a_template else {})
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
         assert self.translation
         kind = next((kind for kind, layers in config["types"].items() if layer.name in layers), None)
         return types.format_at(self.translation.places[layer.weight_key], kind) if kind else None
-
-
-def _translation(request: Request[Skeleton]) -> Translation:
-    skeleton = request.outline
-    return translated(skeleton.model, held_keys(skeleton.stored), request.source.folder)

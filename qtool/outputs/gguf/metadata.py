@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import gguf
@@ -10,6 +11,7 @@ from qtool.common.errors import InputError
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import generation_settings
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
+from qtool.outputs.gguf.families.family import Settings
 from qtool.outputs.gguf.purpose import Purpose
 from qtool.outputs.gguf.special_tokens import add_special_tokens
 from qtool.outputs.gguf.translation import Translation
@@ -28,18 +30,16 @@ def file_type(mix: str) -> gguf.LlamaFileType:
 
 
 def file_metadata(
-    request: Request[Skeleton], translation: Translation, purpose: Purpose, mix: str
+    request: Request[Skeleton], translation: Translation, purpose: Purpose, mix: str, further: Settings
 ) -> tuple[gguf.GGUFWriter, list[str]]:
-    """With cautions."""
+    """With cautions. The `further` settings go by the key that follows the architecture's name."""
     source, skeleton, family = request.source, request.outline, translation.family
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(file_type(mix))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for_its_purpose = {f"{family.architecture}.{key}": value for key, value in purpose.settings.items()}
-    for key, value in (translation.settings | for_its_purpose).items():
-        adders.get(type(value), writer.add_array)(key, value)  # type: ignore[operator]
+    own = {f"{family.architecture}.{key}": value for key, value in (purpose.settings | further).items()}
+    add_settings(writer, translation.settings | own)
     if token_types := next((place for place in translation.places.values() if place.role == "token_types"), None):
         writer.add_token_type_count(token_types.shape[0])
     try:
@@ -55,6 +55,12 @@ def file_metadata(
         writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"), purpose.rerank_prompt)
     _add_sampling(writer, generation_settings(source.folder))
     return writer, [*family.cautions(), *cautions]
+
+
+def add_settings(writer: gguf.GGUFWriter, settings: Mapping[str, Any]) -> None:
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in settings.items():
+        adders.get(type(value), writer.add_array)(key, value)  # type: ignore[operator]
 
 
 def conventional_stem(request: Request[Skeleton], translation: Translation, mix: str) -> str:

@@ -67,7 +67,7 @@ class Mix:
         }.get(self.name)
 
     def _for_down(self, block: int) -> str | None:
-        depth = self.family.config.num_hidden_layers
+        depth = self._depth
         is_early = block < depth // 8
         return {
             "Q2_K": "Q3_K",
@@ -81,6 +81,10 @@ class Mix:
         }.get(self.name)
 
     @cached_property
+    def _depth(self) -> int:
+        return len({place.block for place in self.places} - {None})
+
+    @cached_property
     def _is_tied(self) -> bool:
         return all(place.role != "output" for place in self.places)
 
@@ -91,14 +95,14 @@ class Mix:
     @cached_property
     def _heads_to_a_key_head(self) -> int:
         """In the first layer, which may have none."""
-        settings, heads = self.family.settings(), self.family.config.num_attention_heads
-        stated = settings.get("attention.head_count_kv", heads)
-        key_heads = int(stated[0] if isinstance(stated, list) else stated)
+        settings = self.family.settings()
+        stated = (settings.get(key, 0) for key in ("attention.head_count", "attention.head_count_kv"))
+        heads, key_heads = (int(each[0] if isinstance(each, list) else each) for each in stated)
         return heads // key_heads if key_heads else 0
 
     @property
     def _is_70b(self) -> bool:
-        is_deep = self.family.config.num_hidden_layers == _DEPTH_OF_70B
+        is_deep = self._depth == _DEPTH_OF_70B
         return is_deep and self.family.architecture in ("llama", "qwen2") and self._heads_to_a_key_head > 1
 
 

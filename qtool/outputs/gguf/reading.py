@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +15,10 @@ from torch import Tensor
 from qtool.common.errors import InputError, abridged, first_line
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import matrix_spec
+from qtool.outputs.gguf.files import stored_bytes
 from qtool.outputs.gguf.header import HeaderReader, value_of
 from qtool.outputs.gguf.place import Place
-from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec
+from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec, read_header
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 _BLOCKS_AT_ONCE = 1 << 14
@@ -62,12 +63,7 @@ class GgufModel:
 
     def check_holds(self, places: Collection[Place], others: Collection[str]) -> None:
         """That it has these tensors in their shapes, and beside them at most the `others`."""
-        stacks = {place.names: place.expert + 1 for place in places if place.expert is not None}
-        wanted = {
-            name: (stacks[place.names], *place.piece_shape) if place.names in stacks else place.piece_shape
-            for place in places
-            for name in place.names
-        }
+        wanted = {piece.name: piece.tensor_shape for place in places for piece in place.pieces}
         found = {name: tensor.shape for name, tensor in self.tensors.items() if name in wanted or name not in others}
         if disputed := [n for n in found | wanted if _without_ones(found.get(n)) != _without_ones(wanted.get(n))]:
             raise InputError(f"{self.paths[0]} and the model's config disagree about {abridged(disputed)}.")
@@ -76,13 +72,18 @@ class GgufModel:
         return "+".join(dict.fromkeys(self.tensors[name].kind for name in place.names))
 
     def content(self, place: Place) -> list[tuple[str, Tensor]]:
-        """The type and the bytes of what lies under each of its names."""
-        pieces = []
-        for tensor in (self.tensors[name] for name in place.names):
-            nbytes = tensor.nbytes if place.expert is None else tensor.nbytes // tensor.shape[0]
-            content = np.fromfile(tensor.path, np.uint8, nbytes, offset=tensor.offset + nbytes * (place.expert or 0))
-            pieces.append((tensor.kind, torch.from_numpy(content)))
-        return pieces
+        """The type and the bytes of each of its pieces."""
+        return [self.rows(piece.name, place.columns, piece.start, piece.rows) for piece in place.pieces]
+
+    def floats(self, place: Place) -> Tensor:
+        """As the model has them."""
+        return place.floats_from_file([decoded(*piece) for piece in self.content(place)])
+
+    def rows(self, name: str, columns: int, start: int, count: int) -> tuple[str, Tensor]:
+        tensor = self.tensors[name]
+        row = stored_bytes(tensor.kind, columns)
+        content = np.fromfile(tensor.path, np.uint8, count * row, offset=tensor.offset + start * row)
+        return tensor.kind, torch.from_numpy(content)
 
 
 @dataclass(frozen=True)
@@ -92,31 +93,47 @@ class GgufCheckpoint(Checkpoint):
     model: GgufModel
     places: Mapping[str, Place]
     packed: Collection[str]
+    further_files: Sequence[str]
 
     @classmethod
     def of(
-        cls, folder: Path, model: GgufModel, places: Mapping[str, Place], packed: Collection[str]
+        cls,
+        folder: Path,
+        model: GgufModel,
+        places: Mapping[str, Place],
+        packed: Collection[str],
+        further_files: Sequence[str] = (),
     ) -> "GgufCheckpoint":
-        """`folder` has the config. `places` and `packed` go by the source's names."""
-        specs, files = {}, {}
+        """`folder` has the config. `places` and `packed` go by the source's names.
+
+        Of the `further_files`, one in safetensors has the model's tensors that have no place in the GGUF.
+        """
+        specs, files = dict[str, Spec](), dict[str, str]()
+        for file in (file for file in further_files if file.endswith(".safetensors")):
+            specs |= read_header(folder / file)
+            files |= dict.fromkeys(specs, file)
         for name, place in places.items():
             if name not in packed:
                 specs[name] = Spec(DTYPES.get(model.kind(place), torch.float32), place.shape)
             elif (kind := model.kind(place)) in GGML_TYPES:
-                specs[name] = matrix_spec(kind, *place.shape)
+                specs[name] = matrix_spec(kind, place.rows, place.columns)
             else:
                 raise InputError(f"{model.paths[0]} and its config disagree about the tensors' types.")
-            path = model.tensors[place.names[0]].path
-            files[name] = path.name if path.parent == folder else str(path.absolute())
-        return cls(folder, specs, files, model, places, packed)
+            files[name] = _within(folder, model.tensors[place.names[0]].path)
+        return cls(folder, specs, files, model, places, packed, further_files)
+
+    @property
+    def weight_files(self) -> list[str]:
+        return [*(_within(self.folder, path) for path in self.model.paths), *self.further_files]
 
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
+        if name not in self.places:
+            return super().read(name, index, mapped=mapped)
         spec, place = self.specs[name], self.places[name]
-        pieces = self.model.content(place)
         if name in self.packed:
-            tensor = place.rows_from_file(_joined([content for _, content in pieces]).view(spec.dtype).view(spec.shape))
+            tensor = place.rows_from_file([content.view(spec.dtype) for _, content in self.model.content(place)])
         else:
-            tensor = place.floats_from_file(_joined([decoded(*piece) for piece in pieces]))
+            tensor = self.model.floats(place)
         return tensor if index is None else tensor[index]
 
 
@@ -136,8 +153,8 @@ def decoded(kind: str, content: Tensor) -> Tensor:
     return torch.from_numpy(values).view(*content.shape[:-1], -1)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+def _within(folder: Path, path: Path) -> str:
+    return path.name if path.parent == folder else str(path.absolute())
 
 
 def _reader(path: Path) -> gguf.GGUFReader:

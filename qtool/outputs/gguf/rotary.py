@@ -41,3 +41,14 @@ def rotary_settings(rotary: Mapping[str, Any], head_width: int, context: int) ->
         usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
         settings["rope.scaling.attn_factor"] = float(rotary.get("attention_factor", usual))
     return settings
+
+
+def rotary_sections(rotary: Mapping[str, Any], head_width: int, usual: list[int]) -> list[int]:
+    """Time, height and width take the frequencies in turn.
+
+    transformers gives those that are left over to time, and llama.cpp would not rotate them at all. With wider
+    sections, text is computed exactly, and an image differs only in its slowest frequencies.
+    """
+    pairs = int(head_width * rotary.get("partial_rotary_factor", 1)) // 2
+    stated = rotary.get("mrope_section", usual)[:3]
+    return [*(max(size, math.ceil((pairs - axis) / 3)) for axis, size in enumerate(stated)), 0]

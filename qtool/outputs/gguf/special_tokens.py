@@ -12,7 +12,7 @@ from qtool.outputs.gguf.vocabulary import refusal
 
 _STOPS_BY_NAME = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
-    *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>"),
+    *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
 }
 """llama.cpp ends a reply at these, whatever a file says."""
 _FURTHER_STOP_KEYS = (Keys.Tokenizer.FIM_PAD_ID, Keys.Tokenizer.FIM_REP_ID, Keys.Tokenizer.FIM_SEP_ID)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,10 @@ from qtool.model.structure.architecture import is_causal
 from qtool.model.structure.probing import setting_that_matters
 from qtool.outputs.gguf.families.catalog import FAMILIES, WRAPPERS
 from qtool.outputs.gguf.families.family import Family, Settings
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.place import Place, parts_of
 
 _IN_A_BLOCK = re.compile(r"(?:model\.layers|encoder\.layer)\.(?P<block>\d+)\.(?P<inner>.+)")
 _OF_AN_EXPERT = re.compile(r".*experts\.(?P<expert>\d+)\.(?P<side>gate|up|down)_proj(?P<suffix>\.\w+)")
-_NAME = re.compile(r"(?:blk\.\d+\.)?(?P<role>.+?)(?P<suffix>\.weight|\.bias)?")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,11 @@ class Translation:
     def settings(self) -> Settings:
         """By their whole keys."""
         settings = self.family.settings()
-        if down := next((place for place in self.places.values() if place.role == "ffn_down"), None):
-            settings["feed_forward_length"] = down.shape[1]  # some configs hold what the width is worked out from
+        # Some configs hold what the width is worked out from.
+        if widths := [
+            place.columns for place in self.places.values() if place.role + place.suffix == "ffn_down.weight"
+        ]:
+            settings["feed_forward_length"] = widths if len(set(widths)) > 1 else widths[0]
         return {f"{self.family.architecture}.{key}": value for key, value in settings.items()}
 
 
@@ -47,18 +50,23 @@ def translated(model: Any, keys: Iterable[str], folder: Path) -> Translation:
     prefixes = {modules[decoder]: "model" if family.continues_text else ""}
     if decoder is not model:
         prefixes[modules[model.get_output_embeddings()]] = "lm_head"
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
-    known, shapes = gguf.get_tensor_name_map(kind, 1), dict(model.named_parameters(remove_duplicate=False))
-    places = {}
+    shapes, places = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}, {}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     for key in keys:
         prefix = next((prefix for prefix in prefixes if is_within(key, prefix)), None)
-        if key in shapes and prefix is not None and not any(is_within(key, part) for part in family.unused_modules):
+        is_needed = key in parameters or key.endswith(family.needed_buffers)
+        if is_needed and prefix is not None and not any(is_within(key, part) for part in family.unused_modules):
             plain_key = qualified(prefixes[prefix], key.removeprefix(prefix).removeprefix("."))
-            place = _plain_place(family, known, plain_key, tuple(shapes[key].shape))
-            if place is None or (place.suffix == ".bias" and place.role not in family.biased_roles):
-                raise family.refusal(f"the tensor {key}")
-            places[key] = family.placed(place)
+            places[key] = place_of(family, plain_key, shapes[key])
     return Translation(family, places, family.added_tensors(decoder))
+
+
+def place_of(family: Family, key: str, shape: tuple[int, ...]) -> Place:
+    """`key` is as a text model alone would have it."""
+    place = _plain_place(family, key, shape)
+    if place is None or (place.suffix == ".bias" and place.role not in family.biased_roles):
+        raise family.refusal(f"the tensor {key}")
+    return family.placed(place)
 
 
 def _family_of(model: Any, folder: Path) -> Family:
@@ -69,28 +77,33 @@ def _family_of(model: Any, folder: Path) -> Family:
     embeds = is_headless and (not family or not family.continues_text or is_embedder(folder))
     if not family or not (embeds or (family.continues_text and is_causal(model))):
         raise InputError(
-            f"qtool cannot write {type(model).__name__} for llama.cpp. Use --format auto. GGUF is for language "
-            f"models and embedders of these model types: {', '.join(FAMILIES)}."
+            f"qtool cannot write {type(model).__name__} for llama.cpp by itself. Convert it with llama.cpp's "
+            "convert_hf_to_gguf.py, or fetch a publisher's BF16 file, and give that with --template. Or use --format "
+            f"auto. Language models and embedders of these model types need no template: {', '.join(FAMILIES)}."
         )
     if fault := next((what for what, found in family.faults().items() if found), None):
         raise family.refusal(fault)
     return family
 
 
-def _plain_place(family: Family, known: gguf.TensorNameMap, key: str, shape: tuple[int, ...]) -> Place | None:
-    """`key` is as a text model alone would have it."""
-    block = None
+def _plain_place(family: Family, key: str, shape: tuple[int, ...]) -> Place | None:
+    block, known = None, _known_names(family.architecture)
     if within := _IN_A_BLOCK.fullmatch(key):
         block, inner = int(within["block"]), within["inner"]
         if of_expert := _OF_AN_EXPERT.fullmatch(inner):
             role = f"ffn_{of_expert['side']}_exps"
-            return Place(block, role, of_expert["suffix"], shape, int(of_expert["expert"]))
+            return Place(block, role, of_expert["suffix"], shape, int(of_expert["expert"]), family.experts)
         first_block_key = key.replace(f".{block}.", ".0.", 1)
         name = family.roles.get(inner.removesuffix(".weight")) or known.get_name(first_block_key, (".weight", ".bias"))
     else:
         name = known.get_name(key, (".weight", ".bias"))
-    parts = _NAME.fullmatch(name or "")
-    return Place(block, parts["role"], parts["suffix"] or "", shape) if parts else None
+    return Place(block, *parts_of(name)[1:], shape) if name else None
+
+
+@cache
+def _known_names(architecture: str) -> gguf.TensorNameMap:
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(kind, 1)
 
 
 def check_no_setting_is_lost(family: Family) -> None:

@@ -45,17 +45,27 @@ def chosen_types(
         if (kind := fitting_type(wanted, layer.columns)) != wanted:
             fallen.append(f"{wanted} to {kind} at a width of {layer.columns}")
         formats[layer.name] = format_at(place, kind)
-    if odd := request.outline.odd_expert(formats):
-        raise InputError(
-            f"GGUF keeps a layer's experts in one tensor of one type, and {odd} would differ from "
-            "the others. Let --skip and the recipe's rules name all of them, or none."
-        )
+    _check_one_type_a_tensor(request.outline.layers, translation, formats)
     if has_rules and not request.variant:
         name, notes = _nearest_mix(formats, request.outline.layers), []
     if fallen:
         counted = "; ".join(f"{count} from {what}" for what, count in Counter(fallen).items())
         notes.append(f"{name}: tensors whose width their blocks do not divide fall back, as in llama.cpp: {counted}.")
     return name, formats, notes
+
+
+def _check_one_type_a_tensor(
+    layers: Mapping[str, Layer], translation: Translation, formats: Mapping[str, Format]
+) -> None:
+    kinds: dict[str, str | None] = {}
+    for name, layer in layers.items():
+        kind, place = formats[name].name if name in formats else None, translation.places.get(layer.weight_key)
+        if place and any(kinds.setdefault(tensor, kind) != kind for tensor in place.names):
+            together = "a layer's experts" if layer.expert else "some layers"
+            raise InputError(
+                f"GGUF keeps {together} in one tensor of one type, and {name} would differ from "
+                "the others. Let --skip and the recipe's rules name all of them, or none."
+            )
 
 
 def format_at(place: Place, kind: str) -> Format:

@@ -21,6 +21,12 @@ QWEN35_SPLIT = QWEN2_SPLIT.replace(r"]?\p{L}+", r"]?[\p{L}\p{M}]+").replace(r"\s
 GPT4O_SPLIT = (
     _CASED_WORDS.replace("|", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|") + r"\p{N}{1,3}" + _SIGNS + r"[\r\n/]*" + _SPACES
 )
+DEEPSEEK_SPLITS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
+    + _SPACES,
+)
 _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("gpt-2",), False): "gpt-2",
     (("digits", "gpt-2"), False): "smollm",
@@ -31,9 +37,13 @@ _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((TEKKEN_SPLIT,), True): "tekken",
     ((GPT4O_SPLIT,), False): "gpt-4o",
     ((GPT4O_SPLIT,), True): "gpt-4o",
+    (DEEPSEEK_SPLITS, False): "deepseek-v3",
 }
 """llama.cpp's name for a way to split text, by the steps and by whether a word in the vocabulary skips the merges."""
 _SPACE_MARK = "\u2581"
+_MARKS_OF_GEMMA4 = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+}
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Any, stored: dict[str, Any] | None, size: int) -> list[str]:
@@ -54,6 +64,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, stored: dict[str, Any] | 
     if model["type"] == "WordPiece":
         _add_wordpiece(writer, loaded, tokens, types)
         cautions = []
+    elif model["byte_fallback"] and writer.arch == "gemma4":
+        cautions = _add_gemma4(writer, tokenizer, loaded, tokens, types)
     elif model["byte_fallback"]:
         cautions = _add_sentencepiece(writer, tokenizer, loaded, tokens, types)
     else:
@@ -90,7 +102,7 @@ def _splitter(pre_tokenizer: dict[str, Any] | None, model: dict[str, Any]) -> st
             case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": how, "invert": inverted} if (
                 how == "Isolated" or (how == "Removed" and inverted)  # the known patterns leave nothing unmatched
             ):
-                splits.append(pattern)
+                splits.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
             case _:
                 return None
     in_bytes = any(step["type"] == "ByteLevel" for step in steps)
@@ -126,6 +138,20 @@ def _add_sentencepiece(
             "(legacy=False). The ids of the first word after each such token, as in a chat, differ."
         ]
     return []
+
+
+def _add_gemma4(
+    writer: GGUFWriter, tokenizer: Any, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]
+) -> list[str]:
+    """llama.cpp runs these merges themselves, and its server needs the marks of calls and thoughts to be printed."""
+    cautions = _add_sentencepiece(writer, tokenizer, loaded, tokens, types)
+    if not writer.kv_data[0]["tokenizer.ggml.add_space_prefix"].value:
+        del writer.kv_data[0]["tokenizer.ggml.model"], writer.kv_data[0]["tokenizer.ggml.pre"]
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges([" ".join(pair) for pair in loaded["model"]["merges"]])
+    for index in (index for index, token in enumerate(tokens) if token in _MARKS_OF_GEMMA4):
+        types[index] = TokenType.USER_DEFINED
+    return cautions
 
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ _ROTARY_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "beta_fast", "beta_slow"),
     "longrope": ("long_factor", "short_factor", "partial_rotary_factor"),
+    "proportional": ("partial_rotary_factor",),
 }
 """Those that mlx-lm follows, beside the kind, the base and the original length."""
 _BIASES = ("attention_bias", "mlp_bias")
@@ -25,6 +26,21 @@ _QWEN_MIXTURE = (*_MIXTURE, "norm_topk_prob", "mlp_only_layers", "decoder_sparse
 _LFM2 = (
     *("norm_eps", "conv_bias", "conv_L_cache", "full_attn_idxs"),
     *("block_ff_dim", "block_multiple_of", "block_ffn_dim_multiplier", "block_auto_adjust_ff_dim"),
+)
+_GEMMA4 = (
+    *("final_logit_softcapping", "per_layer_config", "attention_k_eq_v", "num_kv_shared_layers", "use_double_wide_mlp"),
+    *("vocab_size_per_layer_input", "hidden_size_per_layer_input", "enable_moe_block", "top_k_experts"),
+    *("num_experts", "moe_intermediate_size"),
+)
+_QWEN35 = (
+    *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads"),
+    *(
+        "linear_num_value_heads",
+        "shared_expert_intermediate_size",
+        "attention_bias",
+        "partial_rotary_factor",
+        *_MIXTURE,
+    ),
 )
 
 
@@ -41,11 +57,23 @@ class Family(NamedTuple):
     """Otherwise it divides the hidden size by the number of heads."""
     ties_its_head: bool | None = None
     """Where it does so always, or never."""
+    wrapper: str | None = None
+    """The model type of a vision-language model whose text part mlx-lm runs."""
+    is_always_wrapped: bool = False
+    """Whether mlx-lm has it under `language_model`, even from a checkpoint of the text model alone."""
 
 
 FAMILIES = {
     "gemma2": Family(activation="gelu_pytorch_tanh", own_settings=_GEMMA, ties_its_head=True),
     "gemma3_text": Family(("default", "linear"), "gelu_pytorch_tanh", has_windows=True, own_settings=_GEMMA),
+    "gemma4_text": Family(
+        ("default", "proportional"),
+        "gelu_pytorch_tanh",
+        has_windows=True,
+        stack="experts.switch_glu",
+        own_settings=_GEMMA4,
+        wrapper="gemma4",
+    ),
     "gpt_oss": Family(
         ("default", "yarn"), has_windows=True, stack="experts", own_settings=_MIXTURE, ties_its_head=False
     ),
@@ -64,6 +92,8 @@ FAMILIES = {
         own_settings=(*_QWEN_MIXTURE, "shared_expert_intermediate_size"), has_any_head_width=False, ties_its_head=False
     ),
     "qwen3": Family(_SCALED),
+    "qwen3_5_moe_text": Family(own_settings=_QWEN35, wrapper="qwen3_5_moe", is_always_wrapped=True),
+    "qwen3_5_text": Family(own_settings=_QWEN35, wrapper="qwen3_5", is_always_wrapped=True),
     "qwen3_moe": Family(own_settings=_QWEN_MIXTURE),
     "smollm3": Family(_SCALED, own_settings=(*_BIASES, "no_rope_layers", "no_rope_layer_interval")),
 }
@@ -79,8 +109,11 @@ _SPELT_OUT = (
 
 def family_of(model: Any) -> Family:
     """A model that mlx-lm would compute differently is refused."""
-    config = model.config
-    if config.model_type not in FAMILIES or model.is_remote_code() or not is_causal(model):
+    config = model.config.get_text_config()
+    is_known = config.model_type in FAMILIES and (
+        config is model.config or FAMILIES[config.model_type].wrapper == model.config.model_type
+    )
+    if not is_known or model.is_remote_code() or not is_causal(model):
         raise InputError(
             f"qtool cannot write {type(model).__name__} for mlx-lm. Use --format auto. MLX is for language models "
             f"of these model types: {', '.join(FAMILIES)}."
@@ -92,10 +125,11 @@ def family_of(model: Any) -> Family:
 
 
 def _fault(model: Any, family: Family) -> str | None:
-    config, activation = model.config, activation_of(model.config) or family.activation
+    config = model.config.get_text_config()
+    activation = activation_of(config) or family.activation
     is_gemma2, is_gemma3, is_qwen2_moe = (config.model_type == name for name in ("gemma2", "gemma3_text", "qwen2_moe"))
     usual_head_width = config.hidden_size // config.num_attention_heads
-    has_own_head_width = (getattr(config, "head_dim", None) or usual_head_width) != usual_head_width
+    has_own_head_width = (config.to_dict().get("head_dim") or usual_head_width) != usual_head_width
     is_tied, rotary = bool(model.all_tied_weights_keys), _rotary_fault(config, family)
     faults = {
         f"the activation {activation}": activation != family.activation,
@@ -107,7 +141,10 @@ def _fault(model: Any, family: Family) -> str | None:
         "layers without experts": is_qwen2_moe and (config.mlp_only_layers or config.decoder_sparse_step != 1),
         "logits with no soft cap": is_gemma2 and not (config.attn_logit_softcapping and config.final_logit_softcapping),
         "a soft cap on its logits": is_gemma3 and config.final_logit_softcapping,
-        "full attention at uneven intervals": is_gemma3 and full_attention_period(config) is None,
+        "full attention at uneven intervals": (is_gemma3 or family.is_always_wrapped)
+        and not full_attention_period(config),
+        "heads of several widths in layers of one kind": config.model_type == "gemma4_text"
+        and len(_heads_by_kind(config)) > len(set(config.layer_types)),
     }
     if fault := next((what for what, found in faults.items() if found), None):
         return fault
@@ -122,6 +159,7 @@ def _rotary_fault(config: Any, family: Family) -> str | None:
     if config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default") != "default":
         return "rotary scaling in its sliding layers"
     followed = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", *_ROTARY_KEYS[kind]}
+    followed |= {"mrope_section", "mrope_interleaved"}  # text has the same position in every section
     followed |= {"partial_rotary_factor"} if "partial_rotary_factor" in family.own_settings else set()
     fixed = {"truncate": True, "partial_rotary_factor": 1.0}
     if kind == "longrope":
@@ -132,10 +170,41 @@ def _rotary_fault(config: Any, family: Family) -> str | None:
     return odd and f"the rotary setting {odd} = {rotary[odd]}"
 
 
-def config_for_mlx(config: Any) -> dict[str, Any]:
+def config_for_mlx(whole: Any) -> dict[str, Any]:
+    config = whole.get_text_config()
+    family, added = FAMILIES[config.model_type], _text_settings(config)
+    if family.wrapper:  # mlx-lm's defaults for these are those of one size
+        added = {key: value for key, value in config.to_dict().items() if key in family.own_settings} | added
+    if config is not whole:
+        # mlx-lm's Gemma 4 takes the vocabulary's size from the wrapper.
+        tied = {"tie_word_embeddings": whole.tie_word_embeddings}
+        return {"text_config": config.to_diff_dict() | added | tied, "vocab_size": config.vocab_size}
+    if family.is_always_wrapped:  # transformers opens such a config as the text model too
+        return {"model_type": family.wrapper, "text_config": config.to_diff_dict() | added}
+    return added
+
+
+def _heads_by_kind(config: Any) -> set[tuple[str, int, int]]:
+    """Each kind of layer, with the width and the number of its key heads."""
+    layers = ((kind, config.per_layer_config[layer]) for layer, kind in enumerate(config.layer_types))
+    return {(kind, own.head_dim, own.num_key_value_heads) for kind, own in layers}
+
+
+def _text_settings(config: Any) -> dict[str, Any]:
     """Most of mlx-lm's models ignore `rope_parameters`, and would run with a wrong rotary base in silence."""
+    if config.model_type == "gemma4_text":
+        _, width, heads = min(_heads_by_kind(config))  # full attention sorts first
+        kept = {
+            key: value
+            for key, value in config.to_dict().items()
+            if key in (*_SPELT_OUT, "layer_types", "rope_parameters")
+        }
+        return kept | {"global_head_dim": width, "num_global_key_value_heads": heads}
     rotary = dict(_rotary(config))
     added = {key: value for key in _SPELT_OUT if (value := getattr(config, key, None)) is not None}
+    if FAMILIES[config.model_type].is_always_wrapped:
+        whole_heads = {"partial_rotary_factor": 1.0}
+        added |= {"full_attention_interval": full_attention_period(config), "rope_parameters": whole_heads | rotary}
     if "long_factor" in rotary:  # mlx-lm takes these at any length, and transformers only past the original one
         rotary["long_factor"] = rotary["short_factor"]
         added["rope_parameters"] = dict(rotary)
@@ -156,6 +225,7 @@ def config_for_mlx(config: Any) -> dict[str, Any]:
 
 def longest_right_context(config: Any) -> int | None:
     """Where mlx-lm follows the model for fewer tokens than it takes: it lacks some windows, and LongRoPE's switch."""
+    config = config.get_text_config()
     rotary = _rotary(config)
     window = None if FAMILIES[config.model_type].has_windows else sliding_window(config)
     has_two_sets_of_factors = rotary.get("long_factor") != rotary.get("short_factor")

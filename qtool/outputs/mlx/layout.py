@@ -31,7 +31,7 @@ from qtool.storage.shards import Shard, lay_out, shard_index
 
 _GROUP_SIZES = (64, 32, 128)
 """mlx-lm's own default comes first."""
-_RENAMED_KEY = "source_modules"
+_RENAMED_KEY, _TEXT_ONLY_KEY = "source_modules", "text_only"
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Mlx(Layout[Skeleton]):
     renamed: Renamed = field(default_factory=dict)
     loaded: Collection[str] = ()
     """The source's tensors that the model has a use for. mlx-lm refuses any other."""
+    is_text_only: bool = False
+    """Whether the source has towers, which mlx-lm does not run."""
 
     name = "mlx"
     codes_part = "weight"
@@ -61,6 +63,12 @@ class Mlx(Layout[Skeleton]):
             raise InputError("--tensor-parallel is for vLLM's layouts. Drop it.")
         odd = (name for name, layer in skeleton.layers.items() if layer.columns % min(_GROUP_SIZES))
         barred = dict.fromkeys(odd, "no group size of MLX divides its inputs") | barred_layers(skeleton)
+        in_text = set(skeleton.text_keys)
+        barred |= {
+            name: "mlx-lm runs the text part alone"
+            for name, layer in skeleton.layers.items()
+            if layer.weight_key not in in_text
+        }
         return Scope(list(dict.fromkeys([*request.kinds, "embedding", "head"])), barred, group_sizes=_GROUP_SIZES[:2])
 
     @classmethod
@@ -68,13 +76,22 @@ class Mlx(Layout[Skeleton]):
         cls, request: Request[Skeleton], formats: Mapping[str, Format]
     ) -> tuple[Layout, dict[str, Format], list[str]]:
         skeleton = request.outline
-        renamed, loaded = renamed_modules(skeleton, family_of(skeleton.model)), set(skeleton.stored.values())
-        return cls(main_dtype(request.source.checkpoint.specs), renamed, loaded), dict(formats), []
+        renamed = renamed_modules(skeleton, family_of(skeleton.model))
+        loaded = {skeleton.stored[key] for key in skeleton.text_keys}
+        notes = (
+            ["The folder holds the language model alone, since mlx-lm cannot see images."] if skeleton.towers else []
+        )
+        layout = cls(main_dtype(request.source.checkpoint.specs), renamed, loaded, bool(skeleton.towers))
+        return layout, dict(formats), notes
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
         checkpoint = Unstacked.of(Checkpoint.open(folder), config.get(_RENAMED_KEY, {}))
-        return cls(main_dtype(checkpoint.specs)), checkpoint
+        return cls(main_dtype(checkpoint.specs), is_text_only=bool(config.get(_TEXT_ONLY_KEY))), checkpoint
+
+    @property
+    def leaves_out_parts(self) -> bool:
+        return self.is_text_only
 
     def stored(self, format: Format) -> Format:
         return Affine.of(format.bits, format.group_size, self.dtype)
@@ -126,7 +143,8 @@ class Mlx(Layout[Skeleton]):
         return Quantized(format, codes, {"scales": parts("scales"), "minimums": -parts("biases")})
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
-        return self._quantization(formats, outline) | ({_RENAMED_KEY: self.renamed} if self.renamed else {})
+        own = {_RENAMED_KEY: self.renamed, _TEXT_ONLY_KEY: self.is_text_only}
+        return self._quantization(formats, outline) | {key: value for key, value in own.items() if value}
 
     def config_additions(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         added = config_for_mlx(outline.model.config)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from qtool.model.layers import is_within
 from qtool.outputs.mlx.families import Family
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.shards import Shard, lay_out
@@ -27,10 +28,15 @@ class _Home(NamedTuple):
 
 def renamed_modules(skeleton: "Skeleton", family: Family) -> Renamed:
     renamed: dict[str, str | list[str]] = {}
-    for key, stored in skeleton.stored.items():
+    model = skeleton.model
+    outer = "language_model." if family.is_always_wrapped or model.config is not model.config.get_text_config() else ""
+    decoder, embedding = (skeleton.name_of(module) for module in (model.get_decoder(), model.get_input_embeddings()))
+    for key, stored in ((key, skeleton.stored[key]) for key in skeleton.text_keys):
         module, source = key.rpartition(".")[0], stored.rpartition(".")[0]
-        is_tied = module == "lm_head" and stored == skeleton.stored["model.embed_tokens.weight"]
-        path, stacked = _EXPERT.subn(f".{family.stack}.", module.replace(".mlp.", f".{family.mixture}."))
+        is_tied = module == "lm_head" and stored == skeleton.stored[f"{embedding}.weight"]
+        if is_within(module, decoder):
+            module = f"model{module.removeprefix(decoder)}"
+        path, stacked = _EXPERT.subn(f".{family.stack}.", outer + module.replace(".mlp.", f".{family.mixture}."))
         if not stacked and path != source and not is_tied:
             renamed[path] = source
         elif stacked and key.endswith(".weight"):

@@ -8,8 +8,12 @@ _HERE = "qtool.outputs.gguf.families"
 FAMILIES: Registry[type[Family]] = Registry(
     {
         "bert": f"{_HERE}.bert:Bert",
+        "deepseek_v3": f"{_HERE}.deepseek:DeepseekV3",
         "gemma2": f"{_HERE}.gemma:Gemma2",
         "gemma3_text": f"{_HERE}.gemma:Gemma3",
+        "gemma4_text": f"{_HERE}.gemma4:Gemma4",
+        "glm4_moe": f"{_HERE}.deepseek:Glm4Moe",
+        "glm4_moe_lite": f"{_HERE}.deepseek:DeepseekV3",
         "gpt_oss": f"{_HERE}.gpt_oss:GptOss",
         "granite": f"{_HERE}.granite:Granite",
         "granitemoe": f"{_HERE}.granite:Granite",
@@ -25,8 +29,13 @@ FAMILIES: Registry[type[Family]] = Registry(
         "qwen3_5_moe_text": f"{_HERE}.qwen35:Qwen35Moe",
         "qwen3_5_text": f"{_HERE}.qwen35:Qwen35",
         "qwen3_moe": f"{_HERE}.qwen:Qwen3Moe",
+        "qwen3_vl_moe_text": f"{_HERE}.qwen:Qwen3VlMoe",
+        "qwen3_vl_text": f"{_HERE}.qwen:Qwen3Vl",
         "smollm3": f"{_HERE}.llama:SmolLm3",
     }
 )
-WRAPPERS = ("gemma3", "idefics3", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm")
+WRAPPERS = (
+    *("gemma3", "gemma4", "idefics3", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"),
+    *("qwen3_vl_moe", "smolvlm"),
+)
 """Vision-language models that give text to their decoder just as it would take it alone."""

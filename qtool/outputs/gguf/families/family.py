@@ -11,10 +11,14 @@ from qtool.model.structure.probing import DECODER_SETTINGS
 from qtool.outputs.gguf.place import Place, transposed_order
 from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
 
-Settings = dict[str, int | float | bool | str | list[int] | list[str]]
+Settings = dict[str, int | float | bool | str | list[int] | list[bool] | list[str]]
 """By the key that follows the architecture's name."""
 
 QKV = ("attn_q", "attn_k", "attn_v")
+DRAFT_ROLES = {
+    part: f"nextn.{part.replace('.', '_')}.weight"
+    for part in ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head.norm", "shared_head.head")
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Family:
     """False for an encoder."""
     unused_modules: ClassVar[tuple[str, ...]] = ()
     """Those that are left out of the file."""
+    needed_buffers: ClassVar[tuple[str, ...]] = ()
+    """How the keys end of the tensors that llama.cpp needs, and that are no parameters."""
     own_settings: ClassVar[tuple[str, ...]] = ()
     """The config's further keys that this description carries over or checks. Any other must be harmless."""
 
@@ -69,6 +75,14 @@ class Family:
     def experts(self) -> int:
         return getattr(self.config, "num_local_experts", None) or getattr(self.config, "num_experts", None) or 0
 
+    @property
+    def used_experts(self) -> int:
+        return self.config.num_experts_per_tok
+
+    @property
+    def key_value_heads(self) -> int | list[int]:
+        return self.config.num_key_value_heads
+
     def faults(self) -> dict[str, object]:
         """What a model may have that llama.cpp would compute otherwise, each with whether this one has it.
 
@@ -84,7 +98,7 @@ class Family:
     def settings(self) -> Settings:
         config = self.config
         mixture: Settings = (
-            {"expert_count": self.experts, "expert_used_count": config.num_experts_per_tok} if self.experts else {}
+            {"expert_count": self.experts, "expert_used_count": self.used_experts} if self.experts else {}
         )
         return {
             "context_length": self.context_length,
@@ -93,7 +107,7 @@ class Family:
             "feed_forward_length": getattr(config, "intermediate_size", None) or config.moe_intermediate_size,
             "block_count": config.num_hidden_layers,
             "attention.head_count": config.num_attention_heads,
-            "attention.head_count_kv": config.num_key_value_heads,
+            "attention.head_count_kv": self.key_value_heads,
             "attention.key_length": self.head_width,
             "attention.value_length": self.head_width,
             "attention.layer_norm_rms_epsilon": float(getattr(config, "rms_norm_eps", None) or config.norm_eps),
@@ -106,6 +120,10 @@ class Family:
         if self.pairs_rows and place.role in ("attn_q", "attn_k"):
             return replace(place, row_order=transposed_order(place.shape[0], 2, self.head_width // 2))
         return place
+
+    def draft_key(self, stored_name: str) -> str | None:
+        """For a tensor of a layer that predicts further tokens, its key as if that were one more of the model's."""
+        return None
 
     def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
         """What llama.cpp takes as an fp32 tensor, and transformers works out from the config."""

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from qtool.outputs.gguf.families.family import QKV, Family, Settings
 from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.rotary import rotary_sections
 
 
 class Qwen3(Family):
@@ -59,3 +60,18 @@ class Qwen2Moe(QwenMixture, Qwen2):
 
     def faults(self) -> dict[str, object]:
         return super().faults() | {"a head that is tied to its embedding": self.config.tie_word_embeddings}
+
+
+class Qwen3Vl(Family):
+    name = "qwen3vl"
+
+    def faults(self) -> dict[str, object]:
+        return super().faults() | {"rotary sections side by side": self.rotary.get("mrope_interleaved") is False}
+
+    def settings(self) -> Settings:
+        sections = rotary_sections(self.rotary, self.head_width, usual=[24, 20, 20])
+        return super().settings() | {"rope.dimension_sections": sections}
+
+
+class Qwen3VlMoe(Qwen3Vl, QwenMixture):
+    name = "qwen3vlmoe"

@@ -1,16 +1,25 @@
 """Qwen3.5, in which most layers have linear attention."""
 
+import re
 from dataclasses import replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from qtool.outputs.gguf.families.family import Family, Settings
+from qtool.outputs.gguf.families.family import DRAFT_ROLES, Family, Settings
 from qtool.outputs.gguf.families.qwen import QwenMixture
 from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Place, transposed_order
+from qtool.outputs.gguf.rotary import rotary_sections
 
 _USUAL_SECTIONS = [11, 11, 10]
+_OF_THE_DRAFT_LAYER = re.compile(r"(?:model\.)?mtp\.(?:layers\.(?P<layer>\d+)\.(?P<inner>.+)|(?P<part>\w+)\.weight)")
+_DRAFT_PARTS = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head.norm",
+}
 
 
 class Qwen35(Family):
@@ -23,7 +32,13 @@ class Qwen35(Family):
 
     @property
     def roles(self) -> dict[str, str]:
-        return {"linear_attn.dt_bias": "ssm_dt.bias"}
+        return {"linear_attn.dt_bias": "ssm_dt.bias", **DRAFT_ROLES}
+
+    def draft_key(self, stored_name: str) -> str | None:
+        if not (found := _OF_THE_DRAFT_LAYER.fullmatch(stored_name)):
+            return None
+        inner = found["inner"] or f"{_DRAFT_PARTS.get(found['part'], found['part'])}.weight"
+        return f"model.layers.{self.config.num_hidden_layers + int(found['layer'] or 0)}.{inner}"
 
     def faults(self) -> dict[str, object]:
         config = self.config
@@ -37,7 +52,7 @@ class Qwen35(Family):
     def settings(self) -> Settings:
         config = self.config
         own: Settings = {
-            "rope.dimension_sections": [*self.rotary.get("mrope_section", _USUAL_SECTIONS), 0][:4],
+            "rope.dimension_sections": rotary_sections(self.rotary, self.head_width, _USUAL_SECTIONS),
             "full_attention_interval": self.period,
             "ssm.conv_kernel": config.linear_conv_kernel_dim,
             "ssm.state_size": config.linear_key_head_dim,

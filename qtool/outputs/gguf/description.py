@@ -1,0 +1,123 @@
+"""All that a job's GGUF files hold, by qtool's description of the family or by a template."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qtool.model.structure.outline import held_keys
+from qtool.model.structure.skeleton import Skeleton
+from qtool.outputs.gguf.drafts import draft_tensors
+from qtool.outputs.gguf.extras import Extra
+from qtool.outputs.gguf.families.family import Settings
+from qtool.outputs.gguf.files import Contents
+from qtool.outputs.gguf.metadata import file_metadata
+from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.projectors.catalog import PROJECTORS
+from qtool.outputs.gguf.projectors.projector import Projector
+from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
+from qtool.outputs.gguf.template.described import matching_of, template_metadata, translation_of, unmatched_tensors
+from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
+from qtool.outputs.request import Request
+from qtool.storage.checkpoint import Checkpoint
+
+PROJECTOR_FILE = "mmproj-model-F16.gguf"
+
+
+@dataclass(frozen=True)
+class Description:
+    contents: Contents
+    """Of the language model's files, with the places and the types of its `extras`."""
+    purpose: Purpose
+    extras: dict[str, Extra]
+    """Of all the files."""
+    unplaced: tuple[str, ...] = ()
+    """The stored names of the model's tensors that go beside a template's GGUF, for qtool to read it back."""
+    is_from_a_template: bool = False
+    sees: bool = False
+    projector: Contents | None = None
+    """Of a set's files, only the first one's description has it."""
+
+
+def translation_for(request: Request[Skeleton]) -> Translation:
+    if request.template:
+        return translation_of(matching_of(request, request.template))
+    return translated(request.outline.model, held_keys(request.outline.stored), request.source.folder)
+
+
+def frozen_keys(request: Request[Skeleton]) -> frozenset[str]:
+    matching = matching_of(request, request.template) if request.template else None
+    return frozenset([*matching.unplaced, *matching.uncertain] if matching else ())
+
+
+def described(
+    request: Request[Skeleton], translation: Translation, mix: str, types: dict[str, str]
+) -> tuple[Description, list[str]]:
+    """With notes. `types` has those of the quantized tensors, by their stored names."""
+    projector, seeing_notes = _projector(request)
+    if request.template:
+        found, notes = _by_a_template(request, translation, mix)
+    else:
+        found, notes = _by_its_family(request, translation, mix, projector.text_settings() if projector else {})
+    places = {request.outline.stored[key]: place for key, place in translation.places.items()}
+    contents = found.contents._replace(
+        places=places | {name: extra.place for name, extra in found.extras.items()},
+        types=types | {name: extra.kind for name, extra in found.extras.items() if extra.is_rounded},
+    )
+    found = replace(found, contents=contents, sees=projector is not None)
+    if projector and request.is_first:
+        tower = {f"tower {extra.place.names[0]}": extra for extra in projector.tensors()}
+        own = Contents(projector.metadata(), {}, {name: extra.place for name, extra in tower.items()}, {})
+        found = replace(found, extras=found.extras | tower, projector=own)
+    return found, [*notes, *seeing_notes]
+
+
+def _by_its_family(
+    request: Request[Skeleton], translation: Translation, mix: str, further: Settings
+) -> tuple[Description, list[str]]:
+    family, skeleton = translation.family, request.outline
+    check_no_setting_is_lost(family)
+    purpose, extras = purpose_of(request, family), draft_tensors(family, request.checkpoint, mix)
+    if drafts := len({extra.place.block for extra in extras.values()}):
+        further |= {"nextn_predict_layers": drafts, "block_count": family.config.num_hidden_layers + drafts}
+    metadata, notes = file_metadata(request, translation, purpose, mix, further)
+    if drafts:
+        notes.append("The layer that predicts further tokens is kept, rounded to nearest, and not graded.")
+    if tokens := purpose.compared_tokens:
+        head = skeleton.stored[f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"]
+        place = Place.whole(SCORE_TENSOR, (2, family.config.hidden_size))
+        extras[SCORE_TENSOR] = Extra(place, partial(_compared_rows, head, tokens))
+    return Description(Contents(metadata, translation.added_tensors, {}, {}), purpose, extras), notes
+
+
+def _compared_rows(head: str, tokens: tuple[int, int | None], source: Checkpoint) -> Tensor:
+    zeros = torch.zeros(source.specs[head].shape[1])
+    return torch.stack([zeros if token is None else source.read(head, token).float() for token in tokens])
+
+
+def _by_a_template(request: Request[Skeleton], translation: Translation, mix: str) -> tuple[Description, list[str]]:
+    assert request.template
+    matching = matching_of(request, request.template)
+    metadata, copied = template_metadata(matching.template, request.name, mix)
+    extras, notes = unmatched_tensors(matching, mix)
+    pooling = translation.family.settings().get("pooling_type")
+    purpose = Purpose({"pooling_type": pooling} if pooling else {})
+    contents = Contents(metadata, {}, {}, {}, copied, list(matching.template.tensors))
+    unplaced = tuple(request.outline.stored[key] for key in matching.unplaced)
+    return Description(contents, purpose, extras, unplaced, is_from_a_template=True), notes
+
+
+def _projector(request: Request[Skeleton]) -> tuple[Projector | None, list[str]]:
+    skeleton, alone = request.outline, "The file holds the language model alone, and cannot see images"
+    if not skeleton.towers:
+        return None, []
+    kind = skeleton.model.config.model_type
+    if kind not in PROJECTORS or not skeleton.sees_images or skeleton.is_remote:
+        return None, [f"{alone}: its towers are left out. llama.cpp's converter may write them, with --mmproj."]
+    projector = PROJECTORS[kind](skeleton, request.source.folder)
+    if fault := next((what for what, found in projector.faults().items() if found), None):
+        return None, [f"{alone}: its vision tower has {fault}, and llama.cpp's does not."]
+    notes = [f"{PROJECTOR_FILE} has the vision tower, in fp16, and counts in the size of the first model."]
+    notes = notes if request.is_in_a_set else [f"{PROJECTOR_FILE} has the vision tower, in fp16."]
+    return projector, notes + ["The tower for sound is left out."] * (len(skeleton.towers) > 1)

@@ -1,0 +1,20 @@
+"""The projectors, by the `model_type` of a wrapper's config."""
+
+from qtool.common.registry import Registry
+from qtool.outputs.gguf.projectors.projector import Projector
+
+_HERE = "qtool.outputs.gguf.projectors"
+
+PROJECTORS: Registry[type[Projector]] = Registry(
+    {
+        "gemma3": f"{_HERE}.siglip:Gemma3",
+        "gemma4": f"{_HERE}.gemma4:Gemma4",
+        "idefics3": f"{_HERE}.siglip:Idefics3",
+        "mistral3": f"{_HERE}.pixtral:Mistral3",
+        "qwen3_5": f"{_HERE}.qwen:Qwen3Vl",
+        "qwen3_5_moe": f"{_HERE}.qwen:Qwen3Vl",
+        "qwen3_vl": f"{_HERE}.qwen:Qwen3Vl",
+        "qwen3_vl_moe": f"{_HERE}.qwen:Qwen3Vl",
+        "smolvlm": f"{_HERE}.siglip:Idefics3",
+    }
+)

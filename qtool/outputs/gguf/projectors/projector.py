@@ -1,0 +1,138 @@
+"""What the description of a vision tower says. Its matrices are stored in fp16, and the rest in fp32."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import gguf
+import torch
+from torch import Tensor
+
+from qtool.model.structure.skeleton import Skeleton
+from qtool.outputs.gguf.extras import Extra
+from qtool.outputs.gguf.families.family import Settings
+from qtool.outputs.gguf.metadata import add_settings
+from qtool.outputs.gguf.place import Place
+from qtool.storage.checkpoint import Checkpoint, read_json
+
+Change = Callable[[Tensor], Tensor]
+_ACTIVATIONS = {"gelu_pytorch_tanh": "use_gelu", "gelu": "use_gelu", "silu": "use_silu"}
+"""llama.cpp has only the tanh form of GELU here, which is within a thousandth of the exact one."""
+_IN_FP32 = re.compile(r"_embd|input_projection")
+
+
+def unchanged(values: Tensor) -> Tensor:
+    return values
+
+
+@dataclass(frozen=True)
+class Projector:
+    skeleton: Skeleton
+    folder: Path
+
+    name: ClassVar[str]
+    """llama.cpp's, for the kind of projector."""
+    tower: ClassVar[str]
+    """A pattern for the keys of all that turns an image into embeddings."""
+    names: ClassVar[Mapping[str, str]]
+    """llama.cpp's name for a module or a tensor, by a pattern for the end of its key."""
+    block: ClassVar[str] = r"layers\.(\d+)\."
+    names_in_a_block: ClassVar[Mapping[str, str]]
+    usual_mean: ClassVar[tuple[float, ...]] = (0.5, 0.5, 0.5)
+    usual_deviation: ClassVar[tuple[float, ...]] = (0.5, 0.5, 0.5)
+
+    @property
+    def config(self) -> Any:
+        return self.skeleton.model.config
+
+    @property
+    def vision(self) -> Any:
+        return self.config.vision_config
+
+    @property
+    def activation(self) -> str:
+        return self.vision.hidden_act
+
+    @cached_property
+    def preprocessing(self) -> dict[str, Any]:
+        """Newer folders keep it within the processor's settings."""
+        alone, whole = self.folder / "preprocessor_config.json", self.folder / "processor_config.json"
+        within = read_json(whole).get("image_processor") if whole.exists() else None
+        return within or (read_json(alone) if alone.exists() else {})
+
+    def faults(self) -> dict[str, object]:
+        """As a family's. A key completes "Its vision tower has ..."."""
+        unnamed = next((key for key in self._keys if self.name_of(key) is None), None)
+        return {
+            f"the activation {self.activation}": self.activation not in _ACTIVATIONS,
+            f"the tensor {unnamed}": unnamed,
+        }
+
+    def settings(self) -> dict[str, Any]:
+        """By the key that follows "clip.vision."."""
+        raise NotImplementedError
+
+    def text_settings(self) -> Settings:
+        """What the language model's file must say because of the tower."""
+        return {}
+
+    def changed(self, name: str) -> dict[str, Change]:
+        """What goes into the file for the tensor that has this name there."""
+        return {name: unchanged}
+
+    def name_of(self, key: str) -> str | None:
+        in_a_block = {self.block + part: rf"v.blk.\1.{role}" for part, role in self.names_in_a_block.items()}
+        for pattern, name in {**self.names, **in_a_block}.items():
+            if found := re.search(rf"(?:^|\.){pattern}(?P<suffix>\.\w+)?$", key):
+                return found.expand(name) + (found["suffix"] or "")
+        return None
+
+    def metadata(self) -> gguf.GGUFWriter:
+        writer, normalises = gguf.GGUFWriter(None, "clip"), self.preprocessing.get("do_normalize", True)
+        writer.add_type(gguf.GGUFType.MMPROJ)
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+        mean = self.preprocessing.get("image_mean", self.usual_mean) if normalises else 0
+        deviation = self.preprocessing.get("image_std", self.usual_deviation) if normalises else 1
+        vision = {
+            "projection_dim": self.config.get_text_config().hidden_size,
+            "patch_size": self.vision.patch_size,
+            "embedding_length": self.vision.hidden_size,
+            "feed_forward_length": self.vision.intermediate_size,
+            "image_mean": torch.tensor(mean, dtype=torch.float32).expand(3).tolist(),
+            "image_std": torch.tensor(deviation, dtype=torch.float32).expand(3).tolist(),
+        }
+        own = {"has_vision_encoder": True, "projector_type": self.name, _ACTIVATIONS[self.activation]: True}
+        own |= {f"vision.{key}": value for key, value in (vision | self.settings()).items()}
+        add_settings(writer, {f"clip.{key}": value for key, value in own.items()})
+        return writer
+
+    def tensors(self) -> Iterator[Extra]:
+        for key in self._keys:
+            for name, change in self.changed(str(self.name_of(key))).items():
+                yield self.extra(key, name, change)
+
+    def extra(self, key: str, name: str, change: Change) -> Extra:
+        def read(source: Checkpoint) -> Tensor:
+            return change(source.read(self.skeleton.stored[key])).contiguous()
+
+        shape = tuple(change(torch.empty(self._shapes[key], device="meta")).shape)
+        return Extra(Place.whole(name, shape), read, "F16" if len(shape) == 2 and not _IN_FP32.search(name) else "F32")
+
+    def sizes(self, image_size: int, epsilon: float) -> dict[str, Any]:
+        return {
+            "image_size": image_size,
+            "block_count": getattr(self.vision, "depth", None) or self.vision.num_hidden_layers,
+            "attention.head_count": getattr(self.vision, "num_heads", None) or self.vision.num_attention_heads,
+            "attention.layer_norm_epsilon": float(epsilon),
+        }
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return [key for key in self.skeleton.stored if re.search(self.tower, key)]
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {key: tensor.shape for key, tensor in self.skeleton.model.state_dict().items()}

@@ -1,0 +1,157 @@
+"""`mmproj` files, whose image embeddings in llama.cpp are held against transformers'. And layers that draft tokens."""
+
+import json
+import os
+import re
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from folders import failures
+from laptop_models import family_model
+from llama_cpp import distance, last_logits, needs_llama_cpp
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from small_models import save
+from vision_models import WRAPPERS, wrapped
+
+import qtool
+
+pytestmark = needs_llama_cpp
+
+
+@torch.no_grad()
+def embeddings_in_transformers(model, pixels):
+    """`pixels` is [3, side, side], from 0 to 1."""
+    kind, vision, side = model.config.model_type, model.config.vision_config, pixels.shape[-1]
+    centred, patch, across = 2 * pixels[None] - 1, vision.patch_size, side // vision.patch_size
+    if kind == "gemma4":
+        patches = pixels.view(3, across, patch, across, patch).permute(1, 3, 2, 4, 0).reshape(1, across**2, -1)
+        places = torch.cartesian_prod(*[torch.arange(across)] * 2).flip(1)[None]
+        found = model.get_image_features(patches, places)
+    elif kind.startswith("qwen"):
+        merged = centred.view(3, across // 2, 2, patch, across // 2, 2, patch).permute(1, 4, 2, 5, 0, 3, 6)
+        frames = merged.unsqueeze(5).expand(-1, -1, -1, -1, -1, 2, -1, -1).reshape(across**2, -1)
+        found = model.get_image_features(frames, torch.tensor([[1, across, across]]))
+        taps = [
+            torch.cat(list(tap)) if isinstance(tap, tuple | list) else tap
+            for tap in found.get("deepstack_features") or ()
+        ]
+        return torch.cat([found.pooler_output[0], *taps], 1)
+    elif kind == "mistral3":
+        found = model.get_image_features(centred, image_sizes=torch.tensor([[side, side]]))
+    else:
+        found = model.get_image_features(centred[None] if kind == "smolvlm" else centred)
+    return torch.cat([part.reshape(-1, part.shape[-1]) for part in found.pooler_output])
+
+
+def embeddings_in_llama_cpp(folder, picture):
+    """The two ends of the last image's first embedding, and the spread of all its values."""
+    command = ["llama-mtmd-cli", "-m", "model.gguf", "--mmproj", "mmproj-model-F16.gguf", "--image", picture, "-p", "a"]
+    command += ["-n", "1", "-c", "1024", "-t", "1", "--chat-template", "chatml", "--no-warmup", "--verbose"]
+    debugging = os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"}
+    done = subprocess.run(command, cwd=folder, env=debugging, capture_output=True, errors="replace", timeout=120)
+    assert "MTMD_DEBUG_EMBEDDINGS" in done.stderr, done.stderr[-2000:]
+    said = re.sub(r"\d+\.\d\d\.\d{3}\.\d{3} I ", "", done.stderr).rpartition("=== MTMD_DEBUG_EMBEDDINGS")[2]
+    ends = " ".join(re.findall(r"16 values\):([-\d.\s]+)", said))
+    return torch.tensor([float(word) for word in ends.split()]), float(re.search(r"std=([\d.]+)", said)[1])
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_llama_cpp_gives_transformers_image_embeddings_and_the_source_s_logits(wrapper, tmp_path):
+    model, out = wrapped(wrapper), tmp_path / "out"
+    source, side = save(model, tmp_path / "source"), 192 if wrapper == "gemma4" else 64
+    halves = {} if wrapper == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (source / "preprocessor_config.json").write_text(json.dumps(halves))
+    if wrapper == "mistral3":
+        for file in source.glob("tokenizer.json"):
+            file.write_text(file.read_text().replace('"\u0100"', '"[IMG_BREAK]"'))
+    report = qtool.quantize(source, output=out, gguf_type="F16", no_eval=True)
+    assert (
+        "mmproj-model-F16.gguf" in report.files
+        and "--mmproj ./mmproj-model-F16.gguf" in (out / "README.md").read_text()
+    )
+    assert report.output_bytes == sum(file.stat().st_size for file in out.glob("*.gguf"))
+    assert failures(qtool.verify(out, quick=True)) == {}
+    assert distance(last_logits(out / "model.gguf", tmp_path), model) < 0.004
+
+    picture = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
+    Image.fromarray(picture).save(tmp_path / "picture.png")
+    expected = embeddings_in_transformers(model, torch.from_numpy(picture).permute(2, 0, 1).contiguous() / 255)
+    ends, spread = embeddings_in_llama_cpp(out, tmp_path / "picture.png")
+    if wrapper == "gemma4" and spread == pytest.approx(1, abs=0.005):
+        # Builds up to b9222 normalise after the projection, where transformers and later ones do so before it.
+        expected = torch.nn.functional.rms_norm(expected, expected.shape[-1:])
+    first = torch.cat([expected[0, :16], expected[0, -16:]])
+    assert (ends - first).norm() < 0.01 * first.norm()
+    assert wrapper == "mistral3" or spread == pytest.approx(float(expected.std()), rel=0.01)  # it adds line breaks
+
+
+def test_a_set_has_one_projector_a_budget_counts_it_and_a_blind_file_claims_no_images(tmp_path):
+    source = save(wrapped("gemma3"), tmp_path / "source")
+    (source / "README.md").write_text("---\npipeline_tag: image-text-to-text\ntags: [vision, chat]\n---\n")
+    report = qtool.quantize(source, "int4", tmp_path / "set", gguf_type="Q4_0,Q8_0", no_eval=True)
+    assert len(list((tmp_path / "set").glob("mmproj*"))) == 1 and qtool.verify(tmp_path / "set", quick=True).ok
+    assert all("--mmproj" in variant.running_command for variant in report.variants)
+    assert "image-text-to-text" in (tmp_path / "set/README.md").read_text()
+    limit = report.variants[0].output_bytes + 30_000
+    qtool.quantize(source, "int4", tmp_path / "fit", format="gguf", max_size=limit, samples=2, seq_len=32, no_eval=True)
+    assert sum(file.stat().st_size for file in (tmp_path / "fit").glob("*.gguf")) <= limit
+
+    config = json.loads((source / "config.json").read_text())
+    config["vision_config"]["hidden_act"] = "relu"
+    (source / "config.json").write_text(json.dumps(config))
+    report = qtool.quantize(source, "int4", tmp_path / "blind", format="gguf", no_eval=True)
+    card = (tmp_path / "blind/README.md").read_text()
+    assert "cannot see images" in " ".join(report.notes) and "mmproj" not in card
+    assert "pipeline_tag: text-generation" in card and "- vision" not in card and "- chat" in card
+
+
+def with_a_draft_layer(family, folder):
+    """A copy of the last block, with what joins it to the model."""
+    model = family_model(family)
+    tensors = load_file(file := save(model, folder) / "model.safetensors")
+    is_qwen = family.startswith("qwen")
+    home = "mtp.layers.0." if is_qwen else "model.layers.2."
+    joins = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    joins = joins if is_qwen else [home + part for part in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+    tensors |= {
+        home + name.partition("layers.1.")[2]: value.clone() for name, value in tensors.items() if "layers.1." in name
+    }
+    tensors |= {f"{name}.weight": torch.randn(128) * 0.1 for name in joins} | {
+        f"{joins[0]}.weight": torch.randn(128, 256) / 16
+    }
+    save_file(tensors, file, {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({"mtp_num_hidden_layers": 1} if is_qwen else {})))
+    return model, tensors[f"{joins[1]}.weight"] + is_qwen
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5_moe", "glm4_moe"])
+def test_a_layer_that_predicts_further_tokens_is_kept_and_llama_cpp_drafts_with_it(family, tmp_path):
+    model, norm = with_a_draft_layer(family, tmp_path / "source")
+    qtool.quantize(tmp_path / "source", output=tmp_path / "floats", gguf_type="F16", no_eval=True)
+    assert distance(last_logits(tmp_path / "floats/model.gguf", tmp_path), model) < 0.004
+    for name, flags in (("described", {}), ("template", {"template": tmp_path / "floats/model.gguf"})):
+        qtool.quantize(tmp_path / "source", "int4", tmp_path / name, gguf_type="Q4_0", no_eval=True, **flags)
+        held = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / name / "model.gguf").tensors}
+        assert held["blk.2.nextn.eh_proj.weight"].tensor_type.name == "Q8_0"
+        assert np.allclose(held["blk.2.nextn.enorm.weight"].data, norm)
+        assert failures(qtool.verify(tmp_path / name, quick=True)) == {}
+        if family != "glm4_moe":  # llama.cpp loads its layer, and does not run it yet
+            command = [
+                "llama-cli",
+                "-m",
+                tmp_path / name / "model.gguf",
+                "--spec-type",
+                "draft-mtp",
+                "-p",
+                "a",
+                "-n",
+                "8",
+            ]
+            command += ["-t", "1", "--single-turn", "--chat-template", "chatml", "--ignore-eos", "--verbose"]
+            said = subprocess.run(command, capture_output=True, errors="replace", timeout=120, stdin=subprocess.DEVNULL)
+            assert re.search(r"#gen drafts = +[1-9]", said.stderr), said.stderr[-2000:]
