@@ -64,6 +64,20 @@ def test_a_folder_verifies_and_runs_on_the_device(device, result):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("method", ["int4", "int8"])
+@torch.no_grad()
+def test_packed_layers_take_the_fused_product_and_give_their_codes_back(device, method, source_of, tmp_path):
+    if device.startswith("mps") or (device.startswith("cuda") and torch.cuda.get_device_capability() < (8, 0)):
+        pytest.skip("torch's int4 kernel needs a CPU, or Ampere or later")
+    qtool.quantize(source_of(dtype=torch.bfloat16), method, tmp_path, device="cpu", no_eval=True)
+    here, there = (qtool.load(tmp_path, place).model.layers[0].mlp.down_proj for place in ("cpu", device))
+    x = torch.randn(3, here.in_features).bfloat16()
+    expected = x.float() @ here.packed.decode().T
+    assert "planes" in dict(there.named_buffers())
+    assert (there(x.to(device)).cpu() - expected).norm() < 0.02 * expected.norm()
+    assert torch.equal(there.packed.decode().cpu(), here.packed.decode())
+
+
 def test_a_run_resumes_to_the_same_bytes(device, source_of, tmp_path, monkeypatch):
     job, write = {"method": "gptq", "device": device, "seq_len": 32, "no_eval": True}, ShardWriter.write
 

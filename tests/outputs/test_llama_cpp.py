@@ -21,7 +21,14 @@ from qtool.inputs.builtin import builtin_text
 from qtool.jobs.verify.reference import Reference
 from qtool.model.streaming.whole import whole_model
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
-from qtool.outputs.gguf.vocabulary import GPT4O_SPLIT, LLAMA3_SPLIT, QWEN2_SPLIT, QWEN35_SPLIT, TEKKEN_SPLIT
+from qtool.outputs.gguf.vocabulary import (
+    DEEPSEEK_SPLITS,
+    GPT4O_SPLIT,
+    LLAMA3_SPLIT,
+    QWEN2_SPLIT,
+    QWEN35_SPLIT,
+    TEKKEN_SPLIT,
+)
 from qtool.storage.checkpoint import Checkpoint
 
 pytestmark = needs_llama_cpp
@@ -74,7 +81,8 @@ def test_a_vision_language_model_gives_its_text_part(family, wrapper, vision, tm
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     model.get_decoder().load_state_dict(text.model.state_dict())
     report = qtool.quantize(save(model, tmp_path / "source"), output=tmp_path / "out", gguf_type="F16", **QUICK)
-    assert report.evaluation.grade == "lossless" and "towers for images are left out" in " ".join(report.notes)
+    assert report.evaluation.grade == "lossless"
+    assert ("cannot see images" in " ".join(report.notes)) != ("--mmproj" in report.running_command)
     assert distance(last_logits(tmp_path / "out/model.gguf", tmp_path), model) < 0.004
     assert qtool.verify(tmp_path / "out", quick=True).ok
 
@@ -163,6 +171,7 @@ def trained(bpe, **settings):
         lambda: byte_level(QWEN35_SPLIT),
         lambda: byte_level(GPT4O_SPLIT),
         lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3_SPLIT), "removed", invert=True)),
+        lambda: byte_level(*DEEPSEEK_SPLITS),
         sentencepiece,
         gemma,
     ],
@@ -176,6 +185,7 @@ def trained(bpe, **settings):
         "qwen35",
         "gpt-4o",
         "granite",
+        "deepseek-v3",
         "sentencepiece",
         "gemma",
     ],
@@ -193,6 +203,24 @@ def test_llama_cpp_tokenizes_as_the_source_does(make, source, tmp_path):
     assert json.loads(said) == own(TEXT).input_ids
     fields = gguf.GGUFReader(tmp_path / "out/model.gguf").fields
     assert fields["tokenizer.chat_template"].contents() == tokenizer().chat_template
+
+
+def test_llama_cpp_tokenizes_as_gemma_4_does(tmp_path):
+    source, bpe = save(family_model("gemma4_moe"), tmp_path / "source"), gemma()
+    bpe.pre_tokenizer = None
+    bpe.add_special_tokens(["<|tool_call>"])
+    own = transformers.TokenizersBackend(tokenizer_object=bpe, bos_token="<s>", eos_token="<s>")
+    own.save_pretrained(source)
+    qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
+    (tmp_path / "text").write_text(text := f"{TEXT}<|tool_call>call", encoding="utf-8")
+    said = run("llama-tokenize", "-m", tmp_path / "out/model.gguf", "-f", tmp_path / "text", "--ids", "--no-escape")
+    assert json.loads(said) == own(text).input_ids
+    fields = gguf.GGUFReader(tmp_path / "out/model.gguf").fields
+    assert fields["tokenizer.ggml.model"].contents() == "gemma4"
+    assert (
+        fields["tokenizer.ggml.token_type"].contents(own.convert_tokens_to_ids("<|tool_call>"))
+        == gguf.TokenType.USER_DEFINED
+    )
 
 
 MIXES = [name for name in MAIN_TYPES if name != "MXFP4"]

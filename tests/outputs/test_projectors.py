@@ -15,7 +15,7 @@ from llama_cpp import distance, last_logits, needs_llama_cpp
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from small_models import save
-from vision_models import WRAPPERS, wrapped
+from vision_models import WRAPPERS, save_with_its_processor, wrapped
 
 import qtool
 
@@ -62,12 +62,7 @@ def embeddings_in_llama_cpp(folder, picture):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_llama_cpp_gives_transformers_image_embeddings_and_the_source_s_logits(wrapper, tmp_path):
     model, out = wrapped(wrapper), tmp_path / "out"
-    source, side = save(model, tmp_path / "source"), 192 if wrapper == "gemma4" else 64
-    halves = {} if wrapper == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    (source / "preprocessor_config.json").write_text(json.dumps(halves))
-    if wrapper == "mistral3":
-        for file in source.glob("tokenizer.json"):
-            file.write_text(file.read_text().replace('"\u0100"', '"[IMG_BREAK]"'))
+    source, side = save_with_its_processor(model, tmp_path / "source"), 192 if wrapper == "gemma4" else 64
     report = qtool.quantize(source, output=out, gguf_type="F16", no_eval=True)
     assert (
         "mmproj-model-F16.gguf" in report.files

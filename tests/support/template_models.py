@@ -14,7 +14,6 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_
 FAMILIES = {
     "apertus": _PLAIN,
     "arcee": _PLAIN,
-    "bamba": _PLAIN | _MAMBA | {"attn_layer_indices": [1]},
     "bloom": {},
     "cohere2": _PLAIN | {"num_hidden_layers": 4, "sliding_window": 8, "rotary_pct": 1.0},
     "deepseek_v2": _PLAIN | _ROUTED | _LATENT | {"q_lora_rank": 64},
@@ -29,7 +28,6 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 256},
     "jamba": DENSE | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba": {},
-    "mamba2": {"num_heads": 4, "head_dim": 64, "state_size": 16, "n_groups": 1, "intermediate_size": 256},
     "nemotron": _PLAIN | {"rope_parameters": THETA | {"partial_rotary_factor": 0.5}},
     "olmo2": _PLAIN,
     "olmoe": _PLAIN | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},

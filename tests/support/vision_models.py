@@ -1,8 +1,11 @@
 """A small vision-language model for each kind of tower that llama.cpp runs."""
 
+import json
+
 import torch
 import transformers
 from laptop_models import THETA, family_model
+from small_models import save
 
 _TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
 _QWEN = {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "patch_size": 8, "num_position_embeddings": 64}
@@ -41,3 +44,16 @@ def wrapped(wrapper):
             tensor.normal_(0, tensor[0].numel() ** -0.5)
     model.get_decoder().load_state_dict(text.model.state_dict())
     return model
+
+
+def save_with_its_processor(model, folder):
+    """Any other model is just saved."""
+    kind = model.config.model_type
+    save(model, folder)
+    if kind in WRAPPERS:
+        halves = {} if kind == "gemma4" else {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        (folder / "preprocessor_config.json").write_text(json.dumps(halves))
+    if kind == "mistral3":  # in place of the byte 0, which no text has
+        file = folder / "tokenizer.json"
+        file.write_text(file.read_text(encoding="utf-8").replace('"\u0100"', '"[IMG_BREAK]"'), encoding="utf-8")
+    return folder

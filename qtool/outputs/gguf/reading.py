@@ -114,7 +114,8 @@ class GgufCheckpoint(Checkpoint):
             files |= dict.fromkeys(specs, file)
         for name, place in places.items():
             if name not in packed:
-                specs[name] = Spec(DTYPES.get(model.kind(place), torch.float32), place.shape)
+                # A model computes in the dtype of its floats, and a few matrices in fp16 must not decide that.
+                specs[name] = Spec(torch.bfloat16 if model.kind(place) == "BF16" else torch.float32, place.shape)
             elif (kind := model.kind(place)) in GGML_TYPES:
                 specs[name] = matrix_spec(kind, place.rows, place.columns)
             else:
@@ -133,7 +134,7 @@ class GgufCheckpoint(Checkpoint):
         if name in self.packed:
             tensor = place.rows_from_file([content.view(spec.dtype) for _, content in self.model.content(place)])
         else:
-            tensor = self.model.floats(place)
+            tensor = self.model.floats(place).to(spec.dtype)
         return tensor if index is None else tensor[index]
 
 
