@@ -24,8 +24,9 @@ _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
 MEASURED_TOKENS = _MEASURED_WINDOWS * _MEASURED_LENGTH
 _SAMPLED_LAYERS, _SAMPLED_ROWS = 8, 128
 _HESSIAN_WINDOWS = 16
-_SHARE_WORTH_PACKING = 1 / 3
-"""Of the budget. Smaller embeddings stay float where packing them would shut one of the loaders out."""
+_SHARE_WORTH_PACKING, _BITS_WORTH_PACKING = 1 / 3, 4
+"""Where packing an embedding shuts a loader out, it stays float unless it takes more of the budget, and leaves the
+other layers fewer bits."""
 _LEFT_BY_CALIBRATION = 0.5
 """The share of a probe's KL that scaling, and correcting for earlier layers' errors, leave in the blocks.
 
@@ -186,7 +187,9 @@ def _with_tables(plan: Plan) -> Recipe:
         tables = [layer for layer in outline.layers.values() if layer.kind == "embedding"]
         packed = [table for table in tables if layout.packs_table(outline, table.name)]
         as_floats = sum(plan.model.checkpoint.specs[outline.stored[table.weight_key]].nbytes for table in packed)
-        if as_floats < _SHARE_WORTH_PACKING * (plan.options.max_size or 0):
+        others = sum(layer.rows * layer.columns for layer in outline.layers.values() if layer.kind == "linear")
+        size = plan.options.max_size or 0
+        if as_floats < _SHARE_WORTH_PACKING * size or 8 * (size - as_floats) >= _BITS_WORTH_PACKING * others:
             kinds.remove("embedding")
         else:
             rule = Rule(match=[table.name for table in packed], scheme=Scheme(type="int8", symmetric=True))

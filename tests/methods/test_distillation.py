@@ -26,7 +26,7 @@ JOB = {"device": "cpu", "seq_len": 64, "samples": 32, "no_eval": True}
 def recipe(tmp_path):
     def write(steps, scheme="{type: int3, group_size: 32}"):
         path = tmp_path / f"{steps}.yaml"
-        path.write_text(f"{{scheme: {scheme}, rounding: compensated, distillation_steps: {steps}}}")
+        path.write_text(f"{{scheme: {scheme}, rounding: compensated, distillation_steps: {steps}, general_text: 0}}")
         return path
 
     return write

@@ -205,8 +205,13 @@ def test_llama_cpp_tokenizes_as_the_source_does(make, source, tmp_path):
     assert fields["tokenizer.chat_template"].contents() == tokenizer().chat_template
 
 
-def test_llama_cpp_tokenizes_as_gemma_4_does(tmp_path):
-    source, bpe = save(family_model("gemma4_moe"), tmp_path / "source"), gemma()
+@pytest.mark.parametrize(("merges_across_lines", "kind"), [(False, "gemma4"), (True, "llama")])
+def test_llama_cpp_tokenizes_as_gemma_4_does(merges_across_lines, kind, tmp_path):
+    source, stored = save(family_model("gemma4_moe"), tmp_path / "source"), json.loads(gemma().to_str())
+    if not merges_across_lines:
+        merges = stored["model"]["merges"]
+        stored["model"]["merges"] = [pair for pair in merges if re.fullmatch(r"[^\n]+|\n+", "".join(pair))]
+    bpe = Tokenizer.from_str(json.dumps(stored))
     bpe.pre_tokenizer = None
     bpe.add_special_tokens(["<|tool_call>"])
     own = transformers.TokenizersBackend(tokenizer_object=bpe, bos_token="<s>", eos_token="<s>")
@@ -216,7 +221,7 @@ def test_llama_cpp_tokenizes_as_gemma_4_does(tmp_path):
     said = run("llama-tokenize", "-m", tmp_path / "out/model.gguf", "-f", tmp_path / "text", "--ids", "--no-escape")
     assert json.loads(said) == own(text).input_ids
     fields = gguf.GGUFReader(tmp_path / "out/model.gguf").fields
-    assert fields["tokenizer.ggml.model"].contents() == "gemma4"
+    assert fields["tokenizer.ggml.model"].contents() == kind
     assert (
         fields["tokenizer.ggml.token_type"].contents(own.convert_tokens_to_ids("<|tool_call>"))
         == gguf.TokenType.USER_DEFINED

@@ -98,6 +98,7 @@ def test_the_worst_passage_is_where_the_models_differ_most(marked):
     load = transformers.AutoModelForCausalLM.from_pretrained
     p, q = (load(place)(ids).logits[:, :-1].log_softmax(-1) for place in (report.source, folder))
     kl = (p.exp() * (p - q)).sum(-1)
+    kl[:, :15] = 0  # a passage has some context to read
     (window, place), worst = divmod(int(kl.argmax()), 31), report.evaluation.passages[0]
     assert (worst.text, worst.kl) == (
         tokenizer().decode(ids[window, : place + 1]),
@@ -142,7 +143,7 @@ def test_the_card_shows_markup_as_text_and_its_snippet_runs(marked, monkeypatch)
 def test_a_hub_source_is_the_base_model_whatever_its_card_holds(card, marked, tmp_path):
     (tmp_path / "README.md").write_text(card)
     source = Source("acme/tiny", "abc", Checkpoint(tmp_path, {}, {}), {"README.md": 1}, ["README.md"], {})
-    ours = ModelCard(model_card(marked[0], Origin.of(source), "README.md", {}))
+    ours = ModelCard(model_card(marked[0], Origin.of(source), "README.md", {}, is_blinded=False, keeps_packed=None))
     assert (ours.data.base_model, ours.data.license, "No licence" in ours.text) == ("acme/tiny", None, True)
 
 

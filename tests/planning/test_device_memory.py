@@ -74,7 +74,7 @@ def test_when_memory_runs_out_the_run_goes_on_from_that_block(error, flags, toke
     assert (report.run.micro_batch_tokens, "ran out of memory" in "".join(report.notes)) == (tokens, True)
     assert written.count("model.layers.0.mlp.up_proj.weight_packed") == 1
     monkeypatch.undo()
-    kls = [qtool.verify(each.output, eval_samples=8, seq_len=64).evaluation.kl for each in (whole, report)]
+    kls = [qtool.verify(each.output, eval_samples=32, seq_len=64).evaluation.kl for each in (whole, report)]
     assert kls[1] < 1.15 * kls[0]
 
 

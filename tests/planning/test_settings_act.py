@@ -53,7 +53,7 @@ def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, t
         first = len(norms)
         with_recipe(text, source, tmp_path / name, seq_len=640, samples=1)
     weights = (norms[0] / norms[first]).float()
-    assert weights[1:512].std() > 0.05 and weights[512:].std() > 0.05
+    assert all(part.std() > 0.1 * part.mean() for part in (weights[1:512], weights[512:]))  # unweighted, all are 1
 
 
 def test_steps_that_cannot_run_are_not_reported(source_of, tmp_path):

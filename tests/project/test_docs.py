@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from qtool import cli
 from qtool.batch.jobs_file import read_jobs
@@ -29,6 +30,8 @@ def shell_lines(*pages):
 @pytest.mark.parametrize("code", examples("python"))
 def test_python_examples_run(code, source_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    stock = AUTO_QUANTIZER_MAPPING["compressed-tensors"]
+    monkeypatch.setitem(AUTO_QUANTIZER_MAPPING, "compressed-tensors", stock)  # put back after `import qtool.packed`
     exec(code.replace(MODEL, str(source_of())), {})
 
 

@@ -129,7 +129,7 @@ def test_a_rounding_that_could_not_do_its_work_is_an_error(stage, keys, error, w
 
 def test_every_gguf_family_has_a_model_that_llama_cpp_is_tried_on():
     tried = {model_type for model_type, _ in laptop_models.FAMILIES.values()}
-    assert set(FAMILIES) - tried == {"bert"}  # an encoder, with tests of its own
+    assert set(FAMILIES) - tried == {"bert", "qwen3_vl_text", "qwen3_vl_moe_text"}  # these have tests of their own
 
 
 def test_there_are_five_calls_from_quantize_to_the_rounding_of_a_matrix(source, tmp_path, monkeypatch):

@@ -145,7 +145,9 @@ def _add_gemma4(
 ) -> list[str]:
     """llama.cpp runs these merges themselves, and its server needs the marks of calls and thoughts to be printed."""
     cautions = _add_sentencepiece(writer, tokenizer, loaded, tokens, types)
-    if not writer.kv_data[0]["tokenizer.ggml.add_space_prefix"].value:
+    merged = map("".join, loaded["model"]["merges"])
+    crosses_lines = any("\n" in token and token.strip("\n") for token in merged)  # it merges each line apart
+    if not (crosses_lines or writer.kv_data[0]["tokenizer.ggml.add_space_prefix"].value):
         del writer.kv_data[0]["tokenizer.ggml.model"], writer.kv_data[0]["tokenizer.ggml.pre"]
         writer.add_tokenizer_model("gemma4")
         writer.add_token_merges([" ".join(pair) for pair in loaded["model"]["merges"]])
