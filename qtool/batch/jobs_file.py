@@ -17,7 +17,7 @@ from qtool.schema.yaml_files import read_yaml
 BATCH_VERSION = 1
 LIMIT_JOBS = 10_000
 DEFAULT_OUTPUT = "out/{source}-{method}"
-_ALTERNATIVES = ({"method", "recipe"}, {"bits", "max_size"})
+_ALTERNATIVES = ({"method", "recipe"}, {"bits", "max_size"}, {"bits", "fit"})
 _SYNONYMS = {"o": "output", "sources": "source", "methods": "method"}
 
 

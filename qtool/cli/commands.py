@@ -41,7 +41,7 @@ def _before_any_command(
     quiet: flags.Quiet = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Its flags are read where they are needed, from the context."""
+    """Its flags are read where they are needed, from typer's context."""
 
 
 @app.command(
@@ -57,10 +57,11 @@ def _before_any_command(
         "quantize MODEL --gguf-type Q4_K_M,Q5_K_M,Q8_0",
         "quantize MODEL --method int4 --no-eval",
         "quantize MODEL --max-size 4GB --max-kl 0.1",
+        "quantize MODEL --fit 8GB --context 16k --format gguf",
     ),
 )
 def quantize(
-    context: typer.Context,
+    call: typer.Context,
     source: Annotated[str, Argument(help="A model or a PEFT adapter, as a hub id or a folder; or one weights file.")],
     device: flags.DeviceOrMeta = "auto",
     processes: flags.Processes = 1,
@@ -71,6 +72,8 @@ def quantize(
     kv_cache: flags.KvCache = None,
     bits: flags.Bits = None,
     max_size: flags.MaxSize = None,
+    fit: flags.FitSize = None,
+    context: flags.Context = None,
     skip: flags.Skip = None,
     time_limit: flags.TimeLimit = None,
     seed: flags.Seed = 0,
@@ -108,14 +111,14 @@ def quantize(
 
     if method and recipe:
         raise InputError("Give --method or --recipe, not both.")
-    options = validated(QuantizeOptions, _job_flags(context, "source"), "Bad option")
+    options = validated(QuantizeOptions, _job_flags(call, "source"), "Bad option")
     options.check_every_flag_acts()  # a bad recipe need not wait for torch to load
-    with _working(context):
+    with _working(call):
         with loading_libraries():
             from qtool.jobs.quantize.run import run_job
 
-        report, _ = run_job(source, options, plan_only=context.info_name == "plan")
-    _finish(context, report, show_report, is_the_answer=report.run is None)
+        report, _ = run_job(source, options, plan_only=call.info_name == "plan")
+    _finish(call, report, show_report, is_the_answer=report.run is None)
 
 
 @app.command(
@@ -123,7 +126,7 @@ def quantize(
     epilog=_examples("verify out/ --quick", "verify their-folder/ --against MODEL --max-kl 0.2"),
 )
 def verify(
-    context: typer.Context,
+    call: typer.Context,
     folder: Annotated[
         Path, Argument(help="An output of `qtool quantize` or, with --against, another tool's folder or .gguf file.")
     ],
@@ -146,11 +149,11 @@ def verify(
 ) -> None:
     from qtool.cli.results import show_verdict
 
-    with _working(context):
+    with _working(call):
         from qtool.jobs.verify.run import verify as verify_folder
 
-        verdict = verify_folder(folder, **_job_flags(context, "folder"))
-    _finish(context, verdict, show_verdict)
+        verdict = verify_folder(folder, **_job_flags(call, "folder"))
+    _finish(call, verdict, show_verdict)
 
 
 @app.command(
@@ -158,7 +161,7 @@ def verify(
     epilog=_examples("compare out-awq/ out-nf4/", "compare ours/ theirs/ --against MODEL --eval chats.jsonl"),
 )
 def compare(
-    context: typer.Context,
+    call: typer.Context,
     folders: Annotated[list[Path], Argument(help="Folders or .gguf files, of qtool's or of other tools'.")],
     html: Annotated[Path, Option(help="Where the chart goes.")] = Path("qtool-compare.html"),
     device: flags.Device = "auto",
@@ -180,12 +183,12 @@ def compare(
     from qtool.common.validation import validated
     from qtool.schema.options import CompareOptions
 
-    options = validated(CompareOptions, _job_flags(context, "folders", "html"), "Bad option")
-    with _working(context):
+    options = validated(CompareOptions, _job_flags(call, "folders", "html"), "Bad option")
+    with _working(call):
         from qtool.jobs.verify.rank import rank
 
         ranking = rank([folder.expanduser() for folder in folders], options, html.expanduser())
-    _finish(context, ranking, show_ranking, is_the_answer=True)
+    _finish(call, ranking, show_ranking, is_the_answer=True)
 
 
 @app.command(
@@ -193,7 +196,7 @@ def compare(
     epilog=_examples("batch jobs.yaml --jobs 2", "batch jobs.yaml --ray HOST:6379"),
 )
 def batch(
-    context: typer.Context,
+    call: typer.Context,
     file: Annotated[Path, Argument(help="With `jobs:` or `matrix:`, and `defaults:`.")],
     jobs: Annotated[int | None, Option(min=1, help="Jobs at once. Default: one on each machine.")] = None,
     ray: Annotated[str | None, Option(help="A Ray cluster's address, or local to start one.")] = None,
@@ -205,13 +208,13 @@ def batch(
     from qtool.cli.results import show_batch
 
     listed = read_jobs(file.expanduser())
-    with _working(context), machine_faults():
+    with _working(call), machine_faults():
         from qtool.batch.local import run_here
         from qtool.batch.on_ray import run_on_ray
         from qtool.batch.results import BatchResult
 
         outcomes = run_on_ray(listed, ray, jobs) if ray else run_here(listed, jobs or 1)
-    _finish(context, BatchResult(ok=all(outcome.ok for outcome in outcomes), jobs=outcomes), show_batch)
+    _finish(call, BatchResult(ok=all(outcome.ok for outcome in outcomes), jobs=outcomes), show_batch)
 
 
 @app.command(
@@ -219,7 +222,7 @@ def batch(
     epilog=_examples('generate out/ "Why is the sky blue?" --against MODEL'),
 )
 def generate(
-    context: typer.Context,
+    call: typer.Context,
     folder: Annotated[Path, Argument(help="An output of `qtool quantize`.")],
     prompt: Annotated[str, Argument(help="Sent through the chat template, if the model has one.")],
     against: Annotated[str | None, Option(help="A float model, whose reply is shown beside it.")] = None,
@@ -231,7 +234,7 @@ def generate(
 ) -> None:
     from qtool.cli.replies import show_replies, show_reply
 
-    with _working(context):
+    with _working(call):
         from qtool.jobs.generate import replies
 
         found = replies(folder, prompt, against, max_new_tokens, device, trust_remote_code)
@@ -252,22 +255,22 @@ def recipes(name: Annotated[str | None, Argument(help="The recipe to print as YA
         show_recipes({method: read_recipe(path).description for method, path in shipped_recipes().items()})
 
 
-def _job_flags(context: typer.Context, *others: str) -> dict[str, Any]:
+def _job_flags(call: typer.Context, *others: str) -> dict[str, Any]:
     own = {*others, "as_json", "quiet", "verbose"}
-    return {name: value for name, value in context.params.items() if value is not None and name not in own}
+    return {name: value for name, value in call.params.items() if value is not None and name not in own}
 
 
-def _is_set(context: typer.Context, flag: str) -> bool:
+def _is_set(call: typer.Context, flag: str) -> bool:
     """Before the command's name, or after it."""
-    return bool(context.params[flag] or context.find_root().params[flag])
+    return bool(call.params[flag] or call.find_root().params[flag])
 
 
 @contextmanager
-def _working(context: typer.Context) -> Iterator[None]:
+def _working(call: typer.Context) -> Iterator[None]:
     """Show progress, and keep whatever a library prints out of standard output."""
     from qtool.cli.progress import showing_progress
 
-    quiet, verbose = _is_set(context, "quiet"), _is_set(context, "verbose")
+    quiet, verbose = _is_set(call, "quiet"), _is_set(call, "verbose")
     if quiet and verbose:
         raise InputError("Give --quiet or --verbose, not both.")
     if not verbose:
@@ -276,11 +279,11 @@ def _working(context: typer.Context) -> Iterator[None]:
         yield
 
 
-def _finish(context: typer.Context, result: "Versioned", show: Any, *, is_the_answer: bool = False) -> None:
+def _finish(call: typer.Context, result: "Versioned", show: Any, *, is_the_answer: bool = False) -> None:
     """--quiet drops a summary of success, but not what the command was run to see."""
-    if context.params["as_json"]:
+    if call.params["as_json"]:
         print(result.to_json())
-    elif is_the_answer or not (result.ok and _is_set(context, "quiet")):
+    elif is_the_answer or not (result.ok and _is_set(call, "quiet")):
         show(result)
     raise typer.Exit(0 if result.ok else 1)
 

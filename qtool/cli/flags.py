@@ -46,6 +46,12 @@ Bits = Annotated[
     float | None, Option(help="Mix bit widths, to this many bits a weight at most.", rich_help_panel=_METHOD)
 ]
 MaxSize = Annotated[str | None, Option(help="Mix bit widths to fit a file size, as 100MB.", rich_help_panel=_METHOD)]
+FitSize = Annotated[
+    str | None, Option(help="Mix bit widths to run in this memory, cache included, as 8GB.", rich_help_panel=_METHOD)
+]
+Context = Annotated[
+    str | None, Option(help="Tokens to leave a cache for, as 16k. Default: 8k.", rich_help_panel=_METHOD)
+]
 Skip = Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_METHOD)]
 TimeLimit = Annotated[
     str | None, Option(help="Stop distilling this long after the start, as 30m.", rich_help_panel=_METHOD)

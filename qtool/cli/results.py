@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _GRADE_STYLES: dict[str | None, str] = {"lossless": "green", "close": "green", "broken": "red"}
 _NAMED_FILES = 24
-_ROWS_OF_ONE_MODEL = ("Quantized", "Size", "Quality")
+_ROWS_OF_ONE_MODEL = ("Quantized", "Size", "Quality", "To run", "Experts on CPU")
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
@@ -139,8 +139,12 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Method", phrases.method(report)
     yield "Quantized", "\n".join(phrases.schemes(report))
     yield "Size", phrases.sizes(report)
+    if report.fit:
+        yield "To run", "\n".join(phrases.to_run(report))
+    if report.fit and report.fit.experts_on_cpu_command:
+        yield "Experts on CPU", report.fit.experts_on_cpu_command
     if report.run is None:
-        yield "Memory", f"about {phrases.size(report.expected_peak_memory_bytes)} at the peak"
+        yield "Memory", f"about {phrases.size(report.expected_peak_memory_bytes)} at the peak, while quantizing"
         if report.expected_seconds:
             yield "Time", f"about {phrases.duration(report.expected_seconds)} on this CPU, downloads aside"
         for label, text in (("Calibration", report.calibration_text), ("Evaluation", report.evaluation_text)):

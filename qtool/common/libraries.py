@@ -48,3 +48,15 @@ def loading_libraries() -> Iterator[None]:
         if is_first:
             gc.freeze()
             gc.enable()
+
+
+@contextmanager
+def keeping_garbage() -> Iterator[None]:
+    """For a plan. A large mixture's makes a million objects that last, and looking through them is a fifth of it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()

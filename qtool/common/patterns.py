@@ -1,8 +1,36 @@
 """The patterns with which users name modules."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import Any
+
+_HERE = None
 
 
 def matches(pattern: str, name: str) -> bool:
     """A glob over whole parts of a dotted name: `layers.1` matches `model.layers.1.mlp`, not `model.layers.10`."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+class PatternSet:
+    """A budget has hundreds of patterns, and a mixture 30,000 names. So they are kept by their literal first parts."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._tree: dict[str | None, Any] = {}
+        for pattern in dict.fromkeys(patterns):
+            node = self._tree
+            for part in takewhile(lambda part: not set(part) & set("*?["), pattern.split(".")):
+                node = node.setdefault(part, {})
+            node.setdefault(_HERE, []).append(pattern)
+
+    def matching(self, name: str) -> list[str]:
+        parts, candidates = name.split("."), list(self._tree.get(_HERE, ()))
+        for start in (index for index, part in enumerate(parts) if part in self._tree):
+            node = self._tree
+            for part in parts[start:]:
+                if part not in node:
+                    break
+                node = node[part]
+                candidates += node.get(_HERE, ())
+        return [pattern for pattern in candidates if matches(pattern, name)]

@@ -132,7 +132,10 @@ def solve_lower(matrix: Tensor, values: Tensor, *, left: bool = True) -> Tensor:
 
 
 def _order(energy: Tensor, formats: Iterable[Format]) -> tuple[Tensor, list[int]]:
-    columns, order = energy.shape[1], energy.argsort(dim=1, descending=True, stable=True).flip(1)
+    formats, columns = list(formats), energy.shape[1]
+    order = energy.argsort(dim=1, descending=True, stable=True).flip(1)
+    if (run := max((format.run_width for format in formats), default=1)) > 1:  # a run keeps its own order
+        order = energy.unflatten(1, (-1, run)).mean(2).repeat_interleave(run, 1).argsort(dim=1, stable=True)
     widths = {format.group_width(columns) for format in formats if format.has_choices}
     whole_groups = sorted(width for width in widths if columns % width == PANEL % width == 0)
     for width in whole_groups:

@@ -27,7 +27,7 @@ class Routing(NamedTuple):
 class Expert(nn.Module):
     def __init__(self, hidden: int, inner: int, *, gated: bool, bias: bool, dtype: torch.dtype) -> None:
         super().__init__()
-        linear = partial(nn.Linear, bias=bias, device="meta", dtype=dtype)
+        linear = partial(_meta_linear, bias=bias, dtype=dtype)
         self.gate_proj = linear(hidden, inner) if gated else None
         self.up_proj, self.down_proj = linear(hidden, inner), linear(inner, hidden)
 
@@ -36,6 +36,16 @@ class Expert(nn.Module):
             return self.down_proj(experts_module.act_fn(self.up_proj(hidden)))
         both = torch.stack([self.gate_proj(hidden), self.up_proj(hidden)], -2 if experts_module.is_concatenated else -1)
         return self.down_proj(experts_module._apply_gate(both.flatten(-2)))
+
+
+def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -> nn.Linear:
+    """Without the random start that nn.Linear gives itself, which takes seconds for a large mixture's 30,000."""
+    layer, empty = nn.Linear.__new__(nn.Linear), partial(torch.empty, device="meta", dtype=dtype)
+    nn.Module.__init__(layer)
+    vars(layer).update(in_features=inputs, out_features=outputs)
+    layer.register_parameter("weight", nn.Parameter(empty(outputs, inputs)))
+    layer.register_parameter("bias", nn.Parameter(empty(outputs)) if bias else None)
+    return layer
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ FORMATS: "Registry[Format]" = Registry(
     }
 )
 GGML_GROUP_SIZES = {
-    **dict.fromkeys(("q2_k", "q3_k", "q6_k"), 16),
+    **dict.fromkeys(("q2_k", "q3_k", "q6_k", "iq1_m", "iq2_xs", "iq2_s"), 16),
+    **dict.fromkeys(("iq1_s", "iq2_xxs", "iq3_xxs", "iq3_s"), 32),
     **dict.fromkeys(("q4_k", "q5_k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs"), 32),
 }
 GGML_FORMATS: "Registry[Format]" = Registry(

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from qtool.numeric.lattice_rounding import Lattice
 
 Grid = dict[str, Tensor]
 """A format's parameters by name (see `grid_parts`), each [rows, groups]."""
@@ -77,6 +80,8 @@ class Format(ABC):
     """Whether only a layout for servers stores its scales as they are meant to be."""
     own_layout: ClassVar[str | None] = None
     """The one layout that can store it, if there is only one."""
+    needs_calibration: ClassVar[bool] = False
+    """Whether a layer that is rounded to it without data is of no use."""
 
     @property
     def awaits_a_peak(self) -> bool:
@@ -90,6 +95,11 @@ class Format(ABC):
     @property
     def grid_parts(self) -> tuple[str, ...]:
         return ("scales",)
+
+    @property
+    def code_bits(self) -> int:
+        """What one code takes by itself. A file may hold a run of them in less."""
+        return self.bits
 
     @property
     def code_dtype(self) -> torch.dtype:
@@ -132,6 +142,18 @@ class Format(ABC):
         return False
 
     def choices(self, grid: Grid, group: int) -> Choices:
+        raise NotImplementedError
+
+    def place_of_group(self, group: int) -> int:
+        """Where the grid has a group of the weight's columns."""
+        return group
+
+    @property
+    def run_width(self) -> int:
+        """Columns that are rounded together, onto the format's `lattice`."""
+        return 1
+
+    def lattice(self, device: torch.device) -> "Lattice":
         raise NotImplementedError
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":

@@ -22,7 +22,7 @@ class Packed:
     @classmethod
     def of(cls, quantized: Quantized) -> "Packed":
         parts = {"codes": quantized.codes, **quantized.grid}
-        bits = quantized.format.bits
+        bits = quantized.format.code_bits
         packed = {name: part if part.is_floating_point() else pack_bits(part, bits) for name, part in parts.items()}
         return cls(quantized.format, quantized.codes.shape[1], packed)
 
@@ -54,16 +54,18 @@ class Packed:
         groups = self.parts["scales"].shape[1]
         grid = {name: self.parts[name][grid_rows] for name in format.grid_parts}
         if "zeros" in grid:
-            grid["zeros"] = unpack_bits(grid["zeros"], format.bits, groups)
-        return Quantized(format, unpack_bits(codes[rows], format.bits, self.columns), grid)
+            grid["zeros"] = unpack_bits(grid["zeros"], format.code_bits, groups)
+        return Quantized(format, unpack_bits(codes[rows], format.code_bits, self.columns), grid)
 
 
 def part_specs(format: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
-    specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, format.bits)))}
+    specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, format.code_bits)))}
     for name in format.grid_parts:
         grid, is_packed = format.part_shape(name, rows, columns), name == "zeros"
         specs[name] = (
-            (torch.uint8, (grid[0], packed_bytes(grid[1], format.bits))) if is_packed else (format.scale_dtype, grid)
+            (torch.uint8, (grid[0], packed_bytes(grid[1], format.code_bits)))
+            if is_packed
+            else (format.scale_dtype, grid)
         )
     return specs
 

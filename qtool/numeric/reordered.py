@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.numeric.format import Format, Grid
+from qtool.numeric.format import Choices, Format, Grid
+from qtool.numeric.lattice_rounding import Lattice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,28 @@ class Reordered(Format):
     @property
     def sorted_levels(self) -> Tensor:
         return self.inner.sorted_levels
+
+    @property
+    def code_bits(self) -> int:
+        return self.inner.code_bits
+
+    @property
+    def run_width(self) -> int:
+        return self.inner.run_width
+
+    def lattice(self, device: torch.device) -> Lattice:
+        return self.inner.lattice(device)
+
+    @property
+    def has_choices(self) -> bool:
+        return self.inner.has_choices
+
+    def choices(self, grid: Grid, group: int) -> Choices:
+        return self.inner.choices(grid, self.place_of_group(group))
+
+    def place_of_group(self, group: int) -> int:
+        width = self.group_width(len(self.order))
+        return self.order[::width].index(group * width)
 
     def part_shape(self, part: str, rows: int, columns: int) -> tuple[int, int]:
         return self.inner.part_shape(part, rows, columns)

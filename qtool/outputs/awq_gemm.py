@@ -52,7 +52,7 @@ class AwqGemm(Layout[Skeleton]):
     def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         in_transformers = Loader([("opens it, with GPTQModel installed", False)])
         return {
-            "vllm": vllm.loader(outline, formats, is_tested=False),
+            "vllm": vllm.loader(outline, formats, is_tried=False),
             "transformers": in_transformers,
             "qtool": OPENS,
         }

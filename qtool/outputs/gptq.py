@@ -69,7 +69,7 @@ class Gptq(Layout[Skeleton]):
         others = {"transformers": Loader([("opens it, with GPTQModel installed", False)]), "qtool": OPENS}
         if next(iter(formats.values())).bits < 4:
             return others
-        return {"vllm": vllm.loader(outline, formats, is_tested=False)} | others
+        return {"vllm": vllm.loader(outline, formats, is_tried=False)} | others
 
     def specs(self, layer: Layer, format: Format) -> Header:
         _, groups = format.grid_shape(layer.rows, layer.columns)

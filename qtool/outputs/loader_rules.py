@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
+import torch
+
 from qtool.model.layers import Layer
 from qtool.model.structure.float_parts import barred_layers
 from qtool.model.structure.outline import AnyOutline
 from qtool.numeric.format import Format
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.request import Request, Scope
+from qtool.outputs.runners import QtoolLoad, Runner, Vllm
 from qtool.outputs.vllm import fused_layers
 from qtool.storage.checkpoint import Checkpoint
 
@@ -69,6 +72,14 @@ class LoaderRules(ABC, Generic[AnyOutline]):
     def runs_on(self, outline: AnyOutline, formats: Mapping[str, Format]) -> dict[str, Loader]:
         """The programs that open the result."""
         return ({"transformers": OPENS} if self.loader_package else {}) | {"qtool": OPENS}
+
+    def runner(self, outline: AnyOutline, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
+        """The first of them, for a language model that computes in `dtype`. vLLM runs one in fp32 in 16 bits."""
+        return Vllm(2) if "vllm" in self.runs_on(outline, formats) else QtoolLoad(dtype.itemsize)
+
+    def runs_for_certain(self, format: Format) -> bool:
+        """Whether the first loader is known to run a format that a budget might choose."""
+        return True
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         """For a layout whose loaders are programs: the line that runs these weight files, in each. Its own is first."""

@@ -110,12 +110,12 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None
 
 
 def loader(
-    skeleton: "Skeleton", formats: Mapping[str, Format], *, kv_cache: bool = False, is_tested: bool = True
+    skeleton: "Skeleton", formats: Mapping[str, Format], *, kv_cache: bool = False, is_tried: bool = True
 ) -> Loader:
     config, distinct = skeleton.model.config, set(formats.values())
     is_known = config.model_type in TESTED_FAMILIES and skeleton.continues_text and not skeleton.is_remote
-    is_tested = is_tested and is_known and all(map(_is_tested, distinct))
-    claims = [("loads it" if is_known else "loads it, if it has this architecture", is_tested)]
+    is_tried = is_tried and is_known and all(map(is_tested, distinct))
+    claims = [("loads it" if is_known else "loads it, if it has this architecture", is_tried)]
     needs_bfloat16 = config.get_text_config().model_type in _NEED_BFLOAT16
     needs_ampere = kv_cache or needs_bfloat16 or any(format.name in ("mxfp4", "mxfp8") for format in distinct)
     least, command = 8.0 if needs_ampere else 7.5, "vllm serve {folder}"
@@ -135,7 +135,7 @@ def loader(
     return Loader(claims, command, least, counts[-1], most)
 
 
-def _is_tested(format: Format) -> bool:
+def is_tested(format: Format) -> bool:
     """Whether `tests/consumers` loads a folder with it."""
     if not isinstance(format, Integer):
         return True

@@ -151,6 +151,18 @@ def in_memory(report: "Report") -> list[str]:
     return [f"in {' and '.join(names)}, the model {fate}" for fate, names in loaders.items()]
 
 
+def to_run(report: "Report") -> list[str]:
+    if (fit := report.fit) is None:
+        return []
+    parts = f"weights {size(fit.weights_bytes)}, cache {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
+    lines = [f"about {size(fit.total_bytes)} in {fit.loader}, with a context of {fit.context:,} tokens ({parts})"]
+    if fit.experts_bytes:
+        lines.append(f"experts are {fit.experts_bytes / fit.weights_bytes:.0%} of the weights")
+    if fit.experts_bytes and fit.experts_on_cpu_command:
+        lines[-1] += f"; with them on the CPU, the GPU needs about {size(fit.total_bytes - fit.experts_bytes)}"
+    return lines
+
+
 def runs_on(report: "Report") -> list[str]:
     bases = {"tested": "tested", "source": "read from its source"}
     return [

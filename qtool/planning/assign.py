@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from qtool.common.errors import InputError, abridged, suggestion
-from qtool.common.patterns import matches
+from qtool.common.patterns import PatternSet, matches
 from qtool.model.layers import Layer, fused_sets
 from qtool.numeric.catalog import GGML_FORMATS, INPUT_FORMATS, named_format
 from qtool.numeric.format import GROUP_SIZES, Format
@@ -33,11 +34,12 @@ def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], s
     _check_patterns(recipe, keys)
     result = Assignment()
     schemes: dict[str, Scheme] = {}
+    rules = recipe.rules_for(layer.weight_key for layer in layers.values())
     for name, layer in layers.items():
         if reason := _why_float(layer, recipe, scope):
             result.reasons[name] = reason
         else:
-            schemes[name] = recipe.scheme_for(layer.weight_key)
+            schemes[name] = rules.get(layer.weight_key, recipe).scheme
     _unite_fused_sets(fused_sets(layers, scope.fused), schemes, result)
     if not schemes:
         causes = abridged(dict.fromkeys(result.reasons.values())) or "it has no layer of a kind that qtool quantizes"
@@ -59,8 +61,10 @@ def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], s
 
 
 def _check_patterns(recipe: Recipe, keys: Collection[str]) -> None:
+    patterns = PatternSet(recipe.patterns)
+    used = {pattern for key in keys for pattern in patterns.matching(key)} if recipe.patterns else set()
     for pattern in recipe.patterns:
-        if not any(matches(pattern, key) for key in keys):
+        if pattern not in used:
             span = pattern.count(".") + 1
             runs = {".".join(parts[i : i + span]) for parts in (k.split(".") for k in keys) for i in range(len(parts))}
             hint = suggestion(pattern.lower(), sorted(runs)) or " `qtool plan` lists the names."
@@ -82,7 +86,7 @@ def _unite_fused_sets(sets: list[list[str]], schemes: dict[str, Scheme], result:
         if left := next((name for name in members if name not in schemes), None):
             for name in (name for name in members if schemes.pop(name, None)):
                 result.reasons[name] = f"vLLM fuses it with {left.rpartition('.')[2]}, which stays float"
-        else:
+        elif any(schemes[name] is not schemes[members[0]] for name in members):
             finest = max((schemes[name] for name in members), key=_fineness)
             raised += [name for name in members if schemes[name] != finest]
             schemes.update(dict.fromkeys(members, finest))
@@ -95,6 +99,7 @@ def _fineness(scheme: Scheme) -> tuple[int, bool, int]:
     return format.bits, scheme.grouping == "group", -(format.group_size or 0)
 
 
+@cache
 def scheme_format(scheme: Scheme, default_size: int = GROUP_SIZES[0]) -> Format:
     grouping: dict[str, dict[str, Any]] = {
         "group": {"group_size": scheme.group_size or FIXED_GROUP_SIZES.get(scheme.type, default_size)},

@@ -8,10 +8,12 @@ from torch import Tensor
 from qtool.common.errors import InputError
 from qtool.evaluation.sensitivity import Part, measure_parts
 from qtool.model.layers import Layer, fused_sets
+from qtool.model.structure.running_shape import used_share_of_experts
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import GROUP_SIZES, SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 from qtool.planning.assign import scheme_format
+from qtool.planning.fit import Running
 from qtool.planning.knapsack import Option, least_loss
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
@@ -22,7 +24,7 @@ _PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
 """Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
 _MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
 MEASURED_TOKENS = _MEASURED_WINDOWS * _MEASURED_LENGTH
-_SAMPLED_LAYERS, _SAMPLED_ROWS = 8, 128
+_SAMPLED_LAYERS, _SAMPLED_WEIGHTS, _LEAST_SAMPLED_ROWS = 8, 1 << 16, 16
 _HESSIAN_WINDOWS = 16
 _SHARE_WORTH_PACKING, _BITS_WORTH_PACKING = 1 / 3, 4
 """Where packing an embedding shuts a loader out, it stays float unless it takes more of the budget, and leaves the
@@ -35,7 +37,7 @@ Compensation leaves about as much in the head, whose probe is rounded to nearest
 
 
 class Budget:
-    """The choices open to a plan that has `--bits` or `--max-size`. One that cannot be met is refused at once."""
+    """The choices open to a plan with `--bits`, `--max-size` or `--fit`. One that cannot be met is refused."""
 
     def __init__(self, plan: Plan) -> None:
         if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_tables is None:
@@ -50,26 +52,40 @@ class Budget:
         if not (isinstance(plan.model.outline, Skeleton) and plan.model.outline.continues_text):
             raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
         self._skeleton = plan.model.outline
-        self._recipe = _with_tables(plan)
-        self._base = base = plan.with_recipe(self._recipe)
+        self._running = Running.of(plan.manifest, plan.options) if plan.options.fit else None
+        for_weights = self._running.room_for_weights(plan.options.fit or 0) if self._running else None
+        self._max_size = min((each for each in (plan.options.max_size, for_weights) if each is not None), default=None)
+        self._recipe = _with_tables(plan, self._max_size)
+        has_its_tables = set(self._recipe.layers) <= set(plan.manifest.scope.kinds)
+        self._base = base = plan if has_its_tables else plan.with_recipe(self._recipe)
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
+        ruled = plan.recipe.rules_for(layer.weight_key for layer in self._skeleton.layers.values())
         self._choices = {
             part: schemes
             for part in _parts(base.manifest)
-            if not any(plan.recipe.rule_for(layer.weight_key) for layer in part) and (schemes := self._schemes(part))
+            if not any(layer.weight_key in ruled for layer in part) and (schemes := self._schemes(part))
         }
         self._smallest = self._with(
             {part: min(self._choices[part], key=lambda s: self._bytes(part, s)) for part in self._choices}
         )
         self._spare = self._room(self._smallest)
+        least = self._smallest.manifest.output_bytes
+        if self._running and for_weights is not None and for_weights < least:
+            raise self._running.refusal(plan.options.fit or 0, least)
         if self._spare < 0:
             raise InputError(f"The budget cannot be met. {_least_possible(self._smallest)}")
 
     def provisional(self) -> Plan:
         """With no weights to measure, every weight counts alike."""
         return self._allocated(
-            {part: [_guessed_loss(part, scheme) for scheme in schemes] for part, schemes in self._choices.items()}
+            {part: [self._guessed_loss(part, scheme) for scheme in schemes] for part, schemes in self._choices.items()}
         )
+
+    def _guessed_loss(self, part: Part, scheme: Scheme) -> float:
+        """Each bit takes three quarters of the error away. An expert's counts for as many tokens as it gets."""
+        weights, experts = sum(layer.rows * layer.columns for layer in part), len(part) if part[0].expert else 1
+        bits = 8 * self._bytes(part, scheme) / weights
+        return weights * used_share_of_experts(self._skeleton, experts) / 4**bits
 
     def measured(self) -> Plan:
         """Each part's KL is measured once, and scaled to its other schemes by their squared weight error."""
@@ -80,7 +96,10 @@ class Budget:
         # Flipped, so that the Hessians come from other windows than the measurement does.
         calibration = _spread(plan.data.survey.ids.flip(0), _HESSIAN_WINDOWS) if compensates else None
         probes = {
-            part: min(map(self._format, schemes), key=lambda format: abs(format.bits - _PROBE_BITS[part[0].kind]))
+            part: min(
+                (format for format in map(self._format, schemes) if format.run_width == 1),
+                key=lambda format: abs(format.bits - _PROBE_BITS[part[0].kind]),
+            )
             for part, schemes in self._choices.items()
         }
         losses = {}
@@ -90,7 +109,7 @@ class Budget:
             formats = [probes[part], *map(self._format, self._choices[part])]
             errors = [SMALLEST_NORMAL] * len(formats)
             for layer in part[:_SAMPLED_LAYERS]:
-                taken = spread(layer.rows, _SAMPLED_ROWS)
+                taken = spread(layer.rows, max(_LEAST_SAMPLED_ROWS, _SAMPLED_WEIGHTS // layer.columns))
                 rows = layer.oriented(weights(layer.weight_key))[taken].float().contiguous()
                 for index, format in enumerate(formats):
                     errors[index] += taken.step * float(format.residual(rows, format.fit(rows)).square().sum())
@@ -116,7 +135,8 @@ class Budget:
 
     def _schemes(self, part: Part) -> list[Scheme]:
         if (types := self._base.manifest.layout.budget_types(part[0].columns)) is not None:
-            return [Scheme(type=name) for name in types]
+            named = (Scheme(type=name) for name in types)
+            return [each for each in named if self._base.data.calibration or not scheme_format(each).needs_calibration]
         chosen = self._recipe.scheme.group_size
         dividing = [
             size
@@ -136,15 +156,17 @@ class Budget:
         return [
             each
             for each in schemes
-            if part[0].kind != "embedding" or not layout.objection(part[0], scheme_format(each))
+            if (part[0].kind != "embedding" or not layout.objection(part[0], scheme_format(each)))
+            and (not self._running or layout.runs_for_certain(scheme_format(each)))
         ]
 
     def _format(self, scheme: Scheme) -> Format:
         return self._base.manifest.layout.stored(scheme_format(scheme))
 
     def _bytes(self, part: Part, scheme: Scheme) -> int:
-        format = self._format(scheme)
-        return sum(spec.nbytes for layer in part for spec in self._base.manifest.layout.specs(layer, format).values())
+        format, layout = self._format(scheme), self._base.manifest.layout
+        distinct, repeats = (part[:1], len(part)) if part[0].expert else (part, 1)
+        return repeats * sum(spec.nbytes for layer in distinct for spec in layout.specs(layer, format).values())
 
     def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
         names: dict[Scheme, list[str]] = {}
@@ -153,11 +175,10 @@ class Budget:
         rules = [Rule(match=members, scheme=scheme) for scheme, members in names.items()]
         return self._base.with_recipe(self._recipe.model_copy(update={"rules": [*self._recipe.rules, *rules]}))
 
-    @staticmethod
-    def _room(plan: Plan) -> int:
+    def _room(self, plan: Plan) -> int:
         """The bytes that the budget has left."""
-        if plan.options.max_size:
-            return plan.options.max_size - plan.manifest.output_bytes
+        if self._max_size is not None:
+            return self._max_size - plan.manifest.output_bytes
         return math.floor((plan.options.bits or 0) * plan.manifest.packed_weights / 8) - plan.manifest.packed_bytes
 
 
@@ -179,16 +200,16 @@ def _pattern(layer: Layer) -> str:
     return f"{layer.experts_module}.*.{layer.name.rpartition('.')[2]}" if layer.expert else layer.name
 
 
-def _with_tables(plan: Plan) -> Recipe:
-    """Tables count towards a file's size, so under --max-size they are candidates where the layout holds them."""
+def _with_tables(plan: Plan, max_size: int | None) -> Recipe:
+    """Tables count towards a file's size, so under a limit on that they are candidates where the layout holds them."""
     recipe, layout, outline = plan.recipe, plan.manifest.layout, plan.model.outline
-    kinds = [kind for kind in layout.budget_tables or () if plan.options.max_size and kind not in recipe.layers]
+    kinds = [kind for kind in layout.budget_tables or () if max_size is not None and kind not in recipe.layers]
     if "embedding" in kinds and layout.packs_tables_at_a_cost:
         tables = [layer for layer in outline.layers.values() if layer.kind == "embedding"]
         packed = [table for table in tables if layout.packs_table(outline, table.name)]
         as_floats = sum(plan.model.checkpoint.specs[outline.stored[table.weight_key]].nbytes for table in packed)
         others = sum(layer.rows * layer.columns for layer in outline.layers.values() if layer.kind == "linear")
-        size = plan.options.max_size or 0
+        size = max_size or 0
         if as_floats < _SHARE_WORTH_PACKING * size or 8 * (size - as_floats) >= _BITS_WORTH_PACKING * others:
             kinds.remove("embedding")
         else:
@@ -200,11 +221,6 @@ def _with_tables(plan: Plan) -> Recipe:
 
 def _spread(windows: Tensor, count: int) -> Tensor:
     return windows[spread(len(windows), count)]
-
-
-def _guessed_loss(part: Part, scheme: Scheme) -> float:
-    width = part[0].columns if scheme.grouping == "channel" else scheme.group_size or 2
-    return sum(layer.rows * layer.columns for layer in part) * math.log(width) / 4 ** scheme_format(scheme).bits
 
 
 def _least_possible(smallest: Plan) -> str:

@@ -15,6 +15,7 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
     recipe = plan.recipe.model_dump(exclude={"description", "max_kl"}, exclude_defaults=True)
     settings = [recipe, options.seed, options.bits, options.max_size, options.trust_remote_code]
     settings += [data.own_windows, options.time_limit if plan.distils else None]
+    settings += [options.fit, options.context] if options.fit else []
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.survey)]
     # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
     headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
@@ -29,7 +30,8 @@ def finishing_fingerprint(plan: Plan) -> str:
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
     put = [exam.inputs.digest, exam.prompts, exam.scripts] if exam else None
     asked = [*put, tasks, options.task_samples, not plan.data.first_look] if put else None
-    return f"{_digest([files, options.name])}:{_digest([asked, options.no_eval, plan.max_kl])}"
+    said = [files, options.name, *([options.context] if options.context else [])]
+    return f"{_digest(said)}:{_digest([asked, options.no_eval, plan.max_kl])}"
 
 
 def has_these_weights(earlier: Report, plan: Plan, device_type: str | None = None) -> bool:

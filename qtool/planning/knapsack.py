@@ -1,5 +1,6 @@
 """One option from each menu, for the least total loss within a number of bytes."""
 
+import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,15 +17,22 @@ def least_loss(menus: Sequence[Sequence[Option]], spare: int) -> list[int]:
     that fits, it can fall short of the optimum only by how it spends the last few bytes.
     """
     picks = [min(range(len(menu)), key=menu.__getitem__) for menu in menus]
-    while True:
+
+    def best_step(index: int) -> list[tuple[float, int, int]]:
+        """As the heap orders them, or none."""
+        now = menus[index][picks[index]]
         steps = (
-            ((now.loss - option.loss) / max(option.nbytes - now.nbytes, 0.5), index, pick)
-            for index, (menu, now) in enumerate((menu, menu[pick]) for menu, pick in zip(menus, picks, strict=True))
-            for pick, option in enumerate(menu)
+            (-(now.loss - option.loss) / max(option.nbytes - now.nbytes, 0.5), index, pick)
+            for pick, option in enumerate(menus[index])
             if option.loss < now.loss and option.nbytes - now.nbytes <= spare
         )
-        if (best := max(steps, default=None)) is None:
-            return picks
-        _, index, pick = best
-        spare -= menus[index][pick].nbytes - menus[index][picks[index]].nbytes
-        picks[index] = pick
+        return sorted(steps)[:1]
+
+    heap = sorted(step for index in range(len(menus)) for step in best_step(index))
+    while heap:
+        _, index, pick = heapq.heappop(heap)
+        if (added := menus[index][pick].nbytes - menus[index][picks[index]].nbytes) <= spare:
+            spare, picks[index] = spare - added, pick
+        for step in best_step(index):
+            heapq.heappush(heap, step)
+    return picks

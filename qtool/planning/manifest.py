@@ -63,6 +63,12 @@ class Manifest:
         return sum(spec.nbytes for name in self.packed_layers for spec in self.specs_of(name).values())
 
     @property
+    def experts_bytes(self) -> int:
+        outline = self.model.outline
+        stored = (outline.stored[layer.weight_key] for layer in outline.layers.values() if layer.expert)
+        return sum(spec.nbytes for name in stored for spec in self.specs_of(name).values())
+
+    @property
     def packed_weights(self) -> int:
         return sum(math.prod(self.model.checkpoint.specs[name].shape) for name in self.packed_layers)
 

@@ -14,6 +14,7 @@ from qtool.model.structure.float_parts import notes_on_float_tensors
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
+from qtool.planning.fit import context_notes
 from qtool.planning.float_model import FloatModel
 from qtool.planning.manifest import Manifest, plan_manifests
 from qtool.planning.memory import Footprint, bare_footprint, footprint
@@ -125,6 +126,7 @@ def make_plan(
         running, left_out = running_recipe(recipe, skeleton, data)
         memory = footprint(skeleton, main_dtype(model.checkpoint.specs), running, data, device, compute, manifests)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
+    notes += context_notes(manifests[0], options)
     processes = min(
         len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1
     )

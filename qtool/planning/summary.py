@@ -11,6 +11,7 @@ from qtool.model.pooling import is_embedder
 from qtool.outputs.loader import Loader
 from qtool.outputs.loader_rules import PACKED
 from qtool.planning.command_line import command_line
+from qtool.planning.fit import Running
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.report import Claim, Report, RunsOn, TensorEntry, TextEntry
@@ -59,20 +60,35 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
 def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
     """The keys of a report that say how to open the result, where it lies in `folder`."""
     layout, outline, formats = manifest.layout, plan.model.outline, manifest.formats
-    loaders, commands = layout.runs_on(outline, formats), layout.commands(folder, manifest.files)
+    loaders, commands = layout.runs_on(outline, formats), running_commands(plan, manifest, folder)
+    own_command = next((commands[name] for name in layout.commands(folder, manifest.files)), None)
+    running = Running.of(manifest, plan.options)
+    fit = running.fit(manifest) if running else None
+    if running and fit and fit.experts_bytes and (flag := running.runner.experts_on_the_cpu):
+        fit.experts_on_cpu_command = f"{own_command} {flag}"
     return {
         "output": folder,
         "loading_code": outline.loading_line(layout.loading_template(outline, formats), folder),
-        "running_command": next(iter(commands.values()), None),
-        "runs_on": {name: _runs_on(loader, plan, folder, commands.get(name)) for name, loader in loaders.items()},
+        "running_command": own_command,
+        "runs_on": {name: _runs_on(loader, commands.get(name)) for name, loader in loaders.items()},
+        "fit": fit,
     }
 
 
-def _runs_on(loader: Loader, plan: Plan, folder: str, command: str | None) -> RunsOn:
-    if loader.command:
-        command = loader.command.format(folder=shlex.quote(folder))
-    if command and plan.options.tensor_parallel > 1:
-        command += f" --tensor-parallel-size {plan.options.tensor_parallel}"
+def running_commands(plan: Plan, manifest: Manifest, folder: str) -> dict[str, str]:
+    """By program. The one that the memory was worked out for carries the context, if the user gave either."""
+    options, commands = plan.options, manifest.layout.commands(folder, manifest.files)
+    for name, loader in manifest.layout.runs_on(plan.model.outline, manifest.formats).items():
+        if loader.command:
+            ranks = f" --tensor-parallel-size {options.tensor_parallel}" if options.tensor_parallel > 1 else ""
+            commands[name] = loader.command.format(folder=shlex.quote(folder)) + ranks
+    running = Running.of(manifest, options) if options.fit or options.context else None
+    if running and running.runner.name in commands:
+        commands[running.runner.name] += f" {running.runner.context_flags.format(context=running.context)}"
+    return commands
+
+
+def _runs_on(loader: Loader, command: str | None) -> RunsOn:
     return RunsOn(
         command=command,
         min_compute_capability=loader.min_compute_capability,

@@ -57,6 +57,15 @@ def _seconds(given: object) -> object:
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), PlainSerializer(lambda value: f"{value:.10g}s")]
 
 
+def _tokens(given: object) -> object:
+    """A context of 16k is 16,384 tokens."""
+    short = re.fullmatch(r"(\d{1,9}) *([km])", given.strip().lower()) if isinstance(given, str) else None
+    return int(short[1]) * (1024 if short[2] == "k" else 1024**2) if short else given
+
+
+Tokens = Annotated[int, Field(ge=1, le=2**27), BeforeValidator(_tokens)]
+
+
 class RecipeOptions(Strict):
     method: Annotated[str, AnyCase] = DEFAULT_METHOD
     recipe: UserPath | None = None
@@ -98,6 +107,8 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    fit: Annotated[ByteSize, Field(gt=0)] | None = None
+    context: Tokens | None = None
     shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None
     calib: UserPath | None = None
     calib_column: str | None = None
@@ -113,7 +124,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     @property
     def has_budget(self) -> bool:
-        return bool(self.bits or self.max_size)
+        return bool(self.bits or self.max_size or self.fit)
 
     @property
     def calibrates_on_own_text(self) -> bool:
@@ -159,6 +170,10 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
             raise ValueError("--prompts and --tasks are part of the evaluation that --no-eval turns off; drop one")
         if self.bits and self.max_size:
             raise ValueError("give --bits or --max-size, not both")
+        if self.bits and self.fit:
+            raise ValueError("give --bits or --fit, not both")
+        if self.fit and self.tensor_parallel > 1:
+            raise ValueError("--fit is the memory of one device; drop --tensor-parallel, or give --max-size")
         return self
 
 

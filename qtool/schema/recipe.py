@@ -1,5 +1,6 @@
 """Recipes: YAML that says which layers get which number format, and by which algorithm."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -7,7 +8,7 @@ import yaml
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from qtool.common.errors import InputError, suggestion
-from qtool.common.patterns import matches
+from qtool.common.patterns import PatternSet
 from qtool.common.validation import Strict, known_version, one_of, validated
 from qtool.methods.catalog import ROUNDINGS, TRANSFORMS
 from qtool.numeric.catalog import FORMATS, GGML_GROUP_SIZES, INPUT_FORMATS
@@ -131,11 +132,12 @@ class Recipe(Strict):
     def patterns(self) -> list[str]:
         return [*self.skip, *(pattern for rule in self.rules for pattern in rule.match)]
 
-    def rule_for(self, name: str) -> Rule | None:
-        return next((rule for rule in reversed(self.rules) if any(matches(p, name) for p in rule.match)), None)
-
-    def scheme_for(self, name: str) -> Scheme:
-        return (self.rule_for(name) or self).scheme
+    def rules_for(self, names: Iterable[str]) -> dict[str, Rule]:
+        """Of those that one matches."""
+        last_rule = {pattern: place for place, rule in enumerate(self.rules) for pattern in rule.match}
+        patterns = PatternSet(last_rule)
+        found = ((name, patterns.matching(name)) for name in names)
+        return {name: self.rules[max(map(last_rule.__getitem__, own))] for name, own in found if own}
 
     def to_yaml(self) -> str:
         """With every top-level key, so that it means the same if a default changes."""

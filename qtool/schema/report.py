@@ -242,6 +242,20 @@ class RunsOn(Record):
     claims: list[Claim]
 
 
+class Fit(Record):
+    """The memory to run one sequence of `context` tokens in the format's first loader."""
+
+    loader: str
+    context: int
+    weights_bytes: int
+    cache_bytes: int
+    overhead_bytes: int
+    total_bytes: int
+    experts_bytes: int | None = None
+    """The part of a mixture's weights that is its routed experts."""
+    experts_on_cpu_command: str | None = None
+
+
 class Variant(Record):
     """One model of a set. Its other keys mean what a report's do."""
 
@@ -253,6 +267,7 @@ class Variant(Record):
     bits_per_weight: float
     running_command: str | None
     runs_on: dict[str, RunsOn]
+    fit: Fit | None = None
     evaluation: Evaluation | None
     tensors: list[TensorEntry]
 
@@ -285,6 +300,8 @@ class Report(Versioned):
     """For each loader, whether it keeps the weights packed."""
     runs_on: dict[str, RunsOn] = Field(default_factory=dict)
     """By each loader that opens the result."""
+    fit: Fit | None = None
+    """For a language model that continues text."""
     command: str | None = None
     page: str | None = None
     """The HTML page that has everything: the folder's own, or a private one where that leaves something out."""

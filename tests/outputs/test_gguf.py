@@ -15,6 +15,7 @@ from qtool.methods.gptq.algorithm import round_matrix
 from qtool.numeric import counts
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import pack_blocks, unpack_blocks
+from qtool.outputs.gguf.header import HeaderWriter
 from qtool.outputs.gguf.reading import GgufModel
 
 
@@ -90,7 +91,9 @@ def test_transformers_opens_the_model_that_was_evaluated(model_type, changes, fl
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("name", [name for name, format in GGML_TYPES.items() if format.has_choices])
+@pytest.mark.parametrize(
+    "name", [name for name, format in GGML_TYPES.items() if format.has_choices and format.run_width == 1]
+)
 def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, monkeypatch):
     generator, format = torch.Generator().manual_seed(seed), GGML_TYPES[name]
     weight, inputs = (torch.randn(rows, 256, generator=generator) for rows in (32, 1024))
@@ -189,6 +192,7 @@ def test_a_tensor_that_the_model_does_not_load_is_left_out(source, tmp_path):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, [], "dynamic rotary"),
         ("llama", {}, ["--gguf-type", "Q4_K_M,Q7_K"], "'Q7_K' is not one of"),
         ("llama", {}, ["--gguf-type", " , "], "names no type"),
+        ("llama", WIDE, ["--method", "int4", "--gguf-type", "iq2_m"], "IQ2_M needs calibration"),
         ("llama", {}, ["--method", "nf4"], "no nf4"),
         ("llama", {}, ["--group-size", 64], "fix their groups"),
         ("llama", {}, ["--bits", 5, "--gguf-type", "Q4_0"], "in place of --gguf-type"),
@@ -235,3 +239,14 @@ def test_long_arrays_in_a_header_are_read_as_the_gguf_package_reads_them(source_
     assert {key: ours.value(key) for key in ours.fields} == {
         key: each.contents() for key, each in theirs.fields.items()
     }
+
+
+def test_long_arrays_in_a_header_are_written_as_the_gguf_package_writes_them(tmp_path):
+    arrays = {"texts": [f"é{n}" for n in range(2000)], "counts": list(range(-9, 2000)), "scores": [0.1, -1e9] * 999}
+    for writer in (kind(tmp_path / kind.__name__, "llama") for kind in (HeaderWriter, gguf.GGUFWriter)):
+        for key, values in arrays.items():
+            writer.add_array(key, values)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+    assert (tmp_path / "HeaderWriter").read_bytes() == (tmp_path / "GGUFWriter").read_bytes()

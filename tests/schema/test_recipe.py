@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 import qtool
+from qtool.common.patterns import PatternSet, matches
 from qtool.schema.recipe import matches, read_recipe, shipped_recipes
 
 CLEAN = "scheme:\n  type: int8\nskip: [lm_head]\n"
@@ -62,3 +65,15 @@ def test_patterns_match_whole_name_parts():
         matches(pattern, name) for pattern in ("layers.10", "mlp", "*_proj", "layers.*.mlp", "layers.1[01]", name)
     )
     assert not any(matches(pattern, name) for pattern in ("layers.1", "gate", "proj", "layers.mlp"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_set_of_patterns_finds_what_each_would_alone(seed):
+    draw, parts = random.Random(seed), ["a", "b", "1", "10", "ab"]
+
+    def dotted(choices, most):
+        return ".".join(draw.choices(choices, k=draw.randint(1, most)))
+
+    patterns = [dotted([*parts, "*", "a*", "?", "[ab]"], 3) for _ in range(40)]
+    for name in (dotted(parts, 6) for _ in range(200)):
+        assert set(PatternSet(patterns).matching(name)) == {each for each in patterns if matches(each, name)}

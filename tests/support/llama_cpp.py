@@ -54,3 +54,12 @@ def embeddings(file, prompt, *flags):
 
 def score(file, query, document):
     return float(printed(r"rerank score 0: +(\S+) \[yes", "-m", file, "-p", f"{query}\t{document}"))
+
+
+def allocation(file, context):
+    """The bytes of llama.cpp's cache, and of its buffers, from its log. It reads only the file's header."""
+    command = ["llama-fit-params", "-m", str(file), "-c", str(context), "--fit-print", "on", "--verbose"]
+    log = subprocess.run(command, capture_output=True, errors="replace", timeout=120, check=True).stderr
+    caches = re.findall(r"(?:llama_kv_cache|llama_memory_recurrent): size = +([\d.]+) MiB", log)
+    buffers = [re.search(rf"{kind} buffer size = +([\d.]+) MiB", log)[1] for kind in ("compute", "output")]
+    return tuple(sum(map(float, sizes)) * 2**20 for sizes in (caches, buffers))

@@ -6,6 +6,7 @@ from typing import Any
 
 from qtool.common.devices import repeatable
 from qtool.common.errors import machine_faults
+from qtool.common.libraries import keeping_garbage
 from qtool.common.validation import validated
 from qtool.jobs.quantize.destination import Destination
 from qtool.jobs.quantize.evaluate import evaluate
@@ -42,10 +43,11 @@ def run_job(
     # Plan: from the headers alone, and with every refusal.
     options.check_every_flag_acts()
     earlier_result(source, options)
-    plan = plan_job(source, options)
-    expected = Budget(plan).provisional() if options.has_budget else plan
-    if plan_only or plan.execution.device.type == "meta":
-        return forecast(plan, expected, started), False
+    with keeping_garbage():
+        plan = plan_job(source, options)
+        expected = Budget(plan).provisional() if options.has_budget else plan
+        if plan_only or plan.execution.device.type == "meta":
+            return forecast(plan, expected, started), False
 
     workspace = Workspace(plan.output)
     with workspace.claimed(wait), repeatable(plan.execution.device):

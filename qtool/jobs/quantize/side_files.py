@@ -9,6 +9,7 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.pages.card import model_card
 from qtool.pages.report_page import PAGE_FILE, report_page
 from qtool.planning.plan import Plan
+from qtool.planning.summary import running_commands
 from qtool.schema.recipe import RECIPE_FILE
 from qtool.schema.report import Report
 from qtool.storage.checkpoint import CONFIG_FILE, INDEX_FILE, write_json
@@ -59,7 +60,8 @@ def _quantization_config(plan: Plan) -> dict[str, Any]:
 def write_pages(plan: Plan, public: Report, folder: Path) -> None:
     source, manifest = plan.model.source, plan.manifest
     kept = _copies(source).get(source_card(source) or "")
-    outline, commands = plan.model.outline, manifest.layout.commands(".", manifest.files)
+    outline, running = plan.model.outline, running_commands(plan, manifest, ".")
+    commands = {name: running[name] for name in manifest.layout.commands(".", manifest.files)}
     is_blinded = isinstance(outline, Skeleton) and bool(outline.towers) and not manifest.layout.keeps_images
     origin, line = Origin.of(source, plan.options.name), manifest.layout.packed_loading_code(outline, manifest.formats)
     card = model_card(public, origin, kept, commands, is_blinded=is_blinded, keeps_packed=line)

@@ -3,7 +3,7 @@
 Columns are rounded one by one, and each error is pushed onto the columns that remain. Groups stay contiguous in the
 result, so the layouts need no column order. Most formats fix every group's grid first. In those with short groups, a
 grid fits well largely by luck, which is lost once GPTQ moves the weights. So they are rounded a group at a time, and
-each group tries several grids when its turn comes.
+each group tries several grids when its turn comes. A lattice format rounds a run of columns at once.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtool.methods.cholesky import BLOCK, PANEL, Factor, spans
-from qtool.numeric import level_rounding
+from qtool.numeric import lattice_rounding, level_rounding
 from qtool.numeric.constants import on_device
 from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.products import add_product, product
@@ -51,6 +51,8 @@ class Sweep:
         self._scales, self._offsets = map(torch.stack, zip(*pairs, strict=True))
         self._levels = on_device(formats[0].sorted_levels, factor.order.device)
         self._thresholds = level_rounding.midpoints(self._levels)
+        self._lattice = formats[0].lattice(factor.order.device) if formats[0].run_width > 1 else None
+        assert self._chooses or self._lattice is None, "the factor was not made for this format"
 
     def round(self, weights: Tensor, rows: slice = slice(None)) -> None:
         """`weights` are these rows of the matrices, with the columns in the factor's order. W becomes W - Q."""
@@ -67,7 +69,8 @@ class Sweep:
                 for group in spans(panel.stop, self._width, panel.start)[::-1]:
                     _add_feedback(feedback, block.start, weights, lower, slice(group.stop, panel.stop), group)
                     self._choose(weights[..., group], feedback[..., _within(group, block.start)], group, rows)
-                    self._round_span(weights, feedback, block.start, group, rows)
+                    if self._lattice is None:
+                        self._round_span(weights, feedback, block.start, group, rows)
 
     def _round_span(self, weights: Tensor, feedback: Tensor, block_start: int, span: slice, rows: slice) -> None:
         grids = self._scales[:, rows], self._offsets[:, rows], self._groups, self._levels, self._thresholds
@@ -75,14 +78,21 @@ class Sweep:
         level_rounding.round_panel(weights, feedback, self._factor.lower, *grids, *places)
 
     def _choose(self, weights: Tensor, feedback: Tensor, span: slice, rows: slice) -> None:
+        """Each row's grid for this group. On a lattice the choice has rounded the group too."""
         for index, (format, whole_grid) in enumerate(zip(self._formats, self._grids, strict=True)):
             group = self._host_groups[index][span.start // self._width]
             grid = {name: part[rows] for name, part in whole_grid.items()}
             choices = format.choices(grid, group)
             factor = self._factor.lower[index, span, span], self._factor.pivots[index, span]
-            best = level_rounding.best_choices(weights[index], feedback[index], *factor, choices, self._levels)
+            if self._lattice is None:
+                best = level_rounding.best_choices(weights[index], feedback[index], *factor, choices, self._levels)
+            else:
+                values, best = lattice_rounding.round_group(
+                    weights[index], feedback[index], *factor, choices, self._lattice
+                )
+                weights[index] -= values
             for name, part in choices.parts.items():
-                grid[name][:, group] = part.gather(1, best)[:, 0]
+                grid[name][:, format.place_of_group(group)] = part.gather(1, best)[:, 0]
             self._scales[index, rows, group] = choices.scales.gather(1, best)[:, 0]
             self._offsets[index, rows, group] = choices.offsets.gather(1, best)[:, 0]
 

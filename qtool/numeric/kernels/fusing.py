@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ def is_fused(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def fused(kernel: str, result: Tensor, *arguments: object) -> Tensor:
+def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu") -> Tensor:
     """`result`, filled by one of the CPU kernels."""
     from qtool.numeric.kernels import on_cpu
 
-    on_cpu.launch(getattr(on_cpu, kernel), *arguments, result)
+    on_cpu.launch(getattr(import_module(f"qtool.numeric.kernels.{module}"), kernel), *arguments, result)
     return result
 
 

@@ -23,16 +23,16 @@ _RUN = 128
 """This many capped errors add up within 32 bits, which fill a vector twice as well as 64."""
 
 
-def launch(kernel: Callable[..., None], *arguments: Any) -> None:
+def launch(compiled: Callable[..., None], *arguments: Any) -> None:
     """Run a kernel on tensors, with as many threads as torch uses. Outputs must be contiguous."""
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    kernel(*(a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
+    compiled(*(a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
     if torch.get_num_threads() != threads:  # numba, as it starts, claims every core in the OpenMP that torch uses too
         torch.set_num_threads(threads)
 
 
-def _kernel(function: Callable[..., None]) -> Callable[..., None]:
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
     compiled = numba.njit(parallel=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # with nowhere to write, it is compiled in each process
         compiled.enable_caching()
@@ -75,7 +75,7 @@ def _charge(steps: Any, zero: Any, last: Any, cost: Any) -> Any:
     return np.uint32(np.int32(charge if charge < _CAP else _CAP))
 
 
-@_kernel
+@kernel
 def search_ranges(
     groups: Floats,
     costs: Floats,
@@ -117,7 +117,7 @@ def search_ranges(
                         best, scales[row, group], zeros[row, group] = error, scale, zero
 
 
-@_kernel
+@kernel
 def search_counts(
     groups: Floats, costs: Floats, origin: Floats, added: Floats, top: int, zero: int, most_steps: int, found: Floats
 ) -> None:
@@ -149,7 +149,7 @@ def search_counts(
             found[0, row, group], found[1, row, group] = counts[best], minimums[best]
 
 
-@_kernel
+@kernel
 def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, lost: Floats) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
@@ -191,7 +191,7 @@ def _add_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
             values[c] += error[c] * share
 
 
-@_kernel
+@kernel
 def weigh_choices(
     group: Floats,
     feedback: Floats,
@@ -250,7 +250,7 @@ def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats, is_even: 
             nearest[i] = levels[_level_index(thresholds, steps[i])]
 
 
-@_kernel
+@kernel
 def round_columns(
     feedback: Floats,
     lower: Floats,
@@ -297,7 +297,7 @@ def round_columns(
                 own[j] = errors[j, i]
 
 
-@_kernel
+@kernel
 def search_level_scales(
     groups: Floats, costs: Floats, levels: Floats, thresholds: Floats, shrinks: Floats, scales: Floats
 ) -> None:
@@ -324,7 +324,7 @@ def search_level_scales(
                     best, scales[row, group] = error, peak * shrink
 
 
-@_kernel
+@kernel
 def find_peaks(groups: Floats, peaks: Floats) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
@@ -334,7 +334,7 @@ def find_peaks(groups: Floats, peaks: Floats) -> None:
             peaks[row, group] = np.int32(most).view(float32)
 
 
-@_kernel
+@kernel
 def encode_integers(groups: Floats, scales: Floats, zeros: Floats, top: int, codes: Codes) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
@@ -344,7 +344,7 @@ def encode_integers(groups: Floats, scales: Floats, zeros: Floats, top: int, cod
                 out[j] = np.int32(_nearest_step(values[j] * inverse, -zero, float32(top) - zero) + zero)
 
 
-@_kernel
+@kernel
 def encode_sixteen_levels(groups: Floats, inverses: Floats, thresholds: Floats, codes: Codes) -> None:
     width = groups.shape[2]
     for row in numba.prange(groups.shape[0]):
@@ -360,7 +360,7 @@ def encode_sixteen_levels(groups: Floats, inverses: Floats, thresholds: Floats, 
             out[j] = below
 
 
-@_kernel
+@kernel
 def encode_minifloats(
     groups: Floats, scales: Floats, largest: float, least_exponent: int, mantissa_bits: int, bits: int, codes: Codes
 ) -> None:
@@ -377,7 +377,7 @@ def encode_minifloats(
                 out[j] = code | (np.int32(scaled.view(np.int32) < 0) << (bits - 1))
 
 
-@_kernel
+@kernel
 def round_to_minifloats(
     groups: Floats, scales: Floats, largest: float, least_exponent: int, mantissa_bits: int, rounded: Floats
 ) -> None:

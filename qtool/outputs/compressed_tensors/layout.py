@@ -23,6 +23,7 @@ from qtool.outputs.layout import Layout
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED
 from qtool.outputs.request import Request
+from qtool.outputs.runners import Runner, Vllm
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 
 _TABLE_BITS = (2, 4, 8)
@@ -114,6 +115,13 @@ class CompressedTensors(Layout[Skeleton]):
         if not in_transformers.objection(outline, formats):
             loaders["transformers"] = in_transformers.loader(outline, formats, kv_cache=self.kv_cache)
         return loaders | {"qtool": OPENS}
+
+    def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
+        usual = super().runner(outline, formats, dtype)
+        return Vllm(1) if self.kv_cache and isinstance(usual, Vllm) else usual
+
+    def runs_for_certain(self, format: Format) -> bool:
+        return vllm.is_tested(format)
 
     def loading_template(self, outline: Skeleton, formats: Mapping[str, Format]) -> str:
         if in_transformers.objection(outline, formats):

@@ -1,8 +1,5 @@
 """The bytes of ggml's blocks. A matrix is uint8 [rows, bytes in a row], or else 16-bit floats."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
@@ -12,18 +9,11 @@ from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.numeric.halves import Halves
 from qtool.numeric.table_blocks import TableBlocks
+from qtool.outputs.gguf.block_fields import BlockCodec, Blocked, as_bytes, as_halves, signs_of, stacked, unstacked
+from qtool.outputs.gguf.lattice_bytes import LATTICE_CODECS
 from qtool.storage.checkpoint import Spec
 
-Blocked = tuple[Tensor, Grid]
-"""Codes and a grid, with a row for each block."""
-
 _FP32_MANTISSA_BITS = 23
-
-
-class _Codec(NamedTuple):
-    pack: Callable[[Tensor, Grid], list[Tensor]]
-    """Gives a block's fields, in stored order."""
-    unpack: Callable[[Tensor], Blocked]
 
 
 def matrix_spec(kind: str, rows: int, columns: int) -> Spec:
@@ -61,101 +51,99 @@ def _mirrored(codes: Tensor, format: Format, grid: Grid) -> Tensor:
     return groups.where(grid["signs"][..., None] > 0, format.top - groups).flatten(1)
 
 
-def _short_blocks(bits: int, *, has_minimum: bool) -> _Codec:
+def _short_blocks(bits: int, *, has_minimum: bool) -> BlockCodec:
     """32 weights after their own fp16 scale."""
 
     def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
         head = [grid["scales"], -grid["minimums"]] if has_minimum else [grid["scales"] * grid["signs"]]
-        fifth_bits = [_stacked(codes >> 4, 1, 1)] if bits == 5 else []
-        return [*map(_bytes, head), *fifth_bits, codes - 127 if bits == 8 else _stacked(codes & 15, 4, 16)]
+        fifth_bits = [stacked(codes >> 4, 1, 1)] if bits == 5 else []
+        return [*map(as_bytes, head), *fifth_bits, codes - 127 if bits == 8 else stacked(codes & 15, 4, 16)]
 
     def unpack(blocks: Tensor) -> Blocked:
-        scales = _halves(blocks[:, :2])
+        scales = as_halves(blocks[:, :2])
         if has_minimum:
-            grid = {"scales": scales, "minimums": -_halves(blocks[:, 2:4])}
+            grid = {"scales": scales, "minimums": -as_halves(blocks[:, 2:4])}
         else:
-            grid = {"scales": scales.abs(), "signs": _signs(scales)}
-        codes = blocks[:, 2:] + 127 if bits == 8 else _unstacked(blocks[:, -16:], 4, 16)
-        return (codes | _unstacked(blocks[:, -20:-16], 1, 1) << 4 if bits == 5 else codes), grid
+            grid = {"scales": scales.abs(), "signs": signs_of(scales)}
+        codes = blocks[:, 2:] + 127 if bits == 8 else unstacked(blocks[:, -16:], 4, 16)
+        return (codes | unstacked(blocks[:, -20:-16], 1, 1) << 4 if bits == 5 else codes), grid
 
-    return _Codec(pack, unpack)
+    return BlockCodec(pack, unpack)
 
 
 def _pack_q2_k(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = grid["steps"].to(torch.uint8) | grid["minimum_steps"].to(torch.uint8) << 4
-    return [counts, _stacked(codes, 2, 32), _bytes(grid["scales"]), _bytes(grid["minimums"])]
+    return [counts, stacked(codes, 2, 32), as_bytes(grid["scales"]), as_bytes(grid["minimums"])]
 
 
 def _unpack_q2_k(blocks: Tensor) -> Blocked:
     counts, pairs, scales, minimums = blocks.split([16, 64, 2, 2], 1)
     steps = {"steps": (counts & 15).half(), "minimum_steps": (counts >> 4).half()}
-    return _unstacked(pairs, 2, 32), {"scales": _halves(scales), "minimums": _halves(minimums), **steps}
+    return unstacked(pairs, 2, 32), {"scales": as_halves(scales), "minimums": as_halves(minimums), **steps}
 
 
 def _pack_q3_k(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = (grid["steps"] * grid["signs"] + 32).to(torch.uint8)
-    steps = [_stacked(counts & 15, 4, 8), _stacked(counts >> 4, 2, 4)]
-    return [_stacked(codes >> 2, 1, 32), _stacked(codes & 3, 2, 32), *steps, _bytes(grid["scales"])]
+    steps = [stacked(counts & 15, 4, 8), stacked(counts >> 4, 2, 4)]
+    return [stacked(codes >> 2, 1, 32), stacked(codes & 3, 2, 32), *steps, as_bytes(grid["scales"])]
 
 
 def _unpack_q3_k(blocks: Tensor) -> Blocked:
     high, low, low_counts, high_counts, scales = blocks.split([32, 64, 8, 4, 2], 1)
-    counts = (_unstacked(low_counts, 4, 8) | _unstacked(high_counts, 2, 4) << 4).half() - 32
-    return _unstacked(low, 2, 32) | _unstacked(high, 1, 32) << 2, _signed_grid(scales, counts)
+    counts = (unstacked(low_counts, 4, 8) | unstacked(high_counts, 2, 4) << 4).half() - 32
+    return unstacked(low, 2, 32) | unstacked(high, 1, 32) << 2, _signed_grid(scales, counts)
 
 
-def _offset_superblocks(bits: int) -> _Codec:
+def _offset_superblocks(bits: int) -> BlockCodec:
     """Q4_K and Q5_K. Of eight 6-bit counts, four are stored whole. The others have their top two bits above those."""
 
     def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
         counts = torch.stack([grid["steps"], grid["minimum_steps"]], 1).to(torch.uint8)
         whole, split = counts[..., :4].flatten(1), counts[..., 4:].flatten(1)
-        steps = [whole | split >> 4 << 6, _stacked(split & 15, 4, 4)]
-        fifth_bits = [_stacked(codes >> 4, 1, 32)] if bits == 5 else []
-        return [_bytes(grid["scales"]), _bytes(grid["minimums"]), *steps, *fifth_bits, _stacked(codes & 15, 4, 32)]
+        steps = [whole | split >> 4 << 6, stacked(split & 15, 4, 4)]
+        fifth_bits = [stacked(codes >> 4, 1, 32)] if bits == 5 else []
+        return [as_bytes(grid["scales"]), as_bytes(grid["minimums"]), *steps, *fifth_bits, stacked(codes & 15, 4, 32)]
 
     def unpack(blocks: Tensor) -> Blocked:
         scales, minimums, whole, split, high, nibbles = blocks.split([2, 2, 8, 4, 32 * (bits - 4), 128], 1)
-        parts = whole & 63, _unstacked(split, 4, 4) | whole >> 6 << 4
+        parts = whole & 63, unstacked(split, 4, 4) | whole >> 6 << 4
         counts = torch.cat([part.view(-1, 2, 4) for part in parts], 2).half()
-        grid = {"scales": _halves(scales), "minimums": _halves(minimums)}
+        grid = {"scales": as_halves(scales), "minimums": as_halves(minimums)}
         grid |= {"steps": counts[:, 0], "minimum_steps": counts[:, 1]}
-        codes = _unstacked(nibbles, 4, 32)
-        return (codes | _unstacked(high, 1, 32) << 4 if bits == 5 else codes), grid
+        codes = unstacked(nibbles, 4, 32)
+        return (codes | unstacked(high, 1, 32) << 4 if bits == 5 else codes), grid
 
-    return _Codec(pack, unpack)
+    return BlockCodec(pack, unpack)
 
 
 def _pack_q6_k(codes: Tensor, grid: Grid) -> list[Tensor]:
-    counts = _bytes((grid["steps"] * grid["signs"]).to(torch.int8))
-    return [_stacked(codes & 15, 4, 64), _stacked(codes >> 4, 2, 32), counts, _bytes(grid["scales"])]
+    counts = as_bytes((grid["steps"] * grid["signs"]).to(torch.int8))
+    return [stacked(codes & 15, 4, 64), stacked(codes >> 4, 2, 32), counts, as_bytes(grid["scales"])]
 
 
 def _unpack_q6_k(blocks: Tensor) -> Blocked:
     low, high, counts, scales = blocks.split([128, 64, 16, 2], 1)
-    return _unstacked(low, 4, 64) | _unstacked(high, 2, 32) << 4, _signed_grid(scales, counts.view(torch.int8).half())
+    return unstacked(low, 4, 64) | unstacked(high, 2, 32) << 4, _signed_grid(scales, counts.view(torch.int8).half())
 
 
 def _pack_iq4_xs(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = (grid["steps"] * grid["signs"] + 32).to(torch.uint8)
-    return [_bytes(grid["scales"]), _stacked(counts >> 4, 2, 1), _stacked(counts & 15, 4, 1), _stacked(codes, 4, 16)]
+    return [as_bytes(grid["scales"]), stacked(counts >> 4, 2, 1), stacked(counts & 15, 4, 1), stacked(codes, 4, 16)]
 
 
 def _unpack_iq4_xs(blocks: Tensor) -> Blocked:
     scales, high_counts, low_counts, nibbles = blocks.split([2, 2, 4, 128], 1)
-    counts = (_unstacked(low_counts, 4, 1) | _unstacked(high_counts, 2, 1) << 4).half() - 32
-    return _unstacked(nibbles, 4, 16), _signed_grid(scales, counts)
+    counts = (unstacked(low_counts, 4, 1) | unstacked(high_counts, 2, 1) << 4).half() - 32
+    return unstacked(nibbles, 4, 16), _signed_grid(scales, counts)
 
 
 def _pack_mxfp4(codes: Tensor, grid: Grid) -> list[Tensor]:
     """A power of two is stored as fp32 stores its exponent."""
-    return [(grid["scales"].view(torch.int32) >> _FP32_MANTISSA_BITS).to(torch.uint8), _stacked(codes, 4, 16)]
+    return [(grid["scales"].view(torch.int32) >> _FP32_MANTISSA_BITS).to(torch.uint8), stacked(codes, 4, 16)]
 
 
 def _unpack_mxfp4(blocks: Tensor) -> Blocked:
-    return _unstacked(blocks[:, 1:], 4, 16), {
-        "scales": (blocks[:, :1].int() << _FP32_MANTISSA_BITS).view(torch.float32)
-    }
+    return unstacked(blocks[:, 1:], 4, 16), {"scales": (blocks[:, :1].int() << _FP32_MANTISSA_BITS).view(torch.float32)}
 
 
 _CODECS = {
@@ -165,41 +153,16 @@ _CODECS = {
     "Q5_1": _short_blocks(5, has_minimum=True),
     "Q8_0": _short_blocks(8, has_minimum=False),
     "IQ4_NL": _short_blocks(4, has_minimum=False),
-    "IQ4_XS": _Codec(_pack_iq4_xs, _unpack_iq4_xs),
-    "Q2_K": _Codec(_pack_q2_k, _unpack_q2_k),
-    "Q3_K": _Codec(_pack_q3_k, _unpack_q3_k),
+    "IQ4_XS": BlockCodec(_pack_iq4_xs, _unpack_iq4_xs),
+    "Q2_K": BlockCodec(_pack_q2_k, _unpack_q2_k),
+    "Q3_K": BlockCodec(_pack_q3_k, _unpack_q3_k),
     "Q4_K": _offset_superblocks(4),
     "Q5_K": _offset_superblocks(5),
-    "Q6_K": _Codec(_pack_q6_k, _unpack_q6_k),
-    "MXFP4": _Codec(_pack_mxfp4, _unpack_mxfp4),
+    "Q6_K": BlockCodec(_pack_q6_k, _unpack_q6_k),
+    "MXFP4": BlockCodec(_pack_mxfp4, _unpack_mxfp4),
+    **LATTICE_CODECS,
 }
 
 
 def _signed_grid(scales: Tensor, counts: Tensor) -> Grid:
-    return {"scales": _halves(scales), "signs": _signs(counts), "steps": counts.abs()}
-
-
-def _stacked(codes: Tensor, bits: int, run: int) -> Tensor:
-    """Runs of codes laid over each other, the first in the lowest bits of `run` bytes."""
-    layers = codes.reshape(len(codes), -1, 8 // bits, run).unbind(2)
-    stacked = layers[0].clone()
-    for place, layer in enumerate(layers[1:], 1):
-        stacked |= layer << place * bits
-    return stacked.flatten(1)
-
-
-def _unstacked(stacked: Tensor, bits: int, run: int) -> Tensor:
-    runs = stacked.reshape(len(stacked), -1, run)
-    return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
-
-
-def _bytes(values: Tensor) -> Tensor:
-    return values.contiguous().view(torch.uint8)
-
-
-def _halves(pairs: Tensor) -> Tensor:
-    return pairs.flatten().clone().view(torch.float16)[:, None]
-
-
-def _signs(values: Tensor) -> Tensor:
-    return torch.ones_like(values).copysign(values)
+    return {"scales": as_halves(scales), "signs": signs_of(counts), "steps": counts.abs()}

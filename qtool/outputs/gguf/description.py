@@ -1,7 +1,7 @@
 """All that a job's GGUF files hold, by qtool's description of the family or by a template."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -43,7 +43,11 @@ class Description:
 def translation_for(request: Request[Skeleton]) -> Translation:
     if request.template:
         return translation_of(matching_of(request, request.template))
-    return translated(request.outline.model, held_keys(request.outline.stored), request.source.folder)
+    return _translated_once(request.outline.model, tuple(held_keys(request.outline.stored)), request.source.folder)
+
+
+_translated_once = lru_cache(maxsize=1)(translated)
+"""A budget plans one model several times."""
 
 
 def frozen_keys(request: Request[Skeleton]) -> frozenset[str]:

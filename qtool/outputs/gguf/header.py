@@ -1,10 +1,11 @@
-"""A GGUF file's header, read without taking its vocabulary apart."""
+"""A GGUF file's header, read and written without taking its vocabulary apart."""
 
 import struct
 from collections.abc import Iterator
 from typing import Any
 
 import gguf
+import numpy as np
 from gguf import GGUFValueType
 
 _LONGEST_PARSED_ARRAY = 1024
@@ -25,6 +26,25 @@ class HeaderReader(gguf.GGUFReader):
                     size = _ARRAY_HEAD.size + count * self.gguf_scalar_to_np[GGUFValueType(kind)]().itemsize
                 return size, [rest[:size]], [0], [GGUFValueType.ARRAY]
         return super()._get_field_parts(orig_offs, raw_type)
+
+
+class HeaderWriter(gguf.GGUFWriter):
+    """The library packs each entry of an array by itself, which takes seconds for a large vocabulary."""
+
+    def _pack_val(
+        self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
+    ) -> bytes:
+        if not (
+            vtype == GGUFValueType.ARRAY and add_vtype and isinstance(val, list) and len(val) > _LONGEST_PARSED_ARRAY
+        ):
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        kind = GGUFValueType.get_type(val[0]) if sub_type is None else sub_type
+        if kind == GGUFValueType.STRING:
+            texts = (each.encode() if isinstance(each, str) else each for each in val)
+            entries = b"".join(_LENGTH.pack(len(text)) + text for text in texts)
+        else:
+            entries = np.array(val, gguf.GGUFReader.gguf_scalar_to_np[kind]).tobytes()
+        return struct.pack("<I", vtype) + _ARRAY_HEAD.pack(kind, len(val)) + entries
 
 
 def value_of(field: gguf.ReaderField) -> Any:

@@ -35,11 +35,17 @@ from qtool.outputs.layout import Layout, by_format
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED, WIDENED
 from qtool.outputs.request import Request, Scope
+from qtool.outputs.runners import LlamaCpp, Runner
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.derived import Derivation
 from qtool.storage.shards import Shard, lay_out
 
 LAYOUT_VERSION = 3
+_WITH_WINDOWS = {
+    "afmoe", "cohere2", "exaone-moe", "exaone4", "gemma2", "gemma3", "gemma3n", "gemma4", "gpt-oss", "lfm2", "llama4",
+    "mimo2", "olmo2", "plamo3", "smallthinker", "step35",
+}  # fmt: skip
+"""The architectures whose cache llama.cpp cuts at a sliding window."""
 _TYPES_IN_TRANSFORMERS = {"Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q2_K", "Q3_K"}
 
 
@@ -174,6 +180,11 @@ class Gguf(Layout[Skeleton]):
         opens = self.translation.family.opens_in_transformers() and is_text_model and has_known_types
         opens = opens and self.is_one_file and not (self.description and self.description.purpose.settings)
         return {"llama.cpp": OPENS} | ({"transformers": OPENS} if opens else {}) | {"qtool": OPENS}
+
+    def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
+        assert self.translation
+        family = self.translation.family
+        return LlamaCpp(family.architecture in _WITH_WINDOWS, "attention.key_length_mla" in family.settings())
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         assert self.description

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -12,6 +14,7 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import generation_settings
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
 from qtool.outputs.gguf.families.family import Settings
+from qtool.outputs.gguf.header import HeaderWriter
 from qtool.outputs.gguf.purpose import Purpose
 from qtool.outputs.gguf.special_tokens import add_special_tokens
 from qtool.outputs.gguf.translation import Translation
@@ -34,7 +37,7 @@ def file_metadata(
 ) -> tuple[gguf.GGUFWriter, list[str]]:
     """With cautions. The `further` settings go by the key that follows the architecture's name."""
     source, skeleton, family = request.source, request.outline, translation.family
-    writer = gguf.GGUFWriter(None, family.architecture)
+    writer = HeaderWriter(None, family.architecture)
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(file_type(mix))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -43,18 +46,30 @@ def file_metadata(
     if token_types := next((place for place in translation.places.values() if place.role == "token_types"), None):
         writer.add_token_type_count(token_types.shape[0])
     try:
-        tokenizer = load_tokenizer(source.folder, skeleton.model.config, trusted=skeleton.trusted)
+        facts = source.folder, skeleton.trusted, family.architecture
+        tokenizer, entries, cautions = _tokenizer_entries(skeleton.model, *facts)
     except CannotFeed as error:
         raise InputError(f"A GGUF file holds the tokenizer, and {source.name} has none that loads. Add it.") from error
     writer.add_name(_model_name(request.origin.name, tokenizer))
     _add_origin(writer, request.origin)
-    stored = read_json(file) if (file := source.folder / "tokenizer.json").exists() else None
-    cautions = add_vocabulary(writer, tokenizer, stored, skeleton.vocabulary)
-    add_special_tokens(writer, tokenizer, source.folder, skeleton.vocabulary)
+    writer.kv_data[0] |= entries
     if purpose.rerank_prompt:
         writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"), purpose.rerank_prompt)
     _add_sampling(writer, generation_settings(source.folder))
     return writer, [*family.cautions(), *cautions]
+
+
+@lru_cache(maxsize=1)
+def _tokenizer_entries(
+    model: Any, folder: Path, trusted: bool, architecture: str
+) -> tuple[Any, dict[str, gguf.GGUFValue], list[str]]:
+    """With the tokenizer, and cautions. They take seconds, and a budget plans one model several times."""
+    writer, size = gguf.GGUFWriter(None, architecture), len(model.get_input_embeddings().weight)
+    tokenizer = load_tokenizer(folder, model.config, trusted=trusted)
+    stored = read_json(file) if (file := folder / "tokenizer.json").exists() else None
+    cautions = add_vocabulary(writer, tokenizer, stored, size)
+    add_special_tokens(writer, tokenizer, folder, size)
+    return tokenizer, writer.kv_data[0], cautions
 
 
 def add_settings(writer: gguf.GGUFWriter, settings: Mapping[str, Any]) -> None:

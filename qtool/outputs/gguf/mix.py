@@ -6,11 +6,15 @@ from functools import cached_property
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from qtool.numeric.blocks import SUPERBLOCK
+from qtool.numeric.ggml_types import LATTICE_TYPES
 from qtool.outputs.gguf.families.family import Family
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.outputs.gguf.place import Place
 
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_FALLBACKS |= {format.name: "IQ4_NL" for format in LATTICE_TYPES}
+_SMALLEST_MIXES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M")
 _VALUE_ROLES = ("attn_v", "attn_qkv")
 _DEPTH_OF_70B = 80
 
@@ -39,7 +43,9 @@ class Mix:
             is_bulk = place.expert is not None or not (self.family.experts or place.block is None)
             return main if is_bulk else "Q8_0"
         if place.block is None:
-            return "Q6_K" if place.role == "output" or self._is_tied else main
+            return self._for_a_table(place) or main
+        if self.name in _SMALLEST_MIXES:
+            return self._in_a_smallest_mix(place, place.block) or main
         has_eight_experts = self.family.experts == 8
         if place.role in (*_VALUE_ROLES, "attn_k") and has_eight_experts:
             return "Q8_0"
@@ -49,15 +55,40 @@ class Mix:
         if place.role.startswith("ffn_down"):
             return self._for_down(place.block) or main
         if place.role == "attn_output" and has_eight_experts:
-            is_raised = self.name != "Q3_K_L" and main in ("Q2_K", "Q3_K", "Q4_K", "IQ4_NL", "IQ4_XS")
-            return "Q5_K" if is_raised else main
+            is_raised = main in ("Q2_K", "Q3_K", "Q4_K", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS")
+            return "Q5_K" if is_raised and self.name != "Q3_K_L" else main
         if place.role == "attn_output":
-            return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(self.name, main)
-        return main
+            raised = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K", "IQ3_XXS": "IQ3_S", "IQ3_M": "Q4_K"}
+            return raised.get(self.name, main)
+        if place.role in ("attn_q", "attn_k"):
+            return {"IQ3_XXS": "IQ2_S", "IQ3_XS": "IQ3_XXS"}.get(self.name, main)
+        is_in_the_middle = self._depth // 8 <= place.block < 7 * self._depth // 8
+        is_lowered = self.name == "IQ3_XS" and place.role.startswith(("ffn_gate", "ffn_up")) and is_in_the_middle
+        return "IQ3_XXS" if is_lowered else main
+
+    def _for_a_table(self, place: Place) -> str | None:
+        is_small = self.name in (*_SMALLEST_MIXES, "IQ3_XXS")
+        if place.role == "output" or self._is_tied:
+            return "Q5_K" if is_small and place.columns % SUPERBLOCK == 0 else "Q6_K"
+        return None if not is_small else "IQ3_S" if self.name in ("IQ2_S", "IQ2_M", "IQ3_XXS") else "Q2_K"
+
+    def _in_a_smallest_mix(self, place: Place, block: int) -> str | None:
+        raised, experts = "IQ3_S" if self.name in ("IQ2_S", "IQ2_M") else "Q2_K", self.family.experts
+        if place.role in _VALUE_ROLES:
+            return "Q4_K" if self._heads_to_a_key_head >= 4 or experts >= 4 else raised
+        if place.role.startswith("ffn_down"):
+            return raised if self._down_tensors.index((block, place.role)) < self._depth // 8 else None
+        if experts == 8:
+            return {"attn_k": "Q4_K", "attn_output": "Q5_K"}.get(place.role)
+        if place.role == "attn_output":
+            return "IQ2_XXS" if self.name.startswith("IQ1") else raised if raised == "IQ3_S" else None
+        return None
 
     def _for_values(self, index: int) -> str | None:
         shares_heads = self._heads_to_a_key_head >= 4
         return {
+            **dict.fromkeys(("IQ3_XXS", "IQ3_XS", "IQ3_S"), "Q4_K" if shares_heads else None),
+            "IQ3_M": "Q4_K",
             "Q2_K": "Q4_K" if shares_heads else "Q3_K",
             "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
             "Q3_K_L": "Q5_K",
@@ -70,6 +101,7 @@ class Mix:
         depth = self._depth
         is_early = block < depth // 8
         return {
+            "IQ3_M": "Q4_K" if is_early or (self.family.experts == 8 and _is_favoured(block, depth)) else None,
             "Q2_K": "Q3_K",
             "Q3_K_M": "Q5_K" if block < depth // 16 else "Q4_K",
             "Q3_K_L": "Q5_K",
@@ -83,6 +115,10 @@ class Mix:
     @cached_property
     def _depth(self) -> int:
         return len({place.block for place in self.places} - {None})
+
+    @cached_property
+    def _down_tensors(self) -> list[tuple[int | None, str]]:
+        return sorted({(place.block, place.role) for place in self.places if place.role.startswith("ffn_down")})
 
     @cached_property
     def _is_tied(self) -> bool:

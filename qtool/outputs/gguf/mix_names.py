@@ -1,6 +1,11 @@
 """What `--gguf-type` takes. It imports nothing heavy, since flags are checked before torch loads."""
 
 MAIN_TYPES = {
+    **{name: name for name in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS")},
+    "IQ2_S": "IQ2_XS",
+    "IQ2_M": "IQ2_S",
+    "IQ3_XXS": "IQ3_XXS",
+    **dict.fromkeys(("IQ3_XS", "IQ3_S", "IQ3_M"), "IQ3_S"),
     "Q2_K": "Q2_K",
     "Q3_K_S": "Q3_K",
     "Q3_K_M": "Q3_K",

@@ -85,7 +85,7 @@ class Place:
         shape, rows = (*stack, first // len(names), *rest), self.rows // len(names)
         return tuple(Piece(name, shape, (self.expert or 0) * rows, i * rows, rows) for i, name in enumerate(names))
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(piece.name for piece in self.pieces))
 
@@ -98,7 +98,7 @@ class Place:
         """The values in one row."""
         return math.prod(self.shape) // self.rows
 
-    @property
+    @cached_property
     def is_matrix(self) -> bool:
         """Whether llama.cpp takes it in any type."""
         return len(self.shape) == 2 and not self.stays_float and may_be_quantized(self.role + self.suffix)

@@ -8,7 +8,7 @@ from qtool.model.layers import Layer
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.blocks import SUPERBLOCK
 from qtool.numeric.format import Format
-from qtool.numeric.ggml_types import GGML_TYPES
+from qtool.numeric.ggml_types import GGML_TYPES, LATTICE_TYPES
 from qtool.numeric.reordered import Reordered
 from qtool.outputs.gguf.mix import Mix, block_width, fitting_type
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
@@ -16,7 +16,7 @@ from qtool.outputs.gguf.place import Place
 from qtool.outputs.gguf.translation import Translation
 from qtool.outputs.request import Request
 
-_BUDGET_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+_BUDGET_TYPES = (*(format.name for format in LATTICE_TYPES), "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 
 def check_request(request: Request[Skeleton]) -> None:
@@ -42,6 +42,11 @@ def chosen_types(
     for layer in layers:
         place, is_ruled = translation.places[layer.weight_key], asked[layer.name].name in GGML_TYPES
         wanted = asked[layer.name].name if is_ruled else mix.wanted_type(place)
+        if GGML_TYPES[wanted].needs_calibration and not request.calibrates:
+            raise InputError(
+                f"{wanted if is_ruled else name} needs calibration, and this method uses no data. "
+                "Use --method awq, or a type from Q2_K up."
+            )
         if (kind := fitting_type(wanted, layer.columns)) != wanted:
             fallen.append(f"{wanted} to {kind} at a width of {layer.columns}")
         formats[layer.name] = format_at(place, kind)
@@ -90,7 +95,7 @@ def _nearest_mix(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> 
     for name, format in formats.items():
         weights[format.name] += layers[name].rows * layers[name].columns
     commonest = weights.most_common(1)[0][0]
-    return next(name for name in (f"{commonest}_M", commonest) if name in MAIN_TYPES)
+    return next(name for name in (f"{commonest}_M", commonest, *MAIN_TYPES) if MAIN_TYPES.get(name) == commonest)
 
 
 def _mix_name(request: Request[Skeleton], layers: list[Layer]) -> tuple[str, list[str]]:

@@ -26,6 +26,7 @@ from qtool.outputs.loader_rules import OWN_LOADING, PACKED
 from qtool.outputs.mlx.families import config_for_mlx, family_of, longest_right_context
 from qtool.outputs.mlx.names import Renamed, Unstacked, renamed_modules, stacked_files, stacked_specs
 from qtool.outputs.request import Request, Scope
+from qtool.outputs.runners import MlxLm, Runner
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 from qtool.storage.shards import Shard, lay_out, shard_index
 
@@ -111,6 +112,9 @@ class Mlx(Layout[Skeleton]):
         if limit := longest_right_context(outline.model.config):
             claims.append((f"computes this model only for texts of up to {limit} tokens", True))
         return {"mlx": Loader(claims), "qtool": OPENS}
+
+    def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
+        return MlxLm(dtype.itemsize)
 
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         limit = longest_right_context(outline.model.config)

@@ -1,6 +1,7 @@
 """What a family's description says. The defaults are those of a plain decoder."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -71,7 +72,7 @@ class Family:
     def rotary(self) -> dict[str, Any]:
         return {key: value for key, value in self.config.rope_parameters.items() if value is not None}
 
-    @property
+    @cached_property
     def experts(self) -> int:
         return getattr(self.config, "num_local_experts", None) or getattr(self.config, "num_experts", None) or 0
 

@@ -1,0 +1,130 @@
+"""What a language model holds while it runs, beside its weights, counted in values. Each loader has its own bytes."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qtool.model.structure.skeleton import Skeleton
+
+_IN_A_BLOCK = re.compile(r"\D*\.(?P<block>\d+)(?P<inner>\..+)")
+_FUSED_QKV = (".qkv_proj.weight", ".query_key_value.weight", ".c_attn.weight", ".Wqkv.weight", ".W_pack.weight")
+_STATE_SIZES = ("mamba_d_state", "ssm_state_size", "state_size", "linear_key_head_dim", "linear_head_dim")
+_EXPERTS_USED = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "experts_per_token")
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""Of one block's parameters, by their names within it. A linear layer's is [outputs, inputs]."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    width: int
+    """Of a token's keys and values together."""
+    latent_width: int | None
+    """What a loader keeps in their place, if it can work on the latent itself."""
+    window: int | None
+
+
+@dataclass(frozen=True)
+class RunningShape:
+    attention: list[Attention]
+    """Without the layers that read another's keys and values."""
+    recurrent_values: int
+    """Of all layers: their states, and the last inputs of their convolutions."""
+    vocabulary: int
+    hidden: int
+    widest_step: int
+    """The activations of one token that are alive at once, inside the block that needs most."""
+    beside_every_block: int
+    """Those that last from the first block to the last, as inputs for each layer do."""
+
+    def cached_values(self, tokens: int, tokens_past_a_window: int | None, *, keeps_latents: bool) -> int:
+        """A loader that cuts its cache at a window keeps so many tokens beyond it. With None, it keeps them all."""
+        return sum(
+            (each.latent_width if keeps_latents and each.latent_width else each.width)
+            * (min(tokens, each.window + tokens_past_a_window) if each.window and tokens_past_a_window else tokens)
+            for each in self.attention
+        )
+
+
+def running_shape(skeleton: Skeleton) -> RunningShape:
+    config, blocks = skeleton.model.config.get_text_config(), _blocks(skeleton)
+    hidden = skeleton.model.get_input_embeddings().weight.shape[1]
+    own_caches = len(blocks) - (_first(config, "num_kv_shared_layers") or 0)
+    found = [_attention(shapes, config, _window(config, index)) for index, shapes in enumerate(blocks[:own_caches])]
+    attention, recurrent = [each for each in found if each], sum(_recurrent_values(shapes, config) for shapes in blocks)
+    if not (attention or recurrent):  # its layers have other names, so count the most that they could keep
+        attention = [Attention(2 * hidden, None, None)] * len(blocks)
+    widest = max((_widest_step(shapes, config, hidden) for shapes in blocks), default=0)
+    per_layer = len(blocks) * (_first(config, "hidden_size_per_layer_input") or 0)
+    return RunningShape(attention, recurrent, skeleton.vocabulary, hidden, widest, per_layer)
+
+
+def used_share_of_experts(skeleton: Skeleton, experts: int) -> float:
+    """Of so many in a block, by each token."""
+    return min(1, (_first(skeleton.model.config.get_text_config(), *_EXPERTS_USED) or experts) / experts)
+
+
+def _blocks(skeleton: Skeleton) -> list[Shapes]:
+    blocks: dict[int, dict[str, tuple[int, ...]]] = {}
+    for key in skeleton.text_keys:
+        if key in skeleton.shapes and (within := _IN_A_BLOCK.fullmatch(key)):
+            layer = skeleton.layers.get(key.removesuffix(".weight"))
+            shape = (layer.rows, layer.columns) if layer else skeleton.shapes[key]
+            blocks.setdefault(int(within["block"]), {})[within["inner"]] = shape
+    return [blocks[index] for index in sorted(blocks)]
+
+
+def _attention(shapes: Shapes, config: Any, window: int | None) -> Attention | None:
+    recurrent = tuple(name.removesuffix("A_log") for name in shapes if name.endswith(".A_log"))
+    own = {name: shape for name, shape in shapes.items() if not name.startswith(recurrent)}
+    if latent := _rows(own, ".kv_a_proj_with_mqa.weight"):
+        expanded = _rows(own, ".kv_b_proj.weight") + config.num_attention_heads * config.qk_rope_head_dim
+        return Attention(expanded, latent, window)
+    if keys := _rows(own, ".k_proj.weight"):
+        return Attention(keys + (_rows(own, ".v_proj.weight") or keys), None, window)
+    if fused := next((shape for name, shape in own.items() if name.endswith(_FUSED_QKV)), None):
+        head = _first(config, "head_dim") or fused[1] // config.num_attention_heads
+        return Attention(fused[0] - head * config.num_attention_heads, None, window)
+    return None
+
+
+def _window(config: Any, block: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    key = _WINDOWS.get(kinds[block] if kinds and block < len(kinds) else "sliding_attention")
+    return _first(config, key) if key else None
+
+
+def _recurrent_values(shapes: Shapes, config: Any) -> int:
+    kernels = [shape for name, shape in shapes.items() if "conv" in name and len(shape) == 3]
+    values = sum(channels * (width - 1) for channels, _, width in kernels)
+    for name, shape in shapes.items():
+        if name.endswith(".A_log"):
+            outputs = (name.replace("A_log", f"{leaf}.weight") for leaf in ("out_proj", "o_proj"))
+            inner = next((shapes[each][1] for each in outputs if each in shapes), 0)
+            values += math.prod(shape) if len(shape) == 2 else inner * (_first(config, *_STATE_SIZES) or 0)
+    return values
+
+
+def _widest_step(shapes: Shapes, config: Any, hidden: int) -> int:
+    """An MLP holds its gate, its up projection and their product. A mixer holds a few forms of its projections."""
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+    dense = max((max(shape) for name, shape in matrices.items() if ".experts." not in name), default=0)
+    expert = next((shape[1] for name, shape in matrices.items() if name.endswith(".experts.0.down_proj.weight")), 0)
+    routed = (_first(config, *_EXPERTS_USED) or 1) * (3 * expert + 2 * hidden) if expert else 0
+    convolved = sum(shape[0] for name, shape in shapes.items() if "conv" in name and len(shape) == 3)
+    return max(3 * dense, routed, 5 * convolved)
+
+
+def _rows(shapes: Shapes, ending: str) -> int:
+    return next((shape[0] for name, shape in shapes.items() if name.endswith(ending)), 0)
+
+
+def _first(config: Any, *keys: str) -> int | None:
+    """A setting that differs from layer to layer counts at its largest."""
+    for key in keys:
+        if value := vars(config).get(config.attribute_map.get(key, key)):
+            return max(value) if isinstance(value, list | tuple) else value
+    return None

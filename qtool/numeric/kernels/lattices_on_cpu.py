@@ -1,0 +1,135 @@
+"""The fused form of `lattice_rounding`. The table's entries lie along the vector."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import float32
+
+from qtool.numeric.kernels.on_cpu import Floats, kernel
+from qtool.numeric.lattice_rounding import RUN, Signs
+
+_NO_SIGNS, _EVEN_SIGNS = int(Signs.NONE), int(Signs.EVEN)
+_INDEX = 0xFFF
+"""An entry's index takes the last bits of its loss, so that one integer minimum, which vectorises, finds both."""
+_NO_ENTRY_YET = 0x7FFFFFFF & ~_INDEX
+"""With the index of the first, so that even a NaN leaves one that is in the table."""
+
+
+@numba.njit(inline="always")
+def _keyed(loss: Any, entry: int) -> Any:
+    return np.int32(np.int32(float32(loss).view(np.int32) & ~_INDEX) | np.int32(entry))
+
+
+@numba.njit(fastmath=True, error_model="numpy")
+def _best_entry(pulls: Floats, base: Any, lengths: Floats, entries: Floats, unrolled: tuple[int, ...]) -> Any:
+    """The length of `unrolled` is that of an entry. A tuple's is known to the compiler, which unrolls the loop."""
+    best = np.int32(_NO_ENTRY_YET)
+    for entry in range(lengths.size):
+        along = float32(0)
+        for j in range(len(unrolled)):
+            along += pulls[j] * entries[j, entry]
+        best = min(best, _keyed(base + lengths[entry] - float32(2) * along, entry))
+    return best
+
+
+@numba.njit(fastmath=True, error_model="numpy")
+def _best_flipped_entry(pulls: Floats, base: Any, lengths: Floats, entries: Floats, unrolled: tuple[int, ...]) -> Any:
+    best = np.int32(_NO_ENTRY_YET)
+    for entry in range(lengths.size):
+        along = weakest = pulls[0] * entries[0, entry]
+        for j in range(1, len(unrolled)):
+            term = pulls[j] * entries[j, entry]
+            along, weakest = along + term, term if term < weakest else weakest
+        best = min(best, _keyed(base + lengths[entry] - float32(2) * along + float32(4) * weakest, entry))
+    return best
+
+
+@numba.njit(error_model="numpy")
+def _round_run(
+    targets: Floats,
+    importance: Floats,
+    lengths: Floats,
+    entries: Floats,
+    unrolled: tuple[int, ...],
+    signs: int,
+    pulls: Floats,
+    nearest: Floats,
+) -> None:
+    width, minus_signs = len(unrolled), 0
+    for j in range(RUN):
+        pulls[j] = importance[j] * (targets[j] if signs == _NO_SIGNS else abs(targets[j]))
+        minus_signs += targets[j] < 0
+    must_flip = signs == _EVEN_SIGNS and minus_signs % 2 == 1
+    flipped_start, flipped_key, least_added = 0, np.int32(0), float32(np.inf)
+    for start in range(0, RUN, width):
+        own_pulls, own_lengths, base, plain = pulls[start:], lengths[start // width], float32(0), np.int32(0)
+        for j in range(start, start + width):
+            base += importance[j] * targets[j] * targets[j]
+        if width < RUN or not must_flip:
+            plain = np.int32(_best_entry(own_pulls, base, own_lengths, entries, unrolled))
+            for j in range(width):
+                nearest[start + j] = entries[j, plain & _INDEX]
+        if must_flip:
+            flipped = np.int32(_best_flipped_entry(own_pulls, base, own_lengths, entries, unrolled))
+            added = np.int32(flipped).view(float32) - np.int32(plain).view(float32)
+            if start == 0 or added < least_added:
+                flipped_start, flipped_key, least_added = start, flipped, added
+    if must_flip:
+        weakest = flipped_start
+        for j in range(flipped_start, flipped_start + width):
+            nearest[j] = entries[j - flipped_start, flipped_key & _INDEX]
+            weakest = j if pulls[j] * nearest[j] < pulls[weakest] * nearest[weakest] else weakest
+        nearest[weakest] = -nearest[weakest]
+    if signs != _NO_SIGNS:
+        for j in range(RUN):
+            nearest[j] = -nearest[j] if targets[j] < 0 else nearest[j]
+
+
+@kernel
+def round_runs(
+    group: Floats,
+    feedback: Floats,
+    scales: Floats,
+    offsets: Floats,
+    lower: Floats,
+    costs: Floats,
+    importance: Floats,
+    lengths: Floats,
+    entries: Floats,
+    unrolled: tuple[int, ...],
+    signs: int,
+    found: Floats,
+) -> None:
+    """A row of `found` takes the rounded values, and then the index of the choice."""
+    width = group.shape[1]
+    for row in numba.prange(len(group)):
+        fed, values = np.empty(width, float32), np.empty(width, float32)
+        targets, pulls, nearest = np.empty(RUN, float32), np.empty(RUN, float32), np.empty(RUN, float32)
+        weights, least = group[row], float32(np.inf)
+        for choice in range(scales.shape[1]):
+            scale, offset, total = scales[row, choice], offsets[row, choice], float32(0)
+            for j in range(width):
+                fed[j] = feedback[row, j]
+            for start in range(width - RUN, -1, -RUN):
+                for j in range(RUN - 1, -1, -1):
+                    move = fed[start + j]
+                    for k in range(j + 1, RUN):
+                        move -= targets[k] * lower[start + k, start + j]
+                    targets[j] = move
+                for j in range(RUN):
+                    targets[j] = (weights[start + j] + targets[j] - offset) / scale
+                own_lengths = lengths[start // len(unrolled) :]
+                _round_run(targets, importance[start:], own_lengths, entries, unrolled, signs, pulls, nearest)
+                for k in range(start + RUN - 1, start - 1, -1):
+                    values[k] = nearest[k - start] * scale + offset
+                    error, shares = weights[k] - values[k], lower[k]
+                    total += (error + fed[k]) * (error + fed[k]) * costs[k]
+                    for j in range(width):
+                        fed[j] += error * shares[j]
+                if total >= least:
+                    break
+            if choice == 0 or total < least:
+                least, found[row, width] = total, choice
+                for j in range(width):
+                    found[row, j] = values[j]

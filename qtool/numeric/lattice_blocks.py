@@ -1,0 +1,157 @@
+"""ggml's lattice formats, IQ1 to IQ3: each run of weights is an entry of a fixed table, times its group's scale.
+
+A code is still the index of one weight's level. Only the file holds the entries' indices and the signs.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qtool.numeric import lattice_rounding
+from qtool.numeric.blocks import SUPERBLOCK, Blocks
+from qtool.numeric.constants import constants, on_device
+from qtool.numeric.format import Choices, Grid, ungrouped
+from qtool.numeric.lattice_rounding import RUN, Lattice, Signs
+from qtool.numeric.level_rounding import midpoints
+
+SHIFT = 0.125
+_MOVES = (0, 1, -1, 2, -2, 3, -3)
+"""From a group's count of steps to the others that it tries. With fewer bits, fewer of them pay."""
+_USUAL_PEAK = 3
+"""Times a group's size. Beyond it, the scale follows the largest weight."""
+_HEADROOM = 0.87
+"""The largest group of a block starts at this share of the most steps, since compensation may make it larger."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatticeBlocks(Blocks):
+    """w = entry * sign * d * steps, where the steps are an odd number."""
+
+    signs: Signs
+    unit: float = 1
+    """What the entries of ggml's table are multiplied by."""
+    usual_scale: float
+    """The best scale for normal weights of size one."""
+
+    needs_calibration: ClassVar[bool] = True
+
+    @property
+    def run_width(self) -> int:
+        return RUN
+
+    @property
+    def code_bits(self) -> int:
+        return self.top.bit_length()
+
+    @property
+    def grid_parts(self) -> tuple[str, ...]:
+        return "scales", "steps"
+
+    @property
+    def table(self) -> Tensor:
+        """[entries, weights in an entry], in the file's order."""
+        return _ggml_table(self.name) * self.unit
+
+    @property
+    def sorted_levels(self) -> Tensor:
+        return _levels(self)
+
+    def lattice(self, device: torch.device) -> Lattice:
+        return _lattice(self, device)
+
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
+        """With `importance` the scales are only a start, for compensation or AWQ, since a search is slow."""
+        groups, shares = self.grouped(weight), self._weighting(weight, importance).sqrt()
+        squares, shares = groups.square(), shares / shares.sum(-1, keepdim=True)
+        peaks = (squares * (shares * groups.shape[2]).clamp(max=1)).amax(-1) / _USUAL_PEAK**2
+        wanted = torch.linalg.vecdot(squares, shares).maximum(peaks).sqrt() * self.usual_scale
+        in_blocks = wanted.unflatten(1, (-1, SUPERBLOCK // groups.shape[2]))
+        step = self.stored_scales(in_blocks.amax(-1) / (self.most_steps * _HEADROOM))
+        counts = ((in_blocks / step.float()[..., None] - 1) / 2).round_().clamp_(0, self.most_steps // 2)
+        grid = self._completed({"scales": step, "steps": (2 * counts + 1).flatten(1).half()})
+        if importance is not None:
+            return grid
+        apart = {name: part.reshape(-1, 1) for name, part in grid.items()}
+        apart["scales"] = step.repeat_interleave(in_blocks.shape[2], 1).view(-1, 1)
+        choices = self.choices(apart, 0)
+        best = lattice_rounding.round_nearest(groups.flatten(0, 1), choices, self.lattice(weight.device)).choice
+        return grid | {name: part.gather(1, best).view_as(wanted).half() for name, part in choices.parts.items()}
+
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        scales = self._by_group(grid, "scales", "steps")
+        return scales, torch.zeros_like(scales)
+
+    def choices(self, grid: Grid, group: int) -> Choices:
+        moves = constants(_MOVES[: 2 * self.bits + 1], grid["steps"].device)
+        steps = (grid["steps"][:, group, None].float() + 2 * moves).clamp_(1, self.most_steps)
+        scales = steps * self._step_of(grid, "scales", group)
+        return Choices({"steps": steps}, scales, torch.zeros_like(scales))
+
+    def encode(self, weight: Tensor, grid: Grid) -> Tensor:
+        scales, offsets = (each.reshape(-1, 1) for each in self.scales_and_offsets(grid, len(weight)))
+        groups, lattice = self.grouped(weight).flatten(0, 1), self.lattice(weight.device)
+        values = lattice_rounding.round_nearest(groups, Choices({}, scales, offsets), lattice).values
+        thresholds = midpoints(on_device(self.sorted_levels, weight.device))
+        return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        scales, offsets = self.scales_and_offsets(grid, len(codes))
+        values = on_device(self.sorted_levels, codes.device)[self.grouped(codes).int()]
+        return ungrouped(values.mul_(scales[..., None]).add_(offsets[..., None]), codes.shape[1])
+
+    def _completed(self, grid: Grid) -> Grid:
+        return grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShiftedGroups(LatticeBlocks):
+    """IQ1_S: every weight of a group is moved up, or down, by an eighth of its scale."""
+
+    @property
+    def grid_parts(self) -> tuple[str, ...]:
+        return "scales", "steps", "signs"
+
+    def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
+        scales = self._by_group(grid, "scales", "steps")
+        return scales, scales * grid["signs"].float() * SHIFT
+
+    def choices(self, grid: Grid, group: int) -> Choices:
+        parts, scales, _ = super().choices(grid, group)
+        own = grid["signs"][:, group, None].float().expand_as(scales)
+        signs, scales = torch.cat([own, -own], 1), scales.repeat(1, 2)
+        return Choices({"steps": parts["steps"].repeat(1, 2), "signs": signs}, scales, scales * signs * SHIFT)
+
+    def _completed(self, grid: Grid) -> Grid:
+        return grid | {"signs": torch.ones_like(grid["steps"])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShiftedRuns(LatticeBlocks):
+    """IQ1_M: each run has its own shift, so the table stands here twice, first moved up and then down."""
+
+    @property
+    def table(self) -> Tensor:
+        return torch.cat([super().table + SHIFT, super().table - SHIFT])
+
+
+@cache
+def _ggml_table(name: str) -> Tensor:
+    from gguf import quants
+
+    codec = getattr(quants, name)
+    codec.init_grid()
+    return torch.tensor(codec.grid[0, 0], device="cpu")
+
+
+@cache
+def _levels(format: LatticeBlocks) -> Tensor:
+    values = format.table.unique()
+    return values if format.signs == Signs.NONE else torch.cat([-values.flip(0), values])
+
+
+@cache
+def _lattice(format: LatticeBlocks, device: torch.device) -> Lattice:
+    return Lattice(format.table.T.contiguous().to(device), format.signs)

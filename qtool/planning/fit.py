@@ -1,0 +1,85 @@
+"""What it takes to run the result, apart from what it takes to make it."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from qtool.common.errors import InputError
+from qtool.model.structure.running_shape import RunningShape, running_shape
+from qtool.model.structure.skeleton import Skeleton
+from qtool.outputs.runners import Runner
+from qtool.planning.manifest import Manifest
+from qtool.schema.options import QuantizeOptions
+from qtool.schema.report import Fit
+from qtool.storage.checkpoint import main_dtype
+
+USUAL_CONTEXT = 8192
+_SPARE = 0.02
+"""Of all that is counted, for alignment and for gaps that an allocator leaves."""
+_SHORTEST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Running:
+    """One sequence, in the first loader of the format."""
+
+    runner: Runner
+    shape: RunningShape
+    context: int
+
+    @classmethod
+    def of(cls, manifest: Manifest, options: QuantizeOptions) -> "Running | None":
+        """None for a model that does not continue text."""
+        skeleton = manifest.model.outline
+        if not (isinstance(skeleton, Skeleton) and skeleton.continues_text):
+            return None
+        runner = manifest.layout.runner(skeleton, manifest.formats, main_dtype(manifest.model.checkpoint.specs))
+        context = options.context or min(USUAL_CONTEXT, skeleton.max_positions or USUAL_CONTEXT)
+        return cls(runner, running_shape(skeleton), context)
+
+    def fit(self, manifest: Manifest) -> Fit:
+        weights, cache = manifest.output_bytes, self.runner.cache_bytes(self.shape, self.context)
+        total = self.total_bytes(weights, self.context)
+        return Fit(
+            loader=self.runner.name,
+            context=self.context,
+            weights_bytes=weights,
+            cache_bytes=cache,
+            overhead_bytes=total - weights - cache,
+            total_bytes=total,
+            experts_bytes=manifest.experts_bytes or None,
+        )
+
+    def total_bytes(self, weights: int, context: int) -> int:
+        return math.ceil((weights + self._beside_the_weights(context)) * (1 + _SPARE))
+
+    def room_for_weights(self, memory: int) -> int:
+        return math.floor((memory - 1) / (1 + _SPARE)) - self._beside_the_weights(self.context)
+
+    def refusal(self, memory: int, least_weights: int) -> InputError:
+        """It gives the longest context that would fit, and the least memory."""
+        contexts = range(_SHORTEST_CONTEXT, self.context, _SHORTEST_CONTEXT)
+        fitting = bisect_right(contexts, memory, key=lambda context: self.total_bytes(least_weights, context))
+        shorter = f"The longest context that fits is --context {contexts[fitting - 1]}" if fitting else ""
+        least = math.ceil(self.total_bytes(least_weights, self.context) / 1e6)
+        return InputError(
+            f"Nothing fits in {memory / 1e6:,.0f} MB with a context of {self.context}. In {self.runner.name}, the "
+            f"smallest weights take {least_weights / 1e6:,.0f} MB, and the cache and the buffers "
+            f"{self._beside_the_weights(self.context) / 1e6:,.0f} MB. The least memory for this context is "
+            f"--fit {least}MB. {shorter or 'No context is short enough for this memory'}."
+        )
+
+    def _beside_the_weights(self, context: int) -> int:
+        return self.runner.cache_bytes(self.shape, context) + self.runner.overhead_bytes(self.shape, context)
+
+
+def context_notes(manifest: Manifest, options: QuantizeOptions) -> list[str]:
+    skeleton = manifest.model.outline
+    if not (options.context or options.fit):
+        return []
+    if not (isinstance(skeleton, Skeleton) and skeleton.continues_text):
+        raise InputError("--fit and --context are for language models that continue text. Drop them.")
+    notes = ["The memory to run it counts the tower's weights, but not the work on an image."] * skeleton.sees_images
+    if (longest := skeleton.max_positions) and (options.context or 0) > longest:
+        notes.append(f"The model's config gives it {longest} positions, so a loader may refuse or cut this context.")
+    return notes

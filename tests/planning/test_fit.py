@@ -1,0 +1,111 @@
+"""The memory to run a result, against what the loaders allocate, and `--fit`."""
+
+import re
+
+import pytest
+import torch
+from hollow import hollow_checkpoint, hollow_gguf
+from laptop_models import family_model
+from llama_cpp import allocation, needs_llama_cpp
+from real_shapes import SHAPES
+from small_models import save
+from transformers import BertConfig, BertModel
+
+import qtool
+
+QUICKLY = {"samples": 2, "seq_len": 32, "no_eval": True}
+IN_EVERY_RUN = ("gemma3 1B", "qwen3 30B", "granite4 h-tiny")
+
+
+def fit_of(source, **flags):
+    return qtool.quantize(source, "int4", device="meta", no_eval=True, **flags).fit
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "name", [name if name in IN_EVERY_RUN else pytest.param(name, marks=pytest.mark.slow) for name in SHAPES]
+)
+def test_llama_cpp_allocates_that_cache_and_a_little_less_in_all(name, tmp_path):
+    source = hollow_checkpoint(tmp_path / "source", SHAPES[name][0], **SHAPES[name][1])
+    file = hollow_gguf(source, tmp_path / "model.gguf", method="int4", gguf_type="Q4_K_M")
+    for context in (3000, 32768):
+        fit, (cache, buffers) = fit_of(source, gguf_type="Q4_K_M", context=context), allocation(file, context)
+        assert fit.cache_bytes == pytest.approx(cache, rel=0.02)
+        assert 1 <= fit.total_bytes / (file.stat().st_size + cache + buffers) <= 1.15
+        assert fit.total_bytes == fit.weights_bytes + fit.cache_bytes + fit.overhead_bytes
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
+def test_mlx_lm_s_cache_is_no_larger(family, tmp_path):
+    mx = pytest.importorskip("mlx.core")
+    from mlx_lm.models.cache import make_prompt_cache
+    from mlx_lm.utils import load_model
+
+    source = save(family_model(family), tmp_path / "source")
+    fit = qtool.quantize(source, "int8", tmp_path / "out", format="mlx", context=256, no_eval=True).fit
+    cache = make_prompt_cache(model := load_model(tmp_path / "out")[0])
+    model(mx.zeros((1, 256), mx.int32), cache=cache)
+    assert 1 <= fit.cache_bytes / sum(each.nbytes for each in cache) <= 1.02
+
+
+@torch.no_grad()
+def test_transformers_keeps_that_cache_and_an_fp8_one_takes_half_of_vllm_s(source_of):
+    model = family_model("llama")
+    cache = model(torch.zeros(1, 100, dtype=torch.long), use_cache=True).past_key_values
+    held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    assert fit_of(source_of(), format="qtool", context=100).cache_bytes == held
+    plain, narrow = fit_of(source_of(), context=1024), fit_of(source_of(), context=1024, kv_cache="fp8")
+    assert (plain.loader, plain.cache_bytes) == ("vllm", 2 * narrow.cache_bytes)
+
+
+@pytest.mark.parametrize(
+    ("layout", "flag"), [("gguf", "-c 2048"), ("mlx", "--max-kv-size 2048"), ("auto", "--max-model-len 2048")]
+)
+def test_the_result_fills_the_memory_and_its_card_carries_the_context(layout, flag, source_of, tmp_path):
+    source = source_of(dtype=torch.bfloat16)
+    at_4_bits = fit_of(source, format=layout, context="2k")
+    memory = at_4_bits.total_bytes + at_4_bits.weights_bytes // 5
+    report = qtool.quantize(source, "int4", tmp_path, format=layout, fit=memory, context="2K", **QUICKLY)
+    assert memory - at_4_bits.weights_bytes // 10 < report.fit.total_bytes <= memory
+    assert report.fit.weights_bytes == sum(file.stat().st_size for file in tmp_path.glob("model*"))
+    assert flag in report.runs_on[report.fit.loader].command and flag in (tmp_path / "README.md").read_text()
+    if layout == "auto":
+        assert {entry.scheme[:4] for entry in report.tensors if entry.quantized} == {"int4", "int8"}
+
+
+def test_where_nothing_fits_the_refusal_gives_the_longest_context_and_the_least_memory(command, tmp_path):
+    source = hollow_checkpoint(tmp_path / "source", SHAPES["smollm2 135M"][0], **SHAPES["smollm2 135M"][1])
+
+    def plan(memory, context):
+        flags = ["--method", "int4", "--format", "gguf", "--no-eval", "--device", "meta"]
+        return command("plan", source, *flags, "--fit", memory, "--context", context)
+
+    refused = plan("500MB", "32k")
+    memory, context = map(int, re.search(r"--fit (\d+)MB.*--context (\d+)", " ".join(refused.err.split())).groups())
+    assert (refused.code, plan(f"{memory}MB", "32k").code, plan(f"{memory - 1}MB", "32k").code) == (2, 0, 2)
+    assert (plan("500MB", context).code, plan("500MB", context + 256).code) == (0, 2)
+    assert "No context is short enough" in " ".join(plan("50MB", "32k").err.split())
+
+
+def test_a_mixture_s_plan_gives_the_experts_share_and_their_command(tmp_path):
+    model = family_model("qwen3_moe")
+    fit = fit_of(save(model, tmp_path / "source"), gguf_type="F16")
+    assert fit.experts_bytes == 2 * sum(each.numel() for name, each in model.named_parameters() if ".experts." in name)
+    assert fit.experts_on_cpu_command.endswith("model.gguf --cpu-moe")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [({"bits": 4, "fit": "8GB"}, "not both"), ({"context": "lots"}, "context"), ({"context": 0}, "context")],
+)
+def test_bad_flags_are_refused(flags, message, source_of):
+    with pytest.raises(qtool.InputError, match=message):
+        fit_of(source_of(), **flags)
+
+
+def test_an_encoder_has_no_figure_and_takes_no_context(tmp_path):
+    config = BertConfig(vocab_size=512, hidden_size=128, num_hidden_layers=1, num_attention_heads=4)
+    source = save(BertModel(config), tmp_path / "source")
+    assert fit_of(source) is None
+    with pytest.raises(qtool.InputError, match="continue text"):
+        fit_of(source, context=512)
