@@ -130,7 +130,9 @@ class Examiner:
         if self.exam.holds_floats or not written.layout.can_stay_packed:
             return self._model_of(streamed_like(written, self.skeleton), written.weights, written.checkpoint.folder)
         return_freed_memory()
-        return nullcontext(packed_model(written, whole_dtype(self.device)).eval().to(self.device))
+        # On a CPU it keeps its own dtype, as under `qtool.load`: the integer kernels need bf16.
+        dtype = None if self.device.type == "cpu" else whole_dtype(self.device)
+        return nullcontext(packed_model(written, dtype).eval().to(self.device))
 
     def _generate(self, opened: Callable[[], AbstractContextManager[Any]], failed: Case | None = None) -> _Outputs:
         if not self.exam.has_replies:

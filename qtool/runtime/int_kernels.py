@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtool.numeric.catalog import named_format
-from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
+from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import unpack_bits
 
@@ -26,19 +26,20 @@ def fits_int4_kernel(format: Format, rows: int, columns: int) -> bool:
 
 
 def has_int4_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype in FLOAT_DTYPES if device.type == "cpu" else _is_right_on_the_card(device, dtype)
+    """On a CPU, torch vectorizes it for bf16 alone. In other dtypes it is slower than decoding, even for one token."""
+    return dtype == torch.bfloat16 and (device.type == "cpu" or _is_right_on_the_card(device))
 
 
 @cache
-def _is_right_on_the_card(device: torch.device, dtype: torch.dtype) -> bool:
+def _is_right_on_the_card(device: torch.device) -> bool:
     """Tried once on a small layer. The kernel is private to torch, and needs bf16 on Ampere or later."""
-    if device.type != "cuda" or dtype != torch.bfloat16:
+    if device.type != "cuda":
         return False
     weight, x = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0)).to(device)
     quantized = named_format("int4", group_size=32).quantize(weight)
     try:
-        planes, grids = to_planes(quantized, dtype)
-        found, codes = planes_product(x.to(dtype), planes, grids, 32), from_planes(planes, *weight.shape)
+        planes, grids = to_planes(quantized, torch.bfloat16)
+        found, codes = planes_product(x.bfloat16(), planes, grids, 32), from_planes(planes, *weight.shape)
     except (RuntimeError, NotImplementedError, AttributeError):
         return False
     expected = x @ quantized.decode().T

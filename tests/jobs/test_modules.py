@@ -107,7 +107,7 @@ def test_kernels_equal_the_decoded_product_and_are_kept_from_unsafe_shapes(
     layer = nn.Linear(columns, rows, dtype=dtype)
     result = qtool.quantize_module(layer, recipe=tmp_path / "r.yaml")
     weight = result.format.quantize(layer.weight.detach()).decode()
-    assert kernel in dict(result.named_buffers())
+    assert (kernel if dtype == torch.bfloat16 else "codes") in dict(result.named_buffers())
     assert torch.equal(result.packed.decode(), weight)
     for shape in ((columns,), (0, columns), (2, 5, columns), (4, 5, columns)):
         x = torch.randn(shape, dtype=dtype, requires_grad=True)

@@ -4,7 +4,7 @@ import pytest
 
 import qtool
 from qtool.common.patterns import PatternSet, matches
-from qtool.schema.recipe import matches, read_recipe, shipped_recipes
+from qtool.schema.recipe import read_recipe, shipped_recipes
 
 CLEAN = "scheme:\n  type: int8\nskip: [lm_head]\n"
 
