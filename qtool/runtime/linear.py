@@ -95,7 +95,9 @@ def decoded_product(input: Tensor, packed: Packed) -> Tensor:
         return input.new_empty(*input.shape[:-1], packed.rows)
     step = max(1, _DECODED_AT_ONCE // packed.columns)
     slabs = (packed.decode(slice(start, start + step)) for start in range(0, packed.rows, step))
-    return torch.cat([nn.functional.linear(input, slab.to(input.dtype)) for slab in slabs], -1)
+    # The slabs come in fp32, and a CPU with no 16-bit instructions multiplies that five times as fast.
+    x = input.to(torch.promote_types(input.dtype, torch.float32)) if input.is_cpu else input
+    return torch.cat([nn.functional.linear(x, slab.to(x.dtype)) for slab in slabs], -1).to(input.dtype)
 
 
 class _Product(torch.autograd.Function):
