@@ -155,7 +155,8 @@ def to_run(report: "Report") -> list[str]:
     if (fit := report.fit) is None:
         return []
     parts = f"weights {size(fit.weights_bytes)}, cache {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
-    lines = [f"about {size(fit.total_bytes)} in {fit.loader}, with a context of {fit.context:,} tokens ({parts})"]
+    loader = fit.loader.replace("vllm", "vLLM")
+    lines = [f"about {size(fit.total_bytes)} in {loader}, with a context of {fit.context:,} tokens ({parts})"]
     if fit.experts_bytes:
         lines.append(f"experts are {fit.experts_bytes / fit.weights_bytes:.0%} of the weights")
     if fit.experts_bytes and fit.experts_on_cpu_command:

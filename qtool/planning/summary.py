@@ -102,9 +102,10 @@ def _in_memory(plan: Plan, loaders: Collection[str]) -> dict[str, str]:
     by_loader = {name: fate for name, fate in plan.manifest.layout.in_memory.items() if name.lower() in loaders}
     if "transformers" in by_loader and is_embedder(plan.model.source.folder):
         by_loader["sentence-transformers"] = by_loader["transformers"]
+    by_loader["qtool.load"] = PACKED
     if line := plan.manifest.layout.packed_loading_code(plan.model.outline, plan.manifest.formats):
         by_loader[f"transformers after `{line}`"] = PACKED
-    return by_loader | {"qtool.load": PACKED}
+    return by_loader
 
 
 def text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
