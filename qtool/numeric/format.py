@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from qtool.numeric.lattice_rounding import Lattice
+from qtool.numeric.lattice import Lattice
 
 Grid = dict[str, Tensor]
 """A format's parameters by name (see `grid_parts`), each [rows, groups]."""
@@ -153,7 +152,7 @@ class Format(ABC):
         """Columns that are rounded together, onto the format's `lattice`."""
         return 1
 
-    def lattice(self, device: torch.device) -> "Lattice":
+    def lattice(self, device: torch.device) -> Lattice:
         raise NotImplementedError
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":

@@ -8,8 +8,8 @@ import torch
 from qtool.numeric.blocks import OffsetBlocks, SignedBlocks
 from qtool.numeric.format import Format
 from qtool.numeric.halves import Halves
+from qtool.numeric.lattice import Signs
 from qtool.numeric.lattice_blocks import LatticeBlocks, ShiftedGroups, ShiftedRuns
-from qtool.numeric.lattice_rounding import Signs
 from qtool.numeric.server_floats import Microscaled
 from qtool.numeric.table_blocks import TableBlocks
 

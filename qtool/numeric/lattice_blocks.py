@@ -14,7 +14,7 @@ from qtool.numeric import lattice_rounding
 from qtool.numeric.blocks import SUPERBLOCK, Blocks
 from qtool.numeric.constants import constants, on_device
 from qtool.numeric.format import Choices, Grid, ungrouped
-from qtool.numeric.lattice_rounding import RUN, Lattice, Signs
+from qtool.numeric.lattice import RUN, Lattice, Signs
 from qtool.numeric.level_rounding import midpoints
 
 SHIFT = 0.125

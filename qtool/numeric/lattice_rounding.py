@@ -4,8 +4,6 @@ This is GPTQ by blocks, as in QuIP# (Tseng et al.): a run's error is pushed onto
 is a matrix product with the table. The fused one adds in another order, so the two may break a near tie differently.
 """
 
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -13,24 +11,9 @@ from torch import Tensor
 
 from qtool.numeric.format import SMALLEST_NORMAL, Choices
 from qtool.numeric.kernels import fusing
+from qtool.numeric.lattice import RUN, Lattice, Signs
 
-RUN = 8
 _COSTS_AT_ONCE = 1 << 26
-
-
-class Signs(IntEnum):
-    NONE = 0
-    """The entries have their own."""
-    FREE = 1
-    EVEN = 2
-    """A run has an even number of minus signs."""
-
-
-@dataclass(frozen=True)
-class Lattice:
-    entries: Tensor
-    """[8, entries], or [4, entries] where each half of a run takes one."""
-    signs: Signs
 
 
 class Rounded(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qtool.numeric.format import Choices, Format, Grid
-from qtool.numeric.lattice_rounding import Lattice
+from qtool.numeric.lattice import Lattice
 
 
 @dataclass(frozen=True, kw_only=True)

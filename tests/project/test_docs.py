@@ -45,9 +45,8 @@ def test_recipes_and_batch_files_plan(text, command, source_of, tmp_path):
 
 
 def test_the_readme_s_commands_run(command, source_of):
-    lines = re.findall(
-        r"(?:^|&& )qtool ([^&\n]*)", shell_lines(DOCS.parent / "README.md").replace(MODEL, str(source_of())), re.M
-    )
+    shown = shell_lines(DOCS.parent / "README.md").replace(MODEL, "MODEL")
+    lines = re.findall(r"(?:^|&& )qtool ([^&\n]*)", shown.replace("MODEL", str(source_of())), re.M)
     short = {
         "quantize": ["--samples", 4, "--seq-len", 32],
         "compare": ["--seq-len", 32],

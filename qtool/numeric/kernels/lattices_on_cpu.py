@@ -7,7 +7,7 @@ import numpy as np
 from numpy import float32
 
 from qtool.numeric.kernels.on_cpu import Floats, kernel
-from qtool.numeric.lattice_rounding import RUN, Signs
+from qtool.numeric.lattice import RUN, Signs
 
 _NO_SIGNS, _EVEN_SIGNS = int(Signs.NONE), int(Signs.EVEN)
 _INDEX = 0xFFF

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from qtool.numeric.format import Grid
 from qtool.numeric.ggml_types import IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS
+from qtool.numeric.lattice import RUN, Signs
 from qtool.numeric.lattice_blocks import LatticeBlocks
-from qtool.numeric.lattice_rounding import RUN, Signs
 from qtool.outputs.gguf.block_fields import BlockCodec, Blocked, as_bytes, as_halves, stacked, unstacked
 
 
