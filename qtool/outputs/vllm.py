@@ -98,6 +98,8 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None
     family = skeleton.model.config.get_text_config().model_type
     if len(of_experts) > 1:
         return "vLLM needs the experts all in one scheme"
+    if family == "bloom" and not all(map(_has_only_rows, formats.values())):
+        return "vLLM reorders the rows of every tensor in BLOOM's attention, which only fp8-dynamic and w8a8 survive"
     if not skeleton.loader_stacks_experts and family not in TESTED_FAMILIES:
         return "vLLM is not known to take this architecture's experts one by one"
     for names in fused_sets(formats, fused_layers(skeleton)):
@@ -140,6 +142,11 @@ def is_tested(format: Format) -> bool:
     if not isinstance(format, Integer):
         return True
     return format.group_size in (None, *GROUP_SIZES) and (format.bits == 4 or (format.bits == 8 and format.symmetric))
+
+
+def _has_only_rows(format: Format) -> bool:
+    """Whether each of a layer's tensors has a row for each output."""
+    return format.bits == 8 and format.inputs is not None and format.inputs.name in ("fp8-token", "int8-token")
 
 
 def _layer_objection(layer: Layer, format: Format) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from as_published import as_published
 from safetensors.torch import load_file, save_file
 from small_models import build, save
 from tiny_configs import tiny_config, tiny_model
@@ -22,12 +23,6 @@ METHODS = {
     "mxfp8": "Mxfp8",
 }  # fmt: skip
 """Each with a part of the name of the class that vLLM must choose for it."""
-AS_PUBLISHED = {
-    "lfm2": {"block_dim": 128, "conv_dim": 128},
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-    "glm4_moe": {"head_dim": 32},
-}
-"""Settings that real checkpoints have and vLLM reads, but that transformers' default configs lack."""
 QUICKLY = {"rounding": "nearest", "samples": 1, "seq_len": 32, "no_eval": True, "format": "compressed-tensors"}
 
 
@@ -61,16 +56,7 @@ def family(tmp_path_factory):
         else:
             model = gemma_4_with_experts(name) if name.startswith("gemma4") else tiny_model(name)
         folder = save(model, tmp_path_factory.mktemp(name), torch.bfloat16)
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | AS_PUBLISHED.get(name, {})))
-        if name == "gemma3":  # as it is published
-            tensors = load_file(folder / "model.safetensors")
-            renamed = {
-                key.replace("vision_model.", "").replace("tower.", "tower.vision_model."): t
-                for key, t in tensors.items()
-            }
-            save_file(renamed, folder / "model.safetensors", {"format": "pt"})
-        return folder
+        return as_published(folder, name, **({"head_dim": 32} if name == "glm4_moe" else {}))
 
     return make
 
@@ -196,10 +182,17 @@ def test_a_budget_s_packed_embedding_loads(name, vllm, tmp_path):
     config.update(
         {"vocab_size": 16384, "vocab_size_per_layer_input": 16384, "tie_word_embeddings": name == "gemma4_text"}
     )
+    if name == "gemma4_text":
+        config.hidden_size_per_layer_input = 512
     source = save(AutoModelForCausalLM.from_config(config), tmp_path / "source", torch.bfloat16)
-    config = json.loads((source / "config.json").read_text())
-    (source / "config.json").write_text(json.dumps(config | AS_PUBLISHED.get(name, {})))
-    flags = {"max_size": int(0.7 * (source / "model.safetensors").stat().st_size), **QUICKLY}
+    as_published(source, name)
+    flags = {"max_size": int(0.4 * (source / "model.safetensors").stat().st_size), **QUICKLY}
     report = qtool.quantize(source, "int4", tmp_path / "out", **flags)
     assert any(entry.quantized for entry in report.tensors if "embed_tokens" in entry.name)
     loaded(vllm, report)
+
+
+@pytest.mark.parametrize("method", ["int4", "int8", "fp8-static", "nvfp4a16", "fp8-dynamic", "w8a8"])
+def test_bloom_is_said_to_load_exactly_where_it_does(method, family, vllm, tmp_path):
+    report = qtool.quantize(family("bloom"), method, tmp_path / "out", **QUICKLY)
+    assert ("vllm" in report.runs_on) == ("error" not in vllm(report.output))

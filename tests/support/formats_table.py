@@ -21,16 +21,12 @@ import template_models
 import torch
 import transformers
 import vision_models
+from as_published import as_published
 from llama_cpp import distance, last_logits
 from small_models import SUPPORT, token_ids
 
 import qtool
 
-AS_PUBLISHED = {
-    "lfm2": {"block_dim": 128, "conv_dim": 128},
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-}
-"""Settings that real checkpoints have and vLLM reads."""
 IDS = token_ids(1, 8)
 
 
@@ -61,13 +57,19 @@ def in_transformers(report, model):
     return agrees(type(model).from_pretrained(report.output)(input_ids=IDS, use_cache=False).logits, report.output)
 
 
-def in_vllm(report, vllm):
+def in_vllm(report, source, vllm):
+    def error_of(folder):
+        print(json.dumps([str(folder), 1]), file=vllm.stdin, flush=True)
+        return json.loads(vllm.stdout.readline()).get("error")
+
     if "vllm" not in report.runs_on:
         return "no"
-    print(json.dumps([report.output, 1]), file=vllm.stdin, flush=True)
-    error = json.loads(vllm.stdout.readline()).get("error")
-    print(error or "", file=sys.stderr)
-    return "not shown" if error else "loads"
+    if not (error := error_of(report.output)):
+        return "loads"
+    print(error, file=sys.stderr)
+    if "._shared_experts._layer." in error:  # a second name for them, which its strict check takes for missing weights
+        return "not confirmed"
+    return "no, nor as floats" if error_of(source) else "WRONG"
 
 
 def in_llama_cpp(source):
@@ -94,11 +96,10 @@ def in_mlx(source):
 def row(name, make, vllm):
     with tempfile.TemporaryDirectory() as scratch:
         model = make()
-        source = vision_models.save_with_its_processor(model, Path(scratch, "source"))
-        config = json.loads((source / "config.json").read_text())
-        (source / "config.json").write_text(json.dumps(config | AS_PUBLISHED.get(name, {})))
+        source = as_published(vision_models.save_with_its_processor(model, Path(scratch, "source")), name)
         default = written(source, "default")
-        return [name, in_transformers(default, model), in_vllm(default, vllm), in_llama_cpp(source), in_mlx(source)]
+        in_safetensors = in_transformers(default, model), in_vllm(default, source, vllm)
+        return [name, *in_safetensors, in_llama_cpp(source), in_mlx(source)]
 
 
 if __name__ == "__main__":
