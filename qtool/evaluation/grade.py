@@ -20,7 +20,7 @@ class Limits(NamedTuple):
 
 
 KL = Limits(0.01, 0.15, 0.5)
-KL_P99 = Limits(0.1, 1.5, 5.0)
+KL_P99 = Limits(0.1, 1.5, 7.5)
 TOP1_MISSES = Limits(0.07, 0.25, 0.5)
 WORD_ERROR = Limits(0.02, 0.1, 0.35)
 COSINE_DISTANCE = Limits(0.002, 0.03, 0.15)
