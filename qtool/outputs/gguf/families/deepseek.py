@@ -36,12 +36,15 @@ class RoutedBySigmoid(Family):
 
     def settings(self) -> Settings:
         config = self.config
+        groups, used_groups = config.n_group or 1, config.topk_group or 1
+        if used_groups >= groups:  # which is no grouping, and llama.cpp takes it only in that form
+            groups = used_groups = 1
         own: Settings = {
             "leading_dense_block_count": sum(self._are_dense),
             "expert_feed_forward_length": config.moe_intermediate_size,
             "expert_shared_count": config.n_shared_experts,
-            "expert_group_count": config.n_group or 1,
-            "expert_group_used_count": config.topk_group or 1,
+            "expert_group_count": groups,
+            "expert_group_used_count": used_groups,
             "expert_gating_func": int(ExpertGatingFuncType.SIGMOID),
             "expert_weights_scale": float(config.routed_scaling_factor),
             "expert_weights_norm": bool(config.norm_topk_prob),
@@ -91,13 +94,17 @@ class DeepseekV3(RoutedBySigmoid):
     def faults(self) -> dict[str, object]:
         config, stated = self.config, super().rotary
         is_yarn = stated.get("rope_type") == "yarn"
+        # llama.cpp knows some small models by their shapes, and reads no rank of the queries for those.
+        depth = config.num_hidden_layers
+        is_taken_for_lite = depth in (26, 27) or (depth, config.vocab_size) == (48, 128256)
         own = {
             "YaRN with mscale and mscale_all_dim other than 1": is_yarn
             and not (stated.get("mscale") == stated.get("mscale_all_dim") == 1 and "attention_factor" not in stated),
             "rotary scaling other than YaRN": not is_yarn and stated.get("rope_type", "default") != "default",
             "no shared expert": not config.n_shared_experts,
-            # llama.cpp knows the first small models by their depth, and reads no rank for those.
-            "compressed queries at 26 or 27 layers": config.q_lora_rank and config.num_hidden_layers in (26, 27),
+            "compressed queries at the depth of a model that has none": config.q_lora_rank and is_taken_for_lite,
+            # transformers normalises the latent vectors with 1e-6 whatever this is, and llama.cpp with this.
+            "an rms_norm_eps over 1e-5": config.rms_norm_eps > 1e-5,
         }
         return super().faults() | own
 
