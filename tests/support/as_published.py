@@ -1,7 +1,6 @@
 """A tiny model's folder, with what the published checkpoint has and vLLM reads, but transformers does not save."""
 
-import json
-
+from folders import edit_config
 from safetensors.torch import load_file, save_file
 
 SETTINGS = {
@@ -11,8 +10,7 @@ SETTINGS = {
 
 
 def as_published(folder, name, **settings):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | SETTINGS.get(name, {}) | settings))
+    edit_config(folder, **(SETTINGS.get(name, {}) | settings))
     if name == "gemma3":
         tensors = load_file(folder / "model.safetensors")
         renamed = {
