@@ -41,7 +41,7 @@ class Tape(Stream):
             self._store.drop(f"after-{left + 1}-{batch}")
             gradients = self._store.get(f"gradients-{batch}", self.device)
             with self._differentiated_call(batch, self._outer, self._blocks[left]) as call:
-                outputs = float_leaves(self._worth_keeping(run(call)))
+                outputs = float_leaves(self._worth_keeping(run(call))) + float_leaves(call.shared)
                 used = [place for place, gradient in enumerate(gradients) if gradient is not None]
                 torch.autograd.backward([outputs[place] for place in used], [gradients[place] for place in used])
 
@@ -50,7 +50,7 @@ class Tape(Stream):
 
     @contextmanager
     def _differentiated_call(self, batch: int, outer: Block, target: Any) -> Iterator[Call]:
-        """Afterwards, the gradients at the last finished block's output are stored."""
+        """Afterwards, the gradients are stored: at the last finished block's output, and at what blocks share."""
         latest = self.output(batch) if self.finished else None
         leaves = [leaf.requires_grad_() for leaf in float_leaves(latest)]
         with differentiating():
@@ -58,5 +58,6 @@ class Tape(Stream):
                 call = self._with_shared(run_until(outer, inputs, target), batch)
             if not leaves and (given := float_leaves((call.args, call.kwargs))):
                 given[0].requires_grad_()  # the first block, too, must have a gradient to give
+            leaves += [leaf.requires_grad_() for leaf in float_leaves(call.shared)]
             yield call
         self._store.put(f"gradients-{batch}", [leaf.grad for leaf in leaves])
