@@ -28,6 +28,8 @@ from qtool.schema.options import EvaluationOptions
 
 THINKING_TOKENS = 1024
 """The limit on a reply of a model that thinks, where replies were asked for or a GPU writes them."""
+_MOST_WEIGHTS_FOR_UNASKED_REPLIES = 10**9
+"""Where neither model is held as floats, both read or decode every weight for every token."""
 
 
 class Prompt(NamedTuple):
@@ -134,6 +136,9 @@ def _with_replies(
         return ready
     if not holds_floats and (needed > at_no_cost or device.type == "cuda"):
         return replace(exam, replies_left_out=f"Replies need {cost}. Pass --prompts to have them all the same.")
+    if not holds_floats and as_floats > _MOST_WEIGHTS_FOR_UNASKED_REPLIES * dtype.itemsize:
+        slow = "A model of this size replies slowly without a GPU."
+        return replace(exam, replies_left_out=f"{slow} Pass --prompts to have replies all the same.")
     try:
         return replace(ready, prompts=_encoded(exam.tokenizer, builtin_prompts(exam.tokenizer), skeleton))
     except InputError as error:

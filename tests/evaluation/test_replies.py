@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM
 import qtool
 from qtool.evaluation import replies
 from qtool.evaluation.replies import Generated, side_by_side
+from qtool.planning.plan import plan_job
+from qtool.schema.options import QuantizeOptions
 
 PROMPTS = ["Why?", "Tell me, at some length, about the caf\u00e9."]
 
@@ -76,6 +78,20 @@ def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(sour
     assert report.evaluation.replies_left_out in report.notes
     (tmp_path / "p.txt").write_text("Why?")
     assert qtool.quantize(source_of(), "int4", tmp_path / "out", prompts=tmp_path / "p.txt", **QUICK).evaluation.replies
+
+
+def test_on_a_cpu_a_large_model_that_would_fit_packed_is_not_asked_either(source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 10**10)
+    monkeypatch.setattr("qtool.evaluation.exam.machine_bytes", lambda: 10**11)
+
+    def plan_with_floats_of(nbytes):
+        monkeypatch.setattr("qtool.evaluation.exam.whole_bytes", lambda skeleton, dtype: nbytes)
+        return plan_job(source_of(), QuantizeOptions(method="int4", output=tmp_path / "out", **QUICK)).data.exam
+
+    assert plan_with_floats_of(10**9).prompts
+    large = plan_with_floats_of(12 * 10**9)
+    assert not large.prompts
+    assert "replies slowly" in large.replies_left_out
 
 
 def test_the_plan_counts_the_model_that_replies_need_only_if_they_are_asked_for(source_of, tmp_path, monkeypatch):
