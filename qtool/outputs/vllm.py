@@ -99,7 +99,7 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None
     if len(of_experts) > 1:
         return "vLLM needs the experts all in one scheme"
     if family == "bloom" and not all(map(_has_only_rows, formats.values())):
-        return "vLLM reorders the rows of every tensor in BLOOM's attention, which only fp8-dynamic and w8a8 survive"
+        return "vLLM reorders the rows of every tensor in BLOOM's attention, which spoils packed or grouped ones"
     if not skeleton.loader_stacks_experts and family not in TESTED_FAMILIES:
         return "vLLM is not known to take this architecture's experts one by one"
     for names in fused_sets(formats, fused_layers(skeleton)):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeVar
 
+from qtool.common.loader_titles import loader_title
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
@@ -155,7 +156,7 @@ def to_run(report: "Report") -> list[str]:
     if (fit := report.fit) is None:
         return []
     parts = f"weights {size(fit.weights_bytes)}, cache {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
-    loader = fit.loader.replace("vllm", "vLLM")
+    loader = loader_title(fit.loader)
     lines = [f"about {size(fit.total_bytes)} in {loader}, with a context of {fit.context:,} tokens ({parts})"]
     if fit.experts_bytes:
         lines.append(f"experts are {fit.experts_bytes / fit.weights_bytes:.0%} of the weights")
@@ -167,7 +168,9 @@ def to_run(report: "Report") -> list[str]:
 def runs_on(report: "Report") -> list[str]:
     bases = {"tested": "tested", "source": "read from its source"}
     return [
-        f"{name}: {claim.text} ({bases[claim.basis]})" for name, each in report.runs_on.items() for claim in each.claims
+        f"{loader_title(name)}: {claim.text} ({bases[claim.basis]})"
+        for name, each in report.runs_on.items()
+        for claim in each.claims
     ]
 
 

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from qtool.common.errors import InputError
+from qtool.common.loader_titles import loader_title
 from qtool.model.structure.running_shape import RunningShape, running_shape
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.runners import Runner
@@ -62,8 +63,9 @@ class Running:
         fitting = bisect_right(contexts, memory, key=lambda context: self.total_bytes(least_weights, context))
         shorter = f"The longest context that fits is --context {contexts[fitting - 1]}" if fitting else ""
         least = math.ceil(self.total_bytes(least_weights, self.context) / 1e6)
+        loader = loader_title(self.runner.name)
         return InputError(
-            f"Nothing fits in {memory / 1e6:,.0f} MB with a context of {self.context}. In {self.runner.name}, the "
+            f"Nothing fits in {memory / 1e6:,.0f} MB with a context of {self.context}. In {loader}, the "
             f"smallest weights take {least_weights / 1e6:,.0f} MB, and the cache and the buffers "
             f"{self._beside_the_weights(self.context) / 1e6:,.0f} MB. The least memory for this context is "
             f"--fit {least}MB. {shorter or 'No context is short enough for this memory'}."

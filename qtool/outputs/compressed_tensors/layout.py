@@ -146,7 +146,7 @@ class CompressedTensors(Layout[Skeleton]):
         if objection := in_transformers.objection(outline, formats):
             return [f"The result is for vLLM and `qtool.load`. It makes transformers stop with an error: {objection}."]
         if objection := vllm.objection(outline, formats):
-            return [f"vLLM will not load the result: {objection}. For vLLM, use --method fp8-dynamic, w8a8 or awq."]
+            return [f"vLLM will not load the result: {objection}. For vLLM, try --method fp8-dynamic or w8a8."]
         if any(format.bits not in (4, 8) for format in formats.values()):
             return ["Integers of other than 4 and 8 bits load in transformers, and are untried in vLLM."]
         return []
