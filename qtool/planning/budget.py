@@ -3,37 +3,25 @@
 import math
 from collections.abc import Mapping
 
-from torch import Tensor
-
 from qtool.common.errors import InputError
-from qtool.evaluation.sensitivity import Part, measure_parts
+from qtool.evaluation.sensitivity import Part
 from qtool.model.layers import Layer, fused_sets
+from qtool.model.streaming.store import ActivationStore
 from qtool.model.structure.running_shape import used_share_of_experts
 from qtool.model.structure.skeleton import Skeleton
-from qtool.numeric.format import GROUP_SIZES, SMALLEST_NORMAL, Format
-from qtool.numeric.sampling import spread
+from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.planning.assign import scheme_format
 from qtool.planning.fit import Running
 from qtool.planning.knapsack import Option, least_loss
+from qtool.planning.losses import measured_losses
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe, Rule, Scheme
 
 _BITS = (2, 3, 4, 5, 6, 8)
-_PROBE_BITS = {"linear": 3, "embedding": 5, "head": 5}
-"""Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
-_MEASURED_WINDOWS, _MEASURED_LENGTH = 4, 128
-MEASURED_TOKENS = _MEASURED_WINDOWS * _MEASURED_LENGTH
-_SAMPLED_LAYERS, _SAMPLED_WEIGHTS, _LEAST_SAMPLED_ROWS = 8, 1 << 16, 16
-_HESSIAN_WINDOWS = 16
 _SHARE_WORTH_PACKING, _BITS_WORTH_PACKING = 1 / 3, 4
 """Where packing an embedding shuts a loader out, it stays float unless it takes more of the budget, and leaves the
 other layers fewer bits."""
-_LEFT_BY_CALIBRATION = 0.5
-"""The share of a probe's KL that scaling, and correcting for earlier layers' errors, leave in the blocks.
-
-Compensation leaves about as much in the head, whose probe is rounded to nearest.
-"""
 
 
 class Budget:
@@ -87,37 +75,10 @@ class Budget:
         bits = 8 * self._bytes(part, scheme) / weights
         return weights * used_share_of_experts(self._skeleton, experts) / 4**bits
 
-    def measured(self) -> Plan:
-        """Each part's KL is measured once, and scaled to its other schemes by their squared weight error."""
-        plan = self._base
-        skeleton, weights, compensates = self._skeleton, plan.model.weights, plan.pipeline.compensates
-        assert plan.data.survey
-        ids = _spread(plan.data.survey.ids, _MEASURED_WINDOWS)[:, :_MEASURED_LENGTH]
-        # Flipped, so that the Hessians come from other windows than the measurement does.
-        calibration = _spread(plan.data.survey.ids.flip(0), _HESSIAN_WINDOWS) if compensates else None
-        probes = {
-            part: min(
-                (format for format in map(self._format, schemes) if format.run_width == 1),
-                key=lambda format: abs(format.bits - _PROBE_BITS[part[0].kind]),
-            )
-            for part, schemes in self._choices.items()
-        }
-        losses = {}
-        for part, kl in measure_parts(skeleton, weights, probes, ids, calibration, plan.execution.device).items():
-            if not math.isfinite(kl):
-                raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
-            formats = [probes[part], *map(self._format, self._choices[part])]
-            errors = [SMALLEST_NORMAL] * len(formats)
-            for layer in part[:_SAMPLED_LAYERS]:
-                taken = spread(layer.rows, max(_LEAST_SAMPLED_ROWS, _SAMPLED_WEIGHTS // layer.columns))
-                rows = layer.oriented(weights(layer.weight_key))[taken].float().contiguous()
-                for index, format in enumerate(formats):
-                    errors[index] += taken.step * float(format.residual(rows, format.fit(rows)).square().sum())
-            is_compensated_head = compensates and part[0].name == skeleton.output_table
-            is_helped = is_compensated_head or (part[0].kind == "linear" and plan.data.calibration)
-            probe_loss = max(kl, 1e-9) * (_LEFT_BY_CALIBRATION if is_helped else 1)
-            losses[part] = [probe_loss * error / errors[0] for error in errors[1:]]
-        return self._allocated(losses)
+    def measured(self, store: ActivationStore) -> Plan:
+        """`store` is for what grows with the model's depth."""
+        formats = {part: list(map(self._format, schemes)) for part, schemes in self._choices.items()}
+        return self._allocated(measured_losses(self._base, self._skeleton, formats, store))
 
     def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
         menus = [
@@ -217,10 +178,6 @@ def _with_tables(plan: Plan, max_size: int | None) -> Recipe:
             skip = [*recipe.skip, *(table.name for table in tables if table not in packed)]
             recipe = recipe.model_copy(update={"skip": skip, "rules": [rule, *recipe.rules]})
     return recipe.model_copy(update={"layers": [*recipe.layers, *kinds]})
-
-
-def _spread(windows: Tensor, count: int) -> Tensor:
-    return windows[spread(len(windows), count)]
 
 
 def _least_possible(smallest: Plan) -> str:

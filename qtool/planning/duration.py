@@ -17,7 +17,7 @@ from qtool.model.layers import find_layers
 from qtool.model.plain import as_block
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
-from qtool.planning.budget import MEASURED_TOKENS
+from qtool.planning.losses import measuring_tokens
 from qtool.planning.plan import Plan
 
 _WIDTH, _BATCH_TOKENS, _FURTHER_BATCHES = 512, 1024, 4
@@ -46,11 +46,11 @@ def expected_seconds(plan: Plan) -> float | None:
     if plan.pipeline.compensates:
         widths = [skeleton.layers[name].columns for name in plan.manifest.formats]
         seconds += piece.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
-    in_whole_passes = _tokens_in_whole_passes(plan, parts=4 * blocks)
+    in_whole_passes = _tokens_in_whole_passes(plan)
     return seconds + _MODEL_OVER_PRODUCTS * piece.forward * (active + sizes.table_weights) * in_whole_passes
 
 
-def _tokens_in_whole_passes(plan: Plan, parts: int) -> float:
+def _tokens_in_whole_passes(plan: Plan) -> float:
     """Through the whole model, outside the loop over the blocks. One with gradients counts as four."""
     data, recipe, tokens = plan.data, plan.running_recipe, 0.0
     if inputs := data.calibration:
@@ -58,7 +58,7 @@ def _tokens_in_whole_passes(plan: Plan, parts: int) -> float:
         steps = 1 if plan.options.time_limit else recipe.distillation_steps
         tokens += 4 * (guided + data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
     if data.survey:
-        tokens += parts * MEASURED_TOKENS
+        tokens += measuring_tokens(plan)
     if data.exam:
         scored = sum((data.first_look or data.exam.inputs).positions)
         followed = sum(len(script.ids) for script in data.exam.scripts)

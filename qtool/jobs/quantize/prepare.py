@@ -10,6 +10,7 @@ from qtool.common.errors import InputError
 from qtool.jobs.quantize.job import Job
 from qtool.jobs.quantize.journal import Journal, Progress
 from qtool.jobs.quantize.settle import settled, with_own_text, with_ties_compared
+from qtool.jobs.quantize.stores import Stores
 from qtool.planning.budget import Budget
 from qtool.planning.fingerprints import weights_fingerprint
 from qtool.planning.plan import Plan
@@ -27,7 +28,7 @@ def prepared(planned: Plan, workspace: Workspace) -> Iterator[Job]:
         settles_late = source.downloads and source.downloads.is_unfinished and not needs_data
         plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
         journal = Journal(workspace, fingerprint)
-        job = Job(_resumed(plan, journal) or _begun(plan, journal), journal, workspace)
+        job = Job(_resumed(plan, journal) or _begun(plan, journal, workspace), journal, workspace)
         journal.adopt_shards()
         # The number of threads decides the order of sums.
         with using_threads(journal.progress.threads), journal.recording_behind():
@@ -51,8 +52,9 @@ def _resumed(plan: Plan, journal: Journal) -> Plan | None:
     return plan
 
 
-def _begun(plan: Plan, journal: Journal) -> Plan:
-    plan = Budget(plan).measured() if plan.options.has_budget else plan
+def _begun(plan: Plan, journal: Journal, workspace: Workspace) -> Plan:
+    if plan.options.has_budget:
+        plan = Budget(plan).measured(Stores(plan.execution, workspace.scratch).on_disk())
     progress = Progress(
         fingerprint=journal.fingerprint,
         recipe=plan.recipe,

@@ -24,5 +24,5 @@ class Stores:
         """For what grows with the model's depth."""
         if not self.execution.memory.fits_in_files:
             return ActivationStore()
-        self.scratch.mkdir(exist_ok=True)
+        self.scratch.mkdir(parents=True, exist_ok=True)
         return SpilledStore(Path(tempfile.mkdtemp(dir=self.scratch), "activations"))

@@ -74,7 +74,7 @@ class Guide:
         tape = Tape.start(skeleton, weights, batches, stores[1])
         for _ in tracked("Running the float model", skeleton.blocks):
             tape.advance(tape.load_next())
-        tape.back_from_logits(partial(_fisher_probe, torch.Generator().manual_seed(seed)), {})
+        tape.back_from_logits(partial(fisher_probe, torch.Generator().manual_seed(seed)), {})
         for name in tracked("Measuring gradients", skeleton.blocks[first_block:][::-1]):
             block = tape.prepared(skeleton.load_block(name, weights, device))
             guide._take_back(tape, block, skeleton.layers, [len(batch) for batch in batches])
@@ -173,7 +173,7 @@ def tempered(gradients: Tensor) -> Tensor:
     return gradients * gradients.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL).rsqrt()
 
 
-def _fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
+def fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
     """Its gradient, with random signs, has the covariance of a sampled label's, and far less noise."""
     likely, (count, vocabulary) = logits.detach().softmax(-1), logits.shape
     # Each token reads the same signs from another place, which costs far less than drawing its own.

@@ -1,0 +1,133 @@
+"""What rounding errors in each linear layer add to the whole model's KL, from one backward pass.
+
+With G the gradient of a Fisher probe at a layer's weight, independent errors E in its rows cost half the sum of
+(G[row] · E[row])² for each token. GPTQ leaves E = noise · L⁻¹, so the noise of a column costs the square of that column
+of G · L⁻ᵀ. A few random sums of G's rows have the same squares on average, and take the place of G.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qtool.common.progress import tracked
+from qtool.methods.cholesky import Factor, factorize, solve_lower
+from qtool.methods.fisher.guide import fisher_probe
+from qtool.methods.statistics.hessians import gather_hessians
+from qtool.model.block import Block
+from qtool.model.layers import Layer
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Stream, micro_batches
+from qtool.model.streaming.tape import Tape
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton
+from qtool.model.trace import first_argument, trace_wiring
+
+_SUMS, _SUMS_FOR_AN_EXPERT = 64, 4
+"""Experts are judged a whole stack at a time, which evens out their noise."""
+_TOKENS_AT_ONCE = 512
+_DAMPING = 0.25
+_CPU = torch.device("cpu")
+
+
+class Prices(NamedTuple):
+    by_column: Tensor
+    """The KL if this column's squared rounding errors were as large as the mean squared weight of their rows."""
+    importance: Tensor | None = None
+    """Of each column, as GPTQ weighs it when it fits a grid."""
+
+
+def error_prices(
+    skeleton: Skeleton,
+    weights: Weights,
+    wanted: Collection[str],
+    ids: Tensor,
+    calibration: Tensor | None,
+    store: ActivationStore,
+) -> dict[str, Prices]:
+    """For each wanted layer that runs inside a block. With `calibration` windows, the prices are those under GPTQ."""
+    _sum_gradients(skeleton, weights, wanted, ids, store)
+    names = [name for name in wanted if f"sums-{name}" in store]
+    compensated = {} if calibration is None else _compensated(skeleton, weights, names, calibration, store)
+    prices = {name: compensated.get(name) or Prices(store.get(f"sums-{name}", _CPU).square().sum(0)) for name in names}
+    store.clear()
+    return {name: each._replace(by_column=each.by_column / (2 * ids.numel())) for name, each in prices.items()}
+
+
+def _sum_gradients(
+    skeleton: Skeleton, weights: Weights, wanted: Collection[str], ids: Tensor, store: ActivationStore
+) -> None:
+    generator = torch.Generator().manual_seed(0)
+    tape = Tape.start(skeleton, weights, micro_batches(ids, _TOKENS_AT_ONCE), store)
+    for _ in tracked("Running the float model", skeleton.blocks):
+        tape.advance(tape.load_next())
+    tape.back_from_logits(partial(_uncorrelated_probe, generator), {})
+    for name in tracked("Measuring gradients", skeleton.blocks[::-1]):
+        block = tape.prepared(skeleton.load_block(name, weights, tape.device))
+        layers = [skeleton.layers[each] for each in block.submodules() if each in wanted]
+        for layer, sums in _sums_in_block(tape, block, layers, generator).items():
+            store.put(f"sums-{layer.name}", sums)
+        del block  # before the next loads
+
+
+def _uncorrelated_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
+    """The probe's tokens share their draws, which would show in a sum over tokens. A sign for each token parts them."""
+    signs = _signs((len(logits), 1), generator, logits)
+    logits.register_hook(lambda gradient: gradient * signs)
+    return fisher_probe(generator, batch, tokens, logits)
+
+
+def _signs(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
+    return torch.randint(2, shape, generator=generator).mul_(2).sub_(1).to(like)
+
+
+def _sums_in_block(tape: Tape, block: Block, layers: list[Layer], generator: torch.Generator) -> dict[Layer, Tensor]:
+    """[sums, columns] by layer. Rounding errors are in proportion to the weights, so each row counts by its size."""
+    found: dict[Layer, Tensor] = {}
+
+    def add(layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
+        count = _SUMS_FOR_AN_EXPERT if layer.expert else _SUMS
+        # Each window has its own signs, so that what windows add to each other by chance cancels.
+        by_window = gradient.flatten(1, -2) if gradient.dim() > 2 else gradient[None]
+        signs = _signs((len(by_window), layer.rows, count), generator, gradient)
+        row_norms = layer.oriented(block.tensors[layer.weight_key]).norm(dim=1, keepdim=True)
+        mixed = by_window @ (signs * row_norms / (count * layer.columns) ** 0.5)
+        found[layer] = mixed.flatten(0, 1).T @ inputs.reshape(-1, layer.columns) + found.get(layer, 0)
+
+    def watch(layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(partial(add, layer, first_argument(args, kwargs).detach().clone()))
+
+    modules = block.submodules()
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(modules[layer.name].register_forward_hook(partial(watch, layer), with_kwargs=True))
+        tape.back_through(block.run)
+    return found
+
+
+@torch.no_grad()
+def _compensated(
+    skeleton: Skeleton, weights: Weights, names: Collection[str], calibration: Tensor, store: ActivationStore
+) -> Mapping[str, Prices]:
+    stream, wanted = Stream.start(skeleton, weights, micro_batches(calibration), ActivationStore()), set(names)
+    prices = {}
+    for _ in tracked("Measuring the layers", skeleton.blocks):
+        block, hessians = stream.prepared(stream.load_next()), dict[str, Tensor]()
+        wiring = trace_wiring(block, skeleton.layers, stream.call(0))
+        with gather_hessians(block, wiring, wanted, hessians):
+            stream.advance(block)
+        del block
+        for readers in (readers for readers in wiring.readers if readers[0].name in hessians):
+            factor = factorize(hessians[readers[0].name], _DAMPING, overwrite=True)
+            for name in wanted.intersection(layer.name for layer in readers):
+                prices[name] = _under_gptq(store.get(f"sums-{name}", stream.device), factor)
+    return prices
+
+
+def _under_gptq(sums: Tensor, factor: Factor) -> Prices:
+    in_order = solve_lower(factor.lower[0], factor.ordered(sums[None])[0].T).square().sum(1)
+    return Prices(in_order[factor.inverse_order[0]].cpu(), factor.importance[0].cpu())
