@@ -1,8 +1,9 @@
 """The time that a run is expected to take on this machine's CPU, from a timing of its own stages on one small layer."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from timeit import repeat
+from timeit import repeat, timeit
 
 import torch
 from torch import nn
@@ -17,7 +18,9 @@ from qtool.model.layers import find_layers
 from qtool.model.plain import as_block
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.format import Format
 from qtool.planning.losses import measuring_tokens
+from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 
 _WIDTH, _BATCH_TOKENS, _FURTHER_BATCHES = 512, 1024, 4
@@ -74,18 +77,26 @@ class _Piece:
             module = nn.Sequential(nn.RMSNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH, bias=False)).to(dtype)
             batch = Call((torch.randn(1, _BATCH_TOKENS, _WIDTH, dtype=dtype),))
         layers, block = find_layers(module), as_block(module)
-        formats = {"1": min(plan.manifest.formats.values(), key=lambda format: format.bits)}
+        formats = {"1": _commonest_format(plan.manifest)}
 
         def rounding(batches: int) -> None:
             round_module(plan.pipeline, block, layers, formats, [batch] * batches if plan.data.calibration else [], 0)
 
-        one, more = (_least_seconds(partial(rounding, count)) for count in (1, 1 + _FURTHER_BATCHES))
+        one, more = _least_seconds(partial(rounding, 1)), timeit(partial(rounding, 1 + _FURTHER_BATCHES), number=1)
         for_a_batch = max(0, more - one) / _FURTHER_BATCHES
         self.for_each_weight = max(0, one - for_a_batch) / _WIDTH**2
         self.for_each_weight_and_token = for_a_batch / _WIDTH**2 / _BATCH_TOKENS
         self.forward = _least_seconds(partial(block.run, batch)) / _WIDTH**2 / _BATCH_TOKENS
         factorizing = _least_seconds(partial(factorize, torch.eye(3 * _WIDTH), LEAST_DAMPING))
         self.for_each_cubed_column = _FACTORIZATIONS * factorizing / (3 * _WIDTH) ** 3
+
+
+def _commonest_format(manifest: Manifest) -> Format:
+    weights: Counter[Format] = Counter()
+    for name, format in manifest.formats.items():
+        layer = manifest.model.outline.layers[name]
+        weights[format] += layer.rows * layer.columns
+    return weights.most_common(1)[0][0]
 
 
 def _least_seconds(work: Callable[[], object]) -> float:

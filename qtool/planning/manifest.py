@@ -58,17 +58,17 @@ class Manifest:
             return f"{self.cache_names[module]}.{part}"
         return part_name(self.model.outline.stored[f"{module}.weight"], part)
 
-    @property
+    @cached_property
     def packed_bytes(self) -> int:
         return sum(spec.nbytes for name in self.packed_layers for spec in self.specs_of(name).values())
 
-    @property
+    @cached_property
     def experts_bytes(self) -> int:
         outline = self.model.outline
         stored = (outline.stored[layer.weight_key] for layer in outline.layers.values() if layer.expert)
         return sum(spec.nbytes for name in stored for spec in self.specs_of(name).values())
 
-    @property
+    @cached_property
     def packed_weights(self) -> int:
         return sum(math.prod(self.model.checkpoint.specs[name].shape) for name in self.packed_layers)
 
