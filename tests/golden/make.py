@@ -29,16 +29,18 @@ JOBS = {
     "fp8-static": {"method": "fp8-static", "kv_cache": "fp8"},
     "nvfp4": {"method": "nvfp4"},
     "mxfp4": {"method": "mxfp4"},
+    "gguf-template": {"method": "gptq"},
+    "gguf-lattices": {"method": "awq", "format": "gguf", "fit": "2300kB", "context": 128},
 }
 IDS = [[5, 80, 200, 17]]
 
 
-def make_source(folder):
+def make_source(folder, width=32):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bpe = Tokenizer(models.BPE({token: index for index, token in enumerate([*alphabet, "th"])}, [("t", "h")]))
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     transformers.TokenizersBackend(tokenizer_object=bpe).save_pretrained(folder)
-    sizes = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes = {"vocab_size": 257, "hidden_size": width, "intermediate_size": max(64, width), "num_attention_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, initializer_range=0.2, **sizes)
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
@@ -60,11 +62,16 @@ def surface():
 
 if __name__ == "__main__":
     make_source(source := Path(sys.argv[1]).resolve())
+    make_source(wide := source.with_name(f"{source.name}-wide"), width=256)  # for blocks of 256
+    floats = source.with_name(f"{source.name}-floats")
+    qtool.quantize(source, output=floats, gguf_type="F16", no_eval=True)
+    JOBS["gguf-template"]["template"] = floats / "model.gguf"
     (release := Path(__file__).resolve().with_name(qtool.__version__)).mkdir()
     os.chdir(release)
     logits = {}
     for name in sys.argv[2:] or JOBS:
-        qtool.quantize(source, output=name, samples=4, seq_len=32, eval_samples=2, **JOBS[name])
+        model = wide if name == "gguf-lattices" else source
+        qtool.quantize(model, output=name, samples=4, seq_len=32, eval_samples=2, **JOBS[name])
         logits[name] = qtool.load(name).float()(torch.tensor(IDS)).logits[0, -1, :8].tolist()
     Path("logits.json").write_text(json.dumps(logits) + "\n")
     Path("surface.json").write_text(json.dumps(surface()) + "\n")

@@ -25,7 +25,7 @@ def released_objects(release):
     found["bags"] = qtool.shard_bags(bags), bags["songs"](INDICES)
     tensor = qtool.quantize_tensor(INPUT, "fp8")
     found["tensor"] = tensor, tensor.dequantize()
-    for folder in sorted(release.glob("*/model.gguf")):
+    for folder in sorted(release.glob("gguf/model.gguf")):
         layer = qtool.load(folder.parent).float().model.layers[0].mlp
         found["module gguf"] = layer.up_proj, layer.up_proj(INPUT)
     return found
