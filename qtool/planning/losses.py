@@ -10,7 +10,7 @@ from torch import Tensor
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
 from qtool.evaluation.sensitivity import Part, measure_parts
-from qtool.methods.fisher.error_prices import Prices, error_prices
+from qtool.methods.fisher.error_prices import error_prices
 from qtool.model.layers import Layer
 from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.store import ActivationStore
@@ -50,7 +50,7 @@ def measured_losses(
     linear = dict.fromkeys(layer.name for part in formats for layer in part if layer.kind == "linear")
     # Flipped, so that the Hessians come from other windows than the gradients do.
     calibration = _spread(windows.flip(0), _HESSIAN_WINDOWS) if compensates else None
-    prices: dict[str, Prices] = {}
+    prices: dict[str, Tensor] = {}
     with suppress(NoGradient):
         prices = error_prices(skeleton, weights, linear, _short(windows, _GRADIENT_WINDOWS), calibration, store)
     trials = {
@@ -71,15 +71,16 @@ def measured_losses(
     return losses
 
 
-def _priced(part: Part, weights: Weights, formats: Sequence[Format], prices: Mapping[str, Prices]) -> list[float]:
+def _priced(part: Part, weights: Weights, formats: Sequence[Format], prices: Mapping[str, Tensor]) -> list[float]:
     """In a stack of experts, the costliest stand for all. One that got no token costs nothing."""
-    totals = {layer: float(prices[layer.name].by_column.sum()) + _LEAST_KL for layer in part if layer.name in prices}
+    totals = {layer: float(prices[layer.name].sum()) + _LEAST_KL for layer in part if layer.name in prices}
     sampled, losses = sorted(totals, key=totals.__getitem__)[-_SAMPLED_LAYERS:], torch.zeros(len(formats))
     for layer in sampled:
-        rows, (by_column, importance) = _sampled_rows(layer, weights), prices[layer.name]
+        rows, by_column = _sampled_rows(layer, weights), prices[layer.name]
         row_sizes = rows.square().mean(1, keepdim=True).clamp(min=SMALLEST_NORMAL)
         for index, format in enumerate(formats):
-            errors = format.residual(rows, format.fit(rows, importance)).square() / row_sizes
+            # Given the columns' importance, a lattice would skip its search, and look worse than it is.
+            errors = format.residual(rows, format.fit(rows)).square() / row_sizes
             losses[index] += errors.mean(0) @ (by_column + _LEAST_KL / layer.columns)
     return (losses * sum(totals.values()) / sum(totals[layer] for layer in sampled)).tolist()
 

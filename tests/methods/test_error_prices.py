@@ -53,13 +53,13 @@ def test_a_price_foretells_the_kl_of_noise_in_the_weights(make, names, tmp_path)
     model, ids = make(), token_ids(48)
     prices = prices_of(model, tmp_path, ids)
     for name in (f"model.layers.{name}" for name in names):
-        assert float(prices[name].by_column.sum()) == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
+        assert float(prices[name].sum()) == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
 
 
 def test_so_it_does_for_a_transposed_weight(tmp_path):
     model, ids, name = build("gpt2"), token_ids(48), "transformer.h.0.mlp.c_fc"
     expected = kl_of_noise(model, f"{name}.weight", ids, inputs_axis=0)
-    assert float(prices_of(model, tmp_path, ids)[name].by_column.sum()) == pytest.approx(expected, rel=0.3)
+    assert float(prices_of(model, tmp_path, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
 
 
 def test_a_stack_of_experts_costs_what_its_used_experts_do(tmp_path):
@@ -67,7 +67,7 @@ def test_a_stack_of_experts_costs_what_its_used_experts_do(tmp_path):
     prices = prices_of(model, tmp_path, ids)
     stack = [each for name, each in prices.items() if ".layers.1." in name and name.endswith("down_proj")]
     expected = kl_of_noise(model, "model.layers.1.mlp.experts.down_proj", ids)
-    assert sum(float(each.by_column.sum()) for each in stack) == pytest.approx(expected, rel=0.3)
+    assert sum(float(each.sum()) for each in stack) == pytest.approx(expected, rel=0.3)
 
 
 def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tmp_path):
@@ -82,7 +82,7 @@ def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tm
     passed_on = (upper / upper.diag()[:, None])[order.argsort()][:, order.argsort()]
     expected = kl_of_noise(model, f"{name}.weight", ids, shaped=lambda noise: noise @ passed_on)
     assert expected < 0.4 * kl_of_noise(model, f"{name}.weight", ids)
-    assert float(prices_of(model, tmp_path, ids, ids)[name].by_column.sum()) == pytest.approx(expected, rel=0.3)
+    assert float(prices_of(model, tmp_path, ids, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
 
 
 def test_a_budget_tries_each_part_where_no_gradient_passes(tmp_path, monkeypatch):

@@ -5,10 +5,10 @@ With G the gradient of a Fisher probe at a layer's weight, independent errors E 
 of G · L⁻ᵀ. A few random sums of G's rows have the same squares on average, and take the place of G.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +33,6 @@ _DAMPING = 0.25
 _CPU = torch.device("cpu")
 
 
-class Prices(NamedTuple):
-    by_column: Tensor
-    """The KL if this column's squared rounding errors were as large as the mean squared weight of their rows."""
-    importance: Tensor | None = None
-    """Of each column, as GPTQ weighs it when it fits a grid."""
-
-
 def error_prices(
     skeleton: Skeleton,
     weights: Weights,
@@ -47,14 +40,16 @@ def error_prices(
     ids: Tensor,
     calibration: Tensor | None,
     store: ActivationStore,
-) -> dict[str, Prices]:
-    """For each wanted layer that runs inside a block. With `calibration` windows, the prices are those under GPTQ."""
+) -> dict[str, Tensor]:
+    """For each wanted layer that runs inside a block, and each of its columns: the KL if the column's squared errors
+    were as large as the mean squared weight of their rows. With `calibration` windows, it is the KL under GPTQ.
+    """
     _sum_gradients(skeleton, weights, wanted, ids, store)
     names = [name for name in wanted if f"sums-{name}" in store]
     compensated = {} if calibration is None else _compensated(skeleton, weights, names, calibration, store)
-    prices = {name: compensated.get(name) or Prices(store.get(f"sums-{name}", _CPU).square().sum(0)) for name in names}
+    prices = {name: store.get(f"sums-{name}", _CPU).square().sum(0) for name in names} | compensated
     store.clear()
-    return {name: each._replace(by_column=each.by_column / (2 * ids.numel())) for name, each in prices.items()}
+    return {name: by_column / (2 * ids.numel()) for name, by_column in prices.items()}
 
 
 def _sum_gradients(
@@ -112,7 +107,7 @@ def _sums_in_block(tape: Tape, block: Block, layers: list[Layer], generator: tor
 @torch.no_grad()
 def _compensated(
     skeleton: Skeleton, weights: Weights, names: Collection[str], calibration: Tensor, store: ActivationStore
-) -> Mapping[str, Prices]:
+) -> dict[str, Tensor]:
     stream, wanted = Stream.start(skeleton, weights, micro_batches(calibration), ActivationStore()), set(names)
     prices = {}
     for _ in tracked("Measuring the layers", skeleton.blocks):
@@ -128,6 +123,6 @@ def _compensated(
     return prices
 
 
-def _under_gptq(sums: Tensor, factor: Factor) -> Prices:
+def _under_gptq(sums: Tensor, factor: Factor) -> Tensor:
     in_order = solve_lower(factor.lower[0], factor.ordered(sums[None])[0].T).square().sum(1)
-    return Prices(in_order[factor.inverse_order[0]].cpu(), factor.importance[0].cpu())
+    return in_order[factor.inverse_order[0]].cpu()
