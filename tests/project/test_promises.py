@@ -59,7 +59,8 @@ def test_a_stored_folder_verifies_and_computes_what_it_did(folder):
 
 @pytest.mark.parametrize("recipe", stored("**/*recipe.yaml"))
 def test_a_stored_recipe_plans(recipe, tiny_source, tmp_path):
-    assert qtool.quantize(tiny_source, output=tmp_path / "out", recipe=recipe, device="meta").ok
+    layout = "gguf" if recipe.parent.name.startswith("gguf") else "auto"
+    assert qtool.quantize(tiny_source, output=tmp_path / "out", recipe=recipe, format=layout, device="meta").ok
 
 
 @pytest.mark.parametrize("file", stored("*/jobs.yaml"))
