@@ -14,6 +14,8 @@ from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format
 
+_BAND_WEIGHTS = 1 << 22
+
 Part = tuple[Layer, ...]
 
 
@@ -40,14 +42,19 @@ def measure_parts(
         del block
     at_once, head = max(1, LOGITS_AT_ONCE // skeleton.vocabulary), float_stream.head()
     expected = [logits.log_softmax(-1) for logits in float_stream.logits(at_once, head)]
-    return {
-        part: _mean_kl(expected, streams[part].logits(at_once, None if part in tables else head))
-        for part in tracked("Scoring the parts", list(probes))
-    }
+    in_blocks = tracked("Scoring the parts", [part for part in probes if part not in tables])
+    found = {part: _mean_kl(expected, streams[part].logits(at_once, head)) for part in in_blocks}
+    del head  # each table's stream loads its own
+    return found | {part: _mean_kl(expected, streams[part].logits(at_once)) for part in tables}
 
 
 def _rounded(layer: Layer, weight: Tensor, format: Format) -> Tensor:
-    return layer.oriented(format.quantize(layer.oriented(weight).float().contiguous()).decode()).contiguous()
+    """In bands, since a table may be the model's largest tensor by far."""
+    matrix, height = layer.oriented(weight), max(1, _BAND_WEIGHTS // layer.columns)
+    rounded = matrix.new_empty(matrix.shape, dtype=torch.float32)
+    for band, place in zip(matrix.split(height), rounded.split(height), strict=True):
+        place.copy_(format.quantize(band.contiguous()).decode())
+    return layer.oriented(rounded).contiguous()
 
 
 def _with_rounded(skeleton: Skeleton, weights: Weights, part: Part, format: Format) -> Weights:

@@ -35,6 +35,11 @@ class Layer:
         return self.name.rsplit(".", 2)[0]
 
     @property
+    def stack_pattern(self) -> str:
+        """A pattern for it, or for an expert's layer one that stands for the same layer of every expert."""
+        return f"{self.experts_module}.*.{self.name.rpartition('.')[2]}" if self.expert else self.name
+
+    @property
     def is_repeat(self) -> bool:
         """Whether it belongs to an expert other than the first, which has the same shapes."""
         return self.expert and not self.name.startswith(f"{self.experts_module}.0.")

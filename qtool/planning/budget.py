@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from qtool.common.errors import InputError
 from qtool.evaluation.sensitivity import Part
-from qtool.model.layers import Layer, fused_sets
+from qtool.model.layers import fused_sets
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.structure.running_shape import used_share_of_experts
 from qtool.model.structure.skeleton import Skeleton
@@ -132,7 +132,7 @@ class Budget:
     def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
         names: dict[Scheme, list[str]] = {}
         for part, scheme in schemes.items():
-            names.setdefault(scheme, []).extend(dict.fromkeys(map(_pattern, part)))
+            names.setdefault(scheme, []).extend(dict.fromkeys(layer.stack_pattern for layer in part))
         rules = [Rule(match=members, scheme=scheme) for scheme, members in names.items()]
         return self._base.with_recipe(self._recipe.model_copy(update={"rules": [*self._recipe.rules, *rules]}))
 
@@ -150,15 +150,10 @@ def _parts(manifest: Manifest) -> list[Part]:
     stacks: dict[str, list[str]] = {}
     if manifest.layout.budgets_experts:
         for name in of_experts:
-            stacks.setdefault(_pattern(layers[name]), []).append(name)
+            stacks.setdefault(layers[name].stack_pattern, []).append(name)
     return [
         tuple(layers[name] for name in names) for names in (*fused_sets(dense, manifest.scope.fused), *stacks.values())
     ]
-
-
-def _pattern(layer: Layer) -> str:
-    """For a rule. An expert's stands for its whole stack."""
-    return f"{layer.experts_module}.*.{layer.name.rpartition('.')[2]}" if layer.expert else layer.name
 
 
 def _with_tables(plan: Plan, max_size: int | None) -> Recipe:

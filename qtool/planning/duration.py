@@ -19,9 +19,9 @@ from qtool.model.plain import as_block
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format
-from qtool.planning.losses import measuring_tokens
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
+from qtool.planning.survey import survey_tokens
 
 _WIDTH, _BATCH_TOKENS, _FURTHER_BATCHES = 512, 1024, 4
 _FACTORIZATIONS = 2
@@ -61,7 +61,7 @@ def _tokens_in_whole_passes(plan: Plan) -> float:
         steps = 1 if plan.options.time_limit else recipe.distillation_steps
         tokens += 4 * (guided + data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
     if data.survey:
-        tokens += measuring_tokens(plan)
+        tokens += survey_tokens(data.survey, compensates=plan.pipeline.compensates)
     if data.exam:
         scored = sum((data.first_look or data.exam.inputs).positions)
         followed = sum(len(script.ids) for script in data.exam.scripts)

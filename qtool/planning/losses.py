@@ -19,8 +19,8 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 from qtool.planning.plan import Plan
+from qtool.planning.survey import GRADIENT_WINDOWS, HESSIAN_WINDOWS, TRIAL_WINDOWS, WINDOW_LENGTH
 
-_LENGTH, _GRADIENT_WINDOWS, _TRIAL_WINDOWS, _HESSIAN_WINDOWS = 128, 8, 4, 16
 _TRIAL_BITS = {"linear": 3, "embedding": 5, "head": 5}
 """Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
 _SAMPLED_LAYERS, _SAMPLED_WEIGHTS, _LEAST_SAMPLED_ROWS = 8, 1 << 16, 16
@@ -32,14 +32,6 @@ Compensation leaves about as much in the head, whose trial is rounded to nearest
 _LEAST_KL = 1e-9
 
 
-def measuring_tokens(plan: Plan) -> int:
-    """What the measuring costs, as tokens of one forward pass through the model."""
-    assert plan.data.survey
-    windows, length = plan.data.survey.ids.shape
-    for_hessians = 2 * min(windows, _HESSIAN_WINDOWS) * length * plan.pipeline.compensates
-    return 3 * (_GRADIENT_WINDOWS + _TRIAL_WINDOWS) * _LENGTH + for_hessians
-
-
 def measured_losses(
     plan: Plan, skeleton: Skeleton, formats: Mapping[Part, Sequence[Format]], store: ActivationStore
 ) -> dict[Part, list[float]]:
@@ -49,14 +41,14 @@ def measured_losses(
     skeleton = skeleton.runnable(plan.execution.device, torch.float32)  # bf16's own noise would drown the smaller parts
     linear = dict.fromkeys(layer.name for part in formats for layer in part if layer.kind == "linear")
     # Flipped, so that the Hessians come from other windows than the gradients do.
-    calibration = _spread(windows.flip(0), _HESSIAN_WINDOWS) if compensates else None
+    calibration = _spread(windows.flip(0), HESSIAN_WINDOWS) if compensates else None
     prices: dict[str, Tensor] = {}
     with suppress(NoGradient):
-        prices = error_prices(skeleton, weights, linear, _short(windows, _GRADIENT_WINDOWS), calibration, store)
+        prices = error_prices(skeleton, weights, linear, _short(windows, GRADIENT_WINDOWS), calibration, store)
     trials = {
         part: _trial_format(part, formats[part]) for part in formats if all(layer.name not in prices for layer in part)
     }
-    tried = measure_parts(skeleton, weights, trials, _short(windows, _TRIAL_WINDOWS)) if trials else {}
+    tried = measure_parts(skeleton, weights, trials, _short(windows, TRIAL_WINDOWS)) if trials else {}
     losses = {}
     for part in tracked("Comparing the schemes", list(formats)):
         if part in tried:
@@ -113,5 +105,5 @@ def _spread(windows: Tensor, count: int) -> Tensor:
 
 def _short(windows: Tensor, count: int) -> Tensor:
     """So many short windows: the starts of as many long ones, or where those are too few, more pieces of each."""
-    length, chosen = min(_LENGTH, windows.shape[1]), _spread(windows, count)
+    length, chosen = min(WINDOW_LENGTH, windows.shape[1]), _spread(windows, count)
     return chosen.unfold(1, length, length).transpose(0, 1).flatten(0, 1)[:count]

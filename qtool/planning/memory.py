@@ -18,6 +18,7 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.data import Data
 from qtool.planning.manifest import Manifest
 from qtool.planning.stages import pipeline_of
+from qtool.planning.survey import survey_bytes
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header
 
@@ -79,6 +80,9 @@ def footprint(
         if skeleton.continues_text:
             working, scratch = _whole_model_passes(recipe, running, len(skeleton.blocks))
             phases.append(Memory(working))
+    if data.survey:
+        compensates = pipeline_of(recipe).compensates
+        phases.append(Memory(survey_bytes(data.survey, sizes, skeleton.vocabulary, compensates=compensates)))
     if data.own_windows:
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
     if data.evaluation:

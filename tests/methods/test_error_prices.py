@@ -94,3 +94,19 @@ def test_a_budget_tries_each_part_where_no_gradient_passes(tmp_path, monkeypatch
     schemes = {entry.name: entry.scheme for entry in report.tensors}
     assert schemes["model.layers.1.mlp.down_proj.weight"].startswith("int2")
     assert not schemes["model.layers.0.mlp.down_proj.weight"].startswith("int2")
+
+
+def test_a_few_experts_hessians_stand_for_their_stack(tmp_path, monkeypatch):
+    model, ids = family_model("mixtral", num_local_experts=16), token_ids(48)
+    model.get_input_embeddings().weight.data @= torch.randn(128, 8) @ torch.randn(8, 128) / 32 + torch.eye(128) / 8
+
+    def price_of_a_stack(calibration):
+        prices = prices_of(model, tmp_path, ids[:16], calibration)
+        return sum(float(each.sum()) for name, each in prices.items() if "layers.0." in name and "up_proj" in name)
+
+    plain, sampled = price_of_a_stack(None), price_of_a_stack(ids[16:])
+    monkeypatch.setattr("qtool.methods.fisher.error_prices.EXPERTS_WITH_HESSIANS", 16)
+    whole = price_of_a_stack(ids[16:])
+    assert whole < 0.6 * plain
+    assert sampled != whole
+    assert sampled == pytest.approx(whole, rel=0.1)

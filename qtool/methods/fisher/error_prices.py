@@ -5,9 +5,11 @@ With G the gradient of a Fisher probe at a layer's weight, independent errors E 
 of G · L⁻ᵀ. A few random sums of G's rows have the same squares on average, and take the place of G.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,10 +27,13 @@ from qtool.model.streaming.tape import Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_argument, trace_wiring
+from qtool.numeric.sampling import evenly
 
 _SUMS, _SUMS_FOR_AN_EXPERT = 64, 4
 """Experts are judged a whole stack at a time, which evens out their noise."""
-_TOKENS_AT_ONCE = 512
+EXPERTS_WITH_HESSIANS = 8
+"""Of a stack. GPTQ is taken to gain as much in the others, whose Hessians would fill the memory."""
+TOKENS_AT_ONCE = 512
 _DAMPING = 0.25
 _CPU = torch.device("cpu")
 
@@ -45,18 +50,33 @@ def error_prices(
     were as large as the mean squared weight of their rows. With `calibration` windows, it is the KL under GPTQ.
     """
     _sum_gradients(skeleton, weights, wanted, ids, store)
-    names = [name for name in wanted if f"sums-{name}" in store]
-    compensated = {} if calibration is None else _compensated(skeleton, weights, names, calibration, store)
-    prices = {name: store.get(f"sums-{name}", _CPU).square().sum(0) for name in names} | compensated
+    sums = (name for name in wanted if f"sums-{name}" in store)
+    prices = {name: store.get(f"sums-{name}", _CPU).square().sum(0) for name in sums}
+    if calibration is not None:
+        stacks = _stacks(skeleton, prices)
+        sampled = {name for stack in stacks for name in evenly(stack, EXPERTS_WITH_HESSIANS)}
+        compensated = _compensated(skeleton, weights, sampled, calibration, store)
+        for stack in stacks:
+            known = [name for name in stack if name in compensated]
+            before, after = (sum(float(each[name].sum()) for name in known) for each in (prices, compensated))
+            prices |= {name: compensated.get(name, prices[name] * (after / before if before else 1)) for name in stack}
     store.clear()
     return {name: by_column / (2 * ids.numel()) for name, by_column in prices.items()}
+
+
+def _stacks(skeleton: Skeleton, prices: Mapping[str, Tensor]) -> list[list[str]]:
+    """The same layer of a module's experts, the costliest first. Any other layer is a stack of one."""
+    stacks: dict[str, list[str]] = {}
+    for name in sorted(prices, key=lambda name: -float(prices[name].sum())):
+        stacks.setdefault(skeleton.layers[name].stack_pattern, []).append(name)
+    return list(stacks.values())
 
 
 def _sum_gradients(
     skeleton: Skeleton, weights: Weights, wanted: Collection[str], ids: Tensor, store: ActivationStore
 ) -> None:
     generator = torch.Generator().manual_seed(0)
-    tape = Tape.start(skeleton, weights, micro_batches(ids, _TOKENS_AT_ONCE), store)
+    tape = Tape.start(skeleton, weights, micro_batches(ids, TOKENS_AT_ONCE), store)
     for _ in tracked("Running the float model", skeleton.blocks):
         tape.advance(tape.load_next())
     tape.back_from_logits(partial(_uncorrelated_probe, generator), {})
@@ -106,13 +126,14 @@ def _sums_in_block(tape: Tape, block: Block, layers: list[Layer], generator: tor
 
 @torch.no_grad()
 def _compensated(
-    skeleton: Skeleton, weights: Weights, names: Collection[str], calibration: Tensor, store: ActivationStore
+    skeleton: Skeleton, weights: Weights, wanted: set[str], calibration: Tensor, store: ActivationStore
 ) -> dict[str, Tensor]:
-    stream, wanted = Stream.start(skeleton, weights, micro_batches(calibration), ActivationStore()), set(names)
+    stream = Stream.start(skeleton, weights, micro_batches(calibration, TOKENS_AT_ONCE), ActivationStore())
     prices = {}
     for _ in tracked("Measuring the layers", skeleton.blocks):
         block, hessians = stream.prepared(stream.load_next()), dict[str, Tensor]()
         wiring = trace_wiring(block, skeleton.layers, stream.call(0))
+        wiring = replace(wiring, readers=[*wiring.readers, *chain.from_iterable(wiring.experts.values())])
         with gather_hessians(block, wiring, wanted, hessians):
             stream.advance(block)
         del block
@@ -120,6 +141,7 @@ def _compensated(
             factor = factorize(hessians[readers[0].name], _DAMPING, overwrite=True)
             for name in wanted.intersection(layer.name for layer in readers):
                 prices[name] = _under_gptq(store.get(f"sums-{name}", stream.device), factor)
+            del factor  # or the next block's Hessians would be gathered beside it
     return prices
 
 

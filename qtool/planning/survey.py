@@ -1,0 +1,36 @@
+"""How much of its text a size budget measures on, and the time and memory that this takes."""
+
+from dataclasses import replace
+
+from qtool.inputs.batches import Inputs
+from qtool.methods.fisher.error_prices import EXPERTS_WITH_HESSIANS, TOKENS_AT_ONCE
+from qtool.model.streaming.stream import LOGITS_AT_ONCE
+from qtool.model.structure.sizes import Sizes
+
+WINDOW_LENGTH, GRADIENT_WINDOWS, TRIAL_WINDOWS = 128, 8, 4
+HESSIAN_WINDOWS = 16
+"""These are whole windows of the calibration."""
+
+
+def survey_tokens(survey: Inputs, *, compensates: bool) -> int:
+    """The time, as tokens of one forward pass through the model."""
+    return 3 * (GRADIENT_WINDOWS + TRIAL_WINDOWS) * WINDOW_LENGTH + 2 * _hessian_tokens(survey) * compensates
+
+
+def survey_bytes(survey: Inputs, sizes: Sizes, vocabulary: int, *, compensates: bool) -> int:
+    """It runs in fp32, whatever the device."""
+    widened = sizes.stored_dtype.itemsize + 4
+    at_a_table = widened * sizes.table_weights + 4 * (TRIAL_WINDOWS * WINDOW_LENGTH * vocabulary + 6 * LOGITS_AT_ONCE)
+    in_a_block = 2 * replace(sizes, window_tokens=WINDOW_LENGTH, batch_tokens=TOKENS_AT_ONCE).graph_bytes
+    if compensates:
+        hessians = 4 * sum(layer.columns**2 * (EXPERTS_WITH_HESSIANS if layer.expert else 1) for layer in sizes.layers)
+        batch_tokens = max(TOKENS_AT_ONCE, survey.length)
+        whole = replace(
+            sizes, window_tokens=survey.length, batch_tokens=batch_tokens, total_tokens=_hessian_tokens(survey)
+        )
+        in_a_block = max(in_a_block, hessians + whole.running_bytes + whole.stream_bytes)
+    return max(at_a_table, widened * sizes.block_weights + in_a_block)
+
+
+def _hessian_tokens(survey: Inputs) -> int:
+    return min(len(survey.ids), HESSIAN_WINDOWS) * survey.length
