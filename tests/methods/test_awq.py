@@ -102,8 +102,9 @@ def test_clipping_on_the_hessian_lowers_the_output_error():
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])
 @pytest.mark.mostly_slow
 def test_awq_beats_int4_where_some_channels_are_large(model_type, source_of, tmp_path):
+    flags = QUICK | {"eval_samples": 128}  # on four windows, the KL's own error is larger than the margin
     plain, scaled = (
-        qtool.quantize(source_of(model_type), method, tmp_path / method, rounding="nearest", **QUICK)
+        qtool.quantize(source_of(model_type), method, tmp_path / method, rounding="nearest", **flags)
         for method in ("int4", "awq")
     )
     assert scaled.evaluation.kl < 0.9 * plain.evaluation.kl

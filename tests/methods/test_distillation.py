@@ -239,7 +239,7 @@ def test_an_error_outside_the_model_s_own_passes_stops_the_run(source_of, tmp_pa
 
 @pytest.mark.slow
 def test_best_beats_the_default_in_the_same_layout(source_of, tmp_path):
-    flags = QUICK | {"seq_len": 128, "samples": 256}
+    flags = QUICK | {"seq_len": 128, "samples": 256, "eval_samples": 64}
     default, best = (qtool.quantize(source_of(), method, tmp_path / method, **flags) for method in ("awq", "best"))
     assert best.evaluation.kl < default.evaluation.kl
     assert best.output_bytes == default.output_bytes
