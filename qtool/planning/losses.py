@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
+from qtool.evaluation.error_prices import error_prices
 from qtool.evaluation.sensitivity import Part, measure_parts
-from qtool.methods.fisher.error_prices import error_prices
 from qtool.model.layers import Layer
 from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.store import ActivationStore

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from qtool.evaluation.error_prices import EXPERTS_WITH_HESSIANS, TOKENS_AT_ONCE
 from qtool.inputs.batches import Inputs
-from qtool.methods.fisher.error_prices import EXPERTS_WITH_HESSIANS, TOKENS_AT_ONCE
 from qtool.model.streaming.stream import LOGITS_AT_ONCE
 from qtool.model.structure.sizes import Sizes
 

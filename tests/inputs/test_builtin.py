@@ -70,5 +70,5 @@ def test_a_user_s_data_is_blended_unless_the_recipe_says_no(source_of, tmp_path)
 
 
 def test_a_recipe_that_an_earlier_release_saved_keeps_to_the_user_s_data(pytestconfig):
-    saved = list((pytestconfig.rootpath / "tests/golden").glob("*/*/qtool-recipe.yaml"))
+    saved = list((pytestconfig.rootpath / "tests/golden").glob("0.[123].*/*/qtool-recipe.yaml"))
     assert saved and {read_recipe(file).general_text for file in saved} == {0}

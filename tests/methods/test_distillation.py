@@ -64,7 +64,7 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
 def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
     """Against an ordinary backward pass, over one whole micro-batch and one short one."""
     monkeypatch.setattr(
-        "qtool.methods.fisher.guide._fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
+        "qtool.methods.fisher.guide.fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
     )
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
     seen, add = [], Sums.add

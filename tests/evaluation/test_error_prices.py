@@ -9,7 +9,7 @@ from small_models import QUICK, build, opened, save, token_ids
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
-from qtool.methods.fisher.error_prices import error_prices
+from qtool.evaluation.error_prices import error_prices
 from qtool.model.streaming.store import ActivationStore
 
 NOISE, DRAWS = 0.01, 16
@@ -105,7 +105,7 @@ def test_a_few_experts_hessians_stand_for_their_stack(tmp_path, monkeypatch):
         return sum(float(each.sum()) for name, each in prices.items() if "layers.0." in name and "up_proj" in name)
 
     plain, sampled = price_of_a_stack(None), price_of_a_stack(ids[16:])
-    monkeypatch.setattr("qtool.methods.fisher.error_prices.EXPERTS_WITH_HESSIANS", 16)
+    monkeypatch.setattr("qtool.evaluation.error_prices.EXPERTS_WITH_HESSIANS", 16)
     whole = price_of_a_stack(ids[16:])
     assert whole < 0.6 * plain
     assert sampled != whole
