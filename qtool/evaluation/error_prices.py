@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from qtool.common.progress import tracked
 from qtool.methods.cholesky import Factor, factorize, solve_lower
-from qtool.methods.fisher.guide import fisher_probe
+from qtool.methods.fisher.guide import fisher_probe, random_signs
 from qtool.methods.statistics.hessians import gather_hessians
 from qtool.model.block import Block
 from qtool.model.layers import Layer
@@ -77,11 +77,7 @@ def _sum_gradients(
 ) -> None:
     generator = torch.Generator().manual_seed(0)
     tape = Tape.start(skeleton, weights, micro_batches(ids, TOKENS_AT_ONCE), store)
-    for _ in tracked("Running the float model", skeleton.blocks):
-        tape.advance(tape.load_next())
-    tape.back_from_logits(partial(_uncorrelated_probe, generator), {})
-    for name in tracked("Measuring gradients", skeleton.blocks[::-1]):
-        block = tape.prepared(skeleton.load_block(name, weights, tape.device))
+    for block in tape.blocks_in_reverse(partial(_uncorrelated_probe, generator)):
         layers = [skeleton.layers[each] for each in block.submodules() if each in wanted]
         for layer, sums in _sums_in_block(tape, block, layers, generator).items():
             store.put(f"sums-{layer.name}", sums)
@@ -90,13 +86,9 @@ def _sum_gradients(
 
 def _uncorrelated_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
     """The probe's tokens share their draws, which would show in a sum over tokens. A sign for each token parts them."""
-    signs = _signs((len(logits), 1), generator, logits)
+    signs = random_signs((len(logits), 1), generator, logits)
     logits.register_hook(lambda gradient: gradient * signs)
     return fisher_probe(generator, batch, tokens, logits)
-
-
-def _signs(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
-    return torch.randint(2, shape, generator=generator).mul_(2).sub_(1).to(like)
 
 
 def _sums_in_block(tape: Tape, block: Block, layers: list[Layer], generator: torch.Generator) -> dict[Layer, Tensor]:
@@ -107,7 +99,7 @@ def _sums_in_block(tape: Tape, block: Block, layers: list[Layer], generator: tor
         count = _SUMS_FOR_AN_EXPERT if layer.expert else _SUMS
         # Each window has its own signs, so that what windows add to each other by chance cancels.
         by_window = gradient.flatten(1, -2) if gradient.dim() > 2 else gradient[None]
-        signs = _signs((len(by_window), layer.rows, count), generator, gradient)
+        signs = random_signs((len(by_window), layer.rows, count), generator, gradient)
         row_norms = layer.oriented(block.tensors[layer.weight_key]).norm(dim=1, keepdim=True)
         mixed = by_window @ (signs * row_norms / (count * layer.columns) ** 0.5)
         found[layer] = mixed.flatten(0, 1).T @ inputs.reshape(-1, layer.columns) + found.get(layer, 0)

@@ -1,14 +1,16 @@
 """The layers of a module whose weights can be quantized."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from torch import Tensor, nn
 
 from qtool.model.experts import Expert
 
 Kind = Literal["linear", "embedding", "head"]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,14 @@ def find_layers(root: nn.Module, head: nn.Module | None = None) -> dict[str, Lay
         elif type(module).__name__ == "Conv1D":  # by name, so that a plain module does not import transformers
             layers[name] = Layer(name, "linear", weight.shape[1], weight.shape[0], transposed=True)
     return layers
+
+
+def commonest(by_layer: Mapping[str, Value], layers: Mapping[str, Layer]) -> Value:
+    """The value that the most weights have."""
+    weights: Counter[Value] = Counter()
+    for name, value in by_layer.items():
+        weights[value] += layers[name].rows * layers[name].columns
+    return weights.most_common(1)[0][0]
 
 
 def qualified(parent: str, child: str) -> str:

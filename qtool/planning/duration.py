@@ -1,6 +1,5 @@
 """The time that a run is expected to take on this machine's CPU, from a timing of its own stages on one small layer."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from timeit import repeat, timeit
@@ -14,12 +13,10 @@ from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.guide import guided_length
 from qtool.methods.in_memory import round_module
 from qtool.model.block import Call
-from qtool.model.layers import find_layers
+from qtool.model.layers import commonest, find_layers
 from qtool.model.plain import as_block
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
-from qtool.numeric.format import Format
-from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.planning.survey import survey_tokens
 
@@ -77,7 +74,7 @@ class _Piece:
             module = nn.Sequential(nn.RMSNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH, bias=False)).to(dtype)
             batch = Call((torch.randn(1, _BATCH_TOKENS, _WIDTH, dtype=dtype),))
         layers, block = find_layers(module), as_block(module)
-        formats = {"1": _commonest_format(plan.manifest)}
+        formats = {"1": commonest(plan.manifest.formats, plan.model.outline.layers)}
 
         def rounding(batches: int) -> None:
             round_module(plan.pipeline, block, layers, formats, [batch] * batches if plan.data.calibration else [], 0)
@@ -89,14 +86,6 @@ class _Piece:
         self.forward = _least_seconds(partial(block.run, batch)) / _WIDTH**2 / _BATCH_TOKENS
         factorizing = _least_seconds(partial(factorize, torch.eye(3 * _WIDTH), LEAST_DAMPING))
         self.for_each_cubed_column = _FACTORIZATIONS * factorizing / (3 * _WIDTH) ** 3
-
-
-def _commonest_format(manifest: Manifest) -> Format:
-    weights: Counter[Format] = Counter()
-    for name, format in manifest.formats.items():
-        layer = manifest.model.outline.layers[name]
-        weights[format] += layer.rows * layer.columns
-    return weights.most_common(1)[0][0]
 
 
 def _least_seconds(work: Callable[[], object]) -> float:

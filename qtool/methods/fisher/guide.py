@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.devices import to_host
-from qtool.common.progress import tracked
 from qtool.common.team import Team
 from qtool.model.block import Block
 from qtool.model.experts import mixes_plainly
@@ -69,14 +68,10 @@ class Guide:
         tokens_at_once: int = MICRO_BATCH_TOKENS,
     ) -> "Guide":
         """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
-        guide, device = cls(stores[0], len(windows)), skeleton.model.device
+        guide = cls(stores[0], len(windows))
         batches = micro_batches(windows, tokens_at_once)
         tape = Tape.start(skeleton, weights, batches, stores[1])
-        for _ in tracked("Running the float model", skeleton.blocks):
-            tape.advance(tape.load_next())
-        tape.back_from_logits(partial(fisher_probe, torch.Generator().manual_seed(seed)), {})
-        for name in tracked("Measuring gradients", skeleton.blocks[first_block:][::-1]):
-            block = tape.prepared(skeleton.load_block(name, weights, device))
+        for block in tape.blocks_in_reverse(partial(fisher_probe, torch.Generator().manual_seed(seed)), first_block):
             guide._take_back(tape, block, skeleton.layers, [len(batch) for batch in batches])
             del block  # before the next loads
         stores[1].clear()
@@ -173,10 +168,14 @@ def tempered(gradients: Tensor) -> Tensor:
     return gradients * gradients.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL).rsqrt()
 
 
+def random_signs(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
+    return torch.randint(2, shape, generator=generator).mul_(2).sub_(1).to(like)
+
+
 def fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
     """Its gradient, with random signs, has the covariance of a sampled label's, and far less noise."""
     likely, (count, vocabulary) = logits.detach().softmax(-1), logits.shape
     # Each token reads the same signs from another place, which costs far less than drawing its own.
-    signs = torch.randint(2, (vocabulary + count - 1,), generator=generator).mul_(2).sub_(1).to(likely)
+    signs = random_signs((vocabulary + count - 1,), generator, likely)
     draws = likely.sqrt().mul_(signs.unfold(0, vocabulary, 1))
     return torch.dot(logits.flatten(), draws.addcmul_(likely, draws.sum(-1, keepdim=True), value=-1).flatten())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from qtool.common.progress import tracked
 from qtool.model.block import Block, Call, float_leaves
 from qtool.model.intercept import run_until
 from qtool.model.streaming.gradients import differentiating
@@ -19,6 +20,14 @@ Objective = Callable[[int, slice, Tensor], Tensor]
 
 class Tape(Stream):
     """A stream that keeps every block's output. Take it through all the blocks, and then back."""
+
+    def blocks_in_reverse(self, objective: Objective, first_block: int = 0) -> Iterator[Block]:
+        """Runs the float model, and then gives its blocks from the last, for the caller to go `back_through`."""
+        for _ in tracked("Running the float model", self._skeleton.blocks):
+            self.advance(self.load_next())
+        self.back_from_logits(objective, {})
+        for name in tracked("Measuring gradients", self._skeleton.blocks[first_block:][::-1]):
+            yield self.prepared(self._skeleton.load_block(name, self._weights, self.device))
 
     def back_from_logits(self, objective: Objective, watched: Mapping[str, Tensor]) -> None:
         """`watched` take the place of tensors outside the blocks, and gather their gradients."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from qtool.common.errors import InputError, abridged
-from qtool.model.layers import Layer
+from qtool.model.layers import Layer, commonest
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.blocks import SUPERBLOCK
 from qtool.numeric.format import Format
@@ -91,11 +91,8 @@ def budget_types(columns: int) -> list[str]:
 
 def _nearest_mix(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> str:
     """For a file whose types a budget or rules chose: the mix that is named after its commonest type."""
-    weights: Counter[str] = Counter()
-    for name, format in formats.items():
-        weights[format.name] += layers[name].rows * layers[name].columns
-    commonest = weights.most_common(1)[0][0]
-    return next(name for name in (f"{commonest}_M", commonest, *MAIN_TYPES) if MAIN_TYPES.get(name) == commonest)
+    kind = commonest({name: format.name for name, format in formats.items()}, layers)
+    return next(name for name in (f"{kind}_M", kind, *MAIN_TYPES) if MAIN_TYPES.get(name) == kind)
 
 
 def _mix_name(request: Request[Skeleton], layers: list[Layer]) -> tuple[str, list[str]]:
