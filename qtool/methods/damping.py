@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qtool.methods.cholesky import LEAST_DAMPING, Factor, factorize
+from qtool.methods.statistics.token_weights import capping_weights
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 
@@ -19,8 +20,6 @@ _STRENGTH = 4
 _SAMPLED_COLUMNS, _TOKENS_FOR_A_SAMPLED_COLUMN = 256, 4
 _UNIFORM_TOKENS = 8
 """A few tokens misjudge even which columns are large, so this many of one size in every column are added."""
-_OVER_MOST_TOKENS, _OVER_THE_MEDIAN = 2, 30
-"""A token is huge beyond either. Most is 95%; the median is for an expert that gets many of the huge ones."""
 
 
 class Ordinary(NamedTuple):
@@ -37,11 +36,7 @@ class Ordinary(NamedTuple):
     @classmethod
     def of(cls, rows: Tensor) -> "Ordinary":
         if len(rows):
-            sizes = rows.norm(dim=1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
-            ranked = sizes.sort(0).values
-            most, median = ranked[int(0.95 * (len(rows) - 1))], ranked[(len(rows) - 1) // 2]
-            limit = torch.minimum(_OVER_MOST_TOKENS * most, _OVER_THE_MEDIAN * median)
-            rows = rows * (limit / sizes).clamp(max=1).square().to(rows.dtype)
+            rows = rows * capping_weights(rows).square().to(rows.dtype)
         sample = rows[:, spread(rows.shape[1], _SAMPLED_COLUMNS)].float().contiguous()
         corner = sample.T @ sample
         return cls(rows.square_().sum(0, dtype=torch.float32), corner)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.statistics.calibration import Calibration
-from qtool.methods.statistics.hessians import gather_hessians
+from qtool.methods.statistics.hessians import CappedBlocks, gather_hessians
 from qtool.methods.statistics.samples import Sample, sample_inputs
 from qtool.methods.statistics.sums import LayerStatistics
 from qtool.methods.statistics.two_streams import FloatRecord
@@ -16,7 +16,6 @@ from qtool.model.block import Block
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
 from qtool.model.trace import trace_wiring
-from qtool.numeric.products import BlockGram
 from qtool.numeric.sampling import evenly, spread
 
 _SAMPLED_BATCHES, _BATCHES_FOR_IMPORTANCE = 4, 2
@@ -46,9 +45,10 @@ class FloatStream:
         """For a rounding that compensates, what an error in each column costs once others have made up for it.
 
         Its neighbours stand for all the others. That serves a search for scales as well as the whole Hessian does.
+        Huge tokens are capped. The rounding looks after them, and scales made for them would ruin whole groups.
         """
         found: dict[str, Tensor] = {}
-        with gather_hessians(self.block, self.wiring, wanted, found, self.calibration.team, BlockGram):
+        with gather_hessians(self.block, self.wiring, wanted, found, self.calibration.team, CappedBlocks):
             self._run_some(_BATCHES_FOR_IMPORTANCE)
         sets = [readers for readers in self.wiring.readers if readers[0].name in found]
         blocks = [found[readers[0].name] for readers in sets]

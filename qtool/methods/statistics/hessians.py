@@ -10,9 +10,18 @@ from torch import Tensor, nn
 
 from qtool.common.errors import InputError
 from qtool.common.team import ALONE, Team
+from qtool.methods.statistics.token_weights import capping_weights
 from qtool.model.block import Block
 from qtool.model.trace import Wiring, first_argument
 from qtool.numeric.products import BlockGram, Gram
+
+
+class CappedBlocks(BlockGram):
+    """The Hessian's diagonal blocks, with no token far larger than the rest."""
+
+    def add(self, batch: Tensor) -> None:
+        if len(rows := batch.reshape(-1, batch.shape[-1])):
+            super().add(rows * capping_weights(rows))
 
 
 @contextmanager
@@ -22,14 +31,14 @@ def gather_hessians(
     wanted: Collection[str],
     found: dict[str, Tensor],
     team: Team = ALONE,
-    kind: type[Gram | BlockGram] = Gram,
+    kind: type[Gram | CappedBlocks] = Gram,
 ) -> Iterator[dict[str, int]]:
     """Adds to `found` the Hessian of each wanted layer that runs inside. Layers with one input share one tensor.
 
     What it yields is then filled with the number of each layer's tokens.
     """
 
-    def add(gram: Gram | BlockGram, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def add(gram: Gram | CappedBlocks, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         gram.add(first_argument(args, kwargs))
 
     modules, grams, tokens = block.submodules(), {}, dict[str, int]()
