@@ -77,18 +77,11 @@ def _sum_gradients(
 ) -> None:
     generator = torch.Generator().manual_seed(0)
     tape = Tape.start(skeleton, weights, micro_batches(ids, TOKENS_AT_ONCE), store)
-    for block in tape.blocks_in_reverse(partial(_uncorrelated_probe, generator)):
+    for block in tape.blocks_in_reverse(partial(fisher_probe, generator)):
         layers = [skeleton.layers[each] for each in block.submodules() if each in wanted]
         for layer, sums in _sums_in_block(tape, block, layers, generator).items():
             store.put(f"sums-{layer.name}", sums)
         del block  # before the next loads
-
-
-def _uncorrelated_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
-    """The probe's tokens share their draws, which would show in a sum over tokens. A sign for each token parts them."""
-    signs = random_signs((len(logits), 1), generator, logits)
-    logits.register_hook(lambda gradient: gradient * signs)
-    return fisher_probe(generator, batch, tokens, logits)
 
 
 def _sums_in_block(tape: Tape, block: Block, layers: list[Layer], generator: torch.Generator) -> dict[Layer, Tensor]:

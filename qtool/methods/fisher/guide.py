@@ -177,5 +177,6 @@ def fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: 
     likely, (count, vocabulary) = logits.detach().softmax(-1), logits.shape
     # Each token reads the same signs from another place, which costs far less than drawing its own.
     signs = random_signs((vocabulary + count - 1,), generator, likely)
-    draws = likely.sqrt().mul_(signs.unfold(0, vocabulary, 1))
+    # That sharing would show in a sum over tokens, unless each token has one sign of its own too.
+    draws = likely.sqrt().mul_(signs.unfold(0, vocabulary, 1)).mul_(random_signs((count, 1), generator, likely))
     return torch.dot(logits.flatten(), draws.addcmul_(likely, draws.sum(-1, keepdim=True), value=-1).flatten())
