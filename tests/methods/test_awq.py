@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from small_models import ARCHITECTURES, QUICK, build, opened, token_ids
+from small_models import ARCHITECTURES, QUICK, build, opened, save, token_ids, tokenizer
 
 import qtool
+from qtool.inputs.builtin import builtin_text
 from qtool.methods.nearest import round_nearest
 from qtool.model.folds import find_folds
 from qtool.model.streaming.store import ActivationStore
@@ -109,6 +110,24 @@ def test_awq_beats_int4_where_some_channels_are_large(model_type, source_of, tmp
     )
     assert scaled.evaluation.kl < 0.9 * plain.evaluation.kl
     assert all(entry.note for entry in scaled.tensors if entry.quantized)
+
+
+@torch.no_grad()
+def test_a_massive_activation_at_one_token_does_not_cost_the_others(tmp_path):
+    model, marker = build(), tokenizer().convert_tokens_to_ids("~")
+    table, block = model.model.embed_tokens.weight, model.model.layers[0]
+    table[:, 7], block.self_attn.o_proj.weight[7] = 0, 0
+    table[marker, 7] = 1
+    for layer in (block.mlp.gate_proj, block.mlp.up_proj):  # a neuron that fires for the marker alone
+        layer.weight[5] = 0
+        layer.weight[5, 7] = 2
+    source, text = save(model, tmp_path / "source"), builtin_text("calibration")[:6000]
+    (tmp_path / "marked.txt").write_text("~".join(text[start : start + 150] for start in range(0, len(text), 150)))
+    errors = {}
+    for method in ("gptq", "awq"):
+        report = qtool.quantize(source, method, tmp_path / method, calib=tmp_path / "marked.txt", samples=32, **QUICK)
+        errors[method] = next(each.error for each in report.evaluation.layers if each.name.endswith("0.mlp.down_proj"))
+    assert errors["awq"] < 1.1 * errors["gptq"]
 
 
 def test_eight_identical_tokens_are_enough_to_finish(source_of, tmp_path):
