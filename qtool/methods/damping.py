@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qtool.methods.cholesky import LEAST_DAMPING, Factor, factorize
-from qtool.methods.statistics.token_weights import capping_weights
+from qtool.methods.token_weights import capping_weights
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 

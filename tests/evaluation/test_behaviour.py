@@ -88,14 +88,17 @@ def test_the_count_is_that_of_generation_and_lost_calls_fail_the_gate(caller, co
         assert shown.prompt in page and "&lt;call&gt;" in page and "<call>" not in page and "multilingual" in page
     assert "tool calls" in command("verify", "coarse", "--device", "cpu").out
 
-    (tmp_path / "four.yaml").write_text("scheme: {type: int4, granularity: channel}")
-    counts = qtool.quantize(
-        caller, recipe=tmp_path / "four.yaml", output=tmp_path / "out", **QUICK
-    ).evaluation.tool_calls
-    expected = [
-        sum(is_right(*each) for each in generated_replies(folder).items()) for folder in (caller, tmp_path / "out")
-    ]
-    assert [counts.float, counts.quantized] == expected and counts.float > max(20, counts.quantized)
+    def right_calls(folder):
+        return sum(is_right(*each) for each in generated_replies(folder).items())
+
+    # The training differs by CPU, and with it the width at which calls begin to go wrong.
+    of_the_float_model, kept = right_calls(caller), []
+    for width in ("int4", "int3"):
+        (recipe := tmp_path / f"{width}.yaml").write_text(f"scheme: {{type: {width}, granularity: channel}}")
+        counts = qtool.quantize(caller, recipe=recipe, output=tmp_path / width, **QUICK).evaluation.tool_calls
+        assert (counts.float, counts.quantized) == (of_the_float_model, right_calls(tmp_path / width))
+        kept.append(counts.quantized)
+    assert of_the_float_model > max(20, min(kept))
 
 
 def test_a_model_too_large_for_replies_still_has_its_calls_checked(caller, tmp_path, monkeypatch):

@@ -51,9 +51,11 @@ def keys_that_only_later_blocks_use():
 )
 def test_a_price_foretells_the_kl_of_noise_in_the_weights(make, names, tmp_path):
     model, ids = make(), token_ids(48)
-    prices = prices_of(model, tmp_path, ids)
+    # One price varies by up to an eighth with the random signs. In another order, the windows meet other signs.
+    draws = [prices_of(model, tmp_path / str(shift), ids.roll(shift, 0)) for shift in range(4)]
     for name in (f"model.layers.{name}" for name in names):
-        assert float(prices[name].sum()) == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
+        price = sum(float(prices[name].sum()) for prices in draws) / len(draws)
+        assert price == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
 
 
 def test_so_it_does_for_a_transposed_weight(tmp_path):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qtool.common.errors import InputError
 from qtool.common.team import ALONE, Team
-from qtool.methods.statistics.token_weights import capping_weights
+from qtool.methods.token_weights import capping_weights
 from qtool.model.block import Block
 from qtool.model.trace import Wiring, first_argument
 from qtool.numeric.products import BlockGram, Gram

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qtool.common.team import Team
 from qtool.methods.statistics.calibration import Flow
 from qtool.methods.statistics.hessians import check_finite
-from qtool.methods.statistics.token_weights import weights_by_size
+from qtool.methods.token_weights import weights_by_size
 from qtool.model.block import Block
 from qtool.model.trace import first_argument, first_output
 from qtool.numeric.format import SMALLEST_NORMAL

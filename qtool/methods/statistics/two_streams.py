@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qtool.methods.statistics.calibration import Calibration, Flow
 from qtool.methods.statistics.reuse import QUANTIZED, Reuse, output_keeper, quantized_outputs
 from qtool.methods.statistics.sums import LayerStatistics, Sums
-from qtool.methods.statistics.token_weights import weights_by_size, with_first_tokens
+from qtool.methods.token_weights import weights_by_size, with_first_tokens
 from qtool.model.block import Block, Call
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
