@@ -22,6 +22,8 @@ _STEPS = 20
 _COARSE_STRIDE, _NEAR = 3, (-1, 1)
 _SAMPLED_ROWS = 256
 """One exponent is at stake, and this many rows of a layer settle it."""
+_OUTLIER_OVER_USUAL_PEAK = 2
+_WEIGHTS_THAT_AN_OUTLIER_COARSENS = 16
 
 Samples = list[tuple[Tensor, int, Format]]
 """For each consumer: some of its rows, how many rows each stands for, and its format."""
@@ -39,7 +41,7 @@ class AwqScaling(Transform):
         folds = find_folds(block, statistics.wiring, statistics.probe, statistics.seed)
         folds = [fold for fold in folds if fold.consumers[0].name in statistics.importance]
         folds = [fold for fold in folds if not any(key in statistics.frozen for key in fold.keys)]
-        found = [self.search(fold, _samples(block, formats, fold), statistics) for fold in folds]
+        found = [self.search(block, fold, _samples(block, formats, fold), statistics) for fold in folds]
         figures = torch.stack([figure for _, figure in found]).tolist() if found else []
         for fold, (scales, _), figure in zip(folds, found, figures, strict=True):
             names = tuple(layer.name for layer in fold.consumers)
@@ -58,7 +60,7 @@ class AwqScaling(Transform):
             log.note([name], note)
         return Transformed(scaled, {names[0]: scales for names, scales in applied.items()}, divisors) if holds else None
 
-    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
+    def search(self, block: Block, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
         """The scales, and the figure for `wording`, which is 0 if none help."""
         name = fold.consumers[0].name
         importance, hessian = statistics.importance[name], statistics.hessians.get(name)
@@ -66,14 +68,28 @@ class AwqScaling(Transform):
         def cost(error: Tensor) -> Tensor:
             return error.square_().sum(0) @ importance if hessian is None else linear(error, hessian).mul_(error).sum()
 
-        return _search(fold, samples, importance, cost)
+        return _search(fold.shared(importance / _price_of_widening(block, fold)), samples, importance, cost)
+
+
+def _price_of_widening(block: Block, fold: Fold) -> Tensor:
+    """For each column, against an ordinary one's. A huge weight sets the step of its whole group.
+
+    Such weights are in a few rows, which the search's sample would miss.
+    """
+    prices = []
+    for layer in fold.consumers:
+        weight = layer.oriented(block.tensors[layer.weight_key])
+        peaks = torch.maximum(weight.amax(0), -weight.amin(0)).float()
+        excess = (peaks.square() - (_OUTLIER_OVER_USUAL_PEAK * peaks.sort().values[len(peaks) // 2]) ** 2).clamp(min=0)
+        column_energy = torch.linalg.vector_norm(weight, dtype=torch.float32) ** 2 / len(peaks)
+        prices.append(1 + _WEIGHTS_THAT_AN_OUTLIER_COARSENS * excess / column_energy.clamp(min=SMALLEST_NORMAL))
+    return torch.stack(prices).mean(0)
 
 
 def _search(
-    fold: Fold, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]
+    energy: Tensor, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The scales with the least cost, and the exponent behind them: 0 where no scaling beats none."""
-    energy = fold.shared(importance)
+    """The power of `energy` whose scales cost least, and its exponent: 0 where no scaling beats none."""
     # The floor keeps a dead channel from stretching the range of the scales.
     floor = torch.maximum(energy.median() * 1e-2, energy.max() * 1e-8).clamp(min=SMALLEST_NORMAL)
     sizes = energy.maximum(floor).sqrt()

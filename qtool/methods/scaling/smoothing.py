@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qtool.methods.scaling.awq import AwqScaling, Samples
 from qtool.methods.stage import BlockStatistics, Needs
+from qtool.model.block import Block
 from qtool.model.folds import Fold
 from qtool.numeric.format import SMALLEST_NORMAL, InputFormat
 from qtool.numeric.products import linear
@@ -28,7 +29,7 @@ class Smoothing(AwqScaling):
     needs = Needs.HESSIANS | Needs.INPUT_SAMPLES
     wording = "smoothed, for {:.0%} less error"
 
-    def search(self, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
+    def search(self, block: Block, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
         name = fold.consumers[0].name
         importance = statistics.importance[name]
         parts = [_weight_error(samples, importance)]
