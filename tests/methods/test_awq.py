@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 from small_models import ARCHITECTURES, QUICK, build, opened, save, token_ids, tokenizer
+from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.inputs.builtin import builtin_text
@@ -128,6 +129,21 @@ def test_a_massive_activation_at_one_token_does_not_cost_the_others(tmp_path):
         report = qtool.quantize(source, method, tmp_path / method, calib=tmp_path / "marked.txt", samples=32, **QUICK)
         errors[method] = next(each.error for each in report.evaluation.layers if each.name.endswith("0.mlp.down_proj"))
     assert errors["awq"] < 1.1 * errors["gptq"]
+
+
+@torch.no_grad()
+def test_a_loud_column_is_widened_unless_it_holds_a_huge_weight(tmp_path):
+    model, plain, with_outlier = build(), 3, 5
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight[::2] *= 0.05  # so that scaling pays
+    mlp.up_proj.weight[[plain, with_outlier]] *= 4
+    mlp.down_proj.weight[9, with_outlier] = 20 * mlp.down_proj.weight.std()
+    qtool.quantize(save(model, tmp_path / "source"), "awq", tmp_path / "out", samples=16, **QUICK)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    loaded(token_ids(1))  # which unpacks the weights
+    scales = loaded.model.layers[0].mlp.down_proj.weight.norm(dim=0) / mlp.down_proj.weight.norm(dim=0)
+    assert scales[plain] > 1.3 * scales.median()
+    assert scales[with_outlier] < 0.7 * scales[plain]
 
 
 def test_eight_identical_tokens_are_enough_to_finish(source_of, tmp_path):
