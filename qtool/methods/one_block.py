@@ -44,9 +44,11 @@ def round_block(
 
     It moves no stream on, but leaves the block's outputs in each.
     """
-    start, factors = _before_rounding(pipeline, floats, targets[0], server)
+    shared_log = Log()
+    start, factors = _before_rounding(pipeline, floats, targets[0]._replace(log=shared_log), server)
     record = floats.record(start.block) if pipeline.compensates else None
     for target in targets:
+        target.log.extend(shared_log)
         formats = server.with_shared_scales(target.formats, start.block)
         streams = TwoStreams(record, target.stream, target is targets[-1]) if record and target.stream else None
         sets = LayerSets(start, formats, floats, streams, factors, target.log)

@@ -56,6 +56,12 @@ def test_the_smallest_is_what_it_would_be_alone_and_the_others_are_as_good(made,
 
 
 @pytest.mark.slow
+def test_the_report_of_every_type_tells_of_the_shared_scales(made):
+    q4, q2, _, q8 = ({each.name for each in one.tensors if "AWQ" in (each.note or "")} for one in made[0].variants)
+    assert q4 == q2 == q8 != set()
+
+
+@pytest.mark.slow
 def test_renamed_files_verify_and_a_changed_one_does_not(made, command, tmp_path):
     report, source, out = made
     copy = shutil.copytree(out, tmp_path / "out")
