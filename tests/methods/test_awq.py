@@ -131,19 +131,23 @@ def test_a_massive_activation_at_one_token_does_not_cost_the_others(tmp_path):
     assert errors["awq"] < 1.1 * errors["gptq"]
 
 
+@pytest.mark.parametrize(("scheme", "is_held_back"), [("int3", True), ("int4", False)])
 @torch.no_grad()
-def test_a_loud_column_is_widened_unless_it_holds_a_huge_weight(tmp_path):
+def test_below_four_bits_a_loud_column_is_not_widened_if_it_holds_a_huge_weight(tmp_path, scheme, is_held_back):
     model, plain, with_outlier = build(), 3, 5
     mlp = model.model.layers[0].mlp
     mlp.up_proj.weight[::2] *= 0.05  # so that scaling pays
     mlp.up_proj.weight[[plain, with_outlier]] *= 4
     mlp.down_proj.weight[9, with_outlier] = 20 * mlp.down_proj.weight.std()
-    qtool.quantize(save(model, tmp_path / "source"), "awq", tmp_path / "out", samples=16, **QUICK)
+    (recipe := tmp_path / "r.yaml").write_text(
+        f"{{scheme: {{type: {scheme}}}, transforms: [awq], rounding: compensated}}"
+    )
+    qtool.quantize(save(model, tmp_path / "source"), output=tmp_path / "out", recipe=recipe, samples=16, **QUICK)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     loaded(token_ids(1))  # which unpacks the weights
     scales = loaded.model.layers[0].mlp.down_proj.weight.norm(dim=0) / mlp.down_proj.weight.norm(dim=0)
     assert scales[plain] > 1.3 * scales.median()
-    assert scales[with_outlier] < 0.7 * scales[plain]
+    assert (scales[with_outlier] < 0.7 * scales[plain]) == is_held_back
 
 
 def test_eight_identical_tokens_are_enough_to_finish(source_of, tmp_path):

@@ -24,6 +24,8 @@ _SAMPLED_ROWS = 256
 """One exponent is at stake, and this many rows of a layer settle it."""
 _OUTLIER_OVER_USUAL_PEAK = 2
 _WEIGHTS_THAT_AN_OUTLIER_COARSENS = 16
+_BITS_THAT_BEAR_AN_OUTLIER = 4
+"""From here up, holding back the columns with huge weights raised the KL."""
 
 Samples = list[tuple[Tensor, int, Format]]
 """For each consumer: some of its rows, how many rows each stands for, and its format."""
@@ -68,7 +70,9 @@ class AwqScaling(Transform):
         def cost(error: Tensor) -> Tensor:
             return error.square_().sum(0) @ importance if hessian is None else linear(error, hessian).mul_(error).sum()
 
-        return _search(fold.shared(importance / _price_of_widening(block, fold)), samples, importance, cost)
+        is_coarse = any(format.bits < _BITS_THAT_BEAR_AN_OUTLIER for _, _, format in samples)
+        energy = importance / _price_of_widening(block, fold) if is_coarse else importance
+        return _search(fold.shared(energy), samples, importance, cost)
 
 
 def _price_of_widening(block: Block, fold: Fold) -> Tensor:
