@@ -105,6 +105,8 @@ def family_model(name, **changes):
     """Attention is made to matter, and with it the order of rows."""
     model_type, settings = FAMILIES[name]
     model = build(model_type, **copy.deepcopy(settings | changes))
+    if "attn_logit_softcapping" in settings:  # the default attention of transformers 5.17 leaves the cap out
+        model.set_attn_implementation("eager")
     for key, parameter in model.named_parameters():
         is_mixer = any(part in key for part in (".self_attn.", ".linear_attn.", ".conv.", ".experts."))
         if key.endswith("_bias") and parameter.dim() == 2:

@@ -50,6 +50,8 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
         raise InputError(f"{folder / CONFIG_FILE} has {depth} layers, over the limit of {LIMIT_BLOCKS}. Mend the file.")
     if untied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # transformers 5.17 would choose SDPA, which leaves the cap out
     if trusted and (auto := remote_auto_class(config)):
         build = getattr(transformers, auto).from_config
         return _on_meta(lambda: build(config, dtype=torch.float32, trust_remote_code=True))
