@@ -1,4 +1,4 @@
-"""A batch as Ray tasks. Ray places them, and runs a task again elsewhere when its worker is lost."""
+"""A batch as Ray tasks. A job whose worker is lost runs again, on another node if its own is gone."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from qtool.batch.cluster import check_nodes, connected
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
+from qtool.batch.slots import Slot, cluster_slots
 from qtool.batch.worker import work
 from qtool.common.errors import QtoolError
 from qtool.common.libraries import set_up_libraries
@@ -26,47 +27,85 @@ class Needs(NamedTuple):
 
 def run_on_ray(jobs: Sequence[Job], address: str, at_once: int | None) -> list[Outcome]:
     with connected(address) as nodes:
-        import ray
-
         placed = [_with_whole_paths(job) for job in jobs]
         check_nodes(nodes, (job.output for job in placed))
-        cores = [int(node["Resources"]["CPU"]) for node in nodes]
-        share = max(1, min(*cores, sum(cores) // (at_once or len(nodes))))
-        survey = ray.remote(num_cpus=1, max_retries=_RETRIES)(_survey)
-        waiting = {survey.remote(job): index for index, job in enumerate(placed)}
+        scheduler = _Scheduler(placed, cluster_slots(nodes, at_once), at_once or len(nodes))
         outcomes: dict[int, Outcome] = {}
         for _ in tracked("Jobs", jobs):
-            while True:
-                (ready,), _later = ray.wait(list(waiting))
-                index = waiting.pop(ready)
-                try:
-                    answer = ray.get(ready)
-                except ray.exceptions.RayError as error:
-                    cause = str(error).strip().rpartition("\n")[2][:300]
-                    answer = Outcome.failure(jobs[index], f"Its worker failed: {cause}")
-                if isinstance(answer, Needs):
-                    answer = _submit(placed[index], answer, share, [node["Resources"] for node in nodes])
-                if isinstance(answer, Outcome):
-                    as_given = {"source": jobs[index].source, "output": str(jobs[index].output)}
-                    outcomes[index] = answer.model_copy(update=as_given).announced()
-                    break
-                waiting[answer] = index
+            index, outcome = scheduler.next_outcome()
+            as_given = {"source": jobs[index].source, "output": str(jobs[index].output)}
+            outcomes[index] = outcome.model_copy(update=as_given).announced()
     return [outcomes[index] for index in range(len(jobs))]
 
 
-def _submit(job: Job, needs: Needs, cores: int, offers: list[dict[str, float]]) -> Any:
-    """The job's last task, or its failure where no node could ever take it."""
-    import ray
+class _Scheduler:
+    """Gives each job the largest free slot that suits it. A Ray task asks for its cores before it has a node."""
 
-    is_for_gpus = job.device.startswith("cuda") or (job.device == "auto" and any(o.get("GPU") for o in offers))
-    gpus = job.processes if is_for_gpus else 0
-    if not any(offer.get("memory", 0) >= needs.memory and offer.get("GPU", 0) >= gpus for offer in offers):
-        wanted = f"{needs.memory / 1e9:.1f} GB of memory" + (f" and {gpus} GPU{'s' * (gpus > 1)}" if gpus else "")
-        return Outcome.failure(job, f"No node offers {wanted}. Add one, or lower the job's needs.")
-    job = job.model_copy(update={"device": "cuda" if gpus else "cpu" if job.device == "auto" else job.device})
-    task = ray.remote(num_cpus=cores, num_gpus=gpus, memory=needs.memory, max_calls=1, max_retries=_RETRIES)
-    shards = [task(_write_shard).remote(job, index) for index in range(needs.shards)]
-    return task(_finish).remote(job, cores, *shards)
+    def __init__(self, jobs: Sequence[Job], slots: list[Slot], at_once: int) -> None:
+        import ray
+
+        self._jobs = jobs
+        self._slots = slots
+        self._at_once = at_once
+        self._needs: dict[int, Needs] = {}
+        self._queued: list[int] = []
+        self._running: dict[int, Slot] = {}
+        survey = ray.remote(num_cpus=1, max_retries=_RETRIES)(_survey)
+        self._awaited = {survey.remote(job): index for index, job in enumerate(jobs)}
+
+    def next_outcome(self) -> tuple[int, Outcome]:
+        import ray
+
+        while True:
+            if failed := self._start_queued_jobs():
+                return failed
+            (ready,), _later = ray.wait(list(self._awaited))
+            index = self._awaited.pop(ready)
+            slot = self._running.pop(index, None)
+            try:
+                answer = ray.get(ready)
+            except ray.exceptions.RayError as error:
+                alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+                self._slots = [each for each in self._slots if each.node in alive]
+                cause = str(error).strip().rpartition("\n")[2][:300]
+                failure = Outcome.failure(self._jobs[index], f"Its worker failed: {cause}")
+                answer = self._needs[index] if slot and slot.node not in alive else failure
+            if isinstance(answer, Outcome):
+                return index, answer
+            self._needs[index] = answer
+            self._queued.append(index)
+
+    def _start_queued_jobs(self) -> tuple[int, Outcome] | None:
+        """Returns the failure of a job that no node could ever take, if there is one."""
+        for index in sorted(self._queued):
+            job = self._jobs[index]
+            memory = self._needs[index].memory
+            has_gpus = any(slot.offers(0, 1) for slot in self._slots)
+            gpus = job.processes if job.device.startswith("cuda") or (job.device == "auto" and has_gpus) else 0
+            fitting = [slot for slot in self._slots if slot.offers(memory, gpus)]
+            if not fitting:
+                self._queued.remove(index)
+                wanted = f"{memory / 1e9:.1f} GB of memory" + (f" and {gpus} GPU{'s' * (gpus > 1)}" if gpus else "")
+                return index, Outcome.failure(job, f"No node offers {wanted}. Add one, or lower the job's needs.")
+            free = [slot for slot in fitting if not any(slot is taken for taken in self._running.values())]
+            if free and len(self._running) < self._at_once:
+                self._queued.remove(index)
+                self._running[index] = free[0]
+                self._awaited[self._submit(job, self._needs[index], gpus, free[0])] = index
+        return None
+
+    def _submit(self, job: Job, needs: Needs, gpus: int, slot: Slot) -> Any:
+        """Returns the job's last task. Its shards may be written on any node."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        job = job.model_copy(update={"device": "cuda" if gpus else "cpu" if job.device == "auto" else job.device})
+        task = ray.remote(num_gpus=gpus, memory=needs.memory, max_calls=1, max_retries=_RETRIES)
+        anywhere = task(_write_shard).options(num_cpus=self._slots[-1].cores)
+        shards = [anywhere.remote(job, index) for index in range(needs.shards)]
+        on_its_node = NodeAffinitySchedulingStrategy(slot.node, soft=False)
+        last = task(_finish).options(num_cpus=slot.cores, scheduling_strategy=on_its_node)
+        return last.remote(job, slot.cores, *shards)
 
 
 def _survey(job: Job) -> Needs | Outcome:
@@ -102,7 +141,7 @@ def _with_whole_paths(job: Job) -> Job:
     """Workers have another working directory. Hub ids and data sets stay as they are."""
     paths = {
         key: path.resolve()
-        for key in ("recipe", "calib", "eval", "prompts")
+        for key in ("recipe", "calib", "eval", "prompts", "template")
         if (path := getattr(job, key)) and path.exists()
     }
     tasks = [

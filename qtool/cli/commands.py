@@ -29,7 +29,7 @@ def _examples(*commands: str) -> str:
 
 app = typer.Typer(
     help="Quantize a model one block at a time, measure what it cost, and verify the result.",
-    epilog=_examples("plan MODEL", "quantize MODEL --method awq", "verify out/"),
+    epilog=_examples("plan MODEL", "quantize MODEL", "verify out/"),
     context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
 )

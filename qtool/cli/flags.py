@@ -36,7 +36,7 @@ Against = Annotated[str | None, Option(help="The float model. Default: the repor
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.", rich_help_panel=_SOURCE)]
 
 Method = Annotated[
-    str | None, Option(help="See `qtool recipes`. Default: awq.", autocompletion=_methods, rich_help_panel=_METHOD)
+    str | None, Option(help="See `qtool recipes`. Default: yaqa.", autocompletion=_methods, rich_help_panel=_METHOD)
 ]
 RecipeFile = Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_METHOD)]
 GroupSize = Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_METHOD)]

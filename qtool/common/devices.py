@@ -76,6 +76,11 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [each if each.is_cpu else next(parts).clone().view(each.dtype).view(each.shape) for each in tensors]
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a host tensor that may be freed at once. CUDA stages such a copy, but MPS could read it too late."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def return_freed_memory(wanted_bytes: float = math.inf) -> None:
     """Before a large allocation, which glibc maps afresh however much freed memory its heap is keeping."""
     if wanted_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":

@@ -23,6 +23,7 @@ from qtool.model.pooling import Pooling, is_embedder
 from qtool.model.streaming.whole import whole_bytes, whole_dtype
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
+from qtool.model.text_interface import stop_tokens
 from qtool.model.tokenizer import CannotFeed, load_tokenizer
 from qtool.schema.options import EvaluationOptions
 
@@ -94,7 +95,9 @@ def plan_exam(
         return Exam(inputs, replies_left_out="The model has no tokenizer to turn its outputs into text.")
     form, exam = ChatForm(tokenizer), Exam(inputs, tokenizer)
     if chats:
-        tool_test, thinking_test = (_if_it_fits(kind.of(form), skeleton) for kind in (ToolTest, ThinkingTest))
+        stops = {*stop_tokens(folder), tokenizer.eos_token_id} - {None}
+        tool_test = _if_it_fits(ToolTest.of(form, stops), skeleton)
+        thinking_test = _if_it_fits(ThinkingTest.of(form), skeleton)
         thinks_at_length = form.thought and (options.prompts or device.type == "cuda")
         reply_tokens = THINKING_TOKENS if thinks_at_length else replies.REPLY_TOKENS
         exam = replace(exam, tool_test=tool_test, thinking_test=thinking_test, reply_tokens=reply_tokens)

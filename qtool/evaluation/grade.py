@@ -205,4 +205,4 @@ def _next_step(grade: Grade, calibrated: bool | None) -> str:
         return "Try it on your own work, with --eval, --prompts or --tasks."
     if calibrated:
         return "Give it more bits, as with --bits 5 or --method int8, or calibrate on your own data with --calib."
-    return "Use a calibrated method, such as --method awq, or more bits, as with --method int8."
+    return "Use a calibrated method, such as the default, or more bits, as with --method int8."

@@ -11,7 +11,7 @@ from qtool.model.serving import serve
 from qtool.model.structure.architecture import empty_twin, mark_absent
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.written import Written
-from qtool.runtime.replace import packed_module, tied_head
+from qtool.runtime.replace import forbid_saving, packed_module, tied_head
 from qtool.storage.checkpoint import main_dtype
 
 
@@ -41,6 +41,7 @@ def packed_model(written: Written[Skeleton], dtype: torch.dtype | None = None) -
                 model.set_submodule(layer.name, tied_head(model.get_submodule(holder.name), bias))
     mark_absent(model, dtype, torch.device("cpu"))
     serve(model, skeleton.serving)
+    forbid_saving(model)
     with suppress(OSError):  # many models have no generation config
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     return model

@@ -2,24 +2,36 @@
 
 import io
 import math
-from collections.abc import Sequence
-from contextlib import redirect_stderr
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from qtool.common.errors import InputError, MachineError, first_line, raise_if_out_of_memory, suggestion
 from qtool.numeric.products import FastProducts
 from qtool.schema.report import TaskScore
 
-Answers = dict[tuple[str, str], dict[int, float]]
-"""By task and metric: the score of each sample."""
+_LEFT_OUT = ("perplexity", "bits_per_byte")
 
-_BATCH_SIZE = 8
-_TOTALS = ("perplexity", "bits_per_byte")
-"""Metrics that are no mean of their samples' values."""
+
+class Answered(NamedTuple):
+    """One model's result on one metric of a task or a group."""
+
+    score: float
+    """As the harness aggregates it."""
+    samples: dict[object, object]
+    """Each sample's value. That is a number, or for a metric such as MCC a label with its prediction."""
+
+
+Answers = dict[tuple[str, str], Answered]
+"""By task and metric."""
 
 
 @dataclass(frozen=True)
@@ -52,22 +64,52 @@ class Tasks:
 
     def answers(self, model: Any, tokenizer: Any) -> Answers:
         from lm_eval import evaluate
-        from lm_eval.models.huggingface import HFLM
 
-        with FastProducts(), redirect_stderr(io.StringIO()):  # the harness draws bars of its own
-            harness = HFLM(model, tokenizer=tokenizer, batch_size=_BATCH_SIZE)
+        from qtool.evaluation.harness import BoundedHarness
+
+        # The harness draws bars of its own.
+        with FastProducts(), redirect_stderr(io.StringIO()), torch.no_grad(), _seeded():
             loaded = self.manager.load(self.specs)
             for task in loaded["tasks"].values():
                 task.set_fewshot_seed(0)  # so that both models see the same examples
+            harness = BoundedHarness(model, tokenizer)
             results = evaluate(harness, loaded, limit=self.limit, bootstrap_iters=0, log_samples=True)
         answers: Answers = {}
-        for task, samples in results["samples"].items():
-            for sample in samples:
-                for metric in sample["metrics"]:
-                    if isinstance(sample[metric], Real) and not metric.endswith(_TOTALS):
-                        name = metric if sample["filter"] == "none" else f"{metric}, {sample['filter']}"
-                        answers.setdefault((task, name), {})[sample["doc_id"]] = float(sample[metric])
+        for name in (*results.get("groups", ()), *results["samples"]):
+            for key, score in results["results"][name].items():
+                metric, _, used_filter = key.partition(",")
+                samples = _samples(results, name, metric, used_filter)
+                if samples and isinstance(score, Real) and not metric.endswith(_LEFT_OUT):
+                    label = metric if used_filter == "none" else f"{metric}, {used_filter}"
+                    answers[name, label] = Answered(float(score), samples)
         return answers
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Gives both models the same random draws, for a task that samples or shuffles, and then restores the caller's."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng():
+        random.seed(0)
+        np.random.seed(0)
+        torch.manual_seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _samples(results: Any, name: str, metric: str, used_filter: str) -> dict[object, object]:
+    """Returns the values of a task's samples, or of those of all the tasks in a group."""
+    found: dict[object, object] = {}
+    for member in results["group_subtasks"].get(name) or ():
+        found |= _samples(results, member, metric, used_filter)
+    own = (
+        each for each in results["samples"].get(name, ()) if each["filter"] == used_filter and metric in each["metrics"]
+    )
+    return found | {(name, each["doc_id"]): each[metric] for each in own}
 
 
 def is_task_file(name: str) -> bool:
@@ -76,17 +118,19 @@ def is_task_file(name: str) -> bool:
 
 def paired_scores(expected: Answers, found: Answers) -> list[TaskScore]:
     scores = []
-    for (task, metric), by_sample in expected.items():
-        changes = [found[task, metric][sample] - score for sample, score in by_sample.items()]
+    for (task, metric), before in expected.items():
+        after = found[task, metric]
+        pairs: list[Any] = [(value, after.samples[sample]) for sample, value in before.samples.items()]
+        changes = [float(new) - float(old) for old, new in pairs if isinstance(old, Real)]
         scores.append(
             TaskScore(
                 task=task,
                 metric=metric,
-                samples=len(changes),
-                float=fmean(by_sample.values()),
-                quantized=fmean(found[task, metric].values()),
+                samples=len(pairs),
+                float=before.score,
+                quantized=after.score,
                 difference_stderr=stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None,
-                flipped=fmean(change != 0 for change in changes),
+                flipped=fmean(repr(old) != repr(new) for old, new in pairs),
             )
         )
     return scores

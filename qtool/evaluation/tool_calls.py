@@ -1,5 +1,6 @@
 """Whether a model makes the right call for each built-in request, in its chat template's own form."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +17,22 @@ class Case(NamedTuple):
     call: list[int]
     """For a request that needs no tool, just the start that every call has."""
 
+    ending: list[int]
+    """What the template writes after a call, up to the token that ends the turn."""
+    stops: frozenset[int]
+
     def is_right(self, seen: list[Seen]) -> bool:
-        return all(each.is_first for each in seen) == (self.request.values is not None)
+        """A call is right only if the turn then ends, at the template's own stop token or at another."""
+        makes_the_call = all(each.is_first for each in seen[: len(self.call)])
+        if self.request.values is None:
+            return not makes_the_call
+        after = seen[len(self.call) :]
+        last = next((each for each in after if each.first_choice in self.stops or not each.is_first), None)
+        return makes_the_call and (last is None or last.first_choice in self.stops)
+
+    @property
+    def reply(self) -> list[int]:
+        return self.call + self.ending
 
 
 @dataclass(frozen=True)
@@ -26,17 +41,17 @@ class ToolTest:
     cases: list[Case]
 
     @classmethod
-    def of(cls, form: ChatForm) -> "ToolTest | None":
-        """None where the template takes no tools, or does not show how a call is written."""
+    def of(cls, form: ChatForm, stops: Collection[int]) -> "ToolTest | None":
+        """Returns None where the chat template takes no tools, or does not show how a call is written."""
         try:
-            cases = [_case(form, index) for index in range(len(REQUESTS))] if form.takes_tools else []
+            cases = [_case(form, index, frozenset(stops)) for index in range(len(REQUESTS))] if form.takes_tools else []
         except TemplateError:
             return None
         return cls(form, cases) if cases else None
 
     @property
     def scripts(self) -> list[Script]:
-        return [Script(each.prompt + each.call, list(enumerate(each.call, len(each.prompt)))) for each in self.cases]
+        return [Script(each.prompt + each.reply, list(enumerate(each.reply, len(each.prompt)))) for each in self.cases]
 
     def result(self, expected: list[list[Seen]], found: list[list[Seen]]) -> tuple[ToolCalls, Case | None]:
         """From what the float model and the quantized one did. With the case that is shown as a failure."""
@@ -62,7 +77,7 @@ class ToolTest:
         return Reply(prompt=case.request.text, float=right, quantized=f"{start} ...")
 
 
-def _case(form: ChatForm, index: int) -> Case:
+def _case(form: ChatForm, index: int, stops: frozenset[int]) -> Case:
     request = REQUESTS[index]
     chat = Chat([{"role": "user", "content": request.text}], offered_tools(index))
     prompt, call = form.with_a_call(chat, request.tool, request.arguments)
@@ -72,5 +87,10 @@ def _case(form: ChatForm, index: int) -> Case:
         # Up to the tool's name, since any tool would be wrong. Where the name comes first, only this tool counts.
         before_name = call.partition(request.tool)[0]
         shared = sum(before_name.startswith(form.decode(ids[: count + 1])) for count in range(len(ids)))
-        ids = ids[: max(1, shared)]
-    return Case(request, prompt_ids, ids)
+        return Case(request, prompt_ids, ids[: max(1, shared)], [], stops)
+    if ids[-1] in stops:  # the template ends a call with a token of its own
+        return Case(request, prompt_ids, ids, [], stops)
+    written = continued(form, prompt + call, form.end_of_turn(chat))
+    ends = (count for count, token in enumerate(written, 1) if token in stops or token in form.special_ids)
+    ending = written[:count] if (count := next(ends, 0)) else sorted(stops)[:1]
+    return Case(request, prompt_ids, ids, ending, stops | set(ending[-1:]))

@@ -7,7 +7,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from qtool.inputs.shapes import Chat, Message
+from qtool.inputs.shapes import Chat, Message, ParsedArguments
 
 _DAY = date(2026, 1, 15)
 """Some templates state today's date. A fixed one gives the same weights on any day, and lets a run resume."""
@@ -56,6 +56,29 @@ class TemplateError(Exception):
 
 
 def rendered(tokenizer: Any, chat: Chat, **switches: bool) -> str:
+    """Applies the chat template. Some templates take a tool call's arguments only as JSON text."""
+    try:
+        return _applied(tokenizer, chat, switches)
+    except TemplateError:
+        if not any(message.get("tool_calls") for message in chat.messages):
+            raise
+        return _applied(tokenizer, Chat(list(map(_with_arguments_as_text, chat.messages)), chat.tools), switches)
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), dict):
+            text = (
+                arguments.text if isinstance(arguments, ParsedArguments) else json.dumps(arguments, ensure_ascii=False)
+            )
+            call = call | {"function": function | {"arguments": text}}
+        calls.append(call)
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _applied(tokenizer: Any, chat: Chat, switches: dict[str, bool]) -> str:
     try:
         template = _TODAY.sub(
             lambda found: repr(_DAY.strftime(found[2])), tokenizer.get_chat_template(tools=chat.tools)
@@ -115,6 +138,15 @@ class ChatForm:
             if tag in prompt:
                 return prompt, form.format(json.dumps(call["function"], ensure_ascii=False))
         raise TemplateError("it does not show how a tool is called")
+
+    def end_of_turn(self, chat: Chat) -> str:
+        """Returns what the template puts after a reply to the chat."""
+        return self._around_a_reply(chat)[1]
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {index for index, token in added if token.special} | set(self._tokenizer.all_special_ids)
 
     def whole(self, chat: Chat) -> str:
         """As the model would have written it. Templates differ in where they take a thought from, and many drop it."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeGuard
+from typing import IO, Any, AnyStr, TypeGuard
 
 from qtool.common.errors import InputError, first_line
 from qtool.inputs.shapes import is_known_header
@@ -69,9 +69,13 @@ class DataFile:
 
     def lines(self, text: IO[str]) -> Iterator[str]:
         while line := text.readline(LONGEST_ROW):
-            if len(line) == LONGEST_ROW:
-                raise InputError(f"{self.path} has a line over the limit of {LONGEST_ROW >> 20} MiB. Split it.")
-            yield self.checked(line)
+            yield self.checked(self.whole_line(line))
+
+    def whole_line(self, line: AnyStr) -> AnyStr:
+        """Refuses a line that `readline` has cut at the limit."""
+        if len(line) == LONGEST_ROW:
+            raise InputError(f"{self.path} has a line over the limit of {LONGEST_ROW >> 20} MiB. Split it.")
+        return line
 
     def checked(self, text: str) -> str:
         if "\0" in text:
@@ -115,9 +119,9 @@ def _json_lines(file: DataFile) -> Records:
         for start in file.span_starts():
             if start > stream.tell():
                 stream.seek(start - 1)
-                stream.readline(LONGEST_ROW)
+                file.whole_line(stream.readline(LONGEST_ROW))
             end = stream.tell() + 2 * file.wanted // SPANS  # much of JSON is not text
-            while stream.tell() < end and (row := stream.readline(LONGEST_ROW)):
+            while stream.tell() < end and (row := file.whole_line(stream.readline(LONGEST_ROW))):
                 place = f"{file.path}, the line at byte {stream.tell() - len(row):,}"
                 if row.strip():
                     yield place, _json(file.checked(row.decode("utf-8-sig")), place, advice)
@@ -171,6 +175,8 @@ def _first_items(file: DataFile, start: str) -> list[Any]:
         raise InputError(f"{file.path} is not JSON ({first_line(error)}). Mend it.") from error
     if not isinstance(items, list):
         raise InputError(f"{file.path} is one object of over {WHOLE_BYTES >> 20} MiB. Give a list of rows, or JSONL.")
+    if len(items) < 2:
+        raise InputError(f"{file.path} starts with a row over the limit of {WHOLE_BYTES >> 20} MiB. Split it.")
     return items[:-1]
 
 

@@ -174,11 +174,23 @@ def _message(turn: Any, place: str) -> Message:
     return {"role": _ROLES.get(speaker, speaker), "content": _as_text(content, place), **fields}
 
 
+class ParsedArguments(dict[str, Any]):
+    """A tool call's arguments, with the JSON text that the row had them as."""
+
+    def __init__(self, arguments: Mapping[str, Any], text: str) -> None:
+        super().__init__(arguments)
+        self.text = text
+
+
 def _tool_call(call: Any) -> Any:
-    """OpenAI's format has the arguments as JSON text, and chat templates take them as an object."""
+    """OpenAI's format has the arguments as JSON text, and most chat templates take them as an object."""
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         return call
-    return {**call, "function": {**function, "arguments": _parsed(function.get("arguments", {}), dict)}}
+    given = function.get("arguments", {})
+    arguments = _parsed(given, dict)
+    if isinstance(given, str) and isinstance(arguments, dict):
+        arguments = ParsedArguments(arguments, given)
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _as_text(value: Any, place: str) -> str:

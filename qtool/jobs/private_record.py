@@ -1,5 +1,7 @@
 """The whole of a report, with paths and prompts, kept outside the output on the machine that made it."""
 
+import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,13 +12,17 @@ from qtool.pages.report_page import PAGE_FILE, report_page
 from qtool.schema.report import Report, read_report
 from qtool.storage.side_files import REPORT_FILE
 
+_LOCATION_FILE = "location"
+"""In a record's folder. It holds the path at which the result was made."""
 
-def keep_private_record(report: Report, *, with_a_page: bool) -> None:
+
+def keep_private_record(report: Report, output: Path, *, with_a_page: bool) -> None:
     """A cache that cannot be written costs the record, and not the run."""
     assert report.private_record
     try:
         folder = _records() / report.private_record
         folder.mkdir(mode=0o700)  # several users may share one cache
+        (folder / _LOCATION_FILE).write_bytes(os.fsencode(output))
         if with_a_page:
             (folder / PAGE_FILE).write_text(report_page(report), encoding="utf-8")
             report.page = str(folder / PAGE_FILE)
@@ -26,6 +32,19 @@ def keep_private_record(report: Report, *, with_a_page: bool) -> None:
             f"The private record could not be kept ({first_line(error)}), so `qtool verify` needs --against for a "
             "local source. Set HF_ASSETS_CACHE to a folder that can be written."
         )
+
+
+def remove_private_record(report: Report, output: Path) -> None:
+    """Removes the record of a result that is no longer at `output`, unless that was a copy and the original remains."""
+    if not report.private_record:
+        return
+    with suppress(OSError):
+        folder = _records() / report.private_record
+        with suppress(InputError, OSError):
+            original = Path(os.fsdecode((folder / _LOCATION_FILE).read_bytes()))
+            if original != output and read_report(original).private_record == report.private_record:
+                return
+        shutil.rmtree(folder)
 
 
 def private_record(public: Report) -> Report | None:

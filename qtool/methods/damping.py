@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtool.common.devices import to_device
 from qtool.methods.cholesky import LEAST_DAMPING, Factor, factorize
 from qtool.methods.token_weights import capping_weights
 from qtool.numeric.format import SMALLEST_NORMAL, Format
@@ -56,7 +57,8 @@ def damped_factor(
     """Of a stack of Hessians, each of so many tokens. It overwrites them."""
     columns, diagonal = hessians.shape[-1], hessians.diagonal(0, 1, 2)
     energy, corners = map(torch.stack, zip(*ordinary, strict=True))
-    counts = torch.tensor([[max(1, each)] for each in tokens], device="cpu").to(hessians, non_blocking=True)
+    counts = torch.tensor([[max(1, each)] for each in tokens], dtype=hessians.dtype, device="cpu")
+    counts = to_device(counts, hessians.device)
     dampings = (_unexplained_shares(corners, counts) * (_STRENGTH * columns) / counts).clamp(min=least)
     uniform = energy.sort().values[:, columns // 2, None] * _UNIFORM_TOKENS / counts
     diagonal += uniform

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qtool.methods.cholesky import LEAST_DAMPING, factorize
+from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
 from qtool.methods.stage import Needs, Rounding
@@ -34,6 +36,10 @@ def round_nearest(weight: Tensor, hessian: Tensor | None, format: Format) -> Qua
     if hessian is None:
         return format.quantize(weight)
     weight = weight.float().contiguous()
+    if format.run_width > 1:
+        # An i-quant's scales and codes are searched together. With a diagonal Hessian, GPTQ is that search alone.
+        factor = factorize(hessian.diagonal().diag(), LEAST_DAMPING, [format], overwrite=True)
+        return round_matrix(weight, factor, format)
     return format.quantize(weight, _best_clipping(weight, hessian, format))
 
 

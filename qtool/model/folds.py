@@ -11,6 +11,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from qtool.common.devices import to_device
 from qtool.model.block import Block, Call, flat_output, float_leaves
 from qtool.model.layers import Layer, qualified
 from qtool.model.trace import Wiring
@@ -111,7 +112,7 @@ def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fol
     def holds(fold: Fold) -> Tensor:
         # Powers of two cancel exactly, so what is left is the pair's fault and not rounding.
         draws = torch.randint(4, (fold.layer.rows if fold.layer else len(fold.channels),), generator=generator)
-        scales = torch.tensor([0.25, 0.5, 2.0, 4.0])[draws].to(fold.channels.device, non_blocking=True)[fold.channels]
+        scales = to_device(torch.tensor([0.25, 0.5, 2.0, 4.0])[draws], fold.channels.device)[fold.channels]
         left, allowed = (
             change(fold.apply(block, scales)),
             _TOLERANCE * change(scale_inputs(block, fold.consumers, scales)),

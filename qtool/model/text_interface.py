@@ -6,11 +6,13 @@ from typing import Any
 
 from qtool.common.errors import InputError, first_line
 from qtool.model.tokenizer import load_tokenizer
-from qtool.storage.checkpoint import CONFIG_FILE, read_json
+from qtool.storage.checkpoint import read_json
+from qtool.storage.model_config import ModelConfig
 from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE
 from qtool.storage.side_files import GENERATION_FILE, is_read_by_loaders, is_settings_file
 
 _PROBE = "It's 1234567 o'CLOCK:  na\u00efve\ttabs\n\n\n \u65e5\u672c\u8a9e \U0001f642 camelCase a/b. The cat sat. "
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CHAT = [
     {"role": "user", "content": "Hi?"},
     {"role": "assistant", "content": "Yes."},
@@ -56,12 +58,16 @@ def check_settings_files(folder: Path, files: Iterable[str]) -> None:
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:
-    own = folder / GENERATION_FILE
-    return read_json(own if own.exists() else folder / CONFIG_FILE)
+    """Returns the stop tokens and the sampling defaults, which an older model keeps in its config."""
+    config = ModelConfig.read(folder)
+    if (folder / GENERATION_FILE).exists():
+        stated = read_json(folder / GENERATION_FILE)
+    else:
+        stated = {key: config.get(key) for key in _SAMPLING_KEYS}
+    return stated if stated.get("eos_token_id") is not None else stated | {"eos_token_id": config.get("eos_token_id")}
 
 
-def stop_tokens(folder: Path) -> list[Any]:
-    """Those that `generate` stops at."""
-    settings = generation_settings(folder)
-    stated = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
-    return stated if isinstance(stated, list) else [stated]
+def stop_tokens(folder: Path) -> list[int]:
+    """Returns the ids of the tokens that end a reply."""
+    stated = generation_settings(folder)["eos_token_id"]
+    return [token for token in (stated if isinstance(stated, list) else [stated]) if isinstance(token, int)]

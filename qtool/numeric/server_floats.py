@@ -17,6 +17,7 @@ from qtool.numeric.minifloat import FP4, FP8, Minifloat
 _EXPONENT_MASK, _QUARTER_OF_A_MANTISSA = 0x7F800000, 1 << 21
 _LEAST_PEAK = 1e-20
 _LEAST_FP8 = 2.0**-9
+_MANTISSA = (1 << 23) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,9 @@ class PowerOfTwoBlocks(Minifloat):
     """With DeepGEMM, vLLM rounds the weights again unless each block's scale is a power of two."""
 
     def stored_scales(self, scales: Tensor) -> Tensor:
-        mantissas, exponents = scales.clamp(*self.scale_limits).frexp()
-        return super().stored_scales(torch.ldexp(torch.where(mantissas == 0.5, 0.5, 1.0), exponents))
+        # Rounds up through the bits, since MPS has no frexp.
+        bits = scales.float().clamp(*self.scale_limits).view(torch.int32)
+        return super().stored_scales(((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32))
 
     @property
     def tuned_parts(self) -> tuple[str, ...]:

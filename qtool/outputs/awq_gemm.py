@@ -17,6 +17,7 @@ from qtool.outputs.codec import Parts
 from qtool.outputs.layout import Layout, float_linears, is_left_float
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import PACKED
+from qtool.outputs.vllm_models import class_objection
 from qtool.storage.checkpoint import Header, Spec
 
 
@@ -51,11 +52,10 @@ class AwqGemm(Layout[Skeleton]):
 
     def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         in_transformers = Loader([("opens it, with GPTQModel installed", False)])
-        return {
-            "vllm": vllm.loader(outline, formats, is_tried=False),
-            "transformers": in_transformers,
-            "qtool": OPENS,
-        }
+        others = {"transformers": in_transformers, "qtool": OPENS}
+        if class_objection(outline):
+            return others
+        return {"vllm": vllm.loader(outline, formats, is_tried=False)} | others
 
     def specs(self, layer: Layer, format: Format) -> Header:
         _, groups = format.grid_shape(layer.rows, layer.columns)

@@ -15,6 +15,8 @@ from qtool.storage.shards import Shard, lay_out, shard_index
 
 class Container(ABC, Generic[AnyOutline]):
     weight_suffix: ClassVar[str] = ".safetensors"
+    shared_files: ClassVar[tuple[str, ...]] = ()
+    """The weight files that every model of a set uses, and that only the first one writes."""
 
     @property
     def leaves_out_parts(self) -> bool:
@@ -37,6 +39,10 @@ class Container(ABC, Generic[AnyOutline]):
     def index(self, specs: Header, limit: int | None) -> dict[str, Any] | None:
         """What tells a loader which file has which tensor, where it needs that."""
         return shard_index(specs, self.files(specs, limit))
+
+    def loader_files(self, files: list[str], context: int | None) -> dict[str, str]:
+        """Returns the text of each further file that a loader needs to run these weight files, by its name."""
+        return {}
 
     def further_tensors(self, outline: AnyOutline, checkpoint: Checkpoint) -> dict[str, Derivation]:
         """Those that its loader needs beside the model's own, each made from the source's `checkpoint`."""

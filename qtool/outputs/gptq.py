@@ -19,6 +19,7 @@ from qtool.outputs.codec import Parts
 from qtool.outputs.layout import Layout, float_linears
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import PACKED
+from qtool.outputs.vllm_models import class_objection
 from qtool.storage.checkpoint import Header, Spec
 
 _BITS = (2, 3, 4, 8)
@@ -67,7 +68,7 @@ class Gptq(Layout[Skeleton]):
 
     def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         others = {"transformers": Loader([("opens it, with GPTQModel installed", False)]), "qtool": OPENS}
-        if next(iter(formats.values())).bits < 4:
+        if next(iter(formats.values())).bits < 4 or class_objection(outline):
             return others
         return {"vllm": vllm.loader(outline, formats, is_tried=False)} | others
 

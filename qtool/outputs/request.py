@@ -41,6 +41,8 @@ class Request(Generic[AnyOutline]):
     """Whether the user set a largest file."""
     name: str | None = None
     """What the user calls the model in public."""
+    context: int | None = None
+    """The context length that the user will run it with."""
 
     @property
     def origin(self) -> Origin:

@@ -1,7 +1,7 @@
 """The memory that each loader needs to run one sequence, beside the weights, and its flags for that sequence."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from qtool.model.structure.running_shape import RunningShape
@@ -11,6 +11,9 @@ _FP16, _FP32 = 2, 4
 
 @dataclass(frozen=True)
 class Runner(ABC):
+    longest_context: int | None = field(default=None, kw_only=True)
+    """Past this, the loader computes another model than transformers does."""
+
     name: ClassVar[str]
     """As in a report's `runs_on`."""
     context_flags: ClassVar[str] = ""

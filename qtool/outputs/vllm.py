@@ -12,6 +12,7 @@ from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.numeric.integer import Integer
 from qtool.outputs import vllm_ranks
 from qtool.outputs.loader import Loader
+from qtool.outputs.vllm_models import class_objection
 
 if TYPE_CHECKING:
     from qtool.model.structure.skeleton import Skeleton
@@ -91,6 +92,8 @@ def takes_packed_table(skeleton: "Skeleton", name: str) -> bool:
 
 def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None:
     """Why vLLM would refuse a compressed-tensors folder."""
+    if why := class_objection(skeleton):
+        return why
     for name, format in formats.items():
         if why := _layer_objection(skeleton.layers[name], format):
             return why
@@ -117,7 +120,7 @@ def loader(
     config, distinct = skeleton.model.config, set(formats.values())
     is_known = config.model_type in TESTED_FAMILIES and skeleton.continues_text and not skeleton.is_remote
     is_tried = is_tried and is_known and all(map(is_tested, distinct))
-    claims = [("loads it" if is_known else "loads it, if it has this architecture", is_tried)]
+    claims = [("loads it", is_tried)]
     needs_bfloat16 = config.get_text_config().model_type in _NEED_BFLOAT16
     needs_ampere = kv_cache or needs_bfloat16 or any(format.name in ("mxfp4", "mxfp8") for format in distinct)
     least, command = 8.0 if needs_ampere else 7.5, "vllm serve {folder}"

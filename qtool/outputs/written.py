@@ -1,7 +1,7 @@
 """A quantized folder, read back from its config and its bytes alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.codec import Parts
 from qtool.outputs.layout import Layout
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, read_json
+from qtool.storage.model_config import ModelConfig
 from qtool.storage.side_files import REPORT_FILE
 
 
@@ -38,8 +39,9 @@ class Written(Generic[AnyOutline]):
         """Fails unless the index, the config and the tensors' headers agree. A set's first variant is the default."""
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
-        settings = read_json(folder / CONFIG_FILE)
-        config = settings.get("quantization_config")
+        model_config = ModelConfig.read(folder)
+        settings = model_config.settings
+        config = model_config.quantization
         if isinstance(of_mlx := settings.get("quantization"), dict):  # mlx-lm names no method
             config = {"quant_method": "mlx", **(config if isinstance(config, dict) else {}), **of_mlx}
         if not isinstance(config, dict) or str(config.get("quant_method")) not in LAYOUTS:
@@ -152,7 +154,7 @@ def _fitting(folder: Path, what: str) -> Iterator[None]:
 
 
 def _outline(
-    checkpoint: Checkpoint, layout: Layout, settings: dict[str, Any], trusted: bool
+    checkpoint: Checkpoint, layout: Layout, settings: Mapping[str, Any], trusted: bool
 ) -> tuple[Outline, Checkpoint]:
     if BARE_LAYERS_KEY in settings:
         try:

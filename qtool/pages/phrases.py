@@ -136,6 +136,16 @@ def behaviour(found: "Evaluation") -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines.items() if text]
 
 
+def adapters(report: "Report") -> str:
+    """Says whether a LoRA of the float model can be applied to the result."""
+    if report.recipe.get("transforms"):
+        return (
+            "LoRA adapters of the float model will not fit, since scales are folded into the weights. "
+            "Merge one first with --adapter, or quantize with the default method"
+        )
+    return "a LoRA of the float model can be applied at run time"
+
+
 def least_used_expert(report: "Report") -> str:
     tokens = report.run.least_expert_tokens if report.run else None
     return "" if tokens is None else f"the least-used expert saw {tokens:,} calibration tokens"

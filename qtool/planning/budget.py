@@ -30,15 +30,14 @@ class Budget:
     def __init__(self, plan: Plan) -> None:
         if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_tables is None:
             raise InputError(
-                "A size budget mixes bit widths, which needs an integer --method, such as awq or int4, "
+                "A size budget mixes bit widths, which needs an integer --method, such as the default or int4, "
                 "and --format auto, compressed-tensors, gguf, mlx or qtool."
             )
         if any(scheme.inputs for scheme in plan.recipe.schemes):
             raise InputError(
-                "A size budget mixes bit widths, which servers take only with float inputs. Use awq or int4."
+                "A size budget mixes bit widths, which servers take only with float inputs. Use yaqa or int4."
             )
-        if not (isinstance(plan.model.outline, Skeleton) and plan.model.outline.continues_text):
-            raise InputError("A size budget is for language models that continue text. Give this one a recipe's rules.")
+        assert isinstance(plan.model.outline, Skeleton)
         self._skeleton = plan.model.outline
         self._running = Running.of(plan.manifest, plan.options) if plan.options.fit else None
         for_weights = self._running.room_for_weights(plan.options.fit or 0) if self._running else None

@@ -27,6 +27,7 @@ class Running:
     runner: Runner
     shape: RunningShape
     context: int
+    max_positions: int | None
 
     @classmethod
     def of(cls, manifest: Manifest, options: QuantizeOptions) -> "Running | None":
@@ -35,11 +36,12 @@ class Running:
         if not (isinstance(skeleton, Skeleton) and skeleton.continues_text):
             return None
         runner = manifest.layout.runner(skeleton, manifest.formats, main_dtype(manifest.model.checkpoint.specs))
-        context = options.context or min(USUAL_CONTEXT, skeleton.max_positions or USUAL_CONTEXT)
-        return cls(runner, running_shape(skeleton), context)
+        usual = min(filter(None, (USUAL_CONTEXT, skeleton.max_positions, runner.longest_context)))
+        return cls(runner, running_shape(skeleton), options.context or usual, skeleton.max_positions)
 
-    def fit(self, manifest: Manifest) -> Fit:
-        weights, cache = manifest.output_bytes, self.runner.cache_bytes(self.shape, self.context)
+    def fit(self, manifest: Manifest, weights: int) -> Fit:
+        """`weights` is the size of all the files that the model runs from."""
+        cache = self.runner.cache_bytes(self.shape, self.context)
         total = self.total_bytes(weights, self.context)
         return Fit(
             loader=self.runner.name,
@@ -59,16 +61,21 @@ class Running:
 
     def refusal(self, memory: int, least_weights: int) -> InputError:
         """It gives the longest context that would fit, and the least memory."""
-        contexts = range(_SHORTEST_CONTEXT, self.context, _SHORTEST_CONTEXT)
+        limit = min(self.context - 1, self.max_positions or self.context)
+        contexts = [
+            *range(_SHORTEST_CONTEXT, limit, _SHORTEST_CONTEXT),
+            *([limit] if limit == self.max_positions else []),
+        ]
         fitting = bisect_right(contexts, memory, key=lambda context: self.total_bytes(least_weights, context))
         shorter = f"The longest context that fits is --context {contexts[fitting - 1]}" if fitting else ""
+        beyond = f" The model takes at most {limit} tokens." if limit == self.max_positions else ""
         least = math.ceil(self.total_bytes(least_weights, self.context) / 1e6)
         loader = loader_title(self.runner.name)
         return InputError(
             f"Nothing fits in {memory / 1e6:,.0f} MB with a context of {self.context}. In {loader}, the "
             f"smallest weights take {least_weights / 1e6:,.0f} MB, and the cache and the buffers "
             f"{self._beside_the_weights(self.context) / 1e6:,.0f} MB. The least memory for this context is "
-            f"--fit {least}MB. {shorter or 'No context is short enough for this memory'}."
+            f"--fit {least}MB. {shorter or 'No context is short enough for this memory'}.{beyond}"
         )
 
     def _beside_the_weights(self, context: int) -> int:

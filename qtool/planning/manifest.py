@@ -129,6 +129,7 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         template=options.template,
         may_split=bool(options.shard_size),
         name=options.name,
+        context=options.context,
     )
     if isinstance(outline, Skeleton):
         wanted = options.layout_name

@@ -10,7 +10,7 @@ from qtool.common.errors import InputError
 from qtool.evaluation.exam import check_text_only
 from qtool.methods.pipeline import Pipeline
 from qtool.model.adapters.adapted import open_model
-from qtool.model.structure.float_parts import notes_on_float_tensors
+from qtool.model.structure.float_parts import notes_on_float_tensors, notes_on_missing_towers
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
@@ -23,6 +23,7 @@ from qtool.planning.stages import pipeline_of
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import main_dtype
+from qtool.storage.model_config import ModelConfig
 from qtool.storage.source import Source
 
 
@@ -60,6 +61,11 @@ class Plan:
     @property
     def files(self) -> list[str]:
         return [file for manifest in self.manifests for file in manifest.files]
+
+    def running_bytes(self, manifest: Manifest) -> int:
+        """The weights that one model needs to run, with the files that it shares with the first of its set."""
+        shared = (shard for shard in self.manifest.shards if shard.file in manifest.layout.shared_files)
+        return manifest.output_bytes + sum(shard.nbytes for shard in shared if shard.file not in manifest.files)
 
     @property
     def running_recipe(self) -> Recipe:
@@ -110,6 +116,10 @@ def make_plan(
     if source.is_bare:
         _check_bare_job(source, options, calibrates=pipeline.needs_data)
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
+    if options.has_budget and not model.outline.continues_text:
+        raise InputError(
+            "--bits, --max-size and --fit are for language models that continue text. Give this one a recipe's rules."
+        )
     manifests = plan_manifests(model, recipe, options)
     rounded = sum(not manifest.is_plain_floats for manifest in manifests)
     skeleton = model.outline
@@ -126,6 +136,7 @@ def make_plan(
         running, left_out = running_recipe(recipe, skeleton, data)
         memory = footprint(skeleton, main_dtype(model.checkpoint.specs), running, data, device, compute, manifests)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
+        notes += notes_on_missing_towers(skeleton, ModelConfig.read(source.folder))
     notes += context_notes(manifests[0], options)
     processes = min(
         len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1

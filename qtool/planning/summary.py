@@ -63,7 +63,7 @@ def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
     loaders, commands = layout.runs_on(outline, formats), running_commands(plan, manifest, folder)
     own_command = next((commands[name] for name in layout.commands(folder, manifest.files)), None)
     running = Running.of(manifest, plan.options)
-    fit = running.fit(manifest) if running else None
+    fit = running.fit(manifest, plan.running_bytes(manifest)) if running else None
     if running and fit and fit.experts_bytes and (flag := running.runner.experts_on_the_cpu):
         fit.experts_on_cpu_command = f"{own_command} {flag}"
     return {

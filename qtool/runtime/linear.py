@@ -16,8 +16,11 @@ _TOKENS_WORTH_DECODING = 16
 """torch's int8 kernel is made for a token at a time. For a prompt, a float product is many times as fast."""
 
 
-class PackedLinear(PackedWeight):
-    """On torch's integer kernels where the format and shape allow; otherwise it decodes a few rows at a time."""
+class PackedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
+    """Runs on torch's integer kernels where the format and shape allow, and otherwise decodes a few rows at a time.
+
+    It is an nn.Linear so that libraries such as peft take it for one.
+    """
 
     def __init__(self, packed: Packed, layer: Layer, dtype: torch.dtype, bias: Tensor | None) -> None:
         super().__init__(packed, layer, dtype)
@@ -33,6 +36,14 @@ class PackedLinear(PackedWeight):
         output = _Product.apply(input, self) if input.requires_grad and torch.is_grad_enabled() else self.product(input)
         bias = self._parameters["bias"]
         return output if bias is None else output + bias.to(output.dtype)
+
+    def become_float(self, weight: Tensor) -> None:
+        if self.layer.transposed:  # peft takes its weight for that of an nn.Linear
+            super().become_float(weight)
+        self._hold({})
+        del self.blank
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        self.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
 
     def product(self, input: Tensor) -> Tensor:
         buffers: Any = self._buffers

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
 from qtool.numeric.packed import Packed
 from qtool.runtime.embedding import PackedEmbedding, PackedEmbeddingBag, Pooling
@@ -56,3 +57,17 @@ def _with_packed_weight(module: Any, weight: PackedWeight, bias: Tensor | None) 
 @cache
 def _reading_packed_weight(base: type) -> type:
     return type(f"Packed{base.__name__}", (base,), {"weight": property(lambda self: self.packed_weight.weight)})
+
+
+def forbid_saving(model: nn.Module) -> None:
+    """Makes `save_pretrained` raise an error. It would write packed buffers under a config that says float."""
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            module.save_pretrained = _refuse_to_save  # type: ignore[assignment]
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise InputError(
+        "save_pretrained cannot write a model with packed weights: no loader would read them. "
+        "Copy the folder that it was loaded from, or write one from the float model with qtool.quantize."
+    )

@@ -12,6 +12,7 @@ from qtool.model.layers import Layer
 from qtool.numeric.packed import Packed
 
 Parts = dict[str, Tensor]
+_UNCHANGEABLE = "A packed weight cannot be changed in place. Change the float module, and quantize again."
 
 
 class PackedWeight(nn.Module):
@@ -20,7 +21,7 @@ class PackedWeight(nn.Module):
     blank: Tensor
 
     def __init__(self, packed: Packed, layer: Layer, dtype: torch.dtype) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not that of nn.Linear, which a subclass also is
         self.format, self.layer = packed.format, layer
         # Holds nothing, and follows `.to()`: the dtype and device to compute in.
         self.register_buffer("blank", packed.parts["codes"].new_empty(0, dtype=dtype), persistent=False)
@@ -41,6 +42,10 @@ class PackedWeight(nn.Module):
         if self.blank.is_meta:
             return self.blank.new_empty(self.layer.rows, self.layer.columns)
         return self.packed.decode().to(self.blank.dtype)
+
+    def become_float(self, weight: Tensor) -> None:
+        """Turns the module into a float one with this weight. peft merges an adapter by assigning to `weight.data`."""
+        raise InputError(_UNCHANGEABLE)
 
     def _arranged(self, parts: Parts) -> Parts:
         """The buffers to compute from, given the portable parts."""
@@ -123,9 +128,17 @@ class _DecodedOnUse(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise InputError("A packed weight cannot be changed in place. Change the float module, and quantize again.")
+            raise InputError(_UNCHANGEABLE)
         args, kwargs = tree_map_only(cls, cls._decoded, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self._decoded()
+
+    @data.setter
+    def data(self, weight: Tensor) -> None:
+        self._owner.become_float(weight)
 
     def _decoded(self) -> Tensor:
         return self._owner.layer.oriented(self._owner.decode()).contiguous()

@@ -13,7 +13,7 @@ from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.gguf.mix_names import MAIN_TYPES, mix_named
 from qtool.schema.recipe import AnyCase, KvCache, Patterns, Recipe, Rounding, method_named, read_recipe, shipped_recipe
 
-DEFAULT_METHOD = "awq"
+DEFAULT_METHOD = "yaqa"
 OWN_TEXT = "self"
 
 
@@ -66,6 +66,21 @@ def _tokens(given: object) -> object:
 Tokens = Annotated[int, Field(ge=1, le=2**27), BeforeValidator(_tokens)]
 
 
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?P<unit>([kmgtp]i?)?b)?", re.IGNORECASE)
+_LEAST_SIZE_WITHOUT_A_UNIT = 10**5
+
+
+def _whole_size(given: object) -> object:
+    """pydantic reads a size from the start of a text, and drops the rest."""
+    found = _SIZE.fullmatch(text := str(given).strip())
+    if not found or not (found["unit"] or float(found[1]) >= _LEAST_SIZE_WITHOUT_A_UNIT):
+        raise ValueError(f"'{given}' is not one size with its unit, such as 500MB, 8.5GB or 8GiB")
+    return text
+
+
+Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
+
+
 class RecipeOptions(Strict):
     method: Annotated[str, AnyCase] = DEFAULT_METHOD
     recipe: UserPath | None = None
@@ -106,10 +121,10 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     template: UserPath | None = None
     tensor_parallel: Annotated[int, Field(ge=1, le=1024)] = 1
     bits: Annotated[float, Field(gt=0)] | None = None
-    max_size: Annotated[ByteSize, Field(gt=0)] | None = None
-    fit: Annotated[ByteSize, Field(gt=0)] | None = None
+    max_size: Annotated[Size, Field(gt=0)] | None = None
+    fit: Annotated[Size, Field(gt=0)] | None = None
     context: Tokens | None = None
-    shard_size: Annotated[ByteSize, Field(ge=10**5)] | None = None
+    shard_size: Annotated[Size, Field(ge=10**5)] | None = None
     calib: UserPath | None = None
     calib_column: str | None = None
     samples: Count | None = None
@@ -142,7 +157,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
         calibrates = recipe.transforms or recipe.rounding != "nearest" or recipe.has_static_scales
         needs = {
             "time_limit": (recipe.distillation_steps, "a method that distils, such as best"),
-            "processes": (calibrates, "a method that calibrates, such as awq"),
+            "processes": (calibrates, "a method that calibrates, such as the default"),
             "task_samples": (self.tasks, "--tasks"),
             "calib_column": (self.calib, "--calib"),
             "text_column": (self.calib or self.eval or self.prompts, "--calib, --eval or --prompts"),

@@ -15,6 +15,5 @@ DECODERS: "Registry[type[Decoder]]" = Registry(
         "awq": "qtool.storage.decoders.awq:AwqDecoder",
         "gptq": "qtool.storage.decoders.gptq:GptqDecoder",
         "bitsandbytes": "qtool.storage.decoders.bitsandbytes:BitsandbytesDecoder",
-        "torch.compile": "qtool.storage.decoders.compiled:CompiledDecoder",
     }
 )

@@ -153,6 +153,11 @@ def all_finite(tensor: Tensor) -> bool:
     return all(math.isfinite(extreme) for extreme in tensor.aminmax())
 
 
+def is_a_mask(name: str) -> bool:
+    """Whether a tensor that the model does not load may hold infinities on purpose, as old checkpoints' masks do."""
+    return "mask" in name.rpartition(".")[2]
+
+
 def main_dtype(specs: Header) -> torch.dtype:
     """The float dtype that holds most of the bytes; fp32 where there are none."""
     sizes = {dtype: sum(spec.nbytes for spec in specs.values() if spec.dtype == dtype) for dtype in FLOAT_DTYPES}

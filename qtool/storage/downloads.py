@@ -1,8 +1,10 @@
 """A hub model's weight files, fetched while the job works on those that have arrived."""
 
+import atexit
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from qtool.common.progress import announce, tracked
@@ -26,11 +28,16 @@ class Downloads:
             if file in self._failures:
                 raise self._failures[file]
             if file in self._absent:
+                hub.remove_partial_downloads(self._name)
+                # A background thread ends with the process, and cannot clean up after itself.
+                clean_up = atexit.register(partial(hub.remove_partial_downloads, self._name, self._digests.get(file)))
                 try:
                     hub.download(self._name, self._commit, file, self._digests.get(file))
                 except Exception as error:
                     self._failures[file] = error
                     raise
+                finally:
+                    atexit.unregister(clean_up)
                 self._absent.remove(file)
 
     def fetch_all(self) -> None:

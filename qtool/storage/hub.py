@@ -1,12 +1,14 @@
 """The Hugging Face hub, with its failures turned into qtool's errors."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
 import huggingface_hub
+from filelock import FileLock
 from huggingface_hub import constants, errors, try_to_load_from_cache
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
@@ -22,6 +24,7 @@ from qtool.storage.disk import checksum
 from qtool.storage.local_paths import hub_cache_of
 
 _RETRIES = 2
+_RETRY_SECONDS = 1
 
 
 class Unreachable(MachineError):
@@ -76,10 +79,29 @@ def download(name: str, commit: str, file: str, digest: str | None = None, retri
     return download(name, commit, file, digest, retries - 1)
 
 
-def read_header(name: str, commit: str, file: str) -> Header:
-    """A weight file's header, by a range request."""
-    with _explained(name, commit):
-        found = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit)
+def remove_partial_downloads(name: str, own_digest: str | None = None) -> None:
+    """Removes the temporary files of a model's interrupted downloads, which the library never resumes.
+
+    One that a live process is writing stays, unless it has `own_digest`.
+    """
+    cache = hub_cache_of(name)
+    for partial in cache.glob("blobs/*.*.incomplete"):
+        digest = partial.name.partition(".")[0]
+        lock = FileLock(cache.parent / ".locks" / cache.name / f"{digest}.lock", timeout=0)
+        with suppress(OSError), nullcontext() if digest == own_digest else lock:  # a Timeout is an OSError
+            partial.unlink()
+
+
+def read_header(name: str, commit: str, file: str, retries: int = _RETRIES) -> Header:
+    """Reads a weight file's header by a range request, which the library does not retry."""
+    try:
+        with _explained(name, commit):
+            found = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit)
+    except Unreachable as error:
+        if not (retries and isinstance(error.__cause__, httpx.HTTPError)):
+            raise
+        time.sleep(_RETRY_SECONDS)
+        return read_header(name, commit, file, retries - 1)
     return header_from({key: (tensor.dtype, tensor.shape) for key, tensor in found.tensors.items()})
 
 

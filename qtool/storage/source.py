@@ -18,12 +18,14 @@ from qtool.storage.checkpoint import (
     Header,
     entry_file,
     read_header,
-    read_json,
 )
 from qtool.storage.decoders.decoder import Decoder
 from qtool.storage.disk import checksum, sampled_checksum
 from qtool.storage.downloads import Downloads
+from qtool.storage.model_config import ModelConfig
+from qtool.storage.other_libraries import refuse_diffusers, refuse_timm
 from qtool.storage.pickled import is_pickled
+from qtool.storage.renaming import with_right_names
 from qtool.storage.side_files import REPORT_FILE, is_card, is_wanted, matching_files, names_local_paths, sort_side_files
 
 
@@ -135,6 +137,7 @@ def folder_files(folder: Path, is_needed: Callable[[str], bool] = lambda file: T
 
 
 def _open_folder(folder: Path, name: str, revision: str | None, included: Sequence[str]) -> Source:
+    refuse_diffusers(name, [path.name for path in folder.iterdir()])
     checkpoint = Checkpoint.open(folder)
     source = _source(name, revision, checkpoint, folder_files(folder, is_wanted), included, folder.joinpath)
     cards = [file for file in source.side_files if is_card(file) and not revision]
@@ -164,6 +167,7 @@ def _open_repository(name: str, revision: str | None, included: Sequence[str], b
         return _open_folder(cached, name, cached.name, included)
     if ADAPTER_CONFIG_FILE in sizes and not beside_an_adapter:
         raise HoldsAdapter(name, is_whole=_is_whole(sizes))
+    refuse_diffusers(name, sizes)
     _require_config(name, sizes)
     folder = hub.download(name, commit, CONFIG_FILE).parent
     hub.remember_revision(name, revision, commit)
@@ -195,10 +199,12 @@ def _source(
     fetch: Callable[[str], Path],
 ) -> Source:
     _require_config(name, sizes)
-    source = Source(
-        name, revision, checkpoint, sizes, *sort_side_files(sizes, checkpoint.weight_files, included, fetch)
-    )
-    quantization = read_json(checkpoint.folder / CONFIG_FILE).get("quantization_config") or {}
+    config = ModelConfig.read(checkpoint.folder)
+    refuse_timm(name, config.settings)
+    side_files, left_out = sort_side_files(sizes, checkpoint.weight_files, included, fetch)
+    checkpoint, notes = with_right_names(checkpoint)
+    source = Source(name, revision, checkpoint, sizes, side_files, left_out, notes=notes)
+    quantization = config.quantization
     if quantization and REPORT_FILE in sizes:
         raise InputError(f"The model in {name} is already quantized, by qtool. Start from its float checkpoint.")
     decoders = [kind(checkpoint, quantization) for kind in DECODERS.values()] if isinstance(quantization, dict) else []
@@ -211,7 +217,7 @@ def _source(
         )
     if decoder is None:
         return source
-    return replace(source, checkpoint=_decoded(decoder), notes=[decoder.note] if decoder.note else [])
+    return replace(source, checkpoint=_decoded(decoder), notes=[*notes, decoder.note])
 
 
 def _decoded(decoder: Decoder) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -53,13 +54,19 @@ class Workspace:
         remove(self.progress_file)  # first, so that it never speaks of files that are gone
         for path in set(self.root.glob("*")) - {self.delivered}:
             remove(path)
-        self.folder.mkdir(parents=True)
+        self.root.mkdir(exist_ok=True)
+        if self.output.exists():  # so that work on a private folder is private too
+            self.root.chmod(stat.S_IMODE(self.output.stat().st_mode) | stat.S_IRWXU)
+        self.folder.mkdir()
 
     def start_from(self, files: Mapping[str, str]) -> None:
         """With some files of the present output, by their new names. It is untouched until the new one is out."""
         self.start_afresh()
         for file, present in files.items():
-            _link(self.output / present, self.folder / file)
+            if (self.output / present).is_symlink():  # a relative one would lead nowhere from here
+                (self.folder / file).symlink_to((self.output / present).resolve())
+            else:
+                _link(self.output / present, self.folder / file)
 
     def publish(self, kept: Mapping[str, str]) -> None:
         """`kept` are a user's own files in the old output, each with its name in the new one."""
@@ -68,6 +75,7 @@ class Workspace:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             _link(self.output / file, self.folder / name)
         flush(self.folder)
+        self._copy_permissions()
         if _listing(self.output) != self._seen:
             raise FileExistsError(f"Something else wrote to {self.output} during the run, and was left as it is")
         remove(self.delivered)
@@ -76,6 +84,16 @@ class Workspace:
         self.folder.rename(self.output)
         with suppress(OSError):  # it is published, and a power cut could at worst undo the rename
             flush(self.output.parent)
+
+    def _copy_permissions(self) -> None:
+        """Gives each new file and folder the mode and the group of the one that it replaces."""
+        for new in (*self.folder.rglob("*"), self.folder):
+            old = self.output / new.relative_to(self.folder)
+            if old.exists() and not (old.is_symlink() or new.is_symlink()) and old.is_dir() == new.is_dir():
+                with suppress(OSError, AttributeError):  # only a member of a group may give it a file
+                    os.chown(new, -1, old.stat().st_gid)
+                with suppress(PermissionError):  # a file system with no modes
+                    (shutil.copystat if new.is_dir() else shutil.copymode)(old, new)
 
     def _tidy(self) -> None:
         if self._displaced.exists() and self.folder.exists() and not self.output.exists():

@@ -14,6 +14,7 @@ import qtool
 from qtool.batch.jobs_file import read_jobs
 from qtool.batch.local import on_slot
 from qtool.batch.on_ray import _survey
+from qtool.batch.slots import cluster_slots
 
 EVERY_FAULT = os.environ.get("QTOOL_ALL_FAULTS") == "1"
 DEFAULTS = {"device": "cpu", "no-eval": True}
@@ -197,3 +198,9 @@ def test_a_local_cluster_listens_on_loopback_alone(source_of, tmp_path):
     sockets = [each for member in family for each in member.net_connections("inet")]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
     assert statuses(batch) == ["done"]
+
+
+def test_each_node_of_a_cluster_shares_out_its_own_cores():
+    nodes = [{"NodeID": name, "Resources": {"CPU": cores}} for name, cores in (("head", 2.0), ("large", 64.0))]
+    assert [slot[:2] for slot in cluster_slots(nodes, None)] == [("large", 64), ("head", 2)]
+    assert [slot[:2] for slot in cluster_slots(nodes, 5)] == [*[("large", 16)] * 4, ("head", 2)]

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.outputs.vllm import TESTED_FAMILIES
+from qtool.outputs.vllm_models import ARCHITECTURES
 
 METHODS = {
     "int4": "WNA16", "int8": "WNA16", "fp8-channel": "Fp8", "fp8-block": "W8A8Fp8", "fp8-dynamic": "Fp8",
@@ -196,3 +197,21 @@ def test_a_budget_s_packed_embedding_loads(name, vllm, tmp_path):
 def test_bloom_is_said_to_load_exactly_where_it_does(method, family, vllm, tmp_path):
     report = qtool.quantize(family("bloom"), method, tmp_path / "out", **QUICKLY)
     assert ("vllm" in report.runs_on) == ("error" not in vllm(report.output))
+
+
+def test_the_classes_that_qtool_lists_are_in_vllm_s_registry():
+    (registry,) = Path(os.environ["VLLM_PYTHON"]).parents[1].glob("lib/*/site-packages/vllm/*/models/registry.py")
+    supported = registry.read_text().partition("_PREVIOUSLY_SUPPORTED_MODELS")[0]
+    assert {name for name in ARCHITECTURES if f'"{name}"' not in supported} == set()
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("name", ["gemma2", "cohere", "llama", "qwen3_next"])
+def test_a_head_is_said_to_load_exactly_where_it_does(name, is_tied, vllm, tmp_path):
+    config = tiny_config(name)
+    config.tie_word_embeddings = is_tied
+    source = as_published(save(AutoModelForCausalLM.from_config(config), tmp_path / "source", torch.bfloat16), name)
+    report = qtool.quantize(source, "int4", tmp_path / "out", **QUICKLY)
+    answer = vllm(report.output)
+    is_ignored = name == "cohere" and not is_tied  # vLLM skips that lm_head, and runs another model
+    assert ("vllm" in report.runs_on) == ("error" not in answer and not is_ignored), answer

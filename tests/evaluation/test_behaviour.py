@@ -69,7 +69,7 @@ def is_right(request, reply):
     if request.values is None:
         return not reply.startswith("<call>")
     try:
-        return json.loads(re.match("<call>(.*?)</call>", reply)[1]) == {
+        return json.loads(re.fullmatch("<call>(.*?)</call><s>", reply)[1]) == {
             "name": request.tool,
             "arguments": request.arguments,
         }
@@ -101,6 +101,18 @@ def test_the_count_is_that_of_generation_and_lost_calls_fail_the_gate(caller, co
     assert of_the_float_model > max(20, min(kept))
 
 
+def test_a_call_after_which_the_turn_never_ends_is_wrong(caller, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(caller, tie_word_embeddings=False)
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    model.lm_head.weight.data[0] = 0
+    source = with_template(save(model, tmp_path / "source"), WITH_TOOLS)
+    replies = generated_replies(source)
+    assert sum("</call>" in reply for reply in replies.values()) > 15
+    counts = qtool.quantize(source, "int8", tmp_path / "out", **QUICK).evaluation.tool_calls
+    assert counts.float == sum(is_right(*each) for each in replies.items())
+    assert counts.float_calls == 0
+
+
 def test_a_model_too_large_for_replies_still_has_its_calls_checked(caller, tmp_path, monkeypatch):
     monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 0)
     monkeypatch.setattr("qtool.model.streaming.whole.empty_twin", lambda *args: pytest.fail("held a whole model"))
@@ -123,10 +135,10 @@ def form_of(template, tmp_path):
 
 def test_a_template_that_only_asks_for_calls_gets_the_form_that_it_asks_for(tmp_path):
     asking = WITH_TOOLS.replace("<call>{{ c.function | tojson }}</call>", "")
-    assert ToolTest.of(form_of(asking, tmp_path)) is None
+    assert ToolTest.of(form_of(asking, tmp_path), [0]) is None
     form = form_of(f"Call with <tool_call>. {asking}", tmp_path)
     expected = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Lisbon"}}\n</tool_call>'
-    assert form.decode(ToolTest.of(form).cases[0].call) == expected
+    assert form.decode(ToolTest.of(form, [0]).cases[0].call) == expected
 
 
 def test_thinking_is_closed_before_a_call_and_kept_in_calibration(tmp_path):

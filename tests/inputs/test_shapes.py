@@ -186,3 +186,19 @@ def test_only_a_part_of_a_large_file_is_read(name, is_spread, tmp_path, monkeypa
 def test_a_table_in_a_markdown_fence_is_the_table(tmp_path):
     (tmp_path / "rows.csv").write_text("```csv\ntext,id\nSome words,1\n```\n")
     assert [row.content for row in read_rows(tmp_path / "rows.csv", "calibration").rows] == ["Some words"]
+
+
+def test_arguments_stay_text_for_a_chat_template_that_joins_them_as_text(read, source):
+    template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ '(' + c.function.arguments }}"
+    (source / "chat_template.jinja").write_text(template := template + "{% endfor %}{% endfor %}")
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a":1,  "b": 2}'}}
+    messages = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": "So:", "tool_calls": [call]}]
+    expected = tokenizer().apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert read("a.jsonl", json.dumps({"messages": messages})).removesuffix("<s>") == expected
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", "{}\n"), ("a.json", "[{}]")])
+def test_a_valid_row_of_40_mb_is_refused_for_its_size(name, form, tmp_path):
+    (tmp_path / name).write_text(form.format(json.dumps({"text": "Some words" * 4_000_000})))
+    with pytest.raises(qtool.InputError, match=r"over the limit of \d+ MiB"):
+        read_rows(tmp_path / name, "calibration")

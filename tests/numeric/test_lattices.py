@@ -9,6 +9,7 @@ import torch
 from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.gptq.yaqa import round_yaqa
+from qtool.methods.nearest import round_nearest
 from qtool.numeric.ggml_types import GGML_TYPES, LATTICE_TYPES
 from qtool.numeric.packed import Packed
 from qtool.numeric.reordered import Reordered
@@ -88,3 +89,14 @@ def test_columns_that_the_file_reorders_are_rounded_as_well_as_any(name):
         (rounded,) = round_yaqa(weight[None], factorize(inputs.T @ inputs, 0.01, [format]), outputs, [format])
         errors.append(((in_the_file(rounded) - weight[:, columns]) @ inputs[:, columns].T).square().sum())
     assert errors[1] < 1.05 * errors[0]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_statistics_lower_the_error_of_rounding_to_nearest(name):
+    weight = torch.randn(32, 256)
+    inputs = torch.randn(1024, 256) * torch.randn(256).mul(0.3).exp()
+    blind, informed = (
+        ((in_the_file(round_nearest(weight, hessian, GGML_TYPES[name])) - weight) @ inputs.T).norm()
+        for hessian in (None, inputs.T @ inputs)
+    )
+    assert informed < blind

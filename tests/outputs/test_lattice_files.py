@@ -7,7 +7,7 @@ import gguf
 import pytest
 from folders import failures
 from laptop_models import family_model
-from llama_cpp import distance, last_logits, needs_llama_cpp, run
+from llama_cpp import decoded_logits, distance, last_logits, needs_llama_cpp, run
 from small_models import QUICK, save
 
 import qtool
@@ -72,8 +72,8 @@ def test_every_stage_takes_them(family, method, tmp_path):
     flags = {"gguf_type": "IQ2_XXS,IQ3_M", "samples": 16, "max_kl": 100, **QUICK} | {"eval_samples": 16}
     small, large = qtool.quantize(save(model, tmp_path / "source"), method, tmp_path / "out", **flags).variants
     assert large.evaluation.kl < 0.7 * small.evaluation.kl
-    found = last_logits(tmp_path / "out" / small.files[0], tmp_path, context=256)
-    assert distance(found, qtool.load(tmp_path / "out", gguf_type="IQ2_XXS")) < 0.05
+    found = decoded_logits(tmp_path / "out" / small.files[0], tmp_path, context=256)
+    assert distance(found, qtool.load(tmp_path / "out", gguf_type="IQ2_XXS")) < 0.004
 
 
 @pytest.mark.parametrize(("method", "bits", "has_them"), [("gptq", 1.75, True), ("int4", 3, False)])

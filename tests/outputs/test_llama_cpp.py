@@ -12,7 +12,7 @@ import torch
 import transformers
 from folders import edit_json, failures
 from laptop_models import FAMILIES, THETA, YARN, family_model
-from llama_cpp import PROMPT, distance, embeddings, last_logits, needs_llama_cpp, run
+from llama_cpp import PROMPT, decoded_logits, distance, embeddings, last_logits, needs_llama_cpp, run
 from small_models import QUICK, save, tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -42,10 +42,11 @@ TEXT = builtin_text("evaluation")[:6000] + "It's 1234567 o'CLOCK:  naïve\ttabs\
 def test_llama_cpp_gives_the_source_s_logits_and_those_that_qtool_evaluates(family, tmp_path):
     model, out = family_model(family), tmp_path / "out"
     report = qtool.quantize(save(model, tmp_path / "source"), "int4", out, gguf_type="F16,Q5_K_S", no_eval=True)
-    floats, rounded = (last_logits(out / variant.files[0], tmp_path, context=256) for variant in report.variants)
+    floats = last_logits(out / report.variants[0].files[0], tmp_path, context=256)
+    rounded = decoded_logits(out / report.variants[1].files[0], tmp_path, context=256)
     assert distance(floats, model) < 0.004
     assert distance(floats, qtool.load(out)) < 0.004
-    assert distance(rounded, qtool.load(out, gguf_type="Q5_K_S")) < 0.05  # llama.cpp rounds the inputs too
+    assert distance(rounded, qtool.load(out, gguf_type="Q5_K_S")) < 0.004
     assert failures(qtool.verify(out, quick=True)) == {}  # which loads it in transformers, where `runs_on` says so
 
 
@@ -272,9 +273,9 @@ def test_a_file_of_llama_quantize_s_is_scored_as_llama_cpp_runs_it(family, kind,
     qtool.quantize(source, output="floats", gguf_type="F16", no_eval=True)
     run("llama-quantize", "floats/model.gguf", "theirs.gguf", kind, 1)
     reference = Reference.alone(Checkpoint.open(source), trusted=False)
-    written = reference.gguf_file(tmp_path / "theirs.gguf").written
+    written = reference.gguf_file(tmp_path / "theirs.gguf")
     model = whole_model(written.outline, written.weights, source, torch.device("cpu"))
-    assert distance(last_logits(tmp_path / "theirs.gguf", tmp_path), model) < 0.05
+    assert distance(decoded_logits(tmp_path / "theirs.gguf", tmp_path), model) < 0.004
     flags = ["--against", source, "--eval-samples", 2, "--seq-len", 32, "--json"]
     ranked = command("compare", "theirs.gguf", "floats", *flags).json["folders"]
     assert [(each["folder"], each["scheme"]) for each in ranked] == [("floats", "F16"), ("theirs.gguf", kind)]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from folders import failures
+from folders import edit_json, failures
 from laptop_models import FAMILIES, YARN, family_model
 from small_models import QUICK, build, save, small_adapter, token_ids
 from vision_models import wrapped
@@ -123,3 +123,18 @@ def test_mlx_lm_runs_the_text_part_of_a_vision_language_model(wrapper, tmp_path)
     assert report.evaluation.kl < 0.002 and distance(tmp_path / "out", token_ids(1, 16)) < 1e-3
     assert "pipeline_tag: text-generation" in (tmp_path / "out/README.md").read_text()
     assert not failures(qtool.verify(tmp_path / "out", quick=True))
+
+
+def test_mlx_lm_stops_at_tokens_that_only_the_text_config_names(tmp_path):
+    source = save(wrapped("qwen3_5"), tmp_path / "source")
+    (source / "generation_config.json").unlink()
+    edit_json(source / "config.json", lambda config: config["text_config"].update(eos_token_id=[2, 500]))
+    qtool.quantize(source, "int8", tmp_path / "out", format="mlx", no_eval=True)
+    assert {2, 500} <= mlx_lm.load(str(tmp_path / "out"))[1].eos_token_ids
+
+
+def test_mlx_lm_computes_qwen3_5_s_yarn(tmp_path):
+    rotary = FAMILIES["qwen3.5"][1]["rope_parameters"] | YARN
+    source = save(family_model("qwen3.5", rope_parameters=rotary), tmp_path / "source")
+    qtool.quantize(source, "int8", tmp_path / "out", format="mlx", no_eval=True)
+    assert distance(tmp_path / "out", token_ids(1, 48)) < 1e-3

@@ -5,10 +5,11 @@ import re
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 from compressed_tensors.compressors import unpack_from_int32
-from folders import failures
+from folders import edit_json, failures
 from laptop_models import family_model
 from safetensors.torch import load_file
 from small_models import QUICK, build, save, token_ids
@@ -75,3 +76,54 @@ def test_gemma_4_s_per_layer_table_is_packed_and_its_tied_one_is_not(tmp_path):
     tables = {entry.name: entry.quantized for entry in report.tensors if "embed_tokens" in entry.name}
     assert tables == {"model.embed_tokens.weight": False, "model.embed_tokens_per_layer.weight": True}
     assert report.format == "compressed-tensors" and report.evaluation.kl < 0.1
+
+
+def run_packed(code, *arguments):
+    """Runs code after `import qtool.packed`, which changes transformers for a whole process."""
+    start = "import sys, torch, transformers, qtool.packed\n"
+    start += "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])\n"
+    subprocess.run([sys.executable, "-c", start + code, *map(str, arguments)], check=True)
+
+
+@torch.no_grad()
+def test_of_two_patterns_that_match_a_layer_the_one_that_compressed_tensors_takes_is_used(source, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("scheme: {type: int8}\nrules: [{match: down_proj, scheme: {type: int4}}]")
+    qtool.quantize(source, recipe=tmp_path / "recipe.yaml", output=tmp_path / "out", no_eval=True)
+    (tmp_path / "out/qtool-report.json").unlink()
+
+    def overlap(config):
+        groups = {each["weights"]["num_bits"]: each for each in config["quantization_config"]["config_groups"].values()}
+        broad = groups[8] | {"targets": ["re:model.*_proj$"]}
+        narrow = groups[4] | {"targets": ["re:.*down_proj$"]}
+        config["quantization_config"]["config_groups"] = {"group_0": broad, "group_1": narrow}
+
+    edit_json(tmp_path / "out/config.json", overlap)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(token_ids()).logits
+    assert (expected - build()(token_ids()).logits).norm() < 0.1 * expected.norm()
+    torch.save(token_ids(), file := tmp_path / "tensor.pt")
+    run_packed("torch.save(model(torch.load(sys.argv[2])).logits, sys.argv[2])", tmp_path / "out", file)
+    torch.testing.assert_close(torch.load(file), expected, atol=1e-3, rtol=1e-3)
+
+
+TRAIN = """
+import peft
+ids = torch.load(sys.argv[2])
+tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "down_proj"]))
+optimizer = torch.optim.Adam([each for each in tuned.parameters() if each.requires_grad], 0.02)
+for _ in range(3):
+    tuned(ids, labels=ids).loss.backward()
+    optimizer.step()
+tuned.save_pretrained(sys.argv[3])
+torch.save(tuned(ids).logits, sys.argv[2])
+"""
+
+
+@torch.no_grad()
+def test_a_lora_trains_on_a_packed_model_and_gives_the_merged_logits(result, tmp_path):
+    torch.save(token_ids(), file := tmp_path / "tensor.pt")
+    run_packed(TRAIN, result, file, tmp_path / "lora")
+    stock = AutoModelForCausalLM.from_pretrained(result)
+    before = stock(token_ids()).logits
+    expected = peft.PeftModel.from_pretrained(stock, tmp_path / "lora").merge_and_unload()(token_ids()).logits
+    assert (expected - before).norm() > 0.05 * before.norm()
+    torch.testing.assert_close(torch.load(file), expected, atol=1e-3, rtol=1e-3)

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 from folders import failures
-from laptop_models import family_model
+from laptop_models import with_an_mtp_layer
 from llama_cpp import distance, last_logits, needs_llama_cpp
 from PIL import Image
-from safetensors.torch import load_file, save_file
 from small_models import save
 from vision_models import WRAPPERS, save_with_its_processor, wrapped
 
@@ -104,29 +103,9 @@ def test_a_set_has_one_projector_a_budget_counts_it_and_a_blind_file_claims_no_i
     assert "pipeline_tag: text-generation" in card and "- vision" not in card and "- chat" in card
 
 
-def with_a_draft_layer(family, folder):
-    """A copy of the last block, with what joins it to the model."""
-    model = family_model(family)
-    tensors = load_file(file := save(model, folder) / "model.safetensors")
-    is_qwen = family.startswith("qwen")
-    home = "mtp.layers.0." if is_qwen else "model.layers.2."
-    joins = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
-    joins = joins if is_qwen else [home + part for part in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
-    tensors |= {
-        home + name.partition("layers.1.")[2]: value.clone() for name, value in tensors.items() if "layers.1." in name
-    }
-    tensors |= {f"{name}.weight": torch.randn(128) * 0.1 for name in joins} | {
-        f"{joins[0]}.weight": torch.randn(128, 256) / 16
-    }
-    save_file(tensors, file, {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | ({"mtp_num_hidden_layers": 1} if is_qwen else {})))
-    return model, tensors[f"{joins[1]}.weight"] + is_qwen
-
-
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5_moe", "glm4_moe"])
 def test_a_layer_that_predicts_further_tokens_is_kept_and_llama_cpp_drafts_with_it(family, tmp_path):
-    model, norm = with_a_draft_layer(family, tmp_path / "source")
+    model, norm = with_an_mtp_layer(family, tmp_path / "source")
     qtool.quantize(tmp_path / "source", output=tmp_path / "floats", gguf_type="F16", no_eval=True)
     assert distance(last_logits(tmp_path / "floats/model.gguf", tmp_path), model) < 0.004
     for name, flags in (("described", {}), ("template", {"template": tmp_path / "floats/model.gguf"})):

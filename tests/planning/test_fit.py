@@ -109,3 +109,24 @@ def test_an_encoder_has_no_figure_and_takes_no_context(tmp_path):
     assert fit_of(source) is None
     with pytest.raises(qtool.InputError, match="continue text"):
         fit_of(source, context=512)
+
+
+@pytest.mark.parametrize("size", ["100MB,banana", "8,5GB", "8", "8GB 4GB", "8 gigs"])
+@pytest.mark.parametrize("flag", ["--fit", "--max-size", "--shard-size"])
+def test_a_size_is_read_whole_or_refused_with_an_example(flag, size, command, source_of):
+    refused = command("plan", source_of(), flag, size)
+    assert refused.code == 2 and flag in refused.err and "8.5GB" in refused.err
+
+
+def test_a_context_beyond_the_model_s_limit_is_never_suggested(tmp_path):
+    source = hollow_checkpoint(tmp_path / "source", "llama", num_hidden_layers=8, max_position_embeddings=8192)
+    with pytest.raises(qtool.InputError, match=r"--context 8192. The model takes at most 8192 tokens"):
+        fit_of(source, fit="2.6GB", context="16k", format="gguf")
+
+
+def test_a_budget_for_a_model_that_continues_no_text_is_refused(command, tmp_path):
+    config = BertConfig(vocab_size=512, hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
+    source = save(BertModel(config), tmp_path / "source")
+    for budget in (["--bits", 5], ["--max-size", "1MB"], ["--fit", "1GB"]):
+        refused = command("quantize", source, *budget)
+        assert refused.code == 2 and "language models that continue text" in refused.err

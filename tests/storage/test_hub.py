@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -51,8 +52,10 @@ def hub(tmp_path):
                     fetched.add(name)
             else:
                 status, body = 404, b""
+            asked = f"header:{name}" if self.headers["Range"] == "bytes=0-100000" else path
             whole = self.command == "GET" and not self.headers["Range"]
-            fault = next((left.pop() for key, left in faults.items() if key in path and left and whole), None)
+            matching = (left for key, left in faults.items() if (key in path and whole) or key == asked)
+            fault = next((left.pop() for left in matching if left), None)
             if callable(fault):
                 fault = fault()
             if fault == "silence":
@@ -65,6 +68,9 @@ def hub(tmp_path):
                 self.send_header(key, value)
             self.end_headers()
             body = {"cut": body[: len(body) // 2], "garbled": body[:-4] + bytes(4)}.get(fault, body)
+            if fault == "stall":
+                self.wfile.write(body[: len(body) // 2])
+                return time.sleep(20)
             self.wfile.write(body if self.command == "GET" else b"")
 
         do_HEAD = do_GET
@@ -72,20 +78,27 @@ def hub(tmp_path):
         def log_message(self, *args):
             pass
 
-    def run(*arguments, **variables):
+    def start(*arguments, **variables):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         environment = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "cache"), "HF_TOKEN": TOKEN}
         environment |= {"HF_HUB_DOWNLOAD_TIMEOUT": "1", **variables}
         command = [sys.executable, "-m", "qtool", *arguments, "--json"]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert TOKEN not in done.stdout + done.stderr
-        assert "Traceback" not in done.stderr
-        return done.returncode, json.loads(done.stdout)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, **pipes)
+
+    def run(*arguments, **variables):
+        process = start(*arguments, **variables)
+        out, err = process.communicate()
+        assert TOKEN not in out + err
+        assert "Traceback" not in err
+        return process.returncode, json.loads(out)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield SimpleNamespace(run=run, fetched=fetched, files=set(files), served=files, faults=faults, folder=folder)
+        yield SimpleNamespace(
+            run=run, start=start, fetched=fetched, files=set(files), served=files, faults=faults, folder=folder
+        )
         server.shutdown()
 
 
@@ -211,3 +224,26 @@ def test_a_refusal_of_a_later_shard_leaves_the_finished_blocks(status, hub, tmp_
     assert hub.run(*job, HF_HUB_DOWNLOAD_TIMEOUT="90")[0] == 2
     code, made = hub.run(*job)
     assert code == 0 and "Resumed" in "".join(made["notes"])
+
+
+def test_a_busy_answer_for_a_shard_s_header_is_retried(hub):
+    shard = min(name for name in hub.files if name.endswith(".safetensors"))
+    hub.faults[f"header:{shard}"] = [503]
+    assert hub.run("plan", "acme/tiny", "--method", "int4", "--no-eval")[0] == 0
+    assert hub.faults[f"header:{shard}"] == []
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+def test_an_interrupted_download_leaves_no_partial_file_behind(sent, hub, tmp_path):
+    """A killed process cannot clean up, so the next run does."""
+    job = ["quantize", "acme/tiny", "--method", "int4", "--no-eval"]
+    hub.faults[min(name for name in hub.files if name.endswith(".safetensors"))] = ["stall"]
+    process = hub.start(*job, HF_HUB_DOWNLOAD_TIMEOUT="60")
+    while not list(tmp_path.rglob("*.incomplete")) or any(hub.faults.values()):
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.send_signal(sent)
+    process.communicate()
+    if sent == signal.SIGKILL:
+        assert hub.run(*job)[0] == 0
+    assert list(tmp_path.rglob("*.incomplete")) == []

@@ -8,6 +8,13 @@ import traceback
 from pathlib import Path
 
 
+def has_mtp_layers(source):
+    from safetensors import safe_open
+
+    with safe_open(source / "model.safetensors", "pt") as file:
+        return any("mtp." in name or "eh_proj" in name for name in file.keys())  # noqa: SIM118
+
+
 def main(converter, kind, *sources):
     sys.path[:0] = [converter, f"{converter}/gguf-py"]
     import gguf
@@ -26,7 +33,11 @@ def main(converter, kind, *sources):
     for source in map(Path, sources):
         try:
             settings = ModelBase.load_hparams(source, False)
-            family = get_model_class(get_model_architecture(settings, ModelType.TEXT))
+            stock = get_model_class(get_model_architecture(settings, ModelType.TEXT))
+            # A class of its own for each source, since the converter keeps state in its classes.
+            family = type(stock.__name__, (stock,), {"model_arch": stock.model_arch})
+            # Without --no-mtp, it demands MTP layers of the families that are published with some.
+            family.no_mtp = family.supports_mtp_export and not has_mtp_layers(source)
             # The converter knows real tokenizers by a hash, and the tiny models have a plain byte-level one.
             family.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
             family.set_vocab = lambda self: self._set_vocab_gpt2()

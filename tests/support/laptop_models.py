@@ -1,9 +1,11 @@
 """A small model of each family that llama.cpp or mlx-lm runs, with no setting at its default."""
 
 import copy
+import json
 
 import torch
-from small_models import DENSE, build
+from safetensors.torch import load_file, save_file
+from small_models import DENSE, build, save
 
 THETA = {"rope_type": "default", "rope_theta": 500.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
@@ -14,7 +16,7 @@ _QWEN_MIXTURE = _MIXTURE | {"num_experts": 4, "moe_intermediate_size": 64}
 _GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 _GRANITE4 = _PLAIN | _GRANITE | {"shared_intermediate_size": 192, "num_local_experts": 0, "num_experts_per_tok": 0}
 _MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16}
-_QWEN35 = {
+QWEN35 = {
     "head_dim": 64,
     "layer_types": ["linear_attention", "full_attention"],
     "rope_parameters": THETA | {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2], "mrope_interleaved": True},
@@ -42,8 +44,8 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 64, "rope_parameters": YARN | {"beta_fast": 32, "beta_slow": 1}}),
     "qwen2_moe": ("qwen2_moe", _QWEN_MIXTURE | {"shared_expert_intermediate_size": 96}),
     "qwen3_moe": ("qwen3_moe", _QWEN_MIXTURE | {"norm_topk_prob": True, "head_dim": 64}),
-    "qwen3.5": ("qwen3_5_text", DENSE | _QWEN35),
-    "qwen3.5_moe": ("qwen3_5_moe_text", _QWEN_MIXTURE | _QWEN35 | {"shared_expert_intermediate_size": 96}),
+    "qwen3.5": ("qwen3_5_text", DENSE | QWEN35),
+    "qwen3.5_moe": ("qwen3_5_moe_text", _QWEN_MIXTURE | QWEN35 | {"shared_expert_intermediate_size": 96}),
     "gemma2": ("gemma2", {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": (
         "gemma3_text",
@@ -119,3 +121,23 @@ def family_model(name, **changes):
         if key.endswith(("layer_scalar", "e_score_correction_bias")):
             buffer.add_(torch.randn_like(buffer) * 0.1)
     return model
+
+
+def with_an_mtp_layer(family, folder):
+    """Saves a model with an MTP layer: a copy of the last block, with what joins it to the model."""
+    model = family_model(family)
+    tensors = load_file(file := save(model, folder) / "model.safetensors")
+    is_qwen = family.startswith("qwen")
+    home = "mtp.layers.0." if is_qwen else "model.layers.2."
+    joins = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    joins = joins if is_qwen else [home + part for part in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+    tensors |= {
+        home + name.partition("layers.1.")[2]: value.clone() for name, value in tensors.items() if "layers.1." in name
+    }
+    tensors |= {f"{name}.weight": torch.randn(128) * 0.1 for name in joins} | {
+        f"{joins[0]}.weight": torch.randn(128, 256) / 16
+    }
+    save_file(tensors, file, {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({"mtp_num_hidden_layers": 1} if is_qwen else {})))
+    return model, tensors[f"{joins[1]}.weight"] + is_qwen

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from laptop_models import THETA
+from laptop_models import QWEN35, THETA
 from small_models import DENSE, build
 
 _PLAIN = DENSE | {"rope_parameters": THETA}
@@ -32,6 +32,7 @@ FAMILIES = {
     "olmo2": _PLAIN,
     "olmoe": _PLAIN | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},
     "phi": {"intermediate_size": 512, "num_key_value_heads": 4},
+    "qwen3_5_text": DENSE | QWEN35,
     "qwen3_next": _PLAIN
     | {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
     | {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}

@@ -21,7 +21,7 @@ from qtool.numeric.tensor import check_floats
 from qtool.outputs.request import Scope
 from qtool.planning.assign import assign
 from qtool.planning.stages import pipeline_of
-from qtool.runtime.replace import packed_module, tied_head
+from qtool.runtime.replace import forbid_saving, packed_module, tied_head
 from qtool.runtime.weight import PackedWeight
 from qtool.schema.options import RecipeOptions
 from qtool.schema.recipe import Recipe
@@ -68,6 +68,7 @@ def quantize_module(
     result = _assembled(block, state.block, layers, packed, heads)
     entries = _entries(module, layers, packed, assignment.reasons, log)
     vars(result).update(qtool_tensors=entries, _qtool_rescaled=state.rescaled)
+    forbid_saving(result)
     _warn_of_surprises(entries, recipe, log)
     return result
 

@@ -6,7 +6,7 @@ import torch
 
 from qtool.common.errors import InputError, MachineError, abridged
 from qtool.jobs.integrity import damage, renamed_files, strays
-from qtool.jobs.private_record import private_record
+from qtool.jobs.private_record import private_record, remove_private_record
 from qtool.jobs.quantize.reports import kept_report
 from qtool.jobs.quantize.settle import settled
 from qtool.jobs.quantize.side_files import output_files
@@ -62,10 +62,17 @@ class Destination:
         return plan, reports
 
     def publish(self, workspace: Workspace, report: Report) -> Report:
-        for file in self._renamed:  # it is carried over under the name that the user gave it
+        links = [file for file in report.files if (workspace.folder / file).is_symlink() and file not in self._renamed]
+        for file in (*self._renamed, *links):  # these are carried over as the user left them
             (workspace.folder / file).unlink()
         edited = edited_files(self._folder, self._earlier) if self._earlier and not self.keeps_weights else {}
-        workspace.publish({file: file for file in self._added} | edited)
+        try:
+            workspace.publish({file: file for file in (*self._added, *links)} | edited)
+        except OSError:
+            remove_private_record(report, self._folder)
+            raise
+        if self._earlier:
+            remove_private_record(self._earlier, self._folder)
         for file, name in edited.items():
             report.notes.append(f"{file} had changed since qtool wrote it, so that version is kept as {name}.")
         self._note_strays(report)

@@ -99,7 +99,9 @@ def _student(manifest: Manifest, draft: Checkpoint, execution: Execution) -> Stu
     def floats(key: str) -> torch.Tensor:
         return draft.read(outline.stored[key]) if outline.stored[key] in draft.specs else manifest.model.weights(key)
 
-    return Student(written.outline.runnable(device, execution.calibration_dtype), rounded, floats)
+    return Student(
+        written.outline.runnable(device, execution.calibration_dtype), rounded, floats, manifest.scope.frozen
+    )
 
 
 def _write_distilled(manifest: Manifest, run: Distillation, writer: ShardWriter) -> None:

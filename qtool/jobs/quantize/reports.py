@@ -92,5 +92,5 @@ def write_reports(plan: Plan, reports: list[Report], folder: Path, started: floa
     write_report(public, folder)
     whole = joined_report(plan, reports)
     whole.files, whole.seal, whole.page = public.files, public.seal, str(plan.options.output / PAGE_FILE)
-    keep_private_record(whole, with_a_page=whole.evaluation != public.evaluation)
+    keep_private_record(whole, plan.output, with_a_page=whole.evaluation != public.evaluation)
     return whole

@@ -8,6 +8,7 @@ from typing import Any
 from qtool.model.structure.skeleton import Skeleton
 from qtool.pages.card import model_card
 from qtool.pages.report_page import PAGE_FILE, report_page
+from qtool.planning.fit import Running
 from qtool.planning.plan import Plan
 from qtool.planning.summary import running_commands
 from qtool.schema.recipe import RECIPE_FILE
@@ -26,7 +27,7 @@ def output_files(plan: Plan) -> list[str]:
         files.append(INDEX_FILE)
     if plan.chooses_its_recipe:
         files.append(RECIPE_FILE)
-    return [*files, *_copies(plan.model.source).values()]
+    return [*files, *_loader_files(plan), *_copies(plan.model.source).values()]
 
 
 def write_side_files(plan: Plan, folder: Path) -> None:
@@ -40,6 +41,8 @@ def write_side_files(plan: Plan, folder: Path) -> None:
             (folder / copy).write_bytes(public_bytes(source.folder / file))
         else:
             shutil.copyfile(source.folder / file, folder / copy)
+    for file, text in _loader_files(plan).items():
+        (folder / file).write_text(text, encoding="utf-8")
     if plan.chooses_its_recipe:
         recipe = plan.recipe.model_copy(update={"description": ""}) if plan.options.recipe else plan.recipe
         (folder / RECIPE_FILE).write_text(recipe.to_yaml(), encoding="utf-8")
@@ -47,6 +50,14 @@ def write_side_files(plan: Plan, folder: Path) -> None:
     config = without_local_paths(config) if isinstance(outline, Skeleton) else config
     config |= manifest.layout.config_additions(manifest.formats, outline)
     write_json(folder / CONFIG_FILE, config | {"quantization_config": _quantization_config(plan)})
+
+
+def _loader_files(plan: Plan) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for manifest in plan.manifests:
+        running = Running.of(manifest, plan.options)
+        files |= manifest.layout.loader_files(manifest.files, running.context if running else None)
+    return files
 
 
 def _quantization_config(plan: Plan) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def check_names_are_free(folder: Path, added: Collection[str], written: Collecti
 
 def edited_files(folder: Path, earlier: Report) -> dict[str, str]:
     """Each file that differs from what qtool wrote, with a free name to keep it under. An edit looks like damage."""
-    changed = (file for file in damage(folder, earlier) if file != REPORT_FILE and (folder / file).is_file())
+    changed = (file for file in damage(folder, earlier) if (folder / file).is_file())
     return {file: _free_name(folder, file) for file in changed}
 
 

@@ -23,7 +23,7 @@ from qtool.model.structure.outline import held_keys
 from qtool.numeric.format import Quantized
 from qtool.outputs.written import part_name
 from qtool.planning.manifest import Manifest
-from qtool.storage.checkpoint import all_finite
+from qtool.storage.checkpoint import all_finite, is_a_mask
 from qtool.storage.shards import ShardWriter
 
 
@@ -61,8 +61,11 @@ def write_what_is_left(manifest: Manifest, pipeline: Pipeline, device: torch.dev
             manifest, round_without_data(pipeline, part, outline.layers, manifest.formats, server, Log()), writer
         )
     for name in list(writer.awaited):
-        derivation = manifest.further_tensors.get(name)
-        writer.write(name, derivation.compute() if derivation else manifest.model.checkpoint.read(name))
+        if derivation := manifest.further_tensors.get(name):
+            writer.write(name, derivation.compute())
+        else:
+            checkpoint = manifest.model.checkpoint
+            writer.write(name, checkpoint.read(name) if is_a_mask(name) else checkpoint.read_finite(name))
 
 
 def _unwritten(manifest: Manifest, keys: list[str], device: torch.device, writer: ShardWriter) -> Iterator[Block]:

@@ -22,11 +22,14 @@ from qtool.model.structure.architecture import stock_load
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import text_interface
 from qtool.model.tokenizer import CannotFeed
-from qtool.outputs.gguf.foreign import ForeignGguf
+from qtool.outputs.gguf.agreement.settings import check_settings
+from qtool.outputs.gguf.agreement.tokenizer import TokenizerCheck
+from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
+from qtool.outputs.gguf.template.matching import check_nothing_is_left_out
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Evaluation, Report, TextEntry
-from qtool.storage.checkpoint import Checkpoint, all_finite
+from qtool.storage.checkpoint import Checkpoint, all_finite, is_a_mask
 
 _SHARE, _MARGIN = 0.02, 2e-5
 """Two evaluations agree within this share, plus this margin: devices sum in different orders."""
@@ -64,11 +67,14 @@ def matches_report(written: Written, report: Report) -> None:
 
 def finite_values(written: Written) -> str:
     buffers = {name for key, name in written.outline.stored.items() if key not in written.outline.shapes}
-    names = [name for name, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point]
+    names = [n for n, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point and not is_a_mask(n)]
     faulty = [n for n in tracked("Reading", names) if n not in buffers and not all_finite(written.checkpoint.read(n))]
     if written.layout.hides_scales:
         grids = ((name, written.read_packed(name).parts.values()) for name in tracked("Reading", list(written.packed)))
         faulty += [name for name, parts in grids if not all(map(all_finite, parts))]
+    if isinstance(written.checkpoint, GgufCheckpoint):
+        others = written.checkpoint.other_tensors()
+        faulty += [name for file, name in tracked("Reading", others) if not all_finite(file.whole_tensor(name))]
     if faulty:
         raise CheckFailed(f"NaN or infinity in {abridged(faulty)}.")
     return "All scales and float weights are finite."
@@ -186,17 +192,25 @@ def text_handling(written: Written[Skeleton], source: Path | None, *, trusted: b
     return "The vocabulary, a probe text's ids, the chat template and the stop tokens are the float model's."
 
 
-def same_settings(file: ForeignGguf) -> str:
+def whole_file(checkpoint: GgufCheckpoint, skeleton: Skeleton) -> None:
     with as_failure():
-        file.check_settings()
+        check_nothing_is_left_out(checkpoint, skeleton)
+
+
+def same_settings(file: GgufModel, skeleton: Skeleton, folder: Path) -> str:
+    """`skeleton` is the float model's, and `folder` has its config."""
+    with as_failure():
+        check_settings(file, skeleton, folder)
     return "Its sizes, rotary settings and multipliers are the float model's."
 
 
-def same_tokens(file: ForeignGguf) -> str:
+def same_tokens(file: GgufModel, skeleton: Skeleton, folder: Path) -> str:
     try:
-        odd = file.differing_tokens()
+        check = TokenizerCheck(file, skeleton, folder)
     except CannotFeed as error:
         raise CannotCheck(str(error)) from error
-    if odd:
-        raise CheckFailed(f"The file and the float model differ in the ids of {odd}.")
-    return "Its vocabulary is the float model's."
+    with as_failure():
+        faults = check.faults()
+    if faults:
+        raise CheckFailed(f"The file's tokenizer is not the float model's: {abridged(faults)}.")
+    return "Its vocabulary, special tokens and chat template are the float model's."

@@ -15,6 +15,8 @@ from qtool.inputs.feeder import Feeder
 from qtool.jobs.integrity import damage, strays
 from qtool.jobs.private_record import located_report
 from qtool.jobs.verify.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
+from qtool.outputs.gguf.agreement.settings import check_settings
+from qtool.outputs.gguf.reading import GgufModel
 from qtool.outputs.written import Written, has_model
 from qtool.pages.report_page import is_ranking_page, ranking_page
 from qtool.schema.options import CompareOptions
@@ -123,9 +125,9 @@ def _with_reference(
 ) -> tuple[Reference, Written]:
     if written is None:
         reference = Reference.alone(checkpoint, trusted=trusted)
-        file = reference.gguf_file(path)
-        file.check_settings()
-        return reference, file.written
+        written = reference.gguf_file(path)
+        check_settings(GgufModel.open(path), reference.skeleton, checkpoint.folder)
+        return reference, written
     reference = Reference.of(checkpoint, written, trusted=trusted)
     if added := abridged(reference.unexplained(written)):
         raise InputError(f"qtool cannot tell what {added} would do to the model.")

@@ -18,10 +18,13 @@ from qtool.model.structure.architecture import loader_name
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton, float_skeleton
 from qtool.outputs.gguf.foreign import ForeignGguf
+from qtool.outputs.gguf.reading import GgufCheckpoint
+from qtool.outputs.gguf.template.matching import check_nothing_is_left_out
 from qtool.outputs.written import Written
 from qtool.schema.report import PRIVATE, Report
 from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.disk import checksum
+from qtool.storage.model_config import ModelConfig
 from qtool.storage.source import Source
 
 OTHER_LAYERS = "The float model has other layers than the quantized one. Give the one that it was made from."
@@ -87,8 +90,18 @@ class Reference:
         """For a file that does not say which of transformers' classes it is."""
         return cls(*float_skeleton(stored, compare_ties=True, trusted=trusted))
 
-    def gguf_file(self, path: Path) -> ForeignGguf:
-        return ForeignGguf(path, self.skeleton, self.weights, self.checkpoint.folder)
+    def gguf_file(self, path: Path) -> Written:
+        """Opens anyone's GGUF of this model. One that qtool made from a template is read by its folder's config."""
+        if (report := report_of_file(path)) and "template" in ModelConfig.read(path.parent).quantization:
+            digest = checksum(path)
+            own = (each.name for each in report.variants if digest in map(report.files.get, each.files))
+            written = Written.open(path.parent, trusted=self.skeleton.trusted, variant=next(own, None))
+            assert isinstance(written.checkpoint, GgufCheckpoint)
+            check_nothing_is_left_out(written.checkpoint, written.outline)
+            if any(self.skeleton.shapes.get(key) != shape for key, shape in written.outline.shapes.items()):
+                raise InputError(OTHER_LAYERS)
+            return written
+        return ForeignGguf(path, self.skeleton, self.weights, self.checkpoint.folder).written
 
     def examiner(self, exam: Exam, device: torch.device) -> Examiner:
         skeleton = streamable(self.skeleton, self.weights, exam.inputs.probe, device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from qtool.jobs.private_record import located_report
 from qtool.jobs.verify import checks
 from qtool.jobs.verify.checks import CannotCheck, CheckFailed
 from qtool.jobs.verify.reference import FloatName, Reference, is_gguf_file, report_of_file, was_calibrated
+from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
-from qtool.outputs.gguf.foreign import ForeignGguf
+from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
 from qtool.outputs.written import Written, has_model
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
@@ -96,6 +98,8 @@ class _Inspection:
             return
         finite = self._check("finite", lambda: checks.finite_values(self.written))
         loads = self._check("loads", lambda: checks.loads(self.written))
+        if isinstance(checkpoint := self.written.checkpoint, GgufCheckpoint):
+            self._check("settings", lambda: checks.same_settings(checkpoint.model, *self._described_model()))
         if has_model(self.written):
             self._check("tokenizer", self._compare_text_handling)
         if not (finite and loads and (intact or self.options.against)):
@@ -148,13 +152,29 @@ class _Inspection:
             self.written = Written.open(self.folder, trusted=self.options.trust_remote_code, variant=self.variant)
         if self.report:
             checks.matches_report(self.written, self.report)
+        if isinstance(self.written.checkpoint, GgufCheckpoint):
+            checks.whole_file(self.written.checkpoint, self.written.outline)
         return f"Index, config and {len(self.written.checkpoint.specs)} tensors agree."
 
     def _compare_text_handling(self) -> str | None:
         """Without --against, the checksums vouch that these files are the source's as they were."""
         trusted = self.options.trust_remote_code
         source = self._float_name().open(trusted=trusted) if self.options.against else None
-        return checks.text_handling(self.written, source.folder if source else None, trusted=trusted)
+        found = checks.text_handling(self.written, source.folder if source else None, trusted=trusted)
+        if isinstance(self.written.checkpoint, GgufCheckpoint):
+            return checks.same_tokens(self.written.checkpoint.model, *self._described_model())
+        return found
+
+    def _described_model(self) -> tuple[Skeleton, Path]:
+        """Returns the model that a GGUF's metadata must describe, and the folder that has its config and tokenizer."""
+        if not self.options.against:
+            return self.written.outline, self.folder
+        return self._float_model.skeleton, self._float_model.checkpoint.folder
+
+    @cached_property
+    def _float_model(self) -> Reference:
+        trusted = self.options.trust_remote_code
+        return Reference.alone(self._float_name().checkpoint(trusted=trusted), trusted=trusted)
 
     def _float_name(self) -> FloatName:
         if self.options.against:
@@ -210,16 +230,17 @@ class _Inspection:
 class _FileInspection(_Inspection):
     """Of one GGUF file, whoever made it. All that it is checked against is the float model."""
 
-    file: ForeignGguf
-
     def run(self, first: _Inspection) -> None:
         if self.options.quick:
             raise InputError("A GGUF file has no checksums, so only the evaluation can vouch for it. Drop --quick.")
-        trusted = self.options.trust_remote_code
-        self.reference = Reference.alone(self._float_name().checkpoint(trusted=trusted), trusted=trusted)
+        self.reference = self._float_model
         if self._check("structure", self._open):
-            self._check("settings", lambda: checks.same_settings(self.file))
-            self._check("tokenizer", lambda: checks.same_tokens(self.file))
+            file = GgufModel.open(self.folder)
+            described = self.reference.skeleton, self.reference.checkpoint.folder
+            if isinstance(self.written.checkpoint, GgufCheckpoint):
+                self._check("finite", lambda: checks.finite_values(self.written))
+            self._check("settings", lambda: checks.same_settings(file, *described))
+            self._check("tokenizer", lambda: checks.same_tokens(file, *described))
             if self._check("evaluation", self._evaluate):
                 self._check("quality", lambda: checks.quality(self.evaluation, None, self.options.max_kl))
         self._skip("settings", "tokenizer", "evaluation", "quality")
@@ -234,13 +255,13 @@ class _FileInspection(_Inspection):
     def _open(self) -> str:
         assert self.reference
         with checks.as_failure():
-            self.file = self.reference.gguf_file(self.folder)
-        return f"Its type is {self.file.written.scheme}, and its tensors fit the float model."
+            self.written = self.reference.gguf_file(self.folder)
+        return f"Its type is {self.written.scheme}, and its tensors fit the float model."
 
     def _evaluate(self) -> str:
         assert self.reference
         reference, folder = self.reference, self.reference.checkpoint.folder
         inputs = checks.evaluation_inputs(folder, reference, None, self.options)
         exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device, self.folder.stat().st_size)
-        (self.evaluation,) = reference.examiner(exam, self.device).judge([self.file.written], calibrated=None)
+        (self.evaluation,) = reference.examiner(exam, self.device).judge([self.written], calibrated=None)
         return checks.agreement(self.evaluation, None)

@@ -22,15 +22,16 @@ class Student:
     """By the key of a weight, or of one that is tied to it."""
     floats: Weights
     """Every other tensor, as it is stored."""
+    frozen: frozenset[str] = frozenset()
+    """The keys of tensors whose values the file cannot take changes to."""
 
     def keys_of(self, part: str | None) -> list[str]:
         """The tensors that may be tuned in a block, or with None outside the blocks. Tables and tied ones are not."""
         skeleton = self.skeleton
         keys = skeleton.outer_keys if part is None else skeleton.keys_of(part)
         dimensions = (1,) if part is None else (1, 2)
-        return [
-            key for key in keys if len(skeleton.shapes.get(key, ())) in dimensions and key not in skeleton.tied_keys
-        ]
+        untouched = skeleton.tied_keys | self.frozen
+        return [key for key in keys if len(skeleton.shapes.get(key, ())) in dimensions and key not in untouched]
 
     def no_gains(self, part: str | None) -> Gains:
         gains: Gains = {}

@@ -22,8 +22,9 @@ from qtool.model.structure.names import Names
 from qtool.model.structure.unstacking import unstack_experts
 from qtool.storage.adapter import Adapter, open_adapter
 from qtool.storage.adapter_files import gather_side_files
-from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, main_dtype, read_json, write_json
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, main_dtype, write_json
 from qtool.storage.disk import checksum
+from qtool.storage.model_config import ModelConfig
 from qtool.storage.source import HoldsAdapter, Source, folder_files, open_source
 
 _CLASSES_BY_TASK = {
@@ -203,8 +204,7 @@ def _stay_tied(leader: Change | None, follower: Change | None) -> bool:
 
 def _merged_config(base: Source, lora: Adapter, changes: dict[str, Change], trusted: bool) -> dict[str, Any]:
     """With the head of the adapter's task, and the tokens that it added."""
-    config = read_json(base.folder / CONFIG_FILE)
-    config.pop("quantization_config", None)
+    config = dict(ModelConfig.read(base.folder).without_quantization().settings)
     replaced = {key: change.shape("whole") for key, change in changes.items() if "whole" in change.parts}
     if classes := _CLASSES_BY_TASK.get(str(lora.config.get("task_type"))):
         if config.get("model_type") not in classes:
@@ -226,7 +226,4 @@ def _merged_config(base: Source, lora: Adapter, changes: dict[str, Change], trus
 
 
 def _with_text_settings(config: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    if isinstance(config.get("text_config"), dict):
-        outer = {key: value for key, value in settings.items() if key in config or key == "tie_word_embeddings"}
-        return config | outer | {"text_config": config["text_config"] | settings}
-    return config | settings
+    return dict(ModelConfig(config).with_text_settings(**settings).settings)

@@ -20,7 +20,8 @@ from transformers import (
 
 from qtool.common.errors import InputError, first_line
 from qtool.model.structure.unstacking import unstack_experts
-from qtool.storage.checkpoint import CONFIG_FILE, read_json
+from qtool.storage.checkpoint import CONFIG_FILE
+from qtool.storage.model_config import QUANTIZATION_KEY, ModelConfig
 from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE
 
 LIMIT_BLOCKS = 4096
@@ -28,15 +29,19 @@ LIMIT_BLOCKS = 4096
 
 def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: bool = False) -> Any:
     """The class that the config names, or else the likeliest one. Only a `trusted` folder's own code is run."""
-    settings = read_json(folder / CONFIG_FILE)
-    settings.pop("quantization_config", None)
+    settings = dict(ModelConfig.read(folder).without_quantization().settings)
     own_code = settings.get("auto_map")
     if own_code and not trusted and settings.get("model_type") not in CONFIG_MAPPING:
         raise InputError(f"The model in {folder} is defined by its own code. Read it, then pass --trust-remote-code.")
+    if not own_code and settings.get("model_type") not in CONFIG_MAPPING:
+        kind = settings.get("model_type")
+        cause = f"has the model type '{kind}', which transformers does not know" if kind else "has no model_type"
+        raise InputError(f"{folder / CONFIG_FILE} {cause}. Mend the file or upgrade transformers.")
     try:
         if own_code and trusted:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-            vars(config).pop("quantization_config", None)
+            for each in (config, config.get_text_config()):
+                vars(each).pop(QUANTIZATION_KEY, None)
         else:
             config = CONFIG_MAPPING[settings.get("model_type")].from_dict(
                 PreTrainedConfig._decode_special_floats(settings)

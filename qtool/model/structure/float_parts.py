@@ -7,6 +7,7 @@ from qtool.common.errors import abridged
 from qtool.common.patterns import matches
 from qtool.model.experts import routers
 from qtool.numeric.format import GROUP_SIZES
+from qtool.storage.model_config import ModelConfig
 
 if TYPE_CHECKING:
     from qtool.model.structure.skeleton import Skeleton
@@ -34,6 +35,15 @@ def barred_layers(skeleton: "Skeleton") -> dict[str, str]:
         elif any(matches(pattern, name) for pattern in in_fp32):
             barred[name] = "the architecture keeps it in fp32"
     return barred
+
+
+def notes_on_missing_towers(skeleton: "Skeleton", stored_config: ModelConfig) -> list[str]:
+    """Returns a warning where the config has a vision tower, and the checkpoint only the language model."""
+    if not (skeleton.continues_text and stored_config.get("vision_config")) or skeleton.towers:
+        return []
+    return [
+        "The config has a vision tower, and the checkpoint has no weights under its names, so this is a text model."
+    ]
 
 
 def notes_on_float_tensors(skeleton: "Skeleton") -> list[str]:

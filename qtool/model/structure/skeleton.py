@@ -21,7 +21,8 @@ from qtool.model.structure.names import Names
 from qtool.model.structure.outline import Outline, Weights
 from qtool.model.structure.unstacking import unstack_experts
 from qtool.numeric.format import FLOAT_DTYPES
-from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name, read_json
+from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Header, dtype_name
+from qtool.storage.model_config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,10 @@ class Skeleton(Outline):
         return template.format(loader=loader_name(self.model), arguments=repr(folder) + trust)
 
     def output_config(self, source: Path) -> dict[str, Any]:
-        config = read_json(source / CONFIG_FILE)
+        stored = ModelConfig.read(source).without_quantization()
         if not self.model.all_tied_weights_keys:
-            config["tie_word_embeddings"] = False
-            if "tie_word_embeddings" in (config.get("text_config") or {}):
-                config["text_config"]["tie_word_embeddings"] = False
+            stored = stored.with_text_settings(tie_word_embeddings=False)
+        config = dict(stored.settings)
         if not self.is_remote:
             config["architectures"] = [type(self.model).__name__]
         return config

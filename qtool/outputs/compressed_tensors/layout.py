@@ -24,6 +24,7 @@ from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED
 from qtool.outputs.request import Request
 from qtool.outputs.runners import Runner, Vllm
+from qtool.outputs.vllm_models import class_objection
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 
 _TABLE_BITS = (2, 4, 8)
@@ -145,6 +146,8 @@ class CompressedTensors(Layout[Skeleton]):
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         if objection := in_transformers.objection(outline, formats):
             return [f"The result is for vLLM and `qtool.load`. It makes transformers stop with an error: {objection}."]
+        if objection := class_objection(outline):
+            return [f"The result is not for vLLM: {objection}."]
         if objection := vllm.objection(outline, formats):
             return [f"vLLM will not load the result: {objection}. For vLLM, try --method fp8-dynamic or w8a8."]
         if any(format.bits not in (4, 8) for format in formats.values()):

@@ -1,7 +1,7 @@
 """Which layers a `quantization_config` gives to which scheme. transformers and vLLM must both read it alike."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from qtool.model.layers import Layer
@@ -43,10 +43,11 @@ def ignored(formats: Mapping[str, Format], outline: Skeleton) -> list[str]:
 
 
 def group_of(config: Mapping[str, Any], layer: Layer) -> Mapping[str, Any] | None:
-    if _closeness(layer, config.get("ignore") or []):
+    """Returns the layer's config group as compressed-tensors resolves it. Of groups with one target, the last wins."""
+    if _best_target(layer, config.get("ignore") or []):
         return None
-    group = max(config["config_groups"].values(), key=lambda group: _closeness(layer, group["targets"]))
-    return group if _closeness(layer, group["targets"]) else None
+    by_target = {target: group for group in config["config_groups"].values() for target in group["targets"]}
+    return by_target.get(_best_target(layer, by_target))
 
 
 def _stored_names(names: Iterable[str], outline: Skeleton) -> list[str]:
@@ -63,10 +64,10 @@ def _bare_matrices(outline: Skeleton) -> list[str]:
     ]
 
 
-def _closeness(layer: Layer, targets: list[str]) -> int:
-    """A name beats a pattern, and that a class. 0 is no match."""
-    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
+def _best_target(layer: Layer, targets: Collection[str]) -> str | None:
+    """A name beats a pattern, and that a class. Of several patterns, the first in alphabetical order wins."""
     if layer.name in targets:
-        return 3
+        return layer.name
+    patterns = [each for each in targets if each.startswith("re:") and re.match(each.removeprefix("re:"), layer.name)]
     own_class = "Embedding" if layer.kind == "embedding" else "Linear"
-    return 2 if any(re.match(each, layer.name) for each in patterns) else int(own_class in targets)
+    return min(patterns, default=own_class if own_class in targets else None)

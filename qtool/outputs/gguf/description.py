@@ -1,22 +1,25 @@
 """All that a job's GGUF files hold, by qtool's description of the family or by a template."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtool.model.structure.outline import held_keys
 from qtool.model.structure.skeleton import Skeleton
+from qtool.model.text_interface import generation_settings
 from qtool.outputs.gguf.drafts import draft_tensors
 from qtool.outputs.gguf.extras import Extra
 from qtool.outputs.gguf.families.family import Settings
 from qtool.outputs.gguf.files import Contents
-from qtool.outputs.gguf.metadata import file_metadata
+from qtool.outputs.gguf.metadata import add_settings, file_metadata
 from qtool.outputs.gguf.place import Place
 from qtool.outputs.gguf.projectors.catalog import PROJECTORS
 from qtool.outputs.gguf.projectors.projector import Projector
 from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
+from qtool.outputs.gguf.rotary import longrope_switch, with_long_factors_only
 from qtool.outputs.gguf.template.described import matching_of, template_metadata, translation_of, unmatched_tensors
 from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
 from qtool.outputs.request import Request
@@ -38,6 +41,10 @@ class Description:
     sees: bool = False
     projector: Contents | None = None
     """Of a set's files, only the first one's description has it."""
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    """What makes transformers' code compute as llama.cpp does, so that the grade is that of the file as it runs."""
+    generation: dict[str, Any] = field(default_factory=dict)
+    """The source's sampling defaults."""
 
 
 def translation_for(request: Request[Skeleton]) -> Translation:
@@ -69,12 +76,28 @@ def described(
         places=places | {name: extra.place for name, extra in found.extras.items()},
         types=types | {name: extra.kind for name, extra in found.extras.items() if extra.is_rounded},
     )
-    found = replace(found, contents=contents, sees=projector is not None)
+    generation = generation_settings(request.source.folder)
+    found = replace(found, contents=contents, sees=projector is not None, generation=generation)
+    found, rotary_notes = _with_longrope(found, request, translation.family.architecture)
     if projector and request.is_first:
         tower = {f"tower {extra.place.names[0]}": extra for extra in projector.tensors()}
         own = Contents(projector.metadata(), {}, {name: extra.place for name, extra in tower.items()}, {})
         found = replace(found, extras=found.extras | tower, projector=own)
-    return found, [*notes, *seeing_notes]
+    return found, [*notes, *rotary_notes, *seeing_notes]
+
+
+def _with_longrope(found: Description, request: Request[Skeleton], architecture: str) -> tuple[Description, list[str]]:
+    """llama.cpp chooses LongRoPE's factors by its context, and transformers by the length of the text."""
+    config = request.outline.model.config.get_text_config()
+    if (switch := longrope_switch(config)) is None:
+        return found, []
+    cause = f"With a context over {switch} tokens, llama.cpp takes the long rotary factors for short texts too."
+    if (request.context or 0) <= switch:
+        return found, [f"{cause} The file and its grade are for up to {switch}; give --context for more."]
+    key = f"{architecture}.context_length"
+    del found.contents.metadata.kv_data[0][key]
+    add_settings(found.contents.metadata, {key: request.context})
+    return replace(found, config_changes=with_long_factors_only(config)), [f"{cause} The grade counts that in."]
 
 
 def _by_its_family(
@@ -92,7 +115,8 @@ def _by_its_family(
         head = skeleton.stored[f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"]
         place = Place.whole(SCORE_TENSOR, (2, family.config.hidden_size))
         extras[SCORE_TENSOR] = Extra(place, partial(_compared_rows, head, tokens))
-    return Description(Contents(metadata, translation.added_tensors, {}, {}), purpose, extras), notes
+    contents = Contents(metadata, translation.added_tensors, {}, {})
+    return Description(contents, purpose, extras, config_changes=family.config_changes()), notes
 
 
 def _compared_rows(head: str, tokens: tuple[int, int | None], source: Checkpoint) -> Tensor:
@@ -103,13 +127,16 @@ def _compared_rows(head: str, tokens: tuple[int, int | None], source: Checkpoint
 def _by_a_template(request: Request[Skeleton], translation: Translation, mix: str) -> tuple[Description, list[str]]:
     assert request.template
     matching = matching_of(request, request.template)
-    metadata, copied = template_metadata(matching.template, request.name, mix)
+    metadata, copied = template_metadata(matching, request, mix)
     extras, notes = unmatched_tensors(matching, mix)
     pooling = translation.family.settings().get("pooling_type")
     purpose = Purpose({"pooling_type": pooling} if pooling else {})
     contents = Contents(metadata, {}, {}, {}, copied, list(matching.template.tensors))
     unplaced = tuple(request.outline.stored[key] for key in matching.unplaced)
-    return Description(contents, purpose, extras, unplaced, is_from_a_template=True), notes
+    own = matching.settings.description
+    changes = own.family.config_changes() if own else {}
+    description = Description(contents, purpose, extras, unplaced, is_from_a_template=True, config_changes=changes)
+    return description, [*notes, *(own.family.cautions() if own else ())]
 
 
 def _projector(request: Request[Skeleton]) -> tuple[Projector | None, list[str]]:

@@ -31,11 +31,19 @@ class Extra:
         place = self.place
         if self.is_rounded:
             spec = matrix_spec(self.kind, place.rows, place.columns)
-            return Derivation((), spec, lambda: pack_blocks(GGML_TYPES[self.kind].quantize(self.read(source).float())))
+            return Derivation((), spec, lambda: pack_blocks(GGML_TYPES[self.kind].quantize(self._read(source).float())))
         return Derivation((), Spec(DTYPES[self.kind], place.shape), lambda: self._as_floats(source))
 
+    def _read(self, source: Checkpoint) -> Tensor:
+        values = self.read(source)
+        if not all_finite(values):
+            raise InputError(
+                f"The weights for {self.place.names[0]} hold NaN or infinity. Fetch or save the model again."
+            )
+        return values
+
     def _as_floats(self, source: Checkpoint) -> Tensor:
-        values = self.read(source).to(DTYPES[self.kind]).reshape(self.place.shape)
+        values = self._read(source).to(DTYPES[self.kind]).reshape(self.place.shape)
         if values.dtype == torch.float16 and not all_finite(values):
             raise InputError(f"{self.place.names[0]} has values beyond the range of fp16. Use --format auto.")
         return values

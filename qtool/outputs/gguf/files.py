@@ -17,7 +17,7 @@ from qtool.storage.checkpoint import DTYPES, Header
 from qtool.storage.shards import Shard
 
 SPLIT_BYTES = 48 * 10**9
-"""Just under the hub's limit for a file. Ollama opens no split model, so nothing smaller is split unasked."""
+"""Just under the hub's limit for a file."""
 
 _FLOAT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT

@@ -18,6 +18,23 @@ def find_model(folder: Path, config: Mapping[str, Any]) -> GgufModel:
         return GgufModel.open(by_stem[stem])
     taken = {variant["stem"] for variant in config.get("variants", {}).values()}
     for model in (GgufModel.open(path) for name, path in by_stem.items() if name not in taken):
+        if model.architecture == "clip":
+            continue
         if "variant" not in config or model.value("general.file_type") == file_type(config["variant"]):
             return model
     raise InputError(f"{folder / stem}.gguf is damaged or missing. Fetch it again.")
+
+
+def find_other_files(folder: Path, config: Mapping[str, Any]) -> list[str]:
+    """Returns the present names of the files that go with the model. The mmproj may have been renamed."""
+    found = []
+    for file in config.get("other_files", ()):
+        if not (folder / file).is_file() and file.endswith(".gguf"):
+            towers = (
+                path.name for path in sorted(folder.glob("*.gguf")) if GgufModel.open(path).architecture == "clip"
+            )
+            file = next(towers, file)
+        if not (folder / file).is_file():
+            raise InputError(f"{folder / file} is missing. Fetch it again.")
+        found.append(file)
+    return found

@@ -1,48 +1,32 @@
 """A GGUF file of anyone's making, seen as a quantized form of a float model."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import torch
 
-from qtool.common.errors import InputError, abridged
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
-from qtool.model.pooling import is_embedder
 from qtool.model.structure.outline import Weights, held_keys
 from qtool.model.structure.skeleton import Skeleton
-from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import BF16
+from qtool.outputs.gguf.agreement.settings import ROTARY_TENSORS
 from qtool.outputs.gguf.layout import Gguf
 from qtool.outputs.gguf.place import Place
-from qtool.outputs.gguf.purpose import SCORE_TENSOR, pooling_type
+from qtool.outputs.gguf.purpose import SCORE_TENSOR
 from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
 from qtool.outputs.gguf.translation import translated
 from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint, Spec
 from qtool.storage.derived import Derivation, derive
 
-_FREE_SETTINGS = (
-    "context_length",
-    "vocab_size",
-    "feed_forward_length",
-    "sliding_window_pattern",
-    "finetuned",
-    "dimension_sections",
-)
-"""Converters differ in these, to no effect that the tensors' shapes would not show."""
-_NEEDED_SETTINGS = ("rope.scaling.factor", "attention.scale", "embedding_scale", "residual_scale", "logit_scale")
-"""Left out, they count as one."""
-_SHARE_OF_EQUAL_TOKENS = 0.98
-"""Converters respell some added tokens."""
-
 
 class ForeignGguf:
     def __init__(self, path: Path, skeleton: Skeleton, weights: Weights, folder: Path) -> None:
         """The other arguments are the float model's."""
-        self._model, self._skeleton, self._folder = GgufModel.open(path), skeleton, folder
+        self._model = GgufModel.open(path)
         stored = dict(skeleton.stored)
         if "output.weight" in self._model.tensors and skeleton.continues_text:  # the file may have untied the head
             head = f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"
@@ -55,7 +39,7 @@ class ForeignGguf:
             )
         places = {key: self._as_cut(place) for key, place in translation.places.items()}
         unread = [name for name in self._model.tensors if self._is_never_read(name)]
-        self._model.check_holds(places.values(), [*translation.added_tensors, *unread, SCORE_TENSOR])
+        self._model.check_holds(places.values(), [*ROTARY_TENSORS, *unread, SCORE_TENSOR])
         checkpoint: Checkpoint = GgufCheckpoint.of(folder, self._model, {stored[k]: p for k, p in places.items()}, ())
         for key in (key for key, place in places.items() if place.shape != skeleton.shapes[key]):
             checkpoint = _with_float_rows(checkpoint, stored[key], weights, key, skeleton.shapes[key])
@@ -66,31 +50,6 @@ class ForeignGguf:
         }
         held = replace(skeleton, stored=stored).holding(checkpoint.specs)
         self.written = Written(checkpoint, Gguf(mix=self._mix_name(), is_decoded=True), held, packed)
-
-    def check_settings(self) -> None:
-        """qtool runs the file's weights in the float model's code, so only this check sees what else the file says."""
-        faults = []
-        family, settings = self._translation.family, self._translation.settings
-        is_causal = family.continues_text and getattr(family.config, "is_causal", True)
-        if self._model.value(key := f"{family.architecture}.attention.causal") is None and not is_causal:
-            faults.append(f"{key} is missing")
-        settings[key] = bool(is_causal)
-        if is_embedder(self._folder) or not family.continues_text:
-            settings[f"{family.architecture}.pooling_type"] = int(pooling_type(self._folder, family))
-        for key, expected in settings.items():
-            found = self._model.value(key)
-            found = 1.0 if found is None and key.endswith(_NEEDED_SETTINGS) else found
-            if found is not None and not key.endswith(_FREE_SETTINGS) and not _agree(found, expected):
-                faults.append(f"{key} is {found}, not {expected}")
-        faults += [f"{name} is missing" for name in self._translation.added_tensors if name not in self._model.tensors]
-        if faults:
-            raise InputError(f"llama.cpp would compute another model than the float one: {abridged(faults)}.")
-
-    def differing_tokens(self) -> str | None:
-        tokenizer = load_tokenizer(self._folder, self._skeleton.model.config, trusted=self._skeleton.trusted)
-        tokens, ids = self._model.value("tokenizer.ggml.tokens") or [], tokenizer.get_vocab()
-        odd = [text for text, index in ids.items() if index >= len(tokens) or _bare(tokens[index]) != _bare(text)]
-        return abridged(map(repr, odd)) if len(odd) > (1 - _SHARE_OF_EQUAL_TOKENS) * len(ids) else None
 
     def _as_cut(self, place: Place) -> Place:
         """A converter may drop the rows of a table that no token has."""
@@ -119,15 +78,3 @@ def _with_float_rows(
         return torch.cat([held, weights(key)[len(held) :].float()])
 
     return derive(checkpoint, {name: Derivation((name,), Spec(torch.float32, shape), whole)})
-
-
-def _agree(found: object, expected: object) -> bool:
-    if isinstance(found, list) and not isinstance(expected, list):
-        return all(_agree(each, expected) for each in found)
-    if isinstance(found, int | float) and isinstance(expected, int | float):
-        return math.isclose(found, expected, rel_tol=1e-4)
-    return found == expected
-
-
-def _bare(token: str) -> str:
-    return token.removeprefix("##").replace("\u2581", " ").strip()

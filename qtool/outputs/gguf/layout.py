@@ -20,15 +20,14 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.model.structure.unstacking import unstack_experts
 from qtool.numeric.format import Format, Quantized
 from qtool.outputs.codec import Parts
-from qtool.outputs.gguf import types
+from qtool.outputs.gguf import ollama, types
 from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks, unpack_blocks
 from qtool.outputs.gguf.description import PROJECTOR_FILE, Description, described, frozen_keys, translation_for
 from qtool.outputs.gguf.files import SPLIT_BYTES, gguf_files
-from qtool.outputs.gguf.finding import find_model
+from qtool.outputs.gguf.finding import find_model, find_other_files
 from qtool.outputs.gguf.metadata import conventional_stem
 from qtool.outputs.gguf.purpose import SCORE_TENSOR
-from qtool.outputs.gguf.reading import SPLIT_NAME, GgufCheckpoint, decoded
-from qtool.outputs.gguf.template.described import TemplateFamily
+from qtool.outputs.gguf.reading import GgufCheckpoint, TemplateFamily, decoded
 from qtool.outputs.gguf.template.record import recorded, restored
 from qtool.outputs.gguf.translation import Translation, translated
 from qtool.outputs.layout import Layout, by_format
@@ -68,6 +67,7 @@ class Gguf(Layout[Skeleton]):
     loading_code = OWN_LOADING
     library_name = "gguf"
     weight_suffix = ".gguf"
+    shared_files = (PROJECTOR_FILE,)
     hides_scales = True
     budget_tables = ("head", "embedding")
     budgets_experts = True
@@ -126,7 +126,7 @@ class Gguf(Layout[Skeleton]):
         places = {stored[key]: place for key, place in translation.places.items()}
         layout = cls(mix=config.get("variant"), translation=translation, is_one_file=len(files.paths) == 1)
         packed = {stored[key] for key in stated}
-        return layout, GgufCheckpoint.of(folder, files, places, packed, config.get("other_files", ()))
+        return layout, GgufCheckpoint.of(folder, files, places, packed, find_other_files(folder, config))
 
     @property
     def leaves_out_parts(self) -> bool:
@@ -170,8 +170,8 @@ class Gguf(Layout[Skeleton]):
         return {name: extra.derivation(checkpoint) for name, extra in self.description.extras.items()}
 
     def config_additions(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
-        assert self.translation
-        return self.translation.family.config_changes()
+        assert self.description
+        return self.description.config_changes
 
     def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         assert self.translation
@@ -182,9 +182,12 @@ class Gguf(Layout[Skeleton]):
         return {"llama.cpp": OPENS} | ({"transformers": OPENS} if opens else {}) | {"qtool": OPENS}
 
     def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
-        assert self.translation
+        assert self.translation and self.description
         family = self.translation.family
-        return LlamaCpp(family.architecture in _WITH_WINDOWS, "attention.key_length_mla" in family.settings())
+        stated = self.description.contents.metadata.kv_data[0].get(f"{family.architecture}.context_length")
+        context = stated.value if stated else None
+        keeps_latents = "attention.key_length_mla" in family.settings()
+        return LlamaCpp(family.architecture in _WITH_WINDOWS, keeps_latents, longest_context=context)
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         assert self.description
@@ -193,11 +196,22 @@ class Gguf(Layout[Skeleton]):
             return {"llama.cpp": f"llama-server -m {path} --reranking"}
         if purpose.pools:
             return {"llama.cpp": f'llama-embedding -m {path} -p "Some text"'}
-        if self.description.sees:
-            return {"llama.cpp": f"llama-cli -m {path} --mmproj {shlex.quote(f'{folder}/{PROJECTOR_FILE}')}"}
-        modelfile = shlex.quote(f"FROM {folder}/{files[0]}")
-        in_ollama = {"ollama": f"echo {modelfile} > Modelfile && ollama create my-model && ollama run my-model"}
-        return {"llama.cpp": f"llama-cli -m {path}"} | ({} if SPLIT_NAME.fullmatch(files[0]) else in_ollama)
+        tower = f" --mmproj {shlex.quote(f'{folder}/{PROJECTOR_FILE}')}" if self.description.sees else ""
+        create = f"ollama create my-model -f {shlex.quote(f'{folder}/{self._modelfile}')}"
+        needs = f"# needs Ollama {ollama.LEAST_VERSION} or later"
+        return {"llama.cpp": f"llama-cli -m {path}{tower}", "ollama": f"{create} && ollama run my-model  {needs}"}
+
+    def loader_files(self, files: list[str], context: int | None) -> dict[str, str]:
+        assert self.description
+        if context is None or "ollama" not in self.commands(".", files):
+            return {}
+        weights = [file for file in files if file.endswith(self.weight_suffix) and file != PROJECTOR_FILE]
+        weights += [PROJECTOR_FILE] if self.description.sees else []
+        return {self._modelfile: ollama.modelfile(weights, context, self.description.generation)}
+
+    @property
+    def _modelfile(self) -> str:
+        return ollama.MODELFILE if self.stem == "model" else f"{ollama.MODELFILE}.{self.mix}"
 
     def specs(self, layer: Layer, format: Format) -> Header:
         return {"weight": matrix_spec(format.name, layer.rows, layer.columns)}

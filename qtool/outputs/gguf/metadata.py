@@ -20,7 +20,6 @@ from qtool.outputs.gguf.special_tokens import add_special_tokens
 from qtool.outputs.gguf.translation import Translation
 from qtool.outputs.gguf.vocabulary import add_vocabulary
 from qtool.outputs.request import Request
-from qtool.storage.checkpoint import read_json
 from qtool.storage.origin import Origin
 
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
@@ -38,9 +37,6 @@ def file_metadata(
     """With cautions. The `further` settings go by the key that follows the architecture's name."""
     source, skeleton, family = request.source, request.outline, translation.family
     writer = HeaderWriter(None, family.architecture)
-    writer.add_type(gguf.GGUFType.MODEL)
-    writer.add_file_type(file_type(mix))
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     own = {f"{family.architecture}.{key}": value for key, value in (purpose.settings | further).items()}
     add_settings(writer, translation.settings | own)
     if token_types := next((place for place in translation.places.values() if place.role == "token_types"), None):
@@ -50,13 +46,21 @@ def file_metadata(
         tokenizer, entries, cautions = _tokenizer_entries(skeleton.model, *facts)
     except CannotFeed as error:
         raise InputError(f"A GGUF file holds the tokenizer, and {source.name} has none that loads. Add it.") from error
-    writer.add_name(_model_name(request.origin.name, tokenizer))
-    _add_origin(writer, request.origin)
+    add_general_entries(writer, request, tokenizer, mix)
     writer.kv_data[0] |= entries
     if purpose.rerank_prompt:
         writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"), purpose.rerank_prompt)
-    _add_sampling(writer, generation_settings(source.folder))
     return writer, [*family.cautions(), *cautions]
+
+
+def add_general_entries(writer: gguf.GGUFWriter, request: Request[Skeleton], tokenizer: Any, mix: str) -> None:
+    """Adds the file's type, the model's public name and origin, and its sampling defaults."""
+    writer.add_type(gguf.GGUFType.MODEL)
+    writer.add_file_type(file_type(mix))
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_name(_model_name(request.origin.name, tokenizer))
+    _add_origin(writer, request.origin)
+    _add_sampling(writer, generation_settings(request.source.folder))
 
 
 @lru_cache(maxsize=1)
@@ -66,9 +70,9 @@ def _tokenizer_entries(
     """With the tokenizer, and cautions. They take seconds, and a budget plans one model several times."""
     writer, size = gguf.GGUFWriter(None, architecture), len(model.get_input_embeddings().weight)
     tokenizer = load_tokenizer(folder, model.config, trusted=trusted)
-    stored = read_json(file) if (file := folder / "tokenizer.json").exists() else None
-    cautions = add_vocabulary(writer, tokenizer, stored, size)
-    add_special_tokens(writer, tokenizer, folder, size)
+    cautions = add_vocabulary(writer, tokenizer, folder, size)
+    is_bert = writer.kv_data[0]["tokenizer.ggml.model"].value == "bert"
+    add_special_tokens(writer, tokenizer, folder, size, is_bert=is_bert)
     return tokenizer, writer.kv_data[0], cautions
 
 

@@ -1,5 +1,6 @@
 """GGUF files as a checkpoint, with the source's names, shapes and order of rows."""
 
+import math
 import re
 import struct
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 from qtool.common.errors import InputError, abridged, first_line
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import matrix_spec
+from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.files import stored_bytes
 from qtool.outputs.gguf.header import HeaderReader, value_of
 from qtool.outputs.gguf.place import Place
@@ -61,6 +63,19 @@ class GgufModel:
     def value(self, key: str) -> Any:
         return value_of(self.fields[key]) if key in self.fields else None
 
+    @property
+    def architecture(self) -> str:
+        return str(self.value("general.architecture"))
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.value(f"{self.architecture}.nextn_predict_layers") or 0
+
+    def whole_tensor(self, name: str) -> Tensor:
+        """Reads one of the file's tensors as floats, in its stored shape."""
+        shape = self.tensors[name].shape
+        return decoded(*self.rows(name, math.prod(shape), 0, 1)).view(shape)
+
     def check_holds(self, places: Collection[Place], others: Collection[str]) -> None:
         """That it has these tensors in their shapes, and beside them at most the `others`."""
         wanted = {piece.name: piece.tensor_shape for place in places for piece in place.pieces}
@@ -84,6 +99,26 @@ class GgufModel:
         row = stored_bytes(tensor.kind, columns)
         content = np.fromfile(tensor.path, np.uint8, count * row, offset=tensor.offset + start * row)
         return tensor.kind, torch.from_numpy(content)
+
+
+@dataclass(frozen=True)
+class TemplateFamily(Family):
+    """A family as a GGUF file's own metadata describes it."""
+
+    config: GgufModel
+
+    @property
+    def architecture(self) -> str:
+        return self.config.architecture
+
+    @property
+    def experts(self) -> int:
+        return self.config.value(f"{self.architecture}.expert_count") or 0
+
+    def settings(self) -> Settings:
+        prefix = f"{self.architecture}."
+        fields = self.config.fields.items()
+        return {key.removeprefix(prefix): value_of(field) for key, field in fields if key.startswith(prefix)}
 
 
 @dataclass(frozen=True)
@@ -127,6 +162,13 @@ class GgufCheckpoint(Checkpoint):
     def weight_files(self) -> list[str]:
         return [*(_within(self.folder, path) for path in self.model.paths), *self.further_files]
 
+    def other_tensors(self) -> list[tuple[GgufModel, str]]:
+        """Returns the tensors that are not graded, such as MTP layers and a vision tower, with their files."""
+        placed = {name for place in self.places.values() for name in place.names}
+        towers = [GgufModel.open(self.folder / file) for file in self.further_files if file.endswith(".gguf")]
+        own = [(self.model, name) for name in self.model.tensors if name not in placed]
+        return own + [(tower, name) for tower in towers for name in tower.tensors]
+
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
         if name not in self.places:
             return super().read(name, index, mapped=mapped)
@@ -160,9 +202,12 @@ def _within(folder: Path, path: Path) -> str:
 
 def _reader(path: Path) -> gguf.GGUFReader:
     try:
-        return HeaderReader(path)
+        reader = HeaderReader(path)
     except (ValueError, LookupError, TypeError, OverflowError, MemoryError, FileNotFoundError, struct.error) as error:
         raise InputError(f"{path} is damaged or missing ({first_line(error)}). Fetch it again.") from error
+    if reader.endianess == gguf.GGUFEndian.BIG:
+        raise InputError(f"{path} is big-endian, and qtool reads little-endian files. Convert it without --bigendian.")
+    return reader
 
 
 def _without_ones(shape: tuple[int, ...] | None) -> list[int] | None:

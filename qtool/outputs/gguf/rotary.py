@@ -52,3 +52,15 @@ def rotary_sections(rotary: Mapping[str, Any], head_width: int, usual: list[int]
     pairs = int(head_width * rotary.get("partial_rotary_factor", 1)) // 2
     stated = rotary.get("mrope_section", usual)[:3]
     return [*(max(size, math.ceil((pairs - axis) / 3)) for axis, size in enumerate(stated)), 0]
+
+
+def longrope_switch(config: Any) -> int | None:
+    """Returns the context above which llama.cpp takes LongRoPE's long factors, even for a short text."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    return rotary["original_max_position_embeddings"] if "long_factor" in rotary else None
+
+
+def with_long_factors_only(config: Any) -> dict[str, Any]:
+    """Returns the changes to a config that make transformers take the long factors for any text."""
+    rotary = config.rope_parameters | {"short_factor": config.rope_parameters["long_factor"]}
+    return dict.fromkeys(("rope_parameters", "rope_scaling"), rotary)

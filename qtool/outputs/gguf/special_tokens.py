@@ -10,17 +10,23 @@ from qtool.common.errors import InputError
 from qtool.model.text_interface import stop_tokens
 from qtool.outputs.gguf.vocabulary import refusal
 
-_STOPS_BY_NAME = {
+STOPS_BY_NAME = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
     *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
 }
 """llama.cpp ends a reply at these, whatever a file says."""
 _FURTHER_STOP_KEYS = (Keys.Tokenizer.FIM_PAD_ID, Keys.Tokenizer.FIM_REP_ID, Keys.Tokenizer.FIM_SEP_ID)
 """They are meant for filling in code, and llama.cpp ends any reply at them."""
+STOP_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID, *_FURTHER_STOP_KEYS)
 
 
-def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) -> None:
-    """`folder` is the source's, and `size` its vocabulary's."""
+def add_special_tokens(
+    writer: GGUFWriter, tokenizer: Any, folder: Path, size: int, *, is_bert: bool, any_frame: bool = False
+) -> None:
+    """Adds the entries for the tokenizer in `folder`, which has `size` tokens.
+
+    With `any_frame`, a tokenizer may put other tokens around a text than BOS and EOS. Those get no entry.
+    """
     with tempfile.TemporaryDirectory() as saved:  # saved again, so that it is read as transformers loaded it
         tokenizer.save_pretrained(saved)
         special = SpecialVocab(saved, n_vocab=size, special_token_types=("bos", "eos", "unk", "pad", "sep", "mask"))
@@ -28,21 +34,21 @@ def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: i
     # What the tokenizer does to a text counts, and not what its files say.
     bare, framed = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (False, True))
     begins, ends = framed[0] != bare[0], framed[-1] != bare[-1]
-    is_bert = writer.kv_data[0]["tokenizer.ggml.model"].value == "bert"
     first, last = (
         (tokenizer.cls_token_id, tokenizer.sep_token_id)
         if is_bert
         else (tokenizer.bos_token_id, tokenizer.eos_token_id)
     )
-    if framed != [first] * begins + bare + [last] * ends:
+    is_plain_frame = framed == [first] * begins + bare + [last] * ends
+    if not (is_plain_frame or any_frame):
         raise refusal("it puts other tokens around a text than its BOS and EOS")
-    special.add_special_token = {"bos": begins, "eos": ends}
+    special.add_special_token = {"bos": begins, "eos": ends} if is_plain_frame else {}
     special.special_token_ids |= {kind: token for kind, token in (("bos", first), ("eos", last)) if token is not None}
     stops = [] if is_bert else _unmarked_stops(special.special_token_ids, tokenizer, folder, size)
     free_kinds = [kind for kind in ("eos", "eot", "eom") if kind not in special.special_token_ids]
     special.special_token_ids |= dict(zip(free_kinds, stops, strict=False))
     special.add_to_gguf(writer, quiet=True)
-    further = [token for token in stops[len(free_kinds) :] if _text(tokenizer, token) not in _STOPS_BY_NAME]
+    further = [token for token in stops[len(free_kinds) :] if _text(tokenizer, token) not in STOPS_BY_NAME]
     if len(further) > len(_FURTHER_STOP_KEYS):
         lost = ", ".join(_text(tokenizer, token) for token in further[len(_FURTHER_STOP_KEYS) :])
         raise InputError(
@@ -55,9 +61,9 @@ def add_special_tokens(writer: GGUFWriter, tokenizer: Any, folder: Path, size: i
 
 def _unmarked_stops(ids: dict[str, int], tokenizer: Any, folder: Path, size: int) -> list[int]:
     """Those that llama.cpp knows by name come last."""
-    stops = (token for token in stop_tokens(folder) if isinstance(token, int) and 0 <= token < size)
+    stops = (token for token in stop_tokens(folder) if 0 <= token < size)
     unmarked = dict.fromkeys(token for token in stops if token != ids.get("eos"))
-    return sorted(unmarked, key=lambda token: _text(tokenizer, token) in _STOPS_BY_NAME)
+    return sorted(unmarked, key=lambda token: _text(tokenizer, token) in STOPS_BY_NAME)
 
 
 def _text(tokenizer: Any, token: int) -> str:

@@ -44,7 +44,10 @@ class Translation:
 
 def translated(model: Any, keys: Iterable[str], folder: Path) -> Translation:
     """`model` has its experts unstacked, `keys` are those of its tensors to place, and `folder` has its config."""
-    family = _family_of(model, folder)
+    return translated_as(_family_of(model, folder), model, keys)
+
+
+def translated_as(family: Family, model: Any, keys: Iterable[str]) -> Translation:
     decoder = model if model.base_model is model else model.get_decoder()
     modules = {module: name for name, module in model.named_modules()}
     prefixes = {modules[decoder]: "model" if family.continues_text else ""}
@@ -69,18 +72,32 @@ def place_of(family: Family, key: str, shape: tuple[int, ...]) -> Place:
     return family.placed(place)
 
 
-def _family_of(model: Any, folder: Path) -> Family:
+def described_family(model: Any, folder: Path) -> Family | None:
+    """Returns qtool's description of a language model or an embedder, if it has one."""
     config = model.config.get_text_config()
     is_known = config.model_type in FAMILIES and model.config.model_type in (config.model_type, *WRAPPERS)
-    family = FAMILIES[config.model_type](config) if is_known and not model.is_remote_code() else None
-    is_headless = model.base_model is model
-    embeds = is_headless and (not family or not family.continues_text or is_embedder(folder))
-    if not family or not (embeds or (family.continues_text and is_causal(model))):
-        raise InputError(
-            f"qtool cannot write {type(model).__name__} for llama.cpp by itself. Convert it with llama.cpp's "
-            "convert_hf_to_gguf.py, or fetch a publisher's BF16 file, and give that with --template. Or use --format "
-            f"auto. Language models and embedders of these model types need no template: {', '.join(FAMILIES)}."
+    if not is_known or model.is_remote_code():
+        return None
+    family = FAMILIES[config.model_type](config)
+    embeds = model.base_model is model and (not family.continues_text or is_embedder(folder))
+    return family if embeds or (family.continues_text and is_causal(model)) else None
+
+
+def _family_of(model: Any, folder: Path) -> Family:
+    if (family := described_family(model, folder)) is None:
+        name = type(model).__name__
+        way_out = (
+            "Convert it with llama.cpp's convert_hf_to_gguf.py, or fetch a publisher's BF16 file, and give that with "
+            "--template. Or use --format auto."
         )
+        if name.endswith("ForSequenceClassification"):
+            cause = f"{name} is a reranker or a classifier, and qtool cannot write its head for llama.cpp by itself."
+        elif model.config.model_type in FAMILIES:
+            cause = f"Of this model type qtool describes only language models and embedders, and {name} is neither."
+        else:
+            cause = f"qtool cannot write {name} for llama.cpp by itself."
+            way_out += f" Language models and embedders of these model types need no template: {', '.join(FAMILIES)}."
+        raise InputError(f"{cause} {way_out}")
     if fault := next((what for what, found in family.faults().items() if found), None):
         raise family.refusal(fault)
     return family

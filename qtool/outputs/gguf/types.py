@@ -24,7 +24,9 @@ def check_request(request: Request[Skeleton]) -> None:
     if request.ranks > 1:
         raise InputError("--tensor-parallel is for vLLM's layouts. llama.cpp splits any GGUF file over GPUs itself.")
     if wanted.name not in ("int4", "int8", *GGML_TYPES) or "linear" not in request.kinds:
-        raise InputError(f"GGUF has no {wanted.name}. Use --method awq, gptq, best, int4 or int8, with --gguf-type.")
+        raise InputError(
+            f"GGUF has no {wanted.name}. Use --method yaqa, awq, gptq, best, int4 or int8, with --gguf-type."
+        )
     if wanted.group_size != 32 and wanted.name not in GGML_TYPES:
         raise InputError("GGUF's types fix their groups. Drop the group size or granularity.")
     if odd := next((format for format in request.rule_formats if format.name not in GGML_TYPES), None):
@@ -45,7 +47,7 @@ def chosen_types(
         if GGML_TYPES[wanted].needs_calibration and not request.calibrates:
             raise InputError(
                 f"{wanted if is_ruled else name} needs calibration, and this method uses no data. "
-                "Use --method awq, or a type from Q2_K up."
+                "Use the default --method, or a type from Q2_K up."
             )
         if (kind := fitting_type(wanted, layer.columns)) != wanted:
             fallen.append(f"{wanted} to {kind} at a width of {layer.columns}")

@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
 from qtool.common.errors import InputError, abridged
+from qtool.storage.checkpoint import read_json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED_WORDS = (
@@ -27,7 +29,7 @@ DEEPSEEK_SPLITS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
     + _SPACES,
 )
-_SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
+SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("gpt-2",), False): "gpt-2",
     (("digits", "gpt-2"), False): "smollm",
     ((LLAMA3_SPLIT,), True): "llama-bpe",
@@ -46,8 +48,8 @@ _MARKS_OF_GEMMA4 = {
 }
 
 
-def add_vocabulary(writer: GGUFWriter, tokenizer: Any, stored: dict[str, Any] | None, size: int) -> list[str]:
-    """`stored` is the source's tokenizer.json, of which transformers may have dropped a step. Returns cautions."""
+def add_vocabulary(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) -> list[str]:
+    """Adds the entries for the tokenizer in `folder`, padded to `size` tokens. Returns cautions."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise refusal("it has no tokenizer.json")
     loaded = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -69,7 +71,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, stored: dict[str, Any] | 
     elif model["byte_fallback"]:
         cautions = _add_sentencepiece(writer, tokenizer, loaded, tokens, types)
     else:
-        cautions = _add_byte_level(writer, loaded, stored or loaded)
+        file = folder / "tokenizer.json"  # transformers may have dropped one of its steps
+        cautions = _add_byte_level(writer, loaded, read_json(file) if file.exists() else loaded)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     if stripping := [added["content"] for added in loaded["added_tokens"] if added["lstrip"] or added["rstrip"]]:
@@ -106,7 +109,7 @@ def _splitter(pre_tokenizer: dict[str, Any] | None, model: dict[str, Any]) -> st
             case _:
                 return None
     in_bytes = any(step["type"] == "ByteLevel" for step in steps)
-    return _SPLITTERS.get((tuple(splits), model["ignore_merges"])) if in_bytes else None
+    return SPLITTERS.get((tuple(splits), model["ignore_merges"])) if in_bytes else None
 
 
 def _add_sentencepiece(

@@ -92,8 +92,8 @@ FAMILIES = {
         own_settings=(*_QWEN_MIXTURE, "shared_expert_intermediate_size"), has_any_head_width=False, ties_its_head=False
     ),
     "qwen3": Family(_SCALED),
-    "qwen3_5_moe_text": Family(own_settings=_QWEN35, wrapper="qwen3_5_moe", is_always_wrapped=True),
-    "qwen3_5_text": Family(own_settings=_QWEN35, wrapper="qwen3_5", is_always_wrapped=True),
+    "qwen3_5_moe_text": Family(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5_moe", is_always_wrapped=True),
+    "qwen3_5_text": Family(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5", is_always_wrapped=True),
     "qwen3_moe": Family(own_settings=_QWEN_MIXTURE),
     "smollm3": Family(_SCALED, own_settings=(*_BIASES, "no_rope_layers", "no_rope_layer_interval")),
 }

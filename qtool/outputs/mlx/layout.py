@@ -15,6 +15,7 @@ from qtool.model.layers import Layer
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.float_parts import barred_layers
 from qtool.model.structure.skeleton import Skeleton
+from qtool.model.text_interface import stop_tokens
 from qtool.numeric.affine import Affine
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
@@ -42,6 +43,7 @@ class Mlx(Layout[Skeleton]):
     """The source's tensors that the model has a use for. mlx-lm refuses any other."""
     is_text_only: bool = False
     """Whether the source has towers, which mlx-lm does not run."""
+    stops: tuple[int, ...] = ()
 
     name = "mlx"
     codes_part = "weight"
@@ -82,7 +84,8 @@ class Mlx(Layout[Skeleton]):
         notes = (
             ["The folder holds the language model alone, since mlx-lm cannot see images."] if skeleton.towers else []
         )
-        layout = cls(main_dtype(request.source.checkpoint.specs), renamed, loaded, bool(skeleton.towers))
+        stops = tuple(stop_tokens(request.source.folder))
+        layout = cls(main_dtype(request.source.checkpoint.specs), renamed, loaded, bool(skeleton.towers), stops)
         return layout, dict(formats), notes
 
     @classmethod
@@ -114,7 +117,7 @@ class Mlx(Layout[Skeleton]):
         return {"mlx": Loader(claims), "qtool": OPENS}
 
     def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
-        return MlxLm(dtype.itemsize)
+        return MlxLm(dtype.itemsize, longest_context=longest_right_context(outline.model.config))
 
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         limit = longest_right_context(outline.model.config)
@@ -152,6 +155,8 @@ class Mlx(Layout[Skeleton]):
 
     def config_additions(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         added = config_for_mlx(outline.model.config)
+        if self.stops:  # mlx-lm reads them only at the top level
+            added["eos_token_id"] = list(self.stops) if len(self.stops) > 1 else self.stops[0]
         return added | {"quantization": self._quantization(formats, outline)}
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:

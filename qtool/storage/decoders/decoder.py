@@ -42,7 +42,7 @@ class Decoder(ABC):
         """With tensors that are computed as they are read: see `derived.derive`."""
 
     @property
-    def note(self) -> str | None:
+    def note(self) -> str:
         return (
             f"The source is already quantized ({self.scheme}). Its decoded weights are the float model in every "
             "comparison. Rounding twice costs accuracy, so start from the original checkpoint if you can."

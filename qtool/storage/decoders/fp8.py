@@ -16,6 +16,9 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 """Despite its name, the first is a factor like the second."""
 _METHODS = ("", "fp8", "fbgemm_fp8", "mxfp8", "modelopt")
+_USUAL_BLOCKS = {"fp8": (128, 128)}
+"""What transformers takes where the config has no `weight_block_size`."""
+_MX_GROUP = 32
 
 
 class Fp8Decoder(Decoder):
@@ -51,20 +54,24 @@ def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> 
     """The rows and columns that share a scale. Only the config can tell where the last block is short."""
     grid = (*scales.shape, 1, 1)[:2] if len(scales.shape) < 2 else scales.shape[-2:]
     shape = weight.shape[-2:]
-    groups = config.get("config_groups") or {}
-    stated = [
-        config.get("weight_block_size"),
-        *((g.get("weights") or {}).get("block_structure") for g in groups.values()),
-    ]
-    even = [size // count if size % count == 0 else 0 for size, count in zip(shape, grid, strict=False)]
+    schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
+    usual = _USUAL_BLOCKS.get(str(config.get("quant_method")).lower())
+    stated = [config.get("weight_block_size", usual), *(scheme.get("block_structure") for scheme in schemes)]
+    stated += [(1, scheme["group_size"]) for scheme in schemes if scheme.get("group_size")]
+    stated += [(1, _MX_GROUP)] if scales.dtype == torch.uint8 else []
+    # One scale for all, or one for each row or column, can mean only one thing.
+    plain = [{1: size, size: 1}.get(count, 0) for size, count in zip(shape, grid, strict=False)]
     # A stack of experts needs scales with its own leading dimension, or else one for all.
     stacks_alike = weight.shape[:-2] == scales.shape[:-2] or scales.nbytes == scales.dtype.itemsize
-    for block in (*filter(None, stated), even):
+    for block in (*filter(None, stated), plain):
         if not (stacks_alike and len(block) == 2 and all(block)):
             continue
         if tuple(-(-n // b) for n, b in zip(shape, block, strict=True)) == grid:
             return tuple(block)
-    raise InputError(f"The scales of {name} are {scales}, which fits no FP8 layout. Start from the float checkpoint.")
+    raise InputError(
+        f"The scales of {name} are {scales}, which fits no FP8 layout that the config states. "
+        "Give its quantization_config the right weight_block_size, or start from the float checkpoint."
+    )
 
 
 def _scaled(checkpoint: Checkpoint, name: str, scale_name: str | None, block: tuple[int, ...]) -> Tensor:

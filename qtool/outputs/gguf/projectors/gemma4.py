@@ -28,8 +28,7 @@ class Gemma4(Projector):
         rf"self_attn\.o_proj{_CLIPPED}": "attn_out",
         **{rf"mlp\.{side}_proj{_CLIPPED}": f"ffn_{side}" for side in ("gate", "up", "down")},
     }
-    usual_mean = (0, 0, 0)
-    usual_deviation = (1, 1, 1)
+    image_processor = "Gemma4ImageProcessor"
 
     @property
     def activation(self) -> str:

@@ -29,8 +29,7 @@ class Mistral3(Projector):
         r"attention\.o_proj": "attn_out",
         **{rf"feed_forward\.{side}_proj": f"ffn_{side}" for side in ("gate", "up", "down")},
     }
-    usual_mean = (0.48145466, 0.4578275, 0.40821073)
-    usual_deviation = (0.26862954, 0.26130258, 0.27577711)
+    image_processor = "PixtralImageProcessor"
 
     def faults(self) -> dict[str, object]:
         own = {

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import gguf
 import torch
+import transformers
 from torch import Tensor
 
 from qtool.model.structure.skeleton import Skeleton
@@ -21,6 +22,7 @@ from qtool.storage.checkpoint import Checkpoint, read_json
 Change = Callable[[Tensor], Tensor]
 _ACTIVATIONS = {"gelu_pytorch_tanh": "use_gelu", "gelu": "use_gelu", "silu": "use_silu"}
 """llama.cpp has only the tanh form of GELU here, which is within a thousandth of the exact one."""
+_PREPROCESSING = ("do_normalize", "image_mean", "image_std")
 _IN_FP32 = re.compile(r"_embd|input_projection")
 
 
@@ -41,8 +43,8 @@ class Projector:
     """llama.cpp's name for a module or a tensor, by a pattern for the end of its key."""
     block: ClassVar[str] = r"layers\.(\d+)\."
     names_in_a_block: ClassVar[Mapping[str, str]]
-    usual_mean: ClassVar[tuple[float, ...]] = (0.5, 0.5, 0.5)
-    usual_deviation: ClassVar[tuple[float, ...]] = (0.5, 0.5, 0.5)
+    image_processor: ClassVar[str]
+    """The class in transformers that prepares its images, unless the folder names another."""
 
     @property
     def config(self) -> Any:
@@ -58,10 +60,15 @@ class Projector:
 
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
-        """Newer folders keep it within the processor's settings."""
+        """The image processor's settings, with its class's defaults. Newer folders keep them in the processor's."""
         alone, whole = self.folder / "preprocessor_config.json", self.folder / "processor_config.json"
         within = read_json(whole).get("image_processor") if whole.exists() else None
-        return within or (read_json(alone) if alone.exists() else {})
+        stated = within or (read_json(alone) if alone.exists() else {})
+        named = str(stated.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
+        usual = getattr(transformers, f"{self.image_processor}Pil", None) or getattr(transformers, self.image_processor)
+        kind = getattr(transformers, f"{named}Pil", usual)
+        defaults = {key: getattr(kind, key) for key in _PREPROCESSING}
+        return defaults | {key: value for key, value in stated.items() if value is not None}
 
     def faults(self) -> dict[str, object]:
         """As a family's. A key completes "Its vision tower has ..."."""
@@ -91,11 +98,11 @@ class Projector:
         return None
 
     def metadata(self) -> gguf.GGUFWriter:
-        writer, normalises = gguf.GGUFWriter(None, "clip"), self.preprocessing.get("do_normalize", True)
+        writer, normalises = gguf.GGUFWriter(None, "clip"), self.preprocessing["do_normalize"]
         writer.add_type(gguf.GGUFType.MMPROJ)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-        mean = self.preprocessing.get("image_mean", self.usual_mean) if normalises else 0
-        deviation = self.preprocessing.get("image_std", self.usual_deviation) if normalises else 1
+        mean = self.preprocessing["image_mean"] if normalises else 0
+        deviation = self.preprocessing["image_std"] if normalises else 1
         vision = {
             "projection_dim": self.config.get_text_config().hidden_size,
             "patch_size": self.vision.patch_size,

@@ -13,6 +13,7 @@ _OF_A_TAP = re.compile(r"v\.deepstack\.(\d+)")
 
 class Qwen3Vl(Projector):
     name = "qwen3vl_merger"
+    image_processor = "Qwen2VLImageProcessor"
     tower = r"\bvisual\."
     block = r"blocks\.(\d+)\."
     names: ClassVar = {

@@ -32,6 +32,7 @@ class Siglip(Projector):
 
 class Idefics3(Siglip):
     name = "idefics3"
+    image_processor = "Idefics3ImageProcessor"
     tower = r"\b(vision_model|connector)\."
     names: ClassVar = _NAMES | {r"modality_projection\.proj": "mm.model.fc"}
 
@@ -42,6 +43,7 @@ class Idefics3(Siglip):
 
 class Gemma3(Siglip):
     name = "gemma3"
+    image_processor = "Gemma3ImageProcessor"
     tower = r"\b(vision_tower\.(?!(vision_model\.)?head\.)|multi_modal_projector\.)"
     names: ClassVar = _NAMES | {
         "mm_input_projection_weight": "mm.input_projection.weight",

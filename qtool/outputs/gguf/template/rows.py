@@ -14,8 +14,6 @@ from qtool.outputs.gguf.reading import GgufModel
 from qtool.storage.checkpoint import DTYPES
 
 _VALUES_AT_ONCE = 1 << 24
-_SHARE_OF_A_CUT_TABLE = 0.9
-"""Converters drop the rows of a table that no token has."""
 _SMALLEST_GROUP = 32
 
 
@@ -64,7 +62,9 @@ class Matrix(NamedTuple):
     """As [rows, columns]."""
     likely_name: str | None
     """It only decides between tensors of equal values."""
-    is_table: bool
+    is_table: bool = False
+    """A converter may cut or pad an embedding or a head, to the size of the tokenizer's vocabulary."""
+    is_tied: bool = False
 
 
 class Found(NamedTuple):
@@ -92,7 +92,7 @@ def match_matrices(template: GgufModel, names: Sequence[str], matrices: Mapping[
         unused = [target for target in targets if target.name not in taken]
         if key not in found and (place := _with_other_columns(template, unused, matrix)):
             found[key], taken = Found(place, is_certain=True), taken | set(place.names)
-    return _whole_tensors_only(found, targets)
+    return _whole_tensors_only(found, targets, matrices)
 
 
 def _target(template: GgufModel, name: str) -> _Target:
@@ -105,13 +105,8 @@ def _target(template: GgufModel, name: str) -> _Target:
     )
 
 
-def values_of(template: GgufModel, name: str) -> Tensor:
-    stored = template.tensors[name]
-    return template.rows(name, math.prod(stored.shape), 0, 1)[1].view(DTYPES[stored.kind]).view(stored.shape)
-
-
 def _transposed(template: GgufModel, target: _Target) -> _Target:
-    hashes = row_hashes(values_of(template, target.name).mT.flatten(0, -2))
+    hashes = row_hashes(template.whole_tensor(target.name).mT.flatten(0, -2))
     return _Target(target.name, target.shape, target.dtype, hashes, is_transposed=True)
 
 
@@ -156,7 +151,7 @@ def _as_it_is(
     ]
     if not runs:
         return None
-    if matrix.is_table:  # a tied one, which the template has twice
+    if matrix.is_tied:  # the template may have it twice
         return runs, True
     return runs[:1], len(runs) == 1 or (runs[0].target.name == matrix.likely_name != runs[1].target.name)
 
@@ -172,7 +167,8 @@ def _rearranged(hashes: Tensor, targets: Sequence[_Target], matrix: Matrix) -> t
         if len(places) and int(places[-1] - places[0]) + 1 == len(places):
             runs.append(_Run(target, int(places[0]), left[in_left]))
             left = left[~torch.isin(left, runs[-1].rows)]
-    if len(left) > matrix.is_table * (1 - _SHARE_OF_A_CUT_TABLE) * len(hashes):
+    is_cut = matrix.is_table and len(runs) == 1 and len(runs[0].rows) == len(runs[0].target.hashes)
+    if len(left) and not is_cut:
         return [], False
     return sorted(runs, key=lambda run: int(run.rows[0])), len(hashes.unique()) == len(hashes)
 
@@ -211,7 +207,7 @@ def _place(matrix: Matrix, runs: Sequence[_Run]) -> Place:
 def _with_other_columns(template: GgufModel, targets: Sequence[_Target], matrix: Matrix) -> Place | None:
     for target in (each for each in targets if each.shape == (matrix.blank.rows, matrix.blank.columns)):
         own = row_hashes(matrix.read().to(target.dtype).T)
-        _, order = _pairs(row_hashes(values_of(template, target.name).T), own)
+        _, order = _pairs(row_hashes(template.whole_tensor(target.name).T), own)
         if len(order) == len(own) == len(own.unique()):
             in_groups = len(order) % _SMALLEST_GROUP == 0 and bool((order.view(-1, _SMALLEST_GROUP).diff() == 1).all())
             place = _place(matrix, [_Run(target, 0, torch.arange(matrix.blank.rows))])
@@ -219,8 +215,11 @@ def _with_other_columns(template: GgufModel, targets: Sequence[_Target], matrix:
     return None
 
 
-def _whole_tensors_only(found: dict[str, Found], targets: Sequence[_Target]) -> dict[str, Found]:
-    """A tensor has one type, so none can be part the source's and part the template's. Padding with zeros is free."""
+def _whole_tensors_only(
+    found: dict[str, Found], targets: Sequence[_Target], matrices: Mapping[str, Matrix]
+) -> dict[str, Found]:
+    """A tensor has one type, so none can be part the source's and part the template's. Only a table may be padded."""
+    tables = {name for key, each in found.items() if matrices[key].is_table for name in each.place.names}
     while True:
         pieces = [piece for each in found.values() for piece in each.place.pieces]
         covered = {target.name: torch.zeros_like(target.is_free) for target in targets}
@@ -228,7 +227,8 @@ def _whole_tensors_only(found: dict[str, Found], targets: Sequence[_Target]) -> 
             covered[piece.name][
                 slice(None) if piece.is_transposed else slice(piece.start, piece.start + piece.rows)
             ] = True
-        partial = {target.name for target in targets if target.hashes[~covered[target.name]].any()}
+        others = {target.name: target.hashes[~covered[target.name]] for target in targets}
+        partial = {name for name, hashes in others.items() if (hashes.any() if name in tables else len(hashes))}
         partial |= {
             p.name for p in pieces if p.is_transposed and p.rows * p.tensor_shape[-2] < math.prod(p.tensor_shape)
         }

@@ -2,71 +2,87 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Place, parts_of
+from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Change, Place, parts_of
 from qtool.outputs.gguf.reading import GgufModel
-from qtool.outputs.gguf.template.rows import Found, values_of
+from qtool.outputs.gguf.template.rows import Found
 from qtool.storage.checkpoint import DTYPES
 
 
 def match_bias(template: GgufModel, values: Tensor, of_weight: Found) -> Found | None:
-    """Where the rows of its layer's weight went."""
-    weight, pieces = of_weight.place, []
+    """Finds a bias whose entries went where the rows of its layer's weight did."""
+    weight = of_weight.place
+    pieces = []
     for piece in weight.pieces:
-        stored = template.tensors.get(name := f"{piece.name.removesuffix('.weight')}.bias")
+        name = f"{piece.name.removesuffix('.weight')}.bias"
+        stored = template.tensors.get(name)
         if not stored or math.prod(stored.shape) != math.prod(piece.tensor_shape[:-1]) or piece.is_transposed:
             return None
         pieces.append(piece._replace(name=name, tensor_shape=stored.shape))
     place = Place(weight.block, weight.role, ".bias", (weight.rows,), row_order=weight.row_order)
     place = replace(place, stated_pieces=tuple(pieces), float_dtype=DTYPES[template.tensors[pieces[0].name].kind])
-    held = template.floats(place)
     is_one_type = "+" not in template.kind(place)
-    return Found(place, of_weight.is_certain) if is_one_type and _agree(held, values, values.dtype) else None
+    return Found(place, of_weight.is_certain) if is_one_type and _holds(template.floats(place), values, None) else None
 
 
-def match_vector(template: GgufModel, names: Sequence[str], values: Tensor, likely_name: str | None) -> Found | None:
-    """As it is, or with one of the changes that converters make."""
+def match_vector(
+    template: GgufModel, names: Sequence[str], values: Tensor, change: Change | None, likely_name: str | None
+) -> Found | None:
+    """Finds the tensor that has these values after the `change`. Only a state-space layer's may be reordered."""
     fitting = [name for name in names if math.prod(template.tensors[name].shape) == values.numel()]
     fitting.sort(key=lambda name: name != likely_name)
-    held = {name: values_of(template, name).flatten() for name in fitting}
-    changed = {change: (change.forth(values.float()) if change else values) for change in (None, PLUS_ONE, NEGATED_EXP)}
-    found = [
-        (name, change)
-        for name in fitting
-        for change, expected in changed.items()
-        if _agree(held[name], expected.flatten(), values.dtype)
-    ]
-    if not found:
+    held = {name: template.whole_tensor(name).reshape(values.shape) for name in fitting}
+    orders: dict[str, Tensor | None] = {name: None for name in fitting if _holds(held[name], values, change)}
+    if not orders and values.dim():
+        guesses = {name: _order(held[name], values, change) for name in fitting if parts_of(name)[1].startswith("ssm_")}
+        orders = {name: order for name, order in guesses.items() if _holds(held[name], values[order], change)}
+    if not orders:
         return None
-    name, change = found[0]
+    name, order = next(iter(orders.items()))
     stored = template.tensors[name]
-    place = Place(*parts_of(name), tuple(values.shape), change=change, file_shape=stored.shape)
-    is_certain = len(found) == 1 or name == likely_name != found[1][0]
+    place = Place(*parts_of(name), tuple(values.shape), row_order=order, change=change, file_shape=stored.shape)
+    has_equal_rows = order is not None and len(values.unique(dim=0)) < len(values)
+    is_certain = (len(orders) == 1 or name == likely_name) and not has_equal_rows
     return Found(replace(place, stays_float=True, float_dtype=DTYPES[stored.kind]), is_certain)
 
 
-def _agree(held: Tensor, expected: Tensor, source_dtype: torch.dtype) -> bool:
-    """A converter computes in fp32, or in fp16 for a source that has it, and then rounds to the file's type."""
-    coarsest = max(
-        torch.finfo(each).eps for each in (held.dtype, torch.half if source_dtype == torch.half else torch.float)
-    )
-    return torch.allclose(held.float(), expected.float(), rtol=4 * coarsest, atol=1e-7)
+def converters_change(model: Any, key: str) -> Change | None:
+    """Returns what llama.cpp's converter must do to this tensor, for llama.cpp to compute what the model does."""
+    owner, _, leaf = key.rpartition(".")
+    if leaf == "A_log":
+        return NEGATED_EXP
+    module = model.get_submodule(owner)
+    return PLUS_ONE if leaf == "weight" and "Norm" in type(module).__name__ and _adds_one(module) else None
 
 
-def is_made_from(held: Tensor, values: Tensor) -> bool:
-    """Whether a converter may have made a tensor from these values, by moving them about or by a plain function.
+def _adds_one(norm: torch.nn.Module) -> bool:
+    """Whether a norm multiplies by (1 + weight), as Gemma's does. llama.cpp's norms multiply by the weight."""
+    zeros = {name: torch.zeros(parameter.shape) for name, parameter in norm.named_parameters()}
+    inputs = torch.arange(norm.weight.numel(), dtype=torch.float32).view(1, 1, *norm.weight.shape)  # type: ignore
+    for arguments in ((inputs,), (inputs, inputs)):  # a gated norm takes a second input
+        with suppress(TypeError, RuntimeError, AttributeError):
+            return bool(torch.func.functional_call(norm, zeros, arguments).any())
+    return False
 
-    Weights that were trained further are near the old ones, and no function of them.
-    """
-    rounded, held = values.flatten().to(held.dtype).float().sort().values, held.flatten().float().sort().values
-    if torch.equal(rounded, held):
-        return True
-    plain = values.flatten().float().sort().values
-    scale = float(held.norm() / plain.norm())
-    guesses = [plain + 1, (-plain.exp()).flip(0), torch.nn.functional.softplus(plain)]
-    guesses += [plain * scale] if abs(scale - 1) > 0.02 else []
-    return any(torch.allclose(held, guess, rtol=2**-7, atol=1e-6) for guess in guesses)
+
+def _holds(held: Tensor, values: Tensor, change: Change | None) -> bool:
+    if change is None:
+        return torch.equal(held, values.to(held.dtype))
+    # A converter computes in fp32, or in fp16 for a source that has it, and then rounds to the file's type.
+    computed_in = torch.half if values.dtype == torch.half else torch.float
+    coarsest = max(torch.finfo(each).eps for each in (held.dtype, computed_in))
+    return torch.allclose(held.float(), change.forth(values.float()), rtol=4 * coarsest, atol=1e-7)
+
+
+def _order(held: Tensor, values: Tensor, change: Change | None) -> Tensor:
+    """Returns the row of `values` that each row of `held` would be, if both had the same rows."""
+    expected = change.forth(values.float()) if change else values.to(held.dtype)
+    rows = torch.stack([held.double(), expected.double()]).reshape(2, len(held), -1)
+    held_ranks, expected_ranks = (rows @ torch.linspace(1, math.pi, rows.shape[2]).double()).argsort(dim=1, stable=True)
+    return expected_ranks[held_ranks.argsort()]

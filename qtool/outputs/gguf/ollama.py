@@ -1,0 +1,25 @@
+"""The Modelfile that runs a GGUF result in Ollama, which ignores the file's own context and sampling defaults."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MODELFILE = "Modelfile"
+LEAST_VERSION = "0.30.0"
+"""Earlier releases drop most chat templates, and take no split model."""
+
+_PARAMETERS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repeat_penalty",
+}
+
+
+def modelfile(weight_files: Sequence[str], context: int, generation: Mapping[str, Any]) -> str:
+    """`weight_files` lie beside it: every split, and any mmproj. `generation` is the source's generation config."""
+    sampling = {own: generation.get(key) for key, own in _PARAMETERS.items()}
+    lines = [f"FROM ./{file}" for file in weight_files]
+    lines += [f"REQUIRES {LEAST_VERSION}", f"PARAMETER num_ctx {context}"]
+    lines += [f"PARAMETER {name} {value}" for name, value in sampling.items() if isinstance(value, int | float)]
+    return "\n".join(lines) + "\n"

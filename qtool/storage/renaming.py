@@ -1,0 +1,29 @@
+"""Tensor names that a tool got wrong as it saved a model, read under their right names."""
+
+import re
+from functools import partial
+
+from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.derived import Derivation, derive
+
+_STRAY_PARTS = {
+    r"_orig_mod\.": "The prefix _orig_mod., which torch.compile adds, is dropped from the tensors' names.",
+    r"(?<=^model\.)(language_model\.)+(?=(visual|vision_tower|language_model)\.)": (
+        "Some tensors were saved with a stray language_model. in their names, which is dropped."
+    ),
+}
+"""Patterns for the part of a name to drop, each with a note for the user."""
+
+
+def with_right_names(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
+    """Returns the checkpoint without the stray parts in its names, and notes on what was dropped."""
+    notes = [note for pattern, note in _STRAY_PARTS.items() if any(re.search(pattern, n) for n in checkpoint.specs)]
+    derivations = {}
+    for name, spec in checkpoint.specs.items() if notes else ():
+        right = name
+        for pattern in _STRAY_PARTS:
+            right = re.sub(pattern, "", right)
+        if right != name and right not in checkpoint.specs:
+            read = partial(checkpoint.read, name)
+            derivations[right] = Derivation((name,), spec, read, compute_entry=read)
+    return derive(checkpoint, derivations), notes
