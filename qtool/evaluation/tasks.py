@@ -4,7 +4,7 @@ import io
 import math
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import yaml
 
 from qtool.common.errors import InputError, MachineError, first_line, raise_if_out_of_memory, suggestion
 from qtool.numeric.products import FastProducts
@@ -47,7 +48,10 @@ class Tasks:
             from lm_eval.tasks import TaskManager
         except ImportError as error:
             raise InputError("--tasks needs lm-eval. In qtool's folder, run `pip install '.[tasks]'`.") from error
-        manager = TaskManager(include_defaults=not all(map(is_task_file, names)))
+        # The harness finds a group only by its name, in a folder that it has indexed.
+        groups = {name: group for name in names if is_task_file(name) and (group := _group_in(Path(name).expanduser()))}
+        folders = [str(Path(name).expanduser().parent) for name in groups]
+        manager = TaskManager(include_path=folders or None, include_defaults=not all(map(is_task_file, names)))
         specs = []
         for name in names:
             spec = str(Path(name).expanduser().resolve()) if is_task_file(name) else name.lower()
@@ -58,6 +62,7 @@ class Tasks:
                 if spec not in known:
                     raise InputError(f"Unknown task '{name}'.{suggestion(spec, known)} `lm-eval ls tasks` lists them.")
                 spec = known[spec]
+            spec = groups.get(name, spec)
             _check_loads(manager, spec)
             specs.append(spec)
         return cls(manager, specs, limit)
@@ -134,6 +139,14 @@ def paired_scores(expected: Answers, found: Answers) -> list[TaskScore]:
             )
         )
     return scores
+
+
+def _group_in(file: Path) -> str | None:
+    """Returns the name of the group that a task file defines. A faulty file is left for the harness to refuse."""
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        settings = yaml.load(file.read_bytes(), yaml.BaseLoader)
+        return settings["group"] if isinstance(settings["task"], list) else None
+    return None
 
 
 def _check_loads(manager: Any, spec: str) -> None:

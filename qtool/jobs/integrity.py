@@ -6,7 +6,7 @@ from qtool.common.progress import tracked
 from qtool.schema.report import Report, seal_holds
 from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FILES, WEIGHT_FILES
 from qtool.storage.disk import checksum
-from qtool.storage.side_files import REPORT_FILE, is_read_by_loaders
+from qtool.storage.side_files import REPORT_FILE, is_for_editing, is_read_by_loaders
 from qtool.storage.source import folder_files
 
 
@@ -18,7 +18,9 @@ def checksums(folder: Path) -> dict[str, str]:
 def damage(folder: Path, report: Report) -> dict[str, str]:
     """What is wrong with each file that qtool wrote, and that is lost or changed."""
     renamed, faults = renamed_files(folder, report), {}
-    for file in tracked("Checksums", [file for file in report.files if file not in renamed]):
+    for file in tracked(
+        "Checksums", [file for file in report.files if file not in renamed and not is_for_editing(file)]
+    ):
         if not (folder / file).is_file():
             faults[file] = f"{file} is missing"
         elif checksum(folder / file) != report.files[file]:

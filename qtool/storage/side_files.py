@@ -14,6 +14,7 @@ from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FIL
 from qtool.storage.local_paths import mentions_a_local_path, without_local_paths
 from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE, sentence_stages
 
+MODELFILE = "Modelfile"
 REPORT_FILE = "qtool-report.json"
 CARD_FILE = "README.md"
 GENERATION_FILE = "generation_config.json"
@@ -57,6 +58,11 @@ _WEIGHT_SUFFIXES = {
 def is_read_by_loaders(file: str) -> bool:
     """Apart from the weights and the config."""
     return is_tokenizer_file(file) or is_chat_template(file) or file in _SETTINGS or file in _OF_SENTENCE_TRANSFORMERS
+
+
+def is_for_editing(file: str) -> bool:
+    """Whether qtool writes a file only as a starting point. The user's own version then takes its place."""
+    return bool(re.fullmatch(rf"{MODELFILE}(\.[A-Z0-9_]+)?", file))
 
 
 def is_tokenizer_file(file: str) -> bool:

@@ -36,7 +36,7 @@ def grade_of(**figures):
 
 def test_broken_fails_the_gate_and_verify_and_is_red(two_bits, command, tmp_path):
     made = command(*two_bits)
-    assert (made.code, "broken" in made.out, "--method awq" in made.out) == (1, True, True)
+    assert (made.code, "broken" in made.out, "calibrated method" in made.out) == (1, True, True)
     assert command("verify", "out").code == 1
     assert '<header class="bad">' in (tmp_path / "out/qtool-report.html").read_text()
 

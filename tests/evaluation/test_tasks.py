@@ -91,8 +91,8 @@ def harness_results(source, file):
     from lm_eval.tasks import TaskManager
 
     model = HFLM(AutoModelForCausalLM.from_pretrained(source), tokenizer=tokenizer())
-    manager = TaskManager(include_defaults=False)
-    return simple_evaluate(model, tasks=[str(file)], task_manager=manager, bootstrap_iters=0)["results"]
+    manager = TaskManager(include_path=str(file.parent), include_defaults=False)
+    return simple_evaluate(model, tasks=[file.stem], task_manager=manager, bootstrap_iters=0)["results"]
 
 
 def test_a_task_that_samples_flips_nothing_between_equal_models(task, source):
@@ -125,7 +125,7 @@ def test_a_metric_that_is_no_mean_and_a_group_s_total_are_the_harness_s(task, so
 
 def test_a_task_computes_few_logits_at_once_with_a_large_vocabulary(task):
     file = with_settings(task[0], "long", doc_to_text="{{q}} " * 6)
-    model = build(vocab_size=152_000, hidden_size=32)
+    model = build(vocab_size=152_000, hidden_size=64)
     sizes = []
     model.lm_head.register_forward_hook(lambda module, inputs, logits: sizes.append(logits.nbytes))
     Tasks.of([str(file)], 16).answers(model, tokenizer())

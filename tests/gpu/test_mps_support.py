@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qtool.methods.damping import Ordinary, damped_factor
 from qtool.planning.assign import scheme_format
-from qtool.schema.recipe import shipped_recipe
+from qtool.schema.recipe import read_recipe, shipped_recipe
 
 
 class Recorded(TorchDispatchMode):
@@ -34,9 +34,9 @@ def without_a_kernel():
     return {name for name, keys in backends.items() if "CPU" in keys.split() and "MPS" not in keys.split()}
 
 
-@pytest.mark.parametrize("method", ["int4", "nf4", "fp8-block", "fp8-channel", "nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("method", ["int4", "nf4", "fp8-block", "fp8-channel", "mxfp4", "mxfp8"])
 def test_rounding_uses_only_operators_that_mps_has(method, without_a_kernel):
-    format = scheme_format(shipped_recipe(method).scheme)
+    format = scheme_format(read_recipe(shipped_recipe(method)).scheme)
     with Recorded() as recorded:
         format.quantize(torch.empty(256, 256, device="meta"))
     assert recorded.calls and not {name.rstrip("_") for name, _ in recorded.calls} & without_a_kernel

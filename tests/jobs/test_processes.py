@@ -40,7 +40,7 @@ def source(tmp_path):
     ("family", "flags"),
     [
         ("llama", {}),
-        pytest.param("llama", {"rounding": "nearest"}, marks=SLOW),
+        pytest.param("llama", {"method": "awq", "rounding": "nearest"}, marks=SLOW),
         pytest.param("llama", {"method": "fp8-static", "kv_cache": "fp8"}, marks=SLOW),
         pytest.param("llama", {"method": "best"}, marks=SLOW),
         pytest.param("llama", {"format": "mlx"}, marks=SLOW),

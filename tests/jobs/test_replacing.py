@@ -64,3 +64,14 @@ def test_weights_that_are_a_relative_link_are_evaluated_again_and_stay_a_link(la
     (out / file).symlink_to("../blob")
     assert qtool.quantize(source_of(), "int4", out, format=layout, **QUICK).evaluation.kl < 0.1
     assert str((out / file).readlink()) == "../blob" and qtool.verify(out, quick=True).ok
+
+
+def test_the_user_s_modelfile_outlives_a_new_result_and_is_no_damage(source_of, tmp_path):
+    job = {"output": tmp_path / "out", "format": "gguf", "no_eval": True, "overwrite": True}
+    qtool.quantize(source_of(), "int4", **job)
+    qtool.quantize(source_of(), "int4", context=64, **job)
+    assert "num_ctx 64" in (tmp_path / "out/Modelfile").read_text()
+    (tmp_path / "out/Modelfile").write_text(own := "FROM ./model.gguf\nSYSTEM Be brief.\n")
+    assert qtool.verify(tmp_path / "out", quick=True).ok
+    assert "Your own Modelfile" in qtool.quantize(source_of(), "int8", **job).notes[-1]
+    assert (tmp_path / "out/Modelfile").read_text() == own

@@ -248,7 +248,8 @@ def test_the_source_s_chat_template_and_stop_tokens_replace_the_template_s(tmp_p
 @pytest.mark.parametrize("name", [None, "Public"])
 def test_the_name_of_the_converted_folder_reaches_no_file(name, tmp_path):
     convert(source := save(family_model("llama"), tmp_path / "acme-merger-7B-clientX"))
-    assert b"clientX" in (template := tmp_path / f"{source.name}.gguf").read_bytes()
+    template = tmp_path / f"{source.name}.gguf"
+    assert b"clientX" in template.read_bytes()
     private = {"general.description": "Made in /home/someone/acme", "quantize.imatrix.file": "/home/someone/acme.dat"}
     template = rewritten(template, tmp_path / "t.gguf", lambda _, entries: entries.update(private))
     out = through(template, source, tmp_path, name=name).parent

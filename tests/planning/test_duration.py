@@ -23,7 +23,7 @@ def estimate(source_of, tmp_path, monkeypatch):
 
 def test_it_follows_the_work_and_the_machine(estimate, source_of):
     default = estimate()
-    assert estimate(method="int4") < estimate(rounding="nearest") < default < estimate(method="best")
+    assert estimate(method="int4") < estimate(method="awq", rounding="nearest") < default < estimate(method="best")
     assert estimate(samples=16) < default < min(estimate(no_eval=False), estimate(bits=4))
     assert estimate(method="best", time_limit="1s") < estimate(method="best")
     assert estimate(pace=2e-6) == pytest.approx(2 * default)

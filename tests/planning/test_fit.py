@@ -115,7 +115,7 @@ def test_an_encoder_has_no_figure_and_takes_no_context(tmp_path):
 @pytest.mark.parametrize("flag", ["--fit", "--max-size", "--shard-size"])
 def test_a_size_is_read_whole_or_refused_with_an_example(flag, size, command, source_of):
     refused = command("plan", source_of(), flag, size)
-    assert refused.code == 2 and flag in refused.err and "8.5GB" in refused.err
+    assert refused.code == 2 and size in refused.err and "8.5GB" in refused.err
 
 
 def test_a_context_beyond_the_model_s_limit_is_never_suggested(tmp_path):

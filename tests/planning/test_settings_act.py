@@ -1,5 +1,7 @@
 """A recipe's key or a flag acts or is refused, and the report says what ran."""
 
+from unittest import mock
+
 import pytest
 import transformers
 import yaml
@@ -8,7 +10,8 @@ from small_models import save, weight_bytes
 import qtool
 from qtool.batch.jobs_file import Job, read_jobs
 from qtool.batch.local import on_slot
-from qtool.batch.on_ray import Needs, _submit
+from qtool.batch.on_ray import Needs, _Scheduler
+from qtool.batch.slots import Slot
 from qtool.methods.gptq import rounding
 from qtool.methods.statistics.sums import Sums
 
@@ -90,12 +93,12 @@ def test_a_batch_gives_each_job_a_card_for_each_of_its_processes(monkeypatch):
     job, asked = Job(source="a", processes=2), []
     assert [on_slot(job, slot, 4, 2).device for slot in range(3)] == ["cuda:0", "cuda:2", "cuda:0"]
 
-    def remote(**resources):
-        asked.append(resources["num_gpus"])
-        raise KeyboardInterrupt
+    def start(gpus):
+        scheduler = _Scheduler([], [Slot("node", 1, {"GPU": gpus, "memory": 9})], 1)
+        vars(scheduler).update(_jobs=[job], _needs={0: Needs(1, 0)}, _queued=[0])
+        return scheduler._start_queued_jobs()
 
-    monkeypatch.setattr("ray.remote", remote)
-    assert "2 GPUs" in _submit(job, Needs(1, 0), 1, [{"GPU": 1, "memory": 9}]).error
-    with pytest.raises(KeyboardInterrupt):
-        _submit(job, Needs(1, 0), 1, [{"GPU": 2, "memory": 9}])
-    assert asked == [2]
+    monkeypatch.setattr("ray.remote", lambda **resources: asked.append(resources.get("num_gpus")) or mock.Mock())
+    monkeypatch.setattr("ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy", mock.Mock())
+    assert "2 GPUs" in start(1)[1].error
+    assert start(2) is None and asked[-1] == 2

@@ -52,7 +52,7 @@ def distance(found, model):
 def printed(pattern, *arguments):
     """llama-embedding prints from a thread, which on a busy machine may lose a part of the output."""
     # By default it opens 256 sequences, and current builds assert that the model's context is at least as long.
-    flags = ["--embd-normalize", -1, "--threads", 1, "--parallel", 2, "--kv-unified"]
+    flags = ["--embd-normalize", -1, "--threads", 1, "--parallel", 2]
     tries = (run("llama-embedding", *flags, *arguments) for _ in range(10))
     return next(found for said in tries if (found := re.search(pattern, said)))[1]
 

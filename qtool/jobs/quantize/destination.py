@@ -63,7 +63,8 @@ class Destination:
 
     def publish(self, workspace: Workspace, report: Report) -> Report:
         links = [file for file in report.files if (workspace.folder / file).is_symlink() and file not in self._renamed]
-        for file in (*self._renamed, *links):  # these are carried over as the user left them
+        replaced = [file for file in self._added if file in report.files]
+        for file in (*self._renamed, *links, *replaced):  # these are carried over as the user left them
             (workspace.folder / file).unlink()
         edited = edited_files(self._folder, self._earlier) if self._earlier and not self.keeps_weights else {}
         try:
@@ -75,6 +76,10 @@ class Destination:
             remove_private_record(self._earlier, self._folder)
         for file, name in edited.items():
             report.notes.append(f"{file} had changed since qtool wrote it, so that version is kept as {name}.")
+        if replaced:
+            report.notes.append(
+                f"Your own {abridged(replaced)} is kept, so qtool wrote none. Check that it still fits."
+            )
         self._note_strays(report)
         return report
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from qtool.common.errors import InputError, abridged
 from qtool.jobs.integrity import damage
 from qtool.schema.report import Report
-from qtool.storage.side_files import REPORT_FILE
+from qtool.storage.disk import checksum
+from qtool.storage.side_files import REPORT_FILE, is_for_editing
 
 
 def added_files(folder: Path, earlier: Report) -> list[str]:
@@ -18,13 +19,15 @@ def added_files(folder: Path, earlier: Report) -> list[str]:
         links = [name for name in folders if Path(parent, name).is_symlink()]
         paths = [Path(parent, name) for name in (*files, *links)] if files or folders else [Path(parent)]
         found += [path.relative_to(folder).as_posix() for path in paths]
-    own = {*earlier.files, REPORT_FILE}
+    starting_points = (file for file in earlier.files if is_for_editing(file) and (folder / file).is_file())
+    edited = {file for file in starting_points if checksum(folder / file) != earlier.files[file]}
+    own = {*earlier.files, REPORT_FILE} - edited
     return sorted(file for file in found if file not in own or (folder / file).is_dir())
 
 
 def check_names_are_free(folder: Path, added: Collection[str], written: Collection[str]) -> None:
     """Some file systems ignore letter case, so the disk is asked which names are one."""
-    files = [folder / file for file in written]
+    files = [folder / file for file in written if not is_for_editing(file)]
     folders = {folder / parent for file in written for parent in Path(file).parents[:-1]}
 
     def is_in_the_way(path: Path) -> bool:

@@ -69,7 +69,7 @@ def finite_values(written: Written) -> str:
     buffers = {name for key, name in written.outline.stored.items() if key not in written.outline.shapes}
     names = [n for n, spec in written.checkpoint.specs.items() if spec.dtype.is_floating_point and not is_a_mask(n)]
     faulty = [n for n in tracked("Reading", names) if n not in buffers and not all_finite(written.checkpoint.read(n))]
-    if written.layout.hides_scales:
+    if written.layout.hides_scales and written.layout.can_stay_packed:
         grids = ((name, written.read_packed(name).parts.values()) for name in tracked("Reading", list(written.packed)))
         faulty += [name for name, parts in grids if not all(map(all_finite, parts))]
     if isinstance(written.checkpoint, GgufCheckpoint):
@@ -204,13 +204,15 @@ def same_settings(file: GgufModel, skeleton: Skeleton, folder: Path) -> str:
     return "Its sizes, rotary settings and multipliers are the float model's."
 
 
-def same_tokens(file: GgufModel, skeleton: Skeleton, folder: Path) -> str:
+def same_tokens(file: GgufModel, skeleton: Skeleton, folder: Path, report: Report | None = None) -> str:
     try:
         check = TokenizerCheck(file, skeleton, folder)
     except CannotFeed as error:
         raise CannotCheck(str(error)) from error
     with as_failure():
         faults = check.faults()
+    if faults and faults == check.stop_faults() and report and report.run and report.run.versions["qtool"] == "0.2.0":
+        return f"Its vocabulary is the float model's. As qtool 0.2 wrote only one stop token, {faults[0]}."
     if faults:
         raise CheckFailed(f"The file's tokenizer is not the float model's: {abridged(faults)}.")
     return "Its vocabulary, special tokens and chat template are the float model's."

@@ -162,7 +162,7 @@ class _Inspection:
         source = self._float_name().open(trusted=trusted) if self.options.against else None
         found = checks.text_handling(self.written, source.folder if source else None, trusted=trusted)
         if isinstance(self.written.checkpoint, GgufCheckpoint):
-            return checks.same_tokens(self.written.checkpoint.model, *self._described_model())
+            return checks.same_tokens(self.written.checkpoint.model, *self._described_model(), self.report)
         return found
 
     def _described_model(self) -> tuple[Skeleton, Path]:

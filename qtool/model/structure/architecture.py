@@ -31,9 +31,10 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
     """The class that the config names, or else the likeliest one. Only a `trusted` folder's own code is run."""
     settings = dict(ModelConfig.read(folder).without_quantization().settings)
     own_code = settings.get("auto_map")
-    if own_code and not trusted and settings.get("model_type") not in CONFIG_MAPPING:
+    is_known = str(settings.get("model_type")) in CONFIG_MAPPING
+    if own_code and not trusted and not is_known:
         raise InputError(f"The model in {folder} is defined by its own code. Read it, then pass --trust-remote-code.")
-    if not own_code and settings.get("model_type") not in CONFIG_MAPPING:
+    if not own_code and not is_known:
         kind = settings.get("model_type")
         cause = f"has the model type '{kind}', which transformers does not know" if kind else "has no model_type"
         raise InputError(f"{folder / CONFIG_FILE} {cause}. Mend the file or upgrade transformers.")

@@ -38,6 +38,7 @@ from qtool.outputs.runners import LlamaCpp, Runner
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.derived import Derivation
 from qtool.storage.shards import Shard, lay_out
+from qtool.storage.side_files import MODELFILE
 
 LAYOUT_VERSION = 3
 _WITH_WINDOWS = {
@@ -211,7 +212,7 @@ class Gguf(Layout[Skeleton]):
 
     @property
     def _modelfile(self) -> str:
-        return ollama.MODELFILE if self.stem == "model" else f"{ollama.MODELFILE}.{self.mix}"
+        return MODELFILE if self.stem == "model" else f"{MODELFILE}.{self.mix}"
 
     def specs(self, layer: Layer, format: Format) -> Header:
         return {"weight": matrix_spec(format.name, layer.rows, layer.columns)}

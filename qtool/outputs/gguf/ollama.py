@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-MODELFILE = "Modelfile"
 LEAST_VERSION = "0.30.0"
 """Earlier releases drop most chat templates, and take no split model."""
 

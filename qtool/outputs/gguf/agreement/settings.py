@@ -151,9 +151,8 @@ class SettingsCheck:
         says_no = any(getattr(config, "is_causal", None) is False for config in configs)
         if says_no or self._view.first("use_bidirectional_attention") is True:
             return False
-        return self._skeleton.continues_text or bool(
-            rotary_frequencies(self._skeleton) and self._view.first("use_cache")
-        )
+        modules = self._skeleton.model.modules()
+        return self._skeleton.continues_text or any(getattr(module, "is_causal", None) is True for module in modules)
 
     @cached_property
     def _described_settings(self) -> Settings:

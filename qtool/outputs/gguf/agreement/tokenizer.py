@@ -54,6 +54,13 @@ class TokenizerCheck:
             return [f"it has {abridged(map(repr, further))}, which the float model's tokenizer lacks"]
         return [] if self.own_vocabulary else self._merging_faults()
 
+    def stop_faults(self) -> list[str]:
+        marked = {self._file.value(key) for key in STOP_KEYS}
+        stops = (token for token in stop_tokens(self._folder) if 0 <= token < len(self._tokens))
+        unmarked = (self._tokens[token] for token in stops if token not in marked)
+        passed = [text for text in unmarked if text not in STOPS_BY_NAME and self._stated("model") != "bert"]
+        return [f"it does not stop at {abridged(map(repr, passed))}"] if passed else []
+
     def own_special_tokens(self) -> dict[str, GGUFValue]:
         """Returns the float model's chat template, stop tokens and other special tokens as GGUF entries."""
         writer = GGUFWriter(None, "")
@@ -131,11 +138,7 @@ class TokenizerCheck:
             is_used = key != "bos_token_id" or own.get(f"{_PREFIX}add_bos_token")
             if is_used and stated is not None and stated != own.get(_PREFIX + key, stated):
                 faults.append(f"{_PREFIX}{key} is {stated}, and the float model has {own[_PREFIX + key]}")
-        marked = {self._file.value(key) for key in STOP_KEYS}
-        stops = (token for token in stop_tokens(self._folder) if 0 <= token < len(self._tokens))
-        unmarked = (self._tokens[token] for token in stops if token not in marked)
-        if self._stated("model") != "bert" and (passed := [text for text in unmarked if text not in STOPS_BY_NAME]):
-            faults.append(f"it does not stop at {abridged(map(repr, passed))}")
+        faults += self.stop_faults()
         chat_template = own.get(_TEMPLATE_PREFIX)
         if chat_template and chat_template != self._file.value(_TEMPLATE_PREFIX) and not self._is_a_reranker:
             faults.append("its chat template is not the float model's")

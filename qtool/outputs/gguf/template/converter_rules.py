@@ -39,7 +39,9 @@ def misplaced(
         reference = first_of_its_kind.setdefault(kind, place) if is_certain and place.block is not None else place
         own = described.get(key)
         is_described_alike = not (is_certain and own and own.names == place.names) or _lie_alike(own, place)
-        is_usual = _has_a_usual_form(place) and _has_its_name(template, key, place, likely_names[key], is_certain)
+        is_usual = _has_a_usual_form(place, is_certain) and _has_its_name(
+            template, key, place, likely_names[key], is_certain
+        )
         if not (is_usual and is_described_alike and _lie_alike(reference, place)):
             faulty.append(key)
     return faulty
@@ -68,7 +70,11 @@ def is_taken_from_the_head(template: GgufModel, name: str, skeleton: Skeleton, w
     return torch.equal(held, rows.to(held.dtype))
 
 
-def _has_a_usual_form(place: Place) -> bool:
+def _has_a_usual_form(place: Place, is_certain: bool) -> bool:
+    """A converter reorders by reshaping and transposing, which leaves the first and the last row in place."""
+    orders = [order for order in (place.row_order, place.column_order) if order is not None and is_certain]
+    if any(order[0] != order.min() or order[-1] != order.max() for order in orders):
+        return False
     roles = {parts_of(piece.name)[1]: piece for piece in place.pieces}
     return (
         (place.row_order is None or all(map(_WITH_REORDERED_ROWS.match, roles)))

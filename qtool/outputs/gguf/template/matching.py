@@ -164,7 +164,9 @@ class _Matcher:
             of_weight = found.get(f"{key.removesuffix('.bias')}.weight")
             if of_weight and (bias := match_bias(template, self._weights(key), of_weight)):
                 found[key] = bias
-        for key in (key for key in keys if not is_a_layer[key] and key not in found):
+        # A layer with one output may be stored as a vector.
+        vectors = (key for key in keys if not is_a_layer[key] or self._skeleton.shapes[key][0] == 1)
+        for key in (key for key in vectors if key not in found):
             values = self._weights(key)
             free = _free(names, found.values()) if values.is_floating_point() else []
             change = converters_change(self._skeleton.model, key)
