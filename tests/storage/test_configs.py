@@ -94,9 +94,9 @@ def test_other_libraries_models_are_named_with_what_qtool_can_do(command, tmp_pa
     assert command("quantize", "timm/model.safetensors", "--method", "int4").code == 0
 
 
-def test_a_bert_reranker_for_llama_cpp_is_pointed_to_a_template(command, tmp_path):
+def test_a_bert_reranker_for_llama_cpp_is_refused_with_a_way_out(command, tmp_path):
     config = transformers.BertConfig(vocab_size=512, hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
     source = save(transformers.BertForSequenceClassification(config), tmp_path / "source")
     refused = command("quantize", source, "--format", "gguf")
-    assert refused.code == 2 and "is a reranker" in refused.err and "--template" in refused.err
+    assert refused.code == 2 and "is a reranker" in refused.err and "--format auto" in refused.err
     assert "bert," not in refused.err

@@ -92,6 +92,8 @@ def _family_of(model: Any, folder: Path) -> Family:
         )
         if name.endswith("ForSequenceClassification"):
             cause = f"{name} is a reranker or a classifier, and qtool cannot write its head for llama.cpp by itself."
+            if getattr(model.base_model, "pooler", None) is not None:
+                way_out = "llama.cpp's converter drops its pooler, so a template would not help. Use --format auto."
         elif model.config.model_type in FAMILIES:
             cause = f"Of this model type qtool describes only language models and embedders, and {name} is neither."
         else:
