@@ -41,8 +41,9 @@ def test_llama_cpp_gives_the_logits_that_qtool_evaluates(family, converted, tmp_
     assert report.bits_per_weight < 6 and failures(qtool.verify(out, quick=True)) == {}
     theirs, ours = (gguf.GGUFReader(file) for file in (template, out / "model.gguf"))
     assert [(t.name, list(t.shape)) for t in ours.tensors] == [(t.name, list(t.shape)) for t in theirs.tensors]
-    # The context is the source's, where the converter may take one from its own code.
-    kept = (key for key in theirs.fields if not key.startswith(("general.", "GGUF.")) and "context_length" not in key)
+    # These two are the source's, where the converter may take a default from its own code.
+    of_the_source = ("context_length", "full_attention_interval")
+    kept = (key for key in theirs.fields if not (key.startswith(("general.", "GGUF.")) or key.endswith(of_the_source)))
     assert all(ours.fields[key].contents() == theirs.fields[key].contents() for key in kept)
 
 
