@@ -49,7 +49,8 @@ def questions() -> list[tuple[str, str]]:
         giver, taker = draw.sample([one, other], 2)
         found.append((f"When {one} and {other} met, {giver} gave a {draw.choice(_THINGS)} to", taker))
     for _ in range(55):
-        start, step = draw.randint(1, 40), draw.choice([1, 2, 10])
+        start = draw.randint(1, 40)
+        step = draw.choice([1, 2, 10])
         found.append((", ".join(str(start + step * place) for place in range(3)) + ",", str(start + 3 * step)))
     return found
 

@@ -75,7 +75,8 @@ class Contender:
 
     def produce(self, place: Path, model: str, task: list[str]) -> Cost:
         """Writes `place / "model"`, whole or not at all."""
-        folder, partial = place / "model", place / "partial"
+        folder = place / "model"
+        partial = place / "partial"
         for old in (folder, partial):
             shutil.rmtree(old, ignore_errors=True)
         cost = timed(self._command(model, task, partial, place.parent))
@@ -93,7 +94,8 @@ class Contender:
 def _environment(tool: str, work: Path) -> Path:
     """The Python of a peer's environment, which is made on first use."""
     folder = work / "environments" / tool
-    python, finished = folder / "bin" / "python", folder / "finished"
+    python = folder / "bin" / "python"
+    finished = folder / "finished"
     if not finished.exists():
         venv.create(folder, clear=True, with_pip=True)
         for packages in ([TORCH], [TORCH, *PACKAGES[tool]]):

@@ -35,7 +35,8 @@ def save_model(shape: str, blocks: int, folder: Path) -> None:
     """With a token for each byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bpe = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
-    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
     transformers.TokenizersBackend(tokenizer_object=bpe).save_pretrained(folder)
     config = transformers.LlamaConfig(vocab_size=4096, num_hidden_layers=blocks, **SHAPES[shape])
     torch.manual_seed(0)

@@ -12,6 +12,7 @@ import qtool
 report = qtool.quantize(sys.argv[1], method="awq", output="out", samples=16)
 print(f"{report.output_bytes / 1e6:.0f} MB, graded {report.evaluation.grade}")
 
-model, tokenizer = AutoModelForCausalLM.from_pretrained("out"), AutoTokenizer.from_pretrained("out")
+model = AutoModelForCausalLM.from_pretrained("out")
+tokenizer = AutoTokenizer.from_pretrained("out")
 prompt = tokenizer("The sky is blue because", return_tensors="pt")
 print(tokenizer.decode(model.generate(prompt.input_ids, max_new_tokens=16)[0]))

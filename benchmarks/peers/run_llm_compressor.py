@@ -44,8 +44,10 @@ if args.method == "awq":
     if not torch.accelerator.is_available():
         torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory even where that cannot be done
 
-model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
-dtype, data = model.dtype, {}
+model = AutoModelForCausalLM.from_pretrained(args.model)
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+dtype = model.dtype
+data = {}
 if args.method not in ("rtn", "fp8-dynamic"):
     rows = task.windows(args.model, args.calib, args.samples, args.seq_len)
     data = {

@@ -20,7 +20,8 @@ from qtool.version import VERSION
 
 _ON_THIS_MACHINE_ALONE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name, the second binds Ray to loopback on every system. Ray reads it as it is imported."""
-_KNOCK_SECONDS, _PATIENCE_SECONDS = 10, 120
+_KNOCK_SECONDS = 10
+_PATIENCE_SECONDS = 120
 
 
 @contextmanager
@@ -41,7 +42,8 @@ def connected(address: str) -> Iterator[list[dict[str, Any]]]:
         with ExitStack() as stack:
             if address.lower() == "local":
                 stack.enter_context(private_ray())
-                address, quietly["include_dashboard"] = "local", False
+                address = "local"
+                quietly["include_dashboard"] = False
             elif address != "auto":
                 _knock(address)
             import ray

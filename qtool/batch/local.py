@@ -38,8 +38,11 @@ def on_slot(job: Job, slot: int, gpus: int, cards_a_slot: int = 1) -> Job:
 
 class _Pool:
     def __init__(self, size: int, cards_a_slot: int) -> None:
-        self.size, self.stopped, self._cards_a_slot = size, Event(), cards_a_slot
-        self._threads, self._gpus = max(1, torch.get_num_threads() // size), torch.cuda.device_count()
+        self.size = size
+        self.stopped = Event()
+        self._cards_a_slot = cards_a_slot
+        self._threads = max(1, torch.get_num_threads() // size)
+        self._gpus = torch.cuda.device_count()
         self._slots: SimpleQueue[int] = SimpleQueue()
         for slot in range(size):
             self._slots.put(slot)

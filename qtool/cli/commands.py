@@ -270,7 +270,8 @@ def _working(call: typer.Context) -> Iterator[None]:
     """Show progress, and keep whatever a library prints out of standard output."""
     from qtool.cli.progress import showing_progress
 
-    quiet, verbose = _is_set(call, "quiet"), _is_set(call, "verbose")
+    quiet = _is_set(call, "quiet")
+    verbose = _is_set(call, "verbose")
     if quiet and verbose:
         raise InputError("Give --quiet or --verbose, not both.")
     if not verbose:

@@ -10,7 +10,11 @@ from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.version import VERSION
 
-_METHOD, _DATA, _OUTPUT, _SOURCE, _PRINTING = "Method", "Calibration and evaluation", "Output", "Source", "Printing"
+_METHOD = "Method"
+_DATA = "Calibration and evaluation"
+_OUTPUT = "Output"
+_SOURCE = "Source"
+_PRINTING = "Printing"
 
 
 def _methods(incomplete: str) -> list[str]:

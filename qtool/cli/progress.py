@@ -17,7 +17,8 @@ _SECONDS_BETWEEN_LINES = 10
 @contextmanager
 def showing_progress(*, quiet: bool, verbose: bool) -> Iterator[None]:
     console = Console(stderr=True, quiet=quiet)
-    logger, handler = logging.getLogger("qtool"), _News(console)
+    logger = logging.getLogger("qtool")
+    handler = _News(console)
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
@@ -53,14 +54,18 @@ def _bar(console: Console) -> Iterator[None]:
 
 
 def _line_writer(console: Console) -> Listener:
-    began = shown = time.monotonic()
-    current, first = "", 0
+    began = time.monotonic()
+    shown = began
+    current = ""
+    first = 0
 
     def write(stage: str, done: int, total: int) -> None:
         nonlocal began, shown, current, first
         now = time.monotonic()
         if stage != current or done <= first:
-            began, current, first = now, stage, done
+            began = now
+            current = stage
+            first = done
         elif now - shown >= _SECONDS_BETWEEN_LINES and now - began >= 1:
             shown = now
             console.print(f"{stage}: {done}/{total}, {(now - began) * (total - done) / (done - first):.0f} s left")

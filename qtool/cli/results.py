@@ -53,7 +53,8 @@ def show_report(report: "Report") -> None:
 
 
 def show_verdict(verdict: "Verdict") -> None:
-    console, rows = Console(), Table.grid(padding=(0, 2))
+    console = Console()
+    rows = Table.grid(padding=(0, 2))
     for check in verdict.checks:
         rows.add_row(plain(check.status, _STATUS_STYLES[check.status]), plain(check.name), plain(check.detail))
     alone = None if verdict.variants else verdict.evaluation
@@ -113,7 +114,8 @@ def show_batch(result: "BatchResult") -> None:
         )
         for j in result.jobs
     )
-    console, failed = Console(), [job for job in result.jobs if not job.ok]
+    console = Console()
+    failed = [job for job in result.jobs if not job.ok]
     console.print(table(("status", "output", "method", "size", "KL", "grade"), rows))
     for job in failed:
         console.print(plain(f"{job.output}: ", "bold red") + plain(str(job.error)))

@@ -25,7 +25,8 @@ class PatternSet:
             node.setdefault(_HERE, []).append(pattern)
 
     def matching(self, name: str) -> list[str]:
-        parts, candidates = name.split("."), list(self._tree.get(_HERE, ()))
+        parts = name.split(".")
+        candidates = list(self._tree.get(_HERE, ()))
         for start in (index for index, part in enumerate(parts) if part in self._tree):
             node = self._tree
             for part in parts[start:]:

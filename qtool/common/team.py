@@ -34,7 +34,8 @@ class Team:
         """In a group of its own, which leaves the caller's default one alone and listens only on this machine."""
         gloo: Any = torch.distributed.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _LONGEST_WAIT
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = _LONGEST_WAIT
         store = torch.distributed.FileStore(str(meeting_place), len(devices))  # type: ignore[attr-defined]
         return cls(rank, devices, gloo(store, rank, len(devices), options))
 

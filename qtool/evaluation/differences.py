@@ -11,7 +11,9 @@ from qtool.schema.report import Bin, Choice, Passage
 
 _BINS_IN_A_DECADE = 4
 _LEAST_KL = 1e-6
-_PASSAGES, _CONTEXT_TOKENS, _CONTINUATION_TOKENS = 5, 40, 12
+_PASSAGES = 5
+_CONTEXT_TOKENS = 40
+_CONTINUATION_TOKENS = 12
 _LEAST_CONTEXT_TOKENS = 16
 
 
@@ -36,7 +38,9 @@ def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
     peaks = {index: float(kl.max()) for index, kl in enumerate(readable) if math.isfinite(kl.max())}
     passages = []
     for index in sorted(peaks, key=peaks.__getitem__, reverse=True)[:_PASSAGES]:
-        ids, continuation, choices = samples[index][: 2 * _CONTEXT_TOKENS], "", []
+        ids = samples[index][: 2 * _CONTEXT_TOKENS]
+        continuation = ""
+        choices = []
         if scores.choices is not None:
             place = skipped + int(readable[index].argmax())
             ids = samples[index][: place + 1][-_CONTEXT_TOKENS:]

@@ -29,7 +29,8 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_argument, trace_wiring
 from qtool.numeric.sampling import evenly
 
-_SUMS, _SUMS_FOR_AN_EXPERT = 64, 4
+_SUMS = 64
+_SUMS_FOR_AN_EXPERT = 4
 """Experts are judged a whole stack at a time, which evens out their noise."""
 EXPERTS_WITH_HESSIANS = 8
 """Of a stack. GPTQ is taken to gain as much in the others, whose Hessians would fill the memory."""
@@ -116,7 +117,8 @@ def _compensated(
     stream = Stream.start(skeleton, weights, micro_batches(calibration, TOKENS_AT_ONCE), ActivationStore())
     prices = {}
     for _ in tracked("Measuring the layers", skeleton.blocks):
-        block, hessians = stream.prepared(stream.load_next()), dict[str, Tensor]()
+        block = stream.prepared(stream.load_next())
+        hessians = dict[str, Tensor]()
         wiring = trace_wiring(block, skeleton.layers, stream.call(0))
         wiring = replace(wiring, readers=[*wiring.readers, *chain.from_iterable(wiring.experts.values())])
         with gather_hessians(block, wiring, wanted, hessians):

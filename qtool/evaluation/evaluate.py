@@ -48,7 +48,8 @@ def evaluate(
     float_stream = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
     runs = [_Run(written, skeleton, inputs, device, new_store()) for written in models]
     for name in tracked("Evaluating", skeleton.blocks):
-        float_block, first_call = float_stream.load_next().to(torch.float32), float_stream.call(0)
+        float_block = float_stream.load_next().to(torch.float32)
+        first_call = float_stream.call(0)
         float_stream.advance(float_block)
         for run in runs:
             run.advance(name, float_block, first_call, flat_output(float_stream.output(0)))
@@ -132,7 +133,8 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
 
 
 def _domains(scores: Scores, inputs: Inputs) -> dict[str, Domain]:
-    agrees, found = scores.agrees.split([len(each) for each in scores.kl]), {}
+    agrees = scores.agrees.split([len(each) for each in scores.kl])
+    found = {}
     for name in dict.fromkeys(inputs.domains):
         own = [index for index, domain in enumerate(inputs.domains) if domain == name]
         kl = torch.cat([scores.kl[index] for index in own])
@@ -160,7 +162,8 @@ def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | Non
     """For weights with no model to run: the relative error of each quantized tensor, by its name in the source."""
     errors = {}
     for name in tracked("Comparing", list(written.packed)):
-        expected, found = source.read(name).float(), written.weights(written.packed[name][0].weight_key)
+        expected = source.read(name).float()
+        found = written.weights(written.packed[name][0].weight_key)
         errors[name] = _finite(found.sub_(expected).norm() / expected.norm().clamp(min=SMALLEST_NORMAL))
     return errors
 

@@ -93,7 +93,8 @@ def plan_exam(
         if options.prompts or options.tasks:
             raise
         return Exam(inputs, replies_left_out="The model has no tokenizer to turn its outputs into text.")
-    form, exam = ChatForm(tokenizer), Exam(inputs, tokenizer)
+    form = ChatForm(tokenizer)
+    exam = Exam(inputs, tokenizer)
     if chats:
         stops = {*stop_tokens(folder), tokenizer.eos_token_id} - {None}
         tool_test = _if_it_fits(ToolTest.of(form, stops), skeleton)
@@ -114,7 +115,8 @@ def _with_replies(
     answers_inputs: bool,
     unasked: bool,
 ) -> Exam:
-    dtype, room = whole_dtype(device), _room(device)
+    dtype = whole_dtype(device)
+    room = _room(device)
     # On a CPU, unasked replies take no more memory than the scoring does anyway, so the peak is the same at any depth.
     at_no_cost = room if device.type == "cuda" else min(room, scoring_bytes(Sizes.of(skeleton, torch.bfloat16)))
     as_floats = whole_bytes(skeleton, dtype)

@@ -84,7 +84,8 @@ class Examiner:
     def _graded(
         self, written: Written[Skeleton], found: Evaluation, inputs: Inputs, calibrated: bool | None
     ) -> Evaluation:
-        expected, found.replies_left_out = self._float_outputs, self.exam.replies_left_out
+        expected = self._float_outputs
+        found.replies_left_out = self.exam.replies_left_out
         if found.kl is not None:
             failed = self._add_behaviour(written, found)
             self._compare(found, expected, self._generate(partial(self._quantized_model, written), failed))
@@ -99,11 +100,13 @@ class Examiner:
 
     def _add_behaviour(self, written: Written[Skeleton], found: Evaluation) -> Case | None:
         """Tool calls and thinking. It returns the request that is shown as a failure."""
-        exam, failed = self.exam, None
+        exam = self.exam
+        failed = None
         if id(written) not in self._followed:
             twin = streamed_like(written, self.skeleton)
             self._followed[id(written)] = written, self._follow(twin, written.weights)
-        expected, (_, seen) = self._float_followed, self._followed[id(written)]
+        expected = self._float_followed
+        (_, seen) = self._followed[id(written)]
         requests = len(exam.tool_test.cases) if exam.tool_test else 0
         if exam.tool_test:
             found.tool_calls, failed = exam.tool_test.result(expected[:requests], seen[:requests])
@@ -141,7 +144,8 @@ class Examiner:
             return self._replies_of(model, failed)
 
     def _replies_of(self, model: Any, failed: Case | None) -> _Outputs:
-        exam, outputs = self.exam, _Outputs()
+        exam = self.exam
+        outputs = _Outputs()
         try:
             if exam.answers_inputs:
                 for batch in tracked("Replying", exam.inputs.batches):

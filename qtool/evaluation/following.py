@@ -35,7 +35,8 @@ class Seen(NamedTuple):
 
 def continued(form: ChatForm, start: str, rest: str) -> list[int]:
     """The tokens of `rest` as a model writes them after `start`. Alone, a text may get a space in front."""
-    before, whole = form.encode(start), form.encode(start + rest)
+    before = form.encode(start)
+    whole = form.encode(start + rest)
     return whole[len(before) :] if whole[: len(before)] == before else form.encode(rest)
 
 
@@ -50,7 +51,9 @@ def follow(
     if not scripts:
         return []
     return_freed_memory()
-    groups, batches, places = _of_like_length(scripts), [], []
+    groups = _of_like_length(scripts)
+    batches = []
+    places = []
     for group in groups:
         length = len(scripts[group[0]].ids)
         # No token sees a later one, so padding on the right needs no mask.

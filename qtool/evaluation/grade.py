@@ -57,14 +57,17 @@ class Finding(NamedTuple):
 def graded(found: Evaluation, lacking: str | None, *, is_noise: bool, calibrated: bool | None) -> Evaluation:
     """The worst of its figures decides. `calibrated` is None for another tool's model."""
     worst = max(_findings(found), key=lambda finding: GRADES.index(finding.grade))
-    grade, meaning = worst.grade, f"{_MEANINGS[worst.grade]}: {worst.evidence}."
+    grade = worst.grade
+    meaning = f"{_MEANINGS[worst.grade]}: {worst.evidence}."
     next_step = _next_step(grade, calibrated)
     is_surely_broken = found.kl is None or (grade == "broken" and not is_noise)
     if lacking and not is_surely_broken:
-        grade, meaning = "unjudged", "The model was not tried on the kind of input that it is made for."
+        grade = "unjudged"
+        meaning = "The model was not tried on the kind of input that it is made for."
         next_step = f"Pass {lacking} with --eval."
     elif found.tokens < _FEWEST_PREDICTIONS.get(found.measure, 1) and not is_surely_broken:
-        grade, meaning = "unjudged", f"{found.tokens} predictions are too few to judge the model by."
+        grade = "unjudged"
+        meaning = f"{found.tokens} predictions are too few to judge the model by."
         next_step = "Pass more data with --eval."
     domains = {name: _graded_domain(domain) for name, domain in found.domains.items()}
     return found.model_copy(update={"grade": grade, "meaning": meaning, "next_step": next_step, "domains": domains})
@@ -185,7 +188,8 @@ def _by_tool_calls(counts: ToolCalls | None) -> Iterator[Finding]:
 def _by_thinking(thinking: Thinking | None) -> Iterator[Finding]:
     if not (thinking and judges_thinking(thinking)):
         return
-    before, after = thinking.float, thinking.quantized
+    before = thinking.float
+    after = thinking.quantized
     if (grade := _ENDING_LOST.grade(1 - after.ends / before.ends)) != "lossless":
         yield Finding(
             grade, f"it ends its thinking {after.ends:.0%} of the time, and the float model {before.ends:.0%}"

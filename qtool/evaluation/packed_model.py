@@ -17,7 +17,8 @@ from qtool.storage.checkpoint import main_dtype
 
 def packed_model(written: Written[Skeleton], dtype: torch.dtype | None = None) -> nn.Module:
     """It computes in `dtype`, which by default is that of its float weights."""
-    checkpoint, skeleton = written.checkpoint, written.outline
+    checkpoint = written.checkpoint
+    skeleton = written.outline
     floats = {name: checkpoint.specs[name] for name in skeleton.stored.values() if name not in written.packed}
     dtype = dtype or main_dtype(
         {name: floats[name] for key in skeleton.shapes if (name := skeleton.stored[key]) in floats}
@@ -33,7 +34,8 @@ def packed_model(written: Written[Skeleton], dtype: torch.dtype | None = None) -
             setattr(model.get_submodule(owner), attribute, parameters.get(name, tensors[name]))
     for layer in skeleton.layers.values():
         if (name := skeleton.stored[layer.weight_key]) in written.packed:
-            module, (holder, _) = model.get_submodule(layer.name), written.packed[name]
+            module = model.get_submodule(layer.name)
+            (holder, _) = written.packed[name]
             bias = getattr(module, "bias", None)
             if layer.kind != "head" or holder == layer:
                 model.set_submodule(layer.name, packed_module(module, layer, written.read_packed(name), dtype, bias))

@@ -18,7 +18,8 @@ REPLY_TOKENS = 64
 TRANSCRIPT_TOKENS = 160
 """Thirty seconds of speech are about 100."""
 _PROMPTS_AT_ONCE = 8
-_LOOP_SPAN, _LOOP_RUN = 24, 3
+_LOOP_SPAN = 24
+_LOOP_RUN = 3
 
 
 @dataclass(frozen=True)
@@ -115,5 +116,6 @@ def word_error(replies: Sequence[Reply]) -> float | None:
     import jiwer
 
     tidy = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveMultipleSpaces(), jiwer.Strip()])
-    expected, found = tidy([reply.float for reply in replies]), tidy([reply.quantized for reply in replies])
+    expected = tidy([reply.float for reply in replies])
+    found = tidy([reply.quantized for reply in replies])
     return float(jiwer.wer(expected, found)) if any(expected) else None

@@ -46,7 +46,8 @@ def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: In
     targets = torch.cat([sample.roll(-1) for sample in samples]).to(float_stream.device)
     chunks = range(sum(math.ceil(batch["input_ids"].numel() / at_once) for batch in inputs.batches))
     both = zip(tracked("Scoring", chunks), float_stream.logits(at_once), quantized_stream.logits(at_once), strict=True)
-    figures, start = torch.empty(7, len(targets)), 0
+    figures = torch.empty(7, len(targets))
+    start = 0
     for _, *logits in both:
         p, q = (part.float().log_softmax(-1) for part in logits)
         target = targets[start : start + len(p), None]
@@ -59,14 +60,16 @@ def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: In
     scored = [part[:, first:-1] for part, first in zip(by_sample, firsts, strict=True)]
     _, float_loss, loss, _, float_choice, _, choice = torch.cat(scored, 1)
     _check_float_model(float_loss)
-    kl, chosen = [part[0] for part in scored], [part[3:].unflatten(0, (2, 2)) for part in scored]
+    kl = [part[0] for part in scored]
+    chosen = [part[3:].unflatten(0, (2, 2)) for part in scored]
     return Scores("next token", kl, float_choice == choice, (float_loss, loss), choices=chosen)
 
 
 def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: Pooling) -> Scores:
     """By its logits where a model has some, and otherwise by its embeddings."""
     kl: list[Tensor] = []
-    agrees, embeddings = [], []
+    agrees = []
+    embeddings = []
     for batch in tracked("Scoring", float_stream.batches):
         outputs = _final_output(float_stream, batch), _final_output(quantized_stream, batch)
         if name := next((key for key in outputs[0] if key.endswith("logits")), None):
@@ -95,7 +98,8 @@ def _embedding_scores(embeddings: Tensor) -> Scores:
     """The KL, the agreement and the overlap are those of a search: each sample ranks the others."""
     _check_float_model(embeddings[0])
     unit = torch.nn.functional.normalize(embeddings.double(), dim=-1)
-    count, cosines = unit.shape[1], unit.prod(0).sum(-1)
+    count = unit.shape[1]
+    cosines = unit.prod(0).sum(-1)
     similarities = (unit @ unit.mT).mul_(_SIMILARITY_SCALE)
     overlap = None
     if count > 2:  # with fewer there is nothing to rank, and only the cosine tells

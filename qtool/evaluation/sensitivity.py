@@ -40,7 +40,8 @@ def measure_parts(
             streams[part].advance(block.with_tensors(rounded))
         float_stream.advance(block)
         del block
-    at_once, head = max(1, LOGITS_AT_ONCE // skeleton.vocabulary), float_stream.head()
+    at_once = max(1, LOGITS_AT_ONCE // skeleton.vocabulary)
+    head = float_stream.head()
     expected = [logits.log_softmax(-1) for logits in float_stream.logits(at_once, head)]
     in_blocks = tracked("Scoring the parts", [part for part in probes if part not in tables])
     found = {part: _mean_kl(expected, streams[part].logits(at_once, head)) for part in in_blocks}
@@ -50,7 +51,8 @@ def measure_parts(
 
 def _rounded(layer: Layer, weight: Tensor, format: Format) -> Tensor:
     """In bands, since a table may be the model's largest tensor by far."""
-    matrix, height = layer.oriented(weight), max(1, _BAND_WEIGHTS // layer.columns)
+    matrix = layer.oriented(weight)
+    height = max(1, _BAND_WEIGHTS // layer.columns)
     rounded = matrix.new_empty(matrix.shape, dtype=torch.float32)
     for band, place in zip(matrix.split(height), rounded.split(height), strict=True):
         place.copy_(format.quantize(band.contiguous()).decode())

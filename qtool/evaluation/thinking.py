@@ -64,12 +64,16 @@ class _Case(NamedTuple):
     answer_tokens: int
 
     def outcome(self, seen: list[Seen]) -> tuple[float, float, bool]:
-        turns, closing = seen[: len(self.lengths)], seen[len(self.lengths) : -self.answer_tokens]
+        turns = seen[: len(self.lengths)]
+        closing = seen[len(self.lengths) : -self.answer_tokens]
         closes = math.prod(each.probability for each in closing)
-        has_ended, tokens, earlier = 0.0, 0.0, 0
+        has_ended = 0.0
+        tokens = 0.0
+        earlier = 0
         for turn, length in zip(turns, self.lengths, strict=True):
             tokens += (1 - has_ended) * (length - earlier)
-            has_ended, earlier = has_ended + (1 - has_ended) * turn.probability * closes, length
+            has_ended = has_ended + (1 - has_ended) * turn.probability * closes
+            earlier = length
         return has_ended, tokens, all(each.is_first for each in seen[-self.answer_tokens :])
 
 
@@ -98,7 +102,8 @@ class ThinkingTest:
 
 def _case(form: ChatForm, question: str, *parts: str) -> _Case:
     assert form.thought
-    (*paragraphs, answer), closing = parts, form.thought.closing
+    (*paragraphs, answer) = parts
+    closing = form.thought.closing
     prompt = form.before_a_thought(Chat([{"role": "user", "content": question}]))
     texts = [prompt + thought for thought in accumulate(paragraphs, lambda before, more: f"{before}\n\n{more}")]
     # A tokenizer may join a full stop with the line ends after it, so the ways part before the closing tag.

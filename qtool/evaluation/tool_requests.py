@@ -70,7 +70,8 @@ REQUESTS = (
 
 def offered_tools(index: int) -> list[dict[str, Any]]:
     """For the request at `index`: its own tool and another, with its own first every other time."""
-    names, own = list(_TOOLS), REQUESTS[index].tool
+    names = list(_TOOLS)
+    own = REQUESTS[index].tool
     other = names[(names.index(own) + 1 + index % 5) % len(names)]
     return [_schema(name) for name in ((own, other) if index % 2 else (other, own))]
 

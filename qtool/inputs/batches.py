@@ -88,7 +88,8 @@ class Inputs:
 
     def share_within(self, other: "Inputs") -> float:
         """How much of these inputs is also in `other`: runs of tokens, or whole images and sounds."""
-        known, own = set(other._pieces()), list(self._pieces())
+        known = set(other._pieces())
+        own = list(self._pieces())
         return sum(piece in known for piece in own) / len(own)
 
     @property

@@ -126,7 +126,8 @@ class ChatForm:
 
     def with_a_call(self, chat: Chat, name: str, arguments: dict[str, Any]) -> tuple[str, str]:
         """The prompt, and what the model then writes to call a tool."""
-        prompt, (opening, ending) = self.before_an_answer(chat), self._around_a_reply(chat)
+        prompt = self.before_an_answer(chat)
+        (opening, ending) = self._around_a_reply(chat)
         call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
         whole = self._text(_followed_by(chat, {"role": "assistant", "content": "", "tool_calls": [call]}))
         if whole.startswith(opening) and opening.startswith(prompt):
@@ -166,7 +167,8 @@ class ChatForm:
         if not message.get("tool_calls"):
             return message
         call = message["tool_calls"][0] | {"id": _CALL_ID}
-        message, name = message | {"tool_calls": [call]}, call["function"]["name"]
+        message = message | {"tool_calls": [call]}
+        name = call["function"]["name"]
         if self._text(_followed_by(earlier, message)).count(name) > self._text(earlier).count(name):
             return message
         return {"role": "assistant", "content": self.with_a_call(earlier, name, call["function"]["arguments"])[1]}

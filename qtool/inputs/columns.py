@@ -15,7 +15,8 @@ _NEVER_ADDED = ("rejected",)
 _WORD = re.compile(r"(?<!\S)\W*[^\W\d_]+(?![\w/=-]|[.:]\S)")
 _WITHOUT_SPACES = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")
 """Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
-_FEWEST_WORDS, _CHARACTERS_A_WORD = 4, 2
+_FEWEST_WORDS = 4
+_CHARACTERS_A_WORD = 2
 _LOOKED_AT_CHARACTERS = 400
 
 

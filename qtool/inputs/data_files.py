@@ -145,7 +145,9 @@ def _rows_of(content: Any) -> list[Any]:
     """Of a whole JSON file, in any of the ways in which pandas and `datasets` lay out a table."""
     if not isinstance(content, dict) or not content:
         return content if isinstance(content, list) else [content]
-    names, cells, values = content.get("columns"), content.get("data"), list(content.values())
+    names = content.get("columns")
+    cells = content.get("data")
+    values = list(content.values())
     if isinstance(names, list) and _all_are(cells, list):
         return [dict(zip(map(str, names), row, strict=False)) for row in cells]
     is_a_row = is_known_header(content, ())
@@ -200,10 +202,12 @@ def _parquet(file: DataFile) -> Records:
             groups = range(table.num_row_groups)
             chosen = evenly(groups, SPANS) if file.is_read_in_spans else groups
             for group in chosen:
-                before, taken = sum(table.metadata.row_group(earlier).num_rows for earlier in range(group)), 0
+                before = sum(table.metadata.row_group(earlier).num_rows for earlier in range(group))
+                taken = 0
                 for batch in table.iter_batches(64, [group]):
                     yield from ((f"{file.path}, row {before + n}", row) for n, row in enumerate(batch.to_pylist(), 1))
-                    before, taken = before + len(batch), taken + batch.nbytes
+                    before = before + len(batch)
+                    taken = taken + batch.nbytes
                     if file.is_read_in_spans and taken > file.wanted / len(chosen):
                         break
     except _arrow().ArrowException as error:

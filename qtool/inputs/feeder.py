@@ -22,7 +22,9 @@ _CAPTION_TOKENS = 32
 
 class Feeder:
     def __init__(self, folder: Path, skeleton: Skeleton, column: str | None) -> None:
-        self._folder, self._skeleton, self._column = folder, skeleton, column
+        self._folder = folder
+        self._skeleton = skeleton
+        self._column = column
 
     def inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
         model = self._skeleton.model
@@ -70,7 +72,8 @@ class Feeder:
 
     def _with_decoder_text(self, inputs: Inputs, purpose: Purpose) -> Inputs:
         if "input_ids" in inputs.batches[0]:
-            texts, told = [batch["input_ids"] for batch in inputs.batches], "the same text"
+            texts = [batch["input_ids"] for batch in inputs.batches]
+            told = "the same text"
         else:
             captions = torch.tensor(self._tokenizer.encode(builtin_text(purpose))).unfold(0, *[_CAPTION_TOKENS] * 2)
             texts = [captions[None, index * len(captions) // inputs.count] for index in range(inputs.count)]

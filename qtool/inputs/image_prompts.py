@@ -29,10 +29,12 @@ def image_files(origin: Path | None) -> list[Path]:
 
 def image_prompts(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Path, count: int | None) -> Inputs:
     """An image's prompt is the .txt file of the same name, or else a general question."""
-    processor, files = preprocessor("AutoProcessor", folder, skeleton.trusted), image_files(origin)
+    processor = preprocessor("AutoProcessor", folder, skeleton.trusted)
+    files = image_files(origin)
     if getattr(getattr(processor, "image_processor", None), "do_image_splitting", False):
         processor.image_processor.do_image_splitting = False
-    batches, labels = [], []
+    batches = []
+    labels = []
     for index, file in enumerate(evenly(files, count or _DEFAULT_COUNTS[purpose])):
         beside = [path for path in (file.with_suffix(".txt"), file.with_suffix(".TXT")) if path.is_file()]
         own = read_text(beside[0], "prompt", _PROMPT_LIMIT_BYTES).strip() if beside else ""

@@ -15,7 +15,8 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
 from qtool.numeric.sampling import evenly
 
-IMAGE_INPUTS, SOUND_INPUTS = ("pixel_values",), ("input_features", "input_values")
+IMAGE_INPUTS = ("pixel_values",)
+SOUND_INPUTS = ("input_features", "input_values")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 _DEFAULT_COUNTS = {"calibration": 64, "evaluation": 32}
@@ -51,7 +52,8 @@ def media_inputs(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Pat
     notes = (
         [f"{origin} holds {len(files)} {medium.name} for the {purpose}, not {wanted}."] if len(files) < wanted else []
     )
-    description, labels = f"{len(batches)} {medium.name} from {origin}", [file.name for file in taken]
+    description = f"{len(batches)} {medium.name} from {origin}"
+    labels = [file.name for file in taken]
     return Inputs(batches, description, str(origin.resolve()), rows=len(files), notes=notes, labels=labels)
 
 
@@ -63,7 +65,8 @@ def read_image(file: Path) -> Any:
 
 
 class _Images:
-    name, suffixes = "images", IMAGE_SUFFIXES
+    name = "images"
+    suffixes = IMAGE_SUFFIXES
 
     def __init__(self, folder: Path, trusted: bool) -> None:
         self._processor = preprocessor("AutoImageProcessor", folder, trusted)
@@ -81,7 +84,8 @@ class _Images:
 
 
 class _Sounds:
-    name, suffixes = "sounds", _SOUND_SUFFIXES
+    name = "sounds"
+    suffixes = _SOUND_SUFFIXES
 
     def __init__(self, folder: Path, trusted: bool) -> None:
         self._processor = preprocessor("AutoFeatureExtractor", folder, trusted)

@@ -29,7 +29,9 @@ from qtool.model.tokenizer import load_tokenizer
 from qtool.numeric.products import FastProducts
 from qtool.version import VERSION
 
-_TEXT_TOKENS, _QUESTION_TOKENS, _FEWEST_TOKENS = 128, 24, 8
+_TEXT_TOKENS = 128
+_QUESTION_TOKENS = 24
+_FEWEST_TOKENS = 8
 _MOST_AT_ONCE = 128
 _CACHE_BYTES = 320 * 10**6
 """The KV cache grows with depth, so a deep model writes fewer texts at once."""
@@ -97,8 +99,11 @@ def cache_bytes(sizes: Sizes) -> int:
 
 class _Writer:
     def __init__(self, model: Any, tokenizer: Any, skeleton: Skeleton, wanted: int) -> None:
-        self._wanted, self._written = wanted, 0
-        self._model, self._tokenizer, self._positions = model, tokenizer, skeleton.max_positions or math.inf
+        self._wanted = wanted
+        self._written = 0
+        self._model = model
+        self._tokenizer = tokenizer
+        self._positions = skeleton.max_positions or math.inf
         stated = model.generation_config.eos_token_id
         listed = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         self._stops = [token for token in dict.fromkeys(listed) if token is not None]
@@ -113,17 +118,20 @@ class _Writer:
                 yield from (plain or [], chat or [])
 
     def _plain(self, count: int) -> list[list[int]]:
-        firsts, opening = self._first_tokens(count), added_bos(self._tokenizer)
+        firsts = self._first_tokens(count)
+        opening = added_bos(self._tokenizer)
         written = self._continued([[*opening, first] for first in firsts], _TEXT_TOKENS)
         return [[first, *rest, *self._stops[:1]] for first, rest in zip(firsts, written, strict=True)]
 
     def _chats(self, count: int) -> list[list[int]]:
         """The model writes the user's message too."""
-        tokenizer, marker = self._tokenizer, "\ue000"
+        tokenizer = self._tokenizer
+        marker = "\ue000"
         if not tokenizer.chat_template:
             return []
         before = tokenizer.decode(prompt_ids(tokenizer, marker)).partition(marker)[0]
-        opening, firsts = tokenizer(before, add_special_tokens=False).input_ids, self._first_tokens(count)
+        opening = tokenizer(before, add_special_tokens=False).input_ids
+        firsts = self._first_tokens(count)
         if len(opening) + 2 * _QUESTION_TOKENS + _FEWEST_TOKENS > self._positions:
             return []
         written = self._continued([[*opening, first] for first in firsts], _QUESTION_TOKENS)

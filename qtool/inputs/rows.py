@@ -62,7 +62,8 @@ def read_rows(
     found = Rows()
     by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, needs_a_shape=needs_a_shape)
     readings = [reading for _, reading in by_place]
-    added, seen = [] if columns else other_text_columns(readings), set()
+    added = [] if columns else other_text_columns(readings)
+    seen = set()
     for place, reading in by_place:
         for content in contents_with(reading, added):
             is_empty = not len(content.strip() if isinstance(content, str) else content)
@@ -81,7 +82,8 @@ def read_rows(
     found.notes += columns_note(purpose, readings, added)
     total = sum(len(row.content) for row in found.rows)
     if total > 2 * wanted:
-        found.rows, is_partial = evenly(found.rows, max(1, len(found.rows) * wanted // total)), True
+        found.rows = evenly(found.rows, max(1, len(found.rows) * wanted // total))
+        is_partial = True
     if is_partial:
         found.notes.append(f"The {purpose} data is large, so its samples come from a part of it.")
     return found
@@ -91,13 +93,16 @@ def read_records(
     origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, needs_a_shape: bool
 ) -> tuple[list[tuple[str, Reading]], bool]:
     """Each with its place, and whether they are only a part of the data. Adds to `notes`."""
-    found, is_partial = [], False
+    found = []
+    is_partial = False
     if is_data_set(origin):
-        sources, room = [_data_set(str(origin), purpose)], max(_DATA_SET_CHARACTERS, wanted)
+        sources = [_data_set(str(origin), purpose)]
+        room = max(_DATA_SET_CHARACTERS, wanted)
     else:
         paths = _data_files(origin, purpose, notes)
         files = [DataFile(path, columns, max(wanted // len(paths), 64 * SPANS)) for path in evenly(paths, _MOST_FILES)]
-        sources, room = [file.records() for file in files], max(WHOLE_BYTES, 2 * wanted)
+        sources = [file.records() for file in files]
+        room = max(WHOLE_BYTES, 2 * wanted)
         is_partial = len(files) < len(paths) or any(file.path.is_file() and file.is_large for file in files)
     for index, records in enumerate(sources):
         allowance = room // (len(sources) - index)  # what one file leaves goes to the others
@@ -108,7 +113,8 @@ def read_records(
             found.append((place, reading))
             parts = chain(reading.contents, *reading.others.values())
             size = max(1, min(sum(map(len, parts)), 2 * wanted))
-            allowance, room = allowance - size, room - size
+            allowance = allowance - size
+            room = room - size
             if allowance < 0:
                 is_partial = True
                 break

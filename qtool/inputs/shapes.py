@@ -99,16 +99,19 @@ def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], 
         return [_chat(_parsed(fields[chat]), fields, place)], [chat]
     if "text" in fields:
         return [_as_text(fields["text"], place)], ["text"]
-    asked, answered = _parsed(fields.get(asking)), _parsed(fields.get(answering))
+    asked = _parsed(fields.get(asking))
+    answered = _parsed(fields.get(answering))
     if _is_a_list_of_texts(answered):
-        answering, answered = "", None
+        answering = ""
+        answered = None
     used = [name for name in (asking, answering) if name]
     if asked is None and not isinstance(answered, list):
         return [_as_text(answered, place)], used
     if asked is not None and (not isinstance(asked, list) or _is_a_list_of_texts(asked)):
         details = [name for name in ("input", "context") if name in fields and name != asking]
         parts = (_as_text(fields[name], place) for name in (asking, *details))
-        asked, used = [{"role": "user", "content": "\n\n".join(parts)}], [*used, *details]
+        asked = [{"role": "user", "content": "\n\n".join(parts)}]
+        used = [*used, *details]
     return [_exchange(asked or [], answered, fields, place)], used
 
 
@@ -167,7 +170,8 @@ def _message(turn: Any, place: str) -> Message:
             f"{place}: a message needs 'role' and 'content', or 'from' and 'value', and one is {str(turn)[:80]}."
         )
     if speaker == "function_call" and isinstance(call := _parsed(content, dict), dict):  # ShareGPT's way to call a tool
-        content, fields["tool_calls"] = None, [{"type": "function", "function": call}]
+        content = None
+        fields["tool_calls"] = [{"type": "function", "function": call}]
     calls: Any = _parsed(fields.pop("tool_calls", None))
     if calls:
         fields["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]

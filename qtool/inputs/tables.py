@@ -72,7 +72,8 @@ def _delimiter(header: str) -> str:
 
 
 def _first_lines(lines: Iterator[str]) -> list[str]:
-    taken, size = [], 0
+    taken = []
+    size = 0
     while size < _SURVEYED_CHARACTERS and (line := next(lines, None)) is not None:
         taken.append(line)
         size += len(line)

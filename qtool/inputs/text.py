@@ -33,12 +33,14 @@ class Tokenizer:
 
     def __init__(self, folder: Path, skeleton: Skeleton, column: str | None = None) -> None:
         self._tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
-        self._skeleton, self._column = skeleton, column
+        self._skeleton = skeleton
+        self._column = column
         self._writes_text = skeleton.continues_text and not is_embedder(folder)
 
     def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
-        wanted_count, (wanted_length, notes) = count or DEFAULT_WINDOWS[purpose], self._length(length, None)
+        wanted_count = count or DEFAULT_WINDOWS[purpose]
+        (wanted_length, notes) = self._length(length, None)
         if file is None:
             return self._builtin_windows(purpose, wanted_count, wanted_length, notes)
         texts, has_chats = self._texts(purpose, file, wanted_count * wanted_length, notes)
@@ -67,7 +69,8 @@ class Tokenizer:
 
     def with_general_text(self, own: Inputs, share: float) -> Inputs:
         """With `share` windows of the built-in text for each of the user's."""
-        count, opening = math.ceil(share * own.count), added_bos(self._tokenizer)
+        count = math.ceil(share * own.count)
+        opening = added_bos(self._tokenizer)
         found, _ = mixed_windows(self._tokenizer, "calibration", SHARES_BESIDE_OWN_DATA, count, own.length, opening)
         if not found:
             return own
@@ -76,7 +79,8 @@ class Tokenizer:
         return replace(blended, description=description, general_windows=len(found))
 
     def _builtin_windows(self, purpose: Purpose, count: int, length: int, notes: list[str]) -> Inputs:
-        opening, wanted = added_bos(self._tokenizer), f"{count} of {length}"
+        opening = added_bos(self._tokenizer)
+        wanted = f"{count} of {length}"
         found, tokens = mixed_windows(self._tokenizer, purpose, SHARES[purpose], count, length, opening)
         if not found:
             return self._builtin_windows(purpose, count, length // 2, notes)

@@ -46,13 +46,15 @@ def replies(
         if skeleton.vocabulary != model.get_input_embeddings().num_embeddings:
             raise InputError(f"{against} has another vocabulary. Give the model that {folder} was made from.")
         source.fetch_weights()
-        weights, dtype = skeleton.weights_in(checkpoint), main_dtype(checkpoint.specs)
+        weights = skeleton.weights_in(checkpoint)
+        dtype = main_dtype(checkpoint.specs)
         models.append(whole_model(skeleton, weights, source.folder, target, dtype))
     return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
 
 
 def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) -> Iterator[str]:
-    streamer, abandoned = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True), Event()
+    streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    abandoned = Event()
     with machine_faults(), ThreadPoolExecutor(1) as worker:
         reply = worker.submit(
             model.generate,

@@ -17,7 +17,8 @@ def checksums(folder: Path) -> dict[str, str]:
 
 def damage(folder: Path, report: Report) -> dict[str, str]:
     """What is wrong with each file that qtool wrote, and that is lost or changed."""
-    renamed, faults = renamed_files(folder, report), {}
+    renamed = renamed_files(folder, report)
+    faults = {}
     for file in tracked(
         "Checksums", [file for file in report.files if file not in renamed and not is_for_editing(file)]
     ):

@@ -26,7 +26,8 @@ def load(
 
     Of a set of GGUF files it is the first, unless `gguf_type` names another.
     """
-    target, variant = resolve_device(device), gguf_type and mix_named(gguf_type)
+    target = resolve_device(device)
+    variant = gguf_type and mix_named(gguf_type)
     return module_of(Written.open(Path(folder).expanduser(), trusted=trust_remote_code, variant=variant)).to(target)
 
 
@@ -40,7 +41,8 @@ def _bare_modules(written: Written) -> nn.Module:
     root = nn.ModuleDict()
     floats = {name: written.checkpoint.read(name) for name in written.float_names}
     for name, (layer, _) in written.packed.items():
-        packed, (parent, leaf) = written.read_packed(name), _place(root, layer.name)
+        packed = written.read_packed(name)
+        (parent, leaf) = _place(root, layer.name)
         if layer.kind == "embedding":
             parent._modules[leaf] = PackedEmbeddingBag(packed, layer, torch.float32, None, Pooling())
         else:
@@ -57,6 +59,7 @@ def _place(root: nn.Module, name: str) -> tuple[nn.Module, str]:
     for part in path:
         child = root._modules.get(part)
         if child is None:
-            child = root._modules[part] = nn.ModuleDict()
+            child = nn.ModuleDict()
+            root._modules[part] = child
         root = child
     return root, leaf

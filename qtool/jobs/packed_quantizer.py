@@ -20,7 +20,8 @@ class PackedQuantizer(CompressedTensorsHfQuantizer):  # type: ignore[misc]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         super()._process_model_after_weight_loading(model, **kwargs)
-        layout, config = CompressedTensors(), self.quantization_config.to_dict()
+        layout = CompressedTensors()
+        config = self.quantization_config.to_dict()
         groups = (config.get("config_groups") or {}).values()
         rounds_more = config.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups)
         if config.get("dequantize") or not groups or rounds_more or layout.unreadable(config):

@@ -58,7 +58,9 @@ def located_report(folder: Path) -> Report:
     report = read_report(folder)
     if (record := private_record(report)) is None:
         return report
-    report.source, report.adapter, report.method = record.source, record.adapter, record.method
+    report.source = record.source
+    report.adapter = record.adapter
+    report.method = record.method
     if report.evaluation_text and record.evaluation_text:
         report.evaluation_text.file = record.evaluation_text.file
         report.evaluation_text.column = record.evaluation_text.column

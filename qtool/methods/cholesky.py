@@ -18,7 +18,8 @@ PANEL = 128
 """The columns that a CPU rounds before it pushes their errors onto the rest: GPTQ's block size."""
 LEAST_DAMPING = 0.01
 _FLOOR = 0.1
-_RETRY_FACTOR, _LAST_RETRY = 5, 5.0
+_RETRY_FACTOR = 5
+_LAST_RETRY = 5.0
 _PERMUTED_AT_ONCE = 1 << 23
 
 
@@ -68,7 +69,8 @@ class Factor:
 
     def solve(self, stack: Tensor) -> Tensor:
         """Each matrix times the inverse of its damped Hessian."""
-        rows, blocks = self.ordered(stack), spans(stack.shape[2], BLOCK)
+        rows = self.ordered(stack)
+        blocks = spans(stack.shape[2], BLOCK)
         for block, inverse in zip(blocks, self._block_inverses, strict=True):
             if block.start:
                 add_product(rows[..., block], rows[..., : block.start], self.lower[:, block, : block.start].mT, -1)
@@ -102,7 +104,8 @@ def factorize(
     order, whole_groups = _order(stack.diagonal(0, 1, 2), formats)
     ridge = _ridge((stack.diagonal(0, 1, 2) if energy is None else energy).gather(1, order))
     _permute(stack, order)
-    levels, blocks = stack.new_ones(len(stack)) * dampings, spans(stack.shape[1], BLOCK)
+    levels = stack.new_ones(len(stack)) * dampings
+    blocks = spans(stack.shape[1], BLOCK)
     undamped = [stack[:, block, block].clone() for block in blocks]
     while True:
         # The identity takes no ridge, which would be NaN where the Hessian was.
@@ -111,7 +114,8 @@ def factorize(
         if all(soundness):
             break
         for block, kept in zip(blocks, undamped, strict=True):
-            stack[:, block, block], stack[:, block.stop :, block] = kept, stack[:, block, block.stop :].mT
+            stack[:, block.stop :, block] = stack[:, block, block.stop :].mT
+            stack[:, block, block] = kept
         levels = levels.where(is_sound, (levels * _RETRY_FACTOR).where(levels < _LAST_RETRY, 0))
         for matrix, level in zip(stack, levels.tolist(), strict=True):
             if not level:
@@ -127,12 +131,14 @@ def spans(length: int, width: int, start: int = 0) -> list[slice]:
 def solve_lower(matrix: Tensor, values: Tensor, *, left: bool = True) -> Tensor:
     """On MPS, torch 2.11 reads a slice from the start of its storage, and so solves another system."""
     if matrix.is_mps:
-        matrix, values = matrix.clone(), values.clone()
+        matrix = matrix.clone()
+        values = values.clone()
     return torch.linalg.solve_triangular(matrix, values, upper=False, left=left)
 
 
 def _order(energy: Tensor, formats: Iterable[Format]) -> tuple[Tensor, list[int]]:
-    formats, columns = list(formats), energy.shape[1]
+    formats = list(formats)
+    columns = energy.shape[1]
     order = energy.argsort(dim=1, descending=True, stable=True).flip(1)
     if (run := max((format.run_width for format in formats), default=1)) > 1:  # a run keeps its own order
         order = energy.unflatten(1, (-1, run)).mean(2).repeat_interleave(run, 1).argsort(dim=1, stable=True)
@@ -145,7 +151,8 @@ def _order(energy: Tensor, formats: Iterable[Format]) -> tuple[Tensor, list[int]
 
 
 def _permute(stack: Tensor, order: Tensor) -> None:
-    at_once, matrices = max(1, _PERMUTED_AT_ONCE // order.numel()), torch.arange(len(order), device=order.device)
+    at_once = max(1, _PERMUTED_AT_ONCE // order.numel())
+    matrices = torch.arange(len(order), device=order.device)
     for rows in stack.split(at_once, 1):
         rows.copy_(_with_columns(rows, order))
     for columns in stack.split(at_once, 2):
@@ -164,9 +171,12 @@ def _ridge(energy: Tensor) -> Tensor:
 
 def _factorize_in_place(stack: Tensor, ridge: Tensor) -> Tensor:
     """Whether each factor is sound."""
-    diagonal, failures = stack.diagonal(0, 1, 2).add_(ridge), []
+    diagonal = stack.diagonal(0, 1, 2).add_(ridge)
+    failures = []
     for block in spans(stack.shape[1], BLOCK):
-        done, from_here, below = slice(block.start), slice(block.start, None), slice(block.stop, None)
+        done = slice(block.start)
+        from_here = slice(block.start, None)
+        below = slice(block.stop, None)
         if block.start:
             add_product(stack[:, from_here, block], stack[:, from_here, done], stack[:, block, done].mT, -1)
         corner, failure = torch.linalg.cholesky_ex(stack[:, block, block].contiguous())

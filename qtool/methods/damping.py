@@ -18,7 +18,8 @@ from qtool.numeric.sampling import spread
 
 _STRENGTH = 4
 """Half or twice this changes a layer's error on unseen text by a few percent."""
-_SAMPLED_COLUMNS, _TOKENS_FOR_A_SAMPLED_COLUMN = 256, 4
+_SAMPLED_COLUMNS = 256
+_TOKENS_FOR_A_SAMPLED_COLUMN = 4
 _UNIFORM_TOKENS = 8
 """A few tokens misjudge even which columns are large, so this many of one size in every column are added."""
 
@@ -55,7 +56,8 @@ def damped_factor(
     least: float = LEAST_DAMPING,
 ) -> Factor:
     """Of a stack of Hessians, each of so many tokens. It overwrites them."""
-    columns, diagonal = hessians.shape[-1], hessians.diagonal(0, 1, 2)
+    columns = hessians.shape[-1]
+    diagonal = hessians.diagonal(0, 1, 2)
     energy, corners = map(torch.stack, zip(*ordinary, strict=True))
     counts = torch.tensor([[max(1, each)] for each in tokens], dtype=hessians.dtype, device="cpu")
     counts = to_device(counts, hessians.device)

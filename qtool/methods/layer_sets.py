@@ -64,7 +64,8 @@ class LayerSets:
                 yield self._stacks(self.floats.calibration.team.own_part([readers])), [statistics]
         flow = self.floats.calibration.float_stream
         for module, sets in self._wanted_experts():
-            self.running, routed = flow.prepared(self.floats.block), self._routed_tokens(module)
+            self.running = flow.prepared(self.floats.block)
+            routed = self._routed_tokens(module)
             experts = self.running.submodules()[module]
             for batch in flow.batches:
                 with suppress(NotReached):
@@ -73,7 +74,8 @@ class LayerSets:
             yield from self._stacks_of_experts(routed, sets)
 
     def _through_the_rounded_layers(self, streams: TwoStreams) -> Iterator[LayerSet]:
-        layers, block = self.start.layers, self.start.block
+        layers = self.start.layers
+        block = self.start.block
         for name in block.submodules():  # so that the layers after a table make up for its error
             if name in self.formats and layers[name].kind == "embedding":
                 table = Stack.of(block, [layers[name]], self.formats)
@@ -92,7 +94,8 @@ class LayerSets:
     def _experts(self, streams: TwoStreams, module: str, sets: Sequence[tuple[Layer, ...]]) -> Iterator[LayerSet]:
         """Their first layers, and then their last, which make up for the error in the block's output."""
         streams.forget_from(module)
-        routed, weigh = self._routed_tokens(module), streams.token_weights([module])
+        routed = self._routed_tokens(module)
+        weigh = streams.token_weights([module])
         for batch, call, reached in streams.calls_of(module, self.running):
             routed.add(batch, reached, partial(weigh, batch, call))
         yield from self._stacks_of_experts(routed, [readers for readers in sets if not readers[0].ends_an_expert])

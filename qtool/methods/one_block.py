@@ -79,7 +79,8 @@ def round_without_data(
     rounding = NearestRounding() if pipeline.rounding.needs else pipeline.rounding
     held = (key.removesuffix("weight").removesuffix(".") for key in block.tensors)
     own = {name: formats[name] for name in held if name in formats and layers[name].weight_key in block.tensors}
-    own, rounded = server.with_shared_scales(own, block), dict[str, Quantized]()
+    own = server.with_shared_scales(own, block)
+    rounded = dict[str, Quantized]()
     for name in own:
         stacks = [Stack.of(block, [layers[name]], own)]
         rounded |= _complete(rounding.round(stacks, [None], log), stacks, rounding)
@@ -96,7 +97,9 @@ def _before_rounding(
     pipeline: Pipeline, floats: FloatStream, target: Target, server: Server
 ) -> tuple[RoundedBlock, Mapping[str, Factor]]:
     """The transformed block with its static scales, and YAQA's factors for its layers."""
-    block, wiring, data = floats.block, floats.wiring, floats.calibration
+    block = floats.block
+    wiring = floats.wiring
+    data = floats.calibration
     formats = server.with_shared_scales(target.formats, block)
     if Needs.HESSIANS in pipeline.needs and pipeline.compensates:
         floats.measure_importance(formats)

@@ -48,7 +48,9 @@ class Pipeline:
         return Memory(max(peak.working for peak in peaks), max(peak.stored for peak in peaks))
 
     def _common_memory(self, sizes: Sizes) -> Memory:
-        weights, matrix, width = sizes.block_weights, 4 * sizes.largest_matrix, sizes.compute_dtype.itemsize
+        weights = sizes.block_weights
+        matrix = 4 * sizes.largest_matrix
+        width = sizes.compute_dtype.itemsize
         dense = sum(layer.rows * layer.columns for layer in sizes.layers if not layer.expert)
         scaled = dense if self.transforms else 0  # these are in fp32
         probed = sizes.stored_block_bytes + 4 * weights + 4 * scaled

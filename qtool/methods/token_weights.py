@@ -7,7 +7,8 @@ from qtool.model.block import Call
 from qtool.model.trace import first_argument
 from qtool.numeric.format import SMALLEST_NORMAL
 
-_OVER_MOST_TOKENS, _OVER_THE_MEDIAN = 2, 30
+_OVER_MOST_TOKENS = 2
+_OVER_THE_MEDIAN = 30
 """A token is huge beyond either. Most is 95%; the median is for an expert that gets many of the huge ones."""
 
 
@@ -15,7 +16,8 @@ def capping_weights(rows: Tensor) -> Tensor:
     """In fp32. They bring the huge tokens down to the size of large ordinary ones, and are 1 for all others."""
     sizes = rows.norm(dim=1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
     ranked = sizes.sort(0).values
-    most, median = ranked[int(0.95 * (len(rows) - 1))], ranked[(len(rows) - 1) // 2]
+    most = ranked[int(0.95 * (len(rows) - 1))]
+    median = ranked[(len(rows) - 1) // 2]
     limit = torch.minimum(_OVER_MOST_TOKENS * most, _OVER_THE_MEDIAN * median)
     return (limit / sizes).clamp(max=1)
 

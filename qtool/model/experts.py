@@ -29,7 +29,8 @@ class Expert(nn.Module):
         super().__init__()
         linear = partial(_meta_linear, bias=bias, dtype=dtype)
         self.gate_proj = linear(hidden, inner) if gated else None
-        self.up_proj, self.down_proj = linear(hidden, inner), linear(inner, hidden)
+        self.up_proj = linear(hidden, inner)
+        self.down_proj = linear(inner, hidden)
 
     def forward(self, hidden: Tensor, experts_module: Any) -> Tensor:
         if self.gate_proj is None:
@@ -40,7 +41,8 @@ class Expert(nn.Module):
 
 def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -> nn.Linear:
     """Without the random start that nn.Linear gives itself, which takes seconds for a large mixture's 30,000."""
-    layer, empty = nn.Linear.__new__(nn.Linear), partial(torch.empty, device="meta", dtype=dtype)
+    layer = nn.Linear.__new__(nn.Linear)
+    empty = partial(torch.empty, device="meta", dtype=dtype)
     nn.Module.__init__(layer)
     vars(layer).update(in_features=inputs, out_features=outputs)
     layer.register_parameter("weight", nn.Parameter(empty(outputs, inputs)))
@@ -65,7 +67,8 @@ class Stack:
         return f"{self.experts_module}.{expert}.{self.members[member]}"
 
     def cut(self, one_expert: Tensor, member: int) -> Tensor:
-        rows, parts = one_expert.T if self.transposed else one_expert, len(self.members)
+        rows = one_expert.T if self.transposed else one_expert
+        parts = len(self.members)
         return (rows[member::parts] if self.interleaved else rows.chunk(parts)[member]).contiguous()
 
 

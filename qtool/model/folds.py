@@ -64,7 +64,8 @@ class Fold:
 
     def apply(self, block: Block, scales: Tensor) -> Block:
         """The block with the consumers' inputs multiplied by `scales`, and the producer's outputs divided."""
-        key, bias = qualified(self.producer, "weight"), qualified(self.producer, "bias")
+        key = qualified(self.producer, "weight")
+        bias = qualified(self.producer, "bias")
         weight = block.tensors[key].float()
         divisors = self.divisors(block, scales)
         if self.layer:
@@ -99,7 +100,8 @@ def same_function(block: Block, variant: Block, probe: Call) -> bool:
 
 @torch.no_grad()
 def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fold]:
-    block, probe = block.to(torch.float32), probe.to(torch.float32)
+    block = block.to(torch.float32)
+    probe = probe.to(torch.float32)
     expected = float_leaves(block.run(probe))
     noise = _NOISE * _norms(expected)
     generator = torch.Generator().manual_seed(seed)
@@ -113,10 +115,8 @@ def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fol
         # Powers of two cancel exactly, so what is left is the pair's fault and not rounding.
         draws = torch.randint(4, (fold.layer.rows if fold.layer else len(fold.channels),), generator=generator)
         scales = to_device(torch.tensor([0.25, 0.5, 2.0, 4.0])[draws], fold.channels.device)[fold.channels]
-        left, allowed = (
-            change(fold.apply(block, scales)),
-            _TOLERANCE * change(scale_inputs(block, fold.consumers, scales)),
-        )
+        left = change(fold.apply(block, scales))
+        allowed = _TOLERANCE * change(scale_inputs(block, fold.consumers, scales))
         return (left.norm() < allowed.norm()) & (left <= allowed + noise).all()
 
     # Each set's next proposal is tried in one round, which waits for the device once.
@@ -158,7 +158,8 @@ def _channel_maps(outputs: int, inputs: Tensor, head_dims: list[int]) -> Iterato
         yield from ((inputs + start, 1) for start in reversed(range(0, outputs, width)[-3:]))
     values = outputs if outputs < width else (outputs - width) // 2  # alone, or last of a fused q, k, v
     for head_dim in (size for size in reversed(head_dims) if size > 0 and width % size == 0):
-        head, within = inputs // head_dim, inputs % head_dim
+        head = inputs // head_dim
+        within = inputs % head_dim
         if 0 < values < width and values % head_dim == 0 and width % values == 0:
             yield outputs - values + head // (width // values) * head_dim + within, width // values
         if outputs == 3 * width:  # q, k and v interleaved head by head

@@ -69,7 +69,8 @@ def find_layers(root: nn.Module, head: nn.Module | None = None) -> dict[str, Lay
             continue
         if isinstance(module, nn.Linear):
             kind: Kind = "head" if module is head else "linear"
-            subclassed, expert = type(module) is not nn.Linear, name.rpartition(".")[0] in experts
+            subclassed = type(module) is not nn.Linear
+            expert = name.rpartition(".")[0] in experts
             layers[name] = Layer(name, kind, weight.shape[0], weight.shape[1], subclassed=subclassed, expert=expert)
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             layers[name] = Layer(name, "embedding", weight.shape[0], weight.shape[1])

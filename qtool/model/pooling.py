@@ -90,7 +90,8 @@ def _modes(settings: dict[str, Any]) -> list[str]:
 
 
 def _dense(folder: Path) -> Step:
-    settings, tensors = read_json(folder / CONFIG_FILE), _tensors(folder, "linear.weight")
+    settings = read_json(folder / CONFIG_FILE)
+    tensors = _tensors(folder, "linear.weight")
     named = str(settings.get("activation_function", "torch.nn.Tanh"))
     activation = getattr(torch.nn, named.rpartition(".")[2], None) if named.startswith("torch.") else None
     if activation is None:
@@ -110,7 +111,8 @@ def _dense(folder: Path) -> Step:
 
 def _layer_norm(folder: Path) -> Step:
     tensors = _tensors(folder, "norm.weight")
-    weight, bias = tensors["norm.weight"], tensors.get("norm.bias")
+    weight = tensors["norm.weight"]
+    bias = tensors.get("norm.bias")
     return lambda vectors: functional.layer_norm(vectors, weight.shape, weight, bias)
 
 

@@ -94,7 +94,8 @@ class _NeedsARealCache(InputError, AttributeError):
 
 class _FilteredCache:
     def __init__(self, change: CacheFilter, cache: Any) -> None:
-        self._change, self._cache = change, cache
+        self._change = change
+        self._cache = cache
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         changed = self._change(keys, values)

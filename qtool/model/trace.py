@@ -142,7 +142,8 @@ def _writers(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, 
     if not 0 < len(candidates) <= _MOST_WRITERS:
         return {}
     columns = torch.stack([*candidates.values(), (result - hidden).flatten()], 1).cpu().double()
-    terms, added = columns[:, :-1], columns[:, -1]
+    terms = columns[:, :-1]
+    added = columns[:, -1]
     if not (terms.isfinite().all() and added.isfinite().all()):
         return {}
     factors = torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ added)

@@ -24,7 +24,8 @@ _OFFSET_MOVES = tuple(product(sorted(range(-7, 9), key=abs), sorted(range(-4, 5)
 _SIGNED_CHOICES = tuple(product(sorted(range(-6, 10), key=abs), (1, -1)))
 _OFFSET_CHOICES = tuple(product(sorted(range(-3, 5), key=abs), sorted(range(-3, 5), key=abs)))
 """What GPTQ tries as it comes to a group: a move of the scale, with a sign or with a move of the minimum."""
-_SCALE_MOVE, _MINIMUM_MOVE = 0.02, 0.2
+_SCALE_MOVE = 0.02
+_MINIMUM_MOVE = 0.2
 """Where scales are floats, what one move is: a share of the scale for 16 levels, and a share of a step."""
 
 
@@ -125,11 +126,13 @@ class SignedBlocks(Blocks):
         signs = torch.where(groups.amax(-1) > -groups.amin(-1), -1.0, 1.0)
         shrinks = tuple(self.top / (self.top + clip) for clip in _CLIPS)
         space = ranges.Space(self.top, True, shrinks, self.scale_dtype, *self.scale_limits)
-        upright, weighting = groups * signs[..., None], self._weighting(weight, importance)
+        upright = groups * signs[..., None]
+        weighting = self._weighting(weight, importance)
         scales, _ = ranges.search(upright, weighting, space)
         grid = self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
         if self.most_steps:
-            no_minimum, limits = torch.zeros_like(scales), counts.Limits(self.top, self.middle, self.most_steps)
+            no_minimum = torch.zeros_like(scales)
+            limits = counts.Limits(self.top, self.middle, self.most_steps)
             start = counts.Start(*self._counts_and_steps(grid, "scales", "steps"), no_minimum, no_minimum)
             grid["steps"] = counts.search(upright, weighting, start, _SIGNED_MOVES, limits)[0].half()
         return grid
@@ -157,8 +160,10 @@ class OffsetBlocks(Blocks):
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         """Each of some ranges gives codes, and the least-squares line through those. The best line is refined."""
-        groups, weighting = self.grouped(weight), self._weighting(weight, importance)
-        low, high = groups.amin(-1).clamp(max=0), groups.amax(-1)
+        groups = self.grouped(weight)
+        weighting = self._weighting(weight, importance)
+        low = groups.amin(-1).clamp(max=0)
+        high = groups.amax(-1)
         mean = (groups * weighting).sum(-1)
         deviations = (groups - mean[..., None]).mul_(weighting)
 

@@ -59,7 +59,8 @@ class Codebook(Format):
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         # The floor and the product with a reciprocal are bitsandbytes' arithmetic: the codes must equal its own.
         inverse = grid["scales"].float().clamp(min=1e-38).reciprocal()
-        groups, thresholds = self.grouped(weight), level_rounding.midpoints(self.table(weight.device))
+        groups = self.grouped(weight)
+        thresholds = level_rounding.midpoints(self.table(weight.device))
         if fusing.is_fused(groups) and len(self.levels) == 16:
             codes = fusing.fused(
                 "encode_sixteen_levels", groups.new_empty(groups.shape, dtype=torch.uint8), groups, inverse, thresholds

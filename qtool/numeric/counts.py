@@ -36,7 +36,8 @@ def search(groups: Tensor, costs: Tensor, start: Start, moves: Sequence[tuple[in
     A move adds to the scale's count, slides the minimum to keep the range's centre, and then adds to that.
     """
     slides = (start.steps * (limits.top / 2) / start.minimum_steps).where(start.minimum_steps > 0, 0)
-    origin, added = torch.stack([*start, slides]), groups.new_tensor(moves).T
+    origin = torch.stack([*start, slides])
+    added = groups.new_tensor(moves).T
     if fusing.is_fused(groups):
         return fusing.fused(
             "search_counts", groups.new_empty(2, *groups.shape[:2]), groups, costs, origin, added, *limits
@@ -50,7 +51,8 @@ def _search_in_torch(groups: Tensor, costs: Tensor, origin: Tensor, added: Tenso
     counts = (count + added[0]).clamp(1, limits.most_steps)
     minimums = ((minimum_count + (counts - count) * slide).round() + added[1]).clamp(0, limits.most_steps)
     inverses = (counts * step).reciprocal()
-    zeros, totals = minimums * minimum_step * inverses + limits.zero, torch.zeros_like(counts)
+    zeros = minimums * minimum_step * inverses + limits.zero
+    totals = torch.zeros_like(counts)
     for column in range(groups.shape[2]):
         levels = groups[..., column, None] * inverses + zeros
         misses = levels.round().clamp(0, limits.top) - levels

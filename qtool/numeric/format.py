@@ -169,7 +169,8 @@ class Format(ABC):
     def in_bands(self, weight: Tensor, rounding: Callable[[Tensor], "Quantized"], band_weights: int) -> "Quantized":
         """A band of rows is widened and rounded while it is in the cache, so no fp32 copy of the whole is made."""
         height = min(self._band_height(weight, band_weights), len(weight))
-        widened, grids = weight.new_empty((height, weight.shape[1]), dtype=torch.float32), []
+        widened = weight.new_empty((height, weight.shape[1]), dtype=torch.float32)
+        grids = []
         codes = weight.new_empty(weight.shape, dtype=self.code_dtype)
         for band, place in zip(weight.split(height), codes.split(height), strict=True):
             quantized = rounding(widened[: len(band)].copy_(band))

@@ -49,7 +49,8 @@ IQ3_XXS = LatticeBlocks(name="IQ3_XXS", signs=Signs.EVEN, unit=1 / 4, usual_scal
 IQ3_S = LatticeBlocks(name="IQ3_S", signs=Signs.FREE, usual_scale=0.18, **_IQ3)
 LATTICE_TYPES = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
 MXFP4 = _GgmlMicroscaled(name="MXFP4", bits=4, mantissa_bits=1, largest=6, group_size=32, shifts=(0, -1, 1))
-F16, BF16 = Halves(name="F16", dtype=torch.float16), Halves(name="BF16", dtype=torch.bfloat16)
+F16 = Halves(name="F16", dtype=torch.float16)
+BF16 = Halves(name="BF16", dtype=torch.bfloat16)
 
 GGML_TYPES: dict[str, Format] = {
     format.name: format

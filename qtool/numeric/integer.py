@@ -48,7 +48,9 @@ class Integer(Format):
             yield self._grid(scales, zeros)
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        groups, scales, zeros = self.grouped(weight), grid["scales"].float(), self.zeros(grid)
+        groups = self.grouped(weight)
+        scales = grid["scales"].float()
+        zeros = self.zeros(grid)
         if fusing.is_fused(groups):
             codes = fusing.fused(
                 "encode_integers", groups.new_empty(groups.shape, dtype=torch.uint8), groups, scales, zeros, self.top

@@ -64,8 +64,10 @@ class LatticeBlocks(Blocks):
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         """With `importance` the scales are only a start, for compensation or AWQ, since a search is slow."""
-        groups, shares = self.grouped(weight), self._weighting(weight, importance).sqrt()
-        squares, shares = groups.square(), shares / shares.sum(-1, keepdim=True)
+        groups = self.grouped(weight)
+        shares = self._weighting(weight, importance).sqrt()
+        squares = groups.square()
+        shares = shares / shares.sum(-1, keepdim=True)
         peaks = (squares * (shares * groups.shape[2]).clamp(max=1)).amax(-1) / _USUAL_PEAK**2
         wanted = torch.linalg.vecdot(squares, shares).maximum(peaks).sqrt() * self.usual_scale
         in_blocks = wanted.unflatten(1, (-1, SUPERBLOCK // groups.shape[2]))
@@ -92,7 +94,8 @@ class LatticeBlocks(Blocks):
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         scales, offsets = (each.reshape(-1, 1) for each in self.scales_and_offsets(grid, len(weight)))
-        groups, lattice = self.grouped(weight).flatten(0, 1), self.lattice(weight.device)
+        groups = self.grouped(weight).flatten(0, 1)
+        lattice = self.lattice(weight.device)
         values = lattice_rounding.round_nearest(groups, Choices({}, scales, offsets), lattice).values
         thresholds = midpoints(on_device(self.sorted_levels, weight.device))
         return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
@@ -121,7 +124,8 @@ class ShiftedGroups(LatticeBlocks):
     def choices(self, grid: Grid, group: int) -> Choices:
         parts, scales, _ = super().choices(grid, group)
         own = grid["signs"][:, group, None].float().expand_as(scales)
-        signs, scales = torch.cat([own, -own], 1), scales.repeat(1, 2)
+        signs = torch.cat([own, -own], 1)
+        scales = scales.repeat(1, 2)
         return Choices({"steps": parts["steps"].repeat(1, 2), "signs": signs}, scales, scales * signs * SHIFT)
 
     def _completed(self, grid: Grid) -> Grid:

@@ -29,10 +29,8 @@ def round_group(
 
     `feedback`, `lower` and `pivots` are as for `level_rounding.round_panel`, within this group.
     """
-    costs, own_run = (
-        pivots / pivots.max().clamp(min=SMALLEST_NORMAL),
-        torch.arange(len(lower), device=lower.device) // RUN,
-    )
+    costs = pivots / pivots.max().clamp(min=SMALLEST_NORMAL)
+    own_run = torch.arange(len(lower), device=lower.device) // RUN
     lower = lower.tril(-1)
     # An error also moves the columns of its own run, which are rounded with it and cannot answer.
     importance = costs + lower.square().where(own_run == own_run[:, None], 0) @ costs
@@ -70,11 +68,16 @@ def _round_in_torch(
     entries: Tensor,
     signs: Signs,
 ) -> Rounded:
-    scales, offsets, weights = scales[..., None], offsets[..., None], group[:, None]
+    scales = scales[..., None]
+    offsets = offsets[..., None]
+    weights = group[:, None]
     fed = feedback[:, None].repeat(1, scales.shape[1], 1)
-    values, parts, identity = torch.empty_like(fed), RUN // len(entries), torch.eye(RUN, device=group.device)
+    values = torch.empty_like(fed)
+    parts = RUN // len(entries)
+    identity = torch.eye(RUN, device=group.device)
     for start in reversed(range(0, group.shape[1], RUN)):
-        run, own_parts = slice(start, start + RUN), slice(start // len(entries), start // len(entries) + parts)
+        run = slice(start, start + RUN)
+        own_parts = slice(start // len(entries), start // len(entries) + parts)
         inverse = torch.linalg.solve_triangular(lower[run, run] + identity, identity, upper=False)
         targets = (weights[..., run] + fed[..., run] @ inverse - offsets) / scales
         values[..., run] = _nearest(targets, importance[run], lengths[own_parts], entries, signs) * scales + offsets

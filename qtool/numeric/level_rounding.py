@@ -54,8 +54,10 @@ def best_choices(
 def _weigh_in_torch(
     group: Tensor, feedback: Tensor, lower: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
 ) -> Tensor:
-    values, inverses = (group + feedback).T[..., None].repeat(1, 1, scales.shape[1]), as_divisors(scales).reciprocal()
-    totals, thresholds = torch.zeros_like(inverses), midpoints(levels)
+    values = (group + feedback).T[..., None].repeat(1, 1, scales.shape[1])
+    inverses = as_divisors(scales).reciprocal()
+    totals = torch.zeros_like(inverses)
+    thresholds = midpoints(levels)
     for j in reversed(range(len(values))):
         rounded = levels[torch.bucketize((values[j] - offsets) * inverses, thresholds)] * scales + offsets
         misses = values[j] - rounded
@@ -89,9 +91,12 @@ def _round_in_torch(
     fed: range,
 ) -> Tensor:
     span = slice(columns.start, columns.stop)
-    panel, shares = weights[..., span], lower[:, span, span]
-    values, own_groups = panel + feedback[..., fed.start : fed.stop], groups[:, None, span].expand_as(panel)
-    scales, offsets = scales.gather(2, own_groups), offsets.gather(2, own_groups)
+    panel = weights[..., span]
+    shares = lower[:, span, span]
+    values = panel + feedback[..., fed.start : fed.stop]
+    own_groups = groups[:, None, span].expand_as(panel)
+    scales = scales.gather(2, own_groups)
+    offsets = offsets.gather(2, own_groups)
     divisors = as_divisors(scales)
     for j in reversed(range(len(columns))):
         steps = (values[..., j] - offsets[..., j]) / divisors[..., j]
@@ -101,13 +106,16 @@ def _round_in_torch(
 
 
 def _search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
-    least, best, thresholds = torch.full_like(peaks, math.inf), peaks, midpoints(levels)
+    least = torch.full_like(peaks, math.inf)
+    best = peaks
+    thresholds = midpoints(levels)
     for shrink in shrinks:
         scales = peaks * shrink
         steps = (groups * scales.clamp(min=SMALLEST_NORMAL).reciprocal()[..., None]).contiguous()
         misses = levels[torch.bucketize(steps, thresholds)] - steps
         error = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1).float() * (shrink * shrink)
-        best, least = scales.where(error < least, best), torch.minimum(error, least)
+        best = scales.where(error < least, best)
+        least = torch.minimum(error, least)
     return best
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from qtool.numeric.format import Format, Grid, ungrouped
 from qtool.numeric.kernels import fusing
 
-_FP32_BIAS, _FP32_MANTISSA = 127, 23
+_FP32_BIAS = 127
+_FP32_MANTISSA = 23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,8 @@ class Minifloat(Format):
         return {"scales": self.stored_scales(peaks / peaks.new_full((), self.largest))}
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        groups, scales = self.grouped(weight), self._row_scales(grid, len(weight))
+        groups = self.grouped(weight)
+        scales = self._row_scales(grid, len(weight))
         if fusing.is_fused(groups):
             shape = float(self.largest), self.least_exponent, self.mantissa_bits, self.bits
             blank = groups.new_empty(groups.shape, dtype=self.code_dtype)

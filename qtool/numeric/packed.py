@@ -46,7 +46,8 @@ class Packed:
 
     def unpack(self, rows: Tensor | slice = slice(None)) -> Quantized:
         """Only the rows asked for are touched."""
-        format, codes = self.format, self.parts["codes"]
+        format = self.format
+        codes = self.parts["codes"]
         grid_rows = rows
         if format.group_rows > 1 and not (isinstance(rows, slice) and rows == slice(None)):
             grid_rows = torch.arange(len(codes), device=codes.device)[rows] // format.group_rows
@@ -61,7 +62,8 @@ class Packed:
 def part_specs(format: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
     specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, format.code_bits)))}
     for name in format.grid_parts:
-        grid, is_packed = format.part_shape(name, rows, columns), name == "zeros"
+        grid = format.part_shape(name, rows, columns)
+        is_packed = name == "zeros"
         specs[name] = (
             (torch.uint8, (grid[0], packed_bytes(grid[1], format.code_bits)))
             if is_packed

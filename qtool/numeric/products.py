@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from qtool.common.devices import return_freed_memory
 
-_GRAM_PANEL, _GRAM_BLOCK = 256, 64
+_GRAM_PANEL = 256
+_GRAM_BLOCK = 64
 _DEPTH_AT_ONCE = 2048
 """oneDNN takes only dense matrices, so this bounds the copies of slices."""
 _ROWS_WORTH_BF16 = 1024
@@ -86,7 +87,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: 
     differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
     if differentiated and length > _LONGEST_WITH_KEPT_SCORES:
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **options)
-    keys, values, parts = key.flatten(0, 1), value.flatten(0, 1), []
+    keys = key.flatten(0, 1)
+    values = value.flatten(0, 1)
+    parts = []
     at_once = 2 * _QUERIES_AT_ONCE if differentiated else _QUERIES_AT_ONCE
     future = query.new_full((at_once, at_once), -torch.inf).triu(1)
     for start in range(0, length, at_once):
@@ -148,7 +151,8 @@ class Gram:
         """Mirrored in place, so nothing may be added afterwards."""
         whole = self._lower
         for start in range(0, len(whole), _GRAM_PANEL):
-            here, later = slice(start, start + _GRAM_PANEL), slice(start + _GRAM_PANEL, None)
+            here = slice(start, start + _GRAM_PANEL)
+            later = slice(start + _GRAM_PANEL, None)
             whole[here, here] = whole[here, here].tril() + whole[here, here].tril(-1).T
             whole[here, later] = whole[later, here].T
         return whole

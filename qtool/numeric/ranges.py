@@ -61,8 +61,10 @@ def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
 
 def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each candidate's scales and zero points, and its scales relative to those of the full range."""
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    up, down = high * space.step_factors[0], -low * space.step_factors[1]
+    low = groups.amin(-1).clamp(max=0)
+    high = groups.amax(-1).clamp(min=0)
+    up = high * space.step_factors[0]
+    down = -low * space.step_factors[1]
     step = torch.maximum(up, down) if space.symmetric else up + down
     for shrink in space.shrinks:
         scales = (step * shrink).clamp(space.least_scale, space.greatest_scale).to(space.scale_dtype).float()
@@ -77,7 +79,8 @@ def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, T
 
 def _search_in_torch(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
     least = groups.new_full(groups.shape[:2], math.inf)
-    best_scales, best_zeros = torch.zeros_like(least), torch.zeros_like(least)
+    best_scales = torch.zeros_like(least)
+    best_zeros = torch.zeros_like(least)
     for scales, zeros, relative in candidates(groups, space):
         steps = groups * scales.reciprocal()[..., None]
         misses = _nearest_steps(steps, zeros, space.top) - steps
@@ -95,6 +98,7 @@ def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
 
 
 def _search_fused(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
-    found, limits = groups.new_empty(2, *groups.shape[:2]), constants(space.limits, groups.device)
+    found = groups.new_empty(2, *groups.shape[:2])
+    limits = constants(space.limits, groups.device)
     settings = space.dropped_bits, space.top, space.symmetric
     return fusing.fused("search_ranges", found, groups, costs, shrinks, limits, *settings)

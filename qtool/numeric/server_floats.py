@@ -14,7 +14,8 @@ from qtool.numeric.format import SMALLEST_NORMAL, Grid, ungrouped
 from qtool.numeric.kernels import fusing
 from qtool.numeric.minifloat import FP4, FP8, Minifloat
 
-_EXPONENT_MASK, _QUARTER_OF_A_MANTISSA = 0x7F800000, 1 << 21
+_EXPONENT_MASK = 0x7F800000
+_QUARTER_OF_A_MANTISSA = 1 << 21
 _LEAST_PEAK = 1e-20
 _LEAST_FP8 = 2.0**-9
 _MANTISSA = (1 << 23) - 1
@@ -76,10 +77,12 @@ class _Searched(Minifloat):
             1 if importance is None else self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
         )
         peaks = fusing.peaks_of(groups)
-        best, least = peaks, torch.full_like(peaks, torch.inf)
+        best = peaks
+        least = torch.full_like(peaks, torch.inf)
         for scales in self.candidates(peaks):
             error = self._lost(groups, scales).square_().mul_(costs).sum(-1)
-            best, least = scales.where(error < least, best), torch.minimum(error, least)
+            best = scales.where(error < least, best)
+            least = torch.minimum(error, least)
         return {"scales": best}
 
     def candidates(self, peaks: Tensor) -> Iterator[Tensor]:

@@ -25,7 +25,8 @@ class TableBlocks(SignedBlocks):
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         """Each sign gets its best scale, and the better of the two wins."""
-        groups, weighting = self.grouped(weight), self._weighting(weight, importance)
+        groups = self.grouped(weight)
+        weighting = self._weighting(weight, importance)
         levels = self.sorted_levels.to(weight.device) / -self.levels[0]
         found = []
         for sign in (1, -1):

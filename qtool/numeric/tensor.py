@@ -92,7 +92,8 @@ def quantize_tensor(
     if named_format(name).is_for_servers:
         raise InputError(f"{name} is for whole checkpoints; use quantize. For a tensor, use fp8, fp6 or int4.")
     chosen = named_format(name, group_size=group_size, **({"symmetric": True} if symmetric else {}))
-    rows, columns = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
+    rows = math.prod(tensor.shape[:-1])
+    columns = math.prod(tensor.shape[-1:])
     if tensor.is_meta or not tensor.numel():
         packed = Packed.empty(chosen, rows, columns, tensor.device)
     else:

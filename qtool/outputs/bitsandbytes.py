@@ -68,7 +68,8 @@ class Bitsandbytes(Layout[Skeleton]):
         return part.startswith(_STATE) or super().accepts(part, expected, found)
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
-        format, codes = quantized.format, quantized.codes
+        format = quantized.format
+        codes = quantized.codes
         assert isinstance(format, Codebook)
         pairs = codes.reshape(-1, 2)
         absmax = quantized.grid.get(BEFORE_NESTING, quantized.grid["scales"]).flatten().cpu()
@@ -86,10 +87,12 @@ class Bitsandbytes(Layout[Skeleton]):
         return parts | {_STATE + format.name: torch.tensor(list(state), dtype=torch.uint8)}
 
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
-        packed, absmax = parts("weight"), parts("weight.absmax")
+        packed = parts("weight")
+        absmax = parts("weight.absmax")
         if _is_nested(format):
             state = _read_state(parts, format.name)
-            table, peaks = parts("weight.nested_quant_map"), parts("weight.nested_absmax")
+            table = parts("weight.nested_quant_map")
+            peaks = parts("weight.nested_absmax")
             absmax = unnest_scales(absmax, table, peaks, state["nested_blocksize"], state["nested_offset"])
         codes = torch.cat([packed >> 4, packed & 15], 1).view(layer.rows, layer.columns)
         if format.name == "fp4":
@@ -114,7 +117,8 @@ class Bitsandbytes(Layout[Skeleton]):
         if is_left_float(layer, config.get("llm_int8_skip_modules"), parts, "weight.quant_map"):
             return None
         kind = config["bnb_4bit_quant_type"]
-        size, nested = _read_state(parts, kind)["blocksize"], config["bnb_4bit_use_double_quant"]
+        size = _read_state(parts, kind)["blocksize"]
+        nested = config["bnb_4bit_use_double_quant"]
         if kind == "fp4":
             levels = tuple(_fp4_values().sort().values.tolist())
             return Codebook(name=kind, bits=4, levels=levels, group_size=size, double_quant=nested)

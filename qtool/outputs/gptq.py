@@ -82,7 +82,9 @@ class Gptq(Layout[Skeleton]):
         }
 
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
-        format, scales, columns = quantized.format, quantized.grid["scales"].T, quantized.codes.shape[1]
+        format = quantized.format
+        scales = quantized.grid["scales"].T
+        columns = quantized.codes.shape[1]
         zeros_less_one = torch.full(scales.shape, 2 ** (format.bits - 1) - 1, dtype=torch.uint8)
         return {
             "qweight": pack_words(quantized.codes, format.bits).T,
@@ -96,7 +98,8 @@ class Gptq(Layout[Skeleton]):
         return Quantized(format, codes, {"scales": parts("scales").T})
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
-        format, roles = next(iter(formats.values())), _roles(outline, formats, outline.blocks[0])
+        format = next(iter(formats.values()))
+        roles = _roles(outline, formats, outline.blocks[0])
         skipped = (name for name in float_linears(formats, outline) if f"{name}.weight" not in outline.outer_keys)
         return {
             "bits": format.bits,

@@ -19,7 +19,8 @@ from qtool.storage.checkpoint import Checkpoint
 if TYPE_CHECKING:
     from qtool.model.structure.skeleton import Skeleton
 
-PACKED, WIDENED = "stays packed", "is widened to float again, which saves no memory"
+PACKED = "stays packed"
+WIDENED = "is widened to float again, which saves no memory"
 OWN_LOADING = "import qtool; model = qtool.load({arguments})"
 STOCK_LOADING = "from transformers import {loader}; model = {loader}.from_pretrained({arguments})"
 

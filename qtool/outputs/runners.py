@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from qtool.model.structure.running_shape import RunningShape
 
-_FP16, _FP32 = 2, 4
+_FP16 = 2
+_FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class LlamaCpp(Runner):
     name = "llama.cpp"
     context_flags = "-c {context} -np 1"
     experts_on_the_cpu = "--cpu-moe"
-    _BATCH, _PADDING = 512, 256
+    _BATCH = 512
+    _PADDING = 256
 
     def cache_bytes(self, shape: RunningShape, context: int) -> int:
         windows = (each.window for each in shape.attention if each.window and self.cuts_at_windows)
@@ -62,7 +64,8 @@ class MlxLm(Runner):
 
     name = "mlx"
     context_flags = "--max-kv-size {context}"
-    _BATCH, _PADDING = 2048, 256
+    _BATCH = 2048
+    _PADDING = 256
 
     def cache_bytes(self, shape: RunningShape, context: int) -> int:
         cached = shape.cached_values(_padded(context, self._PADDING), self._BATCH, keeps_latents=True)
@@ -81,7 +84,8 @@ class Vllm(Runner):
 
     name = "vllm"
     context_flags = "--max-model-len {context} --max-num-seqs 1 --max-num-batched-tokens 2048"
-    _BATCH, _PAGE = 2048, 64
+    _BATCH = 2048
+    _PAGE = 64
     _KERNELS_AND_GRAPHS = 1 << 29
     """An allowance. It has not been measured on a GPU."""
 

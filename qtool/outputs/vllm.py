@@ -70,7 +70,8 @@ def with_fp16_scales(format: Format, dtype: torch.dtype) -> Format:
 
 def draft_patterns(skeleton: "Skeleton", tensors: Iterable[str]) -> tuple[str, ...]:
     """For multi-token prediction weights, which stay float. vLLM builds its draft model under the same config."""
-    depth, found = len(skeleton.blocks), {}
+    depth = len(skeleton.blocks)
+    found = {}
     for name in tensors:
         beyond = re.match(r"(model\.(?:language_model\.)?layers\.(\d+))\.", name)
         if prefix := re.match(r"(model\.)?mtp(_layers)?(?=\.)", name):
@@ -117,13 +118,15 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None
 def loader(
     skeleton: "Skeleton", formats: Mapping[str, Format], *, kv_cache: bool = False, is_tried: bool = True
 ) -> Loader:
-    config, distinct = skeleton.model.config, set(formats.values())
+    config = skeleton.model.config
+    distinct = set(formats.values())
     is_known = config.model_type in TESTED_FAMILIES and skeleton.continues_text and not skeleton.is_remote
     is_tried = is_tried and is_known and all(map(is_tested, distinct))
     claims = [("loads it", is_tried)]
     needs_bfloat16 = config.get_text_config().model_type in _NEED_BFLOAT16
     needs_ampere = kv_cache or needs_bfloat16 or any(format.name in ("mxfp4", "mxfp8") for format in distinct)
-    least, command = 8.0 if needs_ampere else 7.5, "vllm serve {folder}"
+    least = 8.0 if needs_ampere else 7.5
+    command = "vllm serve {folder}"
     int8_inputs = {format.bits for format in distinct if format.inputs and format.inputs.name == "int8-token"}
     most = 9.0 if 8 in int8_inputs else None
     cards = f"{_GENERATIONS[least]} to Hopper (H100), since its int8 kernel fails on Blackwell"

@@ -118,7 +118,9 @@ class Written(Generic[AnyOutline]):
         return replace(self, outline=replace(self.outline, serving=serving))
 
     def _check_headers(self) -> None:
-        found, faults, expected = self.checkpoint.specs, [], self._expected_parts()
+        found = self.checkpoint.specs
+        faults = []
+        expected = self._expected_parts()
         for key, shape in self.outline.shapes.items():
             if (name := self.outline.stored[key]) not in self.packed:
                 expected[name] = "", Spec(torch.float32, shape)
@@ -162,7 +164,8 @@ def _outline(
         except ValidationError as error:
             raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged.") from error
         return bare_outline(layers, ()), checkpoint
-    as_causal, is_partial = _is_causal_only(checkpoint.folder), layout.leaves_out_parts
+    as_causal = _is_causal_only(checkpoint.folder)
+    is_partial = layout.leaves_out_parts
     return quantized_skeleton(
         checkpoint, layout.codes_part, trusted=trusted, as_causal=as_causal, is_partial=is_partial
     )

@@ -49,7 +49,8 @@ def model_card(
 
 
 def _metadata(report: Report, origin: Origin, is_blinded: bool) -> dict[str, Any]:
-    bases, stated_tags = origin.base_models, origin.stated.get("tags", [])
+    bases = origin.base_models
+    stated_tags = origin.stated.get("tags", [])
     metadata: dict[str, Any] = {"base_model": bases if len(bases) > 1 else bases[0]} if bases else {}
     metadata["base_model_relation"] = origin.relation
     metadata |= {key: origin.stated[key] for key in _INHERITED if key in origin.stated}

@@ -47,7 +47,8 @@ def sizes(report: "Report") -> str:
 def variant_rows(report: "Report") -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for each in report.variants:
-        found, gate = each.evaluation, "" if each.ok else ", fails the gate"
+        found = each.evaluation
+        gate = "" if each.ok else ", fails the gate"
         scores = ("", "", "", "not evaluated")
         if found:
             calls = found.tool_calls and f"{found.tool_calls.quantized}, float {found.tool_calls.float}"
@@ -117,7 +118,8 @@ def tool_calls(found: "Evaluation") -> str:
 def thinking(found: "Evaluation") -> str:
     lines = []
     if found.thinking:
-        before, after = found.thinking.float, found.thinking.quantized
+        before = found.thinking.float
+        after = found.thinking.quantized
         lines.append(
             f"along {found.thinking.cases} written thoughts it ends {after.ends:.0%} of the time, after about "
             f"{after.tokens:.0f} tokens, and answers {after.answers}; "

@@ -11,7 +11,9 @@ from qtool.schema.report import Bin
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_INK, _ACCENT, _FAINT = "#010101", "#020202", "#030303"
+_INK = "#010101"
+_ACCENT = "#020202"
+_FAINT = "#030303"
 _PAGE_COLOURS = {_INK: "currentColor", _ACCENT: "var(--accent)", _FAINT: "var(--faint)"}
 _STYLE = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
@@ -35,7 +37,8 @@ class Point(NamedTuple):
 def size_against_kl(points: Sequence[Point]) -> Markup:
     def draw(axes: "Axes") -> None:
         for point in points:
-            place, colour = (point.nbytes / 1e6, point.kl), _ACCENT if point.stands_out else _FAINT
+            place = (point.nbytes / 1e6, point.kl)
+            colour = _ACCENT if point.stands_out else _FAINT
             axes.errorbar(*place, yerr=point.stderr, fmt="o", color=colour, capsize=3, clip_on=False)
             axes.annotate(point.label, place, xytext=(7, 5), textcoords="offset points")
         axes.margins(0.2)
@@ -46,7 +49,8 @@ def size_against_kl(points: Sequence[Point]) -> Markup:
 
 def kl_spread(bins: Sequence[Bin]) -> Markup:
     def draw(axes: "Axes") -> None:
-        total, edges = sum(each.count for each in bins), [bins[0].low, *(each.high for each in bins)]
+        total = sum(each.count for each in bins)
+        edges = [bins[0].low, *(each.high for each in bins)]
         axes.stairs([100 * each.count / total for each in bins], edges, fill=True, color=_ACCENT)
         axes.set(xscale="log", xlabel="KL of one prediction", ylabel="share of predictions (%)")
         axes.xaxis.set_major_formatter("{x:g}")
@@ -60,7 +64,8 @@ def _chart(draw: Callable[["Axes"], None]) -> Markup:
     from matplotlib.figure import Figure
 
     with style.context(_STYLE, after_reset=True):
-        figure, drawn = Figure(figsize=(4.6, 2.6), layout="constrained"), io.StringIO()
+        figure = Figure(figsize=(4.6, 2.6), layout="constrained")
+        drawn = io.StringIO()
         draw(figure.subplots())
         figure.savefig(
             drawn, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))

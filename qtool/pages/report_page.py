@@ -26,7 +26,8 @@ def report_page(whole: Report) -> str:
     """Of a set, it has a table of all the models, and the details of the first."""
     reports = whole.by_variant()
     report = next(iter(reports.values()))
-    found, charts = report.evaluation, {}
+    found = report.evaluation
+    charts = {}
     points = [
         Point(name or "quantized", each.output_bytes, each.evaluation.kl, each.evaluation.kl_stderr, stands_out=True)
         for name, each in reports.items()

@@ -19,7 +19,8 @@ from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe, Rule, Scheme
 
 _BITS = (2, 3, 4, 5, 6, 8)
-_SHARE_WORTH_PACKING, _BITS_WORTH_PACKING = 1 / 3, 4
+_SHARE_WORTH_PACKING = 1 / 3
+_BITS_WORTH_PACKING = 4
 """Where packing an embedding shuts a loader out, it stays float unless it takes more of the budget, and leaves the
 other layers fewer bits."""
 
@@ -44,7 +45,8 @@ class Budget:
         self._max_size = min((each for each in (plan.options.max_size, for_weights) if each is not None), default=None)
         self._recipe = _with_tables(plan, self._max_size)
         has_its_tables = set(self._recipe.layers) <= set(plan.manifest.scope.kinds)
-        self._base = base = plan if has_its_tables else plan.with_recipe(self._recipe)
+        base = plan if has_its_tables else plan.with_recipe(self._recipe)
+        self._base = base
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
         ruled = plan.recipe.rules_for(layer.weight_key for layer in self._skeleton.layers.values())
         self._choices = {
@@ -70,7 +72,8 @@ class Budget:
 
     def _guessed_loss(self, part: Part, scheme: Scheme) -> float:
         """Each bit takes three quarters of the error away. An expert's counts for as many tokens as it gets."""
-        weights, experts = sum(layer.rows * layer.columns for layer in part), len(part) if part[0].expert else 1
+        weights = sum(layer.rows * layer.columns for layer in part)
+        experts = len(part) if part[0].expert else 1
         bits = 8 * self._bytes(part, scheme) / weights
         return weights * used_share_of_experts(self._skeleton, experts) / 4**bits
 
@@ -124,7 +127,8 @@ class Budget:
         return self._base.manifest.layout.stored(scheme_format(scheme))
 
     def _bytes(self, part: Part, scheme: Scheme) -> int:
-        format, layout = self._format(scheme), self._base.manifest.layout
+        format = self._format(scheme)
+        layout = self._base.manifest.layout
         distinct, repeats = (part[:1], len(part)) if part[0].expert else (part, 1)
         return repeats * sum(spec.nbytes for layer in distinct for spec in layout.specs(layer, format).values())
 
@@ -157,7 +161,9 @@ def _parts(manifest: Manifest) -> list[Part]:
 
 def _with_tables(plan: Plan, max_size: int | None) -> Recipe:
     """Tables count towards a file's size, so under a limit on that they are candidates where the layout holds them."""
-    recipe, layout, outline = plan.recipe, plan.manifest.layout, plan.model.outline
+    recipe = plan.recipe
+    layout = plan.manifest.layout
+    outline = plan.model.outline
     kinds = [kind for kind in layout.budget_tables or () if max_size is not None and kind not in recipe.layers]
     if "embedding" in kinds and layout.packs_tables_at_a_cost:
         tables = [layer for layer in outline.layers.values() if layer.kind == "embedding"]

@@ -11,7 +11,9 @@ from qtool.outputs.layout import Layout
 from qtool.outputs.request import Request
 from qtool.planning.assign import Assignment
 
-DEFAULT_LAYOUT, NF4_LAYOUT, OWN_LAYOUT = "compressed-tensors", "bitsandbytes", "qtool"
+DEFAULT_LAYOUT = "compressed-tensors"
+NF4_LAYOUT = "bitsandbytes"
+OWN_LAYOUT = "qtool"
 
 
 def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tuple[Layout, dict[str, Format], list[str]]:

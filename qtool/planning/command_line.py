@@ -18,7 +18,8 @@ def command_line(source: Source, options: QuantizeOptions, *, is_public: bool = 
     given: dict[str, object] = {"method": None if options.recipe else options.method}
     given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
     given["device"] = None if options.device in ("auto", "meta") else options.device
-    given["adapter"], given["revision"] = source.adapter, source.revision
+    given["adapter"] = source.adapter
+    given["revision"] = source.revision
     words = ["qtool", "quantize", "SOURCE" if is_public and not source.revision else source.name]
     for key, values in given.items():
         for value in values if isinstance(values, list) else [values]:

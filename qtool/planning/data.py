@@ -48,8 +48,13 @@ def plan_data(
     packed_bytes: int,
 ) -> Data:
     feeder = Feeder(folder, skeleton, options.text_column)
-    seen = evaluation = exam = first_look = None
-    notes, own_windows, own_text = [], 0, recipe.own_text
+    seen = None
+    evaluation = None
+    exam = None
+    first_look = None
+    notes = []
+    own_windows = 0
+    own_text = recipe.own_text
     if options.calibrates_on_own_text and (calibrates or options.has_budget):
         if not skeleton.continues_text:
             raise InputError(f"--calib self is for language models, and this is a {type(skeleton.model).__name__}.")

@@ -20,7 +20,9 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.plan import Plan
 from qtool.planning.survey import survey_tokens
 
-_WIDTH, _BATCH_TOKENS, _FURTHER_BATCHES = 512, 1024, 4
+_WIDTH = 512
+_BATCH_TOKENS = 1024
+_FURTHER_BATCHES = 4
 _FACTORIZATIONS = 2
 """For each Hessian, with the solves that go with them. Only in wide layers do they count."""
 SETUP_SECONDS = 2.5
@@ -30,12 +32,15 @@ _MODEL_OVER_PRODUCTS = 2
 
 def expected_seconds(plan: Plan) -> float | None:
     """From the end of planning. None for a GPU, for tasks, and for what is not a language model."""
-    skeleton, asked = plan.model.outline, plan.execution.device
+    skeleton = plan.model.outline
+    asked = plan.execution.device
     device = resolve_device("auto") if asked.type == "meta" else asked
     if device.type != "cpu" or not (isinstance(skeleton, Skeleton) and skeleton.continues_text) or plan.options.tasks:
         return None
-    dtype, models = calibration_dtype(device), len(plan.manifests)
-    sizes, blocks = Sizes.of(skeleton, dtype), len(skeleton.blocks)
+    dtype = calibration_dtype(device)
+    models = len(plan.manifests)
+    sizes = Sizes.of(skeleton, dtype)
+    blocks = len(skeleton.blocks)
     # `sizes.layers` has one expert for all, and a token goes through a few.
     chosen = getattr(skeleton.model.config.get_text_config(), "num_experts_per_tok", 1)
     active = blocks * sum(layer.rows * layer.columns * (chosen if layer.expert else 1) for layer in sizes.layers)
@@ -52,7 +57,9 @@ def expected_seconds(plan: Plan) -> float | None:
 
 def _tokens_in_whole_passes(plan: Plan) -> float:
     """Through the whole model, outside the loop over the blocks. One with gradients counts as four."""
-    data, recipe, tokens = plan.data, plan.running_recipe, 0.0
+    data = plan.data
+    recipe = plan.running_recipe
+    tokens = 0.0
     if inputs := data.calibration:
         guided = min(recipe.guide_windows, inputs.count) * guided_length(recipe.guide_windows, *inputs.ids.shape)
         steps = 1 if plan.options.time_limit else recipe.distillation_steps
@@ -73,13 +80,15 @@ class _Piece:
         with torch.random.fork_rng([]):
             module = nn.Sequential(nn.RMSNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH, bias=False)).to(dtype)
             batch = Call((torch.randn(1, _BATCH_TOKENS, _WIDTH, dtype=dtype),))
-        layers, block = find_layers(module), as_block(module)
+        layers = find_layers(module)
+        block = as_block(module)
         formats = {"1": commonest(plan.manifest.formats, plan.model.outline.layers)}
 
         def rounding(batches: int) -> None:
             round_module(plan.pipeline, block, layers, formats, [batch] * batches if plan.data.calibration else [], 0)
 
-        one, more = _least_seconds(partial(rounding, 1)), timeit(partial(rounding, 1 + _FURTHER_BATCHES), number=1)
+        one = _least_seconds(partial(rounding, 1))
+        more = timeit(partial(rounding, 1 + _FURTHER_BATCHES), number=1)
         for_a_batch = max(0, more - one) / _FURTHER_BATCHES
         self.for_each_weight = max(0, one - for_a_batch) / _WIDTH**2
         self.for_each_weight_and_token = for_a_batch / _WIDTH**2 / _BATCH_TOKENS

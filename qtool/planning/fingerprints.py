@@ -11,7 +11,8 @@ from qtool.storage.disk import checksum
 
 
 def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
-    options, data = plan.options, plan.data
+    options = plan.options
+    data = plan.data
     recipe = plan.recipe.model_dump(exclude={"description", "max_kl"}, exclude_defaults=True)
     settings = [recipe, options.seed, options.bits, options.max_size, options.trust_remote_code]
     settings += [data.own_windows, options.time_limit if plan.distils else None]
@@ -25,7 +26,9 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
 
 def finishing_fingerprint(plan: Plan) -> str:
     """Two digests: of the copied files, and of the evaluation with its gate."""
-    source, exam, options = plan.model.source, plan.data.exam, plan.options
+    source = plan.model.source
+    exam = plan.data.exam
+    options = plan.options
     files = {file: checksum(source.folder / file) for file in source.side_files if (source.folder / file).exists()}
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
     put = [exam.inputs.digest, exam.prompts, exam.scripts] if exam else None

@@ -32,7 +32,8 @@ def least_loss(menus: Sequence[Sequence[Option]], spare: int) -> list[int]:
     while heap:
         _, index, pick = heapq.heappop(heap)
         if (added := menus[index][pick].nbytes - menus[index][picks[index]].nbytes) <= spare:
-            spare, picks[index] = spare - added, pick
+            spare = spare - added
+            picks[index] = pick
         for step in best_step(index):
             heapq.heappush(heap, step)
     return picks

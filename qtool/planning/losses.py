@@ -23,7 +23,9 @@ from qtool.planning.survey import GRADIENT_WINDOWS, HESSIAN_WINDOWS, TRIAL_WINDO
 
 _TRIAL_BITS = {"linear": 3, "embedding": 5, "head": 5}
 """Coarse enough to show on a few tokens, and fine enough that the KL is still in proportion to the error."""
-_SAMPLED_LAYERS, _SAMPLED_WEIGHTS, _LEAST_SAMPLED_ROWS = 8, 1 << 16, 16
+_SAMPLED_LAYERS = 8
+_SAMPLED_WEIGHTS = 1 << 16
+_LEAST_SAMPLED_ROWS = 16
 _LEFT_BY_CALIBRATION = 0.5
 """The share of the KL that scaling, and correcting for earlier layers' errors, leave in the blocks.
 
@@ -37,7 +39,9 @@ def measured_losses(
 ) -> dict[Part, list[float]]:
     """Gradients price the layers in the blocks. Tables, and parts that no gradient reaches, are rounded on trial."""
     assert plan.data.survey
-    weights, windows, compensates = plan.model.weights, plan.data.survey.ids, plan.pipeline.compensates
+    weights = plan.model.weights
+    windows = plan.data.survey.ids
+    compensates = plan.pipeline.compensates
     skeleton = skeleton.runnable(plan.execution.device, torch.float32)  # bf16's own noise would drown the smaller parts
     linear = dict.fromkeys(layer.name for part in formats for layer in part if layer.kind == "linear")
     # Flipped, so that the Hessians come from other windows than the gradients do.
@@ -66,9 +70,11 @@ def measured_losses(
 def _priced(part: Part, weights: Weights, formats: Sequence[Format], prices: Mapping[str, Tensor]) -> list[float]:
     """In a stack of experts, the costliest stand for all. One that got no token costs nothing."""
     totals = {layer: float(prices[layer.name].sum()) + _LEAST_KL for layer in part if layer.name in prices}
-    sampled, losses = sorted(totals, key=totals.__getitem__)[-_SAMPLED_LAYERS:], torch.zeros(len(formats))
+    sampled = sorted(totals, key=totals.__getitem__)[-_SAMPLED_LAYERS:]
+    losses = torch.zeros(len(formats))
     for layer in sampled:
-        rows, by_column = _sampled_rows(layer, weights), prices[layer.name]
+        rows = _sampled_rows(layer, weights)
+        by_column = prices[layer.name]
         row_sizes = rows.square().mean(1, keepdim=True).clamp(min=SMALLEST_NORMAL)
         for index, format in enumerate(formats):
             # Given the columns' importance, a lattice would skip its search, and look worse than it is.
@@ -105,5 +111,6 @@ def _spread(windows: Tensor, count: int) -> Tensor:
 
 def _short(windows: Tensor, count: int) -> Tensor:
     """So many short windows: the starts of as many long ones, or where those are too few, more pieces of each."""
-    length, chosen = min(WINDOW_LENGTH, windows.shape[1]), _spread(windows, count)
+    length = min(WINDOW_LENGTH, windows.shape[1])
+    chosen = _spread(windows, count)
     return chosen.unfold(1, length, length).transpose(0, 1).flatten(0, 1)[:count]

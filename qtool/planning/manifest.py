@@ -135,7 +135,8 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         wanted = options.layout_name
         scope = LAYOUTS[DEFAULT_LAYOUT if wanted == "auto" else wanted].scope(request)
     else:
-        wanted, scope = OWN_LAYOUT, Scope(recipe.layers, barred={})
+        wanted = OWN_LAYOUT
+        scope = Scope(recipe.layers, barred={})
     assignment = assign(outline.layers, recipe, outline.stored, scope)
     layout, chosen, notes = choose_layout(wanted, request, assignment)
     adapted, adaptations = layout.adapted(outline, chosen)

@@ -68,11 +68,13 @@ def footprint(
 ) -> Footprint:
     """The largest of the phases, each of which states its own needs."""
     sizes = Sizes.of(skeleton, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
-    variants, layers = len(manifests), skeleton.layers
+    variants = len(manifests)
+    layers = skeleton.layers
     packs_a_table = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
     table_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_a_table)
     rounding_bytes = ROUNDING_BYTES if device.type in ("cuda", "mps") else _PACKING_BYTES  # a CPU goes in small bands
-    phases, scratch = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(table_bytes)], 0
+    phases = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(table_bytes)]
+    scratch = 0
     if data.calibration:
         looking_up = Memory(table_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
@@ -112,7 +114,8 @@ def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int,
     step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
     if not (tokens := min(max(step, min(guided, max(guide_window, MICRO_BATCH_TOKENS))), sizes.total_tokens)):
         return 0, 0
-    one_batch, width = replace(sizes, batch_tokens=tokens), sizes.compute_dtype.itemsize
+    one_batch = replace(sizes, batch_tokens=tokens)
+    width = sizes.compute_dtype.itemsize
     kept = min(guided, MOST_KEPT_WINDOWS * guide_window)
     gradients = 2 * kept * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
     in_a_block = (12 if step else 2 + width) * sizes.block_weights + one_batch.graph_bytes + gradients
@@ -126,7 +129,8 @@ def _with_more_streams(memory: Memory, sizes: Sizes, count: int) -> Memory:
 
 
 def running_sizes(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
-    batch_tokens, total_tokens = max(inputs.positions), sum(inputs.positions)
+    batch_tokens = max(inputs.positions)
+    total_tokens = sum(inputs.positions)
     window_tokens = min(inputs.length, batch_tokens)
     return replace(
         sizes, window_tokens=window_tokens, batch_tokens=batch_tokens, total_tokens=total_tokens, compute_dtype=dtype

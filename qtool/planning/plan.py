@@ -102,7 +102,8 @@ class Plan:
 
 
 def plan_job(name: str | Path, options: QuantizeOptions) -> Plan:
-    recipe, device = options.resolved_recipe(), resolve_device(options.device)
+    recipe = options.resolved_recipe()
+    device = resolve_device(options.device)
     source = open_model(
         name, options.revision, adapter=options.adapter, included=options.include, trusted=options.trust_remote_code
     )
@@ -112,7 +113,8 @@ def plan_job(name: str | Path, options: QuantizeOptions) -> Plan:
 def make_plan(
     source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device, *, compare_ties: bool = False
 ) -> Plan:
-    pipeline, compute = pipeline_of(recipe), calibration_dtype(device)
+    pipeline = pipeline_of(recipe)
+    compute = calibration_dtype(device)
     if source.is_bare:
         _check_bare_job(source, options, calibrates=pipeline.needs_data)
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
@@ -124,7 +126,9 @@ def make_plan(
     rounded = sum(not manifest.is_plain_floats for manifest in manifests)
     skeleton = model.outline
     if not isinstance(skeleton, Skeleton):
-        data, memory, notes = Data(), bare_footprint(model.checkpoint.specs), []
+        data = Data()
+        memory = bare_footprint(model.checkpoint.specs)
+        notes = []
     else:
         calibrates = pipeline.needs_data and rounded > 0
         largest = max(manifest.output_bytes for manifest in manifests)

@@ -10,7 +10,9 @@ from qtool.schema.recipe import Recipe
 
 def running_recipe(recipe: Recipe, outline: Outline, data: Data) -> tuple[Recipe, list[str]]:
     """With a note on each step that is left out."""
-    inputs, changes, notes = data.calibration, dict[str, Any](), []
+    inputs = data.calibration
+    changes = dict[str, Any]()
+    notes = []
     has_a_head_apart = inputs is not None and isinstance(outline, Skeleton) and outline.loads_tables_apart
     if recipe.guide_windows and not (recipe.is_guided and has_a_head_apart):
         changes["guide_windows"] = 0

@@ -23,7 +23,8 @@ def _of_disk(plan: Plan) -> str | None:
 
 def _of_memory(plan: Plan) -> str | None:
     """Only beyond the estimate's own error. What counts is the memory in which the work is done."""
-    device, memory = plan.execution.device, plan.execution.memory
+    device = plan.execution.device
+    memory = plan.execution.memory
     own = device_bytes(device)
     needed, held = (memory.working_bytes, own) if own else (memory.peak_bytes, machine_bytes())
     if needed <= ESTIMATE_MARGIN * held:

@@ -25,8 +25,12 @@ def joined_report(plan: Plan, reports: list[Report]) -> Report:
 
 
 def plan_report(plan: Plan, manifest: Manifest) -> Report:
-    source, exam, outline = plan.model.source, plan.data.exam, plan.model.outline
-    layout, formats, recipe = manifest.layout, manifest.formats, plan.running_recipe
+    source = plan.model.source
+    exam = plan.data.exam
+    outline = plan.model.outline
+    layout = manifest.layout
+    formats = manifest.formats
+    recipe = plan.running_recipe
     left_out = [exam.replies_left_out] if exam and exam.replies_left_out else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
@@ -59,8 +63,11 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
 
 def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
     """The keys of a report that say how to open the result, where it lies in `folder`."""
-    layout, outline, formats = manifest.layout, plan.model.outline, manifest.formats
-    loaders, commands = layout.runs_on(outline, formats), running_commands(plan, manifest, folder)
+    layout = manifest.layout
+    outline = plan.model.outline
+    formats = manifest.formats
+    loaders = layout.runs_on(outline, formats)
+    commands = running_commands(plan, manifest, folder)
     own_command = next((commands[name] for name in layout.commands(folder, manifest.files)), None)
     running = Running.of(manifest, plan.options)
     fit = running.fit(manifest, plan.running_bytes(manifest)) if running else None
@@ -77,7 +84,8 @@ def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
 
 def running_commands(plan: Plan, manifest: Manifest, folder: str) -> dict[str, str]:
     """By program. The one that the memory was worked out for carries the context, if the user gave either."""
-    options, commands = plan.options, manifest.layout.commands(folder, manifest.files)
+    options = plan.options
+    commands = manifest.layout.commands(folder, manifest.files)
     for name, loader in manifest.layout.runs_on(plan.model.outline, manifest.formats).items():
         if loader.command:
             ranks = f" --tensor-parallel-size {options.tensor_parallel}" if options.tensor_parallel > 1 else ""
@@ -126,8 +134,10 @@ def text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
 
 def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
     """One for each tensor of the source, in the model's order."""
-    own, checkpoint = _own_entries(manifest), manifest.model.checkpoint
-    places, placed = {name: place for place, name in enumerate(own)}, []
+    own = _own_entries(manifest)
+    checkpoint = manifest.model.checkpoint
+    places = {name: place for place, name in enumerate(own)}
+    placed = []
     for name, spec in checkpoint.stored_specs.items():
         parts = [own[part] for part in checkpoint.made_from(name)]
         if [part.name for part in parts] == [name]:
@@ -148,7 +158,8 @@ def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
 
 
 def _own_entries(manifest: Manifest) -> dict[str, TensorEntry]:
-    outline, specs = manifest.model.outline, manifest.model.checkpoint.specs
+    outline = manifest.model.outline
+    specs = manifest.model.checkpoint.specs
     reasons = {
         n: f"the model does not load it; {'copied as it is' if n in manifest.specs else 'left out'}" for n in specs
     }

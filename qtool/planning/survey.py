@@ -7,7 +7,9 @@ from qtool.inputs.batches import Inputs
 from qtool.model.streaming.stream import LOGITS_AT_ONCE
 from qtool.model.structure.sizes import Sizes
 
-WINDOW_LENGTH, GRADIENT_WINDOWS, TRIAL_WINDOWS = 128, 8, 4
+WINDOW_LENGTH = 128
+GRADIENT_WINDOWS = 8
+TRIAL_WINDOWS = 4
 HESSIAN_WINDOWS = 16
 """These are whole windows of the calibration."""
 

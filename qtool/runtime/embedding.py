@@ -18,7 +18,9 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 class PackedTable(PackedWeight):
     def __init__(self, packed: Packed, layer: Layer, dtype: torch.dtype, padding_idx: int | None) -> None:
         super().__init__(packed, layer, dtype)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = layer.rows, layer.columns, padding_idx
+        self.num_embeddings = layer.rows
+        self.embedding_dim = layer.columns
+        self.padding_idx = padding_idx
 
     def _arranged(self, parts: Parts) -> Parts:
         """FBGEMM's rows: the codes, the scale, the minimum."""
@@ -30,7 +32,8 @@ class PackedTable(PackedWeight):
     def _portable(self) -> Parts:
         if "fused" not in self._held:
             return super()._portable()
-        fused, dtype = self.get_buffer("fused"), self.format.scale_dtype
+        fused = self.get_buffer("fused")
+        dtype = self.format.scale_dtype
         codes, *grid = fused.split([fused.shape[1] - 2 * dtype.itemsize, dtype.itemsize, dtype.itemsize], 1)
         scales, minimums = (part.flatten().clone().view(dtype)[:, None] for part in grid)
         return {"codes": codes, "scales": scales, "minimums": minimums}
@@ -107,7 +110,8 @@ class Pooling:
             raise InputError(f"{table}: offsets must start at 0, never fall, and not pass the {len(input)} indices.")
         end = len(input) if len(offsets) else 0
         if self.include_last_offset and len(offsets):
-            offsets, end = offsets[:-1], int(offsets[-1])
+            end = int(offsets[-1])
+            offsets = offsets[:-1]
         return Bags(input[:end], offsets.to(input.dtype), None if weights is None else weights[:end])
 
 
@@ -116,7 +120,9 @@ class PackedEmbeddingBag(PackedTable):
         self, packed: Packed, layer: Layer, dtype: torch.dtype, padding_idx: int | None, pooling: Pooling
     ) -> None:
         super().__init__(packed, layer, dtype, padding_idx)
-        self.pooling, self.mode, self.include_last_offset = pooling, pooling.mode, pooling.include_last_offset
+        self.pooling = pooling
+        self.mode = pooling.mode
+        self.include_last_offset = pooling.include_last_offset
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if self.blank.is_meta:
@@ -125,11 +131,14 @@ class PackedEmbeddingBag(PackedTable):
         return self.pool(self.pooling.bags(self.layer, input, offsets, per_sample_weights))
 
     def pool(self, bags: Bags) -> Tensor:
-        indices, starts, weights = bags.indices, bags.starts, bags.weights
+        indices = bags.indices
+        starts = bags.starts
+        weights = bags.weights
         if self.padding_idx is not None:
             kept = indices != self.padding_idx
             starts = functional.pad(kept.cumsum(0), (1, 0))[starts].to(indices.dtype)
-            indices, weights = indices[kept], None if weights is None else weights[kept]
+            indices = indices[kept]
+            weights = None if weights is None else weights[kept]
         if self.mode == "max" and len(indices):
             places = torch.arange(len(indices), dtype=starts.dtype, device=starts.device)
             pooled = functional.embedding_bag(places, self._rows(indices), starts, mode="max")

@@ -39,7 +39,8 @@ def _is_right_on_the_card(device: torch.device) -> bool:
     quantized = named_format("int4", group_size=32).quantize(weight)
     try:
         planes, grids = to_planes(quantized, torch.bfloat16)
-        found, codes = planes_product(x.bfloat16(), planes, grids, 32), from_planes(planes, *weight.shape)
+        found = planes_product(x.bfloat16(), planes, grids, 32)
+        codes = from_planes(planes, *weight.shape)
     except (RuntimeError, NotImplementedError, AttributeError):
         return False
     expected = x @ quantized.decode().T
@@ -54,9 +55,11 @@ def fits_int8_kernel(format: Format, columns: int) -> bool:
 
 def to_planes(quantized: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each plane's codes, and its [groups, rows, 2] scales and offsets for w = (code - 8) * scale + offset."""
-    format, codes = quantized.format, quantized.codes
+    format = quantized.format
+    codes = quantized.codes
     assert isinstance(format, Integer)
-    scales, zeros = quantized.grid["scales"].float(), format.zeros(quantized.grid)
+    scales = quantized.grid["scales"].float()
+    zeros = format.zeros(quantized.grid)
     if format.bits == 4:
         planes = [(codes, scales, (8 - zeros) * scales)]
     else:

@@ -24,7 +24,8 @@ class PackedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
 
     def __init__(self, packed: Packed, layer: Layer, dtype: torch.dtype, bias: Tensor | None) -> None:
         super().__init__(packed, layer, dtype)
-        self.in_features, self.out_features = layer.columns, layer.rows
+        self.in_features = layer.columns
+        self.out_features = layer.rows
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
 
     def forward(self, input: Tensor) -> Tensor:

@@ -45,7 +45,8 @@ class ShardedBags(nn.Module):
     def __init__(self, catalog: Catalog, group: Any, as_int8: bool) -> None:
         super().__init__()
         # Held weakly: gloo's threads live as long as the group, and abort the process if they meet Python's exit.
-        self._group, self._as_int8 = None if group is None else weakref.ref(group), as_int8
+        self._group = None if group is None else weakref.ref(group)
+        self._as_int8 = as_int8
         self._rank, self._ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         if self._rank < 0:
             raise InputError("This process is not a member of `group`. Call shard_bags on its members only.")
@@ -155,7 +156,8 @@ def _blank(format: Format, rows: int, columns: int) -> dict[str, Tensor]:
 
 def _balanced(tables: dict[str, Table], ranks: int) -> dict[str, int]:
     """Largest first, each to the rank that holds least so far."""
-    loads, placement = [0] * ranks, {}
+    loads = [0] * ranks
+    placement = {}
     for name in sorted(tables, key=lambda name: (-tables[name].nbytes, name)):
         placement[name] = loads.index(min(loads))
         loads[placement[name]] += tables[name].nbytes

@@ -22,7 +22,8 @@ class PackedWeight(nn.Module):
 
     def __init__(self, packed: Packed, layer: Layer, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # and not that of nn.Linear, which a subclass also is
-        self.format, self.layer = packed.format, layer
+        self.format = packed.format
+        self.layer = layer
         # Holds nothing, and follows `.to()`: the dtype and device to compute in.
         self.register_buffer("blank", packed.parts["codes"].new_empty(0, dtype=dtype), persistent=False)
         self._held: list[str] = []

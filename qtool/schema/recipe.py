@@ -185,7 +185,8 @@ def method_named(method: str) -> str:
 
 
 def shipped_recipe(method: str) -> Path:
-    recipes, name = shipped_recipes(), method_named(method)
+    recipes = shipped_recipes()
+    name = method_named(method)
     if name not in recipes:
         raise InputError(f"Unknown method '{method}'.{suggestion(name, recipes)} Methods: {', '.join(recipes)}.")
     return recipes[name]

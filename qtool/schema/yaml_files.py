@@ -28,11 +28,14 @@ def read_yaml(path: Path, what: str) -> Any:
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth, self._values = 0, 0
+        self._depth = 0
+        self._values = 0
         self._sizes: dict[int, int] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        mark, before, is_alias = self.peek_event().start_mark, self._values, self.check_event(yaml.AliasEvent)
+        mark = self.peek_event().start_mark
+        before = self._values
+        is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         if self._depth > LIMIT_DEPTH:
             raise yaml.MarkedYAMLError(problem=f"it nests deeper than the limit of {LIMIT_DEPTH}", problem_mark=mark)

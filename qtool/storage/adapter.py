@@ -90,7 +90,9 @@ def open_adapter(name: str, revision: str | None = None, included: Sequence[str]
     folder = Path(name).expanduser()
     if folder.is_dir():
         folder = folder.resolve()
-        name, revision, sizes = str(folder), None, folder_files(folder, is_wanted)
+        name = str(folder)
+        revision = None
+        sizes = folder_files(folder, is_wanted)
     elif hub.is_repository_id(name):
         folder, revision, sizes = _fetched(name, revision, included)
     else:

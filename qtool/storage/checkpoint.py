@@ -173,7 +173,8 @@ def read_header(path: Path) -> Header:
         if start.read(24) == b"version https://git-lfs.":
             raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if is_pickled(path):
-        codes, tensors = {dtype: code for code, dtype in DTYPES.items()}, pickled_tensors(path)
+        codes = {dtype: code for code, dtype in DTYPES.items()}
+        tensors = pickled_tensors(path)
         return header_from({name: (codes.get(t.dtype, str(t.dtype)), list(t.shape)) for name, t in tensors.items()})
     try:
         with safe_open(path, "pt", backend="pread") as file:

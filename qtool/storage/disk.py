@@ -5,7 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
 
 
 def checksum(path: Path) -> str:
@@ -15,7 +16,8 @@ def checksum(path: Path) -> str:
 
 def sampled_checksum(path: Path) -> str:
     """Of a few pieces, spread over the file."""
-    digest, size = hashlib.sha256(), path.stat().st_size
+    digest = hashlib.sha256()
+    size = path.stat().st_size
     with path.open("rb") as file:
         for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
             file.seek(start)

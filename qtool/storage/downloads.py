@@ -13,7 +13,9 @@ from qtool.storage import hub
 
 class Downloads:
     def __init__(self, name: str, commit: str, folder: Path, files: Sequence[str], digests: Mapping[str, str]) -> None:
-        self._name, self._commit, self._digests = name, commit, digests
+        self._name = name
+        self._commit = commit
+        self._digests = digests
         self._locks = {file: threading.Lock() for file in files}
         self._absent = [file for file in files if not (folder / file).exists()]
         self._failures: dict[str, Exception] = {}

@@ -37,7 +37,8 @@ class Origin:
     @classmethod
     def of(cls, source: Source, name: str | None = None) -> "Origin":
         card = source.unadapted.folder / (source_card(source.unadapted) or CARD_FILE)
-        stated, hub_id = _stated(card), _hub_id(source)
+        stated = _stated(card)
+        hub_id = _hub_id(source)
         adapter = [source.adapter] if source.adapter and source.adapter_revision else []
         config = {} if source.is_bare else read_json(source.folder / CONFIG_FILE)
         bases = [hub_id] if hub_id else _ancestors(config, stated)

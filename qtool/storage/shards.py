@@ -50,10 +50,12 @@ def lay_out(specs: Header, limit: float | None = None) -> list[Shard]:
 
 def _shard(file: str, specs: Header) -> Shard:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
+    starts = {}
+    end = 0
     # Wide types first: every tensor is then aligned, with no gaps, which the format forbids.
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
-        starts[name], end = end, end + spec.nbytes
+        starts[name] = end
+        end = end + spec.nbytes
         entries[name] = {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -72,7 +74,8 @@ class ShardWriter:
     """Files that exist keep their tensors, which count as written only after `keep`."""
 
     def __init__(self, folder: Path, specs: Header, shards: Sequence[Shard]) -> None:
-        self.folder, self._specs = folder, specs
+        self.folder = folder
+        self._specs = specs
         self._awaited = {name: shard for shard in shards for name in shard.offsets}
         self._unflushed = {shard.file for shard in shards}
         self.checksums: dict[str, int] = {}
@@ -89,7 +92,8 @@ class ShardWriter:
         return self._awaited.keys()
 
     def write(self, name: str, tensor: Tensor) -> None:
-        shard, spec = self._awaited.pop(name), self._specs[name]
+        shard = self._awaited.pop(name)
+        spec = self._specs[name]
         if (tensor.dtype, tuple(tensor.shape)) != spec:
             raise AssertionError(f"{name} was planned as {spec} and arrived as {tensor.dtype} {list(tensor.shape)}")
         if name in shard.conversions:
@@ -115,7 +119,8 @@ class ShardWriter:
 
     def take_unflushed(self) -> list[Path]:
         """The files that have changed since the last call, for the caller to flush."""
-        files, self._unflushed = self._unflushed, set()
+        files = self._unflushed
+        self._unflushed = set()
         return [self.folder / file for file in sorted(files)]
 
     def flush(self) -> None:

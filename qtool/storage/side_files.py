@@ -19,7 +19,8 @@ REPORT_FILE = "qtool-report.json"
 CARD_FILE = "README.md"
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
-TEMPLATE_FILE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
+TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"
 
 _OF_TOKENIZERS = {
     "tokenizer.json", TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "tekken.json",
@@ -142,7 +143,8 @@ def _own_code(files: Collection[str], configs: Iterable[str], fetch: Callable[[s
     if not any(file.endswith(".py") for file in files):
         return set()
     named = " ".join(str(without_local_paths(read_json(fetch(config))).get("auto_map", "")) for config in configs)
-    waiting, found = [f"{module}.py" for module in re.findall(r"([\w/]+)\.\w+'", named)], set()
+    waiting = [f"{module}.py" for module in re.findall(r"([\w/]+)\.\w+'", named)]
+    found = set()
     if SENTENCE_MODULES_FILE in files:
         stages = sentence_stages(fetch(SENTENCE_MODULES_FILE).parent)
         waiting += [f"{stage.type.rpartition('.')[0]}.py" for stage in stages]

@@ -15,10 +15,12 @@ from qtool.storage.disk import flush, flush_tree, remove
 
 class Workspace:
     def __init__(self, output: Path) -> None:
-        self.output, self.root = output, output.with_name(f".{output.name}.qtool-partial")
+        self.output = output
+        self.root = output.with_name(f".{output.name}.qtool-partial")
         self.folder = self.root / "new"
         """Becomes the output."""
-        self.scratch, self.progress_file = self.root / "scratch", self.root / "progress.json"
+        self.scratch = self.root / "scratch"
+        self.progress_file = self.root / "progress.json"
         self.delivered = self.root / "shards"
         """Weight files that other machines have finished."""
         self._displaced = self.root / "old"

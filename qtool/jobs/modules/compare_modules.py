@@ -98,7 +98,9 @@ def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> 
 @torch.no_grad()
 def _other_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
     """The layers and parameters that quantizing the float module could not have given."""
-    layers, parameters, gaps = find_layers(float_module), dict(float_module.named_parameters()), {}
+    layers = find_layers(float_module)
+    parameters = dict(float_module.named_parameters())
+    gaps = {}
     for name, part in quantized_module.named_modules():
         if isinstance(part, PackedWeight):
             layer = layers.get(name if name in layers else name.rpartition(".")[0])

@@ -40,7 +40,8 @@ def quantize_module(
     recipe = options.resolved_recipe()
     if any(isinstance(part, PackedWeight) for part in module.modules()):
         raise InputError("The module is already quantized. Start from the float one.")
-    block, layers = as_block(module), find_layers(module, getattr(module, "get_output_embeddings", lambda: None)())
+    block = as_block(module)
+    layers = find_layers(module, getattr(module, "get_output_embeddings", lambda: None)())
     leaders = _tied_layers(module, layers)
     assignment = assign(layers, recipe, block.tensors, Scope(recipe.layers, _barred(module, layers, leaders)))
     if any(getattr(format, "double_quant", False) for format in assignment.formats.values()):
@@ -102,7 +103,8 @@ def _calls(data: Iterable[Any] | None, module: nn.Module, method: str) -> list[C
 def _assembled(
     original: Block, transformed: Block, layers: dict[str, Layer], packed: dict[str, Packed], heads: dict[str, str]
 ) -> nn.Module:
-    module, tensors = original.module, transformed.tensors
+    module = original.module
+    tensors = transformed.tensors
 
     def own_copy(key: str) -> Tensor | None:
         return tensors[key].to(original.tensors[key].dtype, copy=True) if key in tensors else None
@@ -110,7 +112,8 @@ def _assembled(
     # Seeding deepcopy's memo swaps each layer wherever it is referred to, and copies none of their float weights.
     swaps: dict[int, Any] = {}
     for name, matrix in packed.items():
-        part, layer = module.get_submodule(name), layers[name]
+        part = module.get_submodule(name)
+        layer = layers[name]
         dtype = original.tensors[layer.weight_key].dtype
         swaps[id(part)] = packed_module(part, layer, matrix, dtype, own_copy(qualified(name, "bias")))
     for name, table in heads.items():
@@ -132,7 +135,8 @@ def _entries(
     layer_of = {layer.weight_key: name for name, layer in layers.items()}
     entries = []
     for key, parameter in module.named_parameters():
-        name, kind = layer_of.get(key), type(module.get_submodule(key.rpartition(".")[0])).__name__
+        name = layer_of.get(key)
+        kind = type(module.get_submodule(key.rpartition(".")[0])).__name__
         scheme = str(packed[name].format) if name in packed else None
         reason = "a norm or a bias" if parameter.dim() < 2 else f"qtool does not quantize this part of a {kind}"
         if name is not None:

@@ -92,7 +92,9 @@ class BlockLoop:
     stores: Stores
 
     def run(self) -> None:
-        skeleton, keeper, device = self.skeleton, self.keeper, self.stores.execution.device
+        skeleton = self.skeleton
+        keeper = self.keeper
+        device = self.stores.execution.device
         pipeline, server, formats, finished, data = self.work
         streams = self._streams(data) if data else {}
         quantized = [streams.get(f"quantized-{model}") for model in range(len(formats))]
@@ -101,7 +103,8 @@ class BlockLoop:
             if count < len(skeleton.blocks):
                 read_ahead(self.checkpoint, [skeleton.stored[key] for key in skeleton.keys_of(skeleton.blocks[count])])
             if data:
-                block, probe = skeleton.load_block(name, self._weights, device), streams["probe"].call(0)
+                block = skeleton.load_block(name, self._weights, device)
+                probe = streams["probe"].call(0)
                 streams["probe"].advance(block)
                 calibration = Calibration(probe, streams["float"], scratch, data.seed, data.guide, keeper.team)
                 floats = FloatStream(block, skeleton.layers, calibration)
@@ -149,7 +152,8 @@ class BlockLoop:
 
     def _quantized_streams(self, data: CalibrationData) -> dict[str, Stream]:
         """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
-        team, streams = self.keeper.team, {}
+        team = self.keeper.team
+        streams = {}
         all_tables = Tables(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
         for model, formats in enumerate(self.work.formats):
             log = Log() if self.work.finished_blocks else self.keeper.log(model)
@@ -161,7 +165,8 @@ class BlockLoop:
         return streams
 
     def _round_head(self, model: int, stream: Stream | None) -> None:
-        skeleton, formats = self.skeleton, self.work.formats[model]
+        skeleton = self.skeleton
+        formats = self.work.formats[model]
         layer = skeleton.layers.get(skeleton.output_table or "")
         if stream and layer and layer.name in formats and layer.kind == "head":
             weight = self._weights(layer.weight_key).to(skeleton.model.device)

@@ -26,8 +26,10 @@ class Destination:
     """It refuses a job that would lose something there, or that the machine has no room for."""
 
     def __init__(self, plan: Plan, expected: Plan, *, repairs: bool) -> None:
-        self._plan, self._folder = plan, plan.output
-        self._earlier = earlier = earlier_result(plan.model.source.name, plan.options)
+        self._plan = plan
+        self._folder = plan.output
+        earlier = earlier_result(plan.model.source.name, plan.options)
+        self._earlier = earlier
         self.keeps_weights = earlier is not None and _keeps_its_weights(earlier, plan, repairs)
         self.is_finished = earlier is not None and self.keeps_weights and is_finished_alike(earlier, plan)
         self._added = users_own_files(earlier, expected) if earlier and not self.is_finished else []
@@ -37,7 +39,9 @@ class Destination:
 
     def finished_report(self) -> Report:
         """With what the folder's own copy leaves out, and for the place where the folder is now."""
-        plan, whole, folder = self._plan, self._whole_report, str(self._plan.options.output)
+        plan = self._plan
+        whole = self._whole_report
+        folder = str(self._plan.options.output)
         pairs = zip(whole.by_variant().values(), plan.manifests, strict=True)
         report = joined_report(plan, [each.model_copy(update=usage_keys(plan, own, folder)) for each, own in pairs])
         if whole.page == str(Path(whole.output, PAGE_FILE)):
@@ -50,7 +54,8 @@ class Destination:
         """For a job that only has other side files, or another evaluation. With a report for each model."""
         assert self._earlier
         self._plan.model.source.fetch_weights()
-        plan, recorded = settled(self._plan), self._earlier.recipe
+        plan = settled(self._plan)
+        recorded = self._earlier.recipe
         if plan.chooses_its_recipe:
             chosen = {key: recorded[key] for key in ("layers", "rules", "distillation_steps") if key in recorded}
             plan = plan.with_recipe(Recipe.model_validate(plan.recipe.model_dump() | chosen))

@@ -88,7 +88,8 @@ def _step(run: Distillation, output: Output) -> None:
 
 
 def _student(manifest: Manifest, draft: Checkpoint, execution: Execution) -> Student:
-    outline, device = manifest.model.outline, execution.device
+    outline = manifest.model.outline
+    device = execution.device
     assert isinstance(outline, Skeleton)
     packed = {name: (outline.layers[layer], manifest.formats[layer]) for name, layer in manifest.packed_layers.items()}
     written = Written(draft, manifest.layout, outline, packed).with_serving()

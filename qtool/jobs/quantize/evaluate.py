@@ -20,11 +20,13 @@ def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
     """Adds the verdict to the report of each of the plan's models."""
     if plan.options.no_eval:
         return
-    trusted, outline = plan.options.trust_remote_code, plan.model.outline
+    trusted = plan.options.trust_remote_code
+    outline = plan.model.outline
     models = [Written.open(workspace.folder, trusted=trusted, variant=each.layout.variant) for each in plan.manifests]
     if isinstance(outline, Skeleton) and plan.data.exam:
         new_store = Stores(plan.execution, workspace.scratch).new
-        folder, device = plan.model.source.folder, plan.execution.device
+        folder = plan.model.source.folder
+        device = plan.execution.device
         _grade(plan, Examiner(outline, plan.model.weights, folder, plan.data.exam, device, new_store), models, reports)
     else:
         for written, report in zip(models, reports, strict=True):
@@ -32,14 +34,16 @@ def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
 
 
 def _grade(plan: Plan, examiner: Examiner, models: list[Written], reports: list[Report]) -> None:
-    few, calibrated = plan.data.first_look, plan.recipe.rounding != "nearest"
+    few = plan.data.first_look
+    calibrated = plan.recipe.rounding != "nearest"
     if few and (evaluations := examiner.judge_briefly(models, few, plan.max_kl, calibrated=calibrated)):
         for report in reports:
             report.evaluation_text = text_entry(few, plan.options.text_column)
     else:
         evaluations = examiner.judge(models, calibrated=calibrated)
     for report, evaluation in zip(reports, evaluations, strict=True):
-        report.evaluation, report.failure = evaluation, gate_failure(evaluation, plan.max_kl)
+        report.evaluation = evaluation
+        report.failure = gate_failure(evaluation, plan.max_kl)
         report.ok = report.failure is None
     float_ppl = evaluations[0].float_ppl
     if float_ppl and float_ppl > _NEAR_CHANCE * examiner.skeleton.vocabulary:

@@ -15,7 +15,8 @@ from qtool.schema.report import Report
 
 def forecast(plan: Plan, expected: Plan, started: float) -> Report:
     """`expected` is the plan with a guess at the schemes that a size budget will choose."""
-    options, planning_seconds = plan.options, time.monotonic() - started
+    options = plan.options
+    planning_seconds = time.monotonic() - started
     earlier = earlier_result(plan.model.source.name, options)
     report = joined_report(expected, [plan_report(expected, manifest) for manifest in expected.manifests])
     if (seconds := expected_seconds(expected)) is not None:

@@ -20,7 +20,8 @@ from qtool.planning.float_model import FloatModel
 
 
 def _work(orders: Orders, replies: BinaryIO) -> None:
-    options, execution = orders.options, orders.stores.execution
+    options = orders.options
+    execution = orders.stores.execution
     trusted = options.trust_remote_code
     source = open_model(orders.source, orders.revision, adapter=orders.adapter, trusted=trusted)
     if source.identity != orders.identity:

@@ -44,8 +44,12 @@ class Job:
     @contextmanager
     def block_loop(self) -> Iterator[BlockLoop]:
         """For the blocks that are left, with the guide measured and any further processes started."""
-        plan, progress, outputs = self.plan, self.journal.progress, self.journal.outputs
-        skeleton, execution, data = plan.model.outline, plan.execution, None
+        plan = self.plan
+        progress = self.journal.progress
+        outputs = self.journal.outputs
+        skeleton = plan.model.outline
+        execution = plan.execution
+        data = None
         assert isinstance(skeleton, Skeleton), "bare weights have no blocks"
         if inputs := plan.data.calibration:
             inputs = inputs.with_ids(split_windows(inputs.ids)[0]) if plan.distils else inputs
@@ -67,7 +71,8 @@ class Job:
         try:
             yield
         except Exception as error:
-            inputs, execution = self.plan.data.calibration, self.plan.execution
+            inputs = self.plan.data.calibration
+            execution = self.plan.execution
             halvings = self.journal.progress.halvings
             if not (is_out_of_memory(error) and inputs):
                 raise
@@ -113,13 +118,16 @@ class Job:
 
     @property
     def _micro_batch_tokens(self) -> int:
-        inputs, halvings = self.plan.data.calibration, self.journal.progress.halvings
+        inputs = self.plan.data.calibration
+        halvings = self.journal.progress.halvings
         if not (inputs and halvings):
             return MICRO_BATCH_TOKENS
         return max(replace(inputs, batches=halved(inputs.batches, halvings)).positions)
 
     def _guide(self, skeleton: Skeleton, inputs: Inputs) -> Guide | None:
-        plan, progress, wanted = self.plan, self.journal.progress, self.plan.recipe.guide_windows
+        plan = self.plan
+        progress = self.journal.progress
+        wanted = self.plan.recipe.guide_windows
         windows = torch.stack(evenly(inputs.ids.unbind(), wanted))[:, : guided_length(wanted, *inputs.ids.shape)]
         stores = self._stores.on_disk(), self._stores.on_disk()
         try:

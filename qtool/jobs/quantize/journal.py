@@ -62,7 +62,8 @@ class Journal:
     outputs: list[Output]
 
     def __init__(self, workspace: Workspace, fingerprint: str) -> None:
-        self._workspace, self.fingerprint = workspace, fingerprint
+        self._workspace = workspace
+        self.fingerprint = fingerprint
         self.notes: list[str] = []
         self._thread: ThreadPoolExecutor | None = None
         self._recording: Future[None] | None = None
@@ -106,7 +107,8 @@ class Journal:
     def go_back_to_the_last_record(self) -> None:
         self._await_record()
         remove(self._workspace.scratch)
-        manifests, found = [output.manifest for output in self.outputs], self.unfinished(self.progress.processes)
+        manifests = [output.manifest for output in self.outputs]
+        found = self.unfinished(self.progress.processes)
         if not (found and self.resume(found, manifests, as_drafts=self._as_drafts)):
             self.begin(self.progress, manifests, as_drafts=self._as_drafts)
 
@@ -123,7 +125,8 @@ class Journal:
         """The record changes by one rename, once all that it speaks of is on the disk."""
         self._await_record()
         earlier = self._activations
-        self.progress.blocks, self.progress.records = blocks, self.progress.records + 1
+        self.progress.blocks = blocks
+        self.progress.records = self.progress.records + 1
         self.progress.recorded_halvings = self.progress.halvings
         remove(self._activations)
         save_streams(self._activations, streams, team)
@@ -144,7 +147,8 @@ class Journal:
                 yield
                 self._await_record()
         finally:
-            self._thread = self._recording = None
+            self._thread = None
+            self._recording = None
 
     def _await_record(self) -> None:
         if self._recording:
@@ -173,7 +177,8 @@ class Journal:
         return self._workspace.root / f"record-{self.progress.records}"
 
     def _open(self, progress: Progress, manifests: Sequence[Manifest], as_drafts: bool) -> None:
-        self.progress, self._as_drafts = progress, as_drafts
+        self.progress = progress
+        self._as_drafts = as_drafts
         self.outputs = [
             Output(manifest, self._draft(index, manifest) if as_drafts else self.final_writer(manifest), model.log)
             for index, (manifest, model) in enumerate(zip(manifests, progress.models, strict=True))

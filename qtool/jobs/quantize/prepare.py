@@ -21,7 +21,8 @@ from qtool.storage.workspace import Workspace
 @contextmanager
 def prepared(planned: Plan, workspace: Workspace) -> Iterator[Job]:
     """Any error inside leaves the finished blocks in the workspace, for the next run to go on from."""
-    source, fingerprint = planned.model.source, weights_fingerprint(planned)
+    source = planned.model.source
+    fingerprint = weights_fingerprint(planned)
     with source.fetching_weights():
         # Settling runs the whole model, which a job that needs no data need not wait for.
         needs_data = planned.data.calibration or planned.data.survey

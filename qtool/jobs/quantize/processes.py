@@ -45,7 +45,8 @@ def team_for(source: Source, options: QuantizeOptions, stores: Stores, work: Wor
         yield ALONE
         return
     devices = devices_from(stores.execution.device, size)
-    threads, helpers = max(1, torch.get_num_threads() // size), []
+    threads = max(1, torch.get_num_threads() // size)
+    helpers = []
     with ExitStack() as stack:
         meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "addresses")
         for _ in range(1, size):

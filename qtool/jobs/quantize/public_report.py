@@ -14,7 +14,8 @@ from qtool.storage.local_paths import mentions_a_local_path
 
 def public_report(report: Report, plan: Plan, manifest: Manifest) -> Report:
     """Of one model. It goes by what the report holds, since a verdict may have been kept from an earlier run."""
-    source, own_recipe = plan.model.source, plan.options.recipe is not None
+    source = plan.model.source
+    own_recipe = plan.options.recipe is not None
     private_notes = plan.private_notes
     public = report.model_copy(update=usage_keys(plan, manifest, "."))
     public.source = source.name if source.revision else PRIVATE
@@ -24,7 +25,8 @@ def public_report(report: Report, plan: Plan, manifest: Manifest) -> Report:
     public.command = command_line(source, plan.options, is_public=True)
     public.notes = [note for note in report.notes if note not in private_notes and not mentions_a_local_path(note)]
     public.left_out = report.left_out if PRIVATE not in (public.source, public.adapter) else {}
-    public.calibration_text, public.evaluation_text = _text(report.calibration_text), _text(report.evaluation_text)
+    public.calibration_text = _text(report.calibration_text)
+    public.evaluation_text = _text(report.evaluation_text)
     if report.evaluation:
         public.evaluation = _evaluation(report.evaluation, report.evaluation_text)
         _rename_own_tasks(public, [task.lower() for task in plan.options.tasks if not is_task_file(task)])
@@ -47,7 +49,8 @@ def _evaluation(found: Evaluation, text: TextEntry | None) -> Evaluation:
     if text is None or text.file is not None:
         public.passages = []
     if any(reply.prompt not in BUILTIN_PROMPTS for reply in found.replies):
-        public.replies, public.replies_left_out = [], f"The {len(found.replies)} prompts are private."
+        public.replies = []
+        public.replies_left_out = f"The {len(found.replies)} prompts are private."
     elif found.replies_left_out and mentions_a_local_path(found.replies_left_out):
         public.replies_left_out = "The cause names a local path."
     return public

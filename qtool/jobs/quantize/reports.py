@@ -28,7 +28,8 @@ def rounding_report(
     plan: Plan, journal: Journal, output: Output, distilled: Progress | None, micro_batch_tokens: int
 ) -> Report:
     log = output.log
-    report, notes = plan_report(plan, output.manifest), []
+    report = plan_report(plan, output.manifest)
+    notes = []
     for entry in report.stored_tensors:
         entry.note = log.about(output.manifest.packed_layers.get(entry.name))
     if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR)):
@@ -80,10 +81,12 @@ def kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: st
 
 def write_reports(plan: Plan, reports: list[Report], folder: Path, started: float) -> Report:
     """The public one goes into the folder, and the whole one is kept apart and returned."""
-    record, finishing = uuid.uuid4().hex, finishing_fingerprint(plan)
+    record = uuid.uuid4().hex
+    finishing = finishing_fingerprint(plan)
     for report in reports:
         assert report.run
-        report.private_record, report.run.finishing_fingerprint = record, finishing
+        report.private_record = record
+        report.run.finishing_fingerprint = finishing
         report.run.seconds = round(time.monotonic() - started, 1)
     pairs = zip(reports, plan.manifests, strict=True)
     public = joined_report(plan, [public_report(report, plan, manifest) for report, manifest in pairs])
@@ -91,6 +94,8 @@ def write_reports(plan: Plan, reports: list[Report], folder: Path, started: floa
     public.files = checksums(folder)
     write_report(public, folder)
     whole = joined_report(plan, reports)
-    whole.files, whole.seal, whole.page = public.files, public.seal, str(plan.options.output / PAGE_FILE)
+    whole.files = public.files
+    whole.seal = public.seal
+    whole.page = str(plan.options.output / PAGE_FILE)
     keep_private_record(whole, plan.output, with_a_page=whole.evaluation != public.evaluation)
     return whole

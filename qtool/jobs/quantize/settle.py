@@ -23,7 +23,8 @@ def with_ties_compared(plan: Plan) -> Plan:
 
 def settled(plan: Plan) -> Plan:
     plan = with_ties_compared(plan)
-    model, execution = plan.model, plan.execution
+    model = plan.model
+    execution = plan.execution
     inputs = plan.data.calibration or plan.data.survey or plan.data.evaluation
     if not (inputs and isinstance(model.outline, Skeleton)):
         return plan
@@ -45,11 +46,15 @@ def settled(plan: Plan) -> Plan:
 
 def with_own_text(plan: Plan) -> Plan:
     """With the windows that the model writes, spread evenly among the others."""
-    data, model, execution = plan.data, plan.model, plan.execution
+    data = plan.data
+    model = plan.model
+    execution = plan.execution
     planned = data.calibration or data.survey
     if not (planned and data.own_windows and isinstance(model.outline, Skeleton)):
         return plan
-    skeleton, source, given = model.outline, model.source, planned.ids[: -data.own_windows]
+    skeleton = model.outline
+    source = model.source
+    given = planned.ids[: -data.own_windows]
     facts = source.folder, source.identity, execution.device, execution.calibration_dtype, plan.options.seed
     try:
         own = Author(skeleton, model.weights, *facts).windows(data.own_windows, given.shape[1])

@@ -22,7 +22,8 @@ from qtool.storage.source import Source
 
 def output_files(plan: Plan) -> list[str]:
     """Every file that the job writes."""
-    manifest, files = plan.manifest, [*plan.files, CONFIG_FILE, CARD_FILE, PAGE_FILE, REPORT_FILE]
+    manifest = plan.manifest
+    files = [*plan.files, CONFIG_FILE, CARD_FILE, PAGE_FILE, REPORT_FILE]
     if manifest.layout.index(manifest.specs, manifest.shard_bytes):
         files.append(INDEX_FILE)
     if plan.chooses_its_recipe:
@@ -32,7 +33,9 @@ def output_files(plan: Plan) -> list[str]:
 
 def write_side_files(plan: Plan, folder: Path) -> None:
     """After the weights, so that nothing can open a folder that lacks some."""
-    source, outline, manifest = plan.model.source, plan.model.outline, plan.manifest
+    source = plan.model.source
+    outline = plan.model.outline
+    manifest = plan.manifest
     if index := manifest.layout.index(manifest.specs, manifest.shard_bytes):
         write_json(folder / INDEX_FILE, index)
     for file, copy in _copies(source).items():
@@ -69,12 +72,15 @@ def _quantization_config(plan: Plan) -> dict[str, Any]:
 
 
 def write_pages(plan: Plan, public: Report, folder: Path) -> None:
-    source, manifest = plan.model.source, plan.manifest
+    source = plan.model.source
+    manifest = plan.manifest
     kept = _copies(source).get(source_card(source) or "")
-    outline, running = plan.model.outline, running_commands(plan, manifest, ".")
+    outline = plan.model.outline
+    running = running_commands(plan, manifest, ".")
     commands = {name: running[name] for name in manifest.layout.commands(".", manifest.files)}
     is_blinded = isinstance(outline, Skeleton) and bool(outline.towers) and not manifest.layout.keeps_images
-    origin, line = Origin.of(source, plan.options.name), manifest.layout.packed_loading_code(outline, manifest.formats)
+    origin = Origin.of(source, plan.options.name)
+    line = manifest.layout.packed_loading_code(outline, manifest.formats)
     card = model_card(public, origin, kept, commands, is_blinded=is_blinded, keeps_packed=line)
     (folder / CARD_FILE).write_text(card, encoding="utf-8")
     (folder / PAGE_FILE).write_text(report_page(public), encoding="utf-8")

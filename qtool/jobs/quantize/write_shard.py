@@ -17,7 +17,8 @@ from qtool.storage.workspace import Workspace
 @machine_faults()
 def write_shard(source: str, options: QuantizeOptions, index: int) -> None:
     """It needs no lock: the file appears by a rename, under the fingerprint of its job."""
-    earlier, planned = earlier_result(source, options), plan_job(source, options)
+    earlier = earlier_result(source, options)
+    planned = plan_job(source, options)
     fingerprint = weights_fingerprint(planned)
     if earlier and (not options.overwrite or has_these_weights(earlier, planned)):
         return

@@ -55,7 +55,8 @@ class Writer(Keeper):
 
 def write_what_is_left(manifest: Manifest, pipeline: Pipeline, device: torch.device, writer: ShardWriter) -> None:
     """A tensor at a time, with no data."""
-    outline, server = manifest.model.outline, server_of(manifest)
+    outline = manifest.model.outline
+    server = server_of(manifest)
     for part in _unwritten(manifest, held_keys(outline.stored), device, writer):
         _write_block(
             manifest, round_without_data(pipeline, part, outline.layers, manifest.formats, server, Log()), writer
@@ -69,7 +70,8 @@ def write_what_is_left(manifest: Manifest, pipeline: Pipeline, device: torch.dev
 
 
 def _unwritten(manifest: Manifest, keys: list[str], device: torch.device, writer: ShardWriter) -> Iterator[Block]:
-    stored, weights = manifest.model.outline.stored, manifest.model.weights
+    stored = manifest.model.outline.stored
+    weights = manifest.model.weights
     for together in _rounded_together(manifest, keys):
         if any(name in writer.awaited for key in together for name in manifest.specs_of(stored[key])):
             yield Block("", nn.Module(), {key: weights(key).to(device) for key in together})

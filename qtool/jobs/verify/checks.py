@@ -31,7 +31,8 @@ from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Evaluation, Report, TextEntry
 from qtool.storage.checkpoint import Checkpoint, all_finite, is_a_mask
 
-_SHARE, _MARGIN = 0.02, 2e-5
+_SHARE = 0.02
+_MARGIN = 2e-5
 """Two evaluations agree within this share, plus this margin: devices sum in different orders."""
 
 
@@ -81,7 +82,8 @@ def finite_values(written: Written) -> str:
 
 
 def loads(written: Written) -> str:
-    folder, package = written.checkpoint.folder, written.layout.loader_package
+    folder = written.checkpoint.folder
+    package = written.layout.loader_package
     formats = {layer.name: format for layer, format in written.packed.values()}
     if package and "transformers" not in written.layout.runs_on(written.outline, formats):
         if written.layout.is_for_servers:
@@ -97,7 +99,8 @@ def loads(written: Written) -> str:
             if package is None:
                 module_of(written)
                 return "qtool.load opens it."
-            model, extra = written.outline.model, written.layout.loader_options(written.outline, written.checkpoint)
+            model = written.outline.model
+            extra = written.layout.loader_options(written.outline, written.checkpoint)
             _, info = stock_load(model, folder, output_loading_info=True, ignore_mismatched_sizes=True, **extra)
     except Exception as error:  # whatever stops the loader is the finding
         if known_fault := written.layout.installed_loader_fault(written.outline, formats):
@@ -110,11 +113,15 @@ def loads(written: Written) -> str:
 
 def evaluation_inputs(folder: Path, reference: Reference, earlier: TextEntry | None, options: VerifyOptions) -> Inputs:
     """The report's own, unless the flags say otherwise or they are gone. `folder` has the tokenizer."""
-    origin, count, column, length = options.eval, options.eval_samples, options.text_column, options.seq_len
+    origin = options.eval
+    count = options.eval_samples
+    column = options.text_column
+    length = options.seq_len
     if earlier and not origin:
         place = Path(earlier.file) if earlier.file else None
         origin = place if place and (place.exists() or is_data_set(place)) else None
-        count, column = count or earlier.windows, column or earlier.column
+        count = count or earlier.windows
+        column = column or earlier.column
     length = length or (earlier.length if earlier else None)
     return Feeder(folder, reference.skeleton, column).inputs("evaluation", origin, count, length)
 
@@ -175,7 +182,8 @@ def quality(found: Evaluation | None, report: Report | None, max_kl: float | Non
 
 def text_handling(written: Written[Skeleton], source: Path | None, *, trusted: bool) -> str | None:
     """Against the float model's `source` folder, where one is given. None for a model that takes no text."""
-    config, folder = written.outline.model.config, written.checkpoint.folder
+    config = written.outline.model.config
+    folder = written.checkpoint.folder
     expected = None
     with suppress(CannotFeed):
         expected = text_interface(source, config, trusted=trusted) if source else None

@@ -35,7 +35,8 @@ class _Entry(NamedTuple):
 @machine_faults()
 def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     """Least KL first. A folder that cannot be scored comes last, with the reason."""
-    device, trusted = resolve_device(options.device), options.trust_remote_code
+    device = resolve_device(options.device)
+    trusted = options.trust_remote_code
     if device.type == "meta":
         raise InputError("Nothing can be compared on meta. Use another --device.")
     if absent := [str(path) for path in paths if not (path.is_dir() or is_gguf_file(path))]:

@@ -33,7 +33,8 @@ _LATER_CHECKS = ("structure", "finite", "loads", "evaluation", "quality")
 def verify(folder: str | Path, **flags: Any) -> Verdict:
     """Flags are the command line's, with underscores. A damaged folder is a verdict with `ok` false, not an error."""
     options = validated(VerifyOptions, flags, "Bad option")
-    device, path = resolve_device(options.device), Path(folder).expanduser()
+    device = resolve_device(options.device)
+    path = Path(folder).expanduser()
     if device.type == "meta":
         raise InputError("Nothing can be verified on meta. Use --quick to leave out the evaluation.")
     if is_gguf_file(path):
@@ -61,7 +62,10 @@ class _Inspection:
     written: Written
 
     def __init__(self, folder: Path, options: VerifyOptions, device: torch.device, variant: str | None = None) -> None:
-        self.folder, self.options, self.device, self.variant = folder, options, device, variant
+        self.folder = folder
+        self.options = options
+        self.device = device
+        self.variant = variant
         self.is_intact = False
         self.checks: list[Check] = []
         self.report: Report | None = None
@@ -72,13 +76,15 @@ class _Inspection:
     def run(self, first: "_Inspection") -> None:
         """The `first` of a set checks what they all share."""
         if self is not first:
-            self.report, self.is_intact = located_report(self.folder), first.is_intact
+            self.report = located_report(self.folder)
+            self.is_intact = first.is_intact
         elif self._check("report", self._read_report):
             self.is_intact = self._check("checksums", self._compare_checksums)
         else:
             self._skip("checksums", *_LATER_CHECKS)
             return
-        self.report, shared = self.report and self.report.by_variant()[self.variant], len(self.checks)
+        self.report = self.report and self.report.by_variant()[self.variant]
+        shared = len(self.checks)
         self._run_until_a_failure()
         self._skip(*_LATER_CHECKS)
         if self.variant:
@@ -183,7 +189,9 @@ class _Inspection:
         return FloatName.of(self.report)
 
     def _evaluate(self) -> str:
-        written, report, options = self.written, self.report, self.options
+        written = self.written
+        report = self.report
+        options = self.options
         if options.quick:
             raise CannotCheck("--quick leaves it out." if report else "Another tool's folder needs it. Drop --quick.")
         if not has_model(written):
@@ -260,7 +268,8 @@ class _FileInspection(_Inspection):
 
     def _evaluate(self) -> str:
         assert self.reference
-        reference, folder = self.reference, self.reference.checkpoint.folder
+        reference = self.reference
+        folder = self.reference.checkpoint.folder
         inputs = checks.evaluation_inputs(folder, reference, None, self.options)
         exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device, self.folder.stat().st_size)
         (self.evaluation,) = reference.examiner(exam, self.device).judge([self.written], calibrated=None)

@@ -18,7 +18,10 @@ class Teacher:
     """Each batch runs once. Its likeliest tokens are kept, and all the others count as one."""
 
     def __init__(self, skeleton: Skeleton, weights: Weights, batches: Sequence[Tensor], store: ActivationStore) -> None:
-        self._skeleton, self._weights, self.batches, self._store = skeleton, weights, batches, store
+        self._skeleton = skeleton
+        self._weights = weights
+        self.batches = batches
+        self._store = store
 
     def predictions(self, batch: int) -> tuple[Tensor, Tensor]:
         """The ids and the log-probabilities of the likeliest tokens, [tokens, likeliest]."""

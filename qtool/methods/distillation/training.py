@@ -21,10 +21,12 @@ from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
 from qtool.model.streaming.tape import Tape
 
 STEP_TOKENS = 1024
-_HELD_ASIDE_TOKENS, _HELD_ASIDE_SHARE = 2048, 16
+_HELD_ASIDE_TOKENS = 2048
+_HELD_ASIDE_SHARE = 16
 _RATE_AT_4_BITS = 2.5e-4
 """On SmolLM2-135M, four times this raised the KL."""
-_STEPS_BETWEEN_CHECKS, _PATIENCE = 16, 2
+_STEPS_BETWEEN_CHECKS = 16
+_PATIENCE = 2
 
 AnyStream = TypeVar("AnyStream", bound=Stream)
 
@@ -74,12 +76,14 @@ class Distillation:
         self._record(Progress(kl, kl))
 
     def step(self) -> None:
-        progress, count = self.progress, len(self.teacher.batches)
+        progress = self.progress
+        count = len(self.teacher.batches)
         if progress.is_over:
             return
         epoch, place = divmod(progress.steps, count)
         batch = int(torch.randperm(count, generator=torch.Generator().manual_seed(self.seed + epoch))[place])
-        predictions, progress.steps = self.teacher.predictions(batch), progress.steps + 1
+        predictions = self.teacher.predictions(batch)
+        progress.steps = progress.steps + 1
         tape = self._forward(Tape, [self.teacher.batches[batch]], "gains")
         for index in reversed(range(len(self._parts))):
             gains = {key: gain.requires_grad_() for key, gain in self._read("gains", index).items()}
@@ -122,17 +126,20 @@ class Distillation:
             self.state.put(f"{kind}-{index}", values)
 
     def _check(self) -> None:
-        progress, kl = self.progress, self._held_aside_kl()
+        progress = self.progress
+        kl = self._held_aside_kl()
         progress.checked_step = progress.steps
         if kl < progress.kl:
-            progress.kl, progress.best_step = kl, progress.steps
+            progress.kl = kl
+            progress.best_step = progress.steps
             for index in range(len(self._parts)):
                 self.state.put(f"best-{index}", self._read("average", index))
         progress.is_over = progress.steps - progress.best_step >= _PATIENCE * _STEPS_BETWEEN_CHECKS
         self._record(progress)
 
     def _held_aside_kl(self) -> float:
-        at_once, total = max(1, LOGITS_AT_ONCE // self.student.skeleton.vocabulary), 0.0
+        at_once = max(1, LOGITS_AT_ONCE // self.student.skeleton.vocabulary)
+        total = 0.0
         for batch, ids in enumerate(self.judge.batches):
             predictions = self.judge.predictions(batch)
             for place, logits in enumerate(self._forward(Stream, [ids], "average").logits(at_once)):

@@ -29,7 +29,8 @@ from qtool.numeric.sampling import evenly
 _SAMPLED_WINDOW_TOKENS = 512
 MOST_KEPT_WINDOWS = 32
 """Whose gradients go to disk whole. Of the others, only each token's norm does."""
-_TOKEN_POWER, _TOKEN_LIMITS = 0.3, (0.2, 4.0)
+_TOKEN_POWER = 0.3
+_TOKEN_LIMITS = (0.2, 4.0)
 """A token's gradient is one noisy draw, so its weight is tempered. With 0.5, a Hessian would follow it in full."""
 _FIRST_TOKEN_LIMITS = (1e-3, 100.0)
 
@@ -104,7 +105,8 @@ class Guide:
         """
         if (energy := self._energy(layers)) is None:
             return None
-        first, others = float(energy[:, 0].mean()), float(energy[:, 1:].mean())
+        first = float(energy[:, 0].mean())
+        others = float(energy[:, 1:].mean())
         least, most = _FIRST_TOKEN_LIMITS
         return min(max((first / others) ** 0.5, least), most) if 0 < others < torch.inf and first >= 0 else None
 
@@ -125,7 +127,8 @@ class Guide:
         kept = evenly(range(self.windows), MOST_KEPT_WINDOWS)
 
         def note(layer: Layer, gradient: Tensor) -> None:
-            rows, found = gradient.reshape(-1, layer.rows), seen[layer]
+            rows = gradient.reshape(-1, layer.rows)
+            found = seen[layer]
             if len(found.norms) < len(sizes) and keeps_gradients(layer):
                 windows = enumerate(rows.tensor_split(sizes[len(found.norms)]), sum(sizes[: len(found.norms)]))
                 found.gradients += [own.to(torch.bfloat16, copy=True) for index, own in windows if index in kept]
@@ -174,7 +177,8 @@ def random_signs(shape: tuple[int, ...], generator: torch.Generator, like: Tenso
 
 def fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:
     """Its gradient, with random signs, has the covariance of a sampled label's, and far less noise."""
-    likely, (count, vocabulary) = logits.detach().softmax(-1), logits.shape
+    likely = logits.detach().softmax(-1)
+    (count, vocabulary) = logits.shape
     # Each token reads the same signs from another place, which costs far less than drawing its own.
     signs = random_signs((vocabulary + count - 1,), generator, likely)
     # That sharing would show in a sum over tokens, unless each token has one sign of its own too.

@@ -42,6 +42,7 @@ def _takes_yaqa(layer: Layer, formats: Mapping[str, Format]) -> bool:
 
 
 def _gram(gradients: Tensor, divisors: Tensor | int) -> tuple[Tensor, int, Ordinary]:
-    gram, rows = Gram(gradients.shape[1], gradients.device), tempered(gradients.float() * divisors)
+    gram = Gram(gradients.shape[1], gradients.device)
+    rows = tempered(gradients.float() * divisors)
     gram.add(rows)
     return gram.total(), gram.rows, Ordinary.of(rows)

@@ -20,7 +20,8 @@ from qtool.numeric.products import add_product, product
 
 def round_gptq(targets: Tensor, factor: Factor, formats: Sequence[Format]) -> list[Quantized]:
     """`targets` is [matrices, rows, columns] in fp32. The formats must agree in their levels and their groups."""
-    grids, errors = fit_grids(targets, factor, formats), factor.ordered(targets)
+    grids = fit_grids(targets, factor, formats)
+    errors = factor.ordered(targets)
     Sweep(factor, formats, grids, targets.shape[1]).round(errors)
     errors = factor.unordered(errors)
     return encoded(errors.neg_().add_(targets), formats, grids)
@@ -42,7 +43,9 @@ class Sweep:
     """The pass over the columns. Where a format has choices, `grids` take what each group chooses."""
 
     def __init__(self, factor: Factor, formats: Sequence[Format], grids: Sequence[Grid], rows: int) -> None:
-        self._factor, self._formats, self._grids = factor, formats, grids
+        self._factor = factor
+        self._formats = formats
+        self._grids = grids
         self._width = formats[0].group_width(factor.order.shape[1])
         self._groups = factor.order // self._width
         self._chooses = formats[0].has_choices and self._width in factor.whole_groups
@@ -56,7 +59,8 @@ class Sweep:
 
     def round(self, weights: Tensor, rows: slice = slice(None)) -> None:
         """`weights` are these rows of the matrices, with the columns in the factor's order. W becomes W - Q."""
-        lower, columns = self._factor.lower, weights.shape[2]
+        lower = self._factor.lower
+        columns = weights.shape[2]
         # On a CPU a product is the faster way to push errors on. On a GPU it is the launches that cost.
         panel_width = PANEL if weights.is_cpu else BLOCK
         for block in spans(columns, BLOCK)[::-1]:

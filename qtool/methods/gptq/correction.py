@@ -23,7 +23,8 @@ class Correction:
     """For the stacks that share this factor and these statistics."""
 
     def __init__(self, factor: Factor, statistics: Sequence[LayerStatistics]) -> None:
-        self._factor, self._statistics = factor, statistics
+        self._factor = factor
+        self._statistics = statistics
         self.is_known = statistics[0].held_out is not None
 
     def corrected(self, stack: Stack) -> Tensor:

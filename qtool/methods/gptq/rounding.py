@@ -23,7 +23,8 @@ class GptqRounding(Rounding):
     ) -> dict[str, Quantized]:
         seen = [each for each in statistics if each]
         factor = factor_of(seen, [stack.formats[0] for stack in stacks])
-        correction, rounded = Correction(factor, seen), dict[str, Quantized]()
+        correction = Correction(factor, seen)
+        rounded = dict[str, Quantized]()
         for stack in stacks:
             note_dampings(stack.names, factor, log)
             if correction.is_known:
@@ -39,7 +40,8 @@ class GptqRounding(Rounding):
 
 def factor_of(statistics: Sequence[LayerStatistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
     """It overwrites their Hessians."""
-    hessians, tokens = stacked([each.hessian for each in statistics]), [each.tokens for each in statistics]
+    hessians = stacked([each.hessian for each in statistics])
+    tokens = [each.tokens for each in statistics]
     return damped_factor(hessians, tokens, [each.ordinary for each in statistics if each.ordinary], formats, least)
 
 

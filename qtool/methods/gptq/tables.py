@@ -24,12 +24,16 @@ class Tables:
     def __init__(
         self, skeleton: Skeleton, weights: Weights, batches: Sequence[Batch], new_store: Callable[[], ActivationStore]
     ) -> None:
-        self._skeleton, self._weights, self._batches, self._new_store = skeleton, weights, batches, new_store
+        self._skeleton = skeleton
+        self._weights = weights
+        self._batches = batches
+        self._new_store = new_store
         self._latest: dict[str, Quantized] = {}
 
     def rounded(self, formats: Mapping[str, Format], log: Log) -> dict[str, Quantized]:
         """By layer."""
-        layers, outer = self._skeleton.layers, set(self._skeleton.outer_keys)
+        layers = self._skeleton.layers
+        outer = set(self._skeleton.outer_keys)
         names = [name for name in formats if layers[name].kind == "embedding" and layers[name].weight_key in outer]
         for name in names:
             if name not in self._latest or self._latest[name].format != formats[name]:
@@ -37,7 +41,8 @@ class Tables:
         return {name: self._latest[name] for name in names}
 
     def _round(self, name: str, format: Format, log: Log) -> Quantized:
-        layer, device = self._skeleton.layers[name], self._skeleton.model.device
+        layer = self._skeleton.layers[name]
+        device = self._skeleton.model.device
         if name != self._skeleton.output_table:
             return format.quantize(self._weights(layer.weight_key).to(device))
         stream = self._at_the_head

@@ -20,9 +20,13 @@ _BANDS = 16
 
 def round_yaqa(targets: Tensor, inputs: Factor, outputs: Factor, formats: Sequence[Format]) -> list[Quantized]:
     """As `round_gptq`. The matrices share the one factor in `outputs`."""
-    order, in_order, lower, rows = outputs.order[0], outputs.inverse_order[0], outputs.lower[0], targets.shape[1]
+    order = outputs.order[0]
+    in_order = outputs.inverse_order[0]
+    lower = outputs.lower[0]
+    rows = targets.shape[1]
     grids = [_with_rows(grid, order) for grid in fit_grids(targets, inputs, formats)]
-    sweep, errors = Sweep(inputs, formats, grids, rows), inputs.ordered(targets[:, order])
+    sweep = Sweep(inputs, formats, grids, rows)
+    errors = inputs.ordered(targets[:, order])
     for band in spans(rows, -(-rows // _BANDS))[::-1]:
         shares = solve_lower(lower[band, band], lower[band.stop :, band], left=False)
         feedback = product(shares.T.expand(len(targets), -1, -1), errors[:, band.stop :])

@@ -19,7 +19,8 @@ from qtool.numeric.products import linear
 from qtool.numeric.sampling import spread
 
 _STEPS = 20
-_COARSE_STRIDE, _NEAR = 3, (-1, 1)
+_COARSE_STRIDE = 3
+_NEAR = (-1, 1)
 _SAMPLED_ROWS = 256
 """One exponent is at stake, and this many rows of a layer settle it."""
 _OUTLIER_OVER_USUAL_PEAK = 2
@@ -39,7 +40,9 @@ class AwqScaling(Transform):
         self, block: Block, formats: Mapping[str, Format], statistics: BlockStatistics, log: Log
     ) -> Transformed | None:
         notes = dict.fromkeys(statistics.importance, "not scaled: nothing before it can absorb a scale")
-        scaled, applied, divisors = block, {}, dict[str, Tensor]()
+        scaled = block
+        applied = {}
+        divisors = dict[str, Tensor]()
         folds = find_folds(block, statistics.wiring, statistics.probe, statistics.seed)
         folds = [fold for fold in folds if fold.consumers[0].name in statistics.importance]
         folds = [fold for fold in folds if not any(key in statistics.frozen for key in fold.keys)]
@@ -65,7 +68,8 @@ class AwqScaling(Transform):
     def search(self, block: Block, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
         """The scales, and the figure for `wording`, which is 0 if none help."""
         name = fold.consumers[0].name
-        importance, hessian = statistics.importance[name], statistics.hessians.get(name)
+        importance = statistics.importance[name]
+        hessian = statistics.hessians.get(name)
 
         def cost(error: Tensor) -> Tensor:
             return error.square_().sum(0) @ importance if hessian is None else linear(error, hessian).mul_(error).sum()
@@ -100,7 +104,8 @@ def _search(
     sizes /= sizes.log().mean().exp()
 
     def output_error(step: Tensor) -> Tensor:
-        scales, total = sizes ** (step / _STEPS), sizes.new_zeros(())
+        scales = sizes ** (step / _STEPS)
+        total = sizes.new_zeros(())
         for rows, stride, format in samples:
             scaled = rows * scales
             error = format.residual(scaled, format.fit(scaled, importance / scales.square()))

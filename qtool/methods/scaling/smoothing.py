@@ -18,7 +18,8 @@ from qtool.model.folds import Fold
 from qtool.numeric.format import SMALLEST_NORMAL, InputFormat
 from qtool.numeric.products import linear
 
-_STEPS, _RATE = 40, 0.25
+_STEPS = 40
+_RATE = 0.25
 _FARTHEST = 5.0
 """In natural logarithms. A dead channel would otherwise run off."""
 _STRENGTHS = (0.5, 0.75, 1.0)
@@ -81,7 +82,8 @@ def _weight_error(weights: Samples, importance: Tensor) -> _Part:
     sizes = [(rows.abs(), stride, format.group_width(rows.shape[1])) for rows, stride, format in weights]
 
     def true(scales: Tensor) -> float:
-        total, costs = 0.0, importance / scales.square()
+        total = 0.0
+        costs = importance / scales.square()
         for rows, stride, format in weights:
             error = format.residual(rows * scales, format.fit(rows * scales, costs))
             total += stride * float(error.square_().sum(0) @ costs)
@@ -99,7 +101,8 @@ def _weight_error(weights: Samples, importance: Tensor) -> _Part:
 def _input_error(format: InputFormat, rows: Tensor, row_weights: Tensor, weights: Samples) -> _Part:
     """An error in an input costs the energy of the column of weights that it meets."""
     matrix = torch.cat([sampled * stride**0.5 for sampled, stride, _ in weights])
-    energy, sizes = matrix.square().sum(0), rows.abs()
+    energy = matrix.square().sum(0)
+    sizes = rows.abs()
 
     def true(scales: Tensor) -> float:
         scaled = rows / scales

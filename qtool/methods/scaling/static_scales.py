@@ -30,7 +30,9 @@ _PEAK_IF_UNREACHED = 448.0
 def static_scales(
     block: Block, wiring: Wiring, formats: Mapping[str, Format], data: Calibration, server: Server, log: Log
 ) -> Serving:
-    flow, modules, dtype = data.float_stream, block.submodules(), server.scale_dtype
+    flow = data.float_stream
+    modules = block.submodules()
+    dtype = server.scale_dtype
     sets = []
     watched: dict[str, Sample] = {}
     for layers, sampled, format in _sharing_a_scale(wiring, formats):

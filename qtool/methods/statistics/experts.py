@@ -35,7 +35,9 @@ class RoutedTokens:
 
     def __init__(self, block: Block, layer: Layer, data: Calibration) -> None:
         """`layer` is one that reads the module's input."""
-        self._modules, self._team, self._first = block.submodules(), data.team, layer
+        self._modules = block.submodules()
+        self._team = data.team
+        self._first = layer
         self._experts: Any = self._modules[layer.experts_module]
         self._device = block.tensors[layer.weight_key].device
         self._routes, self._total_shares, self._errors = (
@@ -44,7 +46,8 @@ class RoutedTokens:
         )
         self._starts: dict[int, list[int]] = {}
         """By micro-batch, where each expert's tokens start among its routes."""
-        self._batches, self._has_errors = data.team.total(len(data.float_stream.batches)), False
+        self._batches = data.team.total(len(data.float_stream.batches))
+        self._has_errors = False
         self._all_tokens = Sums(layer.columns, self._device, data.team)
         self._own_sample: list[tuple[Tensor, Tensor]] = []
 
@@ -59,7 +62,8 @@ class RoutedTokens:
         self._routes.put(batch, (hidden, places // choices.shape[1], weights.flatten()[places, None]))
         self._total_shares.put(batch, shares.sum(1, keepdim=True))
         is_routed = (choices != NO_EXPERT).any(1)
-        hidden, usual = hidden[is_routed], weights[is_routed].square().mean(1, keepdim=True).sqrt()
+        hidden = hidden[is_routed]
+        usual = weights[is_routed].square().mean(1, keepdim=True).sqrt()
         self._all_tokens.add(hidden * usual)
         step = spread(len(hidden), max(1, _BORROWED_TOKENS // self._batches)).step
         self._own_sample.append((hidden[step // 2 :: step].clone(), usual[step // 2 :: step].clone()))
@@ -100,12 +104,15 @@ class RoutedTokens:
         assert own.ordinary and self._shared.ordinary
         if layer.ends_an_expert:
             hidden, weights = self._sample
-            inputs, prior_tokens = (self._inputs(expert, layer, hidden) * weights).float(), float(len(hidden))
+            inputs = (self._inputs(expert, layer, hidden) * weights).float()
+            prior_tokens = float(len(hidden))
             add_product(own.hessian, inputs.T, inputs)
-            prior, share = Ordinary.of(inputs), 1.0
+            prior = Ordinary.of(inputs)
+            share = 1.0
         else:
             prior_tokens = min(_PRIOR_TOKENS_FOR_A_COLUMN * layer.columns, self._shared.tokens)
-            prior, share = self._shared.ordinary, prior_tokens / self._shared.tokens
+            prior = self._shared.ordinary
+            share = prior_tokens / self._shared.tokens
             own.hessian.add_(self._shared.hessian, alpha=share)
         own.ordinary.add(prior, share)
         return replace(own, tokens=_WORTH_OF_A_TOKEN * (own.tokens + prior_tokens))

@@ -18,7 +18,8 @@ from qtool.model.layers import Layer
 from qtool.model.trace import trace_wiring
 from qtool.numeric.sampling import evenly, spread
 
-_SAMPLED_BATCHES, _BATCHES_FOR_IMPORTANCE = 4, 2
+_SAMPLED_BATCHES = 4
+_BATCHES_FOR_IMPORTANCE = 2
 """Enough for a transform's search."""
 
 
@@ -26,12 +27,15 @@ class FloatStream:
     """Whichever pass first takes every micro-batch through the block also gives the block's outputs."""
 
     def __init__(self, block: Block, layers: Mapping[str, Layer], calibration: Calibration) -> None:
-        self.block, self.layers, self.calibration = block, layers, calibration
+        self.block = block
+        self.layers = layers
+        self.calibration = calibration
         self.wiring = trace_wiring(block, layers, calibration.probe)
         self.hessians: dict[str, Tensor] = {}
         self.importance: dict[str, Tensor] = {}
         self._tokens: dict[str, int] = {}
-        self._flow, self._has_outputs = calibration.float_stream, False
+        self._flow = calibration.float_stream
+        self._has_outputs = False
 
     def measure_hessians(self, wanted: Collection[str], *, on_every_batch: bool) -> None:
         with gather_hessians(self.block, self.wiring, wanted, self.hessians, self.calibration.team) as self._tokens:
@@ -67,7 +71,9 @@ class FloatStream:
         """The same micro-batches, however many processes share them. Each stops at the last of the dense layers."""
         ran = [layer.name for readers in self.wiring.readers for layer in readers if layer.name in self.wiring.order]
         last = self.block.submodules()[max(ran, key=self.wiring.order.index)] if ran else nn.Module()
-        flow, team, running = self._flow, self.calibration.team, self._flow.prepared(self.block)
+        flow = self._flow
+        team = self.calibration.team
+        running = self._flow.prepared(self.block)
         for among_all in evenly(range(team.total(len(flow.batches))), count):
             if among_all % team.size == team.rank:
                 with suppress(NotReached):
@@ -84,7 +90,8 @@ class FloatStream:
         return samples
 
     def record(self, transformed: Block) -> FloatRecord:
-        self.block, self._has_outputs = transformed, True  # so that the weights as they were stored can go
+        self.block = transformed
+        self._has_outputs = True  # so that the weights as they were stored can go
         return FloatRecord(transformed, self.wiring, self.calibration)
 
     def finish(self) -> None:

@@ -41,12 +41,15 @@ def gather_hessians(
     def add(gram: Gram | CappedBlocks, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         gram.add(first_argument(args, kwargs))
 
-    modules, grams, tokens = block.submodules(), {}, dict[str, int]()
+    modules = block.submodules()
+    grams = {}
+    tokens = dict[str, int]()
     with ExitStack() as hooks:
         for readers in wiring.readers:
             if any(layer.name in wanted for layer in readers):
                 first = readers[0]
-                gram = grams[readers] = kind(first.columns, block.tensors[first.weight_key].device)
+                gram = kind(first.columns, block.tensors[first.weight_key].device)
+                grams[readers] = gram
                 hooks.enter_context(modules[first.name].register_forward_pre_hook(partial(add, gram), with_kwargs=True))
         yield tokens
     while grams:

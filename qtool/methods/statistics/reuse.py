@@ -22,7 +22,10 @@ class Reuse:
     """A finished part of the block, such as its attention, runs from its last layer's input, and then not at all."""
 
     def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module], probe: Call, device: torch.device) -> None:
-        self._wiring, self._modules, self._probe, self._device = wiring, modules, probe, device
+        self._wiring = wiring
+        self._modules = modules
+        self._probe = probe
+        self._device = device
         self._finished: list[str] = []
         self._still_valid: set[str] | None = None
 
@@ -67,8 +70,11 @@ class Reuse:
 
     def _can_bypass(self, block: Block, parts: list[str]) -> bool:
         """By a trial of both ways, since a part may do more than return its output."""
-        block, probe, store = block.to(torch.float32), self._probe.to(torch.float32), ActivationStore(self._device)
-        self._finished, given = parts, tree_leaves(probe.shared)
+        block = block.to(torch.float32)
+        probe = self._probe.to(torch.float32)
+        store = ActivationStore(self._device)
+        self._finished = parts
+        given = tree_leaves(probe.shared)
         with self.running(store, 0, [tail.layer for tail in self._wiring.tails.values()], is_last=True):
             expected = flat_output(block.run(probe))
         if list(map(id, tree_leaves(probe.shared))) != list(map(id, given)):  # it leaves something for later blocks

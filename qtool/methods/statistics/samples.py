@@ -63,7 +63,8 @@ class Sample:
 
     def weighted(self, name: str) -> tuple[Tensor, Tensor]:
         """The rows, and how much the squared error of each counts towards a mean. `name` is for an error."""
-        rows, counts = torch.cat(self._rows), torch.cat(self._counts)
+        rows = torch.cat(self._rows)
+        counts = torch.cat(self._counts)
         sizes = rows.norm(dim=1).clamp(min=SMALLEST_NORMAL)
         check_finite({name: sizes.max().view(1, 1)})
         weights = (_LARGEST_SIZE * sizes.median() / sizes).clamp(max=1).maximum(torch.cat(self._least_weights))
@@ -76,7 +77,8 @@ def sample_inputs(block: Block, flow: Flow, batches: Iterable[int], samples: Map
     def add(sample: Sample, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         sample.add(first_argument(args, kwargs))
 
-    modules, running = block.submodules(), flow.prepared(block)
+    modules = block.submodules()
+    running = flow.prepared(block)
     with ExitStack() as hooks:
         for name, sample in samples.items():
             hooks.enter_context(modules[name].register_forward_pre_hook(partial(add, sample), with_kwargs=True))

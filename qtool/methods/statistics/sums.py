@@ -16,8 +16,10 @@ from qtool.methods.damping import Ordinary
 from qtool.methods.statistics.hessians import check_finite
 from qtool.numeric.products import Gram, add_cross, laid_out_for_sums
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 32, 1024
-_LEAST_ROWS_TO_SPLIT, _LEAST_ROWS_TO_SUM = 32, 1024
+_HELD_OUT_SHARE = 1 / 32
+_MOST_HELD_OUT = 1024
+_LEAST_ROWS_TO_SPLIT = 32
+_LEAST_ROWS_TO_SUM = 1024
 """Fewer, as a micro-batch has for one expert, wait for more. A product of few rows is mostly traffic in memory."""
 
 
@@ -75,7 +77,9 @@ class Sums:
         has_gap: bool = False,
     ) -> None:
         """`batches` are those of all processes. Where there are errors, the last tokens of each are held out."""
-        self._gram, self._team, self._batches = Gram(width, device), team, batches
+        self._gram = Gram(width, device)
+        self._team = team
+        self._batches = batches
         zeros = partial(torch.zeros, dtype=torch.float32, device=device)
         self._ordinary = Ordinary.of(zeros(0, width))
         self._gap_product = zeros(width, width) if has_gap else None
@@ -99,7 +103,9 @@ class Sums:
         """Over the whole team. `layer` is named if they are not finite."""
         self._split()
         self._sum_up()
-        hessian, team, gap_product = self._gram.total(), self._team, self._gap_product
+        hessian = self._gram.total()
+        team = self._team
+        gap_product = self._gap_product
         team.add_up(
             [hessian, *self._ordinary, *self._error_products.values(), *([] if gap_product is None else [gap_product])]
         )
@@ -111,11 +117,13 @@ class Sums:
     def _split(self) -> None:
         if not self._to_split:
             return
-        tokens, self._to_split = Tokens.joined(self._to_split), []
+        tokens = Tokens.joined(self._to_split)
+        self._to_split = []
         if self._held_out and (count := len(tokens.inputs)) > 1:
             held = math.ceil(min(count * _HELD_OUT_SHARE, _MOST_HELD_OUT / self._batches))
             # So few would miss the huge tokens, whose errors may outweigh all others. The largest stands for them.
-            peak, weight = tokens.inputs.norm(dim=1, dtype=torch.float32).argmax()[None], (held / count) ** 0.5
+            peak = tokens.inputs.norm(dim=1, dtype=torch.float32).argmax()[None]
+            weight = (held / count) ** 0.5
             self._held_out.append(tokens.map(lambda rows: torch.cat([rows[-held:], rows[peak] * weight])))
             tokens = tokens.map(lambda rows: rows[:-held])
         self._ordinary.add(Ordinary.of(tokens.inputs))
@@ -124,7 +132,8 @@ class Sums:
     def _sum_up(self) -> None:
         if not self._to_sum:
             return
-        (inputs, gap, errors), self._to_sum = Tokens.joined(self._to_sum), []
+        (inputs, gap, errors) = Tokens.joined(self._to_sum)
+        self._to_sum = []
         inputs = laid_out_for_sums(inputs)
         self._gram.add(inputs)
         if self._gap_product is not None and gap is not None:

@@ -25,12 +25,15 @@ class FloatRecord:
 
     def __init__(self, block: Block, wiring: Wiring, calibration: Calibration) -> None:
         self.device = next(iter(block.tensors.values())).device
-        self.wiring, self.modules, self.calibration = wiring, block.submodules(), calibration
+        self.wiring = wiring
+        self.modules = block.submodules()
+        self.calibration = calibration
         kept = partial(PerBatch, calibration.scratch, device=self.device)
         first_readers = [readers[0].name for readers in wiring.readers if not _is_a_lone_writer(readers, wiring)]
         self.layer_inputs = {name: kept(f"input-{name}") for name in first_readers}
         self.writer_outputs = {name: kept(f"output-{name}") for name in wiring.writers}
-        self.block_inputs, self.token_weights = kept("block-input"), kept("token-weights")
+        self.block_inputs = kept("block-input")
+        self.token_weights = kept("token-weights")
         flow = calibration.float_stream
         flow.keep_outputs(partial(self._run, flow.prepared(block)))
 
@@ -56,21 +59,27 @@ class TwoStreams:
     """A quantized stream beside the record of the float one. It is run up to each set of layers in turn."""
 
     def __init__(self, record: FloatRecord, quantized: Flow, frees_the_record: bool) -> None:
-        self.record, self.quantized, self.device = record, quantized, record.device
-        self.guide, self.team = record.calibration.guide, record.calibration.team
-        self._wiring, self._store = record.wiring, record.calibration.scratch
+        self.record = record
+        self.quantized = quantized
+        self.device = record.device
+        self.guide = record.calibration.guide
+        self.team = record.calibration.team
+        self._wiring = record.wiring
+        self._store = record.calibration.scratch
         self._frees_the_record = frees_the_record
         self._reuse = Reuse(record.wiring, record.modules, record.calibration.probe, record.device)
 
     def statistics(self, running: Block, weights: Mapping[str, Tensor], readers: tuple[Layer, ...]) -> LayerStatistics:
         """For layers that read one input. `weights` are those to be rounded, as [rows, columns]."""
-        first, by_output = readers[0], _is_a_lone_writer(readers, self._wiring)
+        first = readers[0]
+        by_output = _is_a_lone_writer(readers, self._wiring)
         # gapᵀ X is as large as the Hessian. For layers that narrow, the error in their outputs is the smaller.
         has_gap = not by_output and sum(map(len, weights.values())) > first.columns
         writers = [name for name in weights if name in self._wiring.writers]
         rows = {name: len(weights[name]) for name in (writers if has_gap else weights)}
         batches = self.team.total(len(self.quantized.batches))
-        sums, weigh = Sums(first.columns, self.device, self.team, batches, rows, has_gap), self.token_weights(weights)
+        sums = Sums(first.columns, self.device, self.team, batches, rows, has_gap)
+        weigh = self.token_weights(weights)
         for batch, call, reached in self.calls_of(first.name, running):
             inputs = first_argument(reached.args, reached.kwargs).reshape(-1, first.columns)
             errors = {name: self._residual_gap(batch, call, name) / self._wiring.writers[name] for name in writers}
@@ -79,9 +88,11 @@ class TwoStreams:
                 errors[first.name] += self._output_gap(running.part(first.name), batch, reached)
             elif not has_gap:
                 through = {name: linear(gap, weight.to(gap.dtype)) for name, weight in weights.items()}
-                gap, errors = None, {name: own + errors.get(name, 0) for name, own in through.items()}
+                gap = None
+                errors = {name: own + errors.get(name, 0) for name, own in through.items()}
             if (by_token := weigh(batch, call, inputs)) is not None:
-                inputs, gap = inputs * by_token, None if gap is None else gap.mul_(by_token)
+                inputs = inputs * by_token
+                gap = None if gap is None else gap.mul_(by_token)
                 errors = {name: error.mul_(by_token) for name, error in errors.items()}
             del call, reached
             sums.add(inputs, gap, errors)

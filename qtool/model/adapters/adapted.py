@@ -89,10 +89,8 @@ def open_model(
         if found.is_whole:
             raise
     lora = open_adapter(str(name), revision, included)
-    base_name, way_out = (
-        lora.config.get("base_model_name_or_path"),
-        f"Give the base as the source, with --adapter {name}.",
-    )
+    base_name = lora.config.get("base_model_name_or_path")
+    way_out = f"Give the base as the source, with --adapter {name}."
     if not base_name:
         raise InputError(f"The adapter {name} does not name its base model. {way_out}")
     try:
@@ -148,9 +146,12 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
     names = Names(model, unstack_experts(model))
     loaded = names.as_loaded(base.checkpoint)
     stored = names.stored(loaded.specs)
-    layers, shapes = find_layers(model), {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    layers = find_layers(model)
+    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     changes = _by_model_key(changes, names, model, lora)
-    specs, merges, originals = dict(loaded.specs), {}, dict(stored)
+    specs = dict(loaded.specs)
+    merges = {}
+    originals = dict(stored)
     for follower, leader in model.all_tied_weights_keys.items():
         if shared := stored.get(leader) or stored.get(follower):
             originals = {leader: shared, follower: shared} | originals

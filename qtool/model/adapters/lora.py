@@ -72,12 +72,15 @@ def changes_of(adapter: Adapter) -> dict[str, Change]:
         suffix = next((suffix for suffix in _ROLES if own.endswith(f".{suffix}")), None)
         if suffix:
             module = _WRAPPERS.sub("", own.removesuffix(suffix)).removesuffix(".")
-            key, role = f"{module}.weight", _ROLES[suffix]
+            key = f"{module}.weight"
+            role = _ROLES[suffix]
         elif own.endswith(".lora_B.bias"):
             module = own.removesuffix(".lora_B.bias")
-            key, role = f"{module}.bias", "bias"
+            key = f"{module}.bias"
+            role = "bias"
         else:
-            key, role = _WRAPPERS.sub("", own), "whole"
+            key = _WRAPPERS.sub("", own)
+            role = "whole"
             module = key.rpartition(".")[0]
         changes.setdefault(key, Change(adapter, module)).parts[role] = name
     if not changes:

@@ -28,7 +28,8 @@ class _Slot:
 class SpilledStore(ActivationStore):
     def __init__(self, file: Path) -> None:
         super().__init__()
-        self._file, self._end = file, 0
+        self._file = file
+        self._end = 0
         self._free_starts: defaultdict[int, list[int]] = defaultdict(list)
         """By size in bytes. Every block asks for the sizes that the last one gave back."""
         file.write_bytes(b"")
@@ -67,7 +68,8 @@ class SpilledStore(ActivationStore):
         if free := self._free_starts[tensor.nbytes]:
             start = free.pop()
         else:
-            start, self._end = self._end, self._end + tensor.nbytes
+            start = self._end
+            self._end = self._end + tensor.nbytes
         with self._file.open("r+b") as file:
             file.seek(start)
             file.write(_bytes_of(tensor))

@@ -34,9 +34,12 @@ class Stream:
     """Takes up whatever `store` holds; `Stream.start` fills a new one. The skeleton must be `runnable`."""
 
     def __init__(self, skeleton: Skeleton, weights: Weights, store: ActivationStore) -> None:
-        self._skeleton, self._weights, self._store = skeleton, weights, store
+        self._skeleton = skeleton
+        self._weights = weights
+        self._store = store
         model = skeleton.model
-        self.device, self.dtype = model.device, model.dtype
+        self.device = model.device
+        self.dtype = model.dtype
         self._blocks = [model.get_submodule(name) for name in skeleton.blocks]
         # A language model's tables are large, so each is loaded only while it is needed.
         self._embedding = model.get_input_embeddings() if skeleton.loads_tables_apart else None
@@ -61,7 +64,8 @@ class Stream:
     ) -> Self:
         """A bare tensor is token ids."""
         stream = cls(skeleton, weights, store)
-        outer, looked_up = stream._with_table(stream._embedding), []
+        outer = stream._with_table(stream._embedding)
+        looked_up = []
         with (stream._embedding or nn.Module()).register_forward_hook(
             lambda _, args, out: looked_up.append(out.clone())
         ):
@@ -119,7 +123,8 @@ class Stream:
     def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:
         """What `run` gives for each micro-batch is the next block's output. The stream stays before that block."""
         for batch in self.batches:
-            call, after = self.call(batch), f"after-{self.finished + 1}"
+            call = self.call(batch)
+            after = f"after-{self.finished + 1}"
             self._store.put(f"{after}-{batch}", self._worth_keeping(run(batch, call)))
             if any(call.shared.values()):
                 self._store.put(f"{after}-shared{batch}", call.shared)
@@ -161,8 +166,10 @@ class Stream:
 
     def halve(self, batches: Sequence[Batch], halvings: int) -> None:
         """For a stream that was started on the halves of these `batches`, and restored from one that had them whole."""
-        finished, cpu = self.finished, torch.device("cpu")
-        count = place = len(halved(batches, halvings))
+        finished = self.finished
+        cpu = torch.device("cpu")
+        count = len(halved(batches, halvings))
+        place = count
         for index in reversed(range(len(batches))):  # from the end, since the pieces take the higher numbers
             place -= len(halved([batches[index]], halvings))
             for kind in (f"after-{finished}-", f"after-{finished}-shared"):
@@ -220,7 +227,8 @@ class Stream:
 
     @contextmanager
     def _recording_towers(self, batch: int) -> Iterator[None]:
-        outputs = self._tower_outputs[batch] = {}
+        outputs = {}
+        self._tower_outputs[batch] = outputs
 
         def keep(tower: nn.Module, args: Any, output: Any) -> None:
             outputs.setdefault(tower, []).append(copy.copy(output))  # the wrapper may set its fields afterwards
@@ -234,7 +242,8 @@ class Stream:
     def _bypassed(self, batch: int, latest: Any = None) -> Iterator[Call]:
         """`latest` takes the place of the last finished block's stored output."""
         inputs, looked_up = self._store.get(f"inputs-{batch}", self.device)
-        finished, start = self.finished, 0
+        finished = self.finished
+        start = 0
         forwards = {self._embedding: replaying(looked_up)} if self._embedding else {}
         for tower, outputs in self._tower_outputs.get(batch, {}).items():
             forwards[tower] = replaying(map(copy.copy, outputs))
@@ -242,7 +251,8 @@ class Stream:
             # The last block gets a copy of its own, untouched by in-place work between the earlier ones.
             ignored, last = (self._store.get(f"after-{end}-{batch}", self.device) for _ in range(2))
             forwards |= dict.fromkeys(self._blocks[start:end], returning(ignored))
-            forwards[self._blocks[end - 1]], start = returning(last), end
+            forwards[self._blocks[end - 1]] = returning(last)
+            start = end
         if latest is not None:
             forwards[self._blocks[finished - 1]] = returning(latest)
         with replaced_forwards(forwards):
@@ -276,7 +286,8 @@ class Stream:
 @contextmanager
 def loading_as_they_run(skeleton: Skeleton, names: Iterable[str], weights: Weights) -> Iterator[None]:
     """Each of these modules of the skeleton's model has its weights only while it runs."""
-    device, dtype = skeleton.model.device, skeleton.model.dtype
+    device = skeleton.model.device
+    dtype = skeleton.model.dtype
 
     def loading(name: str, module: nn.Module) -> Callable[..., Any]:
         own_forward = module.forward

@@ -21,7 +21,8 @@ def streamable(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch
     """`skeleton` if it passes, or else a form of it that holds more in memory and does."""
     whole = skeleton.as_one_block()
     candidates = [skeleton, whole, *(replace(each, shares_tables=True) for each in (skeleton, whole))]
-    cause, failure = "gives NaN, or another result each time", None
+    cause = "gives NaN, or another result each time"
+    failure = None
     for candidate in candidates[: 4 if skeleton.continues_text else 2]:
         try:
             with machine_faults():
@@ -30,7 +31,8 @@ def streamable(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch
         except QtoolError:
             raise
         except Exception as error:  # model code that relies on what a bypassed part would have done
-            cause, failure = f"does not run on {', '.join(probe)} alone ({first_line(error)})", error
+            cause = f"does not run on {', '.join(probe)} alone ({first_line(error)})"
+            failure = error
     raise InputError(
         f"The float model {cause}. Check the source, or use a data-free --method with --no-eval."
     ) from failure

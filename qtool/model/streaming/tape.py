@@ -31,10 +31,12 @@ class Tape(Stream):
 
     def back_from_logits(self, objective: Objective, watched: Mapping[str, Tensor]) -> None:
         """`watched` take the place of tensors outside the blocks, and gather their gradients."""
-        head, at_once = self.head(), max(1, LOGITS_AT_ONCE // self._skeleton.vocabulary)
+        head = self.head()
+        at_once = max(1, LOGITS_AT_ONCE // self._skeleton.vocabulary)
         for batch in self.batches:
             with self._differentiated_call(batch, self._outer.with_tensors(watched), self._head) as call:
-                hidden, gradients = call.args[0].flatten(0, -2), []
+                hidden = call.args[0].flatten(0, -2)
+                gradients = []
                 for start in range(0, len(hidden), at_once):
                     tokens = slice(start, start + at_once)
                     part = hidden[tokens].detach().requires_grad_()

@@ -55,7 +55,8 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
     if isinstance(depth := getattr(config.get_text_config(), "num_hidden_layers", 0), int) and depth > LIMIT_BLOCKS:
         raise InputError(f"{folder / CONFIG_FILE} has {depth} layers, over the limit of {LIMIT_BLOCKS}. Mend the file.")
     if untied:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # transformers 5.17 would choose SDPA, which leaves the cap out
     if trusted and (auto := remote_auto_class(config)):

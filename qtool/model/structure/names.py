@@ -24,7 +24,8 @@ class Names:
     """For a model whose experts were taken out of `stacks`."""
 
     def __init__(self, model: Any, stacks: Mapping[str, Stack]) -> None:
-        self._model, self._stacks = model, stacks
+        self._model = model
+        self._stacks = stacks
         transforms = get_model_conversion_mapping(model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -80,7 +81,8 @@ class Names:
 
     def _expert_key(self, name: str, key: str, pattern: str) -> str:
         """Where a converter only stacks the experts, the key of this one's own layer. Otherwise empty."""
-        converter, stack = self._converter_of[pattern], self._stacks.get(key)
+        converter = self._converter_of[pattern]
+        stack = self._stacks.get(key)
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
         if not stack or stack.transposed or stack.interleaved or steps not in _PLAIN_MERGES:
             return ""

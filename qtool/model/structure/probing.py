@@ -35,7 +35,8 @@ _TOKENS = 24
 
 def setting_that_matters(config: Any, accounted_for: Collection[str]) -> str | None:
     """The first other setting of a text model's config that is not at its default, and changes the model's output."""
-    settings, defaults = config.to_dict(), type(config)().to_dict()
+    settings = config.to_dict()
+    defaults = type(config)().to_dict()
     others = (key for key in settings if not key.startswith("_") and key not in {*_HARMLESS, *accounted_for})
     suspects = tuple(key for key in others if settings[key] != defaults.get(key))
     kind: Any = type(config)

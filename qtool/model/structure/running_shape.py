@@ -50,11 +50,13 @@ class RunningShape:
 
 
 def running_shape(skeleton: Skeleton) -> RunningShape:
-    config, blocks = skeleton.model.config.get_text_config(), _blocks(skeleton)
+    config = skeleton.model.config.get_text_config()
+    blocks = _blocks(skeleton)
     hidden = skeleton.model.get_input_embeddings().weight.shape[1]
     own_caches = len(blocks) - (_first(config, "num_kv_shared_layers") or 0)
     found = [_attention(shapes, config, _window(config, index)) for index, shapes in enumerate(blocks[:own_caches])]
-    attention, recurrent = [each for each in found if each], sum(_recurrent_values(shapes, config) for shapes in blocks)
+    attention = [each for each in found if each]
+    recurrent = sum(_recurrent_values(shapes, config) for shapes in blocks)
     if not (attention or recurrent):  # its layers have other names, so count the most that they could keep
         attention = [Attention(2 * hidden, None, None)] * len(blocks)
     widest = max((_widest_step(shapes, config, hidden) for shapes in blocks), default=0)

@@ -63,7 +63,8 @@ class Sizes:
         layers = [layer for layer in outline.layers.values() if is_within(layer.name, largest) and not layer.is_repeat]
         table = max(weights.get(key, 0) for key in outline.outer_keys or weights)
         config = outline.model.config.get_text_config()
-        scores, states = _score_copies(config), _state_width(config, layers)
+        scores = _score_copies(config)
+        states = _state_width(config, layers)
         is_unfused_in_fp32 = on_an_accelerator and config._attn_implementation != "eager"
         fp32_scores = _COPIES_OF_SCORES * _setting(config, "num_attention_heads") if is_unfused_in_fp32 else 0
         return cls(layers, by_block[largest], table, stored_dtype, scores, states, fp32_scores)

@@ -16,10 +16,12 @@ _NUMBERED = re.compile(r"\.(\d+)(?=\.)")
 
 def check_nothing_is_dropped(model: Any, stored: dict[str, str], names: Iterable[str]) -> None:
     """Refuses further layers, experts or biases. Other heads, old buffers and draft layers may stay unused."""
-    loaded, expected = set(stored.values()), "|".join(model._keys_to_ignore_on_load_unexpected or ["(?!)"])
+    loaded = set(stored.values())
+    expected = "|".join(model._keys_to_ignore_on_load_unexpected or ["(?!)"])
     unloaded = [name for name in names if name not in loaded and not re.search(expected, name)]
     drafts = tuple(part[1] for name in unloaded if (part := _PART_OF_A_DRAFT_LAYER.match(name)))
-    held, found = _list_lengths(loaded), _list_lengths(name for name in unloaded if not name.startswith(drafts))
+    held = _list_lengths(loaded)
+    found = _list_lengths(name for name in unloaded if not name.startswith(drafts))
     config = model.config.get_text_config()
     draft_layers = max(vars(config).get(key) or 0 for key in _DRAFT_LAYER_KEYS)
     for members, count in found.items():

@@ -22,7 +22,10 @@ def unstack_experts(model: nn.Module) -> dict[str, Stack]:
 
 
 def _llama4(name: str, experts: Any) -> dict[str, Stack]:
-    experts.has_gate, experts.has_bias, experts.is_transposed, experts.is_concatenated = True, False, True, True
+    experts.has_gate = True
+    experts.has_bias = False
+    experts.is_transposed = True
+    experts.is_concatenated = True
     experts._apply_gate = partial(_gated, experts.act_fn)
     stacks = unstack_stock_experts(name, experts)
     experts.routing = partial(_llama4_routing, experts.num_experts)
@@ -37,9 +40,12 @@ def _llama4_routing(count: int, hidden_states: Tensor) -> Routing:
 
 
 def _dbrx(name: str, experts: Any) -> dict[str, Stack]:
-    count, matrices = experts.num_experts, experts.mlp
-    (all_rows, hidden), dtype = matrices.w1.shape, matrices.w1.dtype
-    experts.is_concatenated, experts._apply_gate = True, partial(_gated, matrices.activation_fn)
+    count = experts.num_experts
+    matrices = experts.mlp
+    (all_rows, hidden) = matrices.w1.shape
+    dtype = matrices.w1.dtype
+    experts.is_concatenated = True
+    experts._apply_gate = partial(_gated, matrices.activation_fn)
     del matrices.w1, matrices.v1, matrices.w2
     add_experts(experts, [Expert(hidden, all_rows // count, gated=True, bias=False, dtype=dtype) for _ in range(count)])
     layers = {"w1": "gate_proj", "v1": "up_proj", "w2": "down_proj"}
@@ -51,7 +57,8 @@ def _dbrx(name: str, experts: Any) -> dict[str, Stack]:
 
 def _jetmoe(name: str, experts: Any) -> dict[str, Stack]:
     """Each of these modules is one layer of every expert, so its parts become plain linear layers."""
-    (count, outputs, inputs), dtype = experts.weight.shape, experts.weight.dtype
+    (count, outputs, inputs) = experts.weight.shape
+    dtype = experts.weight.dtype
     del experts.weight
     for index in range(count):
         experts.add_module(str(index), nn.Linear(inputs, outputs, bias=False, device="meta", dtype=dtype))

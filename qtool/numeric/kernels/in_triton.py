@@ -13,7 +13,8 @@ from qtool.numeric.format import SMALLEST_NORMAL
 
 _TILE = 2048
 """About how many values a program holds."""
-_SMALLEST, _CAP = tl.constexpr(SMALLEST_NORMAL), tl.constexpr(ERROR_CAP)
+_SMALLEST = tl.constexpr(SMALLEST_NORMAL)
+_CAP = tl.constexpr(ERROR_CAP)
 _WHOLE = tl.constexpr(1.5 * 2**23)
 """Added to a small number and taken away again, it leaves the nearest whole one, with ties to even."""
 
@@ -30,7 +31,8 @@ def round_columns(
     columns: range,
     fed: range,
 ) -> Tensor:
-    (matrices, rows, all_columns), (tile_rows, tile_width) = weights.shape, _tile(len(columns))
+    (matrices, rows, all_columns) = weights.shape
+    (tile_rows, tile_width) = _tile(len(columns))
     tensors = weights, feedback, lower, scales, offsets, groups, levels, thresholds
     places = rows, all_columns, columns.start, feedback.shape[2], fed.start, scales.shape[2], len(thresholds)
     sizes = len(columns), tile_rows, tile_width, len(thresholds).bit_length()
@@ -41,8 +43,10 @@ def round_columns(
 def weigh_choices(
     group: Tensor, feedback: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
 ) -> Tensor:
-    width, totals = group.shape[1], group.new_empty(scales.shape)
-    (tile_rows, tile_width), thresholds = _tile(width), (levels[:-1] + levels[1:]) / 2
+    width = group.shape[1]
+    totals = group.new_empty(scales.shape)
+    (tile_rows, tile_width) = _tile(width)
+    thresholds = (levels[:-1] + levels[1:]) / 2
     tensors = group, feedback, shares, costs, scales, offsets, levels, thresholds, totals
     sizes = totals.numel(), scales.shape[1], len(thresholds), width, tile_rows, tile_width, len(thresholds).bit_length()
     launch(_weigh_choices, triton.cdiv(totals.numel(), tile_rows), *tensors, *sizes)
@@ -50,7 +54,8 @@ def weigh_choices(
 
 
 def search_ranges(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Any) -> Tensor:
-    found, count = groups.new_empty(2, *groups.shape[:2]), groups.shape[:2].numel()
+    found = groups.new_empty(2, *groups.shape[:2])
+    count = groups.shape[:2].numel()
     tile_groups, tile_width = _tile(groups.shape[2])
     limits = constants(space.limits, groups.device)  # as arguments, the smallest would be typed as fp64
     sizes = count, groups.shape[1], groups.shape[2], tile_groups, tile_width
@@ -116,18 +121,26 @@ def _round_columns(
     halvings: tl.constexpr,
 ) -> None:
     """Each program keeps a few rows of the panel in registers, from the last column to the first."""
-    program, bundles = tl.program_id(0).to(tl.int64), (rows + tile_rows - 1) // tile_rows
-    matrix, own_row = program // bundles, program % bundles * tile_rows + tl.arange(0, tile_rows)
-    row, live, column = matrix * rows + own_row, own_row < rows, tl.arange(0, tile_width)
-    places, inside = row[:, None] * columns + start + column[None, :], live[:, None] & (column[None, :] < width)
+    program = tl.program_id(0).to(tl.int64)
+    bundles = (rows + tile_rows - 1) // tile_rows
+    matrix = program // bundles
+    own_row = program % bundles * tile_rows + tl.arange(0, tile_rows)
+    row = matrix * rows + own_row
+    live = own_row < rows
+    column = tl.arange(0, tile_width)
+    places = row[:, None] * columns + start + column[None, :]
+    inside = live[:, None] & (column[None, :] < width)
     errors = tl.load(weights + places, inside, 0.0)
     tile = errors + tl.load(feedback + row[:, None] * fed_columns + fed_start + column[None, :], inside, 0.0)
     for step in range(width):
         j = width - 1 - step
-        is_here, in_order = column[None, :] == j, matrix * columns + start + j
-        value, weight = tl.sum(tl.where(is_here, tile, 0.0), 1), tl.sum(tl.where(is_here, errors, 0.0), 1)
+        is_here = column[None, :] == j
+        in_order = matrix * columns + start + j
+        value = tl.sum(tl.where(is_here, tile, 0.0), 1)
+        weight = tl.sum(tl.where(is_here, errors, 0.0), 1)
         place = row * group_count + tl.load(groups + in_order)
-        scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
+        scale = tl.load(scales + place, live, 1.0)
+        offset = tl.load(offsets + place, live, 0.0)
         steps = tl.div_rn(value - offset, _as_divisor(scale))
         error = weight - (_nearest_level(steps, levels, thresholds, threshold_count, halvings) * scale + offset)
         errors = tl.where(is_here, error[:, None], errors)
@@ -155,18 +168,24 @@ def _weigh_choices(
     halvings: tl.constexpr,
 ) -> None:
     """A row of the tile is one choice for one row of the group."""
-    place, column = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows), tl.arange(0, tile_width)
-    live, row = place < count, place // choices
-    places, inside = row[:, None] * width + column[None, :], live[:, None] & (column[None, :] < width)
+    place = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
+    column = tl.arange(0, tile_width)
+    live = place < count
+    row = place // choices
+    places = row[:, None] * width + column[None, :]
+    inside = live[:, None] & (column[None, :] < width)
     tile = tl.load(group + places, inside, 0.0) + tl.load(feedback + places, inside, 0.0)
-    scale, offset = tl.load(scales + place, live, 1.0), tl.load(offsets + place, live, 0.0)
-    inverse, total = tl.div_rn(1.0, _as_divisor(scale)), tl.zeros_like(scale)
+    scale = tl.load(scales + place, live, 1.0)
+    offset = tl.load(offsets + place, live, 0.0)
+    inverse = tl.div_rn(1.0, _as_divisor(scale))
+    total = tl.zeros_like(scale)
     for step in range(width):
         j = width - 1 - step
         value = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1)
         nearest = _nearest_level((value - offset) * inverse, levels, thresholds, threshold_count, halvings)
         rounded = nearest * scale + offset
-        miss, error = value - rounded, tl.load(group + row * width + j, live, 0.0) - rounded
+        miss = value - rounded
+        error = tl.load(group + row * width + j, live, 0.0) - rounded
         total += miss * miss * tl.load(costs + j)
         tile += error[:, None] * tl.load(shares + j * width + column, column < j, 0.0)[None, :]
     tl.store(totals + place, total, live)
@@ -201,26 +220,35 @@ def _search_ranges(
     top: tl.constexpr,
     symmetric: tl.constexpr,
 ) -> None:
-    group, column = tl.program_id(0).to(tl.int64) * tile_groups + tl.arange(0, tile_groups), tl.arange(0, tile_width)
+    group = tl.program_id(0).to(tl.int64) * tile_groups + tl.arange(0, tile_groups)
+    column = tl.arange(0, tile_width)
     live = (group < count)[:, None] & (column < width)[None, :]
     values = tl.load(groups + group[:, None] * width + column[None, :], live, 0.0)
     cost = tl.load(costs + (group % in_a_row)[:, None] * width + column[None, :], live, 0.0)
-    least, greatest, least_normal = tl.load(limits + 2), tl.load(limits + 3), tl.load(limits + 4)
-    low, high = tl.minimum(tl.min(values, 1), 0.0), tl.maximum(tl.max(values, 1), 0.0)
-    up, down = high * tl.load(limits), -low * tl.load(limits + 1)
+    least = tl.load(limits + 2)
+    greatest = tl.load(limits + 3)
+    least_normal = tl.load(limits + 4)
+    low = tl.minimum(tl.min(values, 1), 0.0)
+    high = tl.maximum(tl.max(values, 1), 0.0)
+    up = high * tl.load(limits)
+    down = -low * tl.load(limits + 1)
     step = tl.maximum(up, down) if symmetric else up + down
-    best, best_scale, best_zero = tl.zeros_like(step) + float("inf"), tl.zeros_like(step), tl.zeros_like(step)
+    best = tl.zeros_like(step) + float("inf")
+    best_scale = tl.zeros_like(step)
+    best_zero = tl.zeros_like(step)
     for index in range(shrink_count):
         wanted = tl.minimum(tl.maximum(step * tl.load(shrinks + index), least), greatest)
         scale = _as_stored(wanted, least, least_normal, dropped_bits)
-        steps, relative = values * tl.div_rn(1.0, scale)[:, None], tl.div_rn(scale, tl.maximum(step, least))
+        steps = values * tl.div_rn(1.0, scale)[:, None]
+        relative = tl.div_rn(scale, tl.maximum(step, least))
         below = tl.floor(top / 2 - tl.div_rn((high + low) * 0.5, scale))
         for side in tl.static_range(1 if symmetric else 2):
             zero = tl.zeros_like(step) + (top + 1) // 2 if symmetric else tl.minimum(tl.maximum(below + side, 0.0), top)
             nearest = tl.minimum(tl.maximum(steps, -zero[:, None]), top - zero[:, None]) + _WHOLE - _WHOLE
             charges = tl.minimum((nearest - steps) * (nearest - steps) * cost, _CAP).to(tl.int32)
             error = tl.sum(charges.to(tl.int64), 1).to(tl.float32) * (relative * relative)
-            best_scale, best_zero = tl.where(error < best, scale, best_scale), tl.where(error < best, zero, best_zero)
+            best_scale = tl.where(error < best, scale, best_scale)
+            best_zero = tl.where(error < best, zero, best_zero)
             best = tl.where(error < best, error, best)
     tl.store(found + group, best_scale, group < count)
     tl.store(found + count + group, best_zero, group < count)
@@ -232,7 +260,8 @@ def _pack_bits(
 ) -> None:
     """Each byte gathers the codes that overlap it."""
     place = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
-    row, first_bit = place // in_a_row, place % in_a_row * 8
+    row = place // in_a_row
+    first_bit = place % in_a_row * 8
     stream = tl.zeros_like(place)
     for index in tl.static_range(7 // bits + 2):
         column = first_bit // bits + index

@@ -9,7 +9,8 @@ from numpy import float32
 from qtool.numeric.kernels.on_cpu import Floats, kernel
 from qtool.numeric.lattice import RUN, Signs
 
-_NO_SIGNS, _EVEN_SIGNS = int(Signs.NONE), int(Signs.EVEN)
+_NO_SIGNS = int(Signs.NONE)
+_EVEN_SIGNS = int(Signs.EVEN)
 _INDEX = 0xFFF
 """An entry's index takes the last bits of its loss, so that one integer minimum, which vectorises, finds both."""
 _NO_ENTRY_YET = 0x7FFFFFFF & ~_INDEX
@@ -37,10 +38,12 @@ def _best_entry(pulls: Floats, base: Any, lengths: Floats, entries: Floats, unro
 def _best_flipped_entry(pulls: Floats, base: Any, lengths: Floats, entries: Floats, unrolled: tuple[int, ...]) -> Any:
     best = np.int32(_NO_ENTRY_YET)
     for entry in range(lengths.size):
-        along = weakest = pulls[0] * entries[0, entry]
+        along = pulls[0] * entries[0, entry]
+        weakest = along
         for j in range(1, len(unrolled)):
             term = pulls[j] * entries[j, entry]
-            along, weakest = along + term, term if term < weakest else weakest
+            along = along + term
+            weakest = term if term < weakest else weakest
         best = min(best, _keyed(base + lengths[entry] - float32(2) * along + float32(4) * weakest, entry))
     return best
 
@@ -56,14 +59,20 @@ def _round_run(
     pulls: Floats,
     nearest: Floats,
 ) -> None:
-    width, minus_signs = len(unrolled), 0
+    width = len(unrolled)
+    minus_signs = 0
     for j in range(RUN):
         pulls[j] = importance[j] * (targets[j] if signs == _NO_SIGNS else abs(targets[j]))
         minus_signs += targets[j] < 0
     must_flip = signs == _EVEN_SIGNS and minus_signs % 2 == 1
-    flipped_start, flipped_key, least_added = 0, np.int32(0), float32(np.inf)
+    flipped_start = 0
+    flipped_key = np.int32(0)
+    least_added = float32(np.inf)
     for start in range(0, RUN, width):
-        own_pulls, own_lengths, base, plain = pulls[start:], lengths[start // width], float32(0), np.int32(0)
+        own_pulls = pulls[start:]
+        own_lengths = lengths[start // width]
+        base = float32(0)
+        plain = np.int32(0)
         for j in range(start, start + width):
             base += importance[j] * targets[j] * targets[j]
         if width < RUN or not must_flip:
@@ -74,7 +83,9 @@ def _round_run(
             flipped = np.int32(_best_flipped_entry(own_pulls, base, own_lengths, entries, unrolled))
             added = np.int32(flipped).view(float32) - np.int32(plain).view(float32)
             if start == 0 or added < least_added:
-                flipped_start, flipped_key, least_added = start, flipped, added
+                flipped_start = start
+                flipped_key = flipped
+                least_added = added
     if must_flip:
         weakest = flipped_start
         for j in range(flipped_start, flipped_start + width):
@@ -104,11 +115,17 @@ def round_runs(
     """A row of `found` takes the rounded values, and then the index of the choice."""
     width = group.shape[1]
     for row in numba.prange(len(group)):
-        fed, values = np.empty(width, float32), np.empty(width, float32)
-        targets, pulls, nearest = np.empty(RUN, float32), np.empty(RUN, float32), np.empty(RUN, float32)
-        weights, least = group[row], float32(np.inf)
+        fed = np.empty(width, float32)
+        values = np.empty(width, float32)
+        targets = np.empty(RUN, float32)
+        pulls = np.empty(RUN, float32)
+        nearest = np.empty(RUN, float32)
+        weights = group[row]
+        least = float32(np.inf)
         for choice in range(scales.shape[1]):
-            scale, offset, total = scales[row, choice], offsets[row, choice], float32(0)
+            scale = scales[row, choice]
+            offset = offsets[row, choice]
+            total = float32(0)
             for j in range(width):
                 fed[j] = feedback[row, j]
             for start in range(width - RUN, -1, -RUN):
@@ -123,13 +140,15 @@ def round_runs(
                 _round_run(targets, importance[start:], own_lengths, entries, unrolled, signs, pulls, nearest)
                 for k in range(start + RUN - 1, start - 1, -1):
                     values[k] = nearest[k - start] * scale + offset
-                    error, shares = weights[k] - values[k], lower[k]
+                    error = weights[k] - values[k]
+                    shares = lower[k]
                     total += (error + fed[k]) * (error + fed[k]) * costs[k]
                     for j in range(width):
                         fed[j] += error * shares[j]
                 if total >= least:
                     break
             if choice == 0 or total < least:
-                least, found[row, width] = total, choice
+                least = total
+                found[row, width] = choice
                 for j in range(width):
                     found[row, j] = values[j]

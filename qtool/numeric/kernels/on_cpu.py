@@ -16,7 +16,8 @@ from qtool.numeric.format import SMALLEST_NORMAL
 Floats = NDArray[float32]
 Codes = NDArray[np.integer[Any]]
 
-_SMALLEST, _CAP = float32(SMALLEST_NORMAL), float32(ERROR_CAP)
+_SMALLEST = float32(SMALLEST_NORMAL)
+_CAP = float32(ERROR_CAP)
 _ABREAST = 64
 _FEW_LEVELS = 32
 _RUN = 128
@@ -54,7 +55,8 @@ def _as_stored(scale: Any, dropped_bits: int, least: Any, least_normal: Any) -> 
 @numba.njit(inline="always")
 def _extremes(values: Floats) -> tuple[Any, Any]:
     """The range of the values and zero. Integer maxima of the bit patterns vectorise; float ones do not."""
-    most_negative, most_positive = np.uint32(0x80000000), np.int32(0)
+    most_negative = np.uint32(0x80000000)
+    most_positive = np.int32(0)
     for j in range(values.size):
         most_negative = max(most_negative, float32(values[j]).view(np.uint32))
         most_positive = max(most_positive, float32(values[j]).view(np.int32))
@@ -86,35 +88,45 @@ def search_ranges(
     symmetric: bool,
     found: Floats,
 ) -> None:
-    scales, zeros = found[0], found[1]
+    scales = found[0]
+    zeros = found[1]
     up_factor, down_factor, least, greatest, least_normal = limits
     last = float32(top)
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
-            values, cost = groups[row, group], costs[group]
+            values = groups[row, group]
+            cost = costs[group]
             low, high = _extremes(values)
-            up, down = high * up_factor, -low * down_factor
+            up = high * up_factor
+            down = -low * down_factor
             step = max(up, down) if symmetric else up + down
             best = float32(np.inf)
             for shrink in shrinks:
                 scale = _as_stored(min(max(step * shrink, least), greatest), dropped_bits, least, least_normal)
-                inverse, relative = float32(1) / scale, scale / max(step, least)
+                inverse = float32(1) / scale
+                relative = scale / max(step, least)
                 below = np.floor(last * float32(0.5) - (high + low) * float32(0.5) / scale)
                 first = float32((top + 1) // 2) if symmetric else min(max(below, float32(0)), last)
                 second = first if symmetric else min(max(below + float32(1), float32(0)), last)
-                first_total = second_total = np.int64(0)
+                first_total = np.int64(0)
+                second_total = first_total
                 for start in range(0, values.size, _RUN):
-                    run, run_cost = values[start : start + _RUN], cost[start : start + _RUN]
-                    one = other = np.uint32(0)
+                    run = values[start : start + _RUN]
+                    run_cost = cost[start : start + _RUN]
+                    one = np.uint32(0)
+                    other = one
                     for j in range(run.size):
                         steps = run[j] * inverse
                         one = np.uint32(one + _charge(steps, first, last, run_cost[j]))
                         other = np.uint32(other + _charge(steps, second, last, run_cost[j]))
-                    first_total, second_total = first_total + np.int64(one), second_total + np.int64(other)
+                    first_total = first_total + np.int64(one)
+                    second_total = second_total + np.int64(other)
                 for zero, total in ((first, first_total), (second, second_total)):
                     error = float32(total) * (relative * relative)
                     if error < best:
-                        best, scales[row, group], zeros[row, group] = error, scale, zero
+                        best = error
+                        scales[row, group] = scale
+                        zeros[row, group] = zero
 
 
 @kernel
@@ -122,10 +134,15 @@ def search_counts(
     groups: Floats, costs: Floats, origin: Floats, added: Floats, top: int, zero: int, most_steps: int, found: Floats
 ) -> None:
     """The candidates lie along the vector, so each one's errors add up in the order of the columns."""
-    last, most, moves = float32(top), float32(most_steps), added.shape[1]
+    last = float32(top)
+    most = float32(most_steps)
+    moves = added.shape[1]
     for row in numba.prange(groups.shape[0]):
-        counts, minimums = np.empty(moves, float32), np.empty(moves, float32)
-        inverses, zeros, totals = np.empty(moves, float32), np.empty(moves, float32), np.empty(moves, float32)
+        counts = np.empty(moves, float32)
+        minimums = np.empty(moves, float32)
+        inverses = np.empty(moves, float32)
+        zeros = np.empty(moves, float32)
+        totals = np.empty(moves, float32)
         for group in range(groups.shape[1]):
             count, step, minimum_count, minimum_step, slide = origin[:, row, group]
             for move in range(moves):
@@ -134,27 +151,34 @@ def search_counts(
                 minimums[move] = _nearest_step(slid + added[1, move], float32(0), most)
             for move in range(moves):
                 inverses[move] = float32(1) / (counts[move] * step)
-                zeros[move], totals[move] = minimums[move] * minimum_step * inverses[move] + float32(zero), 0
+                zeros[move] = minimums[move] * minimum_step * inverses[move] + float32(zero)
+                totals[move] = 0
             for column in range(groups.shape[2]):
-                value, cost = groups[row, group, column], costs[group, column]
+                value = groups[row, group, column]
+                cost = costs[group, column]
                 for move in range(moves):
                     level = value * inverses[move] + zeros[move]
                     miss = _nearest_step(level, float32(0), last) - level
                     totals[move] += miss * miss * cost
-            best, least = 0, float32(np.inf)
+            best = 0
+            least = float32(np.inf)
             for move in range(moves):
                 error = totals[move] * counts[move] * counts[move]
                 if error < least:
-                    best, least = move, error
-            found[0, row, group], found[1, row, group] = counts[best], minimums[best]
+                    best = move
+                    least = error
+            found[0, row, group] = counts[best]
+            found[1, row, group] = minimums[best]
 
 
 @kernel
 def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, lost: Floats) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
-            values, out = groups[row, group], lost[row, group]
-            scale, zero = scales[row, group], zeros[row, group]
+            values = groups[row, group]
+            out = lost[row, group]
+            scale = scales[row, group]
+            zero = zeros[row, group]
             inverse = float32(1) / scale
             for j in range(values.size):
                 out[j] = values[j] - _nearest_step(values[j] * inverse, -zero, float32(top) - zero) * scale
@@ -163,7 +187,8 @@ def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, l
 @numba.njit(inline="always")
 def _level_index(thresholds: Floats, steps: Any) -> Any:
     """How many thresholds lie below `steps`: a binary search with no branch to mispredict."""
-    base, span = 0, thresholds.size
+    base = 0
+    span = thresholds.size
     while span > 1:
         half = span // 2
         base += half * (thresholds[base + half - 1] < steps)
@@ -179,14 +204,22 @@ def _as_divisor(scale: Any) -> Any:
 @numba.njit(inline="always")
 def _add_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
     """What the errors of the columns after column j ask of it, from the last on."""
-    last, left_over = len(errors) - 1, (len(errors) - 1 - j) % 4
+    last = len(errors) - 1
+    left_over = (len(errors) - 1 - j) % 4
     for k in range(last, j + left_over, -4):  # four at a time, to spare the stores
-        s0, s1, s2, s3 = shares[k, j], shares[k - 1, j], shares[k - 2, j], shares[k - 3, j]
-        e0, e1, e2, e3 = errors[k], errors[k - 1], errors[k - 2], errors[k - 3]
+        s0 = shares[k, j]
+        s1 = shares[k - 1, j]
+        s2 = shares[k - 2, j]
+        s3 = shares[k - 3, j]
+        e0 = errors[k]
+        e1 = errors[k - 1]
+        e2 = errors[k - 2]
+        e3 = errors[k - 3]
         for c in range(values.size):
             values[c] = values[c] + e0[c] * s0 + e1[c] * s1 + e2[c] * s2 + e3[c] * s3
     for k in range(j + left_over, j, -1):
-        share, error = shares[k, j], errors[k]
+        share = shares[k, j]
+        error = errors[k]
         for c in range(values.size):
             values[c] += error[c] * share
 
@@ -203,16 +236,27 @@ def weigh_choices(
     totals: Floats,
 ) -> None:
     """The choices lie along the vector, and each takes the whole group through GPTQ."""
-    (rows, width), count, last = group.shape, scales.shape[1], float32(levels.size - 1)
+    (rows, width) = group.shape
+    count = scales.shape[1]
+    last = float32(levels.size - 1)
     is_even = levels[0] == 0 and levels[-1] == last
     for row in numba.prange(rows):
-        scale, offset, total = scales[row], offsets[row], totals[row]
-        errors, inverse = np.empty((width, count), float32), np.empty(count, float32)
-        values, steps, nearest = np.empty(count, float32), np.empty(count, float32), np.empty(count, float32)
+        scale = scales[row]
+        offset = offsets[row]
+        total = totals[row]
+        errors = np.empty((width, count), float32)
+        inverse = np.empty(count, float32)
+        values = np.empty(count, float32)
+        steps = np.empty(count, float32)
+        nearest = np.empty(count, float32)
         for c in range(count):
-            inverse[c], total[c] = float32(1) / _as_divisor(scale[c]), 0
+            inverse[c] = float32(1) / _as_divisor(scale[c])
+            total[c] = 0
         for j in range(width - 1, -1, -1):
-            weight, moved, cost, error = group[row, j], group[row, j] + feedback[row, j], costs[j], errors[j]
+            weight = group[row, j]
+            moved = group[row, j] + feedback[row, j]
+            cost = costs[j]
+            error = errors[j]
             for c in range(count):
                 values[c] = moved
             _add_shares(values, errors, shares, j)
@@ -221,9 +265,11 @@ def weigh_choices(
                     nearest[c] = _nearest_step((values[c] - offset[c]) * inverse[c], float32(0), last)
             else:
                 for c in range(count):
-                    steps[c], nearest[c] = (values[c] - offset[c]) * inverse[c], levels[0]
+                    steps[c] = (values[c] - offset[c]) * inverse[c]
+                    nearest[c] = levels[0]
                 for index in range(1, levels.size):
-                    threshold, level = (levels[index - 1] + levels[index]) / float32(2), levels[index]
+                    threshold = (levels[index - 1] + levels[index]) / float32(2)
+                    level = levels[index]
                     for c in range(count):
                         nearest[c] = level if threshold < steps[c] else nearest[c]
             for c in range(count):
@@ -242,7 +288,8 @@ def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats, is_even: 
     elif thresholds.size < _FEW_LEVELS:
         nearest[:] = levels[0]
         for index in range(thresholds.size):
-            threshold, level = thresholds[index], levels[index + 1]
+            threshold = thresholds[index]
+            level = levels[index + 1]
             for i in range(steps.size):
                 nearest[i] = level if threshold < steps[i] else nearest[i]
     else:
@@ -265,26 +312,38 @@ def round_columns(
     weights: Floats,
 ) -> None:
     """A row's columns depend on each other, so it is the rows that lie along the vector."""
-    rows, is_even = weights.shape[1], levels[0] == 0 and levels[-1] == thresholds.size
+    rows = weights.shape[1]
+    is_even = levels[0] == 0 and levels[-1] == thresholds.size
     bundles = (rows + _ABREAST - 1) // _ABREAST
     for task in numba.prange(len(weights) * bundles):
-        matrix, first = np.int64(task) // bundles, np.int64(task) % bundles * _ABREAST
+        matrix = np.int64(task) // bundles
+        first = np.int64(task) % bundles * _ABREAST
         count = min(_ABREAST, rows - first)
-        shares, errors = np.empty((width, width), float32), np.empty((width, count), float32)
-        moved, scale, offset = np.empty((width, count), float32), np.empty(count, float32), np.empty(count, float32)
-        steps, nearest = np.empty(count, float32), np.empty(count, float32)
+        shares = np.empty((width, width), float32)
+        errors = np.empty((width, count), float32)
+        moved = np.empty((width, count), float32)
+        scale = np.empty(count, float32)
+        offset = np.empty(count, float32)
+        steps = np.empty(count, float32)
+        nearest = np.empty(count, float32)
         for k in range(width):
-            source, copy = lower[matrix, start + k, start:], shares[k]
+            source = lower[matrix, start + k, start:]
+            copy = shares[k]
             for j in range(k):
                 copy[j] = source[j]
         for i in range(count):
-            own, fed = weights[matrix, first + i, start:], feedback[matrix, first + i, fed_start:]
+            own = weights[matrix, first + i, start:]
+            fed = feedback[matrix, first + i, fed_start:]
             for j in range(width):
-                errors[j, i], moved[j, i] = own[j], own[j] + fed[j]
+                errors[j, i] = own[j]
+                moved[j, i] = own[j] + fed[j]
         for j in range(width - 1, -1, -1):
-            values, error, group = moved[j], errors[j], groups[matrix, start + j]
+            values = moved[j]
+            error = errors[j]
+            group = groups[matrix, start + j]
             for i in range(count):
-                scale[i], offset[i] = scales[matrix, first + i, group], offsets[matrix, first + i, group]
+                scale[i] = scales[matrix, first + i, group]
+                offset[i] = offsets[matrix, first + i, group]
             _add_shares(values, errors, shares, j)
             for i in range(count):
                 steps[i] = (values[i] - offset[i]) / _as_divisor(scale[i])
@@ -303,16 +362,21 @@ def search_level_scales(
 ) -> None:
     """`scales` comes in as each group's largest magnitude."""
     for row in numba.prange(groups.shape[0]):
-        steps, nearest = np.empty(groups.shape[2], float32), np.empty(groups.shape[2], float32)
+        steps = np.empty(groups.shape[2], float32)
+        nearest = np.empty(groups.shape[2], float32)
         for group in range(groups.shape[1]):
-            values, cost, peak = groups[row, group], costs[group], scales[row, group]
+            values = groups[row, group]
+            cost = costs[group]
+            peak = scales[row, group]
             best = float32(np.inf)
             for shrink in shrinks:
                 inverse = float32(1) / max(peak * shrink, _SMALLEST)
                 for j in range(values.size):
-                    steps[j], nearest[j] = values[j] * inverse, levels[0]
+                    steps[j] = values[j] * inverse
+                    nearest[j] = levels[0]
                 for level_index in range(thresholds.size):  # for a few levels, this vectorises where a search does not
-                    threshold, level = thresholds[level_index], levels[level_index + 1]
+                    threshold = thresholds[level_index]
+                    level = levels[level_index + 1]
                     for j in range(values.size):
                         nearest[j] = level if threshold < steps[j] else nearest[j]
                 total = np.int64(0)
@@ -321,14 +385,16 @@ def search_level_scales(
                     total += np.int32(charge if charge < _CAP else _CAP)
                 error = float32(total) * (shrink * shrink)
                 if error < best:
-                    best, scales[row, group] = error, peak * shrink
+                    best = error
+                    scales[row, group] = peak * shrink
 
 
 @kernel
 def find_peaks(groups: Floats, peaks: Floats) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
-            values, most = groups[row, group], np.int32(0)
+            values = groups[row, group]
+            most = np.int32(0)
             for j in range(values.size):
                 most = max(most, np.int32(float32(values[j]).view(np.int32) & 0x7FFFFFFF))
             peaks[row, group] = np.int32(most).view(float32)
@@ -338,8 +404,10 @@ def find_peaks(groups: Floats, peaks: Floats) -> None:
 def encode_integers(groups: Floats, scales: Floats, zeros: Floats, top: int, codes: Codes) -> None:
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
-            values, out = groups[row, group], codes[row, group]
-            inverse, zero = float32(1) / scales[row, group], zeros[row, group]
+            values = groups[row, group]
+            out = codes[row, group]
+            inverse = float32(1) / scales[row, group]
+            zero = zeros[row, group]
             for j in range(values.size):
                 out[j] = np.int32(_nearest_step(values[j] * inverse, -zero, float32(top) - zero) + zero)
 
@@ -348,9 +416,13 @@ def encode_integers(groups: Floats, scales: Floats, zeros: Floats, top: int, cod
 def encode_sixteen_levels(groups: Floats, inverses: Floats, thresholds: Floats, codes: Codes) -> None:
     width = groups.shape[2]
     for row in numba.prange(groups.shape[0]):
-        steps, out, fixed = np.empty(groups.shape[1] * width, float32), codes[row].reshape(-1), thresholds.copy()
+        steps = np.empty(groups.shape[1] * width, float32)
+        out = codes[row].reshape(-1)
+        fixed = thresholds.copy()
         for group in range(groups.shape[1]):
-            values, part, inverse = groups[row, group], steps[group * width :], inverses[row, group]
+            values = groups[row, group]
+            part = steps[group * width :]
+            inverse = inverses[row, group]
             for j in range(width):
                 part[j] = values[j] * inverse
         for j in range(steps.size):
@@ -364,10 +436,13 @@ def encode_sixteen_levels(groups: Floats, inverses: Floats, thresholds: Floats, 
 def encode_minifloats(
     groups: Floats, scales: Floats, largest: float, least_exponent: int, mantissa_bits: int, bits: int, codes: Codes
 ) -> None:
-    most, least = float32(largest), np.int32(least_exponent)
+    most = float32(largest)
+    least = np.int32(least_exponent)
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
-            values, out, scale = groups[row, group], codes[row, group], scales[row, group]
+            values = groups[row, group]
+            out = codes[row, group]
+            scale = scales[row, group]
             for j in range(values.size):
                 scaled = float32(values[j] / scale)
                 size = float32(abs(scaled) if abs(scaled) < most else most)
@@ -381,10 +456,14 @@ def encode_minifloats(
 def round_to_minifloats(
     groups: Floats, scales: Floats, largest: float, least_exponent: int, mantissa_bits: int, rounded: Floats
 ) -> None:
-    most, least, added = float32(largest), np.int32(least_exponent + 127), np.int32(23 - mantissa_bits)
+    most = float32(largest)
+    least = np.int32(least_exponent + 127)
+    added = np.int32(23 - mantissa_bits)
     for row in numba.prange(groups.shape[0]):
         for group in range(groups.shape[1]):
-            values, out, scale = groups[row, group], rounded[row, group], scales[row, group]
+            values = groups[row, group]
+            out = rounded[row, group]
+            scale = scales[row, group]
             for j in range(values.size):
                 scaled = float32(values[j] / scale)
                 size = float32(most if abs(scaled) > most else abs(scaled))

@@ -65,7 +65,8 @@ class CompressedTensors(Layout[Skeleton]):
 
     def adapted(self, outline: Skeleton, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         blocks_divide = all(outline.layers[name].columns % 128 == 0 for name in formats)
-        adapted, notes = dict(formats), {}
+        adapted = dict(formats)
+        notes = {}
         needs_symmetric_experts = in_transformers.stacks_experts(outline, formats)
         for name, format in formats.items():
             is_expert = outline.layers[name].expert

@@ -96,7 +96,8 @@ def group(format: Format, targets: list[str]) -> dict[str, Any]:
 
 def format_of(group: Mapping[str, Any]) -> Format:
     """For a group that is not `unreadable`."""
-    weights, inputs_name = group["weights"], _named(group.get("input_activations"), _INPUTS)
+    weights = group["weights"]
+    inputs_name = _named(group.get("input_activations"), _INPUTS)
     inputs = INPUT_FORMATS[inputs_name] if inputs_name else None
     rows, columns = weights.get("block_structure") or (1, max(weights.get("group_size") or 0, 0) or None)
     if block_scaled := _named(weights, _BLOCK_SCALED):
@@ -117,7 +118,8 @@ def unreadable(config: Mapping[str, Any]) -> str | None:
     if config.get("kv_cache_scheme") and not _named(config["kv_cache_scheme"], {"fp8": FP8_CACHE}):
         return "a kv_cache_scheme other than FP8 with one scale"
     for each in config["config_groups"].values():
-        weights, inputs = each["weights"], each.get("input_activations")
+        weights = each["weights"]
+        inputs = each.get("input_activations")
         if each.get("output_activations") or (inputs and not _named(inputs, _INPUTS)):
             return "quantized activations of another kind"
         if weights.get("actorder") in ("group", "dynamic", True):

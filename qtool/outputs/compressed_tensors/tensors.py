@@ -19,7 +19,9 @@ _FP32_MANTISSA = 23
 
 
 def specs(layer: Layer, format: Format) -> Header:
-    rows, columns, grid = layer.rows, layer.columns, format.grid_shape(layer.rows, layer.columns)
+    rows = layer.rows
+    columns = layer.columns
+    grid = format.grid_shape(layer.rows, layer.columns)
     found = {"weight_scale": Spec(format.scale_dtype, (1,) if isinstance(format, TensorFloat) else grid)}
     if isinstance(format, Nvfp4):
         found = {"weight_scale": Spec(_FP8, grid), "weight_global_scale": Spec(torch.float32, (1,))}
@@ -38,7 +40,8 @@ def specs(layer: Layer, format: Format) -> Header:
 
 
 def pack(quantized: Quantized) -> dict[str, Tensor]:
-    format, codes = quantized.format, quantized.codes
+    format = quantized.format
+    codes = quantized.codes
     parts = _packed_scales(format, quantized.grid["scales"])
     # The layout packs signed values plus half their range, which are our unsigned codes.
     if container(format) == "pack-quantized":

@@ -99,7 +99,8 @@ def _offset_superblocks(bits: int) -> BlockCodec:
 
     def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
         counts = torch.stack([grid["steps"], grid["minimum_steps"]], 1).to(torch.uint8)
-        whole, split = counts[..., :4].flatten(1), counts[..., 4:].flatten(1)
+        whole = counts[..., :4].flatten(1)
+        split = counts[..., 4:].flatten(1)
         steps = [whole | split >> 4 << 6, stacked(split & 15, 4, 4)]
         fifth_bits = [stacked(codes >> 4, 1, 32)] if bits == 5 else []
         return [as_bytes(grid["scales"]), as_bytes(grid["minimums"]), *steps, *fifth_bits, stacked(codes & 15, 4, 32)]

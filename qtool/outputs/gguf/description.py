@@ -103,9 +103,11 @@ def _with_longrope(found: Description, request: Request[Skeleton], architecture:
 def _by_its_family(
     request: Request[Skeleton], translation: Translation, mix: str, further: Settings
 ) -> tuple[Description, list[str]]:
-    family, skeleton = translation.family, request.outline
+    family = translation.family
+    skeleton = request.outline
     check_no_setting_is_lost(family)
-    purpose, extras = purpose_of(request, family), draft_tensors(family, request.checkpoint, mix)
+    purpose = purpose_of(request, family)
+    extras = draft_tensors(family, request.checkpoint, mix)
     if drafts := len({extra.place.block for extra in extras.values()}):
         further |= {"nextn_predict_layers": drafts, "block_count": family.config.num_hidden_layers + drafts}
     metadata, notes = file_metadata(request, translation, purpose, mix, further)
@@ -140,7 +142,8 @@ def _by_a_template(request: Request[Skeleton], translation: Translation, mix: st
 
 
 def _projector(request: Request[Skeleton]) -> tuple[Projector | None, list[str]]:
-    skeleton, alone = request.outline, "The file holds the language model alone, and cannot see images"
+    skeleton = request.outline
+    alone = "The file holds the language model alone, and cannot see images"
     if not skeleton.towers:
         return None, []
     kind = skeleton.model.config.model_type

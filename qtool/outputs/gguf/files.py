@@ -63,12 +63,14 @@ def gguf_files(stem: str, contents: Contents, specs: Header, limit: float | None
         for piece in contents.places[name].pieces:
             tensors.setdefault(piece.name, _FileTensor(kind, piece.tensor_shape, [])).holds.append(name)
     parts: list[dict[str, _FileTensor]] = [{}]
-    filled, awaited = 0, set[str]()
+    filled = 0
+    awaited = set[str]()
     for name in contents.order or tensors:
         if filled and not awaited and filled + tensors[name].nbytes > (limit or SPLIT_BYTES):
             parts.append({})
             filled = 0
-        parts[-1][name], filled = tensors[name], filled + tensors[name].nbytes
+        parts[-1][name] = tensors[name]
+        filled = filled + tensors[name].nbytes
         awaited |= {other for held in tensors[name].holds for other in contents.places[held].names}
         awaited -= parts[-1].keys()
     shards = []
@@ -83,7 +85,8 @@ def gguf_files(stem: str, contents: Contents, specs: Header, limit: float | None
 def _writer(contents: Contents, index: int, count: int, tensors: int) -> gguf.GGUFWriter:
     """The first file has the metadata, and each says which one it is."""
     writer = copy.copy(contents.metadata)
-    writer.tensors, writer.kv_data = [{}], [dict(contents.metadata.kv_data[0]) if index == 0 else {}]
+    writer.tensors = [{}]
+    writer.kv_data = [dict(contents.metadata.kv_data[0]) if index == 0 else {}]
     if count > 1:
         writer.add_uint16(gguf.Keys.Split.LLM_KV_SPLIT_NO, index)
         writer.add_uint16(gguf.Keys.Split.LLM_KV_SPLIT_COUNT, count)
@@ -99,10 +102,13 @@ def _shard(file: str, writer: gguf.GGUFWriter, contents: Contents, tensors: Mapp
         writer.add_tensor_info(name, tensor.shape, any_dtype, tensor.nbytes, gguf.GGMLQuantizationType[tensor.kind])
     header = _head_of(writer, contents.copied_metadata)
     head = b"".join(map(_padded, [header, *(added.numpy().tobytes() for added in contents.added_tensors.values())]))
-    starts, end = {}, len(head)
+    starts = {}
+    end = len(head)
     for name, tensor in tensors.items():
-        starts[name], end = end, end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-    spans, conversions = {}, {}
+        starts[name] = end
+        end = end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    spans = {}
+    conversions = {}
     for name, kind in {held: tensor.kind for tensor in tensors.values() for held in tensor.holds}.items():
         place = contents.places[name]
         row = stored_bytes(kind, place.columns)

@@ -31,7 +31,8 @@ class ForeignGguf:
         if "output.weight" in self._model.tensors and skeleton.continues_text:  # the file may have untied the head
             head = f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"
             stored[head] = head if list(stored.values()).count(stored[head]) > 1 else stored[head]
-        self._translation = translation = translated(skeleton.model, held_keys(stored), folder)
+        translation = translated(skeleton.model, held_keys(stored), folder)
+        self._translation = translation
         if (found := self._model.value("general.architecture")) != translation.family.architecture:
             raise InputError(
                 f"{path} holds a {found} model, and the float model is a {translation.family.architecture}. "

@@ -9,7 +9,8 @@ import numpy as np
 from gguf import GGUFValueType
 
 _LONGEST_PARSED_ARRAY = 1024
-_ARRAY_HEAD, _LENGTH = struct.Struct("<IQ"), struct.Struct("<Q")
+_ARRAY_HEAD = struct.Struct("<IQ")
+_LENGTH = struct.Struct("<Q")
 
 
 class HeaderReader(gguf.GGUFReader):

@@ -76,8 +76,12 @@ class Gguf(Layout[Skeleton]):
     @classmethod
     def scope(cls, request: Request[Skeleton]) -> Scope:
         types.check_request(request)
-        skeleton, places, frozen = request.outline, translation_for(request).places, frozen_keys(request)
-        held, barred, holders = set(held_keys(skeleton.stored)), {}, dict[tuple[str, ...], dict[str, None]]()
+        skeleton = request.outline
+        places = translation_for(request).places
+        frozen = frozen_keys(request)
+        held = set(held_keys(skeleton.stored))
+        barred = {}
+        holders = dict[tuple[str, ...], dict[str, None]]()
         for name, layer in skeleton.layers.items():
             if (place := places.get(layer.weight_key)) and place.is_matrix:
                 holders.setdefault(place.names, {})[name.rpartition(".")[2]] = None
@@ -94,7 +98,8 @@ class Gguf(Layout[Skeleton]):
     def planned(
         cls, request: Request[Skeleton], formats: Mapping[str, Format]
     ) -> tuple[Layout, dict[str, Format], list[str]]:
-        skeleton, translation = request.outline, translation_for(request)
+        skeleton = request.outline
+        translation = translation_for(request)
         mix, chosen, notes = types.chosen_types(request, translation, formats)
         kinds = {skeleton.stored[skeleton.layers[name].weight_key]: format.name for name, format in chosen.items()}
         description, cautions = described(request, translation, mix, kinds)
@@ -192,7 +197,8 @@ class Gguf(Layout[Skeleton]):
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         assert self.description
-        path, purpose = shlex.quote(f"{folder}/{files[0]}"), self.description.purpose
+        path = shlex.quote(f"{folder}/{files[0]}")
+        purpose = self.description.purpose
         if purpose.compared_tokens or purpose.settings.get("pooling_type") == PoolingType.RANK:
             return {"llama.cpp": f"llama-server -m {path} --reranking"}
         if purpose.pools:
@@ -219,7 +225,8 @@ class Gguf(Layout[Skeleton]):
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
         assert self.description
-        contents, projector = self.description.contents, self.description.projector
+        contents = self.description.contents
+        projector = self.description.projector
         shards = gguf_files(self.stem, contents, {n: spec for n, spec in specs.items() if n in contents.places}, limit)
         if unplaced := {name: specs[name] for name in self.description.unplaced}:
             shards.append(replace(lay_out(unplaced, math.inf)[0], file=self._unplaced_file))
@@ -255,7 +262,8 @@ class Gguf(Layout[Skeleton]):
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         assert self.description and self.translation
-        description, places = self.description, self.translation.places
+        description = self.description
+        places = self.translation.places
         kinds: dict[str, list[str]] = {}
         for format, layers in by_format(formats).items():
             kinds.setdefault(format.name, []).extend(layers)

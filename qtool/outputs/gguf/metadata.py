@@ -35,7 +35,9 @@ def file_metadata(
     request: Request[Skeleton], translation: Translation, purpose: Purpose, mix: str, further: Settings
 ) -> tuple[gguf.GGUFWriter, list[str]]:
     """With cautions. The `further` settings go by the key that follows the architecture's name."""
-    source, skeleton, family = request.source, request.outline, translation.family
+    source = request.source
+    skeleton = request.outline
+    family = translation.family
     writer = HeaderWriter(None, family.architecture)
     own = {f"{family.architecture}.{key}": value for key, value in (purpose.settings | further).items()}
     add_settings(writer, translation.settings | own)
@@ -68,7 +70,8 @@ def _tokenizer_entries(
     model: Any, folder: Path, trusted: bool, architecture: str
 ) -> tuple[Any, dict[str, gguf.GGUFValue], list[str]]:
     """With the tokenizer, and cautions. They take seconds, and a budget plans one model several times."""
-    writer, size = gguf.GGUFWriter(None, architecture), len(model.get_input_embeddings().weight)
+    writer = gguf.GGUFWriter(None, architecture)
+    size = len(model.get_input_embeddings().weight)
     tokenizer = load_tokenizer(folder, model.config, trusted=trusted)
     cautions = add_vocabulary(writer, tokenizer, folder, size)
     is_bert = writer.kv_data[0]["tokenizer.ggml.model"].value == "bert"
@@ -97,7 +100,8 @@ def conventional_stem(request: Request[Skeleton], translation: Translation, mix:
 
 def _model_name(name: str, tokenizer: Any) -> str:
     """llama.cpp drops the spaces after special tokens if the name says Phi-3, and fails if some tokens are missing."""
-    name, says_phi_3 = name.encode(errors="replace").decode(), re.compile(r"(?i)(phi)-?(3)")
+    name = name.encode(errors="replace").decode()
+    says_phi_3 = re.compile(r"(?i)(phi)-?(3)")
     strips = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
     if not (strips and tokenizer.get_vocab().keys() >= _TOKENS_OF_PHI_3):
         return says_phi_3.sub(r"\1 \2", name)

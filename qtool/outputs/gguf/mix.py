@@ -73,7 +73,8 @@ class Mix:
         return None if not is_small else "IQ3_S" if self.name in ("IQ2_S", "IQ2_M", "IQ3_XXS") else "Q2_K"
 
     def _in_a_smallest_mix(self, place: Place, block: int) -> str | None:
-        raised, experts = "IQ3_S" if self.name in ("IQ2_S", "IQ2_M") else "Q2_K", self.family.experts
+        raised = "IQ3_S" if self.name in ("IQ2_S", "IQ2_M") else "Q2_K"
+        experts = self.family.experts
         if place.role in _VALUE_ROLES:
             return "Q4_K" if self._heads_to_a_key_head >= 4 or experts >= 4 else raised
         if place.role.startswith("ffn_down"):

@@ -82,7 +82,8 @@ class Place:
         names = [self.name_for(role) for role in (self.role, self.second_role) if role]
         first, *rest = self.file_shape or self.shape or (1,)
         stack = () if self.expert is None else (self.experts,)
-        shape, rows = (*stack, first // len(names), *rest), self.rows // len(names)
+        shape = (*stack, first // len(names), *rest)
+        rows = self.rows // len(names)
         return tuple(Piece(name, shape, (self.expert or 0) * rows, i * rows, rows) for i, name in enumerate(names))
 
     @cached_property

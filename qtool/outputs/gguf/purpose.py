@@ -41,7 +41,8 @@ class Purpose:
 
 def purpose_of(request: Request[Skeleton], family: Family) -> Purpose:
     """What llama.cpp cannot follow is refused."""
-    folder, settings = request.source.folder, _attention(request, family)
+    folder = request.source.folder
+    settings = _attention(request, family)
     if compared_tokens(folder) or _is_called_a_reranker(request):
         return _reranker(request, family, settings)
     if is_embedder(folder) or not family.continues_text:
@@ -91,7 +92,8 @@ def _is_called_a_reranker(request: Request[Skeleton]) -> bool:
     """Nothing in the files of Qwen's own rerankers tells them from its chat models, but the card and the name."""
     if not request.outline.continues_text or is_embedder(request.source.folder):
         return False
-    source, card = request.source, request.source.folder / "README.md"
+    source = request.source
+    card = request.source.folder / "README.md"
     headings = re.findall(r"^# .*", card.read_text("utf-8", "replace"), re.MULTILINE)[:1] if card.exists() else []
     names = [Path(source.adapter or source.name).name, request.origin.name, *headings]
     is_named_so = any(re.search(r"qwen3[\w.-]*reranker", name.lower()) for name in names)
@@ -101,9 +103,11 @@ def _is_called_a_reranker(request: Request[Skeleton]) -> bool:
 def _reranker(request: Request[Skeleton], family: Family, settings: Settings) -> Purpose:
     if family.architecture != "qwen3" or settings:
         raise family.refusal("a relevance score from two of its logits")
-    folder, skeleton = request.source.folder, request.outline
+    folder = request.source.folder
+    skeleton = request.outline
     tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
-    vocabulary, stated = tokenizer.get_vocab(), compared_tokens(folder)
+    vocabulary = tokenizer.get_vocab()
+    stated = compared_tokens(folder)
     if not (stated or {"yes", "no"} <= vocabulary.keys()):
         raise InputError("This reranker's tokenizer has no 'yes' and 'no'. Save it with sentence-transformers first.")
     tokens = stated or (vocabulary["yes"], vocabulary["no"])

@@ -143,7 +143,8 @@ class GgufCheckpoint(Checkpoint):
 
         Of the `further_files`, one in safetensors has the model's tensors that have no place in the GGUF.
         """
-        specs, files = dict[str, Spec](), dict[str, str]()
+        specs = dict[str, Spec]()
+        files = dict[str, str]()
         for file in (file for file in further_files if file.endswith(".safetensors")):
             specs |= read_header(folder / file)
             files |= dict.fromkeys(specs, file)
@@ -172,7 +173,8 @@ class GgufCheckpoint(Checkpoint):
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
         if name not in self.places:
             return super().read(name, index, mapped=mapped)
-        spec, place = self.specs[name], self.places[name]
+        spec = self.specs[name]
+        place = self.places[name]
         if name in self.packed:
             tensor = place.rows_from_file([content.view(spec.dtype) for _, content in self.model.content(place)])
         else:

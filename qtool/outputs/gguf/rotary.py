@@ -25,7 +25,8 @@ def rotary_fault(rotary: Mapping[str, Any], kinds: Collection[str]) -> str | Non
 
 
 def rotary_settings(rotary: Mapping[str, Any], head_width: int, context: int) -> dict[str, Any]:
-    kind, original = rotary.get("rope_type"), rotary.get("original_max_position_embeddings") or context
+    kind = rotary.get("rope_type")
+    original = rotary.get("original_max_position_embeddings") or context
     factor = rotary.get("factor") or context / original
     settings = {
         "rope.dimension_count": int(head_width * rotary.get("partial_rotary_factor", 1)),

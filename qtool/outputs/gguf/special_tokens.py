@@ -33,7 +33,8 @@ def add_special_tokens(
     special.chat_template = special.chat_template or _processor_template(folder)
     # What the tokenizer does to a text counts, and not what its files say.
     bare, framed = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (False, True))
-    begins, ends = framed[0] != bare[0], framed[-1] != bare[-1]
+    begins = framed[0] != bare[0]
+    ends = framed[-1] != bare[-1]
     first, last = (
         (tokenizer.cls_token_id, tokenizer.sep_token_id)
         if is_bert

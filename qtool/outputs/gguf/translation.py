@@ -53,7 +53,8 @@ def translated_as(family: Family, model: Any, keys: Iterable[str]) -> Translatio
     prefixes = {modules[decoder]: "model" if family.continues_text else ""}
     if decoder is not model:
         prefixes[modules[model.get_output_embeddings()]] = "lm_head"
-    shapes, places = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}, {}
+    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    places = {}
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key in keys:
         prefix = next((prefix for prefix in prefixes if is_within(key, prefix)), None)
@@ -106,9 +107,11 @@ def _family_of(model: Any, folder: Path) -> Family:
 
 
 def _plain_place(family: Family, key: str, shape: tuple[int, ...]) -> Place | None:
-    block, known = None, _known_names(family.architecture)
+    block = None
+    known = _known_names(family.architecture)
     if within := _IN_A_BLOCK.fullmatch(key):
-        block, inner = int(within["block"]), within["inner"]
+        block = int(within["block"])
+        inner = within["inner"]
         if of_expert := _OF_AN_EXPERT.fullmatch(inner):
             role = f"ffn_{of_expert['side']}_exps"
             return Place(block, role, of_expert["suffix"], shape, int(of_expert["expert"]), family.experts)

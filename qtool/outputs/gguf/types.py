@@ -40,9 +40,12 @@ def chosen_types(
     layers = [request.outline.layers[name] for name in asked]
     has_rules = any(format.name in GGML_TYPES for format in asked.values())
     name, notes = _mix_name(request, layers)
-    mix, formats, fallen = Mix(name, translation.family, translation.places.values(), request.calibrates), {}, []
+    mix = Mix(name, translation.family, translation.places.values(), request.calibrates)
+    formats = {}
+    fallen = []
     for layer in layers:
-        place, is_ruled = translation.places[layer.weight_key], asked[layer.name].name in GGML_TYPES
+        place = translation.places[layer.weight_key]
+        is_ruled = asked[layer.name].name in GGML_TYPES
         wanted = asked[layer.name].name if is_ruled else mix.wanted_type(place)
         if GGML_TYPES[wanted].needs_calibration and not request.calibrates:
             raise InputError(
@@ -54,7 +57,8 @@ def chosen_types(
         formats[layer.name] = format_at(place, kind)
     _check_one_type_a_tensor(request.outline.layers, translation, formats)
     if has_rules and not request.variant:
-        name, notes = _nearest_mix(formats, request.outline.layers), []
+        name = _nearest_mix(formats, request.outline.layers)
+        notes = []
     if fallen:
         counted = "; ".join(f"{count} from {what}" for what, count in Counter(fallen).items())
         notes.append(f"{name}: tensors whose width their blocks do not divide fall back, as in llama.cpp: {counted}.")
@@ -66,7 +70,8 @@ def _check_one_type_a_tensor(
 ) -> None:
     kinds: dict[str, str | None] = {}
     for name, layer in layers.items():
-        kind, place = formats[name].name if name in formats else None, translation.places.get(layer.weight_key)
+        kind = formats[name].name if name in formats else None
+        place = translation.places.get(layer.weight_key)
         if place and any(kinds.setdefault(tensor, kind) != kind for tensor in place.names):
             together = "a layer's experts" if layer.expert else "some layers"
             raise InputError(

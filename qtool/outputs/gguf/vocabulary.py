@@ -15,7 +15,8 @@ _CASED_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
 )
-_SIGNS, _SPACES = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r"| ?[^\s\p{L}\p{N}]+"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA3_SPLIT = _WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n]*" + _SPACES
 QWEN2_SPLIT = _WORDS + r"\p{N}" + _SIGNS + r"[\r\n]*" + _SPACES
 TEKKEN_SPLIT = _CASED_WORDS + r"\p{N}" + _SIGNS + r"[\r\n/]*" + _SPACES
@@ -53,7 +54,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) 
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise refusal("it has no tokenizer.json")
     loaded = json.loads(tokenizer.backend_tokenizer.to_str())
-    model, ids = loaded["model"], tokenizer.get_vocab()
+    model = loaded["model"]
+    ids = tokenizer.get_vocab()
     if model["type"] != "WordPiece" and not model.get("merges"):
         raise refusal("it is neither WordPiece nor a BPE with merges")
     if len(model["vocab"]) > size:
@@ -95,7 +97,8 @@ def _add_byte_level(writer: GGUFWriter, loaded: dict[str, Any], stored: dict[str
 
 
 def _splitter(pre_tokenizer: dict[str, Any] | None, model: dict[str, Any]) -> str | None:
-    splits, steps = [], _steps(pre_tokenizer, "pretokenizers")
+    splits = []
+    steps = _steps(pre_tokenizer, "pretokenizers")
     for step in steps:
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
@@ -167,7 +170,8 @@ def _only_marks_spaces(step: dict[str, Any]) -> bool:
 
 def _add_wordpiece(writer: GGUFWriter, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]) -> None:
     """llama.cpp marks the start of a word, where WordPiece marks what continues one."""
-    normalizer, prefix = loaded["normalizer"] or {}, loaded["model"]["continuing_subword_prefix"]
+    normalizer = loaded["normalizer"] or {}
+    prefix = loaded["model"]["continuing_subword_prefix"]
     if normalizer.get("type") != "BertNormalizer" or (loaded["pre_tokenizer"] or {}).get("type") != "BertPreTokenizer":
         raise refusal("it prepares or splits text in a way that WordPiece in llama.cpp does not")
     for index, token in enumerate(tokens):

@@ -130,7 +130,8 @@ def _fault(model: Any, family: Family) -> str | None:
     is_gemma2, is_gemma3, is_qwen2_moe = (config.model_type == name for name in ("gemma2", "gemma3_text", "qwen2_moe"))
     usual_head_width = config.hidden_size // config.num_attention_heads
     has_own_head_width = (config.to_dict().get("head_dim") or usual_head_width) != usual_head_width
-    is_tied, rotary = bool(model.all_tied_weights_keys), _rotary_fault(config, family)
+    is_tied = bool(model.all_tied_weights_keys)
+    rotary = _rotary_fault(config, family)
     faults = {
         f"the activation {activation}": activation != family.activation,
         str(rotary): rotary,
@@ -172,7 +173,8 @@ def _rotary_fault(config: Any, family: Family) -> str | None:
 
 def config_for_mlx(whole: Any) -> dict[str, Any]:
     config = whole.get_text_config()
-    family, added = FAMILIES[config.model_type], _text_settings(config)
+    family = FAMILIES[config.model_type]
+    added = _text_settings(config)
     if family.wrapper:  # mlx-lm's defaults for these are those of one size
         added = {key: value for key, value in config.to_dict().items() if key in family.own_settings} | added
     if config is not whole:

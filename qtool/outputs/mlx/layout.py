@@ -33,7 +33,8 @@ from qtool.storage.shards import Shard, lay_out, shard_index
 
 _GROUP_SIZES = (64, 32, 128)
 """mlx-lm's own default comes first."""
-_RENAMED_KEY, _TEXT_ONLY_KEY = "source_modules", "text_only"
+_RENAMED_KEY = "source_modules"
+_TEXT_ONLY_KEY = "text_only"
 
 
 @dataclass(frozen=True)

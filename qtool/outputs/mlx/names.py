@@ -32,7 +32,8 @@ def renamed_modules(skeleton: "Skeleton", family: Family) -> Renamed:
     outer = "language_model." if family.is_always_wrapped or model.config is not model.config.get_text_config() else ""
     decoder, embedding = (skeleton.name_of(module) for module in (model.get_decoder(), model.get_input_embeddings()))
     for key, stored in ((key, skeleton.stored[key]) for key in skeleton.text_keys):
-        module, source = key.rpartition(".")[0], stored.rpartition(".")[0]
+        module = key.rpartition(".")[0]
+        source = stored.rpartition(".")[0]
         is_tied = module == "lm_head" and stored == skeleton.stored[f"{embedding}.weight"]
         if is_within(module, decoder):
             module = f"model{module.removeprefix(decoder)}"
@@ -64,7 +65,8 @@ def stacked_files(specs: Header, renamed: Renamed, limit: int | None) -> list[Sh
 def stacked_specs(specs: Header, renamed: Renamed) -> Header:
     stacked: Header = {}
     for name, home in _homes(specs, renamed).items():
-        spec, module = specs[name], home.name.rpartition(".")[0]
+        spec = specs[name]
+        module = home.name.rpartition(".")[0]
         stacked[home.name] = spec if home.expert is None else Spec(spec.dtype, (len(renamed[module]), *spec.shape))
     return stacked
 

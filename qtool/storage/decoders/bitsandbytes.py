@@ -39,10 +39,13 @@ class BitsandbytesDecoder(Decoder):
         return derive(self.checkpoint, derivations)
 
     def _four_bits(self, weight: str, state: dict[str, Any]) -> Tensor:
-        read, count = self.checkpoint.read, math.prod(state["shape"])
-        packed, scales = read(weight).flatten().view(torch.uint8), read(f"{weight}.absmax")
+        read = self.checkpoint.read
+        count = math.prod(state["shape"])
+        packed = read(weight).flatten().view(torch.uint8)
+        scales = read(f"{weight}.absmax")
         if "nested_offset" in state:
-            table, peaks = read(f"{weight}.nested_quant_map"), read(f"{weight}.nested_absmax")
+            table = read(f"{weight}.nested_quant_map")
+            peaks = read(f"{weight}.nested_absmax")
             scales = unnest_scales(scales, table, peaks, state["nested_blocksize"], state["nested_offset"])
         codes = torch.stack([packed >> 4, packed & 15], 1).flatten()[:count]
         values = read(f"{weight}.quant_map").float()[codes.int()]

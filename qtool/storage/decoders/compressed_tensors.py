@@ -65,7 +65,8 @@ class CompressedTensorsDecoder(Decoder):
         if not is_packed or codes.dtype != torch.int32:
             raise self.refusal(f"{layer} is {codes}")
         self.spec(f"{layer}.weight_shape")
-        words, columns = columns, int(self.checkpoint.read(f"{layer}.weight_shape")[1])
+        words = columns
+        columns = int(self.checkpoint.read(f"{layer}.weight_shape")[1])
         stated = {(group.get("weights") or {}).get("num_bits") for group in self.config["config_groups"].values()}
         fitting = [bits for bits in stated if bits and packed_words(columns, bits) == words]
         if len(fitting) != 1:

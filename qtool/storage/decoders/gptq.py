@@ -33,7 +33,8 @@ class GptqDecoder(Decoder):
         for layer in self.layers_with("qweight"):
             names = [f"{layer}.{part}" for part in _PARTS]
             codes, zeros, scales, order = map(self.spec, names)
-            (groups, outputs), (inputs,) = scales.shape, order.shape
+            (groups, outputs) = scales.shape
+            (inputs,) = order.shape
             bits = 32 * codes.shape[0] // inputs  # it may differ from layer to layer
             fits = codes.shape == (packed_words(inputs, bits), outputs) and zeros.shape == (
                 groups,

@@ -19,7 +19,8 @@ class Mxfp4Decoder(Decoder):
     def decoded(self) -> Checkpoint:
         derivations = {}
         for stack in (name.removesuffix("_blocks") for name in self.checkpoint.specs if name.endswith("_blocks")):
-            blocks, scales = self.spec(f"{stack}_blocks"), self.spec(f"{stack}_scales")
+            blocks = self.spec(f"{stack}_blocks")
+            scales = self.spec(f"{stack}_scales")
             if (
                 {blocks.dtype, scales.dtype} != {torch.uint8}
                 or blocks.shape != (*scales.shape, 16)

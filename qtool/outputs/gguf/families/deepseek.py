@@ -36,9 +36,11 @@ class RoutedBySigmoid(Family):
 
     def settings(self) -> Settings:
         config = self.config
-        groups, used_groups = config.n_group or 1, config.topk_group or 1
+        groups = config.n_group or 1
+        used_groups = config.topk_group or 1
         if used_groups >= groups:  # which is no grouping, and llama.cpp takes it only in that form
-            groups = used_groups = 1
+            groups = 1
+            used_groups = 1
         own: Settings = {
             "leading_dense_block_count": sum(self._are_dense),
             "expert_feed_forward_length": config.moe_intermediate_size,
@@ -92,7 +94,8 @@ class DeepseekV3(RoutedBySigmoid):
         return {key: value for key, value in super().rotary.items() if key not in ("mscale", "mscale_all_dim")}
 
     def faults(self) -> dict[str, object]:
-        config, stated = self.config, super().rotary
+        config = self.config
+        stated = super().rotary
         is_yarn = stated.get("rope_type") == "yarn"
         # llama.cpp knows some small models by their shapes, and reads no rank of the queries for those.
         depth = config.num_hidden_layers
@@ -136,7 +139,9 @@ class DeepseekV3(RoutedBySigmoid):
     def _split_by_side(self, place: Place) -> Place:
         """The keys' rows are stored transposed, so no one grid could round both halves."""
         config = self.config
-        heads, keys, values = config.num_attention_heads, config.qk_nope_head_dim, config.v_head_dim
+        heads = config.num_attention_heads
+        keys = config.qk_nope_head_dim
+        values = config.v_head_dim
         rows = torch.arange(place.rows).view(heads, keys + values)
         pieces = (
             Piece(place.name_for("attn_k_b"), (heads, place.columns, keys), 0, 0, heads * keys, is_transposed=True),

@@ -57,7 +57,8 @@ class Gemma4(Family):
         return kept | {"rope_type": "default"} if stated.get("rope_type") == "proportional" else stated
 
     def faults(self) -> dict[str, object]:
-        config, sliding = self.config, self.config.rope_parameters["sliding_attention"]
+        config = self.config
+        sliding = self.config.rope_parameters["sliding_attention"]
         first_shared = config.num_hidden_layers - config.num_kv_shared_layers
         has_own_tables = config.hidden_size_per_layer_input and config.vocab_size_per_layer_input != config.vocab_size
         own = {
@@ -76,7 +77,8 @@ class Gemma4(Family):
         return super().faults() | own
 
     def settings(self) -> Settings:
-        config, sliding_width = self.config, self._by_layer("head_dim")[0]
+        config = self.config
+        sliding_width = self._by_layer("head_dim")[0]
         own: Settings = {
             "attention.sliding_window": config.sliding_window,
             "attention.sliding_window_pattern": self._slides,
@@ -96,7 +98,8 @@ class Gemma4(Family):
         return replace(place, float_dtype=torch.float16) if place.role == "per_layer_model_proj" else place
 
     def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
-        stated, pairs = self.config.rope_parameters["full_attention"], self.head_width // 2
+        stated = self.config.rope_parameters["full_attention"]
+        pairs = self.head_width // 2
         share = stated.get("partial_rotary_factor", 1) if stated.get("rope_type") == "proportional" else 1
         return {"rope_freqs.weight": torch.where(torch.arange(pairs) < int(share * pairs), 1.0, _NOT_ROTATED)}
 

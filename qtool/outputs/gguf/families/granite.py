@@ -71,7 +71,8 @@ class Granite4(Granite):
         return super().faults() | own
 
     def settings(self) -> Settings:
-        config, settings = self.config, super().settings()
+        config = self.config
+        settings = super().settings()
         settings["expert_shared_feed_forward_length" if self.experts else "feed_forward_length"] = (
             config.shared_intermediate_size
         )

@@ -32,7 +32,8 @@ class QwenMixture(Family):
     """Whether llama.cpp makes the chosen experts' shares add up to one."""
 
     def faults(self) -> dict[str, object]:
-        config, renormalises = self.config, getattr(self.config, "norm_topk_prob", True)
+        config = self.config
+        renormalises = getattr(self.config, "norm_topk_prob", True)
         has_dense_layers = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1
         own = {
             f"norm_topk_prob = {renormalises}": renormalises != self.renormalises,

@@ -63,7 +63,8 @@ class Qwen35(Family):
         return super().settings() | own
 
     def placed(self, place: Place) -> Place:
-        place, width = super().placed(place), self.config.linear_value_head_dim
+        place = super().placed(place)
+        width = self.config.linear_value_head_dim
         match place.role:
             case "attn_qkv" | "attn_gate":
                 return replace(place, row_order=self._tiled(place.shape[0], width))
@@ -79,7 +80,8 @@ class Qwen35(Family):
 
     def _tiled(self, count: int, width: int) -> Tensor | None:
         """The value heads end these places. transformers groups them by key head, and llama.cpp deals them out."""
-        keys, values = self.config.linear_num_key_heads, self.config.linear_num_value_heads
+        keys = self.config.linear_num_key_heads
+        values = self.config.linear_num_value_heads
         if keys == values:
             return None
         first = count - values * width

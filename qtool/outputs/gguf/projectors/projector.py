@@ -61,7 +61,8 @@ class Projector:
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
         """The image processor's settings, with its class's defaults. Newer folders keep them in the processor's."""
-        alone, whole = self.folder / "preprocessor_config.json", self.folder / "processor_config.json"
+        alone = self.folder / "preprocessor_config.json"
+        whole = self.folder / "processor_config.json"
         within = read_json(whole).get("image_processor") if whole.exists() else None
         stated = within or (read_json(alone) if alone.exists() else {})
         named = str(stated.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
@@ -98,7 +99,8 @@ class Projector:
         return None
 
     def metadata(self) -> gguf.GGUFWriter:
-        writer, normalises = gguf.GGUFWriter(None, "clip"), self.preprocessing["do_normalize"]
+        writer = gguf.GGUFWriter(None, "clip")
+        normalises = self.preprocessing["do_normalize"]
         writer.add_type(gguf.GGUFType.MMPROJ)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
         mean = self.preprocessing["image_mean"] if normalises else 0

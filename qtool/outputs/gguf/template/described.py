@@ -31,7 +31,8 @@ _latest: dict[object, Matching] = {}
 
 
 def matching_of(request: Request[Skeleton], path: Path) -> Matching:
-    skeleton, source = request.outline, request.source
+    skeleton = request.outline
+    source = request.source
     template = open_template(path)
     stamps = [(str(each.resolve()), each.stat().st_mtime_ns, each.stat().st_size) for each in template.paths]
     job = repr([stamps, str(source.folder), source.identity, held_keys(skeleton.stored)])

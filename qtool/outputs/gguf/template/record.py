@@ -35,7 +35,8 @@ def recorded(places: Mapping[str, Place], stored: Mapping[str, str]) -> dict[str
 def restored(record: Mapping[str, Any]) -> tuple[dict[str, Place], dict[str, str]]:
     """The places and the stored names, by the model's keys."""
     orders = [torch.tensor([int(word) for word in order.split()]) for order in record["orders"]]
-    places, stored = {}, {}
+    places = {}
+    stored = {}
     for key, entry in record["places"].items():
         pieces = tuple(Piece(name, tuple(shape), *rest) for name, shape, *rest in entry["pieces"])
         rows, columns = (orders[entry[side]] if side in entry else None for side in ("rows", "columns"))

@@ -91,14 +91,17 @@ def match_matrices(template: GgufModel, names: Sequence[str], matrices: Mapping[
     for key, matrix in matrices.items():
         unused = [target for target in targets if target.name not in taken]
         if key not in found and (place := _with_other_columns(template, unused, matrix)):
-            found[key], taken = Found(place, is_certain=True), taken | set(place.names)
+            found[key] = Found(place, is_certain=True)
+            taken = taken | set(place.names)
     return _whole_tensors_only(found, targets, matrices)
 
 
 def _target(template: GgufModel, name: str) -> _Target:
     stored = template.tensors[name]
-    columns, dtype = stored.shape[-1], DTYPES[stored.kind]
-    count, step = math.prod(stored.shape[:-1]), max(1, _VALUES_AT_ONCE // columns)
+    columns = stored.shape[-1]
+    dtype = DTYPES[stored.kind]
+    count = math.prod(stored.shape[:-1])
+    step = max(1, _VALUES_AT_ONCE // columns)
     bands = (template.rows(name, columns, start, min(step, count - start))[1] for start in range(0, count, step))
     return _Target(
         name, stored.shape, dtype, torch.cat([row_hashes(band.view(dtype).view(-1, columns)) for band in bands])
@@ -119,7 +122,8 @@ def _matched(targets: Sequence[_Target], matrices: Mapping[str, Matrix]) -> dict
         rows = matrix.read() if fitting else None
         for dtype in dict.fromkeys(target.dtype for target in fitting):
             assert rows is not None
-            hashes, alike = row_hashes(rows.to(dtype)), [target for target in fitting if target.dtype == dtype]
+            hashes = row_hashes(rows.to(dtype))
+            alike = [target for target in fitting if target.dtype == dtype]
             runs, is_certain = _as_it_is(hashes, alike, by_first_rows, matrix) or _rearranged(hashes, alike, matrix)
             if runs:
                 for run in runs:
@@ -142,7 +146,8 @@ def _index_of_slots(targets: Iterable[_Target], sizes: Iterable[int]) -> dict[in
 def _as_it_is(
     hashes: Tensor, targets: Sequence[_Target], index: Mapping[int, set[tuple[_Target, int]]], matrix: Matrix
 ) -> tuple[list[_Run], bool] | None:
-    count, rows = len(hashes), torch.arange(len(hashes))
+    count = len(hashes)
+    rows = torch.arange(len(hashes))
     slots = [(target, start) for target, start in index.get(int(hashes[0]), ()) if target in targets]
     runs = [
         _Run(target, start, rows)
@@ -158,7 +163,8 @@ def _as_it_is(
 
 def _rearranged(hashes: Tensor, targets: Sequence[_Target], matrix: Matrix) -> tuple[list[_Run], bool]:
     """Its rows in another order, or spread over several tensors."""
-    runs, left = [], torch.arange(len(hashes))
+    runs = []
+    left = torch.arange(len(hashes))
     # The best first, since rows that are all zeros may be in any tensor.
     for target in sorted(targets, key=lambda target: -int(torch.isin(hashes, target.hashes).sum())):
         free = target.is_free.nonzero()[:, 0]
@@ -175,7 +181,8 @@ def _rearranged(hashes: Tensor, targets: Sequence[_Target], matrix: Matrix) -> t
 
 def _pairs(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     """The places in each that have equal values, in the order of `one`. Repeats are paired first with first."""
-    (values, places), (other_values, other_places) = one.sort(stable=True), other.sort(stable=True)
+    (values, places) = one.sort(stable=True)
+    (other_values, other_places) = other.sort(stable=True)
     repeat = torch.arange(len(values)) - torch.searchsorted(values, values)
     partner = torch.searchsorted(other_values, values) + repeat
     has_partner = partner < torch.searchsorted(other_values, values, right=True)
@@ -184,12 +191,15 @@ def _pairs(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _place(matrix: Matrix, runs: Sequence[_Run]) -> Place:
-    count, pieces, first = matrix.blank.rows, [], 0
+    count = matrix.blank.rows
+    pieces = []
+    first = 0
     is_repeated = sum(len(run.rows) for run in runs) > count
     for target, start, rows in runs:
         pieces.append(Piece(target.name, target.shape, start, first, len(rows), target.is_transposed))
         first += 0 if is_repeated else len(rows)
-    placed, every = runs[0].rows if is_repeated else torch.cat([run.rows for run in runs]), torch.arange(count)
+    placed = runs[0].rows if is_repeated else torch.cat([run.rows for run in runs])
+    every = torch.arange(count)
     order = torch.cat([placed, every[~torch.isin(every, placed)]])
     block, role, suffix = parts_of(pieces[0].name)
     return replace(
