@@ -19,7 +19,7 @@ _LOCK_SECONDS = 120
 """A network file system may take this long to free a lost node's lock."""
 
 
-class Needs(NamedTuple):
+class JobNeeds(NamedTuple):
     memory: int
     shards: int
     """That can be written apart."""
@@ -47,10 +47,10 @@ class _Scheduler:
         self._jobs = jobs
         self._slots = slots
         self._at_once = at_once
-        self._needs: dict[int, Needs] = {}
+        self._needs: dict[int, JobNeeds] = {}
         self._queued: list[int] = []
         self._running: dict[int, Slot] = {}
-        survey = ray.remote(num_cpus=1, max_retries=_RETRIES)(_survey)
+        survey = ray.remote(num_cpus=1, max_retries=_RETRIES)(_job_needs)
         self._awaited = {survey.remote(job): index for index, job in enumerate(jobs)}
 
     def next_outcome(self) -> tuple[int, Outcome]:
@@ -94,7 +94,7 @@ class _Scheduler:
                 self._awaited[self._submit(job, self._needs[index], gpus, free[0])] = index
         return None
 
-    def _submit(self, job: Job, needs: Needs, gpus: int, slot: Slot) -> Any:
+    def _submit(self, job: Job, needs: JobNeeds, gpus: int, slot: Slot) -> Any:
         """Returns the job's last task. Its shards may be written on any node."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -108,7 +108,7 @@ class _Scheduler:
         return last.remote(job, slot.cores, *shards)
 
 
-def _survey(job: Job) -> Needs | Outcome:
+def _job_needs(job: Job) -> JobNeeds | Outcome:
     set_up_libraries()
     from qtool.jobs.quantize.destination import finished_result
     from qtool.planning.plan import plan_job
@@ -121,7 +121,7 @@ def _survey(job: Job) -> Needs | Outcome:
         return Outcome.failure(job, str(error))
     is_whole = plan.data.calibration or job.has_budget or job.device == "meta" or len(plan.manifests) > 1
     splits = len(plan.manifest.shards) > 1 and not is_whole
-    return Needs(plan.execution.memory.peak_bytes, len(plan.manifest.shards) if splits else 0)
+    return JobNeeds(plan.execution.memory.peak_bytes, len(plan.manifest.shards) if splits else 0)
 
 
 def _write_shard(job: Job, index: int) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from qtool.common.progress import tracked
 from qtool.methods.cholesky import Factor, factorize, solve_lower
-from qtool.methods.fisher.guide import fisher_probe, random_signs
+from qtool.methods.fisher.gradients import fisher_probe, random_signs
 from qtool.methods.statistics.hessians import gather_hessians
 from qtool.model.block import Block
 from qtool.model.layers import Layer
@@ -26,7 +26,7 @@ from qtool.model.streaming.stream import Stream, micro_batches
 from qtool.model.streaming.tape import Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
-from qtool.model.trace import first_argument, trace_wiring
+from qtool.model.trace import first_argument, trace_graph
 from qtool.numeric.sampling import evenly
 
 _SUMS = 64
@@ -119,14 +119,14 @@ def _compensated(
     for _ in tracked("Measuring the layers", skeleton.blocks):
         block = stream.prepared(stream.load_next())
         hessians = dict[str, Tensor]()
-        wiring = trace_wiring(block, skeleton.layers, stream.call(0))
-        wiring = replace(wiring, readers=[*wiring.readers, *chain.from_iterable(wiring.experts.values())])
-        with gather_hessians(block, wiring, wanted, hessians):
+        graph = trace_graph(block, skeleton.layers, stream.call(0))
+        graph = replace(graph, input_groups=[*graph.input_groups, *chain.from_iterable(graph.experts.values())])
+        with gather_hessians(block, graph, wanted, hessians):
             stream.advance(block)
         del block
-        for readers in (readers for readers in wiring.readers if readers[0].name in hessians):
-            factor = factorize(hessians[readers[0].name], _DAMPING, overwrite=True)
-            for name in wanted.intersection(layer.name for layer in readers):
+        for input_group in (input_group for input_group in graph.input_groups if input_group[0].name in hessians):
+            factor = factorize(hessians[input_group[0].name], _DAMPING, overwrite=True)
+            for name in wanted.intersection(layer.name for layer in input_group):
                 prices[name] = _under_gptq(store.get(f"sums-{name}", stream.device), factor)
             del factor  # or the next block's Hessians would be gathered beside it
     return prices

@@ -18,7 +18,7 @@ from qtool.evaluation.scores import Scores, next_token_scores, output_scores
 from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
-from qtool.model.pooling import Pooling, is_embedder
+from qtool.model.pooling import SentencePooling, is_embedder
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
 from qtool.model.structure.outline import Weights
@@ -60,7 +60,7 @@ def evaluate(
         if skeleton.continues_text and not is_embedder(folder):
             scores = next_token_scores(float_stream, run.stream, inputs, skeleton.vocabulary)
         else:
-            scores = output_scores(float_stream, run.stream, Pooling(folder))
+            scores = output_scores(float_stream, run.stream, SentencePooling(folder))
         evaluations.append(_summary(scores, inputs, run.layers, run.blocks))
     return evaluations
 

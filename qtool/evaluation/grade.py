@@ -8,7 +8,7 @@ from qtool.schema.report import STEADY_PREDICTIONS, Domain, Evaluation, Grade, T
 GRADES: tuple[Grade, ...] = ("lossless", "close", "degraded", "broken")
 
 
-class Limits(NamedTuple):
+class GradeLimits(NamedTuple):
     """The most that a figure may be in each grade. Beyond the last, a model is broken."""
 
     lossless: float
@@ -19,12 +19,12 @@ class Limits(NamedTuple):
         return GRADES[sum(value > limit for limit in self)]
 
 
-KL = Limits(0.01, 0.15, 0.5)
-KL_P99 = Limits(0.1, 1.5, 7.5)
-TOP1_MISSES = Limits(0.07, 0.25, 0.5)
-WORD_ERROR = Limits(0.02, 0.1, 0.35)
-COSINE_DISTANCE = Limits(0.002, 0.03, 0.15)
-NEIGHBOUR_MISSES = Limits(0.04, 0.15, 0.35)
+KL = GradeLimits(0.01, 0.15, 0.5)
+KL_P99 = GradeLimits(0.1, 1.5, 7.5)
+TOP1_MISSES = GradeLimits(0.07, 0.25, 0.5)
+WORD_ERROR = GradeLimits(0.02, 0.1, 0.35)
+COSINE_DISTANCE = GradeLimits(0.002, 0.03, 0.15)
+NEIGHBOUR_MISSES = GradeLimits(0.04, 0.15, 0.35)
 STAND_IN_MAX_KL = 1.5
 """The gate on random noise, which can show that a model is ruined and nothing finer."""
 
@@ -34,11 +34,11 @@ _FEWEST_PREDICTIONS = {"next token": 16, "embeddings": 3}
 _DOMAIN_STANDARD_ERRORS = 3
 _FEWEST_CALLS = 6
 """A float model that makes fewer of the right calls leaves too few to lose."""
-_CALLS_LOST = Limits(0, 0.1, 0.5)
+_CALLS_LOST = GradeLimits(0, 0.1, 0.5)
 """The share of the float model's right replies that is lost."""
 _CALLS_LOST_BY_CHANCE = 2
 _LEAST_CHANCE_OF_ENDING = 0.25
-_ENDING_LOST = Limits(0.1, 0.4, 0.8)
+_ENDING_LOST = GradeLimits(0.1, 0.4, 0.8)
 DOMAIN_NAMES = {"prose": "prose", "chat": "chat", "code": "code", "multilingual": "other languages"}
 _MEANINGS = {
     "lossless": "In all that was checked, the quantized model behaves as the float one does",

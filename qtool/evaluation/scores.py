@@ -12,7 +12,7 @@ from qtool.common.errors import InputError
 from qtool.common.progress import tracked
 from qtool.inputs.batches import Inputs
 from qtool.model.block import float_leaves
-from qtool.model.pooling import Pooling
+from qtool.model.pooling import SentencePooling
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
 
 _NEIGHBOURS = 10
@@ -65,7 +65,7 @@ def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: In
     return Scores("next token", kl, float_choice == choice, (float_loss, loss), choices=chosen)
 
 
-def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: Pooling) -> Scores:
+def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: SentencePooling) -> Scores:
     """By its logits where a model has some, and otherwise by its embeddings."""
     kl: list[Tensor] = []
     agrees = []

@@ -9,7 +9,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
-from qtool.evaluation.following import Script, Seen
+from qtool.evaluation.teacher_forcing import Script, Seen
 from qtool.inputs.chat_form import ChatForm, TemplateError, shared_start
 from qtool.inputs.shapes import Chat
 from qtool.schema.report import Thinking, Thoughts

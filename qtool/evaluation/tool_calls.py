@@ -4,15 +4,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qtool.evaluation.following import Script, Seen, continued
-from qtool.evaluation.tool_requests import REQUESTS, Request, offered_tools
+from qtool.evaluation.teacher_forcing import Script, Seen, continued
+from qtool.evaluation.tool_requests import REQUESTS, ToolRequest, offered_tools
 from qtool.inputs.chat_form import ChatForm, TemplateError
 from qtool.inputs.shapes import Chat
 from qtool.schema.report import Reply, ToolCalls
 
 
 class Case(NamedTuple):
-    request: Request
+    request: ToolRequest
     prompt: list[int]
     call: list[int]
     """For a request that needs no tool, just the start that every call has."""

@@ -25,7 +25,7 @@ _TOOLS = {
 _INTEGERS = {"minutes", "amount", "degrees", "quantity"}
 
 
-class Request(NamedTuple):
+class ToolRequest(NamedTuple):
     text: str
     tool: str
     values: tuple[Any, ...] | None
@@ -37,34 +37,34 @@ class Request(NamedTuple):
 
 
 REQUESTS = (
-    Request("What is the weather like in Lisbon right now?", "get_weather", ("Lisbon",)),
-    Request("I'm about to go out in Oslo. Check the weather for me.", "get_weather", ("Oslo",)),
-    Request("Set a timer for 12 minutes.", "set_timer", (12,)),
-    Request("The bread needs 45 minutes in the oven. Start a timer, please.", "set_timer", (45,)),
-    Request("What is the price of NVDA stock?", "get_stock_price", ("NVDA",)),
-    Request("Look up how KO shares are trading.", "get_stock_price", ("KO",)),
-    Request("Convert 250 USD to EUR.", "convert_currency", (250, "USD", "EUR")),
-    Request("How much is 80 GBP in JPY?", "convert_currency", (80, "GBP", "JPY")),
-    Request("Read the file /srv/app/config.yaml.", "read_file", ("/srv/app/config.yaml",)),
-    Request("Show me what is in notes/todo.txt.", "read_file", ("notes/todo.txt",)),
-    Request("Play some music by Mozart.", "play_music", ("Mozart",)),
-    Request("I'd like to hear Vivaldi now.", "play_music", ("Vivaldi",)),
-    Request("Find flights from LHR to JFK.", "search_flights", ("LHR", "JFK")),
-    Request("I need to fly from SFO to NRT. What is there?", "search_flights", ("SFO", "NRT")),
-    Request("Look up the word 'ephemeral' in the dictionary.", "define_word", ("ephemeral",)),
-    Request("What does the dictionary say about 'lintel'?", "define_word", ("lintel",)),
-    Request("Set the thermostat to 21 degrees.", "set_thermostat", (21,)),
-    Request("It's too warm in here. Turn the temperature down to 18.", "set_thermostat", (18,)),
-    Request("Add product B-204 to my cart, quantity 3.", "add_to_cart", ("B-204", 3)),
-    Request("Put item XK91 in the cart. I want 10 of them.", "add_to_cart", ("XK91", 10)),
-    Request('Text Maria the message "Running late".', "send_sms", ("Maria", "Running late")),
-    Request('Send an SMS to Tom that says "Call me back".', "send_sms", ("Tom", "Call me back")),
-    Request("What time is it in Nairobi?", "get_local_time", ("Nairobi",)),
-    Request("Tell me the local time in Santiago.", "get_local_time", ("Santiago",)),
-    Request("Hello! How are you today?", "get_stock_price", None),
-    Request("Write one sentence about the sea.", "set_timer", None),
-    Request("Thanks, that's all for now.", "read_file", None),
-    Request("What is the capital of Italy?", "add_to_cart", None),
+    ToolRequest("What is the weather like in Lisbon right now?", "get_weather", ("Lisbon",)),
+    ToolRequest("I'm about to go out in Oslo. Check the weather for me.", "get_weather", ("Oslo",)),
+    ToolRequest("Set a timer for 12 minutes.", "set_timer", (12,)),
+    ToolRequest("The bread needs 45 minutes in the oven. Start a timer, please.", "set_timer", (45,)),
+    ToolRequest("What is the price of NVDA stock?", "get_stock_price", ("NVDA",)),
+    ToolRequest("Look up how KO shares are trading.", "get_stock_price", ("KO",)),
+    ToolRequest("Convert 250 USD to EUR.", "convert_currency", (250, "USD", "EUR")),
+    ToolRequest("How much is 80 GBP in JPY?", "convert_currency", (80, "GBP", "JPY")),
+    ToolRequest("Read the file /srv/app/config.yaml.", "read_file", ("/srv/app/config.yaml",)),
+    ToolRequest("Show me what is in notes/todo.txt.", "read_file", ("notes/todo.txt",)),
+    ToolRequest("Play some music by Mozart.", "play_music", ("Mozart",)),
+    ToolRequest("I'd like to hear Vivaldi now.", "play_music", ("Vivaldi",)),
+    ToolRequest("Find flights from LHR to JFK.", "search_flights", ("LHR", "JFK")),
+    ToolRequest("I need to fly from SFO to NRT. What is there?", "search_flights", ("SFO", "NRT")),
+    ToolRequest("Look up the word 'ephemeral' in the dictionary.", "define_word", ("ephemeral",)),
+    ToolRequest("What does the dictionary say about 'lintel'?", "define_word", ("lintel",)),
+    ToolRequest("Set the thermostat to 21 degrees.", "set_thermostat", (21,)),
+    ToolRequest("It's too warm in here. Turn the temperature down to 18.", "set_thermostat", (18,)),
+    ToolRequest("Add product B-204 to my cart, quantity 3.", "add_to_cart", ("B-204", 3)),
+    ToolRequest("Put item XK91 in the cart. I want 10 of them.", "add_to_cart", ("XK91", 10)),
+    ToolRequest('Text Maria the message "Running late".', "send_sms", ("Maria", "Running late")),
+    ToolRequest('Send an SMS to Tom that says "Call me back".', "send_sms", ("Tom", "Call me back")),
+    ToolRequest("What time is it in Nairobi?", "get_local_time", ("Nairobi",)),
+    ToolRequest("Tell me the local time in Santiago.", "get_local_time", ("Santiago",)),
+    ToolRequest("Hello! How are you today?", "get_stock_price", None),
+    ToolRequest("Write one sentence about the sea.", "set_timer", None),
+    ToolRequest("Thanks, that's all for now.", "read_file", None),
+    ToolRequest("What is the capital of Italy?", "add_to_cart", None),
 )
 
 

@@ -29,7 +29,7 @@ class Renderer:
             text = rendered(self._tokenizer, chat)
         except TemplateError as error:
             cause = first_line(error)[:120]
-            raise InputError(f"{place}: the chat template fails ({cause}). Mend the row, or give 'text'.") from error
+            raise InputError(f"{place}: the chat template fails ({cause}). Fix the row, or give 'text'.") from error
         # By their ends, since a template may cut the reasoning from the start of a reply.
         ends = {message["role"]: message["content"].strip()[-_COMPARED_CHARACTERS:] for message in chat.messages}
         dropped = [role for role, end in ends.items() if end and end not in text]

@@ -135,7 +135,7 @@ def _json_list(file: DataFile) -> Records:
     if first.startswith("{") and first.rstrip().endswith("}") and rest.strip():  # as `datasets` saves a .json
         yield from _json_lines(file)
         return
-    content = _json(start, str(file.path), "Mend it.") if is_whole and start.strip() else []
+    content = _json(start, str(file.path), "Fix it.") if is_whole and start.strip() else []
     items = _rows_of(content)
     for number, record in enumerate(items if is_whole else _first_items(file, start), 1):
         yield f"{file.path}, item {number}", record
@@ -174,7 +174,7 @@ def _first_items(file: DataFile, start: str) -> list[Any]:
     try:
         items = from_json(start, allow_partial=True)
     except ValueError as error:
-        raise InputError(f"{file.path} is not JSON ({first_line(error)}). Mend it.") from error
+        raise InputError(f"{file.path} is not JSON ({first_line(error)}). Fix it.") from error
     if not isinstance(items, list):
         raise InputError(f"{file.path} is one object of over {WHOLE_BYTES >> 20} MiB. Give a list of rows, or JSONL.")
     if len(items) < 2:

@@ -122,4 +122,4 @@ def opened(read: Callable[[Path], Any], file: Path) -> Any:
     try:
         return read(file)
     except Exception as error:  # each decoder fails in its own way
-        raise InputError(f"Cannot read {file} ({first_line(error)}). Mend it or take it away.") from error
+        raise InputError(f"Cannot read {file} ({first_line(error)}). Fix it or take it away.") from error

@@ -83,7 +83,7 @@ def prompt_ids(tokenizer: Any, prompt: str | Chat) -> list[int]:
     try:
         return ChatForm(tokenizer).encode(rendered(tokenizer, chat, add_generation_prompt=True))
     except TemplateError as error:
-        raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Mend it.") from error
+        raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Fix it.") from error
 
 
 def left_padded(prompts: Sequence[list[int]], device: torch.device | None = None) -> Batch:

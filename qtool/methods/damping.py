@@ -24,7 +24,7 @@ _UNIFORM_TOKENS = 8
 """A few tokens misjudge even which columns are large, so this many of one size in every column are added."""
 
 
-class Ordinary(NamedTuple):
+class ClippedHessianStats(NamedTuple):
     """The parts of a Hessian that set its damping, without the few tokens that are far larger than the rest.
 
     Such tokens, as a window's first, come again on any text. Damping in proportion to them would give up on them.
@@ -36,14 +36,14 @@ class Ordinary(NamedTuple):
     """Among a sample of the columns."""
 
     @classmethod
-    def of(cls, rows: Tensor) -> "Ordinary":
+    def of(cls, rows: Tensor) -> "ClippedHessianStats":
         if len(rows):
             rows = rows * capping_weights(rows).square().to(rows.dtype)
         sample = rows[:, spread(rows.shape[1], _SAMPLED_COLUMNS)].float().contiguous()
         corner = sample.T @ sample
         return cls(rows.square_().sum(0, dtype=torch.float32), corner)
 
-    def add(self, other: "Ordinary", share: float = 1) -> None:
+    def add(self, other: "ClippedHessianStats", share: float = 1) -> None:
         for own, more in zip(self, other, strict=True):
             own.add_(more, alpha=share)
 
@@ -51,14 +51,14 @@ class Ordinary(NamedTuple):
 def damped_factor(
     hessians: Tensor,
     tokens: Sequence[float],
-    ordinary: Sequence[Ordinary],
+    clipped: Sequence[ClippedHessianStats],
     formats: Iterable[Format] = (),
     least: float = LEAST_DAMPING,
 ) -> Factor:
     """Of a stack of Hessians, each of so many tokens. It overwrites them."""
     columns = hessians.shape[-1]
     diagonal = hessians.diagonal(0, 1, 2)
-    energy, corners = map(torch.stack, zip(*ordinary, strict=True))
+    energy, corners = map(torch.stack, zip(*clipped, strict=True))
     counts = torch.tensor([[max(1, each)] for each in tokens], dtype=hessians.dtype, device="cpu")
     counts = to_device(counts, hessians.device)
     dampings = (_unexplained_shares(corners, counts) * (_STRENGTH * columns) / counts).clamp(min=least)

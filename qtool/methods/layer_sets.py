@@ -10,9 +10,9 @@ from qtool.methods.cholesky import Factor
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
 from qtool.methods.stage import RoundedBlock
+from qtool.methods.statistics.accumulator import LayerStatistics
 from qtool.methods.statistics.experts import RoutedTokens
 from qtool.methods.statistics.float_stream import FloatStream
-from qtool.methods.statistics.sums import LayerStatistics
 from qtool.methods.statistics.two_streams import TwoStreams
 from qtool.model.block import Block
 from qtool.model.experts import mixes_plainly
@@ -44,7 +44,7 @@ class LayerSets:
     """The block as the data goes through it. In a quantized stream, it has the layers that are rounded so far."""
 
     def add(self, own: Mapping[str, Quantized], own_log: Log) -> None:
-        for rounded, log in self.floats.calibration.team.from_all((own, own_log)):
+        for rounded, log in self.floats.calibration.process_group.all_gather((own, own_log)):
             self.rounded |= rounded
             self.log.extend(log)
             self.take_in(rounded)
@@ -59,9 +59,9 @@ class LayerSets:
         return self._in_the_float_model()
 
     def _in_the_float_model(self) -> Iterator[LayerSet]:
-        for readers in self._wanted(self.floats.wiring.readers):
-            if (statistics := self.floats.statistics(readers[0])) is not None:
-                yield self._stacks(self.floats.calibration.team.own_part([readers])), [statistics]
+        for input_group in self._wanted(self.floats.graph.input_groups):
+            if (statistics := self.floats.statistics(input_group[0])) is not None:
+                yield self._stacks(self.floats.calibration.process_group.shard([input_group])), [statistics]
         flow = self.floats.calibration.float_stream
         for module, sets in self._wanted_experts():
             self.running = flow.prepared(self.floats.block)
@@ -82,11 +82,15 @@ class LayerSets:
                 self.rounded[name] = self.formats[name].quantize(table.matrix(0))
         self.running = streams.quantized.prepared(block)
         self.take_in(self.rounded)
-        for readers in self._wanted(self.floats.wiring.readers):
-            weights = {layer.name: layer.oriented(block.tensors[layer.weight_key]) for layer in self._to_round(readers)}
-            statistics = replace(streams.statistics(self.running, weights, readers), output_factors=self.output_factors)
+        for input_group in self._wanted(self.floats.graph.input_groups):
+            weights = {
+                layer.name: layer.oriented(block.tensors[layer.weight_key]) for layer in self._to_round(input_group)
+            }
+            statistics = replace(
+                streams.statistics(self.running, weights, input_group), output_factors=self.output_factors
+            )
             if statistics.tokens:
-                yield self._stacks(streams.team.own_part([readers])), [statistics]
+                yield self._stacks(streams.process_group.shard([input_group])), [statistics]
             del statistics  # before the next are gathered
         for module, sets in self._wanted_experts():
             yield from self._experts(streams, module, sets)
@@ -98,47 +102,55 @@ class LayerSets:
         weigh = streams.token_weights([module])
         for batch, call, reached in streams.calls_of(module, self.running):
             routed.add(batch, reached, partial(weigh, batch, call))
-        yield from self._stacks_of_experts(routed, [readers for readers in sets if not readers[0].ends_an_expert])
-        last_layers = [readers for readers in sets if readers[0].ends_an_expert]
-        if last_layers and module in self.floats.wiring.writers and mixes_plainly(self.running.submodules()[module]):
+        yield from self._stacks_of_experts(
+            routed, [input_group for input_group in sets if not input_group[0].ends_an_expert]
+        )
+        last_layers = [input_group for input_group in sets if input_group[0].ends_an_expert]
+        if (
+            last_layers
+            and module in self.floats.graph.residual_projections
+            and mixes_plainly(self.running.submodules()[module])
+        ):
             routed.add_errors(streams.errors_after(self.running, module))
         yield from self._stacks_of_experts(routed, last_layers)
 
     def _stacks_of_experts(self, routed: RoutedTokens, sets: Sequence[tuple[Layer, ...]]) -> Iterator[LayerSet]:
-        team = self.floats.calibration.team
+        process_group = self.floats.calibration.process_group
         if sets:
-            self.log.expert_tokens.append(min(routed.count(readers[0]) for readers in sets))
+            self.log.expert_tokens.append(min(routed.count(input_group[0]) for input_group in sets))
         for _, members in groupby(sorted(sets if routed.is_reached else (), key=self._kinds), key=self._kinds):
             alike = list(members)
-            count = max(team.size, experts_at_once(alike[0]))
+            count = max(process_group.size, experts_at_once(alike[0]))
             for taken in (alike[start : start + count] for start in range(0, len(alike), count)):
-                for readers in taken:
-                    names = [layer.name for layer in self._to_round(readers)]
-                    self.log.note(names, f"{routed.count(readers[0])} calibration tokens reached this expert")
-                statistics = team.own_part(routed.statistics(self.running, [readers[0] for readers in taken]))
+                for input_group in taken:
+                    names = [layer.name for layer in self._to_round(input_group)]
+                    self.log.note(names, f"{routed.count(input_group[0])} calibration tokens reached this expert")
+                statistics = process_group.shard(
+                    routed.statistics(self.running, [input_group[0] for input_group in taken])
+                )
                 statistics = [replace(each, output_factors=self.output_factors) for each in statistics]
-                yield self._stacks(team.own_part(taken)), statistics
+                yield self._stacks(process_group.shard(taken)), statistics
                 del statistics  # before the next are gathered
 
     def _routed_tokens(self, module: str) -> RoutedTokens:
-        return RoutedTokens(self.start.block, self.floats.wiring.experts[module][0][0], self.floats.calibration)
+        return RoutedTokens(self.start.block, self.floats.graph.experts[module][0][0], self.floats.calibration)
 
     def _wanted_experts(self) -> list[tuple[str, list[tuple[Layer, ...]]]]:
         return [
-            (module, wanted) for module, sets in self.floats.wiring.experts.items() if (wanted := self._wanted(sets))
+            (module, wanted) for module, sets in self.floats.graph.experts.items() if (wanted := self._wanted(sets))
         ]
 
     def _wanted(self, sets: Sequence[tuple[Layer, ...]]) -> list[tuple[Layer, ...]]:
-        return [readers for readers in sets if self._to_round(readers)]
+        return [input_group for input_group in sets if self._to_round(input_group)]
 
-    def _to_round(self, readers: Sequence[Layer]) -> list[Layer]:
-        return [layer for layer in readers if layer.name in self.formats]
+    def _to_round(self, input_group: Sequence[Layer]) -> list[Layer]:
+        return [layer for layer in input_group if layer.name in self.formats]
 
-    def _kinds(self, readers: Sequence[Layer]) -> list[tuple[str, int, int, str]]:
+    def _kinds(self, input_group: Sequence[Layer]) -> list[tuple[str, int, int, str]]:
         """What the matrices of a stack have in common."""
         return [
             (layer.name.rpartition(".")[2], layer.rows, layer.columns, str(self.formats[layer.name]))
-            for layer in self._to_round(readers)
+            for layer in self._to_round(input_group)
         ]
 
     def _stacks(self, sets: Sequence[Sequence[Layer]]) -> list[Stack]:

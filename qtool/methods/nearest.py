@@ -11,7 +11,7 @@ from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
 from qtool.methods.stage import Needs, Rounding
-from qtool.methods.statistics.sums import LayerStatistics
+from qtool.methods.statistics.accumulator import LayerStatistics
 from qtool.numeric.format import Format, Grid, Quantized
 
 

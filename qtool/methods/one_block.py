@@ -10,7 +10,7 @@ from torch import Tensor
 from qtool.methods.cholesky import Factor
 from qtool.methods.fisher.output_hessians import output_factors
 from qtool.methods.layer_sets import LayerSets
-from qtool.methods.log import Log, Shortfall
+from qtool.methods.log import Fallback, Log
 from qtool.methods.nearest import NearestRounding
 from qtool.methods.pipeline import Pipeline
 from qtool.methods.scaling.static_scales import static_scales
@@ -98,7 +98,7 @@ def _before_rounding(
 ) -> tuple[RoundedBlock, Mapping[str, Factor]]:
     """The transformed block with its static scales, and YAQA's factors for its layers."""
     block = floats.block
-    wiring = floats.wiring
+    graph = floats.graph
     data = floats.calibration
     formats = server.with_shared_scales(target.formats, block)
     if Needs.HESSIANS in pipeline.needs and pipeline.compensates:
@@ -109,7 +109,7 @@ def _before_rounding(
     for transform in pipeline.transforms:
         samples = floats.input_samples(block) if Needs.INPUT_SAMPLES in transform.needs else {}
         statistics = BlockStatistics(
-            wiring, data.probe, data.seed, floats.importance, floats.hessians, samples, server.frozen
+            graph, data.probe, data.seed, floats.importance, floats.hessians, samples, server.frozen
         )
         if transformed := transform.apply(block, formats, statistics, target.log):
             block = transformed.block
@@ -119,13 +119,13 @@ def _before_rounding(
                 output_divisors[name] = output_divisors.get(name, 1) * divisors
     serving = dynamic_roundings({name: formats[name] for name in block.submodules() if name in formats})
     if pipeline.has_static_scales:
-        serving = {**serving, **static_scales(block, wiring, formats, data, server, target.log)}
+        serving = {**serving, **static_scales(block, graph, formats, data, server, target.log)}
     factors = {}
-    if pipeline.uses_yaqa and data.guide:
-        factors = output_factors(data.guide, block, wiring, formats, output_divisors)
+    if pipeline.uses_yaqa and data.fisher:
+        factors = output_factors(data.fisher, block, graph, formats, output_divisors)
     # A transform may decide on its own process's data, and all processes must go on with one result.
     changed = {key: tensor for key, tensor in block.tensors.items() if tensor is not floats.block.tensors.get(key)}
-    changed, serving, factors = data.team.from_first((changed, serving, factors))
+    changed, serving, factors = data.process_group.broadcast((changed, serving, factors))
     return RoundedBlock(floats.block.with_tensors(changed), floats.layers, {}, serving, bool(changed)), factors
 
 
@@ -136,5 +136,5 @@ def _with_the_rest(
     left = {name: format for name, format in formats.items() if name not in result.rounded}
     rest = round_without_data(pipeline, result.block, result.layers, left, server, log).rounded
     if pipeline.needs & (Needs.HESSIANS | Needs.QUANTIZED_INPUTS):
-        log.fall_short([name for name in rest if result.layers[name].kind != "embedding"], Shortfall.UNREACHED)
+        log.fall_back([name for name in rest if result.layers[name].kind != "embedding"], Fallback.UNREACHED)
     return replace(result, rounded={**result.rounded, **rest})

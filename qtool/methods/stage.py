@@ -10,13 +10,13 @@ from torch import Tensor
 
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
+from qtool.methods.statistics.accumulator import LayerStatistics
 from qtool.methods.statistics.samples import Sample
-from qtool.methods.statistics.sums import LayerStatistics
 from qtool.model.block import Block, Call
 from qtool.model.layers import Layer
 from qtool.model.serving import Serving
 from qtool.model.structure.sizes import Memory, Sizes
-from qtool.model.trace import Wiring
+from qtool.model.trace import BlockGraph
 from qtool.numeric.format import Format, Quantized
 
 
@@ -41,7 +41,7 @@ class Stage:
 
 
 class BlockStatistics(NamedTuple):
-    wiring: Wiring
+    graph: BlockGraph
     probe: Call
     """A short input, for testing that the block still computes what it did."""
     seed: int

@@ -51,7 +51,7 @@ def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -
 
 
 @dataclass(frozen=True)
-class Stack:
+class ExpertParameter:
     """One of an experts module's 3-D parameters, as transformers has it."""
 
     experts_module: str
@@ -80,7 +80,7 @@ def has_stock_experts(module: Any) -> bool:
     return bool(up and up[0] == own["down_proj"][0])
 
 
-def unstack_stock_experts(name: str, experts: Any) -> dict[str, Stack]:
+def unstack_stock_experts(name: str, experts: Any) -> dict[str, ExpertParameter]:
     stacks = {}
     down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
     count, hidden, inner = down.shape
@@ -90,7 +90,9 @@ def unstack_stock_experts(name: str, experts: Any) -> dict[str, Stack]:
         for kind, suffix in suffixes.items():
             members = tuple(f"{layer}.{kind}" for layer in layers)
             transposed = experts.is_transposed and kind == "weight"
-            stacks[f"{name}.{stacked}{suffix}"] = Stack(name, count, members, transposed, not experts.is_concatenated)
+            stacks[f"{name}.{stacked}{suffix}"] = ExpertParameter(
+                name, count, members, transposed, not experts.is_concatenated
+            )
             delattr(experts, stacked + suffix)
     add_experts(
         experts,

@@ -14,7 +14,7 @@ from torch import Tensor
 from qtool.common.devices import to_device
 from qtool.model.block import Block, Call, flat_output, float_leaves
 from qtool.model.layers import Layer, qualified
-from qtool.model.trace import Wiring
+from qtool.model.trace import BlockGraph
 from qtool.numeric.format import SMALLEST_NORMAL
 
 _PRODUCERS_TRIED = 3
@@ -99,7 +99,7 @@ def same_function(block: Block, variant: Block, probe: Call) -> bool:
 
 
 @torch.no_grad()
-def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fold]:
+def find_folds(block: Block, graph: BlockGraph, probe: Call, seed: int) -> list[Fold]:
     block = block.to(torch.float32)
     probe = probe.to(torch.float32)
     expected = float_leaves(block.run(probe))
@@ -120,29 +120,29 @@ def find_folds(block: Block, wiring: Wiring, probe: Call, seed: int) -> list[Fol
         return (left.norm() < allowed.norm()) & (left <= allowed + noise).all()
 
     # Each set's next proposal is tried in one round, which waits for the device once.
-    unsettled = {consumers: _proposals(block, wiring, consumers) for consumers in wiring.readers}
+    unsettled = {consumers: _proposals(block, graph, consumers) for consumers in graph.input_groups}
     found = {}
     while tried := [fold for proposals in unsettled.values() if (fold := next(proposals, None))]:
         for fold in compress(tried, torch.stack([holds(fold) for fold in tried]).tolist()):
             found[fold.consumers] = fold
             del unsettled[fold.consumers]
-    return [found[consumers] for consumers in wiring.readers if consumers in found]
+    return [found[consumers] for consumers in graph.input_groups if consumers in found]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack([tensor.norm() for tensor in tensors]) if tensors else torch.zeros(0)
 
 
-def _proposals(block: Block, wiring: Wiring, consumers: tuple[Layer, ...]) -> Iterator[Fold]:
+def _proposals(block: Block, graph: BlockGraph, consumers: tuple[Layer, ...]) -> Iterator[Fold]:
     first = consumers[0]
-    if first.name not in wiring.order:
+    if first.name not in graph.order:
         return
-    linears = {layer.name: layer for members in wiring.readers for layer in members}
+    linears = {layer.name: layer for members in graph.input_groups for layer in members}
     parent = block.submodules().get(first.name.rpartition(".")[0], block.module)
     # Attention modules have many names for the width of a head. A wrong guess only fails that test.
     head_dims = sorted({size for name, size in vars(parent).items() if "head" in name and type(size) is int})
     inputs = torch.arange(first.columns, device=block.tensors[first.weight_key].device)
-    for name in wiring.order[: wiring.order.index(first.name)][::-1][:_PRODUCERS_TRIED]:
+    for name in graph.order[: graph.order.index(first.name)][::-1][:_PRODUCERS_TRIED]:
         if name in linears:
             for channels, sharing in _channel_maps(linears[name].rows, inputs, head_dims):
                 yield Fold(name, consumers, channels, linears[name], sharing=sharing)

@@ -40,7 +40,7 @@ class UnknownStage(InputError):
         self.what = what
 
 
-class Pooling:
+class SentencePooling:
     """The mean, where the folder says nothing. States come unpadded, as [samples, tokens, width]."""
 
     def __init__(self, folder: Path) -> None:
@@ -77,7 +77,7 @@ def compared_tokens(folder: Path) -> tuple[int, int | None] | None:
     file = folder / stage.path / CONFIG_FILE
     relevant, irrelevant = (read_json(file).get(key) for key in ("true_token_id", "false_token_id"))
     if not (isinstance(relevant, int) and isinstance(irrelevant, int | None)):
-        raise InputError(f"{file} does not give true_token_id and false_token_id as numbers. Mend it.")
+        raise InputError(f"{file} does not give true_token_id and false_token_id as numbers. Fix it.")
     return relevant, irrelevant
 
 

@@ -54,7 +54,7 @@ def check_settings_files(folder: Path, files: Iterable[str]) -> None:
                 if file == GENERATION_FILE:
                     GenerationConfig.from_dict(settings)
             except (ValueError, TypeError, AttributeError) as error:
-                raise InputError(f"transformers refuses {folder / file} ({first_line(error)}). Mend it.") from error
+                raise InputError(f"transformers refuses {folder / file} ({first_line(error)}). Fix it.") from error
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:

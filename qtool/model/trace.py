@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from qtool.model.block import Block, Call
 from qtool.model.layers import Layer, is_within, qualified
 
-_MOST_WRITERS = 16
+_MOST_PROJECTIONS = 16
 
 
 class Tail(NamedTuple):
@@ -26,12 +26,12 @@ class Tail(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wiring:
+class BlockGraph:
     order: list[str]
     """The modules that have a weight of their own, as they first ran."""
-    readers: list[tuple[Layer, ...]]
+    input_groups: list[tuple[Layer, ...]]
     """The linear layers, in sets that read the same input. A layer that did not run is a set of its own."""
-    writers: dict[str, float]
+    residual_projections: dict[str, float]
     """Where the block's output is its input plus some layers' outputs: those layers, each with its factor."""
     finished_before: dict[str, list[str]]
     """For each linear layer and experts module, the outermost groups of layers that run once, and end before it."""
@@ -44,13 +44,13 @@ class Wiring:
 
 
 @torch.no_grad()
-def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiring:
+def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call) -> BlockGraph:
     inputs: dict[str, list[Any]] = {}  # kept alive, so that no two get the same id
     outputs: dict[str, Tensor] = {}
     returned: dict[str, Any] = {}
     ended: list[str] = []
     ended_before: dict[str, int] = {}
-    experts = _expert_readers(layers[name] for name in block.submodules() if name in layers)
+    experts = _expert_input_groups(layers[name] for name in block.submodules() if name in layers)
     within_experts = tuple(f"{experts_module}." for experts_module in experts)
     modules = {name: module for name, module in block.submodules().items() if not name.startswith(within_experts)}
     linears = [name for name in modules if name in layers and layers[name].kind != "embedding"]
@@ -71,20 +71,20 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
             hooks.enter_context(module.register_forward_pre_hook(partial(begin, name), with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(end, name)))
         result = block.to(torch.float32).run(probe)
-    readers: dict[object, list[Layer]] = {}
+    input_group: dict[object, list[Layer]] = {}
     for name in dict.fromkeys([*inputs, *linears]):
         if name in linears:
-            readers.setdefault(tuple(map(id, inputs[name])) if name in inputs else name, []).append(layers[name])
+            input_group.setdefault(tuple(map(id, inputs[name])) if name in inputs else name, []).append(layers[name])
     once = {name for name, calls in Counter(ended).items() if calls == 1}
     groups = {name for name in once if any(other != name and is_within(other, name) for other in linears)}
     # A group may change its last layer's output in place, and still return the same tensor.
     candidates = [name for name in linears if name in once & outputs.keys()]
     is_intact = [_is_equal(returned[name], outputs[name]) for name in candidates]
     intact = list(compress(candidates, torch.stack(is_intact).tolist() if is_intact else []))
-    return Wiring(
+    return BlockGraph(
         order=[name for name in inputs if qualified(name, "weight") in block.tensors],
-        readers=[tuple(members) for members in readers.values()],
-        writers=_writers(
+        input_groups=[tuple(members) for members in input_group.values()],
+        residual_projections=_residual_projections(
             first_argument(probe.args, probe.kwargs), result, {n: o for n, o in outputs.items() if n in once}
         ),
         finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in (*linears, *experts)},
@@ -94,7 +94,7 @@ def trace_wiring(block: Block, layers: Mapping[str, Layer], probe: Call) -> Wiri
     )
 
 
-def _expert_readers(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, ...]]]:
+def _expert_input_groups(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, ...]]]:
     experts_modules: dict[str, list[tuple[Layer, ...]]] = {}
     for _, members in groupby((layer for layer in layers if layer.expert), lambda layer: layer.name.rpartition(".")[0]):
         *inward, down = members
@@ -132,14 +132,14 @@ def _tail(group: str, layers: list[str], returned: Mapping[str, Any]) -> Tail | 
     return Tail(layer, len(rest) if type(output) is tuple else None)
 
 
-def _writers(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, float]:
+def _residual_projections(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, float]:
     """By least squares: the sum either fits to rounding error, or the block has no plain residual stream."""
     result = first_output(result)
     if not (isinstance(hidden, Tensor) and isinstance(result, Tensor) and hidden.shape == result.shape):
         return {}
     shapes = hidden.shape, hidden.flatten(0, -2).shape if hidden.dim() > 1 else None
     candidates = {name: output.flatten() for name, output in outputs.items() if output.shape in shapes}
-    if not 0 < len(candidates) <= _MOST_WRITERS:
+    if not 0 < len(candidates) <= _MOST_PROJECTIONS:
         return {}
     columns = torch.stack([*candidates.values(), (result - hidden).flatten()], 1).cpu().double()
     terms = columns[:, :-1]

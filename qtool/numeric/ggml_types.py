@@ -47,7 +47,7 @@ IQ2_XS = LatticeBlocks(name="IQ2_XS", group_size=16, signs=Signs.EVEN, usual_sca
 IQ2_S = LatticeBlocks(name="IQ2_S", group_size=16, signs=Signs.FREE, usual_scale=0.38, **_IQ2)
 IQ3_XXS = LatticeBlocks(name="IQ3_XXS", signs=Signs.EVEN, unit=1 / 4, usual_scale=0.165, **_IQ3)
 IQ3_S = LatticeBlocks(name="IQ3_S", signs=Signs.FREE, usual_scale=0.18, **_IQ3)
-LATTICE_TYPES = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
+IQUANT_TYPES = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
 MXFP4 = _GgmlMicroscaled(name="MXFP4", bits=4, mantissa_bits=1, largest=6, group_size=32, shifts=(0, -1, 1))
 F16 = Halves(name="F16", dtype=torch.float16)
 BF16 = Halves(name="BF16", dtype=torch.bfloat16)
@@ -55,4 +55,4 @@ BF16 = Halves(name="BF16", dtype=torch.bfloat16)
 GGML_TYPES: dict[str, Format] = {
     format.name: format
     for format in (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, IQ4_XS, MXFP4, F16, BF16)
-} | {format.name: format for format in LATTICE_TYPES}
+} | {format.name: format for format in IQUANT_TYPES}

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from qtool.numeric import lattice_rounding
+from qtool.numeric import iquant_rounding
 from qtool.numeric.blocks import SUPERBLOCK, Blocks
 from qtool.numeric.constants import constants, on_device
 from qtool.numeric.format import Choices, Grid, ungrouped
@@ -79,7 +79,7 @@ class LatticeBlocks(Blocks):
         apart = {name: part.reshape(-1, 1) for name, part in grid.items()}
         apart["scales"] = step.repeat_interleave(in_blocks.shape[2], 1).view(-1, 1)
         choices = self.choices(apart, 0)
-        best = lattice_rounding.round_nearest(groups.flatten(0, 1), choices, self.lattice(weight.device)).choice
+        best = iquant_rounding.round_nearest(groups.flatten(0, 1), choices, self.lattice(weight.device)).choice
         return grid | {name: part.gather(1, best).view_as(wanted).half() for name, part in choices.parts.items()}
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
@@ -96,7 +96,7 @@ class LatticeBlocks(Blocks):
         scales, offsets = (each.reshape(-1, 1) for each in self.scales_and_offsets(grid, len(weight)))
         groups = self.grouped(weight).flatten(0, 1)
         lattice = self.lattice(weight.device)
-        values = lattice_rounding.round_nearest(groups, Choices({}, scales, offsets), lattice).values
+        values = iquant_rounding.round_nearest(groups, Choices({}, scales, offsets), lattice).values
         thresholds = midpoints(on_device(self.sorted_levels, weight.device))
         return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
 

@@ -61,7 +61,7 @@ class Written(Generic[AnyOutline]):
                 ):
                     written.packed[name] = layer, format
         if not written.packed:
-            raise InputError(f"The quantization_config in {folder} applies to no layer. Mend it or fetch it again.")
+            raise InputError(f"The quantization_config in {folder} applies to no layer. Fix it or fetch it again.")
         with _fitting(folder, "the tensors"):
             written._check_headers()
         return written.with_serving() if has_model(written) else written

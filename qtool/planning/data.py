@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from qtool.common.errors import InputError
-from qtool.evaluation.exam import Exam, plan_exam
+from qtool.evaluation.suite import EvalSuite, plan_suite
 from qtool.inputs.batches import Inputs
 from qtool.inputs.feeder import Feeder
 from qtool.inputs.text import DEFAULT_WINDOWS
@@ -23,9 +23,9 @@ _FIRST_LOOK_WINDOWS = 8
 @dataclass(frozen=True)
 class Data:
     calibration: Inputs | None = None
-    survey: Inputs | None = None
+    sensitivity_data: Inputs | None = None
     """The text on which a size budget measures the layers."""
-    exam: Exam | None = None
+    suite: EvalSuite | None = None
     notes: list[str] = field(default_factory=list)
     own_windows: int = 0
     """How many of the last windows the model has yet to write. Until then, the first window stands in for them."""
@@ -34,7 +34,7 @@ class Data:
 
     @property
     def evaluation(self) -> Inputs | None:
-        return self.exam.inputs if self.exam else None
+        return self.suite.inputs if self.suite else None
 
 
 def plan_data(
@@ -50,7 +50,7 @@ def plan_data(
     feeder = Feeder(folder, skeleton, options.text_column)
     seen = None
     evaluation = None
-    exam = None
+    suite = None
     first_look = None
     notes = []
     own_windows = 0
@@ -75,17 +75,17 @@ def plan_data(
         notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
     if not options.no_eval:
         evaluation = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
-        exam = plan_exam(folder, skeleton, evaluation, options, device, packed_bytes)
+        suite = plan_suite(folder, skeleton, evaluation, options, device, packed_bytes)
         is_text = skeleton.continues_text and not (evaluation.labels or is_embedder(folder))
         if is_text and options.eval_samples is None and evaluation.count > 2 * _FIRST_LOOK_WINDOWS:
             first_look = feeder.inputs("evaluation", options.eval, _FIRST_LOOK_WINDOWS, options.seq_len)
     elif options.eval or options.eval_samples:
         notes.append("With --no-eval, --eval and --eval-samples have no effect.")
     notes += [note for inputs in (seen, evaluation) if inputs for note in inputs.notes]
-    notes += exam.notes if exam else []
+    notes += suite.notes if suite else []
     overlap = evaluation.share_within(seen) if seen and evaluation else 0
     if overlap > _OVERLAP_TOLERATED:
         notes.append(f"{overlap:.0%} of the evaluation data is calibration data too, which flatters the result.")
     return Data(
-        seen if calibrates else None, seen if options.has_budget else None, exam, notes, own_windows, first_look
+        seen if calibrates else None, seen if options.has_budget else None, suite, notes, own_windows, first_look
     )

@@ -10,7 +10,7 @@ from torch import nn
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.distillation.training import STEP_TOKENS
-from qtool.methods.fisher.guide import guided_length
+from qtool.methods.fisher.gradients import guided_length
 from qtool.methods.in_memory import round_module
 from qtool.model.block import Call
 from qtool.model.layers import commonest, find_layers
@@ -64,11 +64,11 @@ def _tokens_in_whole_passes(plan: Plan) -> float:
         guided = min(recipe.guide_windows, inputs.count) * guided_length(recipe.guide_windows, *inputs.ids.shape)
         steps = 1 if plan.options.time_limit else recipe.distillation_steps
         tokens += 4 * (guided + data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
-    if data.survey:
-        tokens += survey_tokens(data.survey, compensates=plan.pipeline.compensates)
-    if data.exam:
-        scored = sum((data.first_look or data.exam.inputs).positions)
-        followed = sum(len(script.ids) for script in data.exam.scripts)
+    if data.sensitivity_data:
+        tokens += survey_tokens(data.sensitivity_data, compensates=plan.pipeline.compensates)
+    if data.suite:
+        scored = sum((data.first_look or data.suite.inputs).positions)
+        followed = sum(len(script.ids) for script in data.suite.scripts)
         tokens += (1 + len(plan.manifests)) * (2 * scored + followed)  # in fp32
     return tokens
 

@@ -17,7 +17,7 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
     settings = [recipe, options.seed, options.bits, options.max_size, options.trust_remote_code]
     settings += [data.own_windows, options.time_limit if plan.distils else None]
     settings += [options.fit, options.context] if options.fit else []
-    texts = [inputs and inputs.digest for inputs in (data.calibration, data.survey)]
+    texts = [inputs and inputs.digest for inputs in (data.calibration, data.sensitivity_data)]
     # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
     headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
     device = device_type or plan.execution.device.type
@@ -27,11 +27,11 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
 def finishing_fingerprint(plan: Plan) -> str:
     """Two digests: of the copied files, and of the evaluation with its gate."""
     source = plan.model.source
-    exam = plan.data.exam
+    suite = plan.data.suite
     options = plan.options
     files = {file: checksum(source.folder / file) for file in source.side_files if (source.folder / file).exists()}
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
-    put = [exam.inputs.digest, exam.prompts, exam.scripts] if exam else None
+    put = [suite.inputs.digest, suite.prompts, suite.scripts] if suite else None
     asked = [*put, tasks, options.task_samples, not plan.data.first_look] if put else None
     said = [files, options.name, *([options.context] if options.context else [])]
     return f"{_digest(said)}:{_digest([asked, options.no_eval, plan.max_kl])}"

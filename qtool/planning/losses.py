@@ -38,9 +38,9 @@ def measured_losses(
     plan: Plan, skeleton: Skeleton, formats: Mapping[Part, Sequence[Format]], store: ActivationStore
 ) -> dict[Part, list[float]]:
     """Gradients price the layers in the blocks. Tables, and parts that no gradient reaches, are rounded on trial."""
-    assert plan.data.survey
+    assert plan.data.sensitivity_data
     weights = plan.model.weights
-    windows = plan.data.survey.ids
+    windows = plan.data.sensitivity_data.ids
     compensates = plan.pipeline.compensates
     skeleton = skeleton.runnable(plan.execution.device, torch.float32)  # bf16's own noise would drown the smaller parts
     linear = dict.fromkeys(layer.name for part in formats for layer in part if layer.kind == "linear")

@@ -7,11 +7,11 @@ import torch
 
 from qtool.common.devices import device_bytes, machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
-from qtool.evaluation.following import following_memory
+from qtool.evaluation.teacher_forcing import teacher_forcing_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
-from qtool.methods.fisher.guide import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
+from qtool.methods.fisher.gradients import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -82,19 +82,19 @@ def footprint(
         if skeleton.continues_text:
             working, scratch = _whole_model_passes(recipe, running, len(skeleton.blocks))
             phases.append(Memory(working))
-    if data.survey:
+    if data.sensitivity_data:
         compensates = pipeline_of(recipe).compensates
-        phases.append(Memory(survey_bytes(data.survey, sizes, skeleton.vocabulary, compensates=compensates)))
+        phases.append(Memory(survey_bytes(data.sensitivity_data, sizes, skeleton.vocabulary, compensates=compensates)))
     if data.own_windows:
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
     if data.evaluation:
         running = running_sizes(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
-    if data.exam and (lengths := [len(script.ids) for script in data.exam.scripts]):
+    if data.suite and (lengths := [len(script.ids) for script in data.suite.scripts]):
         running = replace(sizes, window_tokens=max(lengths), batch_tokens=MICRO_BATCH_TOKENS, total_tokens=sum(lengths))
-        phases.append(following_memory(running))
-    if data.exam and data.exam.has_replies:
-        phases.append(Memory(data.exam.replying_bytes + sizes.table_weights * stored_dtype.itemsize))
+        phases.append(teacher_forcing_memory(running))
+    if data.suite and data.suite.has_replies:
+        phases.append(Memory(data.suite.replying_bytes + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # A whole decoder's output is a transformers object, which only memory can hold.
     spills = skeleton.blocks != skeleton.as_one_block().blocks and most_stored > ACTIVATION_SHARE * machine_bytes()

@@ -7,7 +7,7 @@ import torch
 
 from qtool.common.devices import calibration_dtype, devices_from, resolve_device
 from qtool.common.errors import InputError
-from qtool.evaluation.exam import check_text_only
+from qtool.evaluation.suite import check_text_only
 from qtool.methods.pipeline import Pipeline
 from qtool.model.adapters.adapted import open_model
 from qtool.model.structure.float_parts import notes_on_float_tensors, notes_on_missing_towers
@@ -87,9 +87,9 @@ class Plan:
     @property
     def private_notes(self) -> set[str]:
         """Those that may name the user's files, columns or roles."""
-        own_data = (each for each in (self.data.calibration, self.data.survey, self.data.evaluation) if each)
+        own_data = (each for each in (self.data.calibration, self.data.sensitivity_data, self.data.evaluation) if each)
         of_data = (note for inputs in own_data if inputs.origin for note in inputs.notes)
-        return {*self.model.source.private_notes, *of_data, *(self.data.exam.notes if self.data.exam else ())}
+        return {*self.model.source.private_notes, *of_data, *(self.data.suite.notes if self.data.suite else ())}
 
     @property
     def output(self) -> Path:

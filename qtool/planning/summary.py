@@ -26,12 +26,12 @@ def joined_report(plan: Plan, reports: list[Report]) -> Report:
 
 def plan_report(plan: Plan, manifest: Manifest) -> Report:
     source = plan.model.source
-    exam = plan.data.exam
+    suite = plan.data.suite
     outline = plan.model.outline
     layout = manifest.layout
     formats = manifest.formats
     recipe = plan.running_recipe
-    left_out = [exam.replies_left_out] if exam and exam.replies_left_out else []
+    left_out = [suite.replies_left_out] if suite and suite.replies_left_out else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
         source=source.name,
@@ -52,7 +52,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
         recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa},
         calibration_text=text_entry(
-            plan.data.calibration or plan.data.survey, plan.options.calib_column or plan.options.text_column
+            plan.data.calibration or plan.data.sensitivity_data, plan.options.calib_column or plan.options.text_column
         ),
         evaluation_text=text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,

@@ -14,25 +14,28 @@ HESSIAN_WINDOWS = 16
 """These are whole windows of the calibration."""
 
 
-def survey_tokens(survey: Inputs, *, compensates: bool) -> int:
+def survey_tokens(sensitivity_data: Inputs, *, compensates: bool) -> int:
     """The time, as tokens of one forward pass through the model."""
-    return 3 * (GRADIENT_WINDOWS + TRIAL_WINDOWS) * WINDOW_LENGTH + 2 * _hessian_tokens(survey) * compensates
+    return 3 * (GRADIENT_WINDOWS + TRIAL_WINDOWS) * WINDOW_LENGTH + 2 * _hessian_tokens(sensitivity_data) * compensates
 
 
-def survey_bytes(survey: Inputs, sizes: Sizes, vocabulary: int, *, compensates: bool) -> int:
+def survey_bytes(sensitivity_data: Inputs, sizes: Sizes, vocabulary: int, *, compensates: bool) -> int:
     """It runs in fp32, whatever the device."""
     widened = sizes.stored_dtype.itemsize + 4
     at_a_table = widened * sizes.table_weights + 4 * (TRIAL_WINDOWS * WINDOW_LENGTH * vocabulary + 6 * LOGITS_AT_ONCE)
     in_a_block = 2 * replace(sizes, window_tokens=WINDOW_LENGTH, batch_tokens=TOKENS_AT_ONCE).graph_bytes
     if compensates:
         hessians = 4 * sum(layer.columns**2 * (EXPERTS_WITH_HESSIANS if layer.expert else 1) for layer in sizes.layers)
-        batch_tokens = max(TOKENS_AT_ONCE, survey.length)
+        batch_tokens = max(TOKENS_AT_ONCE, sensitivity_data.length)
         whole = replace(
-            sizes, window_tokens=survey.length, batch_tokens=batch_tokens, total_tokens=_hessian_tokens(survey)
+            sizes,
+            window_tokens=sensitivity_data.length,
+            batch_tokens=batch_tokens,
+            total_tokens=_hessian_tokens(sensitivity_data),
         )
         in_a_block = max(in_a_block, hessians + whole.running_bytes + whole.stream_bytes)
     return max(at_a_table, widened * sizes.block_weights + in_a_block)
 
 
-def _hessian_tokens(survey: Inputs) -> int:
-    return min(len(survey.ids), HESSIAN_WINDOWS) * survey.length
+def _hessian_tokens(sensitivity_data: Inputs) -> int:
+    return min(len(sensitivity_data.ids), HESSIAN_WINDOWS) * sensitivity_data.length

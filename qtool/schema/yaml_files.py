@@ -20,9 +20,9 @@ def read_yaml(path: Path, what: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{what.capitalize()} {path}{line}: {error.problem}. Mend the YAML.") from error
+        raise InputError(f"{what.capitalize()} {path}{line}: {error.problem}. Fix the YAML.") from error
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{what.capitalize()} {path}: {first_line(error)}. Mend the YAML.") from error
+        raise InputError(f"{what.capitalize()} {path}: {first_line(error)}. Fix the YAML.") from error
 
 
 class _Loader(yaml.SafeLoader):

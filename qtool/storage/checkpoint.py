@@ -195,9 +195,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, "file", JSON_LIMIT_BYTES))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({first_line(error)}). Mend it or fetch it again.") from error
+        raise InputError(f"{path} is not valid JSON ({first_line(error)}). Fix it or fetch it again.") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Mend it or fetch it again.")
+        raise InputError(f"{path} does not hold a JSON object. Fix it or fetch it again.")
     return content
 
 

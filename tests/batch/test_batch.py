@@ -13,7 +13,7 @@ from small_models import SUPPORT, weight_bytes
 import qtool
 from qtool.batch.jobs_file import read_jobs
 from qtool.batch.local import on_slot
-from qtool.batch.on_ray import _survey
+from qtool.batch.on_ray import _job_needs
 from qtool.batch.slots import cluster_slots
 
 EVERY_FAULT = os.environ.get("QTOOL_ALL_FAULTS") == "1"
@@ -170,11 +170,11 @@ def test_on_ray_a_killed_worker_s_job_resumes_and_shards_are_shared_out(two_node
 def test_on_ray_a_finished_job_asks_no_node_for_room(source_of, tmp_path):
     listed = {"source": str(source_of()), "method": "int4", "no_eval": True, "output": str(tmp_path / "out")}
     (job,) = jobs_in(tmp_path, yaml.safe_dump({"jobs": [listed]}))
-    assert _survey(job).memory > 0
+    assert _job_needs(job).memory > 0
     qtool.quantize(**listed)
-    assert _survey(job).status == "skipped"
+    assert _job_needs(job).status == "skipped"
     (tmp_path / "out/model.safetensors").write_bytes(b"")
-    assert _survey(job).memory > 0
+    assert _job_needs(job).memory > 0
 
 
 @pytest.mark.slow
@@ -192,7 +192,7 @@ def test_a_local_cluster_listens_on_loopback_alone(source_of, tmp_path):
     jobs = [{"source": str(source_of()), "method": "int4", "output": "out"}]
     (tmp_path / "jobs.yaml").write_text(yaml.safe_dump({"defaults": DEFAULTS, "jobs": jobs}))
     batch = start_batch(tmp_path, "--ray", "local")
-    wait_for(lambda: [child for child in batch.children(recursive=True) if "ray::_survey" in child.name()], batch)
+    wait_for(lambda: [child for child in batch.children(recursive=True) if "ray::_job_needs" in child.name()], batch)
     family = [batch, *batch.children(recursive=True)]
     assert not any("dashboard/dashboard.py" in " ".join(member.cmdline()) for member in family)
     sockets = [each for member in family for each in member.net_connections("inet")]

@@ -114,7 +114,7 @@ def test_a_call_after_which_the_turn_never_ends_is_wrong(caller, tmp_path):
 
 
 def test_a_model_too_large_for_replies_still_has_its_calls_checked(caller, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 0)
+    monkeypatch.setattr("qtool.evaluation.suite.scoring_bytes", lambda sizes: 0)
     monkeypatch.setattr("qtool.model.streaming.whole.empty_twin", lambda *args: pytest.fail("held a whole model"))
     report = qtool.quantize(caller, "int8", tmp_path / "out", **QUICK)
     found = report.evaluation

@@ -31,8 +31,8 @@ def stock_reply(folder, prompt):
 def test_the_replies_are_those_of_stock_transformers(name, content, source_of, tmp_path, monkeypatch):
     monkeypatch.setattr(replies, "REPLY_TOKENS", 12)
     if name == "a.jsonl":  # as for a large model: from the packed weights, and from one float block at a time
-        monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 0)
-        monkeypatch.setattr("qtool.evaluation.examiner.whole_model", lambda *args: pytest.fail("held it as floats"))
+        monkeypatch.setattr("qtool.evaluation.suite.scoring_bytes", lambda sizes: 0)
+        monkeypatch.setattr("qtool.evaluation.evaluator.whole_model", lambda *args: pytest.fail("held it as floats"))
     source = source_of(tie_word_embeddings=False, initializer_range=0.2)
     (tmp_path / name).write_bytes(content.encode())
     found = qtool.quantize(source, "int4", tmp_path / "out", prompts=tmp_path / name, **QUICK).evaluation.replies
@@ -70,9 +70,9 @@ def test_only_faults_that_the_float_model_lacks_are_counted(expected, found, fau
 
 
 def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(source_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 1000)
+    monkeypatch.setattr("qtool.evaluation.suite.scoring_bytes", lambda sizes: 1000)
     with monkeypatch.context() as patch:
-        patch.setattr("qtool.evaluation.examiner.whole_model", lambda *args: pytest.fail("held a whole model"))
+        patch.setattr("qtool.evaluation.evaluator.whole_model", lambda *args: pytest.fail("held a whole model"))
         report = qtool.quantize(source_of(), "int4", tmp_path / "out", **QUICK)
     assert (report.evaluation.replies, "--prompts" in report.evaluation.replies_left_out) == ([], True)
     assert report.evaluation.replies_left_out in report.notes
@@ -81,12 +81,12 @@ def test_a_model_too_large_to_hold_gets_no_replies_unless_asked_and_says_so(sour
 
 
 def test_on_a_cpu_a_large_model_that_would_fit_packed_is_not_asked_either(source_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.evaluation.exam.scoring_bytes", lambda sizes: 10**10)
-    monkeypatch.setattr("qtool.evaluation.exam.machine_bytes", lambda: 10**11)
+    monkeypatch.setattr("qtool.evaluation.suite.scoring_bytes", lambda sizes: 10**10)
+    monkeypatch.setattr("qtool.evaluation.suite.machine_bytes", lambda: 10**11)
 
     def plan_with_floats_of(nbytes):
-        monkeypatch.setattr("qtool.evaluation.exam.whole_bytes", lambda skeleton, dtype: nbytes)
-        return plan_job(source_of(), QuantizeOptions(method="int4", output=tmp_path / "out", **QUICK)).data.exam
+        monkeypatch.setattr("qtool.evaluation.suite.whole_bytes", lambda skeleton, dtype: nbytes)
+        return plan_job(source_of(), QuantizeOptions(method="int4", output=tmp_path / "out", **QUICK)).data.suite
 
     assert plan_with_floats_of(10**9).prompts
     large = plan_with_floats_of(12 * 10**9)
@@ -95,7 +95,7 @@ def test_on_a_cpu_a_large_model_that_would_fit_packed_is_not_asked_either(source
 
 
 def test_the_plan_counts_the_model_that_replies_need_only_if_they_are_asked_for(source_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.evaluation.exam.whole_bytes", lambda skeleton, dtype: 38 * 10**8)
+    monkeypatch.setattr("qtool.evaluation.suite.whole_bytes", lambda skeleton, dtype: 38 * 10**8)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**10))
     (prompts := tmp_path / "p.txt").write_text("Why?")
     asked, unasked = (

@@ -8,7 +8,7 @@ import torch
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qtool.methods.damping import Ordinary, damped_factor
+from qtool.methods.damping import ClippedHessianStats, damped_factor
 from qtool.numeric.server_floats import FP8_BLOCKS
 from qtool.planning.assign import scheme_format
 from qtool.schema.recipe import read_recipe, shipped_recipe
@@ -49,7 +49,7 @@ def test_a_temporary_goes_to_a_device_other_than_cuda_by_a_blocking_copy(monkeyp
     monkeypatch.setattr("qtool.methods.damping.factorize", lambda *given, **named: None)
     with torch.device("meta"):
         hessians = torch.empty(1, 64, 64)
-        ordinary = Ordinary(torch.empty(64), torch.empty(16, 16))
+        ordinary = ClippedHessianStats(torch.empty(64), torch.empty(16, 16))
     with Recorded() as recorded:
         damped_factor(hessians, [100], [ordinary])
     copies = [options for name, options in recorded.calls if name == "_to_copy" and "device" in options]

@@ -11,7 +11,7 @@ from qtool.methods.nearest import round_nearest
 from qtool.model.folds import find_folds
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
-from qtool.model.trace import trace_wiring
+from qtool.model.trace import trace_graph
 from qtool.numeric.catalog import named_format
 
 # For each set of inputs that can be scaled: its first reader, and what absorbs the scale.
@@ -48,7 +48,7 @@ def folds_by_block(folder):
     stream = Stream.start(skeleton, weights, [token_ids(1)], ActivationStore())
     for _ in skeleton.blocks:
         block, probe = stream.load_next(), stream.call(0)
-        yield block, find_folds(block, trace_wiring(block, skeleton.layers, probe), probe, seed=0)
+        yield block, find_folds(block, trace_graph(block, skeleton.layers, probe), probe, seed=0)
         stream.advance(block)
 
 

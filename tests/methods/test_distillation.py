@@ -11,8 +11,8 @@ import qtool
 from qtool.jobs.quantize.run import run_job
 from qtool.methods.distillation import training as distillation
 from qtool.methods.distillation.teacher import Teacher, summed_kl
-from qtool.methods.fisher.guide import Guide
-from qtool.methods.statistics.sums import Sums
+from qtool.methods.fisher.gradients import FisherGradients
+from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.tape import Tape
 from qtool.planning.plan import plan_job
@@ -34,7 +34,7 @@ def recipe(tmp_path):
 
 @pytest.fixture
 def weak_norms(monkeypatch):
-    """GPTQ leaves a small random model little to gain, so the draft gets a fault that scales and norms can mend."""
+    """GPTQ leaves a small random model little to gain, so the draft gets a fault that scales and norms can fix."""
     write = ShardWriter.write
 
     def weakened(self, name, tensor):
@@ -64,11 +64,11 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
 def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
     """Against an ordinary backward pass, over one whole micro-batch and one short one."""
     monkeypatch.setattr(
-        "qtool.methods.fisher.guide.fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
+        "qtool.methods.fisher.gradients.fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
     )
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
-    seen, add = [], Sums.add
-    monkeypatch.setattr(Sums, "add", lambda self, *given: seen.append(given[0]) or add(self, *given))
+    seen, add = [], HessianAccumulator.add
+    monkeypatch.setattr(HessianAccumulator, "add", lambda self, *given: seen.append(given[0]) or add(self, *given))
     (tmp_path / "r.yaml").write_text("{scheme: {type: int4}, rounding: compensated, guide_windows: 1024}")
     options = QuantizeOptions(recipe=tmp_path / "r.yaml", output=tmp_path / "out", **JOB | {"samples": 40})
     ids = plan_job(source_of(), options).data.calibration.ids
@@ -101,16 +101,16 @@ def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tm
 
 
 def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
-    monkeypatch.setattr("qtool.methods.fisher.guide.MOST_KEPT_WINDOWS", 64)
+    monkeypatch.setattr("qtool.methods.fisher.gradients.MOST_KEPT_WINDOWS", 64)
     ids, (skeleton, weights) = token_ids(64), opened(source_of())
-    guide = Guide.measured(skeleton, weights, ids, (ActivationStore(), ActivationStore()), seed=0)
+    fisher = FisherGradients.measured(skeleton, weights, ids, (ActivationStore(), ActivationStore()), seed=0)
     whole, name = AutoModelForCausalLM.from_pretrained(source_of()), "model.layers.0.self_attn.o_proj"
     noise = 1e-3 * torch.randn(64, 32, 128)
     with torch.no_grad():
         expected = whole(ids).logits.double().log_softmax(-1)
         whole.get_submodule(name).register_forward_hook(lambda module, args, output: output + noise)
         kl = kl_div(whole(ids).logits.double().log_softmax(-1), expected, reduction="sum", log_target=True)
-    gradients = guide.gradients(name, torch.device("cpu")).float()
+    gradients = fisher.gradients(name, torch.device("cpu")).float()
     assert float(gradients.square().sum() * 1e-6 / 2) == pytest.approx(float(kl), rel=0.1)
 
 
@@ -232,7 +232,7 @@ def test_an_error_outside_the_model_s_own_passes_stops_the_run(source_of, tmp_pa
     def fail(*arguments):
         raise RuntimeError("The size of tensor a must match the size of tensor b")
 
-    monkeypatch.setattr(Guide, "_measures", fail)
+    monkeypatch.setattr(FisherGradients, "_measures", fail)
     with pytest.raises(RuntimeError, match="size of tensor"):
         qtool.quantize(source_of(), "awq", tmp_path / "out", **JOB)
 

@@ -12,7 +12,7 @@ from qtool.methods.gptq.rounding import GptqRounding
 from qtool.model.folds import find_folds
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
-from qtool.model.trace import trace_wiring
+from qtool.model.trace import trace_graph
 
 
 def mixture(experts=4):
@@ -48,7 +48,7 @@ def test_scaling_leaves_the_routers_logits_alone(tmp_path):
     for _ in skeleton.blocks:
         block, probe = stream.load_next(), stream.call(0)
         stream.advance(block)
-        folds = find_folds(block, trace_wiring(block, skeleton.layers, probe), probe, seed=0)
+        folds = find_folds(block, trace_graph(block, skeleton.layers, probe), probe, seed=0)
         assert len(folds) == 3
         for fold in folds:
             block = fold.apply(block, fold.shared(torch.randn(len(fold.channels)).exp()))

@@ -10,14 +10,14 @@ from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_gptq, round_matrix
 from qtool.methods.gptq.rounding import GptqRounding
 from qtool.methods.gptq.yaqa import round_yaqa
-from qtool.methods.log import Log, Shortfall
+from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack
+from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.methods.statistics.reuse import Reuse
-from qtool.methods.statistics.sums import Sums
 from qtool.model.intercept import returning
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
-from qtool.model.trace import trace_wiring
+from qtool.model.trace import trace_graph
 from qtool.numeric.catalog import named_format
 from qtool.numeric.ggml_types import GGML_TYPES
 
@@ -37,7 +37,9 @@ def output_error(inputs, weight, quantized):
 
 
 def by_the_stage(weight, inputs, log, errors=None):
-    sums = Sums(inputs.shape[1], inputs.device, batches=1, rows=None if errors is None else {"w": len(weight)})
+    sums = HessianAccumulator(
+        inputs.shape[1], inputs.device, batches=1, rows=None if errors is None else {"w": len(weight)}
+    )
     sums.add(inputs, None, None if errors is None else {"w": errors})
     return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [sums.statistics("w")], log)["w"]
 
@@ -148,14 +150,14 @@ def test_fused_kernels_equal_their_torch_twins(name, monkeypatch, two_threads):
 
 
 def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_rounding():
-    sound, mended = torch.eye(600), torch.eye(600)
-    mended[0, -1] = mended[-1, 0] = 1.1
-    factor = factorize(torch.stack([sound, mended, 0 * sound, 100 - 99 * sound]), 0.01)
+    sound, fixed = torch.eye(600), torch.eye(600)
+    fixed[0, -1] = fixed[-1, 0] = 1.1
+    factor = factorize(torch.stack([sound, fixed, 0 * sound, 100 - 99 * sound]), 0.01)
     assert factor.dampings == [pytest.approx(0.01), pytest.approx(0.25), None, None]
-    torch.testing.assert_close(damped_hessian(factor, 1).float(), mended + 0.275 * sound)
+    torch.testing.assert_close(damped_hessian(factor, 1).float(), fixed + 0.275 * sound)
     weight = torch.randn(8, 150)
     rounded = by_the_stage(weight, torch.zeros(4, 150), log := Log())
-    assert log.shortfalls == {"w": [Shortfall.SINGULAR]}
+    assert log.fallbacks == {"w": [Fallback.SINGULAR]}
     assert torch.equal(rounded.codes, INT4.quantize(weight).codes)
 
 
@@ -234,7 +236,7 @@ def test_each_hessian_is_factorized_once(source_of, tmp_path, monkeypatch):
 def test_the_layers_that_add_to_the_residual_stream_are_found(model_type, changes, writers, source_of):
     skeleton, weights = opened(source_of(model_type, **changes))
     stream = Stream.start(skeleton, weights, [token_ids(1)], ActivationStore())
-    found = trace_wiring(stream.load_next(), skeleton.layers, stream.call(0)).writers
+    found = trace_graph(stream.load_next(), skeleton.layers, stream.call(0)).residual_projections
     assert {name.rpartition(".")[2]: factor for name, factor in found.items()} == writers
 
 

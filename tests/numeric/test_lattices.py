@@ -10,12 +10,12 @@ from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.nearest import round_nearest
-from qtool.numeric.ggml_types import GGML_TYPES, LATTICE_TYPES
+from qtool.numeric.ggml_types import GGML_TYPES, IQUANT_TYPES
 from qtool.numeric.packed import Packed
 from qtool.numeric.reordered import Reordered
 from qtool.outputs.gguf.block_bytes import pack_blocks
 
-NAMES = [format.name for format in LATTICE_TYPES]
+NAMES = [format.name for format in IQUANT_TYPES]
 UNITS = {"IQ2_XXS": 8, "IQ2_XS": 8, "IQ2_S": 8, "IQ3_XXS": 4, "IQ3_S": 1}
 
 

@@ -13,7 +13,7 @@ from tiny_configs import tiny_model
 from transformers import AutoModelForCausalLM
 
 import qtool
-from qtool.methods.statistics.sums import Sums
+from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.numeric.catalog import INPUT_FORMATS
 from qtool.outputs.written import Written
 from qtool.schema.recipe import shipped_recipe
@@ -175,8 +175,10 @@ def test_draft_weights_are_declared_float(source, tmp_path):
 
 
 def test_gptq_sees_the_rounded_inputs(source_of, tmp_path, monkeypatch):
-    seen, add = [], Sums.add
-    monkeypatch.setattr(Sums, "add", lambda self, inputs, *rest: seen.append(inputs) or add(self, inputs, *rest))
+    seen, add = [], HessianAccumulator.add
+    monkeypatch.setattr(
+        HessianAccumulator, "add", lambda self, inputs, *rest: seen.append(inputs) or add(self, inputs, *rest)
+    )
     qtool.quantize(source_of(), "nvfp4", tmp_path, samples=4, seq_len=32, no_eval=True)
     assert all(len(group.abs().unique()) <= 8 for inputs in seen for group in inputs[0].view(-1, 16)) and len(seen) == 8
 

@@ -10,10 +10,10 @@ from small_models import save, weight_bytes
 import qtool
 from qtool.batch.jobs_file import Job, read_jobs
 from qtool.batch.local import on_slot
-from qtool.batch.on_ray import Needs, _Scheduler
+from qtool.batch.on_ray import JobNeeds, _Scheduler
 from qtool.batch.slots import Slot
 from qtool.methods.gptq import rounding
-from qtool.methods.statistics.sums import Sums
+from qtool.methods.statistics.accumulator import HessianAccumulator
 
 JOB = {"samples": 8, "seq_len": 64, "no_eval": True}
 GUIDED = "scheme: {type: int4}\nrounding: compensated\nguide_windows: 8\n"
@@ -49,8 +49,10 @@ def test_a_recipe_that_0_3_saved_still_runs_yaqa_and_a_new_one_keeps_it_off(sour
 
 
 def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, tmp_path, monkeypatch):
-    norms, add = [], Sums.add
-    monkeypatch.setattr(Sums, "add", lambda self, x, *rest: norms.append(x.norm(dim=1)) or add(self, x, *rest))
+    norms, add = [], HessianAccumulator.add
+    monkeypatch.setattr(
+        HessianAccumulator, "add", lambda self, x, *rest: norms.append(x.norm(dim=1)) or add(self, x, *rest)
+    )
     source = source_of(max_position_embeddings=640)
     for name, text in (("guided", GUIDED), ("plain", GUIDED.replace("8", "0"))):
         first = len(norms)
@@ -95,7 +97,7 @@ def test_a_batch_gives_each_job_a_card_for_each_of_its_processes(monkeypatch):
 
     def start(gpus):
         scheduler = _Scheduler([], [Slot("node", 1, {"GPU": gpus, "memory": 9})], 1)
-        vars(scheduler).update(_jobs=[job], _needs={0: Needs(1, 0)}, _queued=[0])
+        vars(scheduler).update(_jobs=[job], _needs={0: JobNeeds(1, 0)}, _queued=[0])
         return scheduler._start_queued_jobs()
 
     monkeypatch.setattr("ray.remote", lambda **resources: asked.append(resources.get("num_gpus")) or mock.Mock())

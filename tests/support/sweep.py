@@ -36,7 +36,7 @@ from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
 from qtool.model.streaming.streamable import streamable
 from qtool.model.structure.skeleton import float_skeleton
-from qtool.model.trace import trace_wiring
+from qtool.model.trace import trace_graph
 from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint
 
@@ -138,7 +138,7 @@ def _scaled_at_random(skeleton, weights, report):
     for _ in skeleton.blocks:
         scaled = block = stream.load_next()
         probe = stream.call(0)
-        for fold in find_folds(block, trace_wiring(block, skeleton.layers, probe), probe, seed=0):
+        for fold in find_folds(block, trace_graph(block, skeleton.layers, probe), probe, seed=0):
             if any(skeleton.stored[layer.weight_key] in quantized for layer in fold.consumers):
                 scaled = fold.apply(scaled, fold.shared(torch.randn(len(fold.channels)).div(2).exp()))
         changed |= {key: tensor for key, tensor in scaled.tensors.items() if tensor is not block.tensors[key]}

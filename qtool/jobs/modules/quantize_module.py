@@ -12,7 +12,7 @@ from qtool.common.errors import InputError, QtoolWarning, abridged
 from qtool.common.patterns import matches
 from qtool.common.validation import validated
 from qtool.methods.in_memory import round_module
-from qtool.methods.log import Log, Shortfall
+from qtool.methods.log import Fallback, Log
 from qtool.model.block import Block, Call
 from qtool.model.layers import Layer, find_layers, qualified
 from qtool.model.plain import as_block, as_call, check_module, running
@@ -159,5 +159,5 @@ def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe, log: Log) -> 
     if left := [f"{entry.name} ({entry.reason})" for entry in unasked if not entry.quantized]:
         advice = "`qtool_tensors` lists them all; name them in `skip` to silence this."
         warnings.warn(f"Left float: {abridged(left)}. {advice}", QtoolWarning, stacklevel=3)
-    for warning in log.warnings(Shortfall.UNREACHED):
+    for warning in log.warnings(Fallback.UNREACHED):
         warnings.warn(warning, QtoolWarning, stacklevel=3)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from qtool.common.process_group import ProcessGroup
 from qtool.common.progress import tracked
-from qtool.common.team import Team
 from qtool.jobs.quantize.journal import restore_streams, save_streams
 from qtool.jobs.quantize.stores import Stores
-from qtool.methods.fisher.guide import Guide
+from qtool.methods.fisher.gradients import FisherGradients
+from qtool.methods.gptq.embeddings import Embeddings, with_embeddings
 from qtool.methods.gptq.head import round_head
-from qtool.methods.gptq.tables import Tables, with_tables
 from qtool.methods.log import Log
 from qtool.methods.one_block import Target, round_block, round_without_data
 from qtool.methods.pipeline import Pipeline
@@ -34,7 +34,7 @@ from qtool.storage.read_ahead import read_ahead
 class CalibrationData(NamedTuple):
     probe: Batch
     batches: Sequence[Batch]
-    guide: Guide | None
+    fisher: FisherGradients | None
     seed: int
     halvings: int
     """How often each micro-batch is to be halved, since the device has run out of memory."""
@@ -54,13 +54,13 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Keeper:
+class BlockSink:
     """Where the results go. This one, of a further process, keeps only its activations.
 
     `model` is an index into `Work.formats`.
     """
 
-    team: Team
+    process_group: ProcessGroup
 
     def log(self, model: int) -> Log:
         return Log()
@@ -76,10 +76,10 @@ class Keeper:
         pass
 
     def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
-        save_streams(None, streams, self.team)
+        save_streams(None, streams, self.process_group)
 
     def restore(self, streams: Mapping[str, Stream]) -> None:
-        restore_streams(None, streams, self.team)
+        restore_streams(None, streams, self.process_group)
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,12 @@ class BlockLoop:
     """Runnable, if there is data."""
     checkpoint: Checkpoint
     work: Work
-    keeper: Keeper
+    sink: BlockSink
     stores: Stores
 
     def run(self) -> None:
         skeleton = self.skeleton
-        keeper = self.keeper
+        sink = self.sink
         device = self.stores.execution.device
         pipeline, server, formats, finished, data = self.work
         streams = self._streams(data) if data else {}
@@ -106,27 +106,27 @@ class BlockLoop:
                 block = skeleton.load_block(name, self._weights, device)
                 probe = streams["probe"].call(0)
                 streams["probe"].advance(block)
-                calibration = Calibration(probe, streams["float"], scratch, data.seed, data.guide, keeper.team)
+                calibration = Calibration(probe, streams["float"], scratch, data.seed, data.fisher, sink.process_group)
                 floats = FloatStream(block, skeleton.layers, calibration)
                 del block  # a transform's result takes its place
-                targets = [Target(formats[model], keeper.log(model), own) for model, own in enumerate(quantized)]
+                targets = [Target(formats[model], sink.log(model), own) for model, own in enumerate(quantized)]
                 for model, result in enumerate(round_block(pipeline, floats, targets, server)):
-                    keeper.write_block(model, result)
+                    sink.write_block(model, result)
                     if stream := quantized[model]:
                         stream.move_on()
                 streams["float"].move_on()
                 del floats, result  # before the next block loads
             else:
                 for model, own in enumerate(formats):
-                    for part in keeper.unwritten(model, skeleton.keys_of(name), device):
-                        log = keeper.log(model)
-                        keeper.write_block(model, round_without_data(pipeline, part, skeleton.layers, own, server, log))
+                    for part in sink.unwritten(model, skeleton.keys_of(name), device):
+                        log = sink.log(model)
+                        sink.write_block(model, round_without_data(pipeline, part, skeleton.layers, own, server, log))
             if count == len(skeleton.blocks):
                 for model, stream in enumerate(quantized):
                     self._round_head(model, stream)
-                keeper.record(count, {})
+                sink.record(count, {})
             elif all(stream.can_be_saved for stream in streams.values()):
-                keeper.record(count, streams)
+                sink.record(count, streams)
 
     @property
     def _weights(self) -> Weights:
@@ -139,28 +139,28 @@ class BlockLoop:
         if self.work.pipeline.compensates:
             streams |= self._quantized_streams(data)
         if self.work.finished_blocks:
-            self.keeper.restore({"probe": probe, **streams})
+            self.sink.restore({"probe": probe, **streams})
             if data.halvings > data.recorded_halvings:
-                as_recorded = halved(self.keeper.team.own_part(data.batches), data.recorded_halvings)
+                as_recorded = halved(self.sink.process_group.shard(data.batches), data.recorded_halvings)
                 for stream in streams.values():
                     stream.halve(as_recorded, data.halvings - data.recorded_halvings)
         return {"probe": probe, **streams}
 
     def _stream(self, data: CalibrationData, weights: Weights) -> Stream:
-        batches = halved(self.keeper.team.own_part(data.batches), data.halvings)
+        batches = halved(self.sink.process_group.shard(data.batches), data.halvings)
         return Stream.start(self.skeleton, weights, batches, self.stores.new())
 
     def _quantized_streams(self, data: CalibrationData) -> dict[str, Stream]:
         """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
-        team = self.keeper.team
+        process_group = self.sink.process_group
         streams = {}
-        all_tables = Tables(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
+        all_tables = Embeddings(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
         for model, formats in enumerate(self.work.formats):
-            log = Log() if self.work.finished_blocks else self.keeper.log(model)
-            tables = team.from_first(None if team.rank else all_tables.rounded(formats, log))
+            log = Log() if self.work.finished_blocks else self.sink.log(model)
+            tables = process_group.broadcast(None if process_group.rank else all_tables.rounded(formats, log))
             for name in tables:
-                self.keeper.write_layer(model, name, tables[name])
-            streams[f"quantized-{model}"] = self._stream(data, with_tables(self.skeleton, self._weights, tables))
+                self.sink.write_layer(model, name, tables[name])
+            streams[f"quantized-{model}"] = self._stream(data, with_embeddings(self.skeleton, self._weights, tables))
             tables.clear()
         return streams
 
@@ -171,5 +171,5 @@ class BlockLoop:
         if stream and layer and layer.name in formats and layer.kind == "head":
             weight = self._weights(layer.weight_key).to(skeleton.model.device)
             format = formats[layer.name].for_peak(float(weight.abs().max()))
-            rounded = round_head(layer, weight, format, stream, self.keeper.log(model), self.keeper.team)
-            self.keeper.write_layer(model, layer.name, rounded)
+            rounded = round_head(layer, weight, format, stream, self.sink.log(model), self.sink.process_group)
+            self.sink.write_layer(model, layer.name, rounded)

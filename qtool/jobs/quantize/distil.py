@@ -11,8 +11,8 @@ from qtool.jobs.quantize.journal import Journal, Output
 from qtool.jobs.quantize.writing import write_layer
 from qtool.methods.distillation.student import Student
 from qtool.methods.distillation.teacher import Teacher
-from qtool.methods.distillation.training import STEP_TOKENS, Distillation, Progress, split_windows
-from qtool.methods.log import Shortfall
+from qtool.methods.distillation.training import STEP_TOKENS, Distillation, DistillationState, split_windows
+from qtool.methods.log import Fallback
 from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import micro_batches
@@ -27,7 +27,7 @@ from qtool.storage.shards import ShardWriter
 
 def distil(
     plan: Plan, journal: Journal, on_disk: Callable[[], ActivationStore], deadline: float
-) -> dict[int, Progress]:
+) -> dict[int, DistillationState]:
     """By the index of each output. The models of a set take their steps in turn, so they stop at the same one."""
     assert plan.data.calibration and isinstance(plan.model.outline, Skeleton)
     skeleton = plan.model.outline.runnable(plan.execution.device, plan.execution.calibration_dtype)
@@ -83,7 +83,7 @@ def _step(run: Distillation, output: Output) -> None:
     try:
         run.step()
     except NoGradient as error:
-        output.log.fall_short(output.manifest.formats, Shortfall.NO_DISTILLATION, str(error))
+        output.log.fall_back(output.manifest.formats, Fallback.NO_DISTILLATION, str(error))
         run.end()
 
 

@@ -1,7 +1,7 @@
 """Evaluates the folder that a run has written, and applies the gate."""
 
 from qtool.evaluation.evaluate import weight_errors
-from qtool.evaluation.examiner import Examiner
+from qtool.evaluation.evaluator import Evaluator
 from qtool.evaluation.grade import gate_failure
 from qtool.jobs.quantize.stores import Stores
 from qtool.model.structure.skeleton import Skeleton
@@ -23,30 +23,32 @@ def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
     trusted = plan.options.trust_remote_code
     outline = plan.model.outline
     models = [Written.open(workspace.folder, trusted=trusted, variant=each.layout.variant) for each in plan.manifests]
-    if isinstance(outline, Skeleton) and plan.data.exam:
+    if isinstance(outline, Skeleton) and plan.data.suite:
         new_store = Stores(plan.execution, workspace.scratch).new
         folder = plan.model.source.folder
         device = plan.execution.device
-        _grade(plan, Examiner(outline, plan.model.weights, folder, plan.data.exam, device, new_store), models, reports)
+        _grade(
+            plan, Evaluator(outline, plan.model.weights, folder, plan.data.suite, device, new_store), models, reports
+        )
     else:
         for written, report in zip(models, reports, strict=True):
             _compare_weights(plan.model.checkpoint, written, report)
 
 
-def _grade(plan: Plan, examiner: Examiner, models: list[Written], reports: list[Report]) -> None:
+def _grade(plan: Plan, evaluator: Evaluator, models: list[Written], reports: list[Report]) -> None:
     few = plan.data.first_look
     calibrated = plan.recipe.rounding != "nearest"
-    if few and (evaluations := examiner.judge_briefly(models, few, plan.max_kl, calibrated=calibrated)):
+    if few and (evaluations := evaluator.judge_briefly(models, few, plan.max_kl, calibrated=calibrated)):
         for report in reports:
             report.evaluation_text = text_entry(few, plan.options.text_column)
     else:
-        evaluations = examiner.judge(models, calibrated=calibrated)
+        evaluations = evaluator.judge(models, calibrated=calibrated)
     for report, evaluation in zip(reports, evaluations, strict=True):
         report.evaluation = evaluation
         report.failure = gate_failure(evaluation, plan.max_kl)
         report.ok = report.failure is None
     float_ppl = evaluations[0].float_ppl
-    if float_ppl and float_ppl > _NEAR_CHANCE * examiner.skeleton.vocabulary:
+    if float_ppl and float_ppl > _NEAR_CHANCE * evaluator.skeleton.vocabulary:
         warning = f"The float model is itself near chance on the evaluation text: its perplexity is {float_ppl:,.0f}."
         reports[0].notes.insert(
             0, f"{warning} Check the source and its tokenizer, since the grade only compares the two."

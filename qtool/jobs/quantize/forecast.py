@@ -22,7 +22,7 @@ def forecast(plan: Plan, expected: Plan, started: float) -> Report:
     if (seconds := expected_seconds(expected)) is not None:
         report.expected_seconds = math.ceil(planning_seconds + seconds)
     shown = (
-        (report.calibration_text, plan.data.calibration or plan.data.survey),
+        (report.calibration_text, plan.data.calibration or plan.data.sensitivity_data),
         (report.evaluation_text, plan.data.evaluation),
     )
     for entry, inputs in shown:

@@ -10,8 +10,8 @@ from qtool.common.devices import repeatable, using_threads
 from qtool.common.errors import InputError, QtoolError, is_out_of_memory, machine_faults
 from qtool.common.libraries import set_up_libraries
 from qtool.common.lifeline import end_with_the_parent
-from qtool.common.team import Team, TeamBroken
-from qtool.jobs.quantize.block_loop import BlockLoop, Keeper
+from qtool.common.process_group import ProcessGroup, ProcessGroupBroken
+from qtool.jobs.quantize.block_loop import BlockLoop, BlockSink
 from qtool.jobs.quantize.processes import Orders
 from qtool.model.adapters.adapted import open_model
 from qtool.model.streaming.streamable import streamable
@@ -30,9 +30,9 @@ def _work(orders: Orders, replies: BinaryIO) -> None:
     assert orders.work.data and isinstance(model.outline, Skeleton)
     skeleton = streamable(model.outline, model.weights, orders.work.data.probe, execution.device)
     pickle.dump(None, replies)
-    keeper = Keeper(Team.joined(orders.meeting_place, orders.rank, orders.devices))
+    sink = BlockSink(ProcessGroup.joined(orders.meeting_place, orders.rank, orders.devices))
     running = skeleton.runnable(execution.device, execution.calibration_dtype)
-    BlockLoop(running, model.checkpoint, orders.work, keeper, orders.stores).run()
+    BlockLoop(running, model.checkpoint, orders.work, sink, orders.stores).run()
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
     orders: Orders = pickle.load(sys.stdin.buffer)
     end_with_the_parent()
     try:
-        with using_threads(orders.threads), repeatable(orders.stores.execution.device), suppress(TeamBroken):
+        with using_threads(orders.threads), repeatable(orders.stores.execution.device), suppress(ProcessGroupBroken):
             _work(orders, replies)
     except Exception as error:
         pickle.dump(MemoryError() if is_out_of_memory(error) else _as_qtools_own(error), replies)

@@ -12,13 +12,13 @@ from qtool.inputs.batches import Inputs
 from qtool.jobs.quantize.block_loop import BlockLoop, CalibrationData, Work
 from qtool.jobs.quantize.distil import distil
 from qtool.jobs.quantize.journal import Journal
-from qtool.jobs.quantize.processes import team_for
+from qtool.jobs.quantize.processes import process_group_for
 from qtool.jobs.quantize.reports import rounding_report
 from qtool.jobs.quantize.stores import Stores
 from qtool.jobs.quantize.writing import Writer, server_of, write_what_is_left
-from qtool.methods.distillation.training import Progress, split_windows
-from qtool.methods.fisher.guide import Guide, guided_length
-from qtool.methods.log import Shortfall
+from qtool.methods.distillation.training import DistillationState, split_windows
+from qtool.methods.fisher.gradients import FisherGradients, guided_length
+from qtool.methods.log import Fallback
 from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.halving import halved
 from qtool.model.streaming.stream import MICRO_BATCH_TOKENS
@@ -30,11 +30,11 @@ from qtool.storage.workspace import Workspace
 
 
 @dataclass
-class Job:
+class QuantizeRun:
     plan: Plan
     journal: Journal
     workspace: Workspace
-    distilled: dict[int, Progress] = field(default_factory=dict)
+    distilled: dict[int, DistillationState] = field(default_factory=dict)
     """By the index of each model that was distilled."""
 
     @property
@@ -54,19 +54,21 @@ class Job:
         if inputs := plan.data.calibration:
             inputs = inputs.with_ids(split_windows(inputs.ids)[0]) if plan.distils else inputs
             skeleton = skeleton.runnable(execution.device, execution.calibration_dtype)
-            guide = self._guide(skeleton, inputs) if plan.running_recipe.is_guided else None
+            fisher = self._guide(skeleton, inputs) if plan.running_recipe.is_guided else None
             halvings = progress.halvings, progress.recorded_halvings
-            data = CalibrationData(inputs.probe, inputs.batches, guide, plan.options.seed, *halvings)
+            data = CalibrationData(inputs.probe, inputs.batches, fisher, plan.options.seed, *halvings)
             # The smallest model of a set has the most at stake, so the searches that they share are made for it.
             rounded = (output for output in outputs if not output.manifest.is_plain_floats)
             outputs = sorted(rounded, key=lambda output: output.manifest.packed_bytes)
         formats = [output.manifest.formats for output in outputs]
         work = Work(plan.pipeline, server_of(plan.manifest), formats, progress.blocks, data)
-        with team_for(plan.model.source, plan.options, self._stores, work) as team:
-            yield BlockLoop(skeleton, plan.model.checkpoint, work, Writer(team, self.journal, outputs), self._stores)
+        with process_group_for(plan.model.source, plan.options, self._stores, work) as process_group:
+            yield BlockLoop(
+                skeleton, plan.model.checkpoint, work, Writer(process_group, self.journal, outputs), self._stores
+            )
 
     @contextmanager
-    def going_on_if_memory_runs_out(self) -> Iterator[None]:
+    def retry_on_oom(self) -> Iterator[None]:
         """From the last finished block, with half as many tokens at a time and no activations kept on the device."""
         try:
             yield
@@ -124,14 +126,14 @@ class Job:
             return MICRO_BATCH_TOKENS
         return max(replace(inputs, batches=halved(inputs.batches, halvings)).positions)
 
-    def _guide(self, skeleton: Skeleton, inputs: Inputs) -> Guide | None:
+    def _guide(self, skeleton: Skeleton, inputs: Inputs) -> FisherGradients | None:
         plan = self.plan
         progress = self.journal.progress
         wanted = self.plan.recipe.guide_windows
         windows = torch.stack(evenly(inputs.ids.unbind(), wanted))[:, : guided_length(wanted, *inputs.ids.shape)]
         stores = self._stores.on_disk(), self._stores.on_disk()
         try:
-            guide = Guide.measured(
+            fisher = FisherGradients.measured(
                 skeleton,
                 plan.model.weights,
                 windows,
@@ -143,9 +145,9 @@ class Job:
         except NoGradient:
             if not progress.blocks:  # or else the logs have it already
                 for manifest, _, log in self.journal.outputs:
-                    log.fall_short(manifest.formats, Shortfall.NO_GUIDE)
+                    log.fall_back(manifest.formats, Fallback.NO_GUIDE)
             return None
         if windows.shape == inputs.ids.shape and all(len(batch) == 1 for batch in inputs.batches):
             sizes = [len(batch["input_ids"]) for batch in inputs.batches]
-            return replace(guide, batch_sizes=sizes, halvings=progress.halvings)
-        return guide
+            return replace(fisher, batch_sizes=sizes, halvings=progress.halvings)
+        return fisher

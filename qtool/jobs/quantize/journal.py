@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.common.progress import announce
-from qtool.common.team import ALONE, Team
 from qtool.methods.log import Log
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
@@ -121,7 +121,9 @@ class Journal:
             self.note(f"{len(files)} weight files were written by separate workers.")
         remove(self._workspace.delivered)
 
-    def record(self, blocks: int, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
+    def record(
+        self, blocks: int, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup = SINGLE_PROCESS
+    ) -> None:
         """The record changes by one rename, once all that it speaks of is on the disk."""
         self._await_record()
         earlier = self._activations
@@ -129,7 +131,7 @@ class Journal:
         self.progress.records = self.progress.records + 1
         self.progress.recorded_halvings = self.progress.halvings
         remove(self._activations)
-        save_streams(self._activations, streams, team)
+        save_streams(self._activations, streams, process_group)
         for output, model in zip(self.outputs, self.progress.models, strict=True):
             model.tensors = dict(output.writer.checksums)
         weights = [path for output in self.outputs for path in output.writer.take_unflushed()]
@@ -165,9 +167,11 @@ class Journal:
         flush(progress_file.parent)
         remove(earlier)
 
-    def restore(self, streams: Mapping[str, Stream | ActivationStore], team: Team = ALONE) -> None:
+    def restore(
+        self, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup = SINGLE_PROCESS
+    ) -> None:
         if self.progress.blocks:
-            restore_streams(self._activations, streams, team)
+            restore_streams(self._activations, streams, process_group)
 
     def final_writer(self, manifest: Manifest) -> ShardWriter:
         return ShardWriter(self._workspace.folder, manifest.specs, manifest.shards)
@@ -194,22 +198,26 @@ class Journal:
         self.notes.append(text)
 
 
-def save_streams(folder: Path | None, streams: Mapping[str, Stream | ActivationStore], team: Team) -> None:
+def save_streams(
+    folder: Path | None, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup
+) -> None:
     """Each process saves its own, in the first one's `folder`."""
-    place = team.from_first(folder)
+    place = process_group.broadcast(folder)
     for name, stream in streams.items():
-        stream.save(place / _own_name(name, team))
-    team.wait()
+        stream.save(place / _own_name(name, process_group))
+    process_group.wait()
 
 
-def restore_streams(folder: Path | None, streams: Mapping[str, Stream | ActivationStore], team: Team) -> None:
-    place = team.from_first(folder)
+def restore_streams(
+    folder: Path | None, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup
+) -> None:
+    place = process_group.broadcast(folder)
     for name, stream in streams.items():
-        stream.restore(place / _own_name(name, team))
+        stream.restore(place / _own_name(name, process_group))
 
 
-def _own_name(stream: str, team: Team) -> str:
-    return f"{stream}-of-process-{team.rank}" if team.rank else stream
+def _own_name(stream: str, process_group: ProcessGroup) -> str:
+    return f"{stream}-of-process-{process_group.rank}" if process_group.rank else stream
 
 
 def _checksums(folder: Path) -> dict[str, str]:

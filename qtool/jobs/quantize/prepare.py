@@ -7,7 +7,7 @@ import torch
 
 from qtool.common.devices import using_threads
 from qtool.common.errors import InputError
-from qtool.jobs.quantize.job import Job
+from qtool.jobs.quantize.job import QuantizeRun
 from qtool.jobs.quantize.journal import Journal, Progress
 from qtool.jobs.quantize.settle import settled, with_own_text, with_ties_compared
 from qtool.jobs.quantize.stores import Stores
@@ -19,17 +19,17 @@ from qtool.storage.workspace import Workspace
 
 
 @contextmanager
-def prepared(planned: Plan, workspace: Workspace) -> Iterator[Job]:
+def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
     """Any error inside leaves the finished blocks in the workspace, for the next run to go on from."""
     source = planned.model.source
     fingerprint = weights_fingerprint(planned)
     with source.fetching_weights():
         # Settling runs the whole model, which a job that needs no data need not wait for.
-        needs_data = planned.data.calibration or planned.data.survey
+        needs_data = planned.data.calibration or planned.data.sensitivity_data
         settles_late = source.downloads and source.downloads.is_unfinished and not needs_data
         plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
         journal = Journal(workspace, fingerprint)
-        job = Job(_resumed(plan, journal) or _begun(plan, journal, workspace), journal, workspace)
+        job = QuantizeRun(_resumed(plan, journal) or _begun(plan, journal, workspace), journal, workspace)
         journal.adopt_shards()
         # The number of threads decides the order of sums.
         with using_threads(journal.progress.threads), journal.recording_behind():

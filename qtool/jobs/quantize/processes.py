@@ -13,7 +13,7 @@ import torch
 
 from qtool.common.devices import devices_from, using_threads
 from qtool.common.errors import MachineError
-from qtool.common.team import ALONE, Team, TeamBroken
+from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup, ProcessGroupBroken
 from qtool.jobs.quantize.block_loop import Work
 from qtool.jobs.quantize.stores import Stores
 from qtool.schema.options import QuantizeOptions
@@ -38,11 +38,11 @@ class Orders:
 
 
 @contextmanager
-def team_for(source: Source, options: QuantizeOptions, stores: Stores, work: Work) -> Iterator[Team]:
+def process_group_for(source: Source, options: QuantizeOptions, stores: Stores, work: Work) -> Iterator[ProcessGroup]:
     """This process is its first. An error in any other is raised here."""
     size = min(stores.execution.processes, len(work.data.batches)) if work.data else 1
     if size == 1:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     devices = devices_from(stores.execution.device, size)
     threads = max(1, torch.get_num_threads() // size)
@@ -65,8 +65,8 @@ def team_for(source: Source, options: QuantizeOptions, stores: Stores, work: Wor
                 raise error
         try:
             with using_threads(threads):
-                yield Team.joined(meeting_place, 0, devices)
-        except TeamBroken as broken:
+                yield ProcessGroup.joined(meeting_place, 0, devices)
+        except ProcessGroupBroken as broken:
             raise _first_fault(helpers) or broken from None
 
 

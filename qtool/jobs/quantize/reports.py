@@ -11,8 +11,8 @@ from qtool.jobs.private_record import keep_private_record
 from qtool.jobs.quantize.journal import Journal, Output
 from qtool.jobs.quantize.public_report import public_report
 from qtool.jobs.quantize.side_files import write_pages
-from qtool.methods.distillation.training import Progress
-from qtool.methods.log import Shortfall
+from qtool.methods.distillation.training import DistillationState
+from qtool.methods.log import Fallback
 from qtool.numeric.products import cpu_path
 from qtool.pages.report_page import PAGE_FILE
 from qtool.planning.fingerprints import finishing_fingerprint
@@ -25,16 +25,16 @@ from qtool.version import VERSION
 
 
 def rounding_report(
-    plan: Plan, journal: Journal, output: Output, distilled: Progress | None, micro_batch_tokens: int
+    plan: Plan, journal: Journal, output: Output, distilled: DistillationState | None, micro_batch_tokens: int
 ) -> Report:
     log = output.log
     report = plan_report(plan, output.manifest)
     notes = []
     for entry in report.stored_tensors:
         entry.note = log.about(output.manifest.packed_layers.get(entry.name))
-    if fallen := abridged(log.layers_with(Shortfall.UNREACHED, Shortfall.SINGULAR)):
+    if fallen := abridged(log.layers_with(Fallback.UNREACHED, Fallback.SINGULAR)):
         notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
-    notes += log.warnings(Shortfall.NO_GUIDE, Shortfall.NO_DISTILLATION)
+    notes += log.warnings(Fallback.NO_GUIDE, Fallback.NO_DISTILLATION)
     if distilled and distilled.steps:
         notes.append(_distillation_note(distilled, output.manifest.layout.variant))
     report.notes += [*notes, *journal.notes]
@@ -55,7 +55,7 @@ def rounding_report(
     return report
 
 
-def _distillation_note(progress: Progress, variant: str | None) -> str:
+def _distillation_note(progress: DistillationState, variant: str | None) -> str:
     start = f"{progress.steps} step{'s' * (progress.steps > 1)} of distillation{f' on {variant}' if variant else ''}"
     if not progress.best_step:
         return f"{start} did not lower the KL on held-aside text, so none was kept."

@@ -61,7 +61,7 @@ def run_job(
             with prepared(plan, workspace) as job:
                 # Blocks: load, round and write each in turn.
                 while job.has_blocks_left:
-                    with job.going_on_if_memory_runs_out(), job.block_loop() as loop:
+                    with job.retry_on_oom(), job.block_loop() as loop:
                         loop.run()
                 job.write_other_tensors()
                 job.distil(started)

@@ -25,7 +25,7 @@ def settled(plan: Plan) -> Plan:
     plan = with_ties_compared(plan)
     model = plan.model
     execution = plan.execution
-    inputs = plan.data.calibration or plan.data.survey or plan.data.evaluation
+    inputs = plan.data.calibration or plan.data.sensitivity_data or plan.data.evaluation
     if not (inputs and isinstance(model.outline, Skeleton)):
         return plan
     skeleton = streamable(model.outline, model.weights, inputs.probe, execution.device)
@@ -49,7 +49,7 @@ def with_own_text(plan: Plan) -> Plan:
     data = plan.data
     model = plan.model
     execution = plan.execution
-    planned = data.calibration or data.survey
+    planned = data.calibration or data.sensitivity_data
     if not (planned and data.own_windows and isinstance(model.outline, Skeleton)):
         return plan
     skeleton = model.outline
@@ -65,4 +65,7 @@ def with_own_text(plan: Plan) -> Plan:
         plan.notes.append(f"{error} It wrote no text of its own, and only the given text was used.")
     positions = torch.cat([torch.arange(len(part)) / max(1, len(part)) for part in (given, own)])
     inputs = planned.with_ids(torch.cat([given, own])[positions.argsort(stable=True)])
-    return replace(plan, data=replace(data, calibration=data.calibration and inputs, survey=data.survey and inputs))
+    return replace(
+        plan,
+        data=replace(data, calibration=data.calibration and inputs, sensitivity_data=data.sensitivity_data and inputs),
+    )

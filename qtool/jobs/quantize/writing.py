@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qtool.common.devices import to_host
 from qtool.common.errors import InputError
-from qtool.jobs.quantize.block_loop import Keeper
+from qtool.jobs.quantize.block_loop import BlockSink
 from qtool.jobs.quantize.journal import Journal, Output
 from qtool.methods.log import Log
 from qtool.methods.one_block import round_without_data
@@ -28,7 +28,7 @@ from qtool.storage.shards import ShardWriter
 
 
 @dataclass(frozen=True)
-class Writer(Keeper):
+class Writer(BlockSink):
     """The first process's."""
 
     journal: Journal
@@ -47,10 +47,10 @@ class Writer(Keeper):
         _write_block(self.outputs[model].manifest, result, self.outputs[model].writer)
 
     def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
-        self.journal.record(blocks, streams, self.team)
+        self.journal.record(blocks, streams, self.process_group)
 
     def restore(self, streams: Mapping[str, Stream]) -> None:
-        self.journal.restore(streams, self.team)
+        self.journal.restore(streams, self.process_group)
 
 
 def write_what_is_left(manifest: Manifest, pipeline: Pipeline, device: torch.device, writer: ShardWriter) -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.progress import announce
-from qtool.evaluation.exam import plan_exam
-from qtool.evaluation.examiner import Examiner
+from qtool.evaluation.evaluator import Evaluator
+from qtool.evaluation.suite import plan_suite
 from qtool.inputs.feeder import Feeder
 from qtool.jobs.integrity import damage, strays
 from qtool.jobs.private_record import located_report
@@ -50,20 +50,20 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
             entries += _entries(path, trusted)
     name = _float_name([entry.report for entry in entries if entry.report], options)
     checkpoint = name.checkpoint(trusted=trusted)
-    examiner: Examiner | None = None
+    evaluator: Evaluator | None = None
     for path, own, report in entries:
         written = None
         with _noting_failure(path, failed):
             reference, written = _with_reference(path, own, checkpoint, trusted)
         if written is None:
             continue
-        if examiner is None:
+        if evaluator is None:
             feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
             inputs = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
             packed = max(each.written.weight_bytes if each.written else 0 for each in entries)
-            exam = plan_exam(checkpoint.folder, reference.skeleton, inputs, options, device, packed, unasked=False)
-            examiner = reference.examiner(exam, device)
-        (found,) = examiner.judge([written], calibrated=was_calibrated(report))
+            suite = plan_suite(checkpoint.folder, reference.skeleton, inputs, options, device, packed, unasked=False)
+            evaluator = reference.evaluator(suite, device)
+        (found,) = evaluator.judge([written], calibrated=was_calibrated(report))
         standing = Standing(
             folder=str(path),
             format=written.layout.name,
@@ -77,7 +77,7 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     scored.sort(key=lambda each: (each.kl, each.output_bytes))
     for place, standing in enumerate(scored):
         standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
-    description = examiner.exam.inputs.description if examiner else None
+    description = evaluator.suite.inputs.description if evaluator else None
     ranking = Ranking(
         ok=not failed, against=name.adapter or name.source, measured_on=description, folders=[*scored, *failed]
     )

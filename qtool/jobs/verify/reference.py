@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from qtool.common.errors import InputError
-from qtool.evaluation.exam import Exam
-from qtool.evaluation.examiner import Examiner
+from qtool.evaluation.evaluator import Evaluator
+from qtool.evaluation.suite import EvalSuite
 from qtool.jobs.private_record import located_report
 from qtool.model.adapters.adapted import open_model
 from qtool.model.streaming.streamable import streamable
@@ -103,9 +103,9 @@ class Reference:
             return written
         return ForeignGguf(path, self.skeleton, self.weights, self.checkpoint.folder).written
 
-    def examiner(self, exam: Exam, device: torch.device) -> Examiner:
-        skeleton = streamable(self.skeleton, self.weights, exam.inputs.probe, device)
-        return Examiner(skeleton, self.weights, self.checkpoint.folder, exam, device)
+    def evaluator(self, suite: EvalSuite, device: torch.device) -> Evaluator:
+        skeleton = streamable(self.skeleton, self.weights, suite.inputs.probe, device)
+        return Evaluator(skeleton, self.weights, self.checkpoint.folder, suite, device)
 
 
 def was_calibrated(report: Report | None) -> bool | None:

@@ -11,7 +11,7 @@ import torch
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, QtoolError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.validation import validated
-from qtool.evaluation.exam import plan_exam
+from qtool.evaluation.suite import plan_suite
 from qtool.jobs.integrity import damage, strays
 from qtool.jobs.private_record import located_report
 from qtool.jobs.verify import checks
@@ -214,11 +214,11 @@ class _Inspection:
                 raise
             raise CannotCheck(f"The model was not evaluated. {error}") from error
         with_tokenizer = self.folder if report else checkpoint.folder
-        exam = plan_exam(with_tokenizer, reference.skeleton, inputs, options, self.device, written.weight_bytes)
+        suite = plan_suite(with_tokenizer, reference.skeleton, inputs, options, self.device, written.weight_bytes)
         self.reference = reference
-        (self.evaluation,) = reference.examiner(exam, self.device).judge([written], calibrated=was_calibrated(report))
+        (self.evaluation,) = reference.evaluator(suite, self.device).judge([written], calibrated=was_calibrated(report))
         # 0.2 had a decoder read unrelated text, and not the float model's transcript.
-        measured_alike = not exam.answers_inputs or (report and report.evaluation and report.evaluation.replies)
+        measured_alike = not suite.answers_inputs or (report and report.evaluation and report.evaluation.replies)
         comparable = earlier and earlier.sha256 == inputs.digest and measured_alike
         if report and report.evaluation and report.evaluation.grade is None and self.evaluation.measure == "embeddings":
             comparable = False  # it pooled more simply, too
@@ -271,6 +271,6 @@ class _FileInspection(_Inspection):
         reference = self.reference
         folder = self.reference.checkpoint.folder
         inputs = checks.evaluation_inputs(folder, reference, None, self.options)
-        exam = plan_exam(folder, reference.skeleton, inputs, self.options, self.device, self.folder.stat().st_size)
-        (self.evaluation,) = reference.examiner(exam, self.device).judge([self.written], calibrated=None)
+        suite = plan_suite(folder, reference.skeleton, inputs, self.options, self.device, self.folder.stat().st_size)
+        (self.evaluation,) = reference.evaluator(suite, self.device).judge([self.written], calibrated=None)
         return checks.agreement(self.evaluation, None)

@@ -40,7 +40,7 @@ def split_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass
-class Progress:
+class DistillationState:
     kl_before: float
     kl: float
     """The least so far, on the held-aside windows."""
@@ -64,8 +64,8 @@ class Distillation:
     seed: int
 
     @property
-    def progress(self) -> Progress:
-        return Progress(**self.state.get("progress", self._device))
+    def progress(self) -> DistillationState:
+        return DistillationState(**self.state.get("progress", self._device))
 
     def begin(self) -> None:
         for index, part in enumerate(self._parts):
@@ -73,7 +73,7 @@ class Distillation:
             for kind in ("gains", "momentum", "variance", "average", "best"):
                 self.state.put(f"{kind}-{index}", zeros, copy=True)
         kl = self._held_aside_kl()
-        self._record(Progress(kl, kl))
+        self._record(DistillationState(kl, kl))
 
     def step(self) -> None:
         progress = self.progress
@@ -162,7 +162,7 @@ class Distillation:
     def _read(self, kind: str, index: int) -> Gains:
         return self.state.get(f"{kind}-{index}", self._device)
 
-    def _record(self, progress: Progress) -> None:
+    def _record(self, progress: DistillationState) -> None:
         self.state.put("progress", asdict(progress))
 
     @property

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtool.methods.cholesky import BLOCK, PANEL, Factor, spans
-from qtool.numeric import lattice_rounding, level_rounding
+from qtool.numeric import iquant_rounding, level_rounding
 from qtool.numeric.constants import on_device
 from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.products import add_product, product
@@ -91,7 +91,7 @@ class Sweep:
             if self._lattice is None:
                 best = level_rounding.best_choices(weights[index], feedback[index], *factor, choices, self._levels)
             else:
-                values, best = lattice_rounding.round_group(
+                values, best = iquant_rounding.round_group(
                     weights[index], feedback[index], *factor, choices, self._lattice
                 )
                 weights[index] -= values

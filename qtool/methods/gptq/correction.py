@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qtool.methods.cholesky import Factor
 from qtool.methods.stack import Stack, stacked
-from qtool.methods.statistics.sums import LayerStatistics, Tokens
+from qtool.methods.statistics.accumulator import LayerStatistics, Tokens
 from qtool.numeric.products import add_product, linear, product
 from qtool.numeric.sampling import spread
 
@@ -40,16 +40,20 @@ class Correction:
 
     def _changes(self, names: Sequence[str], weights: Tensor) -> Tensor:
         if names[0] not in self._statistics[0].error_products:
-            assert self._gap_by_inputs is not None
-            return product(weights, self._gap_by_inputs)
+            assert self._input_error_regression is not None
+            return product(weights, self._input_error_regression)
         products = [seen.error_products[name] for name, seen in zip(names, self._statistics, strict=True)]
         changes = self._factor.solve(stacked(products))
-        return changes if self._gap_by_inputs is None else add_product(changes, weights, self._gap_by_inputs)
+        return (
+            changes
+            if self._input_error_regression is None
+            else add_product(changes, weights, self._input_error_regression)
+        )
 
     @cached_property
-    def _gap_by_inputs(self) -> Tensor | None:
+    def _input_error_regression(self) -> Tensor | None:
         """The regression of the inputs' own error on them, which serves every layer that reads them."""
-        products = [seen.gap_product for seen in self._statistics if seen.gap_product is not None]
+        products = [seen.input_error_product for seen in self._statistics if seen.input_error_product is not None]
         return self._factor.solve(stacked(products)) if products else None
 
 
@@ -58,6 +62,6 @@ def _best_share(name: str, weight: Tensor, change: Tensor, held_out: Tokens) -> 
     rows = spread(len(weight), _SAMPLED_ROWS)
     predicted = linear(held_out.inputs.float(), change[rows])
     errors = held_out.errors[name][:, rows].float() if name in held_out.errors else torch.zeros_like(predicted)
-    if held_out.gap is not None:
-        errors = errors + linear(held_out.gap.float(), weight[rows])
+    if held_out.input_error is not None:
+        errors = errors + linear(held_out.input_error.float(), weight[rows])
     return ((predicted * errors).sum() / predicted.square().sum()).nan_to_num(0).clamp(0, 1)

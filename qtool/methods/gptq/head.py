@@ -4,13 +4,13 @@ from functools import partial
 
 from torch import Tensor
 
-from qtool.common.team import ALONE, Team
+from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.methods.cholesky import LEAST_DAMPING
 from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.gptq.rounding import factor_of, note_dampings
 from qtool.methods.log import Log
+from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.methods.statistics.calibration import Flow
-from qtool.methods.statistics.sums import Sums
 from qtool.model.layers import Layer
 from qtool.model.trace import first_argument
 from qtool.numeric.format import Format, Quantized
@@ -20,10 +20,12 @@ _TIED_DAMPING = 1.0
 """A tied table is looked up too, and there all columns count alike. With less damping that side pays for the other."""
 
 
-def round_head(layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Log, team: Team = ALONE) -> Quantized:
+def round_head(
+    layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Log, process_group: ProcessGroup = SINGLE_PROCESS
+) -> Quantized:
     """`layer` is the head, or the embedding that it is tied to. It is not corrected for earlier layers' errors."""
     weight = layer.oriented(weight)
-    sums = Sums(layer.columns, weight.device, team)
+    sums = HessianAccumulator(layer.columns, weight.device, process_group)
     for batch in flow.batches:
         call = flow.call(batch)
         sums.add(first_argument(call.args, call.kwargs).flatten(0, -2))

@@ -7,10 +7,10 @@ from qtool.methods.damping import damped_factor
 from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.gptq.correction import Correction
 from qtool.methods.gptq.yaqa import round_yaqa
-from qtool.methods.log import Log, Shortfall
+from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack, stacked
 from qtool.methods.stage import Needs, Rounding
-from qtool.methods.statistics.sums import LayerStatistics
+from qtool.methods.statistics.accumulator import LayerStatistics
 from qtool.numeric.format import Format, Quantized
 
 
@@ -42,7 +42,7 @@ def factor_of(statistics: Sequence[LayerStatistics], formats: Sequence[Format], 
     """It overwrites their Hessians."""
     hessians = stacked([each.hessian for each in statistics])
     tokens = [each.tokens for each in statistics]
-    return damped_factor(hessians, tokens, [each.ordinary for each in statistics if each.ordinary], formats, least)
+    return damped_factor(hessians, tokens, [each.clipped for each in statistics if each.clipped], formats, least)
 
 
 def note_dampings(names: Sequence[str], factor: Factor, log: Log) -> None:
@@ -50,4 +50,4 @@ def note_dampings(names: Sequence[str], factor: Factor, log: Log) -> None:
         if damping:
             log.note([name], f"GPTQ with damping {damping:.2f}")
         else:
-            log.fall_short([name], Shortfall.SINGULAR)
+            log.fall_back([name], Fallback.SINGULAR)

@@ -43,7 +43,7 @@ class AwqScaling(Transform):
         scaled = block
         applied = {}
         divisors = dict[str, Tensor]()
-        folds = find_folds(block, statistics.wiring, statistics.probe, statistics.seed)
+        folds = find_folds(block, statistics.graph, statistics.probe, statistics.seed)
         folds = [fold for fold in folds if fold.consumers[0].name in statistics.importance]
         folds = [fold for fold in folds if not any(key in statistics.frozen for key in fold.keys)]
         found = [self.search(block, fold, _samples(block, formats, fold), statistics) for fold in folds]

@@ -16,7 +16,7 @@ from qtool.methods.statistics.samples import Sample, sample_inputs
 from qtool.model.block import Block
 from qtool.model.layers import Layer
 from qtool.model.serving import CacheRounding, InputRounding, Serving, filter_cache
-from qtool.model.trace import Wiring
+from qtool.model.trace import BlockGraph
 from qtool.numeric.format import Format, InputFormat
 from qtool.numeric.input_formats import FP8_STATIC
 
@@ -28,14 +28,14 @@ _PEAK_IF_UNREACHED = 448.0
 
 
 def static_scales(
-    block: Block, wiring: Wiring, formats: Mapping[str, Format], data: Calibration, server: Server, log: Log
+    block: Block, graph: BlockGraph, formats: Mapping[str, Format], data: Calibration, server: Server, log: Log
 ) -> Serving:
     flow = data.float_stream
     modules = block.submodules()
     dtype = server.scale_dtype
     sets = []
     watched: dict[str, Sample] = {}
-    for layers, sampled, format in _sharing_a_scale(wiring, formats):
+    for layers, sampled, format in _sharing_a_scale(graph, formats):
         sets.append((layers, format, sample := Sample(len(flow.batches) * len(sampled))))
         watched |= dict.fromkeys(sampled, sample)
     caches = {name: (Sample(len(flow.batches)), Sample(len(flow.batches))) for name in modules if name in server.cached}
@@ -44,7 +44,7 @@ def static_scales(
             hooks.enter_context(filter_cache(modules[name], partial(_sample_cache, *pair)))
         sample_inputs(block, flow, flow.batches, watched)
     for sample in chain((sample for *_, sample in sets), *caches.values()):
-        sample.pool(data.team)
+        sample.pool(data.process_group)
     serving: dict[str, InputRounding | CacheRounding] = {}
     for layers, format, sample in sets:
         scale = _best_scale(format, sample, layers[0].name, dtype)
@@ -59,17 +59,17 @@ def static_scales(
 
 
 def _sharing_a_scale(
-    wiring: Wiring, formats: Mapping[str, Format]
+    graph: BlockGraph, formats: Mapping[str, Format]
 ) -> Iterator[tuple[list[Layer], list[str], InputFormat]]:
     """Each set's layers, those whose inputs to sample, and its format.
 
     A set has one input, or else is all of a module's experts, to which vLLM would give their largest scale anyway.
     """
-    sets = [[readers] for readers in wiring.readers]
-    for reader_sets in wiring.experts.values():
-        sets += [reader_sets[::2], reader_sets[1::2]]  # the inward layers, and the down projections
-    for reader_sets in sets:
-        layers = [layer for readers in reader_sets for layer in readers if layer.name in formats]
+    sets = [[input_group] for input_group in graph.input_groups]
+    for input_groups in graph.experts.values():
+        sets += [input_groups[::2], input_groups[1::2]]  # the inward layers, and the down projections
+    for input_groups in sets:
+        layers = [layer for input_group in input_groups for layer in input_group if layer.name in formats]
         inputs = {layer: formats[layer.name].inputs for layer in layers}
         for format in dict.fromkeys(each for each in inputs.values() if each and each.is_static):
             own = [layer for layer in layers if inputs[layer] == format]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from qtool.common.team import ALONE, Team
-from qtool.methods.fisher.guide import Guide
+from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
+from qtool.methods.fisher.gradients import FisherGradients
 from qtool.model.block import Block, Call
 from qtool.model.streaming.store import ActivationStore
 
@@ -32,7 +32,7 @@ class Calibration:
     float_stream: Flow
     scratch: ActivationStore
     seed: int
-    guide: Guide | None = None
+    fisher: FisherGradients | None = None
     """Only a language model can have one."""
-    team: Team = ALONE
+    process_group: ProcessGroup = SINGLE_PROCESS
     """The streams carry only this process's part of the data."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.methods.damping import Ordinary
+from qtool.methods.damping import ClippedHessianStats
+from qtool.methods.statistics.accumulator import HessianAccumulator, LayerStatistics
 from qtool.methods.statistics.calibration import Calibration
-from qtool.methods.statistics.sums import LayerStatistics, Sums
 from qtool.model.block import Block, Call
 from qtool.model.experts import NO_EXPERT, Expert
 from qtool.model.intercept import run_until
@@ -36,7 +36,7 @@ class RoutedTokens:
     def __init__(self, block: Block, layer: Layer, data: Calibration) -> None:
         """`layer` is one that reads the module's input."""
         self._modules = block.submodules()
-        self._team = data.team
+        self._process_group = data.process_group
         self._first = layer
         self._experts: Any = self._modules[layer.experts_module]
         self._device = block.tensors[layer.weight_key].device
@@ -46,9 +46,9 @@ class RoutedTokens:
         )
         self._starts: dict[int, list[int]] = {}
         """By micro-batch, where each expert's tokens start among its routes."""
-        self._batches = data.team.total(len(data.float_stream.batches))
+        self._batches = data.process_group.total(len(data.float_stream.batches))
         self._has_errors = False
-        self._all_tokens = Sums(layer.columns, self._device, data.team)
+        self._all_tokens = HessianAccumulator(layer.columns, self._device, data.process_group)
         self._own_sample: list[tuple[Tensor, Tensor]] = []
 
     def add(self, batch: int, call: Call, weigh: Callable[[Tensor], Tensor | None]) -> None:
@@ -86,7 +86,9 @@ class RoutedTokens:
     def statistics(self, running: Block, layers: Sequence[Layer]) -> list[LayerStatistics]:
         """For the same layer of several experts."""
         rows = [{layer.name: layer.rows} if self._has_errors else None for layer in layers]
-        sums = [Sums(layers[0].columns, self._device, self._team, self._batches, own) for own in rows]
+        sums = [
+            HessianAccumulator(layers[0].columns, self._device, self._process_group, self._batches, own) for own in rows
+        ]
         experts = [running.part(layer.name.rpartition(".")[0]).with_serving(running.serving) for layer in layers]
         for batch, starts in self._starts.items():
             hidden, tokens, weights = self._routes[batch]
@@ -101,20 +103,20 @@ class RoutedTokens:
 
     def _with_prior(self, expert: Block, layer: Layer, own: LayerStatistics) -> LayerStatistics:
         """The last layer's inputs differ from expert to expert, so each runs on a sample of the module's tokens."""
-        assert own.ordinary and self._shared.ordinary
+        assert own.clipped and self._shared.clipped
         if layer.ends_an_expert:
             hidden, weights = self._sample
             inputs = (self._inputs(expert, layer, hidden) * weights).float()
             prior_tokens = float(len(hidden))
             add_product(own.hessian, inputs.T, inputs)
-            prior = Ordinary.of(inputs)
+            prior = ClippedHessianStats.of(inputs)
             share = 1.0
         else:
             prior_tokens = min(_PRIOR_TOKENS_FOR_A_COLUMN * layer.columns, self._shared.tokens)
-            prior = self._shared.ordinary
+            prior = self._shared.clipped
             share = prior_tokens / self._shared.tokens
             own.hessian.add_(self._shared.hessian, alpha=share)
-        own.ordinary.add(prior, share)
+        own.clipped.add(prior, share)
         return replace(own, tokens=_WORTH_OF_A_TOKEN * (own.tokens + prior_tokens))
 
     def _inputs(self, expert: Block, layer: Layer, hidden: Tensor) -> Tensor:
@@ -130,12 +132,12 @@ class RoutedTokens:
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor]:
-        hidden, weights = zip(*chain(*self._team.from_all(self._own_sample)), strict=True)
+        hidden, weights = zip(*chain(*self._process_group.all_gather(self._own_sample)), strict=True)
         return torch.cat(hidden), torch.cat(weights)
 
     @cached_property
     def _counts(self) -> list[int]:
-        every = list(chain(*self._team.from_all(list(self._starts.values()))))
+        every = list(chain(*self._process_group.all_gather(list(self._starts.values()))))
         return [
             sum(starts[index + 1] - starts[index] for starts in every) for index in range(len(self._expert_modules))
         ]

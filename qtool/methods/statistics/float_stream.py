@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
+from qtool.methods.statistics.accumulator import LayerStatistics
 from qtool.methods.statistics.calibration import Calibration
 from qtool.methods.statistics.hessians import CappedBlocks, gather_hessians
 from qtool.methods.statistics.samples import Sample, sample_inputs
-from qtool.methods.statistics.sums import LayerStatistics
 from qtool.methods.statistics.two_streams import FloatRecord
 from qtool.model.block import Block
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
-from qtool.model.trace import trace_wiring
+from qtool.model.trace import trace_graph
 from qtool.numeric.sampling import evenly, spread
 
 _SAMPLED_BATCHES = 4
@@ -30,7 +30,7 @@ class FloatStream:
         self.block = block
         self.layers = layers
         self.calibration = calibration
-        self.wiring = trace_wiring(block, layers, calibration.probe)
+        self.graph = trace_graph(block, layers, calibration.probe)
         self.hessians: dict[str, Tensor] = {}
         self.importance: dict[str, Tensor] = {}
         self._tokens: dict[str, int] = {}
@@ -38,7 +38,9 @@ class FloatStream:
         self._has_outputs = False
 
     def measure_hessians(self, wanted: Collection[str], *, on_every_batch: bool) -> None:
-        with gather_hessians(self.block, self.wiring, wanted, self.hessians, self.calibration.team) as self._tokens:
+        with gather_hessians(
+            self.block, self.graph, wanted, self.hessians, self.calibration.process_group
+        ) as self._tokens:
             if on_every_batch:
                 self._keep_outputs()
             else:
@@ -52,13 +54,15 @@ class FloatStream:
         Huge tokens are capped. The rounding looks after them, and scales made for them would ruin whole groups.
         """
         found: dict[str, Tensor] = {}
-        with gather_hessians(self.block, self.wiring, wanted, found, self.calibration.team, CappedBlocks):
+        with gather_hessians(self.block, self.graph, wanted, found, self.calibration.process_group, CappedBlocks):
             self._run_some(_BATCHES_FOR_IMPORTANCE)
-        sets = [readers for readers in self.wiring.readers if readers[0].name in found]
-        blocks = [found[readers[0].name] for readers in sets]
+        sets = [input_group for input_group in self.graph.input_groups if input_group[0].name in found]
+        blocks = [found[input_group[0].name] for input_group in sets]
         parts = factorize(torch.cat(blocks), LEAST_DAMPING).importance.split(list(map(len, blocks))) if sets else ()
-        for readers, part in zip(sets, parts, strict=True):
-            self.importance |= dict.fromkeys((layer.name for layer in readers), part.flatten()[: readers[0].columns])
+        for input_group, part in zip(sets, parts, strict=True):
+            self.importance |= dict.fromkeys(
+                (layer.name for layer in input_group), part.flatten()[: input_group[0].columns]
+            )
 
     def divide_inputs(self, layer: str, divisors: Tensor) -> None:
         """After a transform. It holds for all the layers that read this one's input."""
@@ -69,15 +73,20 @@ class FloatStream:
 
     def _run_some(self, count: int) -> None:
         """The same micro-batches, however many processes share them. Each stops at the last of the dense layers."""
-        ran = [layer.name for readers in self.wiring.readers for layer in readers if layer.name in self.wiring.order]
-        last = self.block.submodules()[max(ran, key=self.wiring.order.index)] if ran else nn.Module()
+        ran = [
+            layer.name
+            for input_group in self.graph.input_groups
+            for layer in input_group
+            if layer.name in self.graph.order
+        ]
+        last = self.block.submodules()[max(ran, key=self.graph.order.index)] if ran else nn.Module()
         flow = self._flow
-        team = self.calibration.team
+        process_group = self.calibration.process_group
         running = self._flow.prepared(self.block)
-        for among_all in evenly(range(team.total(len(flow.batches))), count):
-            if among_all % team.size == team.rank:
+        for among_all in evenly(range(process_group.total(len(flow.batches))), count):
+            if among_all % process_group.size == process_group.rank:
                 with suppress(NotReached):
-                    run_until(running, flow.call(among_all // team.size), last)
+                    run_until(running, flow.call(among_all // process_group.size), last)
 
     def statistics(self, layer: Layer) -> LayerStatistics | None:
         hessian = self.hessians.get(layer.name)
@@ -85,14 +94,14 @@ class FloatStream:
 
     def input_samples(self, transformed: Block) -> dict[str, Sample]:
         batches = self._flow.batches[spread(len(self._flow.batches), _SAMPLED_BATCHES)]
-        samples = {readers[0].name: Sample(len(batches)) for readers in self.wiring.readers}
+        samples = {input_group[0].name: Sample(len(batches)) for input_group in self.graph.input_groups}
         sample_inputs(transformed, self._flow, batches, samples)
         return samples
 
     def record(self, transformed: Block) -> FloatRecord:
         self.block = transformed
         self._has_outputs = True  # so that the weights as they were stored can go
-        return FloatRecord(transformed, self.wiring, self.calibration)
+        return FloatRecord(transformed, self.graph, self.calibration)
 
     def finish(self) -> None:
         self.calibration.scratch.drop_all()

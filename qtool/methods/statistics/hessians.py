@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.errors import InputError
-from qtool.common.team import ALONE, Team
+from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.methods.token_weights import capping_weights
 from qtool.model.block import Block
-from qtool.model.trace import Wiring, first_argument
+from qtool.model.trace import BlockGraph, first_argument
 from qtool.numeric.products import BlockGram, Gram
 
 
@@ -27,10 +27,10 @@ class CappedBlocks(BlockGram):
 @contextmanager
 def gather_hessians(
     block: Block,
-    wiring: Wiring,
+    graph: BlockGraph,
     wanted: Collection[str],
     found: dict[str, Tensor],
-    team: Team = ALONE,
+    process_group: ProcessGroup = SINGLE_PROCESS,
     kind: type[Gram | CappedBlocks] = Gram,
 ) -> Iterator[dict[str, int]]:
     """Adds to `found` the Hessian of each wanted layer that runs inside. Layers with one input share one tensor.
@@ -45,20 +45,20 @@ def gather_hessians(
     grams = {}
     tokens = dict[str, int]()
     with ExitStack() as hooks:
-        for readers in wiring.readers:
-            if any(layer.name in wanted for layer in readers):
-                first = readers[0]
+        for input_group in graph.input_groups:
+            if any(layer.name in wanted for layer in input_group):
+                first = input_group[0]
                 gram = kind(first.columns, block.tensors[first.weight_key].device)
-                grams[readers] = gram
+                grams[input_group] = gram
                 hooks.enter_context(modules[first.name].register_forward_pre_hook(partial(add, gram), with_kwargs=True))
         yield tokens
     while grams:
-        readers, gram = grams.popitem()
-        if rows := team.total(gram.rows):
+        input_group, gram = grams.popitem()
+        if rows := process_group.total(gram.rows):
             hessian = gram.total().div_(rows)
-            team.add_up([hessian])
-            found |= {layer.name: hessian for layer in readers}
-            tokens |= {layer.name: rows for layer in readers}
+            process_group.all_reduce([hessian])
+            found |= {layer.name: hessian for layer in input_group}
+            tokens |= {layer.name: rows for layer in input_group}
     check_finite({name: found[name] for name in modules if name in tokens})
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.intercept import replaced_forwards, returning
 from qtool.model.streaming.store import ActivationStore, PerBatch
-from qtool.model.trace import Tail, Wiring
+from qtool.model.trace import BlockGraph, Tail
 
 QUANTIZED = "quantized-"
 """Begins the name of all that is kept of a quantized stream."""
@@ -21,8 +21,8 @@ QUANTIZED = "quantized-"
 class Reuse:
     """A finished part of the block, such as its attention, runs from its last layer's input, and then not at all."""
 
-    def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module], probe: Call, device: torch.device) -> None:
-        self._wiring = wiring
+    def __init__(self, graph: BlockGraph, modules: Mapping[str, nn.Module], probe: Call, device: torch.device) -> None:
+        self._graph = graph
         self._modules = modules
         self._probe = probe
         self._device = device
@@ -45,12 +45,12 @@ class Reuse:
         self, store: ActivationStore, batch: int, up_to: Collection[str] = (), *, is_last: bool = False
     ) -> Iterator[None]:
         """Around one run of the block. `up_to` are layers whose inputs are final by now."""
-        kept = (*self._finished, *self._wiring.writers)
+        kept = (*self._finished, *self._graph.residual_projections)
         outputs = {name: quantized_outputs(store, name, self._device) for name in kept}
         known = [name for name in self._finished if batch in outputs[name]]
         forwards = {self._modules[name]: returning(outputs[name][batch]) for name in known}
         with ExitStack() as stack:
-            for part, tail in self._wiring.tails.items():
+            for part, tail in self._graph.tails.items():
                 tail_inputs = PerBatch(store, f"{QUANTIZED}before-{part}", self._device)
                 if tail.layer in up_to:
                     hook = partial(_keep_inputs, tail_inputs, batch)
@@ -75,7 +75,7 @@ class Reuse:
         store = ActivationStore(self._device)
         self._finished = parts
         given = tree_leaves(probe.shared)
-        with self.running(store, 0, [tail.layer for tail in self._wiring.tails.values()], is_last=True):
+        with self.running(store, 0, [tail.layer for tail in self._graph.tails.values()], is_last=True):
             expected = flat_output(block.run(probe))
         if list(map(id, tree_leaves(probe.shared))) != list(map(id, given)):  # it leaves something for later blocks
             return False

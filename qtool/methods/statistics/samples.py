@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.common.team import Team
+from qtool.common.process_group import ProcessGroup
 from qtool.methods.statistics.calibration import Flow
 from qtool.methods.statistics.hessians import check_finite
 from qtool.methods.token_weights import weights_by_size
@@ -56,9 +56,9 @@ class Sample:
             self._least_weights[-1] = weights[self._latest[1], 0].float().clamp(max=1)
         self._latest = None
 
-    def pool(self, team: Team) -> None:
+    def pool(self, process_group: ProcessGroup) -> None:
         """With what the other processes saw."""
-        parts = team.from_all((self._rows, self._counts, self._least_weights))
+        parts = process_group.all_gather((self._rows, self._counts, self._least_weights))
         self._rows, self._counts, self._least_weights = (list(chain(*each)) for each in zip(*parts, strict=True))
 
     def weighted(self, name: str) -> tuple[Tensor, Tensor]:

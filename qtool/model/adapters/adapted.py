@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from qtool.common.errors import InputError, MachineError
-from qtool.model.adapters.lora import Change, changes_of
+from qtool.model.adapters.lora import WeightUpdate, changes_of
 from qtool.model.layers import find_layers, qualified
 from qtool.model.structure.architecture import read_model
 from qtool.model.structure.names import Names
@@ -158,7 +158,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
         if not _stay_tied(changes.get(leader), changes.get(follower)):
             write_json(folder / CONFIG_FILE, _with_text_settings(config, tie_word_embeddings=False))
             for key in (leader, follower):
-                changes.setdefault(key, Change(lora, key))
+                changes.setdefault(key, WeightUpdate(lora, key))
         elif leader in changes:  # one tensor serves both
             changes.pop(follower, None)
             specs.pop(stored.get(follower, ""), None)
@@ -176,7 +176,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
     return _Merged(folder, specs, files, loaded, merges)
 
 
-def _by_model_key(changes: dict[str, Change], names: Names, model: Any, lora: Adapter) -> dict[str, Change]:
+def _by_model_key(changes: dict[str, WeightUpdate], names: Names, model: Any, lora: Adapter) -> dict[str, WeightUpdate]:
     """An adapter may be older than a renaming in transformers, or have been trained on a wrapper's text model alone."""
     keys = model.state_dict().keys()
     renamed = {old: key for key, old in names.stored([key for key in changes if key not in keys]).items()}
@@ -189,7 +189,7 @@ def _by_model_key(changes: dict[str, Change], names: Names, model: Any, lora: Ad
     return {renamed.get(key, key): change for key, change in changes.items()}
 
 
-def _stay_tied(leader: Change | None, follower: Change | None) -> bool:
+def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bool:
     """The model as it ran with its adapter counts. There, a change to the embedding or the head alone parts them."""
     if (
         leader and set(leader.parts) <= {"whole", "tokens"} and "tokens" in leader.parts
@@ -203,7 +203,7 @@ def _stay_tied(leader: Change | None, follower: Change | None) -> bool:
     return torch.equal(read(leader.parts["whole"]), read(follower.parts["whole"]))
 
 
-def _merged_config(base: Source, lora: Adapter, changes: dict[str, Change], trusted: bool) -> dict[str, Any]:
+def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate], trusted: bool) -> dict[str, Any]:
     """With the head of the adapter's task, and the tokens that it added."""
     config = dict(ModelConfig.read(base.folder).without_quantization().settings)
     replaced = {key: change.shape("whole") for key, change in changes.items() if "whole" in change.parts}

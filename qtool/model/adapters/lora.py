@@ -23,7 +23,7 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
 
 
 @dataclass
-class Change:
+class WeightUpdate:
     """To one tensor. `parts` names the adapter's tensors by their role; "whole" replaces the base's."""
 
     adapter: Adapter
@@ -62,9 +62,9 @@ class Change:
         return tensor
 
 
-def changes_of(adapter: Adapter) -> dict[str, Change]:
+def changes_of(adapter: Adapter) -> dict[str, WeightUpdate]:
     """By the key of the tensor in the model."""
-    changes: dict[str, Change] = {}
+    changes: dict[str, WeightUpdate] = {}
     for name in adapter.checkpoint.specs:
         if ".original_module." in name:  # the frozen twin of a module in `modules_to_save`
             continue
@@ -82,7 +82,7 @@ def changes_of(adapter: Adapter) -> dict[str, Change]:
             key = _WRAPPERS.sub("", own)
             role = "whole"
             module = key.rpartition(".")[0]
-        changes.setdefault(key, Change(adapter, module)).parts[role] = name
+        changes.setdefault(key, WeightUpdate(adapter, module)).parts[role] = name
     if not changes:
         raise adapter.refusal("it holds no tensors")
     return changes

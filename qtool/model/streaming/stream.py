@@ -227,7 +227,7 @@ class Stream:
 
     @contextmanager
     def _recording_towers(self, batch: int) -> Iterator[None]:
-        outputs = {}
+        outputs: dict[nn.Module, list[Any]] = {}
         self._tower_outputs[batch] = outputs
 
         def keep(tower: nn.Module, args: Any, output: Any) -> None:

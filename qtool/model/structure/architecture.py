@@ -37,7 +37,7 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
     if not own_code and not is_known:
         kind = settings.get("model_type")
         cause = f"has the model type '{kind}', which transformers does not know" if kind else "has no model_type"
-        raise InputError(f"{folder / CONFIG_FILE} {cause}. Mend the file or upgrade transformers.")
+        raise InputError(f"{folder / CONFIG_FILE} {cause}. Fix the file or upgrade transformers.")
     try:
         if own_code and trusted:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
@@ -50,10 +50,10 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
     except Exception as error:  # each architecture validates its config in its own way
         raise InputError(
             f"transformers cannot read {folder / CONFIG_FILE} (model type '{settings.get('model_type')}'): "
-            f"{first_line(error)[:120]}. Mend the file or upgrade transformers."
+            f"{first_line(error)[:120]}. Fix the file or upgrade transformers."
         ) from error
     if isinstance(depth := getattr(config.get_text_config(), "num_hidden_layers", 0), int) and depth > LIMIT_BLOCKS:
-        raise InputError(f"{folder / CONFIG_FILE} has {depth} layers, over the limit of {LIMIT_BLOCKS}. Mend the file.")
+        raise InputError(f"{folder / CONFIG_FILE} has {depth} layers, over the limit of {LIMIT_BLOCKS}. Fix the file.")
     if untied:
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from qtool.common.errors import InputError, first_line
-from qtool.model.experts import Stack
+from qtool.model.experts import ExpertParameter
 from qtool.model.structure.architecture import stock_twin
 from qtool.storage.checkpoint import Checkpoint, Spec
 from qtool.storage.derived import Derivation, derive
@@ -23,7 +23,7 @@ _PLAIN_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenat
 class Names:
     """For a model whose experts were taken out of `stacks`."""
 
-    def __init__(self, model: Any, stacks: Mapping[str, Stack]) -> None:
+    def __init__(self, model: Any, stacks: Mapping[str, ExpertParameter]) -> None:
         self._model = model
         self._stacks = stacks
         transforms = get_model_conversion_mapping(model)
@@ -132,7 +132,7 @@ def _blank(checkpoint: Checkpoint, name: str) -> Tensor:
     return torch.empty(checkpoint.specs[name].shape, dtype=checkpoint.specs[name].dtype, device="meta")
 
 
-def _one_expert(checkpoint: Checkpoint, name: str, stack: Stack, expert: int, member: int) -> Tensor:
+def _one_expert(checkpoint: Checkpoint, name: str, stack: ExpertParameter, expert: int, member: int) -> Tensor:
     if stack.flat:
         return stack.cut(checkpoint.read(name, mapped=True).chunk(stack.count)[expert].clone(), member)
     return stack.cut(checkpoint.read(name, expert), member)

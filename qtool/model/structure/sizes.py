@@ -23,9 +23,12 @@ _COPIES_OF_SCORES = 3
 _COPIES_OF_A_MASK = 2
 
 
-def experts_at_once(readers: Sequence[Layer]) -> int:
-    """How many experts' layers are rounded in one stack. `readers` are those of one expert that read one input."""
-    return max(1, STACK_BYTES // (4 * readers[0].columns * (readers[0].columns + sum(each.rows for each in readers))))
+def experts_at_once(input_group: Sequence[Layer]) -> int:
+    """How many experts' layers are rounded in one stack. `input_group` are those of one expert that read one input."""
+    return max(
+        1,
+        STACK_BYTES // (4 * input_group[0].columns * (input_group[0].columns + sum(each.rows for each in input_group))),
+    )
 
 
 class Memory(NamedTuple):

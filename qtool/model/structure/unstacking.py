@@ -7,12 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.model.experts import NO_EXPERT, Expert, Routing, Stack, add_experts, has_stock_experts, unstack_stock_experts
+from qtool.model.experts import (
+    NO_EXPERT,
+    Expert,
+    ExpertParameter,
+    Routing,
+    add_experts,
+    has_stock_experts,
+    unstack_stock_experts,
+)
 
 
-def unstack_experts(model: nn.Module) -> dict[str, Stack]:
+def unstack_experts(model: nn.Module) -> dict[str, ExpertParameter]:
     """Changes a model whose parameters are on meta. Returns the parameters that it took away, by their keys."""
-    stacks: dict[str, Stack] = {}
+    stacks: dict[str, ExpertParameter] = {}
     for name, module in list(model.named_modules()):
         if has_stock_experts(module):
             stacks |= unstack_stock_experts(name, module)
@@ -21,7 +29,7 @@ def unstack_experts(model: nn.Module) -> dict[str, Stack]:
     return stacks
 
 
-def _llama4(name: str, experts: Any) -> dict[str, Stack]:
+def _llama4(name: str, experts: Any) -> dict[str, ExpertParameter]:
     experts.has_gate = True
     experts.has_bias = False
     experts.is_transposed = True
@@ -39,7 +47,7 @@ def _llama4_routing(count: int, hidden_states: Tensor) -> Routing:
     return Routing(hidden_states, choices, hidden_states.new_ones(choices.shape))
 
 
-def _dbrx(name: str, experts: Any) -> dict[str, Stack]:
+def _dbrx(name: str, experts: Any) -> dict[str, ExpertParameter]:
     count = experts.num_experts
     matrices = experts.mlp
     (all_rows, hidden) = matrices.w1.shape
@@ -50,12 +58,12 @@ def _dbrx(name: str, experts: Any) -> dict[str, Stack]:
     add_experts(experts, [Expert(hidden, all_rows // count, gated=True, bias=False, dtype=dtype) for _ in range(count)])
     layers = {"w1": "gate_proj", "v1": "up_proj", "w2": "down_proj"}
     return {
-        f"{name}.mlp.{matrix}": Stack(name, count, (f"{layer}.weight",), transposed=matrix == "w2", flat=True)
+        f"{name}.mlp.{matrix}": ExpertParameter(name, count, (f"{layer}.weight",), transposed=matrix == "w2", flat=True)
         for matrix, layer in layers.items()
     }
 
 
-def _jetmoe(name: str, experts: Any) -> dict[str, Stack]:
+def _jetmoe(name: str, experts: Any) -> dict[str, ExpertParameter]:
     """Each of these modules is one layer of every expert, so its parts become plain linear layers."""
     (count, outputs, inputs) = experts.weight.shape
     dtype = experts.weight.dtype
@@ -63,7 +71,7 @@ def _jetmoe(name: str, experts: Any) -> dict[str, Stack]:
     for index in range(count):
         experts.add_module(str(index), nn.Linear(inputs, outputs, bias=False, device="meta", dtype=dtype))
     experts.forward = partial(_each_on_its_own_rows, experts)
-    return {f"{name}.weight": Stack(name, count, ("weight",))}
+    return {f"{name}.weight": ExpertParameter(name, count, ("weight",))}
 
 
 def _each_on_its_own_rows(experts: nn.Module, inputs: Tensor, expert_size: list[int]) -> Tensor:

@@ -69,7 +69,7 @@ def installed_fault(outline: Skeleton, formats: Mapping[str, Format]) -> str | N
         return "The installed transformers may unpack this architecture too late to open it. 5.27 does not."
     is_asymmetric = any(isinstance(format, Integer) and not format.symmetric for format in dense.values())
     if is_older("compressed-tensors", "0.21") and is_asymmetric:
-        return "With the installed compressed-tensors, transformers may fail on asymmetric integers. 0.21 mends that."
+        return "With the installed compressed-tensors, transformers may fail on asymmetric integers. 0.21 fixes that."
     return None
 
 

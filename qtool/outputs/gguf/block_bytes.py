@@ -10,7 +10,7 @@ from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.numeric.halves import Halves
 from qtool.numeric.table_blocks import TableBlocks
 from qtool.outputs.gguf.block_fields import BlockCodec, Blocked, as_bytes, as_halves, signs_of, stacked, unstacked
-from qtool.outputs.gguf.lattice_bytes import LATTICE_CODECS
+from qtool.outputs.gguf.iquant_bytes import LATTICE_CODECS
 from qtool.storage.checkpoint import Spec
 
 _FP32_MANTISSA_BITS = 23

@@ -10,17 +10,17 @@ from torch import Tensor
 from qtool.model.structure.outline import held_keys
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import generation_settings
-from qtool.outputs.gguf.drafts import draft_tensors
 from qtool.outputs.gguf.extras import Extra
 from qtool.outputs.gguf.families.family import Settings
 from qtool.outputs.gguf.files import Contents
 from qtool.outputs.gguf.metadata import add_settings, file_metadata
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.mtp import draft_tensors
 from qtool.outputs.gguf.projectors.catalog import PROJECTORS
 from qtool.outputs.gguf.projectors.projector import Projector
 from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
 from qtool.outputs.gguf.rotary import longrope_switch, with_long_factors_only
 from qtool.outputs.gguf.template.described import matching_of, template_metadata, translation_of, unmatched_tensors
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint
@@ -115,7 +115,7 @@ def _by_its_family(
         notes.append("The layer that predicts further tokens is kept, rounded to nearest, and not graded.")
     if tokens := purpose.compared_tokens:
         head = skeleton.stored[f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"]
-        place = Place.whole(SCORE_TENSOR, (2, family.config.hidden_size))
+        place = TensorMapping.whole(SCORE_TENSOR, (2, family.config.hidden_size))
         extras[SCORE_TENSOR] = Extra(place, partial(_compared_rows, head, tokens))
     contents = Contents(metadata, translation.added_tensors, {}, {})
     return Description(contents, purpose, extras, config_changes=family.config_changes()), notes

@@ -10,14 +10,14 @@ from qtool.common.errors import InputError
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.gguf.block_bytes import matrix_spec, pack_blocks
 from qtool.outputs.gguf.mix import fitting_type
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec, all_finite
 from qtool.storage.derived import Derivation
 
 
 @dataclass(frozen=True)
 class Extra:
-    place: Place
+    place: TensorMapping
     read: Callable[[Checkpoint], Tensor]
     """From the source."""
     kind: str = "F32"
@@ -49,7 +49,7 @@ class Extra:
         return values
 
 
-def draft_kind(place: Place, mix: str) -> str:
+def draft_kind(place: TensorMapping, mix: str) -> str:
     """For a layer that predicts further tokens. It is not calibrated, and the model checks whatever it drafts."""
     if not place.is_matrix:
         return "F32"

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from torch import Tensor
 
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.storage.checkpoint import DTYPES, Header
 from qtool.storage.shards import Shard
 
@@ -29,7 +29,7 @@ class Contents(NamedTuple):
     metadata: gguf.GGUFWriter
     """With no tensors."""
     added_tensors: Mapping[str, Tensor]
-    places: Mapping[str, Place]
+    places: Mapping[str, TensorMapping]
     """By the source's name for a tensor, as are the `types`."""
     types: Mapping[str, str]
     """Of the quantized tensors."""

@@ -14,9 +14,9 @@ from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import BF16
 from qtool.outputs.gguf.agreement.settings import ROTARY_TENSORS
 from qtool.outputs.gguf.layout import Gguf
-from qtool.outputs.gguf.place import Place
 from qtool.outputs.gguf.purpose import SCORE_TENSOR
 from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.outputs.gguf.translation import translated
 from qtool.outputs.written import Written
 from qtool.storage.checkpoint import Checkpoint, Spec
@@ -52,7 +52,7 @@ class ForeignGguf:
         held = replace(skeleton, stored=stored).holding(checkpoint.specs)
         self.written = Written(checkpoint, Gguf(mix=self._mix_name(), is_decoded=True), held, packed)
 
-    def _as_cut(self, place: Place) -> Place:
+    def _as_cut(self, place: TensorMapping) -> TensorMapping:
         """A converter may drop the rows of a table that no token has."""
         found = self._model.tensors.get(place.names[0])
         is_cut = found and place.role in ("token_embd", "output") and 0.9 < found.shape[0] / place.shape[0] < 1

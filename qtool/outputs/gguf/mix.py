@@ -7,13 +7,13 @@ from functools import cached_property
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from qtool.numeric.blocks import SUPERBLOCK
-from qtool.numeric.ggml_types import LATTICE_TYPES
+from qtool.numeric.ggml_types import IQUANT_TYPES
 from qtool.outputs.gguf.families.family import Family
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
-_FALLBACKS |= {format.name: "IQ4_NL" for format in LATTICE_TYPES}
+_FALLBACKS |= {format.name: "IQ4_NL" for format in IQUANT_TYPES}
 _SMALLEST_MIXES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M")
 _VALUE_ROLES = ("attn_v", "attn_qkv")
 _DEPTH_OF_70B = 80
@@ -32,10 +32,10 @@ def fitting_type(kind: str, columns: int) -> str:
 class Mix:
     name: str
     family: Family
-    places: Collection[Place]
+    places: Collection[TensorMapping]
     calibrated: bool
 
-    def wanted_type(self, place: Place) -> str:
+    def wanted_type(self, place: TensorMapping) -> str:
         main = MAIN_TYPES[self.name]
         if main in ("F16", "BF16", "Q8_0"):
             return main
@@ -66,13 +66,13 @@ class Mix:
         is_lowered = self.name == "IQ3_XS" and place.role.startswith(("ffn_gate", "ffn_up")) and is_in_the_middle
         return "IQ3_XXS" if is_lowered else main
 
-    def _for_a_table(self, place: Place) -> str | None:
+    def _for_a_table(self, place: TensorMapping) -> str | None:
         is_small = self.name in (*_SMALLEST_MIXES, "IQ3_XXS")
         if place.role == "output" or self._is_tied:
             return "Q5_K" if is_small and place.columns % SUPERBLOCK == 0 else "Q6_K"
         return None if not is_small else "IQ3_S" if self.name in ("IQ2_S", "IQ2_M", "IQ3_XXS") else "Q2_K"
 
-    def _in_a_smallest_mix(self, place: Place, block: int) -> str | None:
+    def _in_a_smallest_mix(self, place: TensorMapping, block: int) -> str | None:
         raised = "IQ3_S" if self.name in ("IQ2_S", "IQ2_M") else "Q2_K"
         experts = self.family.experts
         if place.role in _VALUE_ROLES:

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import PoolingType
 
 from qtool.common.errors import InputError, first_line
-from qtool.model.pooling import Pooling, UnknownStage, compared_tokens, is_embedder
+from qtool.model.pooling import SentencePooling, UnknownStage, compared_tokens, is_embedder
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
 from qtool.outputs.gguf.families.family import Family, Settings
@@ -67,7 +67,7 @@ def _attention(request: Request[Skeleton], family: Family) -> Settings:
 
 def pooling_type(folder: Path, family: Family) -> PoolingType:
     try:
-        pooling = Pooling(folder)
+        pooling = SentencePooling(folder)
     except UnknownStage as unknown:
         raise family.refusal(unknown.what) from unknown
     stage = next((kind for kind in pooling.later_stages if kind not in ("Normalize", "Dropout")), None)
@@ -112,7 +112,7 @@ def _reranker(request: Request[Skeleton], family: Family, settings: Settings) ->
         raise InputError("This reranker's tokenizer has no 'yes' and 'no'. Save it with sentence-transformers first.")
     tokens = stated or (vocabulary["yes"], vocabulary["no"])
     if not all(token is None or 0 <= token < skeleton.vocabulary for token in tokens):
-        raise InputError(f"This reranker compares the tokens {tokens}, which its model does not have. Mend its config.")
+        raise InputError(f"This reranker compares the tokens {tokens}, which its model does not have. Fix its config.")
     own: Settings = {"pooling_type": int(PoolingType.RANK), "classifier.output_labels": ["yes", "no"]}
     return Purpose(own, tokens, _rerank_prompt(folder, tokenizer) if stated else _QWEN_PROMPT)
 
@@ -130,11 +130,9 @@ def _rerank_prompt(folder: Path, tokenizer: Any) -> str:
     try:
         prompt = str(tokenizer.apply_chat_template(messages, **options | {"tokenize": False}))
     except Exception as error:  # a template is the model's own program, and raises what it likes
-        raise InputError(
-            f"The chat template fails on a query and a document ({first_line(error)}). Mend it."
-        ) from error
+        raise InputError(f"The chat template fails on a query and a document ({first_line(error)}). Fix it.") from error
     if not ("{query}" in prompt and "{document}" in prompt):
-        raise InputError("This reranker's chat template has no place for the roles 'query' and 'document'. Mend it.")
+        raise InputError("This reranker's chat template has no place for the roles 'query' and 'document'. Fix it.")
     return prompt
 
 

@@ -19,7 +19,7 @@ from qtool.outputs.gguf.block_bytes import matrix_spec
 from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.files import stored_bytes
 from qtool.outputs.gguf.header import HeaderReader, value_of
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec, read_header
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -76,21 +76,21 @@ class GgufModel:
         shape = self.tensors[name].shape
         return decoded(*self.rows(name, math.prod(shape), 0, 1)).view(shape)
 
-    def check_holds(self, places: Collection[Place], others: Collection[str]) -> None:
+    def check_holds(self, places: Collection[TensorMapping], others: Collection[str]) -> None:
         """That it has these tensors in their shapes, and beside them at most the `others`."""
         wanted = {piece.name: piece.tensor_shape for place in places for piece in place.pieces}
         found = {name: tensor.shape for name, tensor in self.tensors.items() if name in wanted or name not in others}
         if disputed := [n for n in found | wanted if _without_ones(found.get(n)) != _without_ones(wanted.get(n))]:
             raise InputError(f"{self.paths[0]} and the model's config disagree about {abridged(disputed)}.")
 
-    def kind(self, place: Place) -> str:
+    def kind(self, place: TensorMapping) -> str:
         return "+".join(dict.fromkeys(self.tensors[name].kind for name in place.names))
 
-    def content(self, place: Place) -> list[tuple[str, Tensor]]:
+    def content(self, place: TensorMapping) -> list[tuple[str, Tensor]]:
         """The type and the bytes of each of its pieces."""
         return [self.rows(piece.name, place.columns, piece.start, piece.rows) for piece in place.pieces]
 
-    def floats(self, place: Place) -> Tensor:
+    def floats(self, place: TensorMapping) -> Tensor:
         """As the model has them."""
         return place.floats_from_file([decoded(*piece) for piece in self.content(place)])
 
@@ -126,7 +126,7 @@ class GgufCheckpoint(Checkpoint):
     """The `packed` tensors come as they are stored. The rest are floats, decoded if need be."""
 
     model: GgufModel
-    places: Mapping[str, Place]
+    places: Mapping[str, TensorMapping]
     packed: Collection[str]
     further_files: Sequence[str]
 
@@ -135,7 +135,7 @@ class GgufCheckpoint(Checkpoint):
         cls,
         folder: Path,
         model: GgufModel,
-        places: Mapping[str, Place],
+        places: Mapping[str, TensorMapping],
         packed: Collection[str],
         further_files: Sequence[str] = (),
     ) -> "GgufCheckpoint":

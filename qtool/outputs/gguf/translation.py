@@ -17,7 +17,7 @@ from qtool.model.structure.architecture import is_causal
 from qtool.model.structure.probing import setting_that_matters
 from qtool.outputs.gguf.families.catalog import FAMILIES, WRAPPERS
 from qtool.outputs.gguf.families.family import Family, Settings
-from qtool.outputs.gguf.place import Place, parts_of
+from qtool.outputs.gguf.tensor_mapping import TensorMapping, parts_of
 
 _IN_A_BLOCK = re.compile(r"(?:model\.layers|encoder\.layer)\.(?P<block>\d+)\.(?P<inner>.+)")
 _OF_AN_EXPERT = re.compile(r".*experts\.(?P<expert>\d+)\.(?P<side>gate|up|down)_proj(?P<suffix>\.\w+)")
@@ -26,7 +26,7 @@ _OF_AN_EXPERT = re.compile(r".*experts\.(?P<expert>\d+)\.(?P<side>gate|up|down)_
 @dataclass(frozen=True)
 class Translation:
     family: Family
-    places: dict[str, Place]
+    places: dict[str, TensorMapping]
     """By the model's key. Towers and other parts that the file leaves out have none."""
     added_tensors: dict[str, Tensor]
 
@@ -65,7 +65,7 @@ def translated_as(family: Family, model: Any, keys: Iterable[str]) -> Translatio
     return Translation(family, places, family.added_tensors(decoder))
 
 
-def place_of(family: Family, key: str, shape: tuple[int, ...]) -> Place:
+def place_of(family: Family, key: str, shape: tuple[int, ...]) -> TensorMapping:
     """`key` is as a text model alone would have it."""
     place = _plain_place(family, key, shape)
     if place is None or (place.suffix == ".bias" and place.role not in family.biased_roles):
@@ -106,7 +106,7 @@ def _family_of(model: Any, folder: Path) -> Family:
     return family
 
 
-def _plain_place(family: Family, key: str, shape: tuple[int, ...]) -> Place | None:
+def _plain_place(family: Family, key: str, shape: tuple[int, ...]) -> TensorMapping | None:
     block = None
     known = _known_names(family.architecture)
     if within := _IN_A_BLOCK.fullmatch(key):
@@ -114,12 +114,12 @@ def _plain_place(family: Family, key: str, shape: tuple[int, ...]) -> Place | No
         inner = within["inner"]
         if of_expert := _OF_AN_EXPERT.fullmatch(inner):
             role = f"ffn_{of_expert['side']}_exps"
-            return Place(block, role, of_expert["suffix"], shape, int(of_expert["expert"]), family.experts)
+            return TensorMapping(block, role, of_expert["suffix"], shape, int(of_expert["expert"]), family.experts)
         first_block_key = key.replace(f".{block}.", ".0.", 1)
         name = family.roles.get(inner.removesuffix(".weight")) or known.get_name(first_block_key, (".weight", ".bias"))
     else:
         name = known.get_name(key, (".weight", ".bias"))
-    return Place(block, *parts_of(name)[1:], shape) if name else None
+    return TensorMapping(block, *parts_of(name)[1:], shape) if name else None
 
 
 @cache

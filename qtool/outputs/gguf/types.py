@@ -8,15 +8,15 @@ from qtool.model.layers import Layer, commonest
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.blocks import SUPERBLOCK
 from qtool.numeric.format import Format
-from qtool.numeric.ggml_types import GGML_TYPES, LATTICE_TYPES
+from qtool.numeric.ggml_types import GGML_TYPES, IQUANT_TYPES
 from qtool.numeric.reordered import Reordered
 from qtool.outputs.gguf.mix import Mix, block_width, fitting_type
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.outputs.gguf.translation import Translation
 from qtool.outputs.request import Request
 
-_BUDGET_TYPES = (*(format.name for format in LATTICE_TYPES), "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+_BUDGET_TYPES = (*(format.name for format in IQUANT_TYPES), "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 
 def check_request(request: Request[Skeleton]) -> None:
@@ -80,7 +80,7 @@ def _check_one_type_a_tensor(
             )
 
 
-def format_at(place: Place, kind: str) -> Format:
+def format_at(place: TensorMapping, kind: str) -> Format:
     format = GGML_TYPES[kind]
     if place.column_order is None:
         return format

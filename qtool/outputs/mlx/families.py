@@ -44,7 +44,7 @@ _QWEN35 = (
 )
 
 
-class Family(NamedTuple):
+class MlxFamily(NamedTuple):
     rotary_kinds: tuple[str, ...] = ("default",)
     activation: str = "silu"
     has_windows: bool = False
@@ -64,9 +64,9 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "gemma2": Family(activation="gelu_pytorch_tanh", own_settings=_GEMMA, ties_its_head=True),
-    "gemma3_text": Family(("default", "linear"), "gelu_pytorch_tanh", has_windows=True, own_settings=_GEMMA),
-    "gemma4_text": Family(
+    "gemma2": MlxFamily(activation="gelu_pytorch_tanh", own_settings=_GEMMA, ties_its_head=True),
+    "gemma3_text": MlxFamily(("default", "linear"), "gelu_pytorch_tanh", has_windows=True, own_settings=_GEMMA),
+    "gemma4_text": MlxFamily(
         ("default", "proportional"),
         "gelu_pytorch_tanh",
         has_windows=True,
@@ -74,28 +74,28 @@ FAMILIES = {
         own_settings=_GEMMA4,
         wrapper="gemma4",
     ),
-    "gpt_oss": Family(
+    "gpt_oss": MlxFamily(
         ("default", "yarn"), has_windows=True, stack="experts", own_settings=_MIXTURE, ties_its_head=False
     ),
-    "granite": Family(_SCALED, own_settings=(*_BIASES, *_MULTIPLIERS), has_any_head_width=False),
-    "lfm2": Family(own_settings=_LFM2, has_any_head_width=False, ties_its_head=True),
-    "llama": Family(_SCALED, own_settings=_BIASES),
-    "mistral": Family(_SCALED),
-    "mixtral": Family(mixture="block_sparse_moe", own_settings=_MIXTURE, has_any_head_width=False),
-    "phi3": Family(
+    "granite": MlxFamily(_SCALED, own_settings=(*_BIASES, *_MULTIPLIERS), has_any_head_width=False),
+    "lfm2": MlxFamily(own_settings=_LFM2, has_any_head_width=False, ties_its_head=True),
+    "llama": MlxFamily(_SCALED, own_settings=_BIASES),
+    "mistral": MlxFamily(_SCALED),
+    "mixtral": MlxFamily(mixture="block_sparse_moe", own_settings=_MIXTURE, has_any_head_width=False),
+    "phi3": MlxFamily(
         ("default", "longrope"),
         own_settings=("original_max_position_embeddings", "partial_rotary_factor"),
         has_any_head_width=False,
     ),
-    "qwen2": Family(_SCALED, has_any_head_width=False),
-    "qwen2_moe": Family(
+    "qwen2": MlxFamily(_SCALED, has_any_head_width=False),
+    "qwen2_moe": MlxFamily(
         own_settings=(*_QWEN_MIXTURE, "shared_expert_intermediate_size"), has_any_head_width=False, ties_its_head=False
     ),
-    "qwen3": Family(_SCALED),
-    "qwen3_5_moe_text": Family(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5_moe", is_always_wrapped=True),
-    "qwen3_5_text": Family(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5", is_always_wrapped=True),
-    "qwen3_moe": Family(own_settings=_QWEN_MIXTURE),
-    "smollm3": Family(_SCALED, own_settings=(*_BIASES, "no_rope_layers", "no_rope_layer_interval")),
+    "qwen3": MlxFamily(_SCALED),
+    "qwen3_5_moe_text": MlxFamily(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5_moe", is_always_wrapped=True),
+    "qwen3_5_text": MlxFamily(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5", is_always_wrapped=True),
+    "qwen3_moe": MlxFamily(own_settings=_QWEN_MIXTURE),
+    "smollm3": MlxFamily(_SCALED, own_settings=(*_BIASES, "no_rope_layers", "no_rope_layer_interval")),
 }
 _SPELT_OUT = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -107,7 +107,7 @@ _SPELT_OUT = (
 """Where a config leaves these out, mlx-lm fails, or has other defaults than transformers."""
 
 
-def family_of(model: Any) -> Family:
+def family_of(model: Any) -> MlxFamily:
     """A model that mlx-lm would compute differently is refused."""
     config = model.config.get_text_config()
     is_known = config.model_type in FAMILIES and (
@@ -124,7 +124,7 @@ def family_of(model: Any) -> Family:
     return family
 
 
-def _fault(model: Any, family: Family) -> str | None:
+def _fault(model: Any, family: MlxFamily) -> str | None:
     config = model.config.get_text_config()
     activation = activation_of(config) or family.activation
     is_gemma2, is_gemma3, is_qwen2_moe = (config.model_type == name for name in ("gemma2", "gemma3_text", "qwen2_moe"))
@@ -153,7 +153,7 @@ def _fault(model: Any, family: Family) -> str | None:
     return key and f"the setting {key} = {config.to_dict()[key]}"
 
 
-def _rotary_fault(config: Any, family: Family) -> str | None:
+def _rotary_fault(config: Any, family: MlxFamily) -> str | None:
     rotary = {key: value for key, value in _rotary(config).items() if value is not None}
     if (kind := rotary.get("rope_type", "default")) not in family.rotary_kinds:
         return f"{kind} rotary scaling"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from qtool.model.layers import is_within
-from qtool.outputs.mlx.families import Family
+from qtool.outputs.mlx.families import MlxFamily
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.shards import Shard, lay_out
 
@@ -26,7 +26,7 @@ class _Home(NamedTuple):
     expert: int | None
 
 
-def renamed_modules(skeleton: "Skeleton", family: Family) -> Renamed:
+def renamed_modules(skeleton: "Skeleton", family: MlxFamily) -> Renamed:
     renamed: dict[str, str | list[str]] = {}
     model = skeleton.model
     outer = "language_model." if family.is_always_wrapped or model.config is not model.config.get_text_config() else ""

@@ -25,10 +25,10 @@ from qtool.outputs.gguf.agreement.config_keys import (
     rotary_frequencies,
 )
 from qtool.outputs.gguf.families.family import Settings
-from qtool.outputs.gguf.place import parts_of
 from qtool.outputs.gguf.purpose import SCORE_TENSOR, pooling_type
 from qtool.outputs.gguf.reading import GgufModel, TemplateFamily
 from qtool.outputs.gguf.rotary import longrope_switch
+from qtool.outputs.gguf.tensor_mapping import parts_of
 from qtool.outputs.gguf.translation import Translation, described_family, translated_as
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")

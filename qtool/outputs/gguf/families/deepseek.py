@@ -8,7 +8,7 @@ import torch
 from gguf import ExpertGatingFuncType
 
 from qtool.outputs.gguf.families.family import DRAFT_ROLES, QKV, Family, Settings
-from qtool.outputs.gguf.place import Piece, Place, transposed_order
+from qtool.outputs.gguf.tensor_mapping import Piece, TensorMapping, transposed_order
 
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\..+")
 
@@ -125,7 +125,7 @@ class DeepseekV3(RoutedBySigmoid):
             own["rope.scaling.yarn_log_multiplier"] = 0.1
         return super().settings() | own
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         if place.role == "attn_kv_b":
             return self._split_by_side(place)
         if place.role in ("attn_q", "attn_q_b", "attn_kv_a_mqa") and not self.config.rope_interleave:
@@ -136,7 +136,7 @@ class DeepseekV3(RoutedBySigmoid):
             return replace(place, row_order=order.flatten())
         return place
 
-    def _split_by_side(self, place: Place) -> Place:
+    def _split_by_side(self, place: TensorMapping) -> TensorMapping:
         """The keys' rows are stored transposed, so no one grid could round both halves."""
         config = self.config
         heads = config.num_attention_heads

@@ -9,8 +9,8 @@ from torch import Tensor
 from qtool.common.errors import InputError
 from qtool.model.structure.decoder_settings import activation_of, full_attention_period, sliding_window
 from qtool.model.structure.probing import DECODER_SETTINGS
-from qtool.outputs.gguf.place import Place, transposed_order
 from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
+from qtool.outputs.gguf.tensor_mapping import TensorMapping, transposed_order
 
 Settings = dict[str, int | float | bool | str | list[int] | list[bool] | list[str]]
 """By the key that follows the architecture's name."""
@@ -116,7 +116,7 @@ class Family:
             **mixture,
         }
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         """Where a tensor goes in the file. Override it to reorder or change the tensor."""
         if self.pairs_rows and place.role in ("attn_q", "attn_k"):
             return replace(place, row_order=transposed_order(place.shape[0], 2, self.head_width // 2))

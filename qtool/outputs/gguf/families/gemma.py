@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from qtool.outputs.gguf.families.family import Family, Settings
-from qtool.outputs.gguf.place import PLUS_ONE, Place
+from qtool.outputs.gguf.tensor_mapping import PLUS_ONE, TensorMapping
 
 
 class Gemma(Family):
@@ -35,7 +35,7 @@ class Gemma(Family):
         }
         return super().settings() | windows | {key: float(cap) for key, cap in caps.items() if cap}
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         return replace(place, change=PLUS_ONE) if place.role.endswith("norm") else place
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qtool.outputs.gguf.families.family import Family, Settings
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 
 _NOT_ROTATED = 1e30
 """llama.cpp rotates whole heads, so a frequency that the model lacks is divided away."""
@@ -94,7 +94,7 @@ class Gemma4(Family):
             own["expert_feed_forward_length"] = config.moe_intermediate_size
         return super().settings() | own
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         return replace(place, float_dtype=torch.float16) if place.role == "per_layer_model_proj" else place
 
     def added_tensors(self, decoder: Any) -> dict[str, Tensor]:

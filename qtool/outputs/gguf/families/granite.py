@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.families.llama import Llama
-from qtool.outputs.gguf.place import NEGATED_EXP, Place
+from qtool.outputs.gguf.tensor_mapping import NEGATED_EXP, TensorMapping
 
 
 class Granite(Family):
@@ -89,7 +89,7 @@ class Granite4(Granite):
         }
         return settings | mamba
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         match place.role, place.suffix:
             case "ffn_gate" | "ffn_gate_shexp", _:
                 return replace(place, second_role=place.role.replace("gate", "up"))

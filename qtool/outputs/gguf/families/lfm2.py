@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qtool.outputs.gguf.families.family import Family, Settings
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 
 
 class Lfm2(Family):
@@ -23,5 +23,5 @@ class Lfm2(Family):
         }
         return super().settings() | own
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         return replace(place, file_shape=place.shape[::2]) if place.role == "shortconv.conv" else place

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from qtool.outputs.gguf.families.family import QKV, Family, Settings
-from qtool.outputs.gguf.place import Place
 from qtool.outputs.gguf.rotary import rotary_sections
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 
 
 class Qwen3(Family):
@@ -46,7 +46,7 @@ class QwenMixture(Family):
         shared = getattr(self.config, "shared_expert_intermediate_size", None)
         return settings | ({"expert_shared_feed_forward_length": shared} if shared else {})
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         place = super().placed(place)
         return replace(place, file_shape=place.shape[1:]) if place.role == "ffn_gate_inp_shexp" else place
 

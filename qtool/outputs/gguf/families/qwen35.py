@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qtool.outputs.gguf.families.family import DRAFT_ROLES, Family, Settings
 from qtool.outputs.gguf.families.qwen import QwenMixture
-from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Place, transposed_order
 from qtool.outputs.gguf.rotary import rotary_sections
+from qtool.outputs.gguf.tensor_mapping import NEGATED_EXP, PLUS_ONE, TensorMapping, transposed_order
 
 _USUAL_SECTIONS = [11, 11, 10]
 _OF_THE_DRAFT_LAYER = re.compile(r"(?:model\.)?mtp\.(?:layers\.(?P<layer>\d+)\.(?P<inner>.+)|(?P<part>\w+)\.weight)")
@@ -62,7 +62,7 @@ class Qwen35(Family):
         }
         return super().settings() | own
 
-    def placed(self, place: Place) -> Place:
+    def placed(self, place: TensorMapping) -> TensorMapping:
         place = super().placed(place)
         width = self.config.linear_value_head_dim
         match place.role:

@@ -7,14 +7,14 @@ _HERE = "qtool.outputs.gguf.projectors"
 
 PROJECTORS: Registry[type[Projector]] = Registry(
     {
-        "gemma3": f"{_HERE}.siglip:Gemma3",
-        "gemma4": f"{_HERE}.gemma4:Gemma4",
+        "gemma3": f"{_HERE}.siglip:Gemma3Projector",
+        "gemma4": f"{_HERE}.gemma4:Gemma4Projector",
         "idefics3": f"{_HERE}.siglip:Idefics3",
         "mistral3": f"{_HERE}.pixtral:Mistral3",
-        "qwen3_5": f"{_HERE}.qwen:Qwen3Vl",
-        "qwen3_5_moe": f"{_HERE}.qwen:Qwen3Vl",
-        "qwen3_vl": f"{_HERE}.qwen:Qwen3Vl",
-        "qwen3_vl_moe": f"{_HERE}.qwen:Qwen3Vl",
+        "qwen3_5": f"{_HERE}.qwen:Qwen3VlProjector",
+        "qwen3_5_moe": f"{_HERE}.qwen:Qwen3VlProjector",
+        "qwen3_vl": f"{_HERE}.qwen:Qwen3VlProjector",
+        "qwen3_vl_moe": f"{_HERE}.qwen:Qwen3VlProjector",
         "smolvlm": f"{_HERE}.siglip:Idefics3",
     }
 )

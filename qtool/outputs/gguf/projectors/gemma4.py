@@ -9,7 +9,7 @@ _UNUSED_IMAGE_SIZE = 224
 """llama.cpp demands one, and sizes each image by its tokens."""
 
 
-class Gemma4(Projector):
+class Gemma4Projector(Projector):
     name = "gemma4v"
     tower = r"\b(vision_tower|embed_vision)\."
     names: ClassVar = {

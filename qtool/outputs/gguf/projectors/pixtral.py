@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from qtool.model.tokenizer import load_tokenizer
 from qtool.outputs.gguf.extras import Extra
-from qtool.outputs.gguf.place import transposed_order
 from qtool.outputs.gguf.projectors.projector import Change, Projector
+from qtool.outputs.gguf.tensor_mapping import transposed_order
 
 _NORM_EPSILON = 1e-5
 

@@ -16,7 +16,7 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.gguf.extras import Extra
 from qtool.outputs.gguf.families.family import Settings
 from qtool.outputs.gguf.metadata import add_settings
-from qtool.outputs.gguf.place import Place
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.storage.checkpoint import Checkpoint, read_json
 
 Change = Callable[[Tensor], Tensor]
@@ -128,7 +128,9 @@ class Projector:
             return change(source.read(self.skeleton.stored[key])).contiguous()
 
         shape = tuple(change(torch.empty(self._shapes[key], device="meta")).shape)
-        return Extra(Place.whole(name, shape), read, "F16" if len(shape) == 2 and not _IN_FP32.search(name) else "F32")
+        return Extra(
+            TensorMapping.whole(name, shape), read, "F16" if len(shape) == 2 and not _IN_FP32.search(name) else "F32"
+        )
 
     def sizes(self, image_size: int, epsilon: float) -> dict[str, Any]:
         return {

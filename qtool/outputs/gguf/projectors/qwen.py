@@ -11,7 +11,7 @@ _NORM_EPSILON = 1e-6
 _OF_A_TAP = re.compile(r"v\.deepstack\.(\d+)")
 
 
-class Qwen3Vl(Projector):
+class Qwen3VlProjector(Projector):
     name = "qwen3vl_merger"
     image_processor = "Qwen2VLImageProcessor"
     tower = r"\bvisual\."

@@ -41,7 +41,7 @@ class Idefics3(Siglip):
         return super().settings() | {"projector.scale_factor": self.config.scale_factor, "preproc_image_size": longest}
 
 
-class Gemma3(Siglip):
+class Gemma3Projector(Siglip):
     name = "gemma3"
     image_processor = "Gemma3ImageProcessor"
     tower = r"\b(vision_tower\.(?!(vision_model\.)?head\.)|multi_modal_projector\.)"

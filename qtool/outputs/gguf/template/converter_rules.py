@@ -12,9 +12,9 @@ from torch import Tensor
 
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
-from qtool.outputs.gguf.place import Place, parts_of
 from qtool.outputs.gguf.reading import GgufModel
 from qtool.outputs.gguf.template.rows import Found
+from qtool.outputs.gguf.tensor_mapping import TensorMapping, parts_of
 
 _WITH_REORDERED_ROWS = re.compile(r"attn_(q|k|gate|v_b)|ssm_|indexer\.")
 """For rotary pairs, for fused q, k and v that go head by head, and for linear attention's value heads."""
@@ -29,11 +29,11 @@ def misplaced(
     template: GgufModel,
     found: Mapping[str, Found],
     likely_names: Mapping[str, str | None],
-    described: Mapping[str, Place],
+    described: Mapping[str, TensorMapping],
 ) -> list[str]:
     """Returns the keys of the tensors that lie where no converter puts them. `described` has qtool's own places."""
     faulty = []
-    first_of_its_kind: dict[object, Place] = {}
+    first_of_its_kind: dict[object, TensorMapping] = {}
     for key, (place, is_certain) in found.items():
         kind = re.sub(r"\.\d+\.", ".", key, count=1), place.shape
         reference = first_of_its_kind.setdefault(kind, place) if is_certain and place.block is not None else place
@@ -70,7 +70,7 @@ def is_taken_from_the_head(template: GgufModel, name: str, skeleton: Skeleton, w
     return torch.equal(held, rows.to(held.dtype))
 
 
-def _has_a_usual_form(place: Place, is_certain: bool) -> bool:
+def _has_a_usual_form(place: TensorMapping, is_certain: bool) -> bool:
     """A converter reorders by reshaping and transposing, which leaves the first and the last row in place."""
     orders = [order for order in (place.row_order, place.column_order) if order is not None and is_certain]
     if any(order[0] != order.min() or order[-1] != order.max() for order in orders):
@@ -83,7 +83,9 @@ def _has_a_usual_form(place: Place, is_certain: bool) -> bool:
     )
 
 
-def _has_its_name(template: GgufModel, key: str, place: Place, likely_name: str | None, is_certain: bool) -> bool:
+def _has_its_name(
+    template: GgufModel, key: str, place: TensorMapping, likely_name: str | None, is_certain: bool
+) -> bool:
     if place.expert is not None:
         side = key.split(".")[-2].removesuffix("_proj")
         piece = place.pieces[0]
@@ -97,10 +99,10 @@ def _has_its_name(template: GgufModel, key: str, place: Place, likely_name: str 
     return likely_name not in template.tensors or likely_name in place.names
 
 
-def _lie_alike(one: Place | None, other: Place) -> bool:
+def _lie_alike(one: TensorMapping | None, other: TensorMapping) -> bool:
     """Whether two places are the same but for their block."""
 
-    def outline(place: Place) -> list[Any]:
+    def outline(place: TensorMapping) -> list[Any]:
         return [(parts_of(piece.name)[1:], piece.start, piece.is_transposed) for piece in place.pieces]
 
     assert one

@@ -15,9 +15,9 @@ from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.gguf.extras import Extra, draft_kind
 from qtool.outputs.gguf.header import HeaderWriter, value_of
 from qtool.outputs.gguf.metadata import add_general_entries, add_settings
-from qtool.outputs.gguf.place import Place
 from qtool.outputs.gguf.reading import GgufModel, TemplateFamily
 from qtool.outputs.gguf.template.matching import Matching, match_template, open_template
+from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.outputs.gguf.translation import Translation
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ def unmatched_tensors(matching: Matching, mix: str) -> tuple[dict[str, Extra], l
     of_mtp_layers = []
     for name in matching.unmatched:
         stored = template.tensors[name]
-        place = Place.whole(name, stored.shape)
+        place = TensorMapping.whole(name, stored.shape)
         is_mtp = place.block is not None
         slices = [place]
         if is_mtp and place.role.endswith("_exps") and len(stored.shape) == 3:
@@ -98,5 +98,5 @@ def unmatched_tensors(matching: Matching, mix: str) -> tuple[dict[str, Extra], l
     return extras, [*listed, *matching.tokenizer.cautions]
 
 
-def _read(template: GgufModel, place: Place, source: Checkpoint) -> Tensor:
+def _read(template: GgufModel, place: TensorMapping, source: Checkpoint) -> Tensor:
     return template.floats(place)

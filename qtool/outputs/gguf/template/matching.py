@@ -16,12 +16,12 @@ from qtool.model.structure.outline import held_keys
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.gguf.agreement.settings import ROTARY_TENSORS, SettingsCheck
 from qtool.outputs.gguf.agreement.tokenizer import TokenizerCheck
-from qtool.outputs.gguf.place import PLUS_ONE, Place, parts_of
 from qtool.outputs.gguf.purpose import SCORE_TENSOR
 from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
 from qtool.outputs.gguf.template.converter_rules import is_taken_from_the_head, may_be_left_out, misplaced
 from qtool.outputs.gguf.template.rows import Found, Matrix, match_matrices
 from qtool.outputs.gguf.template.vectors import converters_change, match_bias, match_vector
+from qtool.outputs.gguf.tensor_mapping import PLUS_ONE, TensorMapping, parts_of
 from qtool.storage.checkpoint import Checkpoint
 
 _FLOAT_KINDS = ("F32", "F16", "BF16")
@@ -35,7 +35,7 @@ class Matching:
     template: GgufModel
     settings: SettingsCheck
     tokenizer: TokenizerCheck
-    places: dict[str, Place]
+    places: dict[str, TensorMapping]
     """By the model's key."""
     unplaced: list[str]
     """The keys of the tensors that llama.cpp needs no tensor for."""
@@ -144,7 +144,7 @@ class _Matcher:
         for name in (name for name in own if len(specs[name].shape) > 1):
             shape = specs[name].shape
             rows = specs[name].nbytes // specs[name].dtype.itemsize // shape[-1]
-            blank = Place(None, "", "", (rows, shape[-1]))
+            blank = TensorMapping(None, "", "", (rows, shape[-1]))
             matrices[name] = Matrix(blank, partial(lambda name: read(name).flatten(0, -2), name), None)
         found = match_matrices(self._template, names, matrices)
         for name in (name for name in own if name not in found):
@@ -178,7 +178,7 @@ class _Matcher:
 
     def _matrix(self, key: str) -> Matrix:
         layer = self._skeleton.layers[key.removesuffix(".weight")]
-        blank = Place(None, "", "", self._skeleton.shapes[key], is_conv1d=layer.transposed)
+        blank = TensorMapping(None, "", "", self._skeleton.shapes[key], is_conv1d=layer.transposed)
         blank = replace(blank, expert=int(layer.name.split(".")[-2])) if layer.expert else blank
 
         def read() -> Tensor:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Piece, Place, parts_of
+from qtool.outputs.gguf.tensor_mapping import NEGATED_EXP, PLUS_ONE, Piece, TensorMapping, parts_of
 
 _CHANGES = {"plus one": PLUS_ONE, "negated exp": NEGATED_EXP}
 
 
-def recorded(places: Mapping[str, Place], stored: Mapping[str, str]) -> dict[str, Any]:
+def recorded(places: Mapping[str, TensorMapping], stored: Mapping[str, str]) -> dict[str, Any]:
     """Orders of rows and columns repeat from block to block, so each is kept once."""
     orders: dict[tuple[int, ...], int] = {}
 
@@ -32,7 +32,7 @@ def recorded(places: Mapping[str, Place], stored: Mapping[str, str]) -> dict[str
     return {"places": entries, "orders": [" ".join(map(str, order)) for order in orders]}
 
 
-def restored(record: Mapping[str, Any]) -> tuple[dict[str, Place], dict[str, str]]:
+def restored(record: Mapping[str, Any]) -> tuple[dict[str, TensorMapping], dict[str, str]]:
     """The places and the stored names, by the model's keys."""
     orders = [torch.tensor([int(word) for word in order.split()]) for order in record["orders"]]
     places = {}
@@ -41,7 +41,7 @@ def restored(record: Mapping[str, Any]) -> tuple[dict[str, Place], dict[str, str
         pieces = tuple(Piece(name, tuple(shape), *rest) for name, shape, *rest in entry["pieces"])
         rows, columns = (orders[entry[side]] if side in entry else None for side in ("rows", "columns"))
         stored[key] = entry.get("stored", key)
-        places[key] = Place(
+        places[key] = TensorMapping(
             *parts_of(pieces[0].name),
             tuple(entry["shape"]),
             row_order=rows,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.outputs.gguf.place import Piece, Place, parts_of
 from qtool.outputs.gguf.reading import GgufModel
+from qtool.outputs.gguf.tensor_mapping import Piece, TensorMapping, parts_of
 from qtool.storage.checkpoint import DTYPES
 
 _VALUES_AT_ONCE = 1 << 24
@@ -56,7 +56,7 @@ class _Target:
 class Matrix(NamedTuple):
     """One of the model's."""
 
-    blank: Place
+    blank: TensorMapping
     """With its shape."""
     read: Callable[[], Tensor]
     """As [rows, columns]."""
@@ -68,12 +68,12 @@ class Matrix(NamedTuple):
 
 
 class Found(NamedTuple):
-    place: Place
+    place: TensorMapping
     is_certain: bool
     """False where equal values left a choice. The file is then right only as long as the values stay equal."""
 
 
-class _Run(NamedTuple):
+class _RowRun(NamedTuple):
     target: _Target
     start: int
     rows: Tensor
@@ -145,12 +145,12 @@ def _index_of_slots(targets: Iterable[_Target], sizes: Iterable[int]) -> dict[in
 
 def _as_it_is(
     hashes: Tensor, targets: Sequence[_Target], index: Mapping[int, set[tuple[_Target, int]]], matrix: Matrix
-) -> tuple[list[_Run], bool] | None:
+) -> tuple[list[_RowRun], bool] | None:
     count = len(hashes)
     rows = torch.arange(len(hashes))
     slots = [(target, start) for target, start in index.get(int(hashes[0]), ()) if target in targets]
     runs = [
-        _Run(target, start, rows)
+        _RowRun(target, start, rows)
         for target, start in sorted(slots, key=lambda slot: (targets.index(slot[0]), slot[1]))
         if torch.equal(target.hashes[start : start + count], hashes) and target.is_free[start : start + count].all()
     ]
@@ -161,7 +161,7 @@ def _as_it_is(
     return runs[:1], len(runs) == 1 or (runs[0].target.name == matrix.likely_name != runs[1].target.name)
 
 
-def _rearranged(hashes: Tensor, targets: Sequence[_Target], matrix: Matrix) -> tuple[list[_Run], bool]:
+def _rearranged(hashes: Tensor, targets: Sequence[_Target], matrix: Matrix) -> tuple[list[_RowRun], bool]:
     """Its rows in another order, or spread over several tensors."""
     runs = []
     left = torch.arange(len(hashes))
@@ -171,7 +171,7 @@ def _rearranged(hashes: Tensor, targets: Sequence[_Target], matrix: Matrix) -> t
         in_target, in_left = _pairs(target.hashes[free], hashes[left])
         places = free[in_target]
         if len(places) and int(places[-1] - places[0]) + 1 == len(places):
-            runs.append(_Run(target, int(places[0]), left[in_left]))
+            runs.append(_RowRun(target, int(places[0]), left[in_left]))
             left = left[~torch.isin(left, runs[-1].rows)]
     is_cut = matrix.is_table and len(runs) == 1 and len(runs[0].rows) == len(runs[0].target.hashes)
     if len(left) and not is_cut:
@@ -190,7 +190,7 @@ def _pairs(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     return in_one, other_places[partner[has_partner]][order]
 
 
-def _place(matrix: Matrix, runs: Sequence[_Run]) -> Place:
+def _place(matrix: Matrix, runs: Sequence[_RowRun]) -> TensorMapping:
     count = matrix.blank.rows
     pieces = []
     first = 0
@@ -214,13 +214,13 @@ def _place(matrix: Matrix, runs: Sequence[_Run]) -> Place:
     )
 
 
-def _with_other_columns(template: GgufModel, targets: Sequence[_Target], matrix: Matrix) -> Place | None:
+def _with_other_columns(template: GgufModel, targets: Sequence[_Target], matrix: Matrix) -> TensorMapping | None:
     for target in (each for each in targets if each.shape == (matrix.blank.rows, matrix.blank.columns)):
         own = row_hashes(matrix.read().to(target.dtype).T)
         _, order = _pairs(row_hashes(template.whole_tensor(target.name).T), own)
         if len(order) == len(own) == len(own.unique()):
             in_groups = len(order) % _SMALLEST_GROUP == 0 and bool((order.view(-1, _SMALLEST_GROUP).diff() == 1).all())
-            place = _place(matrix, [_Run(target, 0, torch.arange(matrix.blank.rows))])
+            place = _place(matrix, [_RowRun(target, 0, torch.arange(matrix.blank.rows))])
             return replace(place, column_order=order, stays_float=not in_groups)
     return None
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.outputs.gguf.place import NEGATED_EXP, PLUS_ONE, Change, Place, parts_of
 from qtool.outputs.gguf.reading import GgufModel
 from qtool.outputs.gguf.template.rows import Found
+from qtool.outputs.gguf.tensor_mapping import NEGATED_EXP, PLUS_ONE, TensorMapping, ValueChange, parts_of
 from qtool.storage.checkpoint import DTYPES
 
 
@@ -25,14 +25,14 @@ def match_bias(template: GgufModel, values: Tensor, of_weight: Found) -> Found |
         if not stored or math.prod(stored.shape) != math.prod(piece.tensor_shape[:-1]) or piece.is_transposed:
             return None
         pieces.append(piece._replace(name=name, tensor_shape=stored.shape))
-    place = Place(weight.block, weight.role, ".bias", (weight.rows,), row_order=weight.row_order)
+    place = TensorMapping(weight.block, weight.role, ".bias", (weight.rows,), row_order=weight.row_order)
     place = replace(place, stated_pieces=tuple(pieces), float_dtype=DTYPES[template.tensors[pieces[0].name].kind])
     is_one_type = "+" not in template.kind(place)
     return Found(place, of_weight.is_certain) if is_one_type and _holds(template.floats(place), values, None) else None
 
 
 def match_vector(
-    template: GgufModel, names: Sequence[str], values: Tensor, change: Change | None, likely_name: str | None
+    template: GgufModel, names: Sequence[str], values: Tensor, change: ValueChange | None, likely_name: str | None
 ) -> Found | None:
     """Finds the tensor that has these values after the `change`. Only a state-space layer's may be reordered."""
     fitting = [name for name in names if math.prod(template.tensors[name].shape) == values.numel()]
@@ -46,13 +46,13 @@ def match_vector(
         return None
     name, order = next(iter(orders.items()))
     stored = template.tensors[name]
-    place = Place(*parts_of(name), tuple(values.shape), row_order=order, change=change, file_shape=stored.shape)
+    place = TensorMapping(*parts_of(name), tuple(values.shape), row_order=order, change=change, file_shape=stored.shape)
     has_equal_rows = order is not None and len(values.unique(dim=0)) < len(values)
     is_certain = (len(orders) == 1 or name == likely_name) and not has_equal_rows
     return Found(replace(place, stays_float=True, float_dtype=DTYPES[stored.kind]), is_certain)
 
 
-def converters_change(model: Any, key: str) -> Change | None:
+def converters_change(model: Any, key: str) -> ValueChange | None:
     """Returns what llama.cpp's converter must do to this tensor, for llama.cpp to compute what the model does."""
     owner, _, leaf = key.rpartition(".")
     if leaf == "A_log":
@@ -71,7 +71,7 @@ def _adds_one(norm: torch.nn.Module) -> bool:
     return False
 
 
-def _holds(held: Tensor, values: Tensor, change: Change | None) -> bool:
+def _holds(held: Tensor, values: Tensor, change: ValueChange | None) -> bool:
     if change is None:
         return torch.equal(held, values.to(held.dtype))
     # A converter computes in fp32, or in fp16 for a source that has it, and then rounds to the file's type.
@@ -80,7 +80,7 @@ def _holds(held: Tensor, values: Tensor, change: Change | None) -> bool:
     return torch.allclose(held.float(), change.forth(values.float()), rtol=4 * coarsest, atol=1e-7)
 
 
-def _order(held: Tensor, values: Tensor, change: Change | None) -> Tensor:
+def _order(held: Tensor, values: Tensor, change: ValueChange | None) -> Tensor:
     """Returns the row of `values` that each row of `held` would be, if both had the same rows."""
     expected = change.forth(values.float()) if change else values.to(held.dtype)
     rows = torch.stack([held.double(), expected.double()]).reshape(2, len(held), -1)

@@ -41,7 +41,7 @@ def continued(form: ChatForm, start: str, rest: str) -> list[int]:
 
 
 @torch.no_grad()
-def follow(
+def teacher_forced(
     skeleton: Skeleton,
     weights: Weights,
     scripts: Sequence[Script],
@@ -76,7 +76,7 @@ def follow(
     return seen
 
 
-def following_memory(sizes: Sizes) -> Memory:
+def teacher_forcing_memory(sizes: Sizes) -> Memory:
     return Memory(sizes.stored_block_bytes + 4 * sizes.block_weights + sizes.running_bytes, sizes.stream_bytes)
 
 

@@ -40,7 +40,7 @@ def round_group(
     if fusing.is_fused(group):
         found = group.new_empty(len(group), group.shape[1] + 1)
         unrolled = (0,) * len(lattice.entries)
-        fusing.fused("round_runs", found, *by_row, *shared, unrolled, int(lattice.signs), module="lattices_on_cpu")
+        fusing.fused("round_runs", found, *by_row, *shared, unrolled, int(lattice.signs), module="iquants_on_cpu")
         return Rounded(found[:, :-1], found[:, -1:].long())
     height = max(1, _COSTS_AT_ONCE // (choices.scales.shape[1] * RUN * lattice.entries.shape[1]))
     bands = zip(*(each.split(height) for each in by_row), strict=True)

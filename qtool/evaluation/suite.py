@@ -11,15 +11,15 @@ from qtool.common.devices import device_bytes, machine_bytes
 from qtool.common.errors import InputError, MachineError
 from qtool.evaluation import replies
 from qtool.evaluation.evaluate import scoring_bytes
-from qtool.evaluation.following import Script
 from qtool.evaluation.tasks import Tasks
+from qtool.evaluation.teacher_forcing import Script
 from qtool.evaluation.thinking import ThinkingTest
 from qtool.evaluation.tool_calls import ToolTest
 from qtool.inputs.batches import Inputs
 from qtool.inputs.chat_form import ChatForm
 from qtool.inputs.prompts import builtin_prompts, prompt_ids, read_prompts
 from qtool.inputs.shapes import Chat
-from qtool.model.pooling import Pooling, is_embedder
+from qtool.model.pooling import SentencePooling, is_embedder
 from qtool.model.streaming.whole import whole_bytes, whole_dtype
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -39,7 +39,7 @@ class Prompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalSuite:
     inputs: Inputs
     tokenizer: Any = None
     prompts: list[Prompt] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Exam:
         return [script for test in (self.tool_test, self.thinking_test) if test for script in test.scripts]
 
 
-def plan_exam(
+def plan_suite(
     folder: Path,
     skeleton: Skeleton,
     inputs: Inputs,
@@ -75,38 +75,38 @@ def plan_exam(
     packed_bytes: int,
     *,
     unasked: bool = True,
-) -> Exam:
+) -> EvalSuite:
     """`folder` has the tokenizer. With `unasked`, a language model gets the built-in prompts if the user gives none."""
     chats = skeleton.continues_text and skeleton.model.can_generate() and not is_embedder(folder)
     if not chats:
-        Pooling(folder)  # so that a fault in its files shows now
+        SentencePooling(folder)  # so that a fault in its files shows now
         if options.prompts or options.tasks:
             kind = type(skeleton.model).__name__
             raise InputError(f"--prompts and --tasks are for language models, and this is a {kind}. Use --eval.")
     writes_text = skeleton.model.can_generate() or type(skeleton.model).__name__.endswith("ForCTC")
     answers_inputs = bool(inputs.labels) and writes_text
     if not (chats or answers_inputs):
-        return Exam(inputs)
+        return EvalSuite(inputs)
     try:
         tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
     except CannotFeed:
         if options.prompts or options.tasks:
             raise
-        return Exam(inputs, replies_left_out="The model has no tokenizer to turn its outputs into text.")
+        return EvalSuite(inputs, replies_left_out="The model has no tokenizer to turn its outputs into text.")
     form = ChatForm(tokenizer)
-    exam = Exam(inputs, tokenizer)
+    suite = EvalSuite(inputs, tokenizer)
     if chats:
         stops = {*stop_tokens(folder), tokenizer.eos_token_id} - {None}
         tool_test = _if_it_fits(ToolTest.of(form, stops), skeleton)
         thinking_test = _if_it_fits(ThinkingTest.of(form), skeleton)
         thinks_at_length = form.thought and (options.prompts or device.type == "cuda")
         reply_tokens = THINKING_TOKENS if thinks_at_length else replies.REPLY_TOKENS
-        exam = replace(exam, tool_test=tool_test, thinking_test=thinking_test, reply_tokens=reply_tokens)
-    return _with_replies(exam, skeleton, options, device, packed_bytes, answers_inputs=answers_inputs, unasked=unasked)
+        suite = replace(suite, tool_test=tool_test, thinking_test=thinking_test, reply_tokens=reply_tokens)
+    return _with_replies(suite, skeleton, options, device, packed_bytes, answers_inputs=answers_inputs, unasked=unasked)
 
 
 def _with_replies(
-    exam: Exam,
+    suite: EvalSuite,
     skeleton: Skeleton,
     options: EvaluationOptions,
     device: torch.device,
@@ -114,7 +114,7 @@ def _with_replies(
     *,
     answers_inputs: bool,
     unasked: bool,
-) -> Exam:
+) -> EvalSuite:
     dtype = whole_dtype(device)
     room = _room(device)
     # On a CPU, unasked replies take no more memory than the scoring does anyway, so the peak is the same at any depth.
@@ -130,22 +130,22 @@ def _with_replies(
             f"{flag} needs {cost}, and {room / 1e9:.1f} GB can be had. Drop it, or use a larger machine."
         )
     if needed > room:
-        return replace(exam, replies_left_out=f"Replies need {cost}, and this machine has no room for that.")
+        return replace(suite, replies_left_out=f"Replies need {cost}, and this machine has no room for that.")
     tasks = Tasks.of(options.tasks, options.task_samples) if options.tasks else None
-    ready = replace(exam, answers_inputs=answers_inputs, tasks=tasks, holds_floats=holds_floats, replying_bytes=needed)
+    ready = replace(suite, answers_inputs=answers_inputs, tasks=tasks, holds_floats=holds_floats, replying_bytes=needed)
     if options.prompts:
         notes: list[str] = []
-        prompts = _encoded(exam.tokenizer, read_prompts(options.prompts, options.text_column, notes), skeleton)
+        prompts = _encoded(suite.tokenizer, read_prompts(options.prompts, options.text_column, notes), skeleton)
         return replace(ready, prompts=prompts, notes=notes)
     if answers_inputs or not unasked:
         return ready
     if not holds_floats and (needed > at_no_cost or device.type == "cuda"):
-        return replace(exam, replies_left_out=f"Replies need {cost}. Pass --prompts to have them all the same.")
+        return replace(suite, replies_left_out=f"Replies need {cost}. Pass --prompts to have them all the same.")
     if not holds_floats and as_floats > _MOST_WEIGHTS_FOR_UNASKED_REPLIES * dtype.itemsize:
         slow = "A model of this size replies slowly without a GPU."
-        return replace(exam, replies_left_out=f"{slow} Pass --prompts to have replies all the same.")
+        return replace(suite, replies_left_out=f"{slow} Pass --prompts to have replies all the same.")
     try:
-        return replace(ready, prompts=_encoded(exam.tokenizer, builtin_prompts(exam.tokenizer), skeleton))
+        return replace(ready, prompts=_encoded(suite.tokenizer, builtin_prompts(suite.tokenizer), skeleton))
     except InputError as error:
         return replace(ready, replies_left_out=str(error))
 

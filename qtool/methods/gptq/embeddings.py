@@ -18,7 +18,7 @@ from qtool.numeric.sampling import evenly
 _SURVEYED_BATCHES = 8
 
 
-class Tables:
+class Embeddings:
     """The models of a set share the float pass, and a table that they round to one format."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Tables:
         return stream
 
 
-def with_tables(skeleton: Skeleton, weights: Weights, tables: Mapping[str, Quantized]) -> Weights:
+def with_embeddings(skeleton: Skeleton, weights: Weights, tables: Mapping[str, Quantized]) -> Weights:
     """`weights`, with the rounded values of each table for as long as `tables` holds it."""
 
     def read(key: str) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.devices import to_host
-from qtool.common.team import Team
+from qtool.common.process_group import ProcessGroup
 from qtool.model.block import Block
 from qtool.model.experts import mixes_plainly
 from qtool.model.layers import Layer
@@ -49,7 +49,7 @@ class _Seen:
 
 
 @dataclass(frozen=True)
-class Guide:
+class FisherGradients:
     store: ActivationStore
     windows: int
     batch_sizes: Sequence[int] = ()
@@ -67,16 +67,16 @@ class Guide:
         seed: int,
         first_block: int = 0,
         tokens_at_once: int = MICRO_BATCH_TOKENS,
-    ) -> "Guide":
+    ) -> "FisherGradients":
         """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
-        guide = cls(stores[0], len(windows))
+        fisher = cls(stores[0], len(windows))
         batches = micro_batches(windows, tokens_at_once)
         tape = Tape.start(skeleton, weights, batches, stores[1])
         for block in tape.blocks_in_reverse(partial(fisher_probe, torch.Generator().manual_seed(seed)), first_block):
-            guide._take_back(tape, block, skeleton.layers, [len(batch) for batch in batches])
+            fisher._take_back(tape, block, skeleton.layers, [len(batch) for batch in batches])
             del block  # before the next loads
         stores[1].clear()
-        return guide
+        return fisher
 
     def has_gradients(self, layer: str) -> bool:
         return f"gradients-{layer}" in self.store
@@ -85,7 +85,7 @@ class Guide:
         """At the layer's output, [tokens, rows] over the kept windows."""
         return self.store.get(f"gradients-{layer}", device)
 
-    def token_weights(self, layers: Iterable[str], device: torch.device, team: Team) -> list[Tensor]:
+    def token_weights(self, layers: Iterable[str], device: torch.device, process_group: ProcessGroup) -> list[Tensor]:
         """For each micro-batch of this process, how much an error in these layers counts at each token, as [tokens, 1].
 
         Empty where that is not known.
@@ -95,7 +95,7 @@ class Guide:
         if not 0 < (usual := float(energy[:, 1:].mean())) < torch.inf:
             return []
         weights = (energy / usual).pow_(_TOKEN_POWER).clamp_(*_TOKEN_LIMITS).to(device)
-        own = team.own_part(weights.split(list(self.batch_sizes)))
+        own = process_group.shard(weights.split(list(self.batch_sizes)))
         return [part[piece].reshape(-1, 1) for part in own for piece in pieces(len(part), part.shape[1], self.halvings)]
 
     def first_token_weight(self, layers: Iterable[str]) -> float | None:

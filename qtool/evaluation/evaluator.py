@@ -16,11 +16,11 @@ from qtool.common.progress import announce, tracked
 from qtool.evaluation import replies
 from qtool.evaluation.coverage import coverage
 from qtool.evaluation.evaluate import evaluate, streamed_like
-from qtool.evaluation.exam import Exam, check_text_only
-from qtool.evaluation.following import Seen, follow
 from qtool.evaluation.grade import graded, is_settled
 from qtool.evaluation.packed_model import packed_model
+from qtool.evaluation.suite import EvalSuite, check_text_only
 from qtool.evaluation.tasks import Answers, paired_scores
+from qtool.evaluation.teacher_forcing import Seen, teacher_forced
 from qtool.evaluation.tool_calls import Case
 from qtool.inputs.batches import Inputs
 from qtool.inputs.chat_form import ChatForm
@@ -49,14 +49,14 @@ class _Outputs:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     """The float model is run once, however many are compared with it. One whole model is held at a time."""
 
     skeleton: Skeleton
     """As `streamable` gave it."""
     weights: Weights
     folder: Path
-    exam: Exam
+    suite: EvalSuite
     device: torch.device
     new_store: Callable[[], ActivationStore] = ActivationStore
     _followed: dict[int, tuple[Written[Skeleton], list[list[Seen]]]] = field(default_factory=dict)
@@ -64,9 +64,9 @@ class Examiner:
 
     def judge(self, models: Sequence[Written[Skeleton]], *, calibrated: bool | None) -> list[Evaluation]:
         if any(written.outline.lacks_its_towers for written in models):
-            check_text_only(self.exam.inputs)
+            check_text_only(self.suite.inputs)
         expected = self._float_outputs
-        inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else self.exam.inputs
+        inputs = self._with_float_replies(expected.to_inputs) if expected.to_inputs else self.suite.inputs
         found = evaluate(self.skeleton, self.weights, models, inputs, self.folder, self.device, self.new_store)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
 
@@ -85,7 +85,7 @@ class Examiner:
         self, written: Written[Skeleton], found: Evaluation, inputs: Inputs, calibrated: bool | None
     ) -> Evaluation:
         expected = self._float_outputs
-        found.replies_left_out = self.exam.replies_left_out
+        found.replies_left_out = self.suite.replies_left_out
         if found.kl is not None:
             failed = self._add_behaviour(written, found)
             self._compare(found, expected, self._generate(partial(self._quantized_model, written), failed))
@@ -95,23 +95,23 @@ class Examiner:
         elif inputs.labels and not expected.to_inputs and "decoder_input_ids" in inputs.batches[0]:
             lacking = "the same inputs, where the model can generate,"  # its decoder has read unrelated text
         is_noise = lacking is not None and not self.skeleton.continues_text
-        found.checked, found.not_checked = coverage(found, self.exam, self.skeleton)
+        found.checked, found.not_checked = coverage(found, self.suite, self.skeleton)
         return graded(found, lacking, is_noise=is_noise, calibrated=calibrated)
 
     def _add_behaviour(self, written: Written[Skeleton], found: Evaluation) -> Case | None:
         """Tool calls and thinking. It returns the request that is shown as a failure."""
-        exam = self.exam
+        suite = self.suite
         failed = None
         if id(written) not in self._followed:
             twin = streamed_like(written, self.skeleton)
             self._followed[id(written)] = written, self._follow(twin, written.weights)
         expected = self._float_followed
         (_, seen) = self._followed[id(written)]
-        requests = len(exam.tool_test.cases) if exam.tool_test else 0
-        if exam.tool_test:
-            found.tool_calls, failed = exam.tool_test.result(expected[:requests], seen[:requests])
-        if exam.thinking_test:
-            found.thinking = exam.thinking_test.result(expected[requests:], seen[requests:])
+        requests = len(suite.tool_test.cases) if suite.tool_test else 0
+        if suite.tool_test:
+            found.tool_calls, failed = suite.tool_test.result(expected[:requests], seen[:requests])
+        if suite.thinking_test:
+            found.thinking = suite.thinking_test.result(expected[requests:], seen[requests:])
         return failed
 
     @cached_property
@@ -119,7 +119,7 @@ class Examiner:
         return self._follow(self.skeleton, self.weights)
 
     def _follow(self, skeleton: Skeleton, weights: Weights) -> list[list[Seen]]:
-        return follow(skeleton, weights, self.exam.scripts, self.device, self.new_store)
+        return teacher_forced(skeleton, weights, self.suite.scripts, self.device, self.new_store)
 
     @cached_property
     def _float_outputs(self) -> _Outputs:
@@ -127,10 +127,10 @@ class Examiner:
 
     def _model_of(self, skeleton: Skeleton, weights: Weights, folder: Path) -> AbstractContextManager[Any]:
         facts = skeleton, weights, folder, self.device, whole_dtype(self.device)
-        return nullcontext(whole_model(*facts)) if self.exam.holds_floats else model_for_generating(*facts)
+        return nullcontext(whole_model(*facts)) if self.suite.holds_floats else model_for_generating(*facts)
 
     def _quantized_model(self, written: Written[Skeleton]) -> AbstractContextManager[Any]:
-        if self.exam.holds_floats or not written.layout.can_stay_packed:
+        if self.suite.holds_floats or not written.layout.can_stay_packed:
             return self._model_of(streamed_like(written, self.skeleton), written.weights, written.checkpoint.folder)
         return_freed_memory()
         # On a CPU it keeps its own dtype, as under `qtool.load`: the integer kernels need bf16.
@@ -138,31 +138,31 @@ class Examiner:
         return nullcontext(packed_model(written, dtype).eval().to(self.device))
 
     def _generate(self, opened: Callable[[], AbstractContextManager[Any]], failed: Case | None = None) -> _Outputs:
-        if not self.exam.has_replies:
+        if not self.suite.has_replies:
             return _Outputs()
         with opened() as model:
             return self._replies_of(model, failed)
 
     def _replies_of(self, model: Any, failed: Case | None) -> _Outputs:
-        exam = self.exam
+        suite = self.suite
         outputs = _Outputs()
         try:
-            if exam.answers_inputs:
-                for batch in tracked("Replying", exam.inputs.batches):
-                    outputs.to_inputs += replies.answer(model, exam.tokenizer, batch, self._limit_for(batch))
-            if prompts := [prompt.ids for prompt in exam.prompts]:
-                limit = replies.generation_room(self.skeleton.max_positions, max(map(len, prompts)), exam.reply_tokens)
-                outputs.to_prompts = replies.answer_prompts(model, exam.tokenizer, prompts, limit)
+            if suite.answers_inputs:
+                for batch in tracked("Replying", suite.inputs.batches):
+                    outputs.to_inputs += replies.answer(model, suite.tokenizer, batch, self._limit_for(batch))
+            if prompts := [prompt.ids for prompt in suite.prompts]:
+                limit = replies.generation_room(self.skeleton.max_positions, max(map(len, prompts)), suite.reply_tokens)
+                outputs.to_prompts = replies.answer_prompts(model, suite.tokenizer, prompts, limit)
             if failed:
                 limit = replies.generation_room(self.skeleton.max_positions, len(failed.prompt), _FAILED_CALL_TOKENS)
-                (reply,) = replies.answer_prompts(model, exam.tokenizer, [failed.prompt], limit)
-                outputs.failed_call = exam.tokenizer.decode(reply.ids[:-1] if reply.stopped else reply.ids)
+                (reply,) = replies.answer_prompts(model, suite.tokenizer, [failed.prompt], limit)
+                outputs.failed_call = suite.tokenizer.decode(reply.ids[:-1] if reply.stopped else reply.ids)
         except Exception as error:  # each architecture's own code for generating; the report says that it failed
             raise_if_out_of_memory(error)
             outputs = _Outputs(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
-        if exam.tasks:
+        if suite.tasks:
             announce("Running the tasks.")
-            outputs.tasks = exam.tasks.answers(model, exam.tokenizer)
+            outputs.tasks = suite.tasks.answers(model, suite.tokenizer)
         return outputs
 
     def _limit_for(self, batch: Batch) -> int:
@@ -175,7 +175,7 @@ class Examiner:
 
     def _with_float_replies(self, answers: list[replies.Generated]) -> Inputs:
         """Both models are then scored on what the float model really says, and not on the prompts."""
-        inputs = self.exam.inputs
+        inputs = self.suite.inputs
         pairs = [(batch, torch.tensor([answer.ids])) for batch, answer in zip(inputs.batches, answers, strict=True)]
         if self.skeleton.continues_text:
             firsts = [batch["input_ids"].shape[1] - 1 for batch in inputs.batches]
@@ -189,9 +189,12 @@ class Examiner:
         if failure := expected.failure or found.failure:
             evaluation.replies_left_out = failure
             return
-        labels = [*(self.exam.inputs.labels if expected.to_inputs else ()), *(each.text for each in self.exam.prompts)]
+        labels = [
+            *(self.suite.inputs.labels if expected.to_inputs else ()),
+            *(each.text for each in self.suite.prompts),
+        ]
         both = zip(labels, expected.to_inputs + expected.to_prompts, found.to_inputs + found.to_prompts, strict=True)
-        evaluation.replies = [replies.side_by_side(*each, ChatForm(self.exam.tokenizer)) for each in both]
+        evaluation.replies = [replies.side_by_side(*each, ChatForm(self.suite.tokenizer)) for each in both]
         if found.failed_call is not None and evaluation.tool_calls and evaluation.tool_calls.failure:
             evaluation.tool_calls.failure.quantized = found.failed_call
         counts = Counter(fault for reply in evaluation.replies for fault in reply.faults)

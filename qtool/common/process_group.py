@@ -18,19 +18,19 @@ _LONGEST_WAIT = timedelta(days=1)
 """A process that dies is noticed at once, by its closed connection."""
 
 
-class TeamBroken(MachineError):
+class ProcessGroupBroken(MachineError):
     """Another of the processes has ended."""
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     devices: Sequence[torch.device] = (torch.device("cpu"),)
     group: Any = None
     """None for a process that works alone."""
 
     @classmethod
-    def joined(cls, meeting_place: Path, rank: int, devices: Sequence[torch.device]) -> "Team":
+    def joined(cls, meeting_place: Path, rank: int, devices: Sequence[torch.device]) -> "ProcessGroup":
         """In a group of its own, which leaves the caller's default one alone and listens only on this machine."""
         gloo: Any = torch.distributed.ProcessGroupGloo
         options = gloo._Options()
@@ -43,29 +43,29 @@ class Team:
     def size(self) -> int:
         return len(self.devices)
 
-    def own_part(self, items: Sequence[Value]) -> Sequence[Value]:
+    def shard(self, items: Sequence[Value]) -> Sequence[Value]:
         return items[self.rank :: self.size]
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """Each becomes the sum of every process's."""
         if self.group:
             for tensor in tensors:
                 self._finish(self.group.allreduce([tensor]))
 
-    def from_first(self, value: Value | None) -> Value:
+    def broadcast(self, value: Value | None) -> Value:
         """The first process's value."""
         return self._from(0, value)
 
-    def from_all(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
         return [self._from(sender, value) for sender in range(self.size)]
 
     def total(self, count: int) -> int:
         """The sum of every process's."""
-        return sum(self.from_all(count))
+        return sum(self.all_gather(count))
 
     def wait(self) -> None:
-        self.add_up([torch.zeros(1)])
+        self.all_reduce([torch.zeros(1)])
 
     def _from(self, sender: int, value: Any) -> Any:
         if not self.group:
@@ -86,7 +86,7 @@ class Team:
         try:
             exchange.wait()
         except RuntimeError as error:
-            raise TeamBroken(f"The job's processes lost touch ({first_line(error)}). Run it again.") from error
+            raise ProcessGroupBroken(f"The job's processes lost touch ({first_line(error)}). Run it again.") from error
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()

@@ -18,13 +18,13 @@ _FLOAT_NAMES = re.compile(
 """llama.cpp computes with these only as floats, or `llama-quantize` leaves them so."""
 
 
-class Change(NamedTuple):
+class ValueChange(NamedTuple):
     forth: Callable[[Tensor], Tensor]
     back: Callable[[Tensor], Tensor]
 
 
-PLUS_ONE = Change(lambda values: values + 1, lambda values: values - 1)
-NEGATED_EXP = Change(lambda values: -values.exp(), lambda values: (-values).log())
+PLUS_ONE = ValueChange(lambda values: values + 1, lambda values: values - 1)
+NEGATED_EXP = ValueChange(lambda values: -values.exp(), lambda values: (-values).log())
 
 
 class Piece(NamedTuple):
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class TensorMapping:
     block: int | None
     role: str
     """llama.cpp's, as "attn_q"."""
@@ -57,7 +57,7 @@ class Place:
     """Where the file keeps the second half of its rows apart."""
     row_order: Tensor | None = None
     column_order: Tensor | None = None
-    change: Change | None = None
+    change: ValueChange | None = None
     file_shape: tuple[int, ...] | None = None
     stated_pieces: tuple[Piece, ...] = ()
     """Where the fields above do not say how it is laid out."""
@@ -68,7 +68,7 @@ class Place:
     """If it is not quantized. By default a matrix keeps its own, and the rest are fp32."""
 
     @classmethod
-    def whole(cls, name: str, shape: tuple[int, ...]) -> "Place":
+    def whole(cls, name: str, shape: tuple[int, ...]) -> "TensorMapping":
         """Of a tensor that the file has just as it is."""
         return cls(*parts_of(name), shape)
 

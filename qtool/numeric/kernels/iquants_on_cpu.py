@@ -1,4 +1,4 @@
-"""The fused form of `lattice_rounding`. The table's entries lie along the vector."""
+"""The fused form of `iquant_rounding`. The table's entries lie along the vector."""
 
 from typing import Any
 
