@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qtool.evaluation.tool_requests import REQUESTS, offered_tools
+from qtool.evaluation.checks.tool_requests import REQUESTS, offered_tools
 from qtool.model.streaming.whole import whole_model
 from qtool.outputs.written import Written
 

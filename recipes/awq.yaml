@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: int4 after AWQ's scaling, rounded with GPTQ's error compensation. Calibrates on text.
 scheme:
   type: int4

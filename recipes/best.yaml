@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: awq on more text, then gradient descent on the whole model. Calibrates on text, several times as long.
 scheme:
   type: int4

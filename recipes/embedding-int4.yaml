@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: Embedding tables in 4 bits by row; other layers stay float. Needs no data.
 layers: [embedding]
 scheme:

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: 12-bit floats (e4m7) in groups, in qtool's own layout. Needs no data.
 scheme:
   type: fp12

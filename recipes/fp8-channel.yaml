@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: fp8 with a scale for each output channel, for vLLM. Needs no data.
 scheme:
   type: fp8

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: fp8 weights by channel and fp8 inputs by token, for vLLM. Needs no data.
 scheme:
   type: fp8

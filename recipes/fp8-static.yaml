@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: fp8 weights and inputs, each with one stored scale, for vLLM. Calibrates on text.
 scheme:
   type: fp8

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: int4 rounded with GPTQ's error compensation, and no scaling. Calibrates on text.
 scheme:
   type: int4

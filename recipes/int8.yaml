@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: 8-bit integers in groups, close to lossless. Needs no data.
 scheme:
   type: int8

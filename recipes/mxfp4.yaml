@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: MXFP4 weights and inputs, for vLLM on Blackwell. Calibrates on text.
 scheme:
   type: mxfp4

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: MXFP8 weights and inputs, for vLLM on Blackwell. Needs no data.
 scheme:
   type: mxfp8

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: NVFP4 weights with float inputs, for vLLM. Calibrates on text.
 scheme:
   type: nvfp4

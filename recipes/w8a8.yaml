@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: int8 weights by channel and int8 inputs by token, for vLLM. Calibrates on text.
 scheme:
   type: int8

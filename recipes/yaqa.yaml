@@ -1,4 +1,4 @@
-version: 1
+version: 2
 description: The default. int4 by GPTQ and YAQA, guided by the model's gradients. Keeps LoRAs working. Calibrates on text.
 scheme:
   type: int4

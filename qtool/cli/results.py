@@ -93,7 +93,7 @@ def show_ranking(ranking: "Ranking") -> None:
     console.print(table(("folder", "method", "format", "size", "KL", "top-1", "grade", "best for its size"), rows))
     for standing in ranking.folders:
         for score in standing.tasks:
-            console.print(plain(f"{standing.folder}: {phrases.task(score)}"))
+            console.print(plain(f"{standing.folder}: {score.in_words()}"))
     if ranking.measured_on:
         console.print(plain(f"Against {ranking.against}, on {ranking.measured_on}."))
     if ranking.page:
@@ -127,12 +127,10 @@ def _verdict_rows(found: "Evaluation | None") -> Iterator[tuple[str, str]]:
     if found is None or found.grade is None:
         return
     yield "Grade", f"{found.grade}. {found.meaning}"
-    yield from phrases.behaviour(found)
+    from qtool.evaluation.grade import summary_lines  # it loads torch, which a report has done by now
+
+    yield from summary_lines(found).items()
     yield "Next", str(found.next_step)
-    if faults := phrases.reply_faults(found):
-        yield "Replies", faults
-    if found.tasks:
-        yield "Tasks", "\n".join(map(phrases.task, found.tasks))
 
 
 def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:

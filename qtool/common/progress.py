@@ -23,7 +23,8 @@ def reporting_to(listener: Listener) -> Iterator[None]:
 
 
 def report_progress(stage: str, done: int, total: int) -> None:
-    _listener.get()(stage, done, total)
+    if stage:  # a pass without a title is part of a longer step
+        _listener.get()(stage, done, total)
 
 
 def tracked(stage: str, items: Sequence[Item], start: int = 0) -> Iterator[Item]:

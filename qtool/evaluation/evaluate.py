@@ -19,6 +19,7 @@ from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.pooling import SentencePooling, is_embedder
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
 from qtool.model.structure.outline import Weights
@@ -45,14 +46,15 @@ def evaluate(
 ) -> list[Evaluation]:
     """The float model runs once for all the `models`. `folder` is its own."""
     return_freed_memory()
-    float_stream = Stream.start(skeleton.runnable(device, torch.float32), weights, inputs.batches, new_store())
+    runnable = skeleton.runnable(device, torch.float32)
+    float_stream = Stream.start(runnable, weights, inputs.batches, new_store())
     runs = [_Run(written, skeleton, inputs, device, new_store()) for written in models]
-    for name in tracked("Evaluating", skeleton.blocks):
-        float_block = float_stream.load_next().to(torch.float32)
+    for float_block in load_blocks(runnable, weights, "Evaluating"):
+        float_block = float_block.to(torch.float32)
         first_call = float_stream.call(0)
         float_stream.advance(float_block)
         for run in runs:
-            run.advance(name, float_block, first_call, flat_output(float_stream.output(0)))
+            run.advance(float_block, first_call, flat_output(float_stream.output(0)))
         del float_block  # before the next one loads
     return_freed_memory()
     evaluations = []
@@ -87,13 +89,13 @@ class _Run:
         self.blocks: list[ErrorEntry] = []
         self._quantized = {layer.compared_module for layer, _ in written.packed.values()}
 
-    def advance(self, name: str, float_block: Block, call: Call, expected: Tensor) -> None:
+    def advance(self, float_block: Block, call: Call, expected: Tensor) -> None:
         """`call` is the float block's first, and `expected` what it gave."""
         block = self.stream.load_next().to(torch.float32)
         self.layers += _layer_errors(float_block, block, call, self._quantized)
         self.stream.advance(block)
         found = flat_output(self.stream.output(0))
-        self.blocks.append(ErrorEntry(name=name, error=_finite((found - expected).norm() / expected.norm())))
+        self.blocks.append(ErrorEntry(name=block.name, error=_finite((found - expected).norm() / expected.norm())))
 
 
 def evaluation_memory(sizes: Sizes) -> Memory:

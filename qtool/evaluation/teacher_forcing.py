@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from qtool.common.devices import return_freed_memory
-from qtool.common.progress import tracked
 from qtool.inputs.chat_form import ChatForm
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS, Stream
@@ -19,18 +18,21 @@ from qtool.model.structure.skeleton import Skeleton
 
 
 class Script(NamedTuple):
+    """A written token sequence that a model reads with teacher forcing."""
+
     ids: list[int]
     watched: list[tuple[int, int]]
-    """Places among the ids, each with a token that the model might write there."""
+    """Pairs of a position and a token id, at which the model's prediction from `ids[:position]` is recorded."""
 
 
-class Seen(NamedTuple):
-    """At one watched place."""
+class Prediction(NamedTuple):
+    """What a model predicts at one watched position of a script."""
 
     first_choice: int
     is_first: bool
+    """True if the watched token is the model's most likely one."""
     probability: float
-    """Of the watched token."""
+    """The probability that the model gives the watched token."""
 
 
 def continued(form: ChatForm, start: str, rest: str) -> list[int]:
@@ -47,7 +49,7 @@ def teacher_forced(
     scripts: Sequence[Script],
     device: torch.device,
     new_store: Callable[[], ActivationStore],
-) -> list[list[Seen]]:
+) -> list[list[Prediction]]:
     if not scripts:
         return []
     return_freed_memory()
@@ -63,15 +65,14 @@ def teacher_forced(
         )
     store = new_store()
     stream = Stream.start(skeleton.runnable(device, torch.float32), weights, batches, store)
-    for _ in tracked("Following replies", skeleton.blocks):
-        stream.advance(stream.load_next())
+    stream.run_to_the_end("Checking replies")
     chunks = stream.logits(max(1, LOGITS_AT_ONCE // skeleton.vocabulary), places=places)
     rows = (row for logits in chunks for row in logits.float().softmax(-1).nan_to_num_(0).cpu())
-    seen: list[list[Seen]] = [[] for _ in scripts]
+    seen: list[list[Prediction]] = [[] for _ in scripts]
     for index in (index for group in groups for index in group):
         for (_, token), probabilities in zip(scripts[index].watched, rows, strict=False):
             choice = int(probabilities.argmax())
-            seen[index].append(Seen(choice, choice == token, float(probabilities[token])))
+            seen[index].append(Prediction(choice, choice == token, float(probabilities[token])))
     store.clear()
     return seen
 

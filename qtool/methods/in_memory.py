@@ -1,14 +1,15 @@
-"""A recipe's stages on a module that is whole in memory, as a model of one block."""
+"""Applies a recipe's stages to a module that is whole in memory, as if it were a model of one block."""
 
 from collections.abc import Mapping
 
+from qtool.methods.calibrate import CalibratedBlock, calibrate
+from qtool.methods.calibration.data import Calibration
+from qtool.methods.calibration.float_stream import FloatStream
 from qtool.methods.log import Log
-from qtool.methods.one_block import Target, round_block, round_without_data
 from qtool.methods.pipeline import Pipeline
+from qtool.methods.round_block import round_block
 from qtool.methods.server import Server
 from qtool.methods.stage import RoundedBlock
-from qtool.methods.statistics.calibration import Calibration
-from qtool.methods.statistics.float_stream import FloatStream
 from qtool.model.block import Block, Call
 from qtool.model.layers import Layer
 from qtool.model.plain import Samples
@@ -24,11 +25,12 @@ def round_module(
     calls: list[Call],
     seed: int,
 ) -> tuple[RoundedBlock, Log]:
-    """`calls` are the calibration inputs, if there are any."""
-    log = Log()
-    if not calls:
-        return round_without_data(pipeline, block, layers, formats, Server(), log), log
+    """Rounds the module's layers, and calibrates on `calls` if there are any."""
     samples = Samples(calls, {key: tensor.dtype for key, tensor in block.tensors.items()})
-    floats = FloatStream(block, layers, Calibration(calls[0], samples, ActivationStore(), seed))
-    (result,) = round_block(pipeline, floats, [Target(formats, log, samples)], Server())
-    return result, log
+    calibrated = CalibratedBlock.without_data(block, layers)
+    if calls:
+        floats = FloatStream(block, layers, Calibration(calls[0], samples, ActivationStore(), seed))
+        calibrated = calibrate(pipeline, floats, formats, Server())
+    formats = Server().with_shared_scales(formats, calibrated.start.block)
+    source = calibrated.source(samples, formats, is_last=True)
+    return round_block(pipeline.rounding, calibrated.start, formats, source, calibrated.log), calibrated.log

@@ -11,7 +11,7 @@ from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
 from qtool.methods.stage import Needs, Rounding
-from qtool.methods.statistics.accumulator import LayerStatistics
+from qtool.methods.statistics.statistics import Statistics
 from qtool.numeric.format import Format, Grid, Quantized
 
 
@@ -20,9 +20,7 @@ class NearestRounding(Rounding):
 
     needs = Needs.NOTHING
 
-    def round(
-        self, stacks: Sequence[Stack], statistics: Sequence[LayerStatistics | None], log: Log
-    ) -> dict[str, Quantized]:
+    def round(self, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log) -> dict[str, Quantized]:
         rounded = {}
         for index, seen in enumerate(statistics):
             hessian = seen.hessian if seen else None

@@ -20,6 +20,8 @@ class Pipeline:
     rounding: Rounding
     has_static_scales: bool
     uses_yaqa: bool
+    corrects_errors: bool
+    """True if each layer is calibrated through the rounded layers before it, and corrected for their error."""
 
     def __post_init__(self) -> None:
         if Needs.INPUT_SAMPLES in self.rounding.needs or not all(transform.needs for transform in self.transforms):
@@ -55,7 +57,7 @@ class Pipeline:
         scaled = dense if self.transforms else 0  # these are in fp32
         probed = sizes.stored_block_bytes + 4 * weights + 4 * scaled
         rounding = max(_COPIES_OF_A_MATRIX * matrix, sizes.running_bytes)
-        if not self.compensates:
+        if not self.corrects_errors:
             hessians = 4 * sum(layer.columns**2 for layer in sizes.layers)
             return Memory(probed + weights + hessians + rounding, sizes.stream_bytes)
         # The block in floats, the block that runs, and the codes.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
-from qtool.methods.statistics.accumulator import LayerStatistics
 from qtool.methods.statistics.samples import Sample
+from qtool.methods.statistics.statistics import Statistics
 from qtool.model.block import Block, Call
 from qtool.model.layers import Layer
 from qtool.model.serving import Serving
@@ -87,9 +87,7 @@ class Rounding(Stage, ABC):
         return Needs.QUANTIZED_INPUTS in cls.needs
 
     @abstractmethod
-    def round(
-        self, stacks: Sequence[Stack], statistics: Sequence[LayerStatistics | None], log: Log
-    ) -> dict[str, Quantized]:
+    def round(self, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log) -> dict[str, Quantized]:
         """Every matrix of the stacks, by name, as its format's `quantize` gives it.
 
         Matrix i of each stack reads the same input, as q, k and v do, and `statistics[i].hessian` is of that

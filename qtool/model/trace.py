@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, groupby
+from itertools import chain, compress, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,10 @@ class BlockGraph:
     """By group, for those that have one."""
     experts: dict[str, list[tuple[Layer, ...]]]
     """For each experts module, its layers in sets that read the same input. The layers are in none of the above."""
+
+    @property
+    def all_input_groups(self) -> list[tuple[Layer, ...]]:
+        return [*self.input_groups, *chain.from_iterable(self.experts.values())]
 
 
 @torch.no_grad()

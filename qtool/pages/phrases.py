@@ -8,7 +8,7 @@ from qtool.common.loader_titles import loader_title
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
-    from qtool.schema.report import Evaluation, Report, TaskScore
+    from qtool.schema.report import Evaluation, Report
 
 Key = TypeVar("Key")
 VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "tool calls", "grade", "file")
@@ -91,51 +91,11 @@ def quality(report: "Report") -> list[str]:
     return lines
 
 
-def reply_faults(found: "Evaluation") -> str | None:
-    if not found.replies:
-        return found.replies_left_out and f"left out. {found.replies_left_out}"
-    counts = ", ".join(f"{fault} {count}" for fault, count in found.reply_faults.items() if count)
-    return f"{len(found.replies)} compared. Faults that the float model does not have: {counts or 'none'}"
-
-
 def domain_rows(found: "Evaluation") -> list[tuple[str, ...]]:
     return [
         (name, f"{figure(each.kl)} +/- {figure(each.kl_stderr)}", f"{each.top1:.1%}", each.grade)
         for name, each in found.domains.items()
     ]
-
-
-def domains(found: "Evaluation") -> str:
-    return "; ".join(f"{name} {each.grade} (KL {figure(each.kl)})" for name, each in found.domains.items())
-
-
-def tool_calls(found: "Evaluation") -> str:
-    if (counts := found.tool_calls) is None:
-        return ""
-    return f"{counts.quantized} of {counts.cases} requests right; the float model has {counts.float}"
-
-
-def thinking(found: "Evaluation") -> str:
-    lines = []
-    if found.thinking:
-        before = found.thinking.float
-        after = found.thinking.quantized
-        lines.append(
-            f"along {found.thinking.cases} written thoughts it ends {after.ends:.0%} of the time, after about "
-            f"{after.tokens:.0f} tokens, and answers {after.answers}; "
-            f"the float model has {before.ends:.0%}, {before.tokens:.0f} and {before.answers}"
-        )
-    if lengths := [reply.thinking_tokens for reply in found.replies if reply.thinking_tokens]:
-        float_mean, mean = (sum(each) / len(lengths) for each in zip(*lengths, strict=True))
-        lines.append(f"in its own replies it thinks for {mean:.0f} tokens, and the float model for {float_mean:.0f}")
-    return "; ".join(lines)
-
-
-def behaviour(found: "Evaluation") -> list[tuple[str, str]]:
-    """Labelled lines, of those that there is something to say in."""
-    lines = {"Domains": domains(found), "Tool calls": tool_calls(found), "Thinking": thinking(found)}
-    lines |= {"Checked": ", ".join(found.checked), "Not checked": ", ".join(found.not_checked)}
-    return [(label, text) for label, text in lines.items() if text]
 
 
 def adapters(report: "Report") -> str:
@@ -151,12 +111,6 @@ def adapters(report: "Report") -> str:
 def least_used_expert(report: "Report") -> str:
     tokens = report.run.least_expert_tokens if report.run else None
     return "" if tokens is None else f"the least-used expert saw {tokens:,} calibration tokens"
-
-
-def task(score: "TaskScore") -> str:
-    stderr = "" if score.difference_stderr is None else f" +/- {score.difference_stderr:.3f}"
-    change = f"{score.float:.3f} to {score.quantized:.3f}, a change of {score.quantized - score.float:+.3f}{stderr}"
-    return f"{score.task} ({score.metric}): {change}; {score.flipped:.1%} of {score.samples} answers flipped"
 
 
 def in_memory(report: "Report") -> list[str]:

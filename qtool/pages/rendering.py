@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from qtool.evaluation.grade import summary_lines
 from qtool.pages import phrases
 from qtool.version import VERSION
 
@@ -22,7 +23,9 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template(template).render(say=phrases, version=VERSION, **values)
+    return environment.get_template(template).render(
+        say=phrases, summary_lines=summary_lines, version=VERSION, **values
+    )
 
 
 def _page_text(value: object) -> str:

@@ -4,16 +4,15 @@ import math
 from collections.abc import Mapping
 
 from qtool.common.errors import InputError
-from qtool.evaluation.sensitivity import Part
+from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.layers import fused_sets
-from qtool.model.streaming.store import ActivationStore
 from qtool.model.structure.running_shape import used_share_of_experts
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.planning.assign import scheme_format
 from qtool.planning.fit import Running
 from qtool.planning.knapsack import Option, least_loss
-from qtool.planning.losses import measured_losses
+from qtool.planning.losses import Part, layer_sensitivities, predicted_losses
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe, Rule, Scheme
@@ -77,10 +76,11 @@ class Budget:
         bits = 8 * self._bytes(part, scheme) / weights
         return weights * used_share_of_experts(self._skeleton, experts) / 4**bits
 
-    def measured(self, store: ActivationStore) -> Plan:
-        """`store` is for what grows with the model's depth."""
+    def measured(self, statistics: ModelStatistics) -> Plan:
+        """Returns the plan with the least predicted KL."""
+        sensitivities = layer_sensitivities(self._skeleton, statistics)
         formats = {part: list(map(self._format, schemes)) for part, schemes in self._choices.items()}
-        return self._allocated(measured_losses(self._base, self._skeleton, formats, store))
+        return self._allocated(predicted_losses(self._base, formats, sensitivities))
 
     def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
         menus = [

@@ -10,15 +10,14 @@ from torch import nn
 from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.distillation.training import STEP_TOKENS
-from qtool.methods.fisher.gradients import guided_length
 from qtool.methods.in_memory import round_module
 from qtool.model.block import Call
 from qtool.model.layers import commonest, find_layers
 from qtool.model.plain import as_block
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
+from qtool.planning.measuring import gradient_windows, hessian_windows
 from qtool.planning.plan import Plan
-from qtool.planning.survey import survey_tokens
 
 _WIDTH = 512
 _BATCH_TOKENS = 1024
@@ -60,12 +59,11 @@ def _tokens_in_whole_passes(plan: Plan) -> float:
     data = plan.data
     recipe = plan.running_recipe
     tokens = 0.0
-    if inputs := data.calibration:
-        guided = min(recipe.guide_windows, inputs.count) * guided_length(recipe.guide_windows, *inputs.ids.shape)
+    if inputs := data.calibration or data.sensitivity_data:
         steps = 1 if plan.options.time_limit else recipe.distillation_steps
-        tokens += 4 * (guided + data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
-    if data.sensitivity_data:
-        tokens += survey_tokens(data.sensitivity_data, compensates=plan.pipeline.compensates)
+        tokens += 4 * gradient_windows(recipe, data, inputs).numel()
+        tokens += 4 * (data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
+        tokens += hessian_windows(inputs).numel() if data.sensitivity_data and plan.pipeline.compensates else 0
     if data.suite:
         scored = sum((data.first_look or data.suite.inputs).positions)
         followed = sum(len(script.ids) for script in data.suite.scripts)

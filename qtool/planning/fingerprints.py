@@ -31,7 +31,7 @@ def finishing_fingerprint(plan: Plan) -> str:
     options = plan.options
     files = {file: checksum(source.folder / file) for file in source.side_files if (source.folder / file).exists()}
     tasks = [checksum(Path(task).expanduser()) if is_task_file(task) else task for task in options.tasks]
-    put = [suite.inputs.digest, suite.prompts, suite.scripts] if suite else None
+    put = [suite.inputs.digest, *(check.identity for check in suite.checks.values())] if suite else None
     asked = [*put, tasks, options.task_samples, not plan.data.first_look] if put else None
     said = [files, options.name, *([options.context] if options.context else [])]
     return f"{_digest(said)}:{_digest([asked, options.no_eval, plan.max_kl])}"

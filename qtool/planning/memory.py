@@ -11,14 +11,14 @@ from qtool.evaluation.teacher_forcing import teacher_forcing_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
-from qtool.methods.fisher.gradients import MOST_KEPT_WINDOWS, guided_length, keeps_gradients
+from qtool.methods.fisher.gradients import MOST_KEPT_WINDOWS, keeps_gradients
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.data import Data
 from qtool.planning.manifest import Manifest
+from qtool.planning.measuring import gradient_windows, hessian_pass_bytes
 from qtool.planning.stages import pipeline_of
-from qtool.planning.survey import survey_bytes
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header
 
@@ -79,12 +79,10 @@ def footprint(
         looking_up = Memory(table_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
         phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, variants - 1)]
-        if skeleton.continues_text:
-            working, scratch = _whole_model_passes(recipe, running, len(skeleton.blocks))
-            phases.append(Memory(working))
-    if data.sensitivity_data:
-        compensates = pipeline_of(recipe).compensates
-        phases.append(Memory(survey_bytes(data.sensitivity_data, sizes, skeleton.vocabulary, compensates=compensates)))
+    if (inputs := data.calibration or data.sensitivity_data) and skeleton.continues_text:
+        running = running_sizes(sizes, inputs, compute)
+        working, scratch = _whole_model_passes(recipe, running, gradient_windows(recipe, data, inputs), skeleton)
+        phases += [Memory(working), Memory(hessian_pass_bytes(inputs, running) if data.sensitivity_data else 0)]
     if data.own_windows:
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
     if data.evaluation:
@@ -93,8 +91,8 @@ def footprint(
     if data.suite and (lengths := [len(script.ids) for script in data.suite.scripts]):
         running = replace(sizes, window_tokens=max(lengths), batch_tokens=MICRO_BATCH_TOKENS, total_tokens=sum(lengths))
         phases.append(teacher_forcing_memory(running))
-    if data.suite and data.suite.has_replies:
-        phases.append(Memory(data.suite.replying_bytes + sizes.table_weights * stored_dtype.itemsize))
+    if data.suite and data.suite.generates:
+        phases.append(Memory(data.suite.context.whole_model.nbytes + sizes.table_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # A whole decoder's output is a transformers object, which only memory can hold.
     spills = skeleton.blocks != skeleton.as_one_block().blocks and most_stored > ACTIVATION_SHARE * machine_bytes()
@@ -107,16 +105,17 @@ def footprint(
     return Footprint(_LIBRARIES + in_use + slack, spills, scratch, working, stays)
 
 
-def _whole_model_passes(recipe: Recipe, sizes: Sizes, blocks: int) -> tuple[int, int]:
-    """The memory and the disk that the guide and distillation take."""
-    guide_window = guided_length(recipe.guide_windows, sizes.total_tokens // sizes.window_tokens, sizes.window_tokens)
-    guided = min(recipe.guide_windows * guide_window, sizes.total_tokens) if recipe.is_guided else 0
+def _whole_model_passes(recipe: Recipe, sizes: Sizes, windows: torch.Tensor, skeleton: Skeleton) -> tuple[int, int]:
+    """Returns the memory and the disk space that distillation and a backward pass over `windows` take."""
+    guide_window = windows.shape[1]
+    guided = windows.numel()
+    blocks = len(skeleton.blocks)
     step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
     if not (tokens := min(max(step, min(guided, max(guide_window, MICRO_BATCH_TOKENS))), sizes.total_tokens)):
         return 0, 0
     one_batch = replace(sizes, batch_tokens=tokens)
     width = sizes.compute_dtype.itemsize
-    kept = min(guided, MOST_KEPT_WINDOWS * guide_window)
+    kept = min(guided, MOST_KEPT_WINDOWS * guide_window) if recipe.is_guided else 0
     gradients = 2 * kept * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
     in_a_block = (12 if step else 2 + width) * sizes.block_weights + one_batch.graph_bytes + gradients
     at_the_head = (2 + width) * sizes.table_weights + 6 * 4 * LOGITS_AT_ONCE

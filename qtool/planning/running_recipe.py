@@ -27,7 +27,6 @@ def running_recipe(recipe: Recipe, outline: Outline, data: Data) -> tuple[Recipe
     if recipe.two_sided and not is_guided:
         changes["two_sided"] = False
         notes.append("YAQA is left out: it needs the guide, which `guide_windows` asks for.")
-    if recipe.tuning_steps or recipe.refinements:
-        changes |= {"tuning_steps": 0, "refinements": []}
-        notes.append("Block tuning is no longer done. Remove `tuning_steps` and `refinements` from the recipe.")
+    if recipe.removed_keys:
+        notes.append(f"Block tuning is no longer done. Remove {' and '.join(recipe.removed_keys)} from the recipe.")
     return recipe.model_copy(update=changes), notes if inputs or not recipe.is_guided else []

@@ -11,4 +11,5 @@ def pipeline_of(recipe: Recipe) -> Pipeline:
         ROUNDINGS[recipe.rounding](),
         recipe.has_static_scales,
         recipe.uses_yaqa,
+        recipe.error_correction and ROUNDINGS[recipe.rounding].compensates(),
     )

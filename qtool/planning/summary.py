@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection
 from typing import Any
 
-from qtool.evaluation.grade import KL
+from qtool.evaluation.checks.divergence import KL
 from qtool.inputs.batches import Inputs
 from qtool.model.pooling import is_embedder
 from qtool.outputs.loader import Loader
@@ -31,7 +31,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
     layout = manifest.layout
     formats = manifest.formats
     recipe = plan.running_recipe
-    left_out = [suite.replies_left_out] if suite and suite.replies_left_out else []
+    left_out = [check.left_out for check in suite.checks.values() if check.left_out] if suite else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
         source=source.name,

@@ -14,7 +14,7 @@ from qtool.methods.catalog import ROUNDINGS, TRANSFORMS
 from qtool.numeric.catalog import FORMATS, GGML_GROUP_SIZES, INPUT_FORMATS
 from qtool.schema.yaml_files import read_yaml
 
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 GENERAL_TEXT = 0.375
 RECIPE_FILE = "qtool-recipe.yaml"
 FIXED_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, **GGML_GROUP_SIZES}
@@ -88,9 +88,8 @@ class Recipe(Strict):
     """YAQA: compensate across rows as well as columns. By default it runs where there is a guide."""
     guide_windows: int = Field(0, ge=0, le=1024)
     """Calibration windows on which a language model's own gradients show which errors matter."""
-    refinements: Annotated[list[Annotated[Literal["tuning"], AnyCase]], OneOrMany] = Field(default_factory=list)
-    tuning_steps: int = Field(0, ge=0)
-    """This and `refinements` are in stored recipes and in reports. The plan leaves them out, with a note."""
+    error_correction: bool = True
+    """With compensated rounding, calibrate each layer through the rounded layers before it, and correct their error."""
     distillation_steps: int = Field(0, ge=0, le=1_000_000)
     """The most steps of gradient descent on the whole of a language model, towards the float one's predictions."""
     own_text: float = Field(0, ge=0, le=100)
@@ -99,7 +98,9 @@ class Recipe(Strict):
     """Windows of the built-in text that a language model calibrates on, for each one of the user's own data."""
     kv_cache: KvCache | None = None
     max_kl: Annotated[float, Field(gt=0)] | None = None
-    """The user's own limit, in place of the grade."""
+    """The user's own limit on the KL, which takes the grade's place in the quality gate."""
+    removed_keys: list[str] = Field(default_factory=list, exclude=True)
+    """Keys of an earlier recipe version that asked for a step which no longer exists."""
 
     @model_validator(mode="after")
     def _rounding_suits_the_other_steps(self) -> Self:
@@ -142,13 +143,14 @@ class Recipe(Strict):
     def to_yaml(self) -> str:
         """With every top-level key, so that it means the same if a default changes."""
         schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
-        content = self.model_dump(exclude={"refinements", "tuning_steps"}, exclude_none=True) | schemes
+        content = self.model_dump(exclude_none=True) | schemes
         return yaml.safe_dump(with_yaqa_by_name(content), sort_keys=False)
 
     def overridden(
         self, *, group_size: int | None, rounding: str | None, skip: list[str], kv_cache: str | None = None
     ) -> "Recipe":
         content = self.model_dump()
+        content["removed_keys"] = self.removed_keys
         content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding, kv_cache=kv_cache or self.kv_cache)
         if rounding == "nearest":  # the way to ask for a server's scheme without calibration
             content["transforms"] = [name for name in self.transforms if name != "smoothing"]
@@ -160,19 +162,24 @@ class Recipe(Strict):
 
 
 def with_yaqa_by_name(content: dict[str, Any]) -> dict[str, Any]:
-    """For a recipe that people will copy: `two_sided` beside every other key marks one that 0.3 saved."""
+    """Renames the report key `two_sided` to `yaqa`, which is what recipes call it."""
     return {"yaqa" if key == "two_sided" else key: value for key, value in content.items()}
 
 
 def migrated(content: dict[str, Any]) -> dict[str, Any]:
-    """Releases up to 0.3 saved recipes with every key, and calibrated on the user's data alone.
-
-    0.3 wrote `two_sided: false` where the guide had run YAQA.
-    """
+    """Upgrades a recipe of version 1, or of no stated version, to the current one."""
+    if content.get("version", 1) != 1:
+        return content
+    # Releases up to 0.3 saved every key, and calibrated on the user's data alone.
     if {"version", "description", "layers", "rules", "skip", "transforms", "rounding"} <= content.keys():
         content = {"general_text": 0} | content
+    # 0.3 wrote `two_sided: false` although YAQA had run.
     was_saved_by_0_3 = {"two_sided", "guide_windows", "refinements", "own_text", "layers", "skip"} <= content.keys()
-    return content | {"two_sided": None} if was_saved_by_0_3 and content["two_sided"] is False else content
+    if was_saved_by_0_3 and content["two_sided"] is False:
+        content = content | {"two_sided": None}
+    removed = ("tuning_steps", "refinements")
+    kept = {key: value for key, value in content.items() if key not in removed}
+    return kept | {"version": RECIPE_VERSION, "removed_keys": [key for key in removed if content.get(key)]}
 
 
 def shipped_recipes() -> dict[str, Path]:

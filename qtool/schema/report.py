@@ -168,9 +168,16 @@ class TaskScore(Record):
     flipped: builtins.float
     """The share of samples whose score changed, either way."""
 
+    def in_words(self) -> str:
+        stderr = "" if self.difference_stderr is None else f" +/- {self.difference_stderr:.3f}"
+        change = f"{self.float:.3f} to {self.quantized:.3f}, a change of {self.quantized - self.float:+.3f}{stderr}"
+        return f"{self.task} ({self.metric}): {change}; {self.flipped:.1%} of {self.samples} answers flipped"
+
 
 class Evaluation(Record):
-    """A figure is None where it is not finite."""
+    """How far a quantized model is from its float source. A figure that is not finite is None."""
+
+    model_config = ConfigDict(extra="allow")  # an added check brings its own keys
 
     measure: str = "next token"
     """What the KL and the agreement are taken over: that, "logits" or "embeddings"."""

@@ -54,7 +54,7 @@ class Workspace:
 
     def start_afresh(self) -> None:
         remove(self.progress_file)  # first, so that it never speaks of files that are gone
-        for path in set(self.root.glob("*")) - {self.delivered}:
+        for path in set(self.root.glob("*")) - {self.delivered, self.scratch}:
             remove(path)
         self.root.mkdir(exist_ok=True)
         if self.output.exists():  # so that work on a private folder is private too

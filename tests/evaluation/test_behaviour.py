@@ -9,10 +9,10 @@ from small_models import QUICK, build, save, tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtool
+from qtool.evaluation.checks.thinking import _PROBLEMS
+from qtool.evaluation.checks.tool_calls import tool_cases
+from qtool.evaluation.checks.tool_requests import REQUESTS, offered_tools
 from qtool.evaluation.replies import Generated, side_by_side
-from qtool.evaluation.thinking import _PROBLEMS
-from qtool.evaluation.tool_calls import ToolTest
-from qtool.evaluation.tool_requests import REQUESTS, offered_tools
 from qtool.inputs.builtin import CORPUS
 from qtool.inputs.chat_form import ChatForm
 from qtool.inputs.shapes import Chat
@@ -135,10 +135,10 @@ def form_of(template, tmp_path):
 
 def test_a_template_that_only_asks_for_calls_gets_the_form_that_it_asks_for(tmp_path):
     asking = WITH_TOOLS.replace("<call>{{ c.function | tojson }}</call>", "")
-    assert ToolTest.of(form_of(asking, tmp_path), [0]) is None
+    assert tool_cases(form_of(asking, tmp_path), [0]) == []
     form = form_of(f"Call with <tool_call>. {asking}", tmp_path)
     expected = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Lisbon"}}\n</tool_call>'
-    assert form.decode(ToolTest.of(form, [0]).cases[0].call) == expected
+    assert form.decode(tool_cases(form, [0])[0].call) == expected
 
 
 def test_thinking_is_closed_before_a_call_and_kept_in_calibration(tmp_path):

@@ -12,6 +12,7 @@ from qtool.jobs.quantize.run import run_job
 from qtool.methods.distillation import training as distillation
 from qtool.methods.distillation.teacher import Teacher, summed_kl
 from qtool.methods.fisher.gradients import FisherGradients
+from qtool.methods.measure import MeasureRequest, measure
 from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.tape import Tape
@@ -51,7 +52,7 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
     tape = Tape.start(skeleton, weights, ids.split(1), ActivationStore())
     for _ in skeleton.blocks:
         tape.advance(tape.load_next())
-    tape.back_from_logits(lambda batch, tokens, logits: logits.sin().sum(), {})
+    tape.back_from_logits(lambda batch, tokens, logits: logits.sin().sum(), {}, tape.head())
     for name in reversed(skeleton.blocks):
         block = skeleton.load_block(name, weights, tape.device)
         watched = {key: block.tensors[key].clone().requires_grad_() for key in block.tensors if key in skeleton.shapes}
@@ -64,7 +65,7 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
 def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
     """Against an ordinary backward pass, over one whole micro-batch and one short one."""
     monkeypatch.setattr(
-        "qtool.methods.fisher.gradients.fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
+        "qtool.methods.measure.fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
     )
     monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
     seen, add = [], HessianAccumulator.add
@@ -103,7 +104,7 @@ def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tm
 def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
     monkeypatch.setattr("qtool.methods.fisher.gradients.MOST_KEPT_WINDOWS", 64)
     ids, (skeleton, weights) = token_ids(64), opened(source_of())
-    fisher = FisherGradients.measured(skeleton, weights, ids, (ActivationStore(), ActivationStore()), seed=0)
+    fisher = measure(skeleton, weights, MeasureRequest((), [ids], keeps_gradients=True), ActivationStore).fisher
     whole, name = AutoModelForCausalLM.from_pretrained(source_of()), "model.layers.0.self_attn.o_proj"
     noise = 1e-3 * torch.randn(64, 32, 128)
     with torch.no_grad():

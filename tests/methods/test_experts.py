@@ -96,7 +96,7 @@ def test_experts_make_up_for_the_error_in_the_block_s_output(tmp_path, monkeypat
         weight.data *= 4 if "gate_up_proj" in name or "v_proj" in name else 1
     source = save(model, tmp_path / "source")
     corrected = block_error(source, tmp_path / "with", method="gptq", samples=256)
-    monkeypatch.setattr("qtool.methods.layer_sets.mixes_plainly", lambda module: False)
+    monkeypatch.setattr("qtool.methods.calibration.two_streams.mixes_plainly", lambda module: False)
     plain = block_error(source, tmp_path / "without", method="gptq", samples=256)
     assert corrected < 0.85 * plain
 

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.methods import cholesky
+from qtool.methods.calibration.reuse import Reuse
 from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_gptq, round_matrix
 from qtool.methods.gptq.rounding import GptqRounding
@@ -13,7 +14,6 @@ from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack
 from qtool.methods.statistics.accumulator import HessianAccumulator
-from qtool.methods.statistics.reuse import Reuse
 from qtool.model.intercept import returning
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
@@ -37,10 +37,10 @@ def output_error(inputs, weight, quantized):
 
 
 def by_the_stage(weight, inputs, log, errors=None):
-    sums = HessianAccumulator(
-        inputs.shape[1], inputs.device, batches=1, rows=None if errors is None else {"w": len(weight)}
-    )
-    sums.add(inputs, None, None if errors is None else {"w": errors})
+    sums = HessianAccumulator(inputs.shape[1], inputs.device)
+    if errors is not None:
+        sums.track_errors(1, {"w": len(weight)})
+    sums.add(inputs, None, {} if errors is None else {"w": errors})
     return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [sums.statistics("w")], log)["w"]
 
 
@@ -287,7 +287,7 @@ def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, 
     job = {"no_eval": True, "device": "cpu", "seq_len": 128, "samples": 64}
     stand_ins = []
     monkeypatch.setattr(
-        "qtool.methods.statistics.reuse.returning", lambda value: stand_ins.append(1) or returning(value)
+        "qtool.methods.calibration.reuse.returning", lambda value: stand_ins.append(1) or returning(value)
     )
     reusing = qtool.quantize(source_of(), "gptq", tmp_path / "a", **job)
     assert len(stand_ins) >= 2 * 4  # for each block and micro-batch

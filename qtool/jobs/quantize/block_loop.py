@@ -1,26 +1,28 @@
 """The one loop over the blocks. It alone moves the activations on, and records and reports the progress."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from qtool.common.process_group import ProcessGroup
-from qtool.common.progress import tracked
 from qtool.jobs.quantize.journal import restore_streams, save_streams
 from qtool.jobs.quantize.stores import Stores
+from qtool.methods.calibrate import CalibratedBlock, calibrate
+from qtool.methods.calibration.data import Calibration
+from qtool.methods.calibration.float_stream import FloatStream
 from qtool.methods.fisher.gradients import FisherGradients
 from qtool.methods.gptq.embeddings import Embeddings, with_embeddings
 from qtool.methods.gptq.head import round_head
 from qtool.methods.log import Log
-from qtool.methods.one_block import Target, round_block, round_without_data
 from qtool.methods.pipeline import Pipeline
+from qtool.methods.round_block import round_block
 from qtool.methods.server import Server
 from qtool.methods.stage import RoundedBlock
-from qtool.methods.statistics.calibration import Calibration
-from qtool.methods.statistics.float_stream import FloatStream
 from qtool.model.block import Block
+from qtool.model.streaming.blocks import prefetched
 from qtool.model.streaming.halving import halved
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch, Stream
@@ -28,7 +30,6 @@ from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format, Quantized
 from qtool.storage.checkpoint import Checkpoint
-from qtool.storage.read_ahead import read_ahead
 
 
 class CalibrationData(NamedTuple):
@@ -65,8 +66,8 @@ class BlockSink:
     def log(self, model: int) -> Log:
         return Log()
 
-    def unwritten(self, model: int, keys: list[str], device: torch.device) -> Iterator[Block]:
-        """Those of these tensors that are yet to be written, as few at a time as can be rounded without data."""
+    def unwritten(self, keys: list[str], device: torch.device) -> Iterator[Block]:
+        """Loads those of these tensors that are not written yet, as few at a time as can be rounded together."""
         return iter(())
 
     def write_layer(self, model: int, name: str, quantized: Quantized) -> None:
@@ -93,40 +94,34 @@ class BlockLoop:
 
     def run(self) -> None:
         skeleton = self.skeleton
-        sink = self.sink
+        data = self.work.data
         device = self.stores.execution.device
-        pipeline, server, formats, finished, data = self.work
         streams = self._streams(data) if data else {}
-        quantized = [streams.get(f"quantized-{model}") for model in range(len(formats))]
         scratch = self.stores.new()
-        for count, name in enumerate(tracked("Quantizing", skeleton.blocks, start=finished), finished + 1):
-            if count < len(skeleton.blocks):
-                read_ahead(self.checkpoint, [skeleton.stored[key] for key in skeleton.keys_of(skeleton.blocks[count])])
-            if data:
-                block = skeleton.load_block(name, self._weights, device)
-                probe = streams["probe"].call(0)
-                streams["probe"].advance(block)
-                calibration = Calibration(probe, streams["float"], scratch, data.seed, data.fisher, sink.process_group)
-                floats = FloatStream(block, skeleton.layers, calibration)
-                del block  # a transform's result takes its place
-                targets = [Target(formats[model], sink.log(model), own) for model, own in enumerate(quantized)]
-                for model, result in enumerate(round_block(pipeline, floats, targets, server)):
-                    sink.write_block(model, result)
-                    if stream := quantized[model]:
-                        stream.move_on()
-                streams["float"].move_on()
-                del floats, result  # before the next block loads
-            else:
-                for model, own in enumerate(formats):
-                    for part in sink.unwritten(model, skeleton.keys_of(name), device):
-                        log = sink.log(model)
-                        sink.write_block(model, round_without_data(pipeline, part, skeleton.layers, own, server, log))
+        load = partial(skeleton.load_block, weights=self._weights, device=device)
+        names = prefetched(skeleton, self._weights, skeleton.blocks, "Quantizing", self.work.finished_blocks)
+        for count, name in enumerate(names, self.work.finished_blocks + 1):
+            # Without calibration data no block has to run, so its tensors are loaded one at a time.
+            parts = map(load, [name]) if data else self.sink.unwritten(skeleton.keys_of(name), device)
+            quantize_blocks(parts, partial(self._calibrate, streams, scratch), self.work, self.sink, streams)
+            scratch.drop_all()
+            for stream in streams.values():
+                stream.move_on()
             if count == len(skeleton.blocks):
-                for model, stream in enumerate(quantized):
-                    self._round_head(model, stream)
-                sink.record(count, {})
+                self._round_heads(streams)
+                self.sink.record(count, {})
             elif all(stream.can_be_saved for stream in streams.values()):
-                sink.record(count, streams)
+                self.sink.record(count, streams)
+
+    def _calibrate(self, streams: Mapping[str, Stream], scratch: ActivationStore, block: Block) -> CalibratedBlock:
+        data = self.work.data
+        if data is None:
+            return CalibratedBlock.without_data(block, self.skeleton.layers)
+        probe = streams["probe"].call(0)
+        streams["probe"].run_through(block)
+        calibration = Calibration(probe, streams["float"], scratch, data.seed, data.fisher, self.sink.process_group)
+        floats = FloatStream(block, self.skeleton.layers, calibration)
+        return calibrate(self.work.pipeline, floats, self.work.formats[0], self.work.server)
 
     @property
     def _weights(self) -> Weights:
@@ -136,7 +131,7 @@ class BlockLoop:
         """A short probe, the float model's data, and each quantized model's, all before the first unfinished block."""
         probe = Stream.start(self.skeleton, self._weights, [data.probe], ActivationStore(self.stores.execution.device))
         streams = {"float": self._stream(data, self._weights)}
-        if self.work.pipeline.compensates:
+        if self.work.pipeline.corrects_errors:
             streams |= self._quantized_streams(data)
         if self.work.finished_blocks:
             self.sink.restore({"probe": probe, **streams})
@@ -164,12 +159,40 @@ class BlockLoop:
             tables.clear()
         return streams
 
-    def _round_head(self, model: int, stream: Stream | None) -> None:
-        skeleton = self.skeleton
-        formats = self.work.formats[model]
-        layer = skeleton.layers.get(skeleton.output_table or "")
-        if stream and layer and layer.name in formats and layer.kind == "head":
-            weight = self._weights(layer.weight_key).to(skeleton.model.device)
-            format = formats[layer.name].for_peak(float(weight.abs().max()))
-            rounded = round_head(layer, weight, format, stream, self.sink.log(model), self.sink.process_group)
-            self.sink.write_layer(model, layer.name, rounded)
+    def _round_heads(self, streams: Mapping[str, Stream]) -> None:
+        """Rounds each model's head with GPTQ. A tied embedding that a quantized stream started from is done already."""
+        layer = self.skeleton.layers.get(self.skeleton.output_table or "")
+        pipeline = self.work.pipeline
+        if not (streams and layer and pipeline.compensates) or (layer.kind != "head" and pipeline.corrects_errors):
+            return
+        for model, formats in enumerate(self.work.formats):
+            if layer.name in formats:
+                weight = self._weights(layer.weight_key).to(self.skeleton.model.device)
+                format = formats[layer.name].for_peak(float(weight.abs().max()))
+                stream = streams.get(f"quantized-{model}", streams["float"])
+                rounded = round_head(layer, weight, format, stream, self.sink.log(model), self.sink.process_group)
+                self.sink.write_layer(model, layer.name, rounded)
+
+
+def quantize_blocks(
+    blocks: Iterable[Block],
+    calibrate_block: Callable[[Block], CalibratedBlock],
+    work: Work,
+    sink: BlockSink,
+    streams: Mapping[str, Stream],
+) -> None:
+    """Calibrates each block once, and then rounds, propagates and writes it for each model of the set."""
+    for calibrated in map(calibrate_block, blocks):
+        for model, planned in enumerate(work.formats):
+            formats = work.server.with_shared_scales(planned, calibrated.start.block)
+            log = sink.log(model)
+            log.extend(calibrated.log)
+            stream = streams.get(f"quantized-{model}")
+
+            source = calibrated.source(stream, formats, is_last=model == len(work.formats) - 1)
+            result = round_block(work.pipeline.rounding, calibrated.start, formats, source, log)
+            source.propagate(result.rounded)
+
+            sink.write_block(model, result)
+            del source, result
+        del calibrated  # before the next block loads

@@ -1,11 +1,8 @@
-"""A plan whose weights are on their way to the disk."""
+"""The steps of one run, from measuring the float model to the last written weight."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-
-import torch
 
 from qtool.common.errors import is_out_of_memory
 from qtool.inputs.batches import Inputs
@@ -17,13 +14,14 @@ from qtool.jobs.quantize.reports import rounding_report
 from qtool.jobs.quantize.stores import Stores
 from qtool.jobs.quantize.writing import Writer, server_of, write_what_is_left
 from qtool.methods.distillation.training import DistillationState, split_windows
-from qtool.methods.fisher.gradients import FisherGradients, guided_length
+from qtool.methods.fisher.gradients import FisherGradients
 from qtool.methods.log import Fallback
-from qtool.model.streaming.gradients import NoGradient
+from qtool.methods.measure import Measurement, MeasureRequest, measure
 from qtool.model.streaming.halving import halved
-from qtool.model.streaming.stream import MICRO_BATCH_TOKENS
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, micro_batches
 from qtool.model.structure.skeleton import Skeleton
-from qtool.numeric.sampling import evenly
+from qtool.planning.budget import Budget
+from qtool.planning.measuring import gradient_windows, hessian_windows
 from qtool.planning.plan import Plan
 from qtool.schema.report import Report
 from qtool.storage.workspace import Workspace
@@ -31,70 +29,77 @@ from qtool.storage.workspace import Workspace
 
 @dataclass
 class QuantizeRun:
+    """A plan in progress. Call its steps in the order in which they are defined."""
+
     plan: Plan
     journal: Journal
     workspace: Workspace
+    measurement: Measurement | None = None
     distilled: dict[int, DistillationState] = field(default_factory=dict)
-    """By the index of each model that was distilled."""
+    """The outcome of distillation, by the index of each model that was distilled."""
 
-    @property
-    def has_blocks_left(self) -> bool:
-        return self.journal.progress.blocks < len(self.plan.model.outline.blocks)
+    def measure(self) -> None:
+        """Runs the float model forward and backward, if the recipe or a size budget needs its gradients."""
+        plan = self.plan
+        inputs = self._inputs
+        needs_sensitivities = plan.options.has_budget and not self.journal.outputs
+        is_guided = plan.running_recipe.is_guided
+        if not (inputs and self._has_blocks_left and (is_guided or needs_sensitivities)):
+            return
+        skeleton = self._runnable_skeleton
+        at_once = self._micro_batch_tokens
+        needs_hessians = needs_sensitivities and plan.pipeline.compensates
+        request = MeasureRequest(
+            batches=micro_batches(hessian_windows(inputs), at_once) if needs_hessians else (),
+            gradient_batches=micro_batches(gradient_windows(plan.running_recipe, plan.data, inputs), at_once),
+            sensitive_layers=list(skeleton.layers.values()) if needs_sensitivities else (),
+            keeps_gradients=is_guided,
+            first_block=self.journal.progress.blocks,
+            seed=plan.options.seed,
+        )
+        self.measurement = measure(skeleton, plan.model.weights, request, self._stores.on_disk)
 
-    @contextmanager
-    def block_loop(self) -> Iterator[BlockLoop]:
-        """For the blocks that are left, with the guide measured and any further processes started."""
+    def allocate(self) -> None:
+        """Chooses each layer's scheme under a size budget, and creates the output files. A resumed run has both."""
+        if not self.journal.outputs:
+            if self.plan.options.has_budget and self.measurement:
+                self.plan = Budget(self.plan).measured(self.measurement.statistics)
+            self.journal.progress.recipe = self.plan.recipe
+            self.journal.begin(self.plan.manifests, as_drafts=self.plan.distils)
+            if self.plan.options.has_budget:  # so that the layers are not measured again
+                self.journal.record(0, {})
+        self.journal.adopt_shards()
+
+    def quantize_blocks(self) -> None:
+        if not self._has_blocks_left:
+            return
+        if not self.measurement:  # it is lost when memory runs out
+            self.measure()
         plan = self.plan
         progress = self.journal.progress
         outputs = self.journal.outputs
         skeleton = plan.model.outline
-        execution = plan.execution
         data = None
         assert isinstance(skeleton, Skeleton), "bare weights have no blocks"
-        if inputs := plan.data.calibration:
-            inputs = inputs.with_ids(split_windows(inputs.ids)[0]) if plan.distils else inputs
-            skeleton = skeleton.runnable(execution.device, execution.calibration_dtype)
-            fisher = self._guide(skeleton, inputs) if plan.running_recipe.is_guided else None
+        if plan.data.calibration and (inputs := self._inputs):
+            skeleton = self._runnable_skeleton
             halvings = progress.halvings, progress.recorded_halvings
-            data = CalibrationData(inputs.probe, inputs.batches, fisher, plan.options.seed, *halvings)
+            data = CalibrationData(inputs.probe, inputs.batches, self._fisher(inputs), plan.options.seed, *halvings)
             # The smallest model of a set has the most at stake, so the searches that they share are made for it.
             rounded = (output for output in outputs if not output.manifest.is_plain_floats)
             outputs = sorted(rounded, key=lambda output: output.manifest.packed_bytes)
         formats = [output.manifest.formats for output in outputs]
         work = Work(plan.pipeline, server_of(plan.manifest), formats, progress.blocks, data)
         with process_group_for(plan.model.source, plan.options, self._stores, work) as process_group:
-            yield BlockLoop(
-                skeleton, plan.model.checkpoint, work, Writer(process_group, self.journal, outputs), self._stores
-            )
-
-    @contextmanager
-    def retry_on_oom(self) -> Iterator[None]:
-        """From the last finished block, with half as many tokens at a time and no activations kept on the device."""
-        try:
-            yield
-        except Exception as error:
-            inputs = self.plan.data.calibration
-            execution = self.plan.execution
-            halvings = self.journal.progress.halvings
-            if not (is_out_of_memory(error) and inputs):
-                raise
-            can_halve = len(halved(inputs.batches, halvings + 1)) > len(halved(inputs.batches, halvings))
-            if not (can_halve or execution.memory.stays_on_device):
-                raise
-            off_the_device = replace(execution.memory, stays_on_device=False)
-            self.plan = replace(self.plan, execution=replace(execution, memory=off_the_device))
-            self.journal.go_back_to_the_last_record()
-            self.journal.progress.halvings = halvings + 1
-            self.journal.note(
-                f"{execution.device} ran out of memory, so the run went on after {self.journal.progress.blocks} "
-                f"blocks with at most {self._micro_batch_tokens} tokens at a time."
-            )
+            sink = Writer(process_group, outputs, self.journal)
+            BlockLoop(skeleton, plan.model.checkpoint, work, sink, self._stores).run()
+        self.measurement = None
 
     def write_other_tensors(self) -> None:
-        """Those outside the blocks, and all of a model that is only converted to 16 bits."""
+        """Writes the tensors outside the blocks, and all of any model that is only converted to 16 bits."""
         if any(output.writer.awaited for output in self.journal.outputs):  # or else the record may hold a distillation
-            for manifest, writer, _ in self.journal.outputs:
-                write_what_is_left(manifest, self.plan.pipeline, self.plan.execution.device, writer)
+            for output in self.journal.outputs:
+                write_what_is_left(output, self.plan.pipeline, self.plan.execution.device)
             self.journal.record(self.journal.progress.blocks, {})
 
     def distil(self, started: float) -> None:
@@ -108,11 +113,55 @@ class QuantizeRun:
             self.plan = replace(plan, recipe=plan.recipe.model_copy(update={"distillation_steps": steps}))
 
     def outcome(self) -> tuple[Plan, list[Report]]:
-        """The plan as it ran, and a report for each of its models."""
+        """Returns the plan as it ran, and a report for each of its models."""
         return self.plan, [
             rounding_report(self.plan, self.journal, output, self.distilled.get(index), self._micro_batch_tokens)
             for index, output in enumerate(self.journal.outputs)
         ]
+
+    def retry_on_oom(self, step: Callable[[], None]) -> None:
+        """Runs a step. After an OOM, it resumes with half the micro-batch, and keeps no activations on the device."""
+        while True:
+            try:
+                return step()
+            except Exception as error:
+                if not (is_out_of_memory(error) and self._can_use_less_memory):
+                    raise
+            execution = self.plan.execution
+            halvings = self.journal.progress.halvings
+            off_the_device = replace(execution.memory, stays_on_device=False)
+            self.plan = replace(self.plan, execution=replace(execution, memory=off_the_device))
+            self.measurement = None
+            if self.journal.outputs:
+                self.journal.go_back_to_the_last_record()
+            self.journal.progress.halvings = halvings + 1
+            self.journal.note(
+                f"{execution.device} ran out of memory, so the run went on after {self.journal.progress.blocks} "
+                f"blocks with at most {self._micro_batch_tokens} tokens at a time."
+            )
+
+    @property
+    def _can_use_less_memory(self) -> bool:
+        if (inputs := self._inputs) is None:
+            return False
+        halvings = self.journal.progress.halvings
+        can_halve = len(halved(inputs.batches, halvings + 1)) > len(halved(inputs.batches, halvings))
+        return can_halve or self.plan.execution.memory.stays_on_device
+
+    @property
+    def _has_blocks_left(self) -> bool:
+        return self.journal.progress.blocks < len(self.plan.model.outline.blocks)
+
+    @property
+    def _inputs(self) -> Inputs | None:
+        """The calibration data, without the windows that distillation holds aside."""
+        inputs = self.plan.data.calibration or self.plan.data.sensitivity_data
+        return inputs.with_ids(split_windows(inputs.ids)[0]) if inputs and self.plan.distils else inputs
+
+    @property
+    def _runnable_skeleton(self) -> Skeleton:
+        assert isinstance(self.plan.model.outline, Skeleton)
+        return self.plan.model.outline.runnable(self.plan.execution.device, self.plan.execution.calibration_dtype)
 
     @property
     def _stores(self) -> Stores:
@@ -120,34 +169,21 @@ class QuantizeRun:
 
     @property
     def _micro_batch_tokens(self) -> int:
-        inputs = self.plan.data.calibration
         halvings = self.journal.progress.halvings
-        if not (inputs and halvings):
+        if not (halvings and (inputs := self._inputs)):
             return MICRO_BATCH_TOKENS
         return max(replace(inputs, batches=halved(inputs.batches, halvings)).positions)
 
-    def _guide(self, skeleton: Skeleton, inputs: Inputs) -> FisherGradients | None:
-        plan = self.plan
+    def _fisher(self, inputs: Inputs) -> FisherGradients | None:
+        """Returns the gradients for rounding. They weigh every token if the backward pass saw every one."""
+        recipe = self.plan.running_recipe
         progress = self.journal.progress
-        wanted = self.plan.recipe.guide_windows
-        windows = torch.stack(evenly(inputs.ids.unbind(), wanted))[:, : guided_length(wanted, *inputs.ids.shape)]
-        stores = self._stores.on_disk(), self._stores.on_disk()
-        try:
-            fisher = FisherGradients.measured(
-                skeleton,
-                plan.model.weights,
-                windows,
-                stores,
-                plan.options.seed,
-                progress.blocks,
-                self._micro_batch_tokens,
-            )
-        except NoGradient:
-            if not progress.blocks:  # or else the logs have it already
-                for manifest, _, log in self.journal.outputs:
-                    log.fall_back(manifest.formats, Fallback.NO_GUIDE)
-            return None
-        if windows.shape == inputs.ids.shape and all(len(batch) == 1 for batch in inputs.batches):
+        fisher = self.measurement.fisher if self.measurement and recipe.is_guided else None
+        if recipe.is_guided and not (fisher or progress.blocks):  # a resumed run's logs have this already
+            for manifest, _, log in self.journal.outputs:
+                log.fall_back(manifest.formats, Fallback.NO_GUIDE)
+        is_plain_text = all(len(batch) == 1 for batch in inputs.batches)
+        if fisher and is_plain_text and gradient_windows(recipe, self.plan.data, inputs).shape == inputs.ids.shape:
             sizes = [len(batch["input_ids"]) for batch in inputs.batches]
             return replace(fisher, batch_sizes=sizes, halvings=progress.halvings)
         return fisher

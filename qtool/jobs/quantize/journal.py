@@ -37,6 +37,10 @@ class Output(NamedTuple):
     writer: ShardWriter
     log: Log
 
+    def awaits(self, tensor: str) -> bool:
+        """True if some part of this tensor of the source is not written yet."""
+        return any(name in self.writer.awaited for name in self.manifest.specs_of(tensor))
+
 
 class Progress(BaseModel):
     fingerprint: str
@@ -59,11 +63,12 @@ class Progress(BaseModel):
 
 class Journal:
     progress: Progress
-    outputs: list[Output]
 
     def __init__(self, workspace: Workspace, fingerprint: str) -> None:
         self._workspace = workspace
         self.fingerprint = fingerprint
+        self.outputs: list[Output] = []
+        """Empty until the files have been created, or an interrupted run's taken up."""
         self.notes: list[str] = []
         self._thread: ThreadPoolExecutor | None = None
         self._recording: Future[None] | None = None
@@ -92,6 +97,7 @@ class Journal:
         kept = (output.writer.keep(model.tensors) for output, model in zip(self.outputs, progress.models, strict=True))
         if not all(kept) or _checksums(self._activations) != progress.activations:
             self.note("Started afresh: the unfinished work for this output is damaged.")
+            self.outputs = []
             return False
         weight_files = {file for manifest in manifests for file in manifest.files}
         for path in self._workspace.folder.iterdir():
@@ -99,10 +105,10 @@ class Journal:
                 remove(path)
         return True
 
-    def begin(self, settings: Progress, manifests: Sequence[Manifest], *, as_drafts: bool) -> None:
+    def begin(self, manifests: Sequence[Manifest], *, as_drafts: bool) -> None:
         self._workspace.start_afresh()
         nothing_done = {"blocks": 0, "records": 0, "models": [ModelProgress() for _ in manifests]}
-        self._open(settings.model_copy(update=nothing_done), manifests, as_drafts)
+        self._open(self.progress.model_copy(update=nothing_done), manifests, as_drafts)
 
     def go_back_to_the_last_record(self) -> None:
         self._await_record()
@@ -110,7 +116,7 @@ class Journal:
         manifests = [output.manifest for output in self.outputs]
         found = self.unfinished(self.progress.processes)
         if not (found and self.resume(found, manifests, as_drafts=self._as_drafts)):
-            self.begin(self.progress, manifests, as_drafts=self._as_drafts)
+            self.begin(manifests, as_drafts=self._as_drafts)
 
     def adopt_shards(self) -> None:
         delivered = self._workspace.delivered / self.fingerprint

@@ -1,4 +1,4 @@
-"""What needs the weights once, before the first block: ties, the model's own text and a size budget."""
+"""Starts a run: checks what only the weights can show, and takes up an interrupted run's work."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,6 @@ from qtool.common.errors import InputError
 from qtool.jobs.quantize.job import QuantizeRun
 from qtool.jobs.quantize.journal import Journal, Progress
 from qtool.jobs.quantize.settle import settled, with_own_text, with_ties_compared
-from qtool.jobs.quantize.stores import Stores
-from qtool.planning.budget import Budget
 from qtool.planning.fingerprints import weights_fingerprint
 from qtool.planning.plan import Plan
 from qtool.storage.checkpoint import dtype_name
@@ -29,8 +27,7 @@ def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
         settles_late = source.downloads and source.downloads.is_unfinished and not needs_data
         plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
         journal = Journal(workspace, fingerprint)
-        job = QuantizeRun(_resumed(plan, journal) or _begun(plan, journal, workspace), journal, workspace)
-        journal.adopt_shards()
+        job = QuantizeRun(_resumed(plan, journal) or _begun(plan, journal), journal, workspace)
         # The number of threads decides the order of sums.
         with using_threads(journal.progress.threads), journal.recording_behind():
             yield job
@@ -53,17 +50,12 @@ def _resumed(plan: Plan, journal: Journal) -> Plan | None:
     return plan
 
 
-def _begun(plan: Plan, journal: Journal, workspace: Workspace) -> Plan:
-    if plan.options.has_budget:
-        plan = Budget(plan).measured(Stores(plan.execution, workspace.scratch).on_disk())
-    progress = Progress(
+def _begun(plan: Plan, journal: Journal) -> Plan:
+    journal.progress = Progress(
         fingerprint=journal.fingerprint,
         recipe=plan.recipe,
         threads=torch.get_num_threads(),
         calibration_dtype=dtype_name(plan.execution.calibration_dtype),
         processes=plan.execution.processes,
     )
-    journal.begin(progress, plan.manifests, as_drafts=plan.distils)
-    if plan.options.has_budget:  # so that the layers are not measured again
-        journal.record(0, {})
     return plan

@@ -97,5 +97,9 @@ def write_reports(plan: Plan, reports: list[Report], folder: Path, started: floa
     whole.files = public.files
     whole.seal = public.seal
     whole.page = str(plan.options.output / PAGE_FILE)
-    keep_private_record(whole, plan.output, with_a_page=whole.evaluation != public.evaluation)
+    keep_private_record(whole, plan.output, with_a_page=_dumped(whole) != _dumped(public))
     return whole
+
+
+def _dumped(report: Report) -> object:
+    return report.evaluation and report.evaluation.model_dump()

@@ -1,4 +1,4 @@
-"""Quantize a checkpoint: plan, prepare, blocks, evaluate, publish."""
+"""Quantize a checkpoint: plan, measure, allocate, quantize, evaluate, publish."""
 
 import time
 from pathlib import Path
@@ -57,15 +57,14 @@ def run_job(
         if destination.keeps_weights:
             plan, reports = destination.carry_weights_over(workspace)
         else:
-            # Prepare: what needs the weights once. It takes up an interrupted run.
-            with prepared(plan, workspace) as job:
-                # Blocks: load, round and write each in turn.
-                while job.has_blocks_left:
-                    with job.retry_on_oom(), job.block_loop() as loop:
-                        loop.run()
-                job.write_other_tensors()
-                job.distil(started)
-            plan, reports = job.outcome()
+            with prepared(plan, workspace) as run:
+                run.retry_on_oom(run.measure)
+                run.allocate()
+                run.retry_on_oom(run.quantize_blocks)
+                run.write_other_tensors()
+                run.distil(started)
+            plan, reports = run.outcome()
+
         # Evaluate: the bytes that were written, against the float model.
         write_side_files(plan, workspace.folder)
         evaluate(plan, reports, workspace)

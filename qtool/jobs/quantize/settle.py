@@ -30,7 +30,7 @@ def settled(plan: Plan) -> Plan:
         return plan
     skeleton = streamable(model.outline, model.weights, inputs.probe, execution.device)
     narrow = execution.calibration_dtype
-    risky = plan.data.calibration and narrow != torch.float32
+    risky = (plan.data.calibration or plan.data.sensitivity_data) and narrow != torch.float32
     sample = shortest_piece(inputs.batches[-1])  # so that a device that is short of memory gets to the blocks
     if risky and not runs_in(narrow, skeleton, model.weights, sample, execution.device):
         execution = replace(execution, calibration_dtype=torch.float32)

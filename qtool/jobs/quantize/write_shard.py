@@ -4,8 +4,10 @@ import tempfile
 from pathlib import Path
 
 from qtool.common.errors import machine_faults
+from qtool.jobs.quantize.journal import Output
 from qtool.jobs.quantize.settle import with_ties_compared
 from qtool.jobs.quantize.writing import write_what_is_left
+from qtool.methods.log import Log
 from qtool.planning.destination import earlier_result
 from qtool.planning.fingerprints import has_these_weights, weights_fingerprint
 from qtool.planning.plan import plan_job
@@ -28,6 +30,6 @@ def write_shard(source: str, options: QuantizeOptions, index: int) -> None:
         delivered.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=delivered) as draft:
             writer = ShardWriter(Path(draft), plan.manifest.specs, [shard])
-            write_what_is_left(plan.manifest, plan.pipeline, plan.execution.device, writer)
+            write_what_is_left(Output(plan.manifest, writer, Log()), plan.pipeline, plan.execution.device)
             writer.flush()
             Path(draft, shard.file).replace(delivered / shard.file)

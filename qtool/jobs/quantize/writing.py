@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from qtool.common.devices import to_host
 from qtool.common.errors import InputError
-from qtool.jobs.quantize.block_loop import BlockSink
+from qtool.common.process_group import SINGLE_PROCESS
+from qtool.jobs.quantize.block_loop import BlockSink, Work, quantize_blocks
 from qtool.jobs.quantize.journal import Journal, Output
+from qtool.methods.calibrate import CalibratedBlock
 from qtool.methods.log import Log
-from qtool.methods.one_block import round_without_data
 from qtool.methods.pipeline import Pipeline
 from qtool.methods.server import Server
 from qtool.methods.stage import RoundedBlock
@@ -29,16 +31,20 @@ from qtool.storage.shards import ShardWriter
 
 @dataclass(frozen=True)
 class Writer(BlockSink):
-    """The first process's."""
+    """Writes results to disk. Used by rank 0 only."""
 
-    journal: Journal
     outputs: list[Output]
+    journal: Journal | None = None
 
     def log(self, model: int) -> Log:
         return self.outputs[model].log
 
-    def unwritten(self, model: int, keys: list[str], device: torch.device) -> Iterator[Block]:
-        return _unwritten(self.outputs[model].manifest, keys, device, self.outputs[model].writer)
+    def unwritten(self, keys: list[str], device: torch.device) -> Iterator[Block]:
+        model = self.outputs[0].manifest.model
+        for together in _rounded_together(self.outputs[0].manifest, keys):
+            stored = [model.outline.stored[key] for key in together]
+            if any(output.awaits(name) for output in self.outputs for name in stored):
+                yield Block("", nn.Module(), {key: model.weights(key).to(device) for key in together})
 
     def write_layer(self, model: int, name: str, quantized: Quantized) -> None:
         write_layer(self.outputs[model].manifest, name, quantized, self.outputs[model].writer)
@@ -47,34 +53,28 @@ class Writer(BlockSink):
         _write_block(self.outputs[model].manifest, result, self.outputs[model].writer)
 
     def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
+        assert self.journal
         self.journal.record(blocks, streams, self.process_group)
 
     def restore(self, streams: Mapping[str, Stream]) -> None:
+        assert self.journal
         self.journal.restore(streams, self.process_group)
 
 
-def write_what_is_left(manifest: Manifest, pipeline: Pipeline, device: torch.device, writer: ShardWriter) -> None:
-    """A tensor at a time, with no data."""
+def write_what_is_left(output: Output, pipeline: Pipeline, device: torch.device) -> None:
+    """Writes every tensor that a model still lacks, one at a time and with no calibration data."""
+    manifest, writer, _ = output
     outline = manifest.model.outline
-    server = server_of(manifest)
-    for part in _unwritten(manifest, held_keys(outline.stored), device, writer):
-        _write_block(
-            manifest, round_without_data(pipeline, part, outline.layers, manifest.formats, server, Log()), writer
-        )
+    sink = Writer(SINGLE_PROCESS, [output])
+    work = Work(pipeline, server_of(manifest), [manifest.formats], 0, None)
+    without_data = partial(CalibratedBlock.without_data, layers=outline.layers)
+    quantize_blocks(sink.unwritten(held_keys(outline.stored), device), without_data, work, sink, {})
     for name in list(writer.awaited):
         if derivation := manifest.further_tensors.get(name):
             writer.write(name, derivation.compute())
         else:
             checkpoint = manifest.model.checkpoint
             writer.write(name, checkpoint.read(name) if is_a_mask(name) else checkpoint.read_finite(name))
-
-
-def _unwritten(manifest: Manifest, keys: list[str], device: torch.device, writer: ShardWriter) -> Iterator[Block]:
-    stored = manifest.model.outline.stored
-    weights = manifest.model.weights
-    for together in _rounded_together(manifest, keys):
-        if any(name in writer.awaited for key in together for name in manifest.specs_of(stored[key])):
-            yield Block("", nn.Module(), {key: weights(key).to(device) for key in together})
 
 
 def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:

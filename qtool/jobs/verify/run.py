@@ -218,7 +218,9 @@ class _Inspection:
         self.reference = reference
         (self.evaluation,) = reference.evaluator(suite, self.device).judge([written], calibrated=was_calibrated(report))
         # 0.2 had a decoder read unrelated text, and not the float model's transcript.
-        measured_alike = not suite.answers_inputs or (report and report.evaluation and report.evaluation.replies)
+        measured_alike = not suite.context.answers_inputs or (
+            report and report.evaluation and report.evaluation.replies
+        )
         comparable = earlier and earlier.sha256 == inputs.digest and measured_alike
         if report and report.evaluation and report.evaluation.grade is None and self.evaluation.measure == "embeddings":
             comparable = False  # it pooled more simply, too

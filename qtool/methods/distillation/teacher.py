@@ -27,8 +27,7 @@ class Teacher:
         """The ids and the log-probabilities of the likeliest tokens, [tokens, likeliest]."""
         if (key := f"predictions-{batch}") not in self._store:
             stream = Stream.start(self._skeleton, self._weights, [self.batches[batch]], ActivationStore())
-            for _ in self._skeleton.blocks:
-                stream.advance(stream.load_next())
+            stream.run_to_the_end("")
             parts = stream.logits(max(1, LOGITS_AT_ONCE // self._skeleton.vocabulary))
             tops = [logits.float().log_softmax(-1).topk(min(_LIKELIEST, logits.shape[1])) for logits in parts]
             self._store.put(key, (torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops])))

@@ -90,7 +90,7 @@ class Distillation:
             with torch.enable_grad():
                 if (part := self._parts[index]) is None:
                     vectors = {key: cast_floats(self.student.vector(key, gains), tape.dtype) for key in gains}
-                    tape.back_from_logits(lambda _, *given: summed_kl(predictions, *given), vectors)
+                    tape.back_from_logits(lambda _, *given: summed_kl(predictions, *given), vectors, tape.head())
                 else:
                     tape.back_through(tape.prepared(self._block(part, gains)).run)
             self._update(index, gains, progress.steps)

@@ -3,7 +3,7 @@
 The gradients' covariance is the Fisher information of the predictions, which is the curvature of the KL.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,15 +14,12 @@ from torch import Tensor, nn
 
 from qtool.common.devices import to_host
 from qtool.common.process_group import ProcessGroup
+from qtool.methods.fisher.sensitivities import random_signs
 from qtool.model.block import Block
 from qtool.model.experts import mixes_plainly
 from qtool.model.layers import Layer
 from qtool.model.streaming.halving import pieces
 from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, micro_batches
-from qtool.model.streaming.tape import Tape
-from qtool.model.structure.outline import Weights
-from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.numeric.sampling import evenly
 
@@ -56,27 +53,6 @@ class FisherGradients:
     """The windows in each of the calibration's micro-batches, if the guide has seen every one of their tokens."""
     halvings: int = 0
     """How often those micro-batches are halved."""
-
-    @classmethod
-    def measured(
-        cls,
-        skeleton: Skeleton,
-        weights: Weights,
-        windows: Tensor,
-        stores: tuple[ActivationStore, ActivationStore],
-        seed: int,
-        first_block: int = 0,
-        tokens_at_once: int = MICRO_BATCH_TOKENS,
-    ) -> "FisherGradients":
-        """The first of the `stores` is kept. Nothing is measured for the blocks before `first_block`."""
-        fisher = cls(stores[0], len(windows))
-        batches = micro_batches(windows, tokens_at_once)
-        tape = Tape.start(skeleton, weights, batches, stores[1])
-        for block in tape.blocks_in_reverse(partial(fisher_probe, torch.Generator().manual_seed(seed)), first_block):
-            fisher._take_back(tape, block, skeleton.layers, [len(batch) for batch in batches])
-            del block  # before the next loads
-        stores[1].clear()
-        return fisher
 
     def has_gradients(self, layer: str) -> bool:
         return f"gradients-{layer}" in self.store
@@ -116,8 +92,10 @@ class FisherGradients:
         found = [self.store.get(key, torch.device("cpu")) for key in keys]
         return torch.stack(found).sum(0) if found else None
 
-    def _take_back(self, tape: Tape, block: Block, layers: Mapping[str, Layer], sizes: Sequence[int]) -> None:
-        """`sizes` are the windows in each of the tape's micro-batches."""
+    def record(
+        self, backward: Callable[[], None], block: Block, layers: Mapping[str, Layer], sizes: Sequence[int]
+    ) -> None:
+        """Stores the layers' gradients while `backward` runs micro-batches of `sizes` windows back through a block."""
         modules = block.submodules()
         own = [layers[name] for name in modules if name in layers and layers[name].kind == "linear"]
         seen = {layer: _Seen() for layer in own if not layer.expert}
@@ -141,7 +119,7 @@ class FisherGradients:
         with ExitStack() as hooks:
             for layer in seen:
                 hooks.enter_context(modules[layer.compared_module].register_forward_hook(partial(watch, layer)))
-            tape.back_through(block.run)
+            backward()
         measured: dict[str, Tensor] = {}
         while seen:
             layer, found = seen.popitem()
@@ -169,10 +147,6 @@ def keeps_gradients(layer: Layer) -> bool:
 def tempered(gradients: Tensor) -> Tensor:
     """So that a few tokens do not decide for all."""
     return gradients * gradients.norm(dim=-1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL).rsqrt()
-
-
-def random_signs(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
-    return torch.randint(2, shape, generator=generator).mul_(2).sub_(1).to(like)
 
 
 def fisher_probe(generator: torch.Generator, batch: int, tokens: slice, logits: Tensor) -> Tensor:

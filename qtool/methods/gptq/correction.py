@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qtool.methods.cholesky import Factor
 from qtool.methods.stack import Stack, stacked
-from qtool.methods.statistics.accumulator import LayerStatistics, Tokens
+from qtool.methods.statistics.statistics import Statistics, Tokens
 from qtool.numeric.products import add_product, linear, product
 from qtool.numeric.sampling import spread
 
@@ -22,10 +22,10 @@ _SAMPLED_ROWS = 512
 class Correction:
     """For the stacks that share this factor and these statistics."""
 
-    def __init__(self, factor: Factor, statistics: Sequence[LayerStatistics]) -> None:
+    def __init__(self, factor: Factor, statistics: Sequence[Statistics]) -> None:
         self._factor = factor
-        self._statistics = statistics
-        self.is_known = statistics[0].held_out is not None
+        self._errors = [each.earlier_errors for each in statistics if each.earlier_errors]
+        self.is_known = bool(self._errors)
 
     def corrected(self, stack: Stack) -> Tensor:
         """In fp32."""
@@ -33,16 +33,15 @@ class Correction:
         if not self.is_known:
             return weights
         changes = self._changes(stack.names, weights)
-        for name, weight, change, seen in zip(stack.names, weights, changes, self._statistics, strict=True):
-            assert seen.held_out
+        for name, weight, change, seen in zip(stack.names, weights, changes, self._errors, strict=True):
             change.mul_(_best_share(name, weight, change, seen.held_out))
         return changes.add_(weights)
 
     def _changes(self, names: Sequence[str], weights: Tensor) -> Tensor:
-        if names[0] not in self._statistics[0].error_products:
+        if names[0] not in self._errors[0].error_products:
             assert self._input_error_regression is not None
             return product(weights, self._input_error_regression)
-        products = [seen.error_products[name] for name, seen in zip(names, self._statistics, strict=True)]
+        products = [seen.error_products[name] for name, seen in zip(names, self._errors, strict=True)]
         changes = self._factor.solve(stacked(products))
         return (
             changes
@@ -53,7 +52,7 @@ class Correction:
     @cached_property
     def _input_error_regression(self) -> Tensor | None:
         """The regression of the inputs' own error on them, which serves every layer that reads them."""
-        products = [seen.input_error_product for seen in self._statistics if seen.input_error_product is not None]
+        products = [seen.input_error_product for seen in self._errors if seen.input_error_product is not None]
         return self._factor.solve(stacked(products)) if products else None
 
 

@@ -5,7 +5,6 @@ from functools import cached_property
 
 from torch import Tensor
 
-from qtool.common.progress import tracked
 from qtool.methods.gptq.head import round_head
 from qtool.methods.log import Log
 from qtool.model.streaming.store import ActivationStore
@@ -15,7 +14,7 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.sampling import evenly
 
-_SURVEYED_BATCHES = 8
+_SAMPLED_BATCHES = 8
 
 
 class Embeddings:
@@ -51,12 +50,9 @@ class Embeddings:
     @cached_property
     def _at_the_head(self) -> Stream:
         """A table that is the head too needs the head's inputs."""
-        stream = Stream.start(
-            self._skeleton, self._weights, evenly(self._batches, _SURVEYED_BATCHES), self._new_store()
-        )
-        for _ in tracked("Measuring the head's inputs", self._skeleton.blocks):
-            stream.advance(stream.load_next())
-        return stream
+        batches = evenly(self._batches, _SAMPLED_BATCHES)
+        stream = Stream.start(self._skeleton, self._weights, batches, self._new_store())
+        return stream.run_to_the_end("Measuring the head's inputs")
 
 
 def with_embeddings(skeleton: Skeleton, weights: Weights, tables: Mapping[str, Quantized]) -> Weights:

@@ -10,7 +10,7 @@ from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.gptq.rounding import factor_of, note_dampings
 from qtool.methods.log import Log
 from qtool.methods.statistics.accumulator import HessianAccumulator
-from qtool.methods.statistics.calibration import Flow
+from qtool.methods.statistics.source import Flow
 from qtool.model.layers import Layer
 from qtool.model.trace import first_argument
 from qtool.numeric.format import Format, Quantized

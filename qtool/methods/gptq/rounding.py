@@ -10,7 +10,7 @@ from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack, stacked
 from qtool.methods.stage import Needs, Rounding
-from qtool.methods.statistics.accumulator import LayerStatistics
+from qtool.methods.statistics.statistics import Statistics
 from qtool.numeric.format import Format, Quantized
 
 
@@ -18,9 +18,7 @@ class GptqRounding(Rounding):
     needs = Needs.QUANTIZED_INPUTS
     takes_output_factors = True
 
-    def round(
-        self, stacks: Sequence[Stack], statistics: Sequence[LayerStatistics | None], log: Log
-    ) -> dict[str, Quantized]:
+    def round(self, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log) -> dict[str, Quantized]:
         seen = [each for each in statistics if each]
         factor = factor_of(seen, [stack.formats[0] for stack in stacks])
         correction = Correction(factor, seen)
@@ -38,7 +36,7 @@ class GptqRounding(Rounding):
         return rounded
 
 
-def factor_of(statistics: Sequence[LayerStatistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
+def factor_of(statistics: Sequence[Statistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
     """It overwrites their Hessians."""
     hessians = stacked([each.hessian for each in statistics])
     tokens = [each.tokens for each in statistics]

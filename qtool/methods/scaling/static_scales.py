@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError
+from qtool.methods.calibration.data import Calibration
 from qtool.methods.log import Log
 from qtool.methods.server import Server
-from qtool.methods.statistics.calibration import Calibration
 from qtool.methods.statistics.samples import Sample, sample_inputs
 from qtool.model.block import Block
 from qtool.model.layers import Layer

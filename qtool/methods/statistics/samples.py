@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.process_group import ProcessGroup
-from qtool.methods.statistics.calibration import Flow
-from qtool.methods.statistics.hessians import check_finite
+from qtool.methods.statistics.accumulator import check_finite
+from qtool.methods.statistics.source import Flow
 from qtool.methods.token_weights import weights_by_size
 from qtool.model.block import Block
 from qtool.model.trace import first_argument, first_output
@@ -66,7 +66,7 @@ class Sample:
         rows = torch.cat(self._rows)
         counts = torch.cat(self._counts)
         sizes = rows.norm(dim=1).clamp(min=SMALLEST_NORMAL)
-        check_finite({name: sizes.max().view(1, 1)})
+        check_finite(name, sizes)
         weights = (_LARGEST_SIZE * sizes.median() / sizes).clamp(max=1).maximum(torch.cat(self._least_weights))
         return rows, counts / counts.sum() * weights.square()
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from qtool.model.block import Block, Call, cast_floats
 from qtool.model.intercept import replaced_forwards, replaying, returning, run_until
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.halving import cut_like, halved
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.structure.outline import Weights
@@ -115,9 +116,20 @@ class Stream:
 
     def advance(self, block: Block) -> None:
         """Run every micro-batch through the next block, and move on."""
+        self.run_through(block)
+        self.move_on()
+
+    def run_through(self, block: Block) -> None:
+        """Runs every micro-batch through the next block and stores the outputs, without moving on."""
         prepared = self.prepared(block)
         self.keep_outputs(lambda batch, call: prepared.run_once(call))
-        self.move_on()
+
+    def run_to_the_end(self, title: str) -> Self:
+        """Runs every micro-batch through all the blocks."""
+        for block in load_blocks(self._skeleton, self._weights, title):
+            self.advance(block)
+            del block
+        return self
 
     @torch.no_grad()
     def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError, QtoolError, first_line, machine_faults
-from qtool.common.progress import tracked
 from qtool.model.block import flat_output
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import PROBE_TOKENS, Batch, Stream, first_sample
@@ -43,8 +42,7 @@ def runs_in(dtype: torch.dtype, skeleton: Skeleton, weights: Weights, batch: Bat
     try:
         with machine_faults():
             stream = Stream.start(skeleton.runnable(device, dtype), weights, [first_sample(batch)], ActivationStore())
-            for _ in skeleton.blocks:
-                stream.advance(stream.load_next())
+            stream.run_to_the_end("Checking the blocks")
     except RuntimeError:
         return False
     return not flat_output(stream.output(0)).isnan().any()
@@ -60,8 +58,7 @@ def has_plain_outputs(skeleton: Skeleton, weights: Weights, probe: Batch, device
 def _streams_faithfully(skeleton: Skeleton, weights: Weights, probe: Batch) -> bool:
     stream = Stream.start(skeleton, weights, [probe], ActivationStore())
     ordinary = stream.ordinary_output(probe)
-    for _ in tracked("Checking the blocks", skeleton.blocks):
-        stream.advance(stream.load_next())
+    stream.run_to_the_end("Checking the blocks")
     if skeleton.loads_tables_apart:
         return _agree(torch.cat(list(stream.logits(PROBE_TOKENS - 1))), ordinary.logits.flatten(0, 1))
     return _agree(flat_output(stream.final_output(0)), flat_output(ordinary))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from qtool.common.progress import tracked
 from qtool.model.block import Block, Call, float_leaves
 from qtool.model.intercept import run_until
 from qtool.model.streaming.gradients import differentiating
@@ -21,17 +20,8 @@ Objective = Callable[[int, slice, Tensor], Tensor]
 class Tape(Stream):
     """A stream that keeps every block's output. Take it through all the blocks, and then back."""
 
-    def blocks_in_reverse(self, objective: Objective, first_block: int = 0) -> Iterator[Block]:
-        """Runs the float model, and then gives its blocks from the last, for the caller to go `back_through`."""
-        for _ in tracked("Running the float model", self._skeleton.blocks):
-            self.advance(self.load_next())
-        self.back_from_logits(objective, {})
-        for name in tracked("Measuring gradients", self._skeleton.blocks[first_block:][::-1]):
-            yield self.prepared(self._skeleton.load_block(name, self._weights, self.device))
-
-    def back_from_logits(self, objective: Objective, watched: Mapping[str, Tensor]) -> None:
-        """`watched` take the place of tensors outside the blocks, and gather their gradients."""
-        head = self.head()
+    def back_from_logits(self, objective: Objective, watched: Mapping[str, Tensor], head: Block) -> None:
+        """Backpropagates from the logits to the last block's output. `watched` tensors replace those of `head`."""
         at_once = max(1, LOGITS_AT_ONCE // self._skeleton.vocabulary)
         for batch in self.batches:
             with self._differentiated_call(batch, self._outer.with_tensors(watched), self._head) as call:

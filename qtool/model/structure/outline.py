@@ -13,9 +13,11 @@ from typing_extensions import TypeVar
 from qtool.model.layers import Kind, Layer, qualified
 from qtool.numeric.format import FLOAT_DTYPES, Format
 from qtool.storage.checkpoint import Checkpoint, Header
+from qtool.storage.read_ahead import read_ahead
 
 BARE_LAYERS_KEY = "qtool_layers"
 """In the config of a quantized bare weights file: what no architecture is there to say."""
+
 
 Weights = Callable[[str], Tensor]
 """Reads one tensor, by its name in the model."""
@@ -88,8 +90,23 @@ class Outline:
         return found
 
     def weights_in(self, checkpoint: Checkpoint) -> Weights:
+        return CheckpointWeights(self, checkpoint)
+
+
+@dataclass(frozen=True)
+class CheckpointWeights:
+    """Reads a model's tensors from a checkpoint, by their names in the model."""
+
+    outline: Outline
+    checkpoint: Checkpoint
+
+    def __call__(self, key: str) -> Tensor:
         # Buffers may hold infinities on purpose, as masks do.
-        return lambda key: (checkpoint.read_finite if key in self.shapes else checkpoint.read)(self.stored[key])
+        read = self.checkpoint.read_finite if key in self.outline.shapes else self.checkpoint.read
+        return read(self.outline.stored[key])
+
+    def read_ahead(self, keys: Iterable[str]) -> None:
+        read_ahead(self.checkpoint, [self.outline.stored[key] for key in keys])
 
 
 AnyOutline = TypeVar("AnyOutline", bound=Outline, default=Any)

@@ -1,4 +1,4 @@
-"""The prices by which a budget chooses, against the KL that transformers' model shows when a weight is disturbed."""
+"""The sensitivities by which a budget chooses, against the KL that transformers' model shows when a weight is disturbed."""
 
 import copy
 
@@ -9,16 +9,21 @@ from small_models import QUICK, build, opened, save, token_ids
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
-from qtool.evaluation.error_prices import error_prices
+from qtool.methods.low_rank import LowRankGram
+from qtool.methods.measure import MeasureRequest, measure
 from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.tape import Tape
+from qtool.planning.losses import layer_sensitivities
 
 NOISE, DRAWS = 0.01, 16
 
 
 def prices_of(model, folder, ids, calibration=None):
     skeleton, weights = opened(save(model, folder))
-    linear = [name for name, layer in skeleton.layers.items() if layer.kind == "linear"]
-    return error_prices(skeleton, weights, linear, ids, calibration, ActivationStore())
+    request = MeasureRequest(
+        [] if calibration is None else calibration.split(16), ids.split(16), skeleton.layers.values()
+    )
+    return layer_sensitivities(skeleton, measure(skeleton, weights, request, ActivationStore).statistics)
 
 
 @torch.no_grad()
@@ -72,7 +77,8 @@ def test_a_stack_of_experts_costs_what_its_used_experts_do(tmp_path):
     assert sum(float(each.sum()) for each in stack) == pytest.approx(expected, rel=0.3)
 
 
-def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tmp_path):
+def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.methods.statistics.accumulator._OUTPUTS_PER_RANK", 8)
     model, ids, name, seen = build(), token_ids(48), "model.layers.0.self_attn.v_proj", []
     model.get_input_embeddings().weight.data @= torch.randn(128, 8) @ torch.randn(8, 128) / 32 + torch.eye(128) / 8
     with model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, 1))):
@@ -80,14 +86,14 @@ def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tm
     hessian = (seen[0].T @ seen[0]).detach()
     order = hessian.diag().argsort(descending=True)
     # As in the paper: the upper factor of the damped Hessian's inverse, with the most important column first.
-    upper = torch.linalg.cholesky((hessian + 0.25 * hessian.diag().diag())[order][:, order].inverse(), upper=True)
+    upper = torch.linalg.cholesky((hessian + 0.1 * hessian.diag().diag())[order][:, order].inverse(), upper=True)
     passed_on = (upper / upper.diag()[:, None])[order.argsort()][:, order.argsort()]
     expected = kl_of_noise(model, f"{name}.weight", ids, shaped=lambda noise: noise @ passed_on)
     assert expected < 0.4 * kl_of_noise(model, f"{name}.weight", ids)
     assert float(prices_of(model, tmp_path, ids, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
 
 
-def test_a_budget_tries_each_part_where_no_gradient_passes(tmp_path, monkeypatch):
+def test_a_budget_still_tells_layers_apart_where_no_gradient_passes(tmp_path, monkeypatch):
     forward = LlamaDecoderLayer.forward
     monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: forward(*args, **kwargs).detach())
     model = build()
@@ -98,17 +104,26 @@ def test_a_budget_tries_each_part_where_no_gradient_passes(tmp_path, monkeypatch
     assert not schemes["model.layers.0.mlp.down_proj.weight"].startswith("int2")
 
 
-def test_a_few_experts_hessians_stand_for_their_stack(tmp_path, monkeypatch):
-    model, ids = family_model("mixtral", num_local_experts=16), token_ids(48)
-    model.get_input_embeddings().weight.data @= torch.randn(128, 8) @ torch.randn(8, 128) / 32 + torch.eye(128) / 8
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_embedding_and_the_head_get_theirs_from_the_same_pass(tied, tmp_path):
+    model, ids = build(tie_word_embeddings=tied), token_ids(48)
+    prices = prices_of(model, tmp_path, ids)
+    for name in ("model.embed_tokens", "lm_head"):
+        assert float(prices[name].sum()) == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
 
-    def price_of_a_stack(calibration):
-        prices = prices_of(model, tmp_path, ids[:16], calibration)
-        return sum(float(each.sum()) for name, each in prices.items() if "layers.0." in name and "up_proj" in name)
 
-    plain, sampled = price_of_a_stack(None), price_of_a_stack(ids[16:])
-    monkeypatch.setattr("qtool.evaluation.error_prices.EXPERTS_WITH_HESSIANS", 16)
-    whole = price_of_a_stack(ids[16:])
-    assert whole < 0.6 * plain
-    assert sampled != whole
-    assert sampled == pytest.approx(whole, rel=0.1)
+def test_a_guided_run_with_a_budget_makes_one_backward_pass(source_of, tmp_path, monkeypatch):
+    passes, back = [], Tape.back_from_logits
+    monkeypatch.setattr(Tape, "back_from_logits", lambda *given: passes.append(back(*given)))
+    report = qtool.quantize(source_of(), output=tmp_path, bits=4, samples=4, seq_len=32, no_eval=True)
+    assert len(passes) == 1 and any("YAQA" in (entry.note or "") for entry in report.tensors)
+
+
+def test_the_sketch_is_close_to_the_best_approximation_of_its_rank():
+    inputs = torch.randn(8192, 8) @ torch.randn(8, 256) + torch.randn(8192, 256)
+    sketch = LowRankGram(256, 16, inputs.device)
+    for batch in inputs.split(1024):
+        sketch.add(batch)
+    hessian = (inputs.T @ inputs).double()
+    rest = torch.linalg.eigvalsh(hessian - sketch.total().double() @ sketch.total().double().T)
+    assert -1e-5 * hessian.norm() < rest[0] and rest[-1] < 1.5 * torch.linalg.eigvalsh(hessian)[-17]

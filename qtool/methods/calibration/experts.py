@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.methods.calibration.data import Calibration
 from qtool.methods.damping import ClippedHessianStats
-from qtool.methods.statistics.accumulator import HessianAccumulator, LayerStatistics
-from qtool.methods.statistics.calibration import Calibration
+from qtool.methods.log import Log
+from qtool.methods.statistics.accumulator import HessianAccumulator
+from qtool.methods.statistics.source import InputGroup
+from qtool.methods.statistics.statistics import Statistics
 from qtool.model.block import Block, Call
 from qtool.model.experts import NO_EXPERT, Expert
 from qtool.model.intercept import run_until
@@ -47,7 +50,7 @@ class RoutedTokens:
         self._starts: dict[int, list[int]] = {}
         """By micro-batch, where each expert's tokens start among its routes."""
         self._batches = data.process_group.total(len(data.float_stream.batches))
-        self._has_errors = False
+        self.has_errors = False
         self._all_tokens = HessianAccumulator(layer.columns, self._device, data.process_group)
         self._own_sample: list[tuple[Tensor, Tensor]] = []
 
@@ -70,29 +73,27 @@ class RoutedTokens:
 
     def add_errors(self, errors: Iterable[tuple[int, Tensor]]) -> None:
         """For the last layers to make up for. Each of a token's experts takes on its own share of the error."""
-        self._has_errors = True
+        self.has_errors = True
         for batch, error in errors:
             if batch in self._starts:
                 self._errors.put(batch, error.div_(self._total_shares[batch]).nan_to_num_(0, 0, 0))
 
-    @property
-    def is_reached(self) -> bool:
-        return self._shared.tokens > 0
-
-    def count(self, layer: Layer) -> int:
-        """The tokens that reached this layer's expert."""
-        return self._counts[_index(layer)]
-
-    def statistics(self, running: Block, layers: Sequence[Layer]) -> list[LayerStatistics]:
-        """For the same layer of several experts."""
-        rows = [{layer.name: layer.rows} if self._has_errors else None for layer in layers]
-        sums = [
-            HessianAccumulator(layers[0].columns, self._device, self._process_group, self._batches, own) for own in rows
-        ]
+    def statistics(self, running: Block, groups: Sequence[InputGroup], log: Log) -> list[Statistics]:
+        """Returns the statistics of the same group of layers in several experts, or none if no token was routed."""
+        layers = [group[0] for group in groups]
+        counts = [self._counts[_index(layer)] for layer in layers]
+        log.expert_tokens.append(min(counts))
+        if not self._shared.tokens:
+            return []
+        sums = [HessianAccumulator(layer.columns, self._device, self._process_group) for layer in layers]
+        for group, count, own_sums in zip(groups, counts, sums, strict=True):
+            log.note([layer.name for layer in group], f"{count} calibration tokens reached this expert")
+            if self.has_errors:
+                own_sums.track_errors(self._batches, {group[0].name: group[0].rows})
         experts = [running.part(layer.name.rpartition(".")[0]).with_serving(running.serving) for layer in layers]
         for batch, starts in self._starts.items():
             hidden, tokens, weights = self._routes[batch]
-            errors = self._errors[batch] if self._has_errors else None
+            errors = self._errors[batch] if self.has_errors else None
             for layer, expert, own_sums in zip(layers, experts, sums, strict=True):
                 own = slice(starts[_index(layer)], starts[_index(layer) + 1])
                 if own.start < own.stop:
@@ -101,7 +102,7 @@ class RoutedTokens:
         each = zip(layers, experts, sums, strict=True)
         return [self._with_prior(expert, layer, own.statistics(layer.name)) for layer, expert, own in each]
 
-    def _with_prior(self, expert: Block, layer: Layer, own: LayerStatistics) -> LayerStatistics:
+    def _with_prior(self, expert: Block, layer: Layer, own: Statistics) -> Statistics:
         """The last layer's inputs differ from expert to expert, so each runs on a sample of the module's tokens."""
         assert own.clipped and self._shared.clipped
         if layer.ends_an_expert:
@@ -127,7 +128,7 @@ class RoutedTokens:
         return [module for module in self._experts.children() if isinstance(module, Expert)]
 
     @cached_property
-    def _shared(self) -> LayerStatistics:
+    def _shared(self) -> Statistics:
         return self._all_tokens.statistics(self._first.name)
 
     @cached_property

@@ -4,16 +4,20 @@ Each thought has its result after one paragraph, and then only checks it. So the
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qtool.evaluation.teacher_forcing import Script, Seen
+from qtool.evaluation.check import CheckContext, EvalCheck, Finding, GradeLimits, Outputs
+from qtool.evaluation.teacher_forcing import Prediction, Script
 from qtool.inputs.chat_form import ChatForm, TemplateError, shared_start
 from qtool.inputs.shapes import Chat
-from qtool.schema.report import Thinking, Thoughts
+from qtool.schema.report import Evaluation, Thinking, Thoughts
 
+_MIN_CHANCE_OF_ENDING = 0.25
+_ENDING_LOST = GradeLimits(0.1, 0.4, 0.8)
 _PROBLEMS = (
     (
         "What is 17 + 26?",
@@ -63,7 +67,7 @@ class _Case(NamedTuple):
     """Of the thought, after each paragraph."""
     answer_tokens: int
 
-    def outcome(self, seen: list[Seen]) -> tuple[float, float, bool]:
+    def outcome(self, seen: list[Prediction]) -> tuple[float, float, bool]:
         turns = seen[: len(self.lengths)]
         closing = seen[len(self.lengths) : -self.answer_tokens]
         closes = math.prod(each.probability for each in closing)
@@ -77,25 +81,61 @@ class _Case(NamedTuple):
         return has_ended, tokens, all(each.is_first for each in seen[-self.answer_tokens :])
 
 
-@dataclass(frozen=True)
-class ThinkingTest:
-    cases: list[_Case]
+class ThinkingCheck(EvalCheck):
+    public_keys = ("thinking",)
 
-    @classmethod
-    def of(cls, form: ChatForm) -> "ThinkingTest | None":
-        try:
-            return cls([_case(form, *problem) for problem in _PROBLEMS]) if form.thought else None
-        except TemplateError:
-            return None
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        form = context.chat_form
+        self._applies = context.is_language_model and bool(form.thought)
+        self.cases: list[_Case] = []
+        with suppress(TemplateError):
+            self.cases = [_case(form, *problem) for problem in _PROBLEMS if self._applies]
+        scripts = [case.script for case in self.cases]
+        self.scripts = scripts if context.can_run(scripts) else []
 
-    @property
-    def scripts(self) -> list[Script]:
-        return [case.script for case in self.cases]
+    def score(self, expected: Outputs, found: Outputs) -> dict[str, Any]:
+        if not self.scripts:
+            return {}
+        before, after = (self._thoughts(each.predictions) for each in (expected, found))
+        return {"thinking": Thinking(cases=len(self.cases), float=before, quantized=after)}
 
-    def result(self, expected: list[list[Seen]], found: list[list[Seen]]) -> Thinking:
-        return Thinking(cases=len(self.cases), float=self._thoughts(expected), quantized=self._thoughts(found))
+    def coverage(self, evaluation: Evaluation) -> dict[str, bool]:
+        is_judged = evaluation.thinking is not None and evaluation.thinking.float.ends >= _MIN_CHANCE_OF_ENDING
+        return {"the end of thinking": is_judged} if self._applies else {}
 
-    def _thoughts(self, seen: list[list[Seen]]) -> Thoughts:
+    @staticmethod
+    def findings(evaluation: Evaluation) -> Iterator[Finding]:
+        thinking = evaluation.thinking
+        if thinking is None or thinking.float.ends < _MIN_CHANCE_OF_ENDING:
+            return
+        before = thinking.float
+        after = thinking.quantized
+        if (grade := _ENDING_LOST.grade(1 - after.ends / before.ends)) != "lossless":
+            evidence = f"it ends its thinking {after.ends:.0%} of the time, and the float model {before.ends:.0%}"
+            yield Finding(grade, evidence)
+        if before.answers - after.answers > thinking.cases / 2:
+            yield Finding("broken", f"after thinking it gives {after.answers} right answers of {thinking.cases}")
+
+    @staticmethod
+    def lines(evaluation: Evaluation) -> dict[str, str]:
+        parts = []
+        if thinking := evaluation.thinking:
+            before = thinking.float
+            after = thinking.quantized
+            parts.append(
+                f"along {thinking.cases} written thoughts it ends {after.ends:.0%} of the time, after about "
+                f"{after.tokens:.0f} tokens, and answers {after.answers}; "
+                f"the float model has {before.ends:.0%}, {before.tokens:.0f} and {before.answers}"
+            )
+        if lengths := [reply.thinking_tokens for reply in evaluation.replies if reply.thinking_tokens]:
+            float_mean, mean = map(fmean, zip(*lengths, strict=True))
+            parts.append(
+                f"in its own replies it thinks for {mean:.0f} tokens, and the float model for {float_mean:.0f}"
+            )
+        return {"Thinking": "; ".join(parts)}
+
+    def _thoughts(self, seen: list[list[Prediction]]) -> Thoughts:
         ends, tokens, answers = zip(*map(_Case.outcome, self.cases, seen), strict=True)
         return Thoughts(ends=fmean(ends), tokens=fmean(tokens), answers=sum(answers))
 

@@ -1,0 +1,18 @@
+"""The evaluation's checks by name. Where several give the worst grade, the summary quotes the first."""
+
+from typing import TYPE_CHECKING
+
+from qtool.common.registry import Registry
+
+if TYPE_CHECKING:
+    from qtool.evaluation.check import EvalCheck
+
+CHECKS: "Registry[type[EvalCheck]]" = Registry(
+    {
+        "tool_calls": "qtool.evaluation.checks.tool_calls:ToolCallCheck",
+        "thinking": "qtool.evaluation.checks.thinking:ThinkingCheck",
+        "divergence": "qtool.evaluation.checks.divergence:DivergenceCheck",
+        "replies": "qtool.evaluation.checks.replies:ReplyCheck",
+        "tasks": "qtool.evaluation.checks.tasks:TaskCheck",
+    }
+)

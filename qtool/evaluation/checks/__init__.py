@@ -1,0 +1,1 @@
+"""The checks of an evaluation. Each is one module, registered in `evaluation/catalog.py`."""

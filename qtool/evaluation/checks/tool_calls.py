@@ -1,0 +1,145 @@
+"""Whether a model makes the right call for each built-in request, in its chat template's own form."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from qtool.evaluation.check import CheckContext, EvalCheck, Finding, GradeLimits, Outputs
+from qtool.evaluation.checks.tool_requests import REQUESTS, ToolRequest, offered_tools
+from qtool.evaluation.replies import answer_prompts, generation_room
+from qtool.evaluation.teacher_forcing import Prediction, Script, continued
+from qtool.inputs.chat_form import ChatForm, TemplateError
+from qtool.inputs.shapes import Chat
+from qtool.model.text_interface import stop_tokens
+from qtool.schema.report import Evaluation, Reply, ToolCalls
+
+_FEWEST_CALLS = 6
+"""A float model that makes fewer right calls than this leaves too few to lose."""
+_SHARE_LOST = GradeLimits(0, 0.1, 0.5)
+_LOST_BY_CHANCE = 2
+_FAILED_CALL_TOKENS = 40
+
+
+class Case(NamedTuple):
+    request: ToolRequest
+    prompt: list[int]
+    call: list[int]
+    """For a request that needs no tool, just the start that every call has."""
+
+    ending: list[int]
+    """What the template writes after a call, up to the token that ends the turn."""
+    stops: frozenset[int]
+
+    def is_right(self, seen: list[Prediction]) -> bool:
+        """A call is right only if the turn then ends, at the template's own stop token or at another."""
+        makes_the_call = all(each.is_first for each in seen[: len(self.call)])
+        if self.request.values is None:
+            return not makes_the_call
+        after = seen[len(self.call) :]
+        last = next((each for each in after if each.first_choice in self.stops or not each.is_first), None)
+        return makes_the_call and (last is None or last.first_choice in self.stops)
+
+    @property
+    def reply(self) -> list[int]:
+        return self.call + self.ending
+
+
+class ToolCallCheck(EvalCheck):
+    public_keys = ("tool_calls",)
+
+    def __init__(self, context: CheckContext) -> None:
+        super().__init__(context)
+        self.form = context.chat_form
+        self._applies = context.is_language_model and self.form.takes_tools
+        self.cases: list[Case] = []
+        if self._applies:
+            self.cases = tool_cases(self.form, {*stop_tokens(context.folder), context.tokenizer.eos_token_id} - {None})
+        scripts = [
+            Script(each.prompt + each.reply, list(enumerate(each.reply, len(each.prompt)))) for each in self.cases
+        ]
+        self.scripts = scripts if context.can_run(scripts) else []
+
+    def score(self, expected: Outputs, found: Outputs) -> dict[str, Any]:
+        if not self.scripts:
+            return {}
+        both = list(zip(self.cases, expected.predictions, found.predictions, strict=True))
+        float_right = [case for case, seen, _ in both if case.is_right(seen)]
+        right = [case for case, _, seen in both if case.is_right(seen)]
+        lost = [(case, seen) for case, _, seen in both if case in float_right and case not in right]
+        counts = ToolCalls(
+            cases=len(both),
+            float=len(float_right),
+            quantized=len(right),
+            float_calls=sum(case.request.values is not None for case in float_right),
+            quantized_calls=sum(case.request.values is not None for case in right),
+            failure=self._side_by_side(*lost[0]) if lost else None,
+        )
+        return {"tool_calls": counts}
+
+    def illustrate(self, evaluation: Evaluation, model: Any) -> None:
+        """Replaces the start of the failed call, which is all that teacher forcing shows, with the generated call."""
+        if evaluation.tool_calls and (failure := evaluation.tool_calls.failure):
+            prompt = next(case.prompt for case in self.cases if case.request.text == failure.prompt)
+            limit = generation_room(self.context.skeleton.max_positions, len(prompt), _FAILED_CALL_TOKENS)
+            with suppress(Exception):  # the check of replies reports a model that cannot generate
+                (reply,) = answer_prompts(model, self.context.tokenizer, [prompt], limit)
+                failure.quantized = self.context.tokenizer.decode(reply.ids[:-1] if reply.stopped else reply.ids)
+
+    def coverage(self, evaluation: Evaluation) -> dict[str, bool]:
+        counts = evaluation.tool_calls
+        return {"tool calls": counts is not None and counts.float_calls >= _FEWEST_CALLS} if self._applies else {}
+
+    @staticmethod
+    def findings(evaluation: Evaluation) -> Iterator[Finding]:
+        counts = evaluation.tool_calls
+        if counts is None or counts.float_calls < _FEWEST_CALLS:
+            return
+        lost = counts.float_calls - counts.quantized_calls
+        if lost > 0:
+            grade = _SHARE_LOST.grade(lost / counts.float_calls) if lost > _LOST_BY_CHANCE else "close"
+            made = f"it makes {counts.quantized_calls} right tool calls"
+            yield Finding(grade, f"{made}, where the float model makes {counts.float_calls}")
+        if counts.float - counts.quantized - lost > _LOST_BY_CHANCE:
+            yield Finding("degraded", "it makes tool calls where none is needed, and the float model does not")
+
+    @staticmethod
+    def lines(evaluation: Evaluation) -> dict[str, str]:
+        if (counts := evaluation.tool_calls) is None:
+            return {}
+        return {
+            "Tool calls": f"{counts.quantized} of {counts.cases} requests right; the float model has {counts.float}"
+        }
+
+    def _side_by_side(self, case: Case, seen: list[Prediction]) -> Reply:
+        """The quantized model's reply is known up to the token with which it leaves the written one."""
+        kept = next((place for place, each in enumerate(seen) if not each.is_first), len(seen) - 1)
+        start = self.form.decode([each.first_choice for each in seen[: kept + 1]])
+        right = "(a reply with no call)" if case.request.values is None else self.form.decode(case.call)
+        return Reply(prompt=case.request.text, float=right, quantized=f"{start} ...")
+
+
+def tool_cases(form: ChatForm, stops: Collection[int]) -> list[Case]:
+    """Returns a case for each built-in request, or none if the chat template does not show how a call is written."""
+    try:
+        return [_case(form, index, frozenset(stops)) for index in range(len(REQUESTS))]
+    except TemplateError:
+        return []
+
+
+def _case(form: ChatForm, index: int, stops: frozenset[int]) -> Case:
+    request = REQUESTS[index]
+    chat = Chat([{"role": "user", "content": request.text}], offered_tools(index))
+    prompt, call = form.with_a_call(chat, request.tool, request.arguments)
+    prompt_ids = form.encode(prompt)
+    ids = continued(form, prompt, call)
+    if request.values is None:
+        # Up to the tool's name, since any tool would be wrong. Where the name comes first, only this tool counts.
+        before_name = call.partition(request.tool)[0]
+        shared = sum(before_name.startswith(form.decode(ids[: count + 1])) for count in range(len(ids)))
+        return Case(request, prompt_ids, ids[: max(1, shared)], [], stops)
+    if ids[-1] in stops:  # the template ends a call with a token of its own
+        return Case(request, prompt_ids, ids, [], stops)
+    written = continued(form, prompt + call, form.end_of_turn(chat))
+    ends = (count for count, token in enumerate(written, 1) if token in stops or token in form.special_ids)
+    ending = written[:count] if (count := next(ends, 0)) else sorted(stops)[:1]
+    return Case(request, prompt_ids, ids, ending, stops | set(ending[-1:]))

@@ -1,0 +1,127 @@
+"""Measures the float model before any rounding, with one forward pass and at most one backward pass."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtool.methods.fisher.gradients import FisherGradients, fisher_probe
+from qtool.methods.fisher.sensitivities import SensitivityProbe
+from qtool.methods.statistics.accumulator import collect
+from qtool.methods.statistics.model_statistics import ModelStatistics
+from qtool.methods.statistics.statistics import Level
+from qtool.model.layers import Layer
+from qtool.model.streaming.blocks import load_blocks
+from qtool.model.streaming.gradients import NoGradient
+from qtool.model.streaming.store import ActivationStore
+from qtool.model.streaming.stream import Batch, Stream
+from qtool.model.streaming.tape import Tape
+from qtool.model.structure.outline import Weights
+from qtool.model.structure.skeleton import Skeleton
+from qtool.model.trace import first_output, trace_graph
+
+
+@dataclass(frozen=True)
+class MeasureRequest:
+    """What to measure, and on which data."""
+
+    batches: Sequence[Batch | Tensor] = ()
+    """The micro-batches whose low-rank Hessians are collected."""
+    gradient_batches: Sequence[Tensor] = ()
+    """The micro-batches of the backward pass."""
+    sensitive_layers: Collection[Layer] = ()
+    """The layers whose sensitivity a size budget needs."""
+    keeps_gradients: bool = False
+    """True if rounding will use the gradients, for token weights and YAQA."""
+    first_block: int = 0
+    """The backward pass stops at this block, since a resumed run has finished the earlier ones."""
+    seed: int = 0
+
+
+class Measurement(NamedTuple):
+    statistics: ModelStatistics
+    fisher: FisherGradients | None
+
+
+@torch.no_grad()
+def measure(
+    skeleton: Skeleton, weights: Weights, request: MeasureRequest, new_store: Callable[[], ActivationStore]
+) -> Measurement:
+    """Runs both passes. If the model's code cannot be differentiated, the sensitivities are rough estimates."""
+    statistics = ModelStatistics(new_store())
+    stores = new_store(), new_store()
+    stream = Stream.start(skeleton, weights, request.batches, stores[0])
+    tape = Tape.start(skeleton, weights, request.gradient_batches, stores[1])
+    for block in load_blocks(skeleton, weights, "Running the float model"):
+        block = stream.prepared(block)
+        groups = trace_graph(block, skeleton.layers, stream.call(0)).all_input_groups if request.batches else []
+        for group, found in collect(block, groups, Level.LOW_RANK, partial(stream.advance, block)).items():
+            statistics.add([layer.name for layer in group], found)
+        tape.advance(block)
+        del block
+    fisher = None
+    with suppress(NoGradient):
+        if request.gradient_batches and tape.has_head_apart:
+            fisher = _backward(skeleton, weights, request, tape, statistics, new_store())
+    if request.sensitive_layers and not fisher:
+        _guess_sensitivities(skeleton, weights, request.gradient_batches, statistics)
+    for store in stores:
+        store.clear()
+    return Measurement(statistics, fisher)
+
+
+def _backward(
+    skeleton: Skeleton,
+    weights: Weights,
+    request: MeasureRequest,
+    tape: Tape,
+    statistics: ModelStatistics,
+    store: ActivationStore,
+) -> FisherGradients:
+    sizes = [len(batch) for batch in request.gradient_batches]
+    fisher = FisherGradients(store, sum(sizes))
+    probe = SensitivityProbe(request.sensitive_layers, statistics, sum(map(torch.numel, request.gradient_batches)))
+    with ExitStack() as hooks:
+        head = tape.head()
+        probe.watch(head, hooks)
+        tape.back_from_logits(partial(fisher_probe, torch.Generator().manual_seed(request.seed)), {}, head)
+        del head
+    probe.finish("head")
+    for block in load_blocks(skeleton, weights, "Measuring gradients", skeleton.blocks[request.first_block :][::-1]):
+        block = tape.prepared(block)
+        with ExitStack() as hooks:
+            probe.watch(block, hooks)
+            probe.watch_embeddings(skeleton.model, hooks)
+            run = partial(tape.back_through, block.run)
+            fisher.record(run, block, skeleton.layers if request.keeps_gradients else {}, sizes)
+        probe.finish("linear")
+        del block
+    probe.finish("embedding")
+    return fisher
+
+
+def _guess_sensitivities(
+    skeleton: Skeleton, weights: Weights, batches: Sequence[Tensor], statistics: ModelStatistics
+) -> None:
+    """Rates each layer by its output error against its block's output. Other layers count as the most sensitive."""
+    stream = Stream.start(skeleton, weights, batches, ActivationStore())
+    totals = {}
+    for block in load_blocks(skeleton, weights, "Measuring the layers"):
+        groups = trace_graph(block, skeleton.layers, stream.call(0)).all_input_groups
+        found = collect(block, groups, Level.DIAGONAL, partial(stream.advance, block))
+        output_energy = first_output(stream.output(0)).float().square().sum(-1).median() * sum(
+            map(torch.numel, batches)
+        )
+        for layer, diagonal in ((layer, each.diagonal) for group, each in found.items() for layer in group):
+            sensitivity = (
+                diagonal * block.tensors[layer.weight_key].float().square().sum() / layer.columns / output_energy
+            )
+            statistics.add_sensitivity(layer.name, sensitivity)
+            totals[layer.name] = float(sensitivity.sum())
+        del block
+    for layer in (each for each in skeleton.layers.values() if each.kind != "linear"):
+        statistics.add_sensitivity(layer.name, torch.full((layer.columns,), max(totals.values()) / layer.columns))

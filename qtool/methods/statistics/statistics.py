@@ -1,0 +1,80 @@
+"""Calibration statistics of a layer's inputs X. They depend on no number format and no size."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtool.methods.cholesky import Factor
+from qtool.methods.damping import ClippedHessianStats
+
+
+class Level(IntEnum):
+    """How much of the Hessian XᵀX is collected."""
+
+    DIAGONAL = auto()
+    """Only the diagonal, which is llama.cpp's imatrix."""
+    BLOCK_DIAGONAL = auto()
+    LOW_RANK = auto()
+    """The diagonal, and a low-rank approximation of the whole."""
+    FULL = auto()
+
+
+class Tokens(NamedTuple):
+    """A layer's inputs, a row for each token. Its output error is `errors` plus its weights times `input_error`."""
+
+    inputs: Tensor
+    input_error: Tensor | None = None
+    """X_float - X_quantized."""
+    errors: Mapping[str, Tensor] = {}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+        errors = {name: change(error) for name, error in self.errors.items()}
+        return Tokens(change(self.inputs), None if self.input_error is None else change(self.input_error), errors)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        if len(parts) == 1:
+            return parts[0]
+        input_errors = [part.input_error for part in parts if part.input_error is not None]
+        errors = {name: torch.cat([part.errors[name] for part in parts]) for name in parts[0].errors}
+        return cls(
+            torch.cat([part.inputs for part in parts]), torch.cat(input_errors) if input_errors else None, errors
+        )
+
+
+class EarlierErrors(NamedTuple):
+    """How the error of the layers that are already rounded correlates with a layer's inputs X."""
+
+    input_error_product: Tensor | None
+    """(X_float - X)ᵀ X."""
+    error_products: Mapping[str, Tensor]
+    """For each layer, its output error transposed, times X."""
+    held_out: Tokens
+    """Tokens that were left out of the sums, to validate a correction on."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What calibration shows of the layers that share an input X. The Hessian is XᵀX, up to a constant factor."""
+
+    tokens: float
+    diagonal: Tensor
+    low_rank: Tensor | None = None
+    """U of shape [columns, rank]. The Hessian is about U Uᵀ off its diagonal."""
+    matrix: Tensor | None = None
+    """The full Hessian, or the stack of its diagonal blocks. GPTQ overwrites it with its Cholesky factor."""
+    clipped: ClippedHessianStats | None = None
+    sensitivity: Tensor | None = None
+    """For each input column, the KL that it adds if its squared rounding errors equal its rows' mean squared weight."""
+    earlier_errors: EarlierErrors | None = None
+    output_factors: Mapping[str, Factor] = field(default_factory=dict)
+    """YAQA's factorized Hessian over each layer's outputs, if the recipe uses YAQA."""
+
+    @property
+    def hessian(self) -> Tensor:
+        assert self.matrix is not None, "these statistics were collected without the full Hessian"
+        return self.matrix
