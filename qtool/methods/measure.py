@@ -107,21 +107,22 @@ def _backward(
 def _guess_sensitivities(
     skeleton: Skeleton, weights: Weights, batches: Sequence[Tensor], statistics: ModelStatistics
 ) -> None:
-    """Rates each layer by its output error against its block's output. Other layers count as the most sensitive."""
+    """Rates each layer by the share of its block's output that comes through it, with no gradients."""
     stream = Stream.start(skeleton, weights, batches, ActivationStore())
-    totals = {}
+    shares = {}
     for block in load_blocks(skeleton, weights, "Measuring the layers"):
         groups = trace_graph(block, skeleton.layers, stream.call(0)).all_input_groups
         found = collect(block, groups, Level.DIAGONAL, partial(stream.advance, block))
-        output_energy = first_output(stream.output(0)).float().square().sum(-1).median() * sum(
-            map(torch.numel, batches)
-        )
-        for layer, diagonal in ((layer, each.diagonal) for group, each in found.items() for layer in group):
-            sensitivity = (
-                diagonal * block.tensors[layer.weight_key].float().square().sum() / layer.columns / output_energy
-            )
-            statistics.add_sensitivity(layer.name, sensitivity)
-            totals[layer.name] = float(sensitivity.sum())
+        output = first_output(stream.output(0)).float()
+        energy = float(output.square().sum(-1).median()) * sum(map(torch.numel, batches))
+        share = 1.0
+        for group, seen in reversed(found.items()):
+            if len(group) == 1 and group[0].rows == output.shape[-1]:  # earlier layers act through this one
+                share = float(
+                    group[0].oriented(block.tensors[group[0].weight_key]).float().square().sum(0) @ seen.diagonal
+                )
+            shares |= dict.fromkeys(group, share / energy)
         del block
-    for layer in (each for each in skeleton.layers.values() if each.kind != "linear"):
-        statistics.add_sensitivity(layer.name, torch.full((layer.columns,), max(totals.values()) / layer.columns))
+    for layer in skeleton.layers.values():
+        share = shares.get(layer, 0 if layer.expert else max(shares.values()))
+        statistics.add_sensitivity(layer.name, torch.full((layer.columns,), share / layer.columns))

@@ -86,12 +86,13 @@ def test_on_a_cpu_a_large_model_that_would_fit_packed_is_not_asked_either(source
 
     def plan_with_floats_of(nbytes):
         monkeypatch.setattr("qtool.evaluation.suite.whole_bytes", lambda skeleton, dtype: nbytes)
+        monkeypatch.setattr("qtool.evaluation.checks.replies.whole_bytes", lambda skeleton, dtype: nbytes // 4)
         return plan_job(source_of(), QuantizeOptions(method="int4", output=tmp_path / "out", **QUICK)).data.suite
 
-    assert plan_with_floats_of(10**9).prompts
+    assert plan_with_floats_of(10**9).generates
     large = plan_with_floats_of(12 * 10**9)
-    assert not large.prompts
-    assert "replies slowly" in large.replies_left_out
+    assert not large.generates
+    assert "replies slowly" in large.checks["replies"].left_out
 
 
 def test_the_plan_counts_the_model_that_replies_need_only_if_they_are_asked_for(source_of, tmp_path, monkeypatch):

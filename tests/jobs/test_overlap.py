@@ -56,4 +56,6 @@ def test_the_system_is_told_of_the_bytes_of_each_block_after_the_first(method, s
     source = source_of(num_hidden_layers=3)
     qtool.quantize(source, method, tmp_path / "out", **JOB)
     tensors = sorted(load_file(source / "model.safetensors").items())
-    assert advised == [tensor.numpy().tobytes() for name, tensor in tensors if re.search(r"layers\.[12]\.", name)]
+    later_blocks = [tensor.numpy().tobytes() for name, tensor in tensors if re.search(r"layers\.[12]\.", name)]
+    passes = len(advised) // len(later_blocks)
+    assert passes >= 1 and advised == later_blocks * passes

@@ -295,3 +295,15 @@ def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, 
     monkeypatch.setattr(Reuse, "_can_bypass", lambda *args: False)
     assert model_files(qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files) == model_files(reusing.files)
     assert not stand_ins
+
+
+def test_without_error_correction_gptq_works_from_the_float_model_s_hessians(source_of, tmp_path):
+    job = {"samples": 32, **QUICK}
+    (tmp_path / "r.yaml").write_text("{scheme: {type: int3}, rounding: compensated, error_correction: false}")
+    report = qtool.quantize(source_of(), recipe=tmp_path / "r.yaml", output=tmp_path / "gptq", **job)
+    nearest = qtool.quantize(
+        source_of(), recipe=tmp_path / "r.yaml", output=tmp_path / "rtn", rounding="nearest", **job
+    )
+    notes = " ".join(entry.note or "" for entry in report.tensors)
+    assert "GPTQ" in notes and "corrected" not in notes
+    assert report.evaluation.kl < 0.7 * nearest.evaluation.kl

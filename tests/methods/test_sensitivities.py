@@ -1,4 +1,4 @@
-"""The sensitivities by which a budget chooses, against the KL that transformers' model shows when a weight is disturbed."""
+"""The sensitivities by which a budget chooses, against transformers' KL when a weight is disturbed."""
 
 import copy
 

@@ -92,8 +92,8 @@ def test_a_run_holds_one_block_of_weights_at_a_time(tmp_path, monkeypatch):
     loaded, most = [], []
     load_block = Skeleton.load_block
 
-    def watched(*args):
-        block = load_block(*args)
+    def watched(*args, **options):
+        block = load_block(*args, **options)
         loaded.extend((block.name, weakref.ref(tensor)) for tensor in block.tensors.values())
         most.append(len({name for name, tensor in loaded if tensor() is not None}))
         return block

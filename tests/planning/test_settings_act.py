@@ -71,7 +71,7 @@ def test_steps_that_cannot_run_are_not_reported(source_of, tmp_path):
 @pytest.mark.parametrize("key", ["tuning_steps: 56", "refinements: [Tuning]"])
 def test_a_stored_recipe_that_asks_for_tuning_runs_without_it_and_says_so(key, source_of, tmp_path):
     stored, _ = (with_recipe(GUIDED + text, source_of(), tmp_path / name) for name, text in (("old", key), ("new", "")))
-    assert (stored.recipe["tuning_steps"], stored.recipe["refinements"]) == (0, [])
+    assert not {"tuning_steps", "refinements"} & stored.recipe.keys()
     assert any("no longer done" in note for note in stored.notes)
     assert weight_bytes(tmp_path / "old") == weight_bytes(tmp_path / "new")
 

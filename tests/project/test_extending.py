@@ -1,6 +1,6 @@
 """A format, a layout, a stage and a kind of source, each added as docs/architecture.md says."""
 
-import traceback
+import json
 from functools import partial
 
 import laptop_models
@@ -11,8 +11,12 @@ from safetensors.torch import load_file, save_file
 from small_models import DENSE, QUICK, weight_bytes
 
 import qtool
+from qtool.evaluation.catalog import CHECKS
+from qtool.evaluation.check import EvalCheck, Finding
+from qtool.evaluation.teacher_forcing import Script
+from qtool.jobs.quantize import block_loop
+from qtool.methods.calibration.two_streams import TwoStreams
 from qtool.methods.catalog import ROUNDINGS, TRANSFORMS
-from qtool.methods.gptq import rounding
 from qtool.methods.stage import Needs, Rounding, Transform
 from qtool.model.structure.sizes import Memory
 from qtool.numeric.catalog import FORMATS
@@ -78,6 +82,26 @@ class Negated(Decoder):
         return -self.checkpoint.read(name)
 
 
+class AlphabetCheck(EvalCheck):
+    public_keys = ("letters",)
+
+    def __init__(self, context):
+        super().__init__(context)
+        ids = context.chat_form.encode("a b c d")[:4]
+        self.scripts = [Script(ids, list(enumerate(ids))[1:])]
+
+    def score(self, expected, found):
+        return {"letters": len(found.predictions[0])}
+
+    @staticmethod
+    def findings(evaluation):
+        return [Finding("broken", "it forgot the alphabet")]
+
+    @staticmethod
+    def lines(evaluation):
+        return {"Alphabet": f"{evaluation.letters} letters compared"}
+
+
 @pytest.fixture
 def register(monkeypatch):
     return lambda catalog, name, attribute: monkeypatch.setitem(catalog.homes, name, f"{__name__}:{attribute}")
@@ -132,16 +156,26 @@ def test_every_gguf_family_has_a_model_that_llama_cpp_is_tried_on():
     assert set(FAMILIES) - tried == {"bert", "qwen3_vl_text", "qwen3_vl_moe_text"}  # these have tests of their own
 
 
-def test_there_are_five_calls_from_quantize_to_the_rounding_of_a_matrix(source, tmp_path, monkeypatch):
-    paths, round_gptq = set(), rounding.round_gptq
+def test_each_block_is_calibrated_rounded_and_propagated_in_that_order(source_of, tmp_path, monkeypatch):
+    steps = []
 
-    def watched(*arguments):
-        paths.add(tuple(frame.name for frame in traceback.extract_stack() if frame.filename.startswith(PACKAGE)))
-        return round_gptq(*arguments)
+    def recorded(owner, name):
+        step = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: steps.append(name) or step(*given))
 
-    monkeypatch.setattr(rounding, "round_gptq", watched)
-    qtool.quantize(source, "gptq", tmp_path / "out", samples=4, seq_len=128, no_eval=True)
-    assert paths == {("quantize", "run_job", "run", "round_block", "round")}
+    for owner, name in ((block_loop, "calibrate"), (block_loop, "round_block"), (TwoStreams, "propagate")):
+        recorded(owner, name)
+    qtool.quantize(source_of(), output=tmp_path, samples=2, seq_len=32, no_eval=True)
+    assert steps[:6] == ["calibrate", "round_block", "propagate"] * 2
+
+
+def test_an_evaluation_check(register, source_of, command, tmp_path):
+    register(CHECKS, "alphabet", "AlphabetCheck")
+    done = command("quantize", source_of(), "--method", "int8", "--seq-len", 32, "--eval-samples", 2)
+    assert done.code == 1 and "it forgot the alphabet" in done.out
+    for text in (done.out, *((tmp_path / "out" / file).read_text() for file in ("README.md", "qtool-report.html"))):
+        assert "Alphabet" in text and "3 letters compared" in text
+    assert json.loads((tmp_path / "out/qtool-report.json").read_text())["evaluation"]["letters"] == 3
 
 
 def test_a_kind_of_source(register, source, shared_result, tmp_path):

@@ -48,7 +48,8 @@ def tiny_source(tmp_path_factory):
 @pytest.mark.parametrize("file", stored("*/compressed-tensors/qtool-report.json"))
 def test_a_report_still_has_every_key(file, tiny_source, tmp_path):
     new = qtool.quantize(tiny_source, "gptq", tmp_path / "out", samples=4, seq_len=32, eval_samples=2)
-    assert keys(json.loads(file.read_text())) <= keys(json.loads(new.to_json()))
+    of_a_removed_step = {".recipe.tuning_steps", ".recipe.refinements"}
+    assert keys(json.loads(file.read_text())) - of_a_removed_step <= keys(json.loads(new.to_json()))
 
 
 @pytest.mark.parametrize("folder", stored("*.*.*/*/"))
