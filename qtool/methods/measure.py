@@ -109,7 +109,7 @@ def _guess_sensitivities(
 ) -> None:
     """Rates each layer by the share of its block's output that comes through it, with no gradients."""
     stream = Stream.start(skeleton, weights, batches, ActivationStore())
-    shares = {}
+    shares: dict[Layer, float] = {}
     for block in load_blocks(skeleton, weights, "Measuring the layers"):
         groups = trace_graph(block, skeleton.layers, stream.call(0)).all_input_groups
         found = collect(block, groups, Level.DIAGONAL, partial(stream.advance, block))
