@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from qtool.model.layers import Layer
 from qtool.model.structure.outline import AnyOutline
@@ -35,8 +34,8 @@ class Request(Generic[AnyOutline]):
     """Whether other variants share its folder."""
     is_first: bool = True
     """The first variant of a set has the files that all share."""
-    template: Path | None = None
-    """A float file of the same model in this layout, whose description of it is to be kept."""
+    template: Any = None
+    """The `Template` (see gguf/template) for `--template`: a float GGUF whose tensor names and metadata are kept."""
     may_split: bool = False
     """Whether the user set a largest file."""
     name: str | None = None

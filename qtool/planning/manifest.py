@@ -126,7 +126,7 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         ranks=options.tensor_parallel,
         is_in_a_set=len(options.gguf_type) > 1,
         is_first=variant not in options.gguf_type[1:],
-        template=options.template,
+        template=model.template,
         may_split=bool(options.shard_size),
         name=options.name,
         context=options.context,

@@ -118,6 +118,8 @@ def make_plan(
     if source.is_bare:
         _check_bare_job(source, options, calibrates=pipeline.needs_data)
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
+    if options.template:
+        model = model.with_template(options.template)
     if options.has_budget and not model.outline.continues_text:
         raise InputError(
             "--bits, --max-size and --fit are for language models that continue text. Give this one a recipe's rules."

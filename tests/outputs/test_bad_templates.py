@@ -225,12 +225,12 @@ def test_verify_fails_a_folder_whose_grade_used_a_tensor_beside_the_file(tmp_pat
     stored.data.flush()
     save_file({key: load_file(source / "model.safetensors")[key]}, out / "model-for-qtool.safetensors")
 
-    def as_unplaced(config):
+    def as_unmapped(config):
         own = config["quantization_config"]
         own.update(other_tensors=["output_norm.weight"], other_files=["model-for-qtool.safetensors"])
         del own["template"]["places"][key]
 
-    edit_json(out / "config.json", as_unplaced)
+    edit_json(out / "config.json", as_unmapped)
     (out / "qtool-report.json").unlink()
     assert "only zeros in output_norm.weight" in failures(qtool.verify(out, against=source, **QUICK))["structure"]
 

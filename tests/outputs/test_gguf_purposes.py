@@ -120,7 +120,7 @@ def test_a_ramp_that_llama_cpp_rounds_is_graded_as_it_rounds_it(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("gemma3", {"is_causal": False}, "is_causal = False beside windows"),
+        ("gemma3", {"is_causal": False}, "is_causal = False with sliding-window"),
         ("gemma2", {"tie_word_embeddings": False}, "the tensor lm_head.weight"),
         ("gemma2", {"hidden_act": "gelu_pytorch_tanh", "hidden_activation": "relu"}, "the activation relu"),
     ],

@@ -1,6 +1,7 @@
 """GGUF files after a template, run by llama.cpp itself. Those from its converter need LLAMA_CPP_SOURCE."""
 
 import subprocess
+from unittest.mock import Mock
 
 import gguf
 import pytest
@@ -12,6 +13,7 @@ from template_models import FAMILIES, template_model
 from templates import convert, needs_the_converter, with_own_template
 
 import qtool
+from qtool.outputs.gguf.template import matching
 
 pytestmark = needs_llama_cpp
 CALIBRATED = {"samples": 4, "seq_len": 32, "no_eval": True}
@@ -85,6 +87,19 @@ def test_other_bad_templates_and_an_unknown_family_name_the_way_out(command, tmp
         assert (refused.code, cause in refused.err) == (2, True)
     refused = command("quantize", save(template_model("olmo2"), tmp_path / "olmo"), "--format", "gguf")
     assert (refused.code, "--template" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize("flags", [{"bits": 6, "samples": 2, "seq_len": 32}, {"gguf_type": "Q4_0,Q8_0"}])
+def test_a_budget_or_a_set_matches_its_template_once(flags, tmp_path, monkeypatch):
+    _, source, template = with_own_template("llama", tmp_path)
+    monkeypatch.setattr(matching, "_match_template", spy := Mock(wraps=matching._match_template))
+    qtool.quantize(source, "int4", tmp_path / "out", template=template, no_eval=True, **flags)
+    assert spy.call_count == 1
+
+
+def test_a_job_that_gguf_cannot_hold_is_refused_before_the_template_is_opened(source, tmp_path):
+    with pytest.raises(qtool.InputError, match="GGUF has no nf4"):
+        qtool.quantize(source, "nf4", tmp_path / "out", template=tmp_path / "none.gguf")
 
 
 def test_splits_sets_and_budgets_work_with_a_template(tmp_path):

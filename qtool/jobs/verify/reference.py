@@ -17,7 +17,7 @@ from qtool.model.streaming.streamable import streamable
 from qtool.model.structure.architecture import loader_name
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton, float_skeleton
-from qtool.outputs.gguf.foreign import ForeignGguf
+from qtool.outputs.gguf.foreign import open_foreign_gguf
 from qtool.outputs.gguf.reading import GgufCheckpoint
 from qtool.outputs.gguf.template.matching import check_nothing_is_left_out
 from qtool.outputs.written import Written
@@ -101,7 +101,7 @@ class Reference:
             if any(self.skeleton.shapes.get(key) != shape for key, shape in written.outline.shapes.items()):
                 raise InputError(OTHER_LAYERS)
             return written
-        return ForeignGguf(path, self.skeleton, self.weights, self.checkpoint.folder).written
+        return open_foreign_gguf(path, self.skeleton, self.weights, self.checkpoint.folder)
 
     def evaluator(self, suite: EvalSuite, device: torch.device) -> Evaluator:
         skeleton = streamable(self.skeleton, self.weights, suite.inputs.probe, device)

@@ -1,1 +1,1 @@
-"""GGUF, for llama.cpp and Ollama: its types and their mix, its names, its order of rows and its tokenizers."""
+"""Writes and reads GGUF files for llama.cpp and Ollama: ggml types and mixes, tensor names, row order, tokenizers."""

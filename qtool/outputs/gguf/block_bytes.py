@@ -1,4 +1,4 @@
-"""The bytes of ggml's blocks. A matrix is uint8 [rows, bytes in a row], or else 16-bit floats."""
+"""Packs and unpacks ggml's quantized blocks. A packed matrix is uint8 [rows, bytes per row], or 16-bit floats."""
 
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -9,26 +9,33 @@ from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.numeric.halves import Halves
 from qtool.numeric.table_blocks import TableBlocks
-from qtool.outputs.gguf.block_fields import BlockCodec, Blocked, as_bytes, as_halves, signs_of, stacked, unstacked
-from qtool.outputs.gguf.iquant_bytes import LATTICE_CODECS
+from qtool.outputs.gguf.block_fields import BlockCodec, Unpacked, as_bytes, as_halves, pack_bits, signs_of, unpack_bits
+from qtool.outputs.gguf.iquant_bytes import IQUANT_CODECS
 from qtool.storage.checkpoint import Spec
 
 _FP32_MANTISSA_BITS = 23
 
 
+def block_width(kind: str) -> int:
+    return GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
+
+
+def stored_bytes(kind: str, values: int) -> int:
+    width, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return values // width * size
+
+
 def matrix_spec(kind: str, rows: int, columns: int) -> Spec:
     if isinstance(format := GGML_TYPES[kind], Halves):
         return Spec(format.dtype, (rows, columns))
-    width, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    return Spec(torch.uint8, (rows, columns // width * size))
+    return Spec(torch.uint8, (rows, stored_bytes(kind, columns)))
 
 
 def pack_blocks(quantized: Quantized) -> Tensor:
     format = GGML_TYPES[quantized.format.name]
     if isinstance(format, Halves):
         return quantized.codes.view(format.dtype)
-    width, _ = GGML_QUANT_SIZES[GGMLQuantizationType[format.name]]
-    codes = _mirrored(quantized.codes, format, quantized.grid).cpu().reshape(-1, width)
+    codes = _mirrored(quantized.codes, format, quantized.grid).cpu().reshape(-1, block_width(format.name))
     grid = {name: part.cpu().reshape(len(codes), -1) for name, part in quantized.grid.items()}
     return torch.cat(_CODECS[format.name].pack(codes, grid), 1).view(len(quantized.codes), -1)
 
@@ -44,7 +51,7 @@ def unpack_blocks(packed: Tensor, format: Format) -> Quantized:
 
 
 def _mirrored(codes: Tensor, format: Format, grid: Grid) -> Tensor:
-    """From codes that rise with the weight to the file's, or back."""
+    """Converts between codes that rise with the weight and ggml's, which are flipped where the scale is negative."""
     if not isinstance(format, SignedBlocks) or isinstance(format, TableBlocks):
         return codes
     groups = format.grouped(codes)
@@ -52,99 +59,101 @@ def _mirrored(codes: Tensor, format: Format, grid: Grid) -> Tensor:
 
 
 def _short_blocks(bits: int, *, has_minimum: bool) -> BlockCodec:
-    """32 weights after their own fp16 scale."""
+    """Returns the codec of a type with one fp16 scale for each 32 weights, such as Q4_0 or Q8_0."""
 
     def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
         head = [grid["scales"], -grid["minimums"]] if has_minimum else [grid["scales"] * grid["signs"]]
-        fifth_bits = [stacked(codes >> 4, 1, 1)] if bits == 5 else []
-        return [*map(as_bytes, head), *fifth_bits, codes - 127 if bits == 8 else stacked(codes & 15, 4, 16)]
+        fifth_bits = [pack_bits(codes >> 4, 1, 1)] if bits == 5 else []
+        return [*map(as_bytes, head), *fifth_bits, codes - 127 if bits == 8 else pack_bits(codes & 15, 4, 16)]
 
-    def unpack(blocks: Tensor) -> Blocked:
+    def unpack(blocks: Tensor) -> Unpacked:
         scales = as_halves(blocks[:, :2])
         if has_minimum:
             grid = {"scales": scales, "minimums": -as_halves(blocks[:, 2:4])}
         else:
             grid = {"scales": scales.abs(), "signs": signs_of(scales)}
-        codes = blocks[:, 2:] + 127 if bits == 8 else unstacked(blocks[:, -16:], 4, 16)
-        return (codes | unstacked(blocks[:, -20:-16], 1, 1) << 4 if bits == 5 else codes), grid
+        codes = blocks[:, 2:] + 127 if bits == 8 else unpack_bits(blocks[:, -16:], 4, 16)
+        return (codes | unpack_bits(blocks[:, -20:-16], 1, 1) << 4 if bits == 5 else codes), grid
 
     return BlockCodec(pack, unpack)
 
 
 def _pack_q2_k(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = grid["steps"].to(torch.uint8) | grid["minimum_steps"].to(torch.uint8) << 4
-    return [counts, stacked(codes, 2, 32), as_bytes(grid["scales"]), as_bytes(grid["minimums"])]
+    return [counts, pack_bits(codes, 2, 32), as_bytes(grid["scales"]), as_bytes(grid["minimums"])]
 
 
-def _unpack_q2_k(blocks: Tensor) -> Blocked:
+def _unpack_q2_k(blocks: Tensor) -> Unpacked:
     counts, pairs, scales, minimums = blocks.split([16, 64, 2, 2], 1)
     steps = {"steps": (counts & 15).half(), "minimum_steps": (counts >> 4).half()}
-    return unstacked(pairs, 2, 32), {"scales": as_halves(scales), "minimums": as_halves(minimums), **steps}
+    return unpack_bits(pairs, 2, 32), {"scales": as_halves(scales), "minimums": as_halves(minimums), **steps}
 
 
 def _pack_q3_k(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = (grid["steps"] * grid["signs"] + 32).to(torch.uint8)
-    steps = [stacked(counts & 15, 4, 8), stacked(counts >> 4, 2, 4)]
-    return [stacked(codes >> 2, 1, 32), stacked(codes & 3, 2, 32), *steps, as_bytes(grid["scales"])]
+    steps = [pack_bits(counts & 15, 4, 8), pack_bits(counts >> 4, 2, 4)]
+    return [pack_bits(codes >> 2, 1, 32), pack_bits(codes & 3, 2, 32), *steps, as_bytes(grid["scales"])]
 
 
-def _unpack_q3_k(blocks: Tensor) -> Blocked:
+def _unpack_q3_k(blocks: Tensor) -> Unpacked:
     high, low, low_counts, high_counts, scales = blocks.split([32, 64, 8, 4, 2], 1)
-    counts = (unstacked(low_counts, 4, 8) | unstacked(high_counts, 2, 4) << 4).half() - 32
-    return unstacked(low, 2, 32) | unstacked(high, 1, 32) << 2, _signed_grid(scales, counts)
+    counts = (unpack_bits(low_counts, 4, 8) | unpack_bits(high_counts, 2, 4) << 4).half() - 32
+    return unpack_bits(low, 2, 32) | unpack_bits(high, 1, 32) << 2, _signed_grid(scales, counts)
 
 
 def _offset_superblocks(bits: int) -> BlockCodec:
-    """Q4_K and Q5_K. Of eight 6-bit counts, four are stored whole. The others have their top two bits above those."""
+    """Returns the codec of Q4_K or Q5_K. Of eight 6-bit scales, four are whole and carry the others' top two bits."""
 
     def pack(codes: Tensor, grid: Grid) -> list[Tensor]:
         counts = torch.stack([grid["steps"], grid["minimum_steps"]], 1).to(torch.uint8)
         whole = counts[..., :4].flatten(1)
         split = counts[..., 4:].flatten(1)
-        steps = [whole | split >> 4 << 6, stacked(split & 15, 4, 4)]
-        fifth_bits = [stacked(codes >> 4, 1, 32)] if bits == 5 else []
-        return [as_bytes(grid["scales"]), as_bytes(grid["minimums"]), *steps, *fifth_bits, stacked(codes & 15, 4, 32)]
+        steps = [whole | split >> 4 << 6, pack_bits(split & 15, 4, 4)]
+        fifth_bits = [pack_bits(codes >> 4, 1, 32)] if bits == 5 else []
+        return [as_bytes(grid["scales"]), as_bytes(grid["minimums"]), *steps, *fifth_bits, pack_bits(codes & 15, 4, 32)]
 
-    def unpack(blocks: Tensor) -> Blocked:
+    def unpack(blocks: Tensor) -> Unpacked:
         scales, minimums, whole, split, high, nibbles = blocks.split([2, 2, 8, 4, 32 * (bits - 4), 128], 1)
-        parts = whole & 63, unstacked(split, 4, 4) | whole >> 6 << 4
+        parts = whole & 63, unpack_bits(split, 4, 4) | whole >> 6 << 4
         counts = torch.cat([part.view(-1, 2, 4) for part in parts], 2).half()
         grid = {"scales": as_halves(scales), "minimums": as_halves(minimums)}
         grid |= {"steps": counts[:, 0], "minimum_steps": counts[:, 1]}
-        codes = unstacked(nibbles, 4, 32)
-        return (codes | unstacked(high, 1, 32) << 4 if bits == 5 else codes), grid
+        codes = unpack_bits(nibbles, 4, 32)
+        return (codes | unpack_bits(high, 1, 32) << 4 if bits == 5 else codes), grid
 
     return BlockCodec(pack, unpack)
 
 
 def _pack_q6_k(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = as_bytes((grid["steps"] * grid["signs"]).to(torch.int8))
-    return [stacked(codes & 15, 4, 64), stacked(codes >> 4, 2, 32), counts, as_bytes(grid["scales"])]
+    return [pack_bits(codes & 15, 4, 64), pack_bits(codes >> 4, 2, 32), counts, as_bytes(grid["scales"])]
 
 
-def _unpack_q6_k(blocks: Tensor) -> Blocked:
+def _unpack_q6_k(blocks: Tensor) -> Unpacked:
     low, high, counts, scales = blocks.split([128, 64, 16, 2], 1)
-    return unstacked(low, 4, 64) | unstacked(high, 2, 32) << 4, _signed_grid(scales, counts.view(torch.int8).half())
+    return unpack_bits(low, 4, 64) | unpack_bits(high, 2, 32) << 4, _signed_grid(scales, counts.view(torch.int8).half())
 
 
 def _pack_iq4_xs(codes: Tensor, grid: Grid) -> list[Tensor]:
     counts = (grid["steps"] * grid["signs"] + 32).to(torch.uint8)
-    return [as_bytes(grid["scales"]), stacked(counts >> 4, 2, 1), stacked(counts & 15, 4, 1), stacked(codes, 4, 16)]
+    steps = [pack_bits(counts >> 4, 2, 1), pack_bits(counts & 15, 4, 1)]
+    return [as_bytes(grid["scales"]), *steps, pack_bits(codes, 4, 16)]
 
 
-def _unpack_iq4_xs(blocks: Tensor) -> Blocked:
+def _unpack_iq4_xs(blocks: Tensor) -> Unpacked:
     scales, high_counts, low_counts, nibbles = blocks.split([2, 2, 4, 128], 1)
-    counts = (unstacked(low_counts, 4, 1) | unstacked(high_counts, 2, 1) << 4).half() - 32
-    return unstacked(nibbles, 4, 16), _signed_grid(scales, counts)
+    counts = (unpack_bits(low_counts, 4, 1) | unpack_bits(high_counts, 2, 1) << 4).half() - 32
+    return unpack_bits(nibbles, 4, 16), _signed_grid(scales, counts)
 
 
 def _pack_mxfp4(codes: Tensor, grid: Grid) -> list[Tensor]:
-    """A power of two is stored as fp32 stores its exponent."""
-    return [(grid["scales"].view(torch.int32) >> _FP32_MANTISSA_BITS).to(torch.uint8), stacked(codes, 4, 16)]
+    """Packs an MXFP4 block. Its power-of-two scale is stored as the exponent byte of an fp32."""
+    return [(grid["scales"].view(torch.int32) >> _FP32_MANTISSA_BITS).to(torch.uint8), pack_bits(codes, 4, 16)]
 
 
-def _unpack_mxfp4(blocks: Tensor) -> Blocked:
-    return unstacked(blocks[:, 1:], 4, 16), {"scales": (blocks[:, :1].int() << _FP32_MANTISSA_BITS).view(torch.float32)}
+def _unpack_mxfp4(blocks: Tensor) -> Unpacked:
+    scales = (blocks[:, :1].int() << _FP32_MANTISSA_BITS).view(torch.float32)
+    return unpack_bits(blocks[:, 1:], 4, 16), {"scales": scales}
 
 
 _CODECS = {
@@ -161,7 +170,7 @@ _CODECS = {
     "Q5_K": _offset_superblocks(5),
     "Q6_K": BlockCodec(_pack_q6_k, _unpack_q6_k),
     "MXFP4": BlockCodec(_pack_mxfp4, _unpack_mxfp4),
-    **LATTICE_CODECS,
+    **IQUANT_CODECS,
 }
 
 

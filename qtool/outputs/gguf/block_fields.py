@@ -1,4 +1,4 @@
-"""The pieces that ggml's blocks are made of. Each tensor has a row for each block."""
+"""Bit-packing helpers for the fields of ggml's blocks. Each tensor here has one row per block."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,26 +8,26 @@ from torch import Tensor
 
 from qtool.numeric.format import Grid
 
-Blocked = tuple[Tensor, Grid]
-"""Codes and a grid."""
+Unpacked = tuple[Tensor, Grid]
+"""The integer codes of some blocks, and their scales."""
 
 
 class BlockCodec(NamedTuple):
     pack: Callable[[Tensor, Grid], list[Tensor]]
-    """Gives a block's fields, in stored order."""
-    unpack: Callable[[Tensor], Blocked]
+    """Packs codes and scales into a block's fields, in stored order."""
+    unpack: Callable[[Tensor], Unpacked]
 
 
-def stacked(codes: Tensor, bits: int, run: int) -> Tensor:
-    """Runs of codes laid over each other, the first in the lowest bits of `run` bytes."""
+def pack_bits(codes: Tensor, bits: int, run: int) -> Tensor:
+    """Packs `bits`-wide codes into bytes. Consecutive runs share `run` bytes, with the first in the lowest bits."""
     layers = codes.reshape(len(codes), -1, 8 // bits, run).unbind(2)
     result = layers[0].clone()
-    for place, layer in enumerate(layers[1:], 1):
-        result |= layer << place * bits
+    for index, layer in enumerate(layers[1:], 1):
+        result |= layer << index * bits
     return result.flatten(1)
 
 
-def unstacked(packed: Tensor, bits: int, run: int) -> Tensor:
+def unpack_bits(packed: Tensor, bits: int, run: int) -> Tensor:
     runs = packed.reshape(len(packed), -1, run)
     return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 

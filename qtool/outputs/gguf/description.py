@@ -1,4 +1,4 @@
-"""All that a job's GGUF files hold, by qtool's description of the family or by a template."""
+"""Works out everything that a job's GGUF files hold, from qtool's description of the family or from a template."""
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -8,96 +8,93 @@ import torch
 from torch import Tensor
 
 from qtool.model.structure.outline import held_keys
+from qtool.model.structure.probing import DECODER_SETTINGS, setting_that_matters
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import generation_settings
-from qtool.outputs.gguf.extras import Extra
-from qtool.outputs.gguf.families.family import Settings
+from qtool.outputs.gguf.extras import ExtraTensor
+from qtool.outputs.gguf.families.family import Settings, first_fault
 from qtool.outputs.gguf.files import Contents
 from qtool.outputs.gguf.metadata import add_settings, file_metadata
-from qtool.outputs.gguf.mtp import draft_tensors
+from qtool.outputs.gguf.mtp import mtp_tensors
 from qtool.outputs.gguf.projectors.catalog import PROJECTORS
 from qtool.outputs.gguf.projectors.projector import Projector
 from qtool.outputs.gguf.purpose import SCORE_TENSOR, Purpose, purpose_of
-from qtool.outputs.gguf.rotary import longrope_switch, with_long_factors_only
-from qtool.outputs.gguf.template.described import matching_of, template_metadata, translation_of, unmatched_tensors
+from qtool.outputs.gguf.rotary import longrope_switch, rope_override
+from qtool.outputs.gguf.template.described import template_metadata, unmatched_tensors
+from qtool.outputs.gguf.template.matching import Matching
 from qtool.outputs.gguf.tensor_mapping import TensorMapping
-from qtool.outputs.gguf.translation import Translation, check_no_setting_is_lost, translated
+from qtool.outputs.gguf.translation import Translation, translated
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint
 
 PROJECTOR_FILE = "mmproj-model-F16.gguf"
+_COMMON_KEYS = ("num_local_experts", "num_experts", "num_experts_per_tok", "attention_bias", "mlp_bias", "is_causal")
+"""Config keys that every family writes or checks. The bias flags count, since each tensor is mapped or refused."""
 
 
 @dataclass(frozen=True)
 class Description:
     contents: Contents
-    """Of the language model's files, with the places and the types of its `extras`."""
+    """The metadata and the tensors of the language model's files."""
     purpose: Purpose
-    extras: dict[str, Extra]
-    """Of all the files."""
-    unplaced: tuple[str, ...] = ()
-    """The stored names of the model's tensors that go beside a template's GGUF, for qtool to read it back."""
-    is_from_a_template: bool = False
-    sees: bool = False
+    extras: dict[str, ExtraTensor]
+    """The tensors, in any of the files, that are not part of the graded model."""
+    config_changes: dict[str, Any]
+    """Config overrides that make transformers compute as llama.cpp does, so the grade is that of the running file."""
+    unmapped: tuple[str, ...] = ()
+    """The names of the source's tensors that a template lacks. They go into a side file, for qtool to read back."""
+    has_mmproj: bool = False
     projector: Contents | None = None
-    """Of a set's files, only the first one's description has it."""
-    config_changes: dict[str, Any] = field(default_factory=dict)
-    """What makes transformers' code compute as llama.cpp does, so that the grade is that of the file as it runs."""
+    """The contents of the mmproj file. In a set of models, only the first one writes it."""
     generation: dict[str, Any] = field(default_factory=dict)
     """The source's sampling defaults."""
 
 
+_translated_once = lru_cache(maxsize=1)(translated)  # a budget plans one model several times
+
+
 def translation_for(request: Request[Skeleton]) -> Translation:
     if request.template:
-        return translation_of(matching_of(request, request.template))
+        return request.template.matching.translation
     return _translated_once(request.outline.model, tuple(held_keys(request.outline.stored)), request.source.folder)
 
 
-_translated_once = lru_cache(maxsize=1)(translated)
-"""A budget plans one model several times."""
-
-
-def frozen_keys(request: Request[Skeleton]) -> frozenset[str]:
-    matching = matching_of(request, request.template) if request.template else None
-    return frozenset([*matching.unplaced, *matching.uncertain] if matching else ())
-
-
-def described(
+def describe_files(
     request: Request[Skeleton], translation: Translation, mix: str, types: dict[str, str]
 ) -> tuple[Description, list[str]]:
-    """With notes. `types` has those of the quantized tensors, by their stored names."""
-    projector, seeing_notes = _projector(request)
+    """Returns what the GGUF files will hold, and notes. `types` has each quantized tensor's type, by stored name."""
+    projector, vision_notes = _projector(request)
     if request.template:
-        found, notes = _by_a_template(request, translation, mix)
+        found, notes = _by_a_template(request, request.template.matching, mix)
     else:
         found, notes = _by_its_family(request, translation, mix, projector.text_settings() if projector else {})
-    places = {request.outline.stored[key]: place for key, place in translation.places.items()}
+    mappings = {request.outline.stored[key]: mapping for key, mapping in translation.mappings.items()}
     contents = found.contents._replace(
-        places=places | {name: extra.place for name, extra in found.extras.items()},
+        mappings=mappings | {name: extra.mapping for name, extra in found.extras.items()},
         types=types | {name: extra.kind for name, extra in found.extras.items() if extra.is_rounded},
     )
     generation = generation_settings(request.source.folder)
-    found = replace(found, contents=contents, sees=projector is not None, generation=generation)
+    found = replace(found, contents=contents, has_mmproj=projector is not None, generation=generation)
     found, rotary_notes = _with_longrope(found, request, translation.family.architecture)
     if projector and request.is_first:
-        tower = {f"tower {extra.place.names[0]}": extra for extra in projector.tensors()}
-        own = Contents(projector.metadata(), {}, {name: extra.place for name, extra in tower.items()}, {})
+        tower = {f"tower {extra.mapping.names[0]}": extra for extra in projector.tensors()}
+        own = Contents(projector.metadata(), mappings={name: extra.mapping for name, extra in tower.items()})
         found = replace(found, extras=found.extras | tower, projector=own)
-    return found, [*notes, *rotary_notes, *seeing_notes]
+    return found, [*notes, *rotary_notes, *vision_notes]
 
 
 def _with_longrope(found: Description, request: Request[Skeleton], architecture: str) -> tuple[Description, list[str]]:
-    """llama.cpp chooses LongRoPE's factors by its context, and transformers by the length of the text."""
+    """Adapts a LongRoPE model to --context. llama.cpp picks its factors by context, and transformers by text length."""
     config = request.outline.model.config.get_text_config()
     if (switch := longrope_switch(config)) is None:
         return found, []
-    cause = f"With a context over {switch} tokens, llama.cpp takes the long rotary factors for short texts too."
+    cause = f"With a context over {switch} tokens, llama.cpp uses LongRoPE's long factors for short texts too."
     if (request.context or 0) <= switch:
         return found, [f"{cause} The file and its grade are for up to {switch}; give --context for more."]
-    key = f"{architecture}.context_length"
-    del found.contents.metadata.kv_data[0][key]
-    add_settings(found.contents.metadata, {key: request.context})
-    return replace(found, config_changes=with_long_factors_only(config)), [f"{cause} The grade counts that in."]
+    del found.contents.metadata.kv_data[0][f"{architecture}.context_length"]
+    add_settings(found.contents.metadata, {"context_length": request.context})
+    changes = rope_override(config, short_factor=config.rope_parameters["long_factor"])
+    return replace(found, config_changes=changes), [f"{cause} The grade includes that effect."]
 
 
 def _by_its_family(
@@ -105,20 +102,21 @@ def _by_its_family(
 ) -> tuple[Description, list[str]]:
     family = translation.family
     skeleton = request.outline
-    check_no_setting_is_lost(family)
+    # Only writing checks this, so that the files of earlier releases still open.
+    if key := setting_that_matters(family.config, (*DECODER_SETTINGS, *_COMMON_KEYS, *family.own_settings)):
+        raise family.refusal(f"the setting {key} = {family.config.to_dict()[key]}")
     purpose = purpose_of(request, family)
-    extras = draft_tensors(family, request.checkpoint, mix)
-    if drafts := len({extra.place.block for extra in extras.values()}):
-        further |= {"nextn_predict_layers": drafts, "block_count": family.config.num_hidden_layers + drafts}
+    extras = mtp_tensors(family, request.checkpoint, mix)
+    if mtp_layers := len({extra.mapping.block for extra in extras.values()}):
+        further |= {"nextn_predict_layers": mtp_layers, "block_count": family.config.num_hidden_layers + mtp_layers}
     metadata, notes = file_metadata(request, translation, purpose, mix, further)
-    if drafts:
-        notes.append("The layer that predicts further tokens is kept, rounded to nearest, and not graded.")
+    if mtp_layers:
+        notes.append("The MTP (multi-token prediction) layer is kept, rounded to nearest, and not graded.")
     if tokens := purpose.compared_tokens:
         head = skeleton.stored[f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"]
-        place = TensorMapping.whole(SCORE_TENSOR, (2, family.config.hidden_size))
-        extras[SCORE_TENSOR] = Extra(place, partial(_compared_rows, head, tokens))
-    contents = Contents(metadata, translation.added_tensors, {}, {})
-    return Description(contents, purpose, extras, config_changes=family.config_changes()), notes
+        mapping = TensorMapping.whole(SCORE_TENSOR, (2, family.config.hidden_size))
+        extras[SCORE_TENSOR] = ExtraTensor(mapping, partial(_compared_rows, head, tokens))
+    return Description(Contents(metadata, translation.added_tensors), purpose, extras, family.config_changes()), notes
 
 
 def _compared_rows(head: str, tokens: tuple[int, int | None], source: Checkpoint) -> Tensor:
@@ -126,18 +124,15 @@ def _compared_rows(head: str, tokens: tuple[int, int | None], source: Checkpoint
     return torch.stack([zeros if token is None else source.read(head, token).float() for token in tokens])
 
 
-def _by_a_template(request: Request[Skeleton], translation: Translation, mix: str) -> tuple[Description, list[str]]:
-    assert request.template
-    matching = matching_of(request, request.template)
+def _by_a_template(request: Request[Skeleton], matching: Matching, mix: str) -> tuple[Description, list[str]]:
     metadata, copied = template_metadata(matching, request, mix)
     extras, notes = unmatched_tensors(matching, mix)
-    pooling = translation.family.settings().get("pooling_type")
+    pooling = matching.translation.family.settings().get("pooling_type")
     purpose = Purpose({"pooling_type": pooling} if pooling else {})
-    contents = Contents(metadata, {}, {}, {}, copied, list(matching.template.tensors))
-    unplaced = tuple(request.outline.stored[key] for key in matching.unplaced)
+    contents = Contents(metadata, copied_metadata=copied, order=list(matching.template.tensors))
+    unmapped = tuple(request.outline.stored[key] for key in matching.unmapped)
     own = matching.settings.description
-    changes = own.family.config_changes() if own else {}
-    description = Description(contents, purpose, extras, unplaced, is_from_a_template=True, config_changes=changes)
+    description = Description(contents, purpose, extras, own.family.config_changes() if own else {}, unmapped)
     return description, [*notes, *(own.family.cautions() if own else ())]
 
 
@@ -150,8 +145,8 @@ def _projector(request: Request[Skeleton]) -> tuple[Projector | None, list[str]]
     if kind not in PROJECTORS or not skeleton.sees_images or skeleton.is_remote:
         return None, [f"{alone}: its towers are left out. llama.cpp's converter may write them, with --mmproj."]
     projector = PROJECTORS[kind](skeleton, request.source.folder)
-    if fault := next((what for what, found in projector.faults().items() if found), None):
+    if fault := first_fault(projector.faults()):
         return None, [f"{alone}: its vision tower has {fault}, and llama.cpp's does not."]
-    notes = [f"{PROJECTOR_FILE} has the vision tower, in fp16, and counts in the size of the first model."]
-    notes = notes if request.is_in_a_set else [f"{PROJECTOR_FILE} has the vision tower, in fp16."]
-    return projector, notes + ["The tower for sound is left out."] * (len(skeleton.towers) > 1)
+    in_a_set = ", and counts in the size of the first model" if request.is_in_a_set else ""
+    audio_notes = ["The audio tower is left out."] if len(skeleton.towers) > 1 else []
+    return projector, [f"{PROJECTOR_FILE} has the vision tower, in fp16{in_a_set}.", *audio_notes]

@@ -1,4 +1,4 @@
-"""Tensors of a GGUF file that are none of the graded model's: draft layers, a tower's, and a template's own."""
+"""The tensors of a GGUF file that are not graded: MTP layers, the vision tower, and those only a template has."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,44 +16,42 @@ from qtool.storage.derived import Derivation
 
 
 @dataclass(frozen=True)
-class Extra:
-    place: TensorMapping
+class ExtraTensor:
+    mapping: TensorMapping
     read: Callable[[Checkpoint], Tensor]
-    """From the source."""
+    """Reads the tensor's float values, given the source checkpoint."""
     kind: str = "F32"
-    """ggml's name for its type. One that is not a float is rounded to nearest."""
+    """The ggml type to store the tensor in. A quantized type is filled by RTN."""
 
     @property
     def is_rounded(self) -> bool:
         return self.kind not in DTYPES
 
     def derivation(self, source: Checkpoint) -> Derivation:
-        place = self.place
         if self.is_rounded:
-            spec = matrix_spec(self.kind, place.rows, place.columns)
-            return Derivation((), spec, lambda: pack_blocks(GGML_TYPES[self.kind].quantize(self._read(source).float())))
-        return Derivation((), Spec(DTYPES[self.kind], place.shape), lambda: self._as_floats(source))
+            spec = matrix_spec(self.kind, self.mapping.rows, self.mapping.columns)
+        else:
+            spec = Spec(DTYPES[self.kind], self.mapping.shape)
+        return Derivation((), spec, lambda: self._encoded(source))
 
-    def _read(self, source: Checkpoint) -> Tensor:
+    def _encoded(self, source: Checkpoint) -> Tensor:
+        name = self.mapping.names[0]
         values = self.read(source)
         if not all_finite(values):
-            raise InputError(
-                f"The weights for {self.place.names[0]} hold NaN or infinity. Fetch or save the model again."
-            )
-        return values
-
-    def _as_floats(self, source: Checkpoint) -> Tensor:
-        values = self._read(source).to(DTYPES[self.kind]).reshape(self.place.shape)
+            raise InputError(f"The weights for {name} hold NaN or infinity. Fetch or save the model again.")
+        if self.is_rounded:
+            return pack_blocks(GGML_TYPES[self.kind].quantize(values.float()))
+        values = values.to(DTYPES[self.kind]).reshape(self.mapping.shape)
         if values.dtype == torch.float16 and not all_finite(values):
-            raise InputError(f"{self.place.names[0]} has values beyond the range of fp16. Use --format auto.")
+            raise InputError(f"{name} has values beyond the range of fp16. Use --format auto.")
         return values
 
 
-def draft_kind(place: TensorMapping, mix: str) -> str:
-    """For a layer that predicts further tokens. It is not calibrated, and the model checks whatever it drafts."""
-    if not place.is_matrix:
+def mtp_kind(mapping: TensorMapping, mix: str) -> str:
+    """Returns the ggml type for an MTP tensor. It needs no calibration, since the model verifies every draft token."""
+    if not mapping.is_matrix:
         return "F32"
     if mix in DTYPES:
         return mix
-    is_bulk = place.expert is not None or "embed_tokens" in place.role or "shared_head" in place.role
-    return fitting_type("Q4_K" if is_bulk and mix != "Q8_0" else "Q8_0", place.columns)
+    is_bulk = mapping.expert is not None or "embed_tokens" in mapping.role or "shared_head" in mapping.role
+    return fitting_type("Q4_K" if is_bulk and mix != "Q8_0" else "Q8_0", mapping.columns)

@@ -1,4 +1,4 @@
-"""GGUF files with their headers written, and a place for each of the source's tensors."""
+"""Lays out GGUF files: builds their headers, and assigns each of the source's tensors its byte ranges."""
 
 import copy
 import math
@@ -12,55 +12,51 @@ import gguf
 import numpy as np
 from torch import Tensor
 
+from qtool.outputs.gguf.block_bytes import stored_bytes
 from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.storage.checkpoint import DTYPES, Header
 from qtool.storage.shards import Shard
 
 SPLIT_BYTES = 48 * 10**9
-"""Just under the hub's limit for a file."""
+"""The default size at which a model is split, just under the Hugging Face Hub's limit for a file."""
 
 _FLOAT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 _START = struct.Struct("<4sIQQ")
-"""The magic, the version, and the counts of tensors and of metadata entries."""
+"""The start of a GGUF file: the magic, the version, and the counts of tensors and of metadata entries."""
 
 
 class Contents(NamedTuple):
     metadata: gguf.GGUFWriter
-    """With no tensors."""
-    added_tensors: Mapping[str, Tensor]
-    places: Mapping[str, TensorMapping]
-    """By the source's name for a tensor, as are the `types`."""
-    types: Mapping[str, str]
-    """Of the quantized tensors."""
+    """A GGUF writer that holds the metadata entries, and no tensors."""
+    added_tensors: Mapping[str, Tensor] = {}
+    mappings: Mapping[str, TensorMapping] = {}
+    """The GGUF mapping of each tensor, by its name in the source."""
+    types: Mapping[str, str] = {}
+    """The ggml type of each quantized tensor, by its name in the source."""
     copied_metadata: Sequence[bytes] = ()
-    """Entries of another file, as they lie in it."""
+    """Metadata entries that are copied from another GGUF file, as raw bytes."""
     order: Sequence[str] = ()
-    """Of the file's tensors. By default it is the model's."""
+    """The names of the GGUF tensors, in the order to write them. By default they follow the model's order."""
 
 
 class _FileTensor(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     holds: list[str]
-    """The source's tensors that have a piece in it."""
+    """The names of the source's tensors that have rows in this GGUF tensor."""
 
     @property
     def nbytes(self) -> int:
         return stored_bytes(self.kind, math.prod(self.shape))
 
 
-def stored_bytes(kind: str, values: int) -> int:
-    width, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return values // width * size
-
-
 def gguf_files(stem: str, contents: Contents, specs: Header, limit: float | None) -> list[Shard]:
-    """All the pieces of a source's tensor lie in one file."""
+    """Lays out a model as GGUF splits of about `limit` bytes. No source tensor is spread over two splits."""
     tensors: dict[str, _FileTensor] = {}
-    for name, spec in specs.items():
-        kind = contents.types.get(name) or _FLOAT_TYPES[spec.dtype]
-        for piece in contents.places[name].pieces:
+    for name in (name for name in specs if name in contents.mappings):
+        kind = contents.types.get(name) or _FLOAT_TYPES[specs[name].dtype]
+        for piece in contents.mappings[name].pieces:
             tensors.setdefault(piece.name, _FileTensor(kind, piece.tensor_shape, [])).holds.append(name)
     parts: list[dict[str, _FileTensor]] = [{}]
     filled = 0
@@ -70,8 +66,8 @@ def gguf_files(stem: str, contents: Contents, specs: Header, limit: float | None
             parts.append({})
             filled = 0
         parts[-1][name] = tensors[name]
-        filled = filled + tensors[name].nbytes
-        awaited |= {other for held in tensors[name].holds for other in contents.places[held].names}
+        filled += tensors[name].nbytes
+        awaited |= {other for held in tensors[name].holds for other in contents.mappings[held].names}
         awaited -= parts[-1].keys()
     shards = []
     for index, part in enumerate(parts):
@@ -83,7 +79,7 @@ def gguf_files(stem: str, contents: Contents, specs: Header, limit: float | None
 
 
 def _writer(contents: Contents, index: int, count: int, tensors: int) -> gguf.GGUFWriter:
-    """The first file has the metadata, and each says which one it is."""
+    """Returns the GGUF writer for one split. Each split states its number, and only the first has the metadata."""
     writer = copy.copy(contents.metadata)
     writer.tensors = [{}]
     writer.kv_data = [dict(contents.metadata.kv_data[0]) if index == 0 else {}]
@@ -106,14 +102,14 @@ def _shard(file: str, writer: gguf.GGUFWriter, contents: Contents, tensors: Mapp
     end = len(head)
     for name, tensor in tensors.items():
         starts[name] = end
-        end = end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        end += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
     spans = {}
     conversions = {}
     for name, kind in {held: tensor.kind for tensor in tensors.values() for held in tensor.holds}.items():
-        place = contents.places[name]
-        row = stored_bytes(kind, place.columns)
-        spans[name] = [(starts[piece.name] + piece.start * row, piece.rows * row) for piece in place.pieces]
-        conversions[name] = place.rows_to_file if name in contents.types else place.floats_to_file
+        mapping = contents.mappings[name]
+        row = stored_bytes(kind, mapping.columns)
+        spans[name] = [(starts[piece.name] + piece.start * row, piece.rows * row) for piece in mapping.pieces]
+        conversions[name] = mapping.rows_to_file if name in contents.types else mapping.floats_to_file
     return Shard(file, head, {name: own[0][0] for name, own in spans.items()}, end, conversions, spans)
 
 

@@ -1,4 +1,4 @@
-"""The GGUF file that a folder's config speaks of, under whatever name it has now."""
+"""Finds the GGUF files that a folder's config refers to, even if they have been renamed."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,14 +26,12 @@ def find_model(folder: Path, config: Mapping[str, Any]) -> GgufModel:
 
 
 def find_other_files(folder: Path, config: Mapping[str, Any]) -> list[str]:
-    """Returns the present names of the files that go with the model. The mmproj may have been renamed."""
+    """Returns the current names of the files that accompany a GGUF model. The mmproj may have been renamed."""
     found = []
     for file in config.get("other_files", ()):
         if not (folder / file).is_file() and file.endswith(".gguf"):
-            towers = (
-                path.name for path in sorted(folder.glob("*.gguf")) if GgufModel.open(path).architecture == "clip"
-            )
-            file = next(towers, file)
+            paths = sorted(folder.glob("*.gguf"))
+            file = next((path.name for path in paths if GgufModel.open(path).architecture == "clip"), file)
         if not (folder / file).is_file():
             raise InputError(f"{folder / file} is missing. Fetch it again.")
         found.append(file)

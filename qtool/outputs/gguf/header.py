@@ -1,4 +1,4 @@
-"""A GGUF file's header, read and written without taking its vocabulary apart."""
+"""Reads and writes GGUF headers quickly, by handling a large array such as the vocabulary in one piece."""
 
 import struct
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class HeaderReader(gguf.GGUFReader):
-    """The library makes objects for each entry of an array: a gigabyte, and 20 seconds, for a large vocabulary."""
+    """A GGUF reader that leaves long arrays unparsed. Parsing a large vocabulary takes 1 GB and 20 seconds."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type == GGUFValueType.ARRAY and self.byte_order == "I":
@@ -30,14 +30,13 @@ class HeaderReader(gguf.GGUFReader):
 
 
 class HeaderWriter(gguf.GGUFWriter):
-    """The library packs each entry of an array by itself, which takes seconds for a large vocabulary."""
+    """A GGUF writer that packs long arrays at once. Entry by entry, a large vocabulary takes seconds."""
 
     def _pack_val(
         self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
     ) -> bytes:
-        if not (
-            vtype == GGUFValueType.ARRAY and add_vtype and isinstance(val, list) and len(val) > _LONGEST_PARSED_ARRAY
-        ):
+        is_long_list = isinstance(val, list) and len(val) > _LONGEST_PARSED_ARRAY
+        if not (vtype == GGUFValueType.ARRAY and add_vtype and is_long_list):
             return super()._pack_val(val, vtype, add_vtype, sub_type)
         kind = GGUFValueType.get_type(val[0]) if sub_type is None else sub_type
         if kind == GGUFValueType.STRING:

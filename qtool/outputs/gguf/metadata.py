@@ -1,4 +1,4 @@
-"""All that a GGUF file says beside its tensors, and the name that such a file goes by."""
+"""Builds a GGUF file's metadata, and its conventional file name."""
 
 import math
 import re
@@ -34,18 +34,16 @@ def file_type(mix: str) -> gguf.LlamaFileType:
 def file_metadata(
     request: Request[Skeleton], translation: Translation, purpose: Purpose, mix: str, further: Settings
 ) -> tuple[gguf.GGUFWriter, list[str]]:
-    """With cautions. The `further` settings go by the key that follows the architecture's name."""
+    """Returns a GGUF writer with all the metadata, and warnings. `further` has more architecture settings."""
     source = request.source
     skeleton = request.outline
     family = translation.family
     writer = HeaderWriter(None, family.architecture)
-    own = {f"{family.architecture}.{key}": value for key, value in (purpose.settings | further).items()}
-    add_settings(writer, translation.settings | own)
-    if token_types := next((place for place in translation.places.values() if place.role == "token_types"), None):
+    add_settings(writer, translation.settings | purpose.settings | further)
+    if token_types := next((each for each in translation.mappings.values() if each.role == "token_types"), None):
         writer.add_token_type_count(token_types.shape[0])
     try:
-        facts = source.folder, skeleton.trusted, family.architecture
-        tokenizer, entries, cautions = _tokenizer_entries(skeleton.model, *facts)
+        tokenizer, entries, cautions = _tokenizer_entries(skeleton.model, source.folder, skeleton.trusted, writer.arch)
     except CannotFeed as error:
         raise InputError(f"A GGUF file holds the tokenizer, and {source.name} has none that loads. Add it.") from error
     add_general_entries(writer, request, tokenizer, mix)
@@ -56,20 +54,25 @@ def file_metadata(
 
 
 def add_general_entries(writer: gguf.GGUFWriter, request: Request[Skeleton], tokenizer: Any, mix: str) -> None:
-    """Adds the file's type, the model's public name and origin, and its sampling defaults."""
+    """Adds the GGUF file type, the model's public name and origin, and its sampling defaults to the metadata."""
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(file_type(mix))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_name(_model_name(request.origin.name, tokenizer))
     _add_origin(writer, request.origin)
-    _add_sampling(writer, generation_settings(request.source.folder))
+    sampling = generation_settings(request.source.folder)
+    for key, own in _SAMPLING.items():
+        if isinstance(value := sampling.get(key), int | float):
+            writer.add_float32(f"general.sampling.{own}", value)
+    if isinstance(top_k := sampling.get("top_k"), int):
+        writer.add_sampling_top_k(top_k)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=1)  # it takes seconds, and a budget plans one model several times
 def _tokenizer_entries(
     model: Any, folder: Path, trusted: bool, architecture: str
 ) -> tuple[Any, dict[str, gguf.GGUFValue], list[str]]:
-    """With the tokenizer, and cautions. They take seconds, and a budget plans one model several times."""
+    """Loads the tokenizer, and returns it with its GGUF metadata entries and any warnings."""
     writer = gguf.GGUFWriter(None, architecture)
     size = len(model.get_input_embeddings().weight)
     tokenizer = load_tokenizer(folder, model.config, trusted=trusted)
@@ -80,15 +83,16 @@ def _tokenizer_entries(
 
 
 def add_settings(writer: gguf.GGUFWriter, settings: Mapping[str, Any]) -> None:
+    """Adds settings to a GGUF writer, each under the architecture's name and its own key."""
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in settings.items():
-        adders.get(type(value), writer.add_array)(key, value)  # type: ignore[operator]
+        adders.get(type(value), writer.add_array)(f"{writer.arch}.{key}", value)  # type: ignore[operator]
 
 
 def conventional_stem(request: Request[Skeleton], translation: Translation, mix: str) -> str:
-    """Base-Size-Finetune-Version-MIX"""
-    weights = sum(math.prod(place.shape) for place in translation.places.values())
-    in_experts = sum(math.prod(place.shape) for place in translation.places.values() if place.expert is not None)
+    """Returns a file name without suffix, in GGUF's naming convention: Base-Size-Finetune-Version-MIX."""
+    weights = sum(math.prod(mapping.shape) for mapping in translation.mappings.values())
+    in_experts = sum(math.prod(each.shape) for each in translation.mappings.values() if each.expert is not None)
     experts = translation.family.experts
     name = re.sub(r"[^\w.-]+", "-", request.origin.name, flags=re.ASCII).strip(".-")[:_LONGEST_STEM]
     whole, _, base, finetune, version, size = gguf.Metadata.get_model_id_components(name or "model", weights)
@@ -99,7 +103,8 @@ def conventional_stem(request: Request[Skeleton], translation: Translation, mix:
 
 
 def _model_name(name: str, tokenizer: Any) -> str:
-    """llama.cpp drops the spaces after special tokens if the name says Phi-3, and fails if some tokens are missing."""
+    """Returns a model name that says "Phi-3" only if the tokenizer behaves like Phi-3's."""
+    # For such a name llama.cpp drops the spaces after special tokens, and fails if some tokens are missing.
     name = name.encode(errors="replace").decode()
     says_phi_3 = re.compile(r"(?i)(phi)-?(3)")
     strips = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
@@ -111,9 +116,8 @@ def _model_name(name: str, tokenizer: Any) -> str:
 def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
     for key in ("license", "license_name", "license_link"):
         if stated := origin.stated.get(key):
-            writer.add_string(
-                f"general.{key.replace('_', '.')}", stated if isinstance(stated, str) else ",".join(stated)
-            )
+            text = stated if isinstance(stated, str) else ",".join(stated)
+            writer.add_string(f"general.{key.replace('_', '.')}", text)
     if origin.base_models:
         writer.add_base_model_count(len(origin.base_models))
     for index, hub_id in enumerate(origin.base_models):
@@ -121,11 +125,3 @@ def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
         writer.add_base_model_name(index, name)
         writer.add_base_model_organization(index, organization)
         writer.add_base_model_repo_url(index, f"https://huggingface.co/{hub_id}")
-
-
-def _add_sampling(writer: gguf.GGUFWriter, settings: dict[str, object]) -> None:
-    for key, own in _SAMPLING.items():
-        if isinstance(value := settings.get(key), int | float):
-            writer.add_float32(f"general.sampling.{own}", value)
-    if isinstance(top_k := settings.get("top_k"), int):
-        writer.add_sampling_top_k(top_k)

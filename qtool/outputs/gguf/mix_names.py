@@ -1,4 +1,4 @@
-"""What `--gguf-type` takes. It imports nothing heavy, since flags are checked before torch loads."""
+"""The names that `--gguf-type` accepts. This module imports nothing, since flags are checked before torch loads."""
 
 MAIN_TYPES = {
     **{name: name for name in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS")},
@@ -17,7 +17,7 @@ MAIN_TYPES = {
     **{name: name for name in ("Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")},
     **{name: name for name in ("MXFP4", "F16", "BF16")},
 }
-"""Each mix, with the type that most of its tensors have."""
+"""Maps each llama.cpp quantization mix, such as Q4_K_M, to the type that most of its tensors have."""
 _OTHER_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4_MOE": "MXFP4", "FP16": "F16"}
 
 

@@ -1,10 +1,10 @@
-"""The Modelfile that runs a GGUF result in Ollama, which ignores the file's own context and sampling defaults."""
+"""Writes the Modelfile for Ollama, which ignores a GGUF file's own context length and sampling defaults."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 LEAST_VERSION = "0.30.0"
-"""Earlier releases drop most chat templates, and take no split model."""
+"""The oldest supported Ollama version. Earlier ones drop most chat templates, and cannot load a split model."""
 
 _PARAMETERS = {
     "temperature": "temperature",
@@ -16,7 +16,7 @@ _PARAMETERS = {
 
 
 def modelfile(weight_files: Sequence[str], context: int, generation: Mapping[str, Any]) -> str:
-    """`weight_files` lie beside it: every split, and any mmproj. `generation` is the source's generation config."""
+    """Returns an Ollama Modelfile for these splits and mmproj, with the source's `generation` sampling defaults."""
     sampling = {own: generation.get(key) for key, own in _PARAMETERS.items()}
     lines = [f"FROM ./{file}" for file in weight_files]
     lines += [f"REQUIRES {LEAST_VERSION}", f"PARAMETER num_ctx {context}"]

@@ -1,4 +1,4 @@
-"""What llama.cpp is to make of a model's last states: the next token, one vector, or a relevance score."""
+"""Decides whether llama.cpp runs a model as a text generator, an embedder or a reranker, and with what settings."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from qtool.common.errors import InputError, first_line
 from qtool.model.pooling import SentencePooling, UnknownStage, compared_tokens, is_embedder
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import load_tokenizer
-from qtool.outputs.gguf.families.family import Family, Settings
+from qtool.outputs.gguf.families.family import Family, Settings, first_fault
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import read_json
 
@@ -23,24 +23,20 @@ _QWEN_PROMPT = (
     "search query, retrieve relevant passages that answer the query\n<Query>: {query}\n<Document>: {document}"
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
-"""The one that Qwen's rerankers were trained with, from their model card. Their folders need not hold it."""
+"""The prompt that Qwen's rerankers were trained with, from their model card. Their folders may not hold it."""
 
 
 @dataclass(frozen=True)
 class Purpose:
     settings: Settings = field(default_factory=dict)
-    """By the key that follows the architecture's name. A model that continues text needs none."""
+    """The GGUF settings for pooling and attention, without the architecture prefix. A text generator needs none."""
     compared_tokens: tuple[int, int | None] | None = None
-    """A reranker's score is the share of the first in a softmax over both. No second counts as a logit of zero."""
+    """The two tokens whose softmax gives a reranker's score for the first. A missing second has a logit of zero."""
     rerank_prompt: str | None = None
-
-    @property
-    def pools(self) -> bool:
-        return "pooling_type" in self.settings
 
 
 def purpose_of(request: Request[Skeleton], family: Family) -> Purpose:
-    """What llama.cpp cannot follow is refused."""
+    """Returns the settings that run a model as a generator, embedder or reranker. Refuses what llama.cpp lacks."""
     folder = request.source.folder
     settings = _attention(request, family)
     if compared_tokens(folder) or _is_called_a_reranker(request):
@@ -61,7 +57,7 @@ def _attention(request: Request[Skeleton], family: Family) -> Settings:
         return {}
     kinds = set(getattr(family.config, "layer_types", None) or ()) - {"attention", "full_attention"}
     if kinds or family.context_length < family.config.max_position_embeddings:
-        raise family.refusal("is_causal = False beside windows or recurrent layers")
+        raise family.refusal("is_causal = False with sliding-window or recurrent layers")
     return {"attention.causal": False}
 
 
@@ -71,8 +67,8 @@ def pooling_type(folder: Path, family: Family) -> PoolingType:
     except UnknownStage as unknown:
         raise family.refusal(unknown.what) from unknown
     stage = next((kind for kind in pooling.later_stages if kind not in ("Normalize", "Dropout")), None)
-    library = _settings_file(folder, "config_sentence_transformers.json")
-    transformer = _settings_file(folder, "sentence_bert_config.json")
+    library = read_optional_json(folder / "config_sentence_transformers.json")
+    transformer = read_optional_json(folder / "sentence_bert_config.json")
     faults = {
         f"{' and '.join(pooling.modes)} pooling": "+".join(pooling.modes) not in _POOLINGS,
         f"a {stage} stage after its pooling": stage,
@@ -83,17 +79,17 @@ def pooling_type(folder: Path, family: Family) -> PoolingType:
         # llama.cpp's WordPiece lowers the case anyway.
         "do_lower_case": transformer.get("do_lower_case") and family.continues_text,
     }
-    if fault := next((what for what, found in faults.items() if found), None):
+    if fault := first_fault(faults):
         raise family.refusal(fault)
     return _POOLINGS[pooling.modes[0]]
 
 
 def _is_called_a_reranker(request: Request[Skeleton]) -> bool:
-    """Nothing in the files of Qwen's own rerankers tells them from its chat models, but the card and the name."""
-    if not request.outline.continues_text or is_embedder(request.source.folder):
-        return False
+    """True if a model's name or card says that it reranks. Nothing else tells Qwen's rerankers from its chat models."""
     source = request.source
-    card = request.source.folder / "README.md"
+    if not request.outline.continues_text or is_embedder(source.folder):
+        return False
+    card = source.folder / "README.md"
     headings = re.findall(r"^# .*", card.read_text("utf-8", "replace"), re.MULTILINE)[:1] if card.exists() else []
     names = [Path(source.adapter or source.name).name, request.origin.name, *headings]
     is_named_so = any(re.search(r"qwen3[\w.-]*reranker", name.lower()) for name in names)
@@ -118,9 +114,9 @@ def _reranker(request: Request[Skeleton], family: Family, settings: Settings) ->
 
 
 def _rerank_prompt(folder: Path, tokenizer: Any) -> str:
-    """As sentence-transformers puts a pair to the model, with llama.cpp's marks for its two texts."""
-    instruction = _default_prompt(_settings_file(folder, "config_sentence_transformers.json"))
-    transformer = _settings_file(folder, "sentence_bert_config.json")
+    """Returns the prompt that sentence-transformers builds for a pair, with {query} and {document} placeholders."""
+    instruction = _default_prompt(read_optional_json(folder / "config_sentence_transformers.json"))
+    transformer = read_optional_json(folder / "sentence_bert_config.json")
     if not tokenizer.chat_template or "message" not in transformer.get("modality_config", ["message"]):
         pair = tokenizer(f"{instruction}{{query}}", "{document}").input_ids
         return str(tokenizer.decode(pair))
@@ -132,7 +128,7 @@ def _rerank_prompt(folder: Path, tokenizer: Any) -> str:
     except Exception as error:  # a template is the model's own program, and raises what it likes
         raise InputError(f"The chat template fails on a query and a document ({first_line(error)}). Fix it.") from error
     if not ("{query}" in prompt and "{document}" in prompt):
-        raise InputError("This reranker's chat template has no place for the roles 'query' and 'document'. Fix it.")
+        raise InputError("This reranker's chat template ignores the roles 'query' and 'document'. Fix it.")
     return prompt
 
 
@@ -140,5 +136,5 @@ def _default_prompt(library: dict[str, Any]) -> str:
     return (library.get("prompts") or {}).get(library.get("default_prompt_name")) or ""
 
 
-def _settings_file(folder: Path, name: str) -> dict[str, Any]:
-    return read_json(folder / name) if (folder / name).exists() else {}
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -1,4 +1,4 @@
-"""GGUF files as a checkpoint, with the source's names, shapes and order of rows."""
+"""Reads GGUF files as a checkpoint, with the source model's tensor names, shapes and row order."""
 
 import math
 import re
@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError, abridged, first_line
-from qtool.numeric.ggml_types import GGML_TYPES
-from qtool.outputs.gguf.block_bytes import matrix_spec
+from qtool.outputs.gguf.block_bytes import matrix_spec, stored_bytes
 from qtool.outputs.gguf.families.family import Family, Settings
-from qtool.outputs.gguf.files import stored_bytes
 from qtool.outputs.gguf.header import HeaderReader, value_of
-from qtool.outputs.gguf.tensor_mapping import TensorMapping
+from qtool.outputs.gguf.tensor_mapping import TensorMapping, unused_names
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec, read_header
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -31,12 +29,11 @@ class _Stored(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     offset: int
-    nbytes: int
 
 
 @dataclass(frozen=True)
 class GgufModel:
-    """One file, or all the splits of one."""
+    """The metadata and the tensor index of a GGUF model, which is one file or several splits."""
 
     paths: list[Path]
     fields: Mapping[str, gguf.ReaderField]
@@ -49,10 +46,8 @@ class GgufModel:
         paths = [path.with_name(f"{split['stem']}-{n:05}-of-{split['count']}.gguf") for n in numbers if split] or [path]
         readers = [_reader(each) for each in paths]
         tensors = {
-            t.name: _Stored(
-                each, t.tensor_type.name, tuple(map(int, t.shape[::-1])), int(t.data_offset), int(t.n_bytes)
-            )
-            for each, reader in zip(paths, readers, strict=True)
+            t.name: _Stored(file, t.tensor_type.name, tuple(t.shape[::-1].tolist()), int(t.data_offset))
+            for file, reader in zip(paths, readers, strict=True)
             for t in reader.tensors
         }
         model = cls(paths, readers[0].fields, tensors)
@@ -76,23 +71,24 @@ class GgufModel:
         shape = self.tensors[name].shape
         return decoded(*self.rows(name, math.prod(shape), 0, 1)).view(shape)
 
-    def check_holds(self, places: Collection[TensorMapping], others: Collection[str]) -> None:
-        """That it has these tensors in their shapes, and beside them at most the `others`."""
-        wanted = {piece.name: piece.tensor_shape for place in places for piece in place.pieces}
+    def check_holds(self, mappings: Collection[TensorMapping], others: Collection[str]) -> None:
+        """Raises an error unless the file has every mapped tensor in the right shape, and no more but the `others`."""
+        wanted = {piece.name: piece.tensor_shape for mapping in mappings for piece in mapping.pieces}
         found = {name: tensor.shape for name, tensor in self.tensors.items() if name in wanted or name not in others}
         if disputed := [n for n in found | wanted if _without_ones(found.get(n)) != _without_ones(wanted.get(n))]:
-            raise InputError(f"{self.paths[0]} and the model's config disagree about {abridged(disputed)}.")
+            cause = f"{self.paths[0]} and the model's config disagree about {abridged(disputed)}."
+            raise InputError(f"{cause} Use the config of the model that the file was made from.")
 
-    def kind(self, place: TensorMapping) -> str:
-        return "+".join(dict.fromkeys(self.tensors[name].kind for name in place.names))
+    def kind(self, mapping: TensorMapping) -> str:
+        return "+".join(dict.fromkeys(self.tensors[name].kind for name in mapping.names))
 
-    def content(self, place: TensorMapping) -> list[tuple[str, Tensor]]:
-        """The type and the bytes of each of its pieces."""
-        return [self.rows(piece.name, place.columns, piece.start, piece.rows) for piece in place.pieces]
+    def content(self, mapping: TensorMapping) -> list[tuple[str, Tensor]]:
+        """Returns the ggml type and the raw bytes of each row range of a mapped tensor."""
+        return [self.rows(piece.name, mapping.columns, piece.start, piece.rows) for piece in mapping.pieces]
 
-    def floats(self, place: TensorMapping) -> Tensor:
-        """As the model has them."""
-        return place.floats_from_file([decoded(*piece) for piece in self.content(place)])
+    def floats(self, mapping: TensorMapping) -> Tensor:
+        """Reads a tensor as floats, with the shape, order and values that it has in the transformers model."""
+        return mapping.floats_from_file([decoded(*piece) for piece in self.content(mapping)])
 
     def rows(self, name: str, columns: int, start: int, count: int) -> tuple[str, Tensor]:
         tensor = self.tensors[name]
@@ -103,7 +99,7 @@ class GgufModel:
 
 @dataclass(frozen=True)
 class TemplateFamily(Family):
-    """A family as a GGUF file's own metadata describes it."""
+    """A model family whose architecture and settings come from a GGUF file's own metadata."""
 
     config: GgufModel
 
@@ -123,10 +119,10 @@ class TemplateFamily(Family):
 
 @dataclass(frozen=True)
 class GgufCheckpoint(Checkpoint):
-    """The `packed` tensors come as they are stored. The rest are floats, decoded if need be."""
+    """A checkpoint view of a GGUF model. The `packed` tensors are read as stored, and the rest as floats."""
 
     model: GgufModel
-    places: Mapping[str, TensorMapping]
+    mappings: Mapping[str, TensorMapping]
     packed: Collection[str]
     further_files: Sequence[str]
 
@@ -135,29 +131,27 @@ class GgufCheckpoint(Checkpoint):
         cls,
         folder: Path,
         model: GgufModel,
-        places: Mapping[str, TensorMapping],
+        mappings: Mapping[str, TensorMapping],
         packed: Collection[str],
         further_files: Sequence[str] = (),
     ) -> "GgufCheckpoint":
-        """`folder` has the config. `places` and `packed` go by the source's names.
+        """Builds a checkpoint from a GGUF model. `mappings` and `packed` use the source's tensor names.
 
-        Of the `further_files`, one in safetensors has the model's tensors that have no place in the GGUF.
+        `folder` has the config. A safetensors file among the `further_files` holds the tensors that the GGUF lacks.
         """
         specs = dict[str, Spec]()
         files = dict[str, str]()
         for file in (file for file in further_files if file.endswith(".safetensors")):
             specs |= read_header(folder / file)
             files |= dict.fromkeys(specs, file)
-        for name, place in places.items():
-            if name not in packed:
-                # A model computes in the dtype of its floats, and a few matrices in fp16 must not decide that.
-                specs[name] = Spec(torch.bfloat16 if model.kind(place) == "BF16" else torch.float32, place.shape)
-            elif (kind := model.kind(place)) in GGML_TYPES:
-                specs[name] = matrix_spec(kind, place.rows, place.columns)
-            else:
-                raise InputError(f"{model.paths[0]} and its config disagree about the tensors' types.")
-            files[name] = _within(folder, model.tensors[place.names[0]].path)
-        return cls(folder, specs, files, model, places, packed, further_files)
+        for name, mapping in mappings.items():
+            kind = model.kind(mapping)
+            if name in packed:
+                specs[name] = matrix_spec(kind, mapping.rows, mapping.columns)
+            else:  # a model computes in the dtype of its floats, and a few fp16 matrices must not decide that
+                specs[name] = Spec(torch.bfloat16 if kind == "BF16" else torch.float32, mapping.shape)
+            files[name] = _within(folder, model.tensors[mapping.names[0]].path)
+        return cls(folder, specs, files, model, mappings, packed, further_files)
 
     @property
     def weight_files(self) -> list[str]:
@@ -165,25 +159,24 @@ class GgufCheckpoint(Checkpoint):
 
     def other_tensors(self) -> list[tuple[GgufModel, str]]:
         """Returns the tensors that are not graded, such as MTP layers and a vision tower, with their files."""
-        placed = {name for place in self.places.values() for name in place.names}
         towers = [GgufModel.open(self.folder / file) for file in self.further_files if file.endswith(".gguf")]
-        own = [(self.model, name) for name in self.model.tensors if name not in placed]
+        own = [(self.model, name) for name in unused_names(self.model.tensors, self.mappings.values())]
         return own + [(tower, name) for tower in towers for name in tower.tensors]
 
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
-        if name not in self.places:
+        if name not in self.mappings:
             return super().read(name, index, mapped=mapped)
         spec = self.specs[name]
-        place = self.places[name]
+        mapping = self.mappings[name]
         if name in self.packed:
-            tensor = place.rows_from_file([content.view(spec.dtype) for _, content in self.model.content(place)])
+            tensor = mapping.rows_from_file([content.view(spec.dtype) for _, content in self.model.content(mapping)])
         else:
-            tensor = self.model.floats(place).to(spec.dtype)
+            tensor = self.model.floats(mapping).to(spec.dtype)
         return tensor if index is None else tensor[index]
 
 
 def decoded(kind: str, content: Tensor) -> Tensor:
-    """By the format's makers' own code. Plain floats keep their dtype."""
+    """Dequantizes raw bytes with the gguf package's own code. Float types keep their dtype."""
     if kind in DTYPES:
         return content.view(DTYPES[kind])
     width, size = gguf.GGML_QUANT_SIZES[own := gguf.GGMLQuantizationType[kind]]
@@ -194,7 +187,7 @@ def decoded(kind: str, content: Tensor) -> Tensor:
             band = slice(start, start + _BLOCKS_AT_ONCE)
             values[band] = gguf.dequantize(blocks[band], own)
     except NotImplementedError as error:
-        raise InputError(f"The gguf package cannot decode {kind}, so qtool cannot score it.") from error
+        raise InputError(f"The gguf package cannot decode {kind}, so qtool cannot score it. Upgrade gguf.") from error
     return torch.from_numpy(values).view(*content.shape[:-1], -1)
 
 

@@ -1,4 +1,4 @@
-"""transformers' `rope_parameters`, in llama.cpp's terms."""
+"""Translates transformers' `rope_parameters` into llama.cpp's RoPE settings."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -16,12 +16,12 @@ _FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def rotary_fault(rotary: Mapping[str, Any], kinds: Collection[str]) -> str | None:
-    """What llama.cpp cannot follow, where it knows these `kinds` of scaling."""
+    """Names the first RoPE setting that llama.cpp cannot reproduce, given the `kinds` of scaling that it supports."""
     if (kind := rotary.get("rope_type", "default")) not in kinds:
-        return f"{kind} rotary scaling"
+        return f"{kind} RoPE scaling"
     unknown = (key for key in rotary if key not in _ALWAYS_KNOWN | _KNOWN[kind])
     odd = next((key for key in unknown if rotary[key] != _FIXED_IN_YARN.get(key)), None)
-    return odd and f"the rotary setting {odd} = {rotary[odd]}"
+    return odd and f"the RoPE setting {odd} = {rotary[odd]}"
 
 
 def rotary_settings(rotary: Mapping[str, Any], head_width: int, context: int) -> dict[str, Any]:
@@ -45,9 +45,9 @@ def rotary_settings(rotary: Mapping[str, Any], head_width: int, context: int) ->
 
 
 def rotary_sections(rotary: Mapping[str, Any], head_width: int, usual: list[int]) -> list[int]:
-    """Time, height and width take the frequencies in turn.
+    """Returns the section sizes for interleaved M-RoPE, where time, height and width take the frequencies in turn.
 
-    transformers gives those that are left over to time, and llama.cpp would not rotate them at all. With wider
+    transformers gives leftover frequencies to time, and llama.cpp would not rotate them at all. With wider
     sections, text is computed exactly, and an image differs only in its slowest frequencies.
     """
     pairs = int(head_width * rotary.get("partial_rotary_factor", 1)) // 2
@@ -61,7 +61,6 @@ def longrope_switch(config: Any) -> int | None:
     return rotary["original_max_position_embeddings"] if "long_factor" in rotary else None
 
 
-def with_long_factors_only(config: Any) -> dict[str, Any]:
-    """Returns the changes to a config that make transformers take the long factors for any text."""
-    rotary = config.rope_parameters | {"short_factor": config.rope_parameters["long_factor"]}
-    return dict.fromkeys(("rope_parameters", "rope_scaling"), rotary)
+def rope_override(config: Any, **changes: Any) -> dict[str, Any]:
+    """Returns the config entries that change these RoPE parameters, under both the new key and the old one."""
+    return dict.fromkeys(("rope_parameters", "rope_scaling"), config.rope_parameters | changes)

@@ -1,8 +1,8 @@
-"""Where one of a model's tensors lies in a GGUF file, and what is done to it on the way there."""
+"""Describes where a model's tensor is stored in a GGUF file, and how it is reordered or changed on the way."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,12 +15,12 @@ _FLOAT_NAMES = re.compile(
     r"norm\.weight|ffn_gate_inp|position_embd|token_types|altup|laurel|per_layer_model_proj|conv1d|shortconv\.conv"
     r"|attn_rel_b|time_mix_(first|[wvag]\d|decay_w|lerp)"
 )
-"""llama.cpp computes with these only as floats, or `llama-quantize` leaves them so."""
+"""Matches the tensors that stay float, because llama.cpp requires it or `llama-quantize` leaves them so."""
 
 
 class ValueChange(NamedTuple):
-    forth: Callable[[Tensor], Tensor]
-    back: Callable[[Tensor], Tensor]
+    apply: Callable[[Tensor], Tensor]
+    invert: Callable[[Tensor], Tensor]
 
 
 PLUS_ONE = ValueChange(lambda values: values + 1, lambda values: values - 1)
@@ -28,49 +28,49 @@ NEGATED_EXP = ValueChange(lambda values: -values.exp(), lambda values: (-values)
 
 
 class Piece(NamedTuple):
-    """A run of a tensor's rows, within one of the file's tensors. A vector's rows are its values."""
+    """A range of a model tensor's rows within one GGUF tensor. Each value of a vector counts as a row."""
 
     name: str
     tensor_shape: tuple[int, ...]
     start: int
-    """How many such rows come before it in the file's tensor."""
+    """The row of the GGUF tensor at which the range starts."""
     first: int
-    """Its first row among those of the model's tensor, once they are in the file's order."""
+    """The row of the model's tensor at which the range starts, after the rows are put in the file's order."""
     rows: int
     is_transposed: bool = False
-    """Whether the file swaps the last two dimensions. Such a piece fills its tensor."""
+    """True if the file swaps the last two dimensions. The range then fills the whole GGUF tensor."""
 
 
 @dataclass(frozen=True, eq=False)
 class TensorMapping:
     block: int | None
     role: str
-    """llama.cpp's, as "attn_q"."""
+    """llama.cpp's name for the tensor without block number and suffix, such as "attn_q"."""
     suffix: str
-    """".weight", ".bias", or none."""
+    """The end of the GGUF tensor's name: ".weight", ".bias", or empty."""
     shape: tuple[int, ...]
-    """In the model."""
+    """The tensor's shape in the transformers model."""
     expert: int | None = None
     experts: int = 0
-    """Its slice of a stack, and how many that has."""
+    """The number of experts that are stacked in the GGUF tensor, of which this tensor is number `expert`."""
     second_role: str | None = None
-    """Where the file keeps the second half of its rows apart."""
+    """The GGUF role of the second half of the rows, if the file splits the tensor in two, as it does gate and up."""
     row_order: Tensor | None = None
     column_order: Tensor | None = None
     change: ValueChange | None = None
     file_shape: tuple[int, ...] | None = None
     stated_pieces: tuple[Piece, ...] = ()
-    """Where the fields above do not say how it is laid out."""
+    """The explicit row ranges in the file, for a tensor whose layout the other fields cannot express."""
     is_conv1d: bool = False
-    """GPT-2 has [inputs, outputs], and the file the reverse."""
+    """True for GPT-2's Conv1D weights, which are [inputs, outputs] in the model and transposed in the file."""
     stays_float: bool = False
     float_dtype: torch.dtype | None = None
-    """If it is not quantized. By default a matrix keeps its own, and the rest are fp32."""
+    """The dtype to store if the tensor is not quantized. By default a matrix keeps its own, and the rest are fp32."""
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...]) -> "TensorMapping":
-        """Of a tensor that the file has just as it is."""
-        return cls(*parts_of(name), shape)
+        """Returns the mapping of a tensor that the file stores unchanged, under this name."""
+        return cls(*parse_name(name), shape)
 
     def name_for(self, role: str) -> str:
         return ("" if self.block is None else f"blk.{self.block}.") + role + self.suffix
@@ -96,22 +96,22 @@ class TensorMapping:
 
     @property
     def columns(self) -> int:
-        """The values in one row."""
         return math.prod(self.shape) // self.rows
 
     @cached_property
     def is_matrix(self) -> bool:
-        """Whether llama.cpp takes it in any type."""
-        return len(self.shape) == 2 and not self.stays_float and may_be_quantized(self.role + self.suffix)
+        """True if the tensor is a weight matrix that llama.cpp accepts in any quantized type."""
+        is_weight = len(self.shape) == 2 and self.suffix == ".weight"
+        return is_weight and not self.stays_float and not _FLOAT_NAMES.search(self.role + self.suffix)
 
     def rows_to_file(self, rows: Tensor) -> Tensor:
-        """The contents of its pieces, end to end."""
+        """Puts a tensor's rows in the file's order, and returns the contents of its row ranges end to end."""
         ordered = rows if self.row_order is None else rows[self.row_order]
         parts = [_swapped(ordered[piece.first : piece.first + piece.rows], piece) for piece in self.pieces]
         return parts[0] if len(parts) == 1 else torch.cat([part.flatten() for part in parts])
 
     def rows_from_file(self, parts: Sequence[Tensor]) -> Tensor:
-        """Rows that the file leaves out, as those of a table that no token has, are zeros."""
+        """Reassembles the model's rows from the file's ranges. Omitted rows, such as unused embeddings, are zeros."""
         pairs = zip(self.pieces, parts, strict=True)
         parts = [
             (part.view(piece.tensor_shape).mT if piece.is_transposed else part).reshape(piece.rows, -1)
@@ -127,13 +127,15 @@ class TensorMapping:
 
     def floats_to_file(self, values: Tensor) -> Tensor:
         values = (values.T if self.is_conv1d else values).reshape(self.rows, -1)
-        values = self.change.forth(values) if self.change else values
+        values = self.change.apply(values) if self.change else values
         return self.rows_to_file(values if self.column_order is None else values[:, self.column_order])
 
+    def columns_from_file(self, values: Tensor) -> Tensor:
+        return values if self.column_order is None else values[:, self.column_order.argsort()]
+
     def floats_from_file(self, parts: Sequence[Tensor]) -> Tensor:
-        values = self.rows_from_file(parts)
-        values = values if self.column_order is None else values[:, self.column_order.argsort()]
-        values = self.change.back(values) if self.change else values
+        values = self.columns_from_file(self.rows_from_file(parts))
+        values = self.change.invert(values) if self.change else values
         return values.T.contiguous() if self.is_conv1d else values.reshape(self.shape)
 
 
@@ -144,17 +146,19 @@ def _swapped(rows: Tensor, piece: Piece) -> Tensor:
     return rows.reshape(*outer, inner_rows, columns).mT
 
 
-def parts_of(name: str) -> tuple[int | None, str, str]:
-    """The block, the role and the suffix in one of llama.cpp's names."""
+def parse_name(name: str) -> tuple[int | None, str, str]:
+    """Splits a GGUF tensor's name into its block number, its role and its suffix."""
     found = _NAME.fullmatch(name)
     assert found
     return int(found["block"]) if found["block"] else None, found["role"], found["suffix"] or ""
 
 
-def may_be_quantized(name: str) -> bool:
-    return name.endswith(".weight") and not _FLOAT_NAMES.search(name)
+def unused_names(names: Iterable[str], mappings: Iterable[TensorMapping]) -> list[str]:
+    """Returns the names of the GGUF tensors that none of the mappings refers to."""
+    used = {name for mapping in mappings for name in mapping.names}
+    return [name for name in names if name not in used]
 
 
 def transposed_order(count: int, outer: int, inner: int, width: int = 1) -> Tensor:
-    """`count` places in runs of [outer, inner, width], with each run taken as [inner, outer, width]."""
+    """Returns the permutation of `count` indices that turns [outer, inner, width] runs into [inner, outer, width]."""
     return torch.arange(count).view(-1, outer, inner, width).transpose(1, 2).flatten()

@@ -1,4 +1,4 @@
-"""The types that a job asks of a GGUF file, and the type that each layer then gets."""
+"""Checks that a job can be written as GGUF, and chooses the ggml type of each layer."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,13 +10,13 @@ from qtool.numeric.blocks import SUPERBLOCK
 from qtool.numeric.format import Format
 from qtool.numeric.ggml_types import GGML_TYPES, IQUANT_TYPES
 from qtool.numeric.reordered import Reordered
-from qtool.outputs.gguf.mix import Mix, block_width, fitting_type
+from qtool.outputs.gguf.mix import Mix, fitting_type
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.outputs.gguf.tensor_mapping import TensorMapping
 from qtool.outputs.gguf.translation import Translation
 from qtool.outputs.request import Request
 
-_BUDGET_TYPES = (*(format.name for format in IQUANT_TYPES), "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+BUDGET_TYPES = (*(format.name for format in IQUANT_TYPES), "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 
 def check_request(request: Request[Skeleton]) -> None:
@@ -28,7 +28,7 @@ def check_request(request: Request[Skeleton]) -> None:
             f"GGUF has no {wanted.name}. Use --method yaqa, awq, gptq, best, int4 or int8, with --gguf-type."
         )
     if wanted.group_size != 32 and wanted.name not in GGML_TYPES:
-        raise InputError("GGUF's types fix their groups. Drop the group size or granularity.")
+        raise InputError("GGUF types have fixed group sizes. Do not set a group size or a granularity.")
     if odd := next((format for format in request.rule_formats if format.name not in GGML_TYPES), None):
         raise InputError(f"For GGUF, a recipe's rules must name ggml's types, such as q5_k, and not {odd.name}.")
 
@@ -36,43 +36,45 @@ def check_request(request: Request[Skeleton]) -> None:
 def chosen_types(
     request: Request[Skeleton], translation: Translation, asked: Mapping[str, Format]
 ) -> tuple[str, dict[str, Format], list[str]]:
-    """The name of the mix, each layer's format, and notes. `asked` has one of ggml's types where a rule names it."""
+    """Returns the mix's name, each layer's format, and notes. A ggml type in `asked`, from a rule, beats the mix."""
     layers = [request.outline.layers[name] for name in asked]
     has_rules = any(format.name in GGML_TYPES for format in asked.values())
     name, notes = _mix_name(request, layers)
-    mix = Mix(name, translation.family, translation.places.values(), request.calibrates)
+    mix = Mix(name, translation.family, translation.mappings.values(), request.calibrates)
     formats = {}
-    fallen = []
+    fallbacks = []
     for layer in layers:
-        place = translation.places[layer.weight_key]
+        mapping = translation.mappings[layer.weight_key]
         is_ruled = asked[layer.name].name in GGML_TYPES
-        wanted = asked[layer.name].name if is_ruled else mix.wanted_type(place)
+        wanted = asked[layer.name].name if is_ruled else mix.wanted_type(mapping)
         if GGML_TYPES[wanted].needs_calibration and not request.calibrates:
             raise InputError(
                 f"{wanted if is_ruled else name} needs calibration, and this method uses no data. "
                 "Use the default --method, or a type from Q2_K up."
             )
         if (kind := fitting_type(wanted, layer.columns)) != wanted:
-            fallen.append(f"{wanted} to {kind} at a width of {layer.columns}")
-        formats[layer.name] = format_at(place, kind)
-    _check_one_type_a_tensor(request.outline.layers, translation, formats)
+            fallbacks.append(f"{wanted} to {kind} at a width of {layer.columns}")
+        formats[layer.name] = format_at(mapping, kind)
+    _check_fused_types(request.outline.layers, translation, formats)
     if has_rules and not request.variant:
-        name = _nearest_mix(formats, request.outline.layers)
+        # A budget or rules chose the types, so the file is labelled with the mix named after the commonest one.
+        kind = commonest({name: format.name for name, format in formats.items()}, request.outline.layers)
+        name = next(name for name in (f"{kind}_M", kind, *MAIN_TYPES) if MAIN_TYPES.get(name) == kind)
         notes = []
-    if fallen:
-        counted = "; ".join(f"{count} from {what}" for what, count in Counter(fallen).items())
-        notes.append(f"{name}: tensors whose width their blocks do not divide fall back, as in llama.cpp: {counted}.")
+    if fallbacks:
+        counted = "; ".join(f"{count} from {what}" for what, count in Counter(fallbacks).items())
+        notes.append(
+            f"{name}: where the block size does not divide a row, the type falls back, as in llama.cpp: {counted}."
+        )
     return name, formats, notes
 
 
-def _check_one_type_a_tensor(
-    layers: Mapping[str, Layer], translation: Translation, formats: Mapping[str, Format]
-) -> None:
+def _check_fused_types(layers: Mapping[str, Layer], translation: Translation, formats: Mapping[str, Format]) -> None:
     kinds: dict[str, str | None] = {}
     for name, layer in layers.items():
         kind = formats[name].name if name in formats else None
-        place = translation.places.get(layer.weight_key)
-        if place and any(kinds.setdefault(tensor, kind) != kind for tensor in place.names):
+        mapping = translation.mappings.get(layer.weight_key)
+        if mapping and any(kinds.setdefault(tensor, kind) != kind for tensor in mapping.names):
             together = "a layer's experts" if layer.expert else "some layers"
             raise InputError(
                 f"GGUF keeps {together} in one tensor of one type, and {name} would differ from "
@@ -80,32 +82,20 @@ def _check_one_type_a_tensor(
             )
 
 
-def format_at(place: TensorMapping, kind: str) -> Format:
+def format_at(mapping: TensorMapping, kind: str) -> Format:
     format = GGML_TYPES[kind]
-    if place.column_order is None:
+    if mapping.column_order is None:
         return format
     width = format.group_size or 1
-    if (place.column_order.view(-1, width).diff() != 1).any():
-        raise InputError(f"llama.cpp reorders the columns of {place.role} within {kind}'s groups. Use --format auto.")
-    return Reordered.of(format, place.column_order)
-
-
-def budget_types(columns: int) -> list[str]:
-    """As recipes name them."""
-    kinds = {fitting_type(kind, columns) for kind in _BUDGET_TYPES} - {"Q4_0"}  # IQ4_NL is as small, and finer
-    return sorted(kind.lower() for kind in kinds - {"F16"})
-
-
-def _nearest_mix(formats: Mapping[str, Format], layers: Mapping[str, Layer]) -> str:
-    """For a file whose types a budget or rules chose: the mix that is named after its commonest type."""
-    kind = commonest({name: format.name for name, format in formats.items()}, layers)
-    return next(name for name in (f"{kind}_M", kind, *MAIN_TYPES) if MAIN_TYPES.get(name) == kind)
+    if (mapping.column_order.view(-1, width).diff() != 1).any():
+        raise InputError(f"llama.cpp reorders the columns of {mapping.role} within {kind}'s groups. Use --format auto.")
+    return Reordered.of(format, mapping.column_order)
 
 
 def _mix_name(request: Request[Skeleton], layers: list[Layer]) -> tuple[str, list[str]]:
     if request.variant or request.main_format.name == "int8":
         return request.variant or "Q8_0", []
-    odd = abridged(map(str, sorted({layer.columns for layer in layers if layer.columns % block_width("Q4_K")})))
+    odd = abridged(map(str, sorted({layer.columns for layer in layers if layer.columns % SUPERBLOCK})))
     if odd:
-        return "Q4_0", [f"The type is Q4_0, since Q4_K's {SUPERBLOCK} does not divide a width of {odd}."]
+        return "Q4_0", [f"The type is Q4_0, since Q4_K's block size of {SUPERBLOCK} does not divide a width of {odd}."]
     return "Q4_K_M", []

@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF metadata. One that llama.cpp would not reproduce is refused."""
+"""Writes a tokenizer as GGUF metadata, and refuses one that llama.cpp would not reproduce."""
 
 import json
 import re
@@ -30,7 +30,7 @@ DEEPSEEK_SPLITS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
     + _SPACES,
 )
-SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
+PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("gpt-2",), False): "gpt-2",
     (("digits", "gpt-2"), False): "smollm",
     ((LLAMA3_SPLIT,), True): "llama-bpe",
@@ -42,15 +42,15 @@ SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((GPT4O_SPLIT,), True): "gpt-4o",
     (DEEPSEEK_SPLITS, False): "deepseek-v3",
 }
-"""llama.cpp's name for a way to split text, by the steps and by whether a word in the vocabulary skips the merges."""
-_SPACE_MARK = "\u2581"
-_MARKS_OF_GEMMA4 = {
+"""Maps a tokenizer's split patterns and its `ignore_merges` flag to llama.cpp's name for that pre-tokenizer."""
+SPACE_MARK = "\u2581"
+_GEMMA4_MARKERS = {
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
 }
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) -> list[str]:
-    """Adds the entries for the tokenizer in `folder`, padded to `size` tokens. Returns cautions."""
+    """Adds the vocabulary of the tokenizer in `folder` to GGUF metadata, padded to `size` tokens. Returns warnings."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise refusal("it has no tokenizer.json")
     loaded = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -84,9 +84,9 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, folder: Path, size: int) 
 
 def _add_byte_level(writer: GGUFWriter, loaded: dict[str, Any], stored: dict[str, Any]) -> list[str]:
     normalizers = [step["type"] for step in _steps(loaded["normalizer"], "normalizers")]
-    splitter, as_loaded = (_splitter(each.get("pre_tokenizer"), loaded["model"]) for each in (stored, loaded))
+    splitter, as_loaded = (_pre_tokenizer_name(each.get("pre_tokenizer"), loaded["model"]) for each in (stored, loaded))
     if not splitter or set(normalizers) - {"NFC"}:
-        raise refusal("it prepares or splits text in a way that qtool cannot name to llama.cpp")
+        raise refusal("its normalizer or pre-tokenizer matches none of llama.cpp's that qtool knows")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitter)
     writer.add_token_merges([" ".join(pair) for pair in loaded["model"]["merges"]])
@@ -96,7 +96,7 @@ def _add_byte_level(writer: GGUFWriter, loaded: dict[str, Any], stored: dict[str
     return cautions
 
 
-def _splitter(pre_tokenizer: dict[str, Any] | None, model: dict[str, Any]) -> str | None:
+def _pre_tokenizer_name(pre_tokenizer: dict[str, Any] | None, model: dict[str, Any]) -> str | None:
     splits = []
     steps = _steps(pre_tokenizer, "pretokenizers")
     for step in steps:
@@ -112,33 +112,33 @@ def _splitter(pre_tokenizer: dict[str, Any] | None, model: dict[str, Any]) -> st
             case _:
                 return None
     in_bytes = any(step["type"] == "ByteLevel" for step in steps)
-    return SPLITTERS.get((tuple(splits), model["ignore_merges"])) if in_bytes else None
+    return PRE_TOKENIZERS.get((tuple(splits), model["ignore_merges"])) if in_bytes else None
 
 
 def _add_sentencepiece(
     writer: GGUFWriter, tokenizer: Any, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]
 ) -> list[str]:
-    """llama.cpp merges the pair whose result scores highest, so a token's score is its first merge's place."""
+    """Adds a SentencePiece BPE. llama.cpp merges by score, so a token scores minus the rank of its first merge."""
     steps = [*_steps(loaded["normalizer"], "normalizers"), *_steps(loaded["pre_tokenizer"], "pretokenizers")]
     if not steps or not all(map(_only_marks_spaces, steps)):
-        raise refusal("it prepares or splits text in a way that SentencePiece in llama.cpp does not")
+        raise refusal("its normalizer or pre-tokenizer differs from llama.cpp's for SentencePiece")
     merges = loaded["model"]["merges"]
-    places = {left + right: place for place, (left, right) in reversed(list(enumerate(merges)))}
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     for index, token in enumerate(tokens):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
             types[index] = TokenType.BYTE
         elif index == tokenizer.unk_token_id:
             types[index] = TokenType.UNKNOWN
-        elif types[index] == TokenType.USER_DEFINED and _SPACE_MARK in token:  # or its marks would print as they are
+        elif types[index] == TokenType.USER_DEFINED and SPACE_MARK in token:  # or its marks would print as they are
             types[index] = TokenType.NORMAL
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
-    writer.add_token_scores([-float(places.get(token, len(merges))) for token in tokens])
-    adds_a_space = tokenizer.tokenize("a")[0].startswith(_SPACE_MARK)
+    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    adds_a_space = tokenizer.tokenize("a")[0].startswith(SPACE_MARK)
     writer.add_add_space_prefix(adds_a_space)
     control = next((added["content"] for added in loaded["added_tokens"] if added["special"]), "")
     after_control = tokenizer.tokenize(f"{control}a")[-1 - len(tokenizer.tokenize("a")) :]
-    if adds_a_space and not any(token.startswith(_SPACE_MARK) for token in after_control):
+    if adds_a_space and not any(token.startswith(SPACE_MARK) for token in after_control):
         return [
             "llama.cpp puts a space before the text that follows a control token, and this tokenizer does not "
             "(legacy=False). The ids of the first word after each such token, as in a chat, differ."
@@ -149,7 +149,7 @@ def _add_sentencepiece(
 def _add_gemma4(
     writer: GGUFWriter, tokenizer: Any, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]
 ) -> list[str]:
-    """llama.cpp runs these merges themselves, and its server needs the marks of calls and thoughts to be printed."""
+    """Adds Gemma 4's tokenizer with its merges. Tool-call and thinking markers stay printable, for llama-server."""
     cautions = _add_sentencepiece(writer, tokenizer, loaded, tokens, types)
     merged = map("".join, loaded["model"]["merges"])
     crosses_lines = any("\n" in token and token.strip("\n") for token in merged)  # it merges each line apart
@@ -157,26 +157,26 @@ def _add_gemma4(
         del writer.kv_data[0]["tokenizer.ggml.model"], writer.kv_data[0]["tokenizer.ggml.pre"]
         writer.add_tokenizer_model("gemma4")
         writer.add_token_merges([" ".join(pair) for pair in loaded["model"]["merges"]])
-    for index in (index for index, token in enumerate(tokens) if token in _MARKS_OF_GEMMA4):
+    for index in (index for index, token in enumerate(tokens) if token in _GEMMA4_MARKERS):
         types[index] = TokenType.USER_DEFINED
     return cautions
 
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:
-    marks = _SPACE_MARK in (step.get("replacement"), step.get("content"), step.get("prepend"))
+    marks = SPACE_MARK in (step.get("replacement"), step.get("content"), step.get("prepend"))
     splits_at_spaces = step["type"] == "Split" and step["pattern"] == {"String": " "}  # Gemma's, once none is left
     return splits_at_spaces or (marks and not step.get("split"))
 
 
 def _add_wordpiece(writer: GGUFWriter, loaded: dict[str, Any], tokens: list[str], types: list[TokenType]) -> None:
-    """llama.cpp marks the start of a word, where WordPiece marks what continues one."""
+    """Adds a WordPiece tokenizer, respelled: llama.cpp marks the start of a word, and WordPiece a continuation."""
     normalizer = loaded["normalizer"] or {}
     prefix = loaded["model"]["continuing_subword_prefix"]
     if normalizer.get("type") != "BertNormalizer" or (loaded["pre_tokenizer"] or {}).get("type") != "BertPreTokenizer":
-        raise refusal("it prepares or splits text in a way that WordPiece in llama.cpp does not")
+        raise refusal("its normalizer or pre-tokenizer differs from llama.cpp's for WordPiece")
     for index, token in enumerate(tokens):
         if types[index] == TokenType.NORMAL:
-            tokens[index] = token.removeprefix(prefix) if token.startswith(prefix) else _SPACE_MARK + token
+            tokens[index] = token.removeprefix(prefix) if token.startswith(prefix) else SPACE_MARK + token
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
     # Only the newest builds read a key that turns this off, and the others would pass over it.

@@ -1,18 +1,16 @@
-"""The values that llama.cpp's converter may write for each GGUF setting, for any architecture's config."""
+"""Derives from any architecture's config the values that llama.cpp's converter may write for each GGUF setting."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from gguf import ExpertGatingFuncType
-from torch.utils._pytree import tree_leaves
 
 from qtool.model.structure.decoder_settings import full_attention_period
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.gguf.rotary import rotary_settings
 
 Accepted = dict[str, list[Any]]
-"""The right values of each setting, by the key that follows the architecture's name. The first is the usual one."""
+"""The acceptable values of each GGUF setting, by its key without the architecture prefix. The usual one is first."""
 
 _CONFIG_KEYS = {
     "embedding_length": "hidden_size",
@@ -53,14 +51,14 @@ _CONFIG_KEYS = {
     "ssm.group_count": "n_groups mamba_n_groups linear_num_key_heads",
     "ssm.state_size": "ssm_state_size mamba_d_state state_size linear_key_head_dim",
 }
-"""The names that configs use for a setting. One that is not listed is looked up under its own name."""
+"""The keys that configs use for each GGUF setting. An unlisted setting is looked up under its own name."""
 _EPSILON_KEYS = "rms_norm_eps norm_eps layer_norm_eps layer_norm_epsilon norm_epsilon"
 _GATING_KEYS = "scoring_func score_func score_function expert_selection_fn"
 _EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
 
 
 class ConfigView:
-    """A text model's config as one flat mapping, with its aliases, its sub-configs and its rotary parameters."""
+    """A flat view of a text model's config, which includes its aliases, its sub-configs and its RoPE parameters."""
 
     def __init__(self, skeleton: Skeleton) -> None:
         self.config = skeleton.model.config.get_text_config()
@@ -73,7 +71,7 @@ class ConfigView:
         self._flat = {**own.get("attn_config", {}), **own.get("ffn_config", {}), **own, **aliases, **self.rotary}
 
     def values(self, names: str) -> list[Any]:
-        """Returns the values of those of the space-separated keys that are set."""
+        """Returns the config's values for these space-separated keys, skipping any that is not set."""
         return [self._flat[name] for name in names.split() if self._flat.get(name) is not None]
 
     def first(self, names: str) -> Any:
@@ -113,11 +111,13 @@ def _attention(view: ConfigView) -> Accepted:
 def _layer_kinds(view: ConfigView) -> Accepted:
     kinds = view.first("layer_types") or []
     windows = view.values("sliding_window attention_chunk_size")
-    slides = [kind in ("sliding_attention", "chunked_attention") for kind in kinds]
+    is_sliding = [kind in ("sliding_attention", "chunked_attention") for kind in kinds]
     period = full_attention_period(view.config) if kinds else None
-    accepted: Accepted = {"attention.sliding_window": windows if windows and any(slides or [True]) else [0, *windows]}
+    accepted: Accepted = {
+        "attention.sliding_window": windows if windows and any(is_sliding or [True]) else [0, *windows]
+    }
     if kinds:
-        accepted["attention.sliding_window_pattern"] = [slides, period]
+        accepted["attention.sliding_window_pattern"] = [is_sliding, period]
         accepted["attention.recurrent_layers"] = [[kind == "linear_attention" for kind in kinds]]
         accepted["full_attention_interval"] = [period, *view.values("full_attention_interval")]
     if rotates := view.first("no_rope_layers"):
@@ -150,7 +150,7 @@ def _rotary(view: ConfigView, skeleton: Skeleton) -> Accepted:
 
 
 def _experts(view: ConfigView) -> Accepted:
-    functions: Mapping[str, ExpertGatingFuncType] = ExpertGatingFuncType.__members__
+    functions = ExpertGatingFuncType.__members__
     named = [str(name).upper() for name in view.values(_GATING_KEYS)]
     accepted: Accepted = {"expert_gating_func": [int(functions[name]) for name in named if name in functions]}
     if kinds := view.first("mlp_layer_types"):
@@ -159,15 +159,15 @@ def _experts(view: ConfigView) -> Accepted:
 
 
 def rotary_frequencies(skeleton: Skeleton) -> dict[str, Any]:
-    """Returns the decoder's tables of inverse frequencies by name, with that of the sliding layers last."""
+    """Returns the decoder's RoPE inverse-frequency buffers by name, with that of the sliding-window layers last."""
     decoder = skeleton.model.get_decoder() if skeleton.continues_text else skeleton.model
     buffers = decoder.named_buffers()
-    tables = {name: table for name, table in buffers if name.endswith("inv_freq") and "original" not in name}
-    return dict(sorted(tables.items(), key=lambda item: "sliding" in item[0]))
+    found = {name: buffer for name, buffer in buffers if name.endswith("inv_freq") and "original" not in name}
+    return dict(sorted(found.items(), key=lambda item: "sliding" in item[0]))
 
 
 def _epsilons_of_norms(skeleton: Skeleton) -> list[float]:
-    """Returns the epsilons that the model's code fixes, for a config that states none."""
+    """Returns the epsilons of the model's norm layers, for a config that states none."""
     norms = (module for module in skeleton.model.modules() if "Norm" in type(module).__name__)
-    stated = tree_leaves([[vars(norm).get(name) for name in ("eps", "variance_epsilon")] for norm in norms])
+    stated = (vars(norm).get(name) for norm in norms for name in ("eps", "variance_epsilon"))
     return list(dict.fromkeys(epsilon for epsilon in stated if epsilon))

@@ -18,17 +18,12 @@ from qtool.common.errors import InputError, abridged
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.outline import held_keys
 from qtool.model.structure.skeleton import Skeleton
-from qtool.outputs.gguf.agreement.config_keys import (
-    Accepted,
-    ConfigView,
-    accepted_settings,
-    rotary_frequencies,
-)
+from qtool.outputs.gguf.agreement.config_keys import Accepted, ConfigView, accepted_settings, rotary_frequencies
 from qtool.outputs.gguf.families.family import Settings
-from qtool.outputs.gguf.purpose import SCORE_TENSOR, pooling_type
+from qtool.outputs.gguf.purpose import pooling_type
 from qtool.outputs.gguf.reading import GgufModel, TemplateFamily
 from qtool.outputs.gguf.rotary import longrope_switch
-from qtool.outputs.gguf.tensor_mapping import parts_of
+from qtool.outputs.gguf.tensor_mapping import parse_name
 from qtool.outputs.gguf.translation import Translation, described_family, translated_as
 
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -44,13 +39,13 @@ _DEFAULTS = {
     "rope.scaling.yarn_log_multiplier": 0.0,
     "attention.causal": True,
 }
-"""What llama.cpp takes for a setting that a file leaves out."""
+"""The values that llama.cpp assumes for settings that a file leaves out."""
 _MULTIPLIERS = ("attention.scale", "embedding_scale", "residual_scale", "logit_scale")
 _SAFE_TO_ADD = (
     *("rope.freq_base", "rope.scaling.original_context_length", "rope.scaling.attn_factor"),
     *("rope.scaling.yarn_truncate", "attention.causal"),
 )
-"""These mean the same in every architecture, so they can be written for one that qtool has no description of."""
+"""Settings that mean the same in every architecture, so that qtool can add them for one that it does not know."""
 _WITHOUT_EFFECT = ("context_length", "tensor_data_layout", "nextn_predict_layers", "classifier.output_labels")
 _INTERVAL = ("full_attention_interval",)
 _WIDTH_OF = {
@@ -60,14 +55,15 @@ _WIDTH_OF = {
     "ssm.inner_size": ("ssm_out.weight",),
     "ssm.time_step_rank": ("ssm_dt.weight", "ssm_dt.bias"),
 }
-"""Settings that llama.cpp holds against the last dimension of the first of these tensors that the file has."""
-_CARRIED_BY_THE_CONVERTER = re.compile("rotary setting|YaRN with")
-"""Faults of a family's description that only qtool's own writer has. The settings themselves are compared."""
+"""Maps a setting to tensors: llama.cpp checks it against the last dimension of the first one that the file has."""
+_CARRIED_BY_THE_CONVERTER = re.compile("RoPE setting|YaRN with")
+"""Matches the limits that only qtool's own writer has. A converter can store these settings, so they are compared."""
 
 
 class SettingsCheck:
+    """Compares a GGUF file's settings with those of a float model, whose config is in `folder`."""
+
     def __init__(self, file: GgufModel, skeleton: Skeleton, folder: Path) -> None:
-        """`folder` has the config that `skeleton` was built from."""
         self._file = file
         self._skeleton = skeleton
         self._folder = folder
@@ -75,11 +71,11 @@ class SettingsCheck:
         self._view = ConfigView(skeleton)
         self._stated = self._family.settings()
         self.added: Settings = {}
-        """Settings that count as the file's, in place of its own."""
+        """Settings from the model's config that add to the GGUF file's own, or override them."""
 
     @cached_property
     def description(self) -> Translation | None:
-        """qtool's own description of the model, if it has one for the file's architecture."""
+        """qtool's built-in GGUF translation of the model, or None if it has none for the file's architecture."""
         family = described_family(self._skeleton.model, self._folder)
         if family and family.architecture == self._family.architecture:
             with suppress(InputError):
@@ -89,25 +85,26 @@ class SettingsCheck:
     @property
     def depth(self) -> int:
         """The file's number of blocks, without its MTP layers."""
-        return self._file.value(f"{self._family.architecture}.block_count") - self._file.mtp_layers
+        return self._file.value(self._full_key("block_count")) - self._file.mtp_layers
 
     def complete(self) -> None:
-        """Takes from the config the context length, and the settings that the file leaves out."""
+        """Fills in from the config the context length, and any setting that the GGUF file leaves out."""
         if self.description:
-            own = self._described_settings | {"attention.causal": self._is_causal}
+            own = self.description.settings | {"attention.causal": self._is_causal}
         else:
             own = {key: self._accepted[key][0] for key in _SAFE_TO_ADD if key in self._accepted}
-        self.added = {key: value for key, value in own.items() if self._is_lacking(key, value)}
+        lacking = (key for key in own if key not in self._stated and key != "vocab_size")
+        self.added = {key: own[key] for key in lacking if own[key] != _DEFAULTS.get(key)}
         if "attention.recurrent_layers" in self._stated:  # older builds read the interval in its place
             self.added |= {key: self._accepted[key][0] for key in _INTERVAL if self._accepted.get(key, [None])[0]}
         if context := own.get("context_length") or self._positions:
             self.added["context_length"] = context
 
     def faults(self) -> list[str]:
-        """Returns each way in which llama.cpp would compute another model than the float one."""
+        """Lists the settings for which llama.cpp would compute something else than the float model does."""
         stated = ChainMap(self.added, self._stated)
         if missing := [key for key in _REQUIRED if key not in stated]:
-            return [f"{self._whole(key)} is missing" for key in missing]
+            return [f"{self._full_key(key)} is missing" for key in missing]
         faults = self.depth_faults()
         defaults = _DEFAULTS | dict.fromkeys(_MULTIPLIERS if self.description else (), 1.0)
         ignored = (*_WITHOUT_EFFECT, *(_INTERVAL if "attention.recurrent_layers" in stated else ()))
@@ -115,15 +112,15 @@ class SettingsCheck:
             accepted = self._accepted.get(key) or (self._view.under_its_own_name(key) if key in stated else [])
             if accepted and key not in ignored and not any(self._agrees(key, value, each) for each in accepted):
                 found = f"is {_shown(value)}" if key in stated else "is missing"
-                faults.append(f"{self._whole(key)} {found}, and the float model has {_shown(accepted[0])}")
+                faults.append(f"{self._full_key(key)} {found}, and the float model has {_shown(accepted[0])}")
         return [*faults, *self._rotary_tensor_faults(), *self._family_faults()]
 
     def depth_faults(self) -> list[str]:
         layers = self._view.first("num_hidden_layers")
-        numbers = {parts_of(name)[0] for name in self._file.tensors} - {None}
+        numbers = {parse_name(name)[0] for name in self._file.tensors} - {None}
         with_tensors = max(filter(None, numbers), default=0) + 1 - self._file.mtp_layers
         if not isinstance(self._stated.get("block_count"), int):
-            return [f"{self._whole('block_count')} is missing"]
+            return [f"{self._full_key('block_count')} is missing"]
         if layers and (depth := max(self.depth, with_tensors) if self.depth == layers else self.depth) != layers:
             return [f"it has {depth} layers, and the float model has {layers}"]
         return []
@@ -132,18 +129,15 @@ class SettingsCheck:
         """Returns the file's settings that no key of the config is known to correspond to."""
         known = {*self._accepted, *_WITHOUT_EFFECT, "block_count"}
         others = (key for key in self._stated if key not in known and not self._view.under_its_own_name(key))
-        return [self._whole(key) for key in others]
+        return [self._full_key(key) for key in others]
 
-    def _is_lacking(self, key: str, value: object) -> bool:
-        return key not in self._stated and value != _DEFAULTS.get(key) and key != "vocab_size"
-
-    def _whole(self, key: str) -> str:
+    def _full_key(self, key: str) -> str:
         return f"{self._family.architecture}.{key}"
 
     @property
     def _positions(self) -> int | None:
-        table = self._file.tensors.get("position_embd.weight")
-        return table.shape[0] if table else longrope_switch(self._view.config) or self._skeleton.max_positions
+        embedding = self._file.tensors.get("position_embd.weight")
+        return embedding.shape[0] if embedding else longrope_switch(self._view.config) or self._skeleton.max_positions
 
     @property
     def _is_causal(self) -> bool:
@@ -155,18 +149,13 @@ class SettingsCheck:
         return self._skeleton.continues_text or any(getattr(module, "is_causal", None) is True for module in modules)
 
     @cached_property
-    def _described_settings(self) -> Settings:
-        settings = self.description.settings if self.description else {}
-        return {key.removeprefix(self._whole("")): value for key, value in settings.items()}
-
-    @cached_property
     def _accepted(self) -> Accepted:
         accepted = accepted_settings(self._view, self._skeleton)
         for key, roles in _WIDTH_OF.items():
             accepted[key] = [*accepted.get(key, ()), self._widths(roles)]
-        if table := self._file.tensors.get("token_embd.weight"):
-            accepted["vocab_size"] = [table.shape[0], self._skeleton.vocabulary]
-        for key, value in self._described_settings.items():
+        if embedding := self._file.tensors.get("token_embd.weight"):
+            accepted["vocab_size"] = [embedding.shape[0], self._skeleton.vocabulary]
+        for key, value in self.description.settings.items() if self.description else ():
             accepted[key] = [value, *accepted.get(key, ())]
         accepted.pop("block_count", None)
         if not any("attn_" in name and "norm" not in name for name in self._file.tensors):
@@ -185,7 +174,7 @@ class SettingsCheck:
         return widths
 
     def _poolings(self) -> list[int]:
-        if any(name.startswith("cls.") or name == SCORE_TENSOR for name in self._file.tensors):
+        if any(name.startswith("cls.") for name in self._file.tensors):
             return [int(PoolingType.RANK), int(PoolingType.NONE)]
         if is_embedder(self._folder):
             return [int(pooling_type(self._folder, self._family))]
@@ -201,12 +190,12 @@ class SettingsCheck:
         return is_whole and all(self._agrees_in_block(key, block, *pair, found) for block, pair in pairs)
 
     def _agrees_in_block(self, key: str, block: int, found: Any, expected: Any, whole: Any) -> bool:
-        """In a list, a count of 0 marks a block that lacks the part, such as a recurrent block's attention."""
+        """True if a setting is right for one block. In a list, 0 marks a block that lacks the part, like attention."""
         if key in _WIDTH_OF:
             return found == expected or not expected
         if not key.startswith("attention.head_count") or not isinstance(whole, list):
             return _equal(found, expected)
-        roles = {parts_of(name)[1] for name in self._file.tensors if name.startswith(f"blk.{block}.")}
+        roles = {parse_name(name)[1] for name in self._file.tensors if name.startswith(f"blk.{block}.")}
         if "attn_output" not in roles:
             return found == 0 or key == "attention.head_count"
         return found == expected or (found == 0 and "ssm_a" in roles)
@@ -215,16 +204,16 @@ class SettingsCheck:
         return value[: self.depth] if isinstance(value, list) else [value] * self.depth
 
     def _rotary_tensor_faults(self) -> list[str]:
-        """Some kinds of rotary scaling are stored as a divisor for each frequency."""
+        """Lists faults in the tensors that store some kinds of RoPE scaling as a divisor for each frequency."""
         rotary = self._view.rotary
         frequencies = next(iter(rotary_frequencies(self._skeleton).values()), None)
         expected = {f"rope_factors_{each}.weight": rotary.get(f"{each}_factor") for each in ("long", "short")}
         multipliers = {name: 1 / torch.tensor(factors) for name, factors in expected.items() if factors}
-        needs_a_table = rotary.get("rope_type") in ("llama3", "proportional")
+        needs_a_tensor = rotary.get("rope_type") in ("llama3", "proportional")
         may_be_plain = "rope_freqs.weight" in self._file.tensors and not multipliers
-        if frequencies is not None and "rope_theta" in rotary and (needs_a_table or may_be_plain):
+        if frequencies is not None and "rope_theta" in rotary and (needs_a_tensor or may_be_plain):
             plain = rotary["rope_theta"] ** -(torch.arange(len(frequencies)) / len(frequencies))
-            multipliers["rope_freqs.weight"] = frequencies.float() / plain if needs_a_table else torch.ones_like(plain)
+            multipliers["rope_freqs.weight"] = frequencies.float() / plain if needs_a_tensor else torch.ones_like(plain)
         context = self.added.get("context_length") or self._stated["context_length"]
         switch = longrope_switch(self._view.config) or math.inf
         runs_long = rotary.get("short_factor") == rotary.get("long_factor") and context > switch  # type: ignore[operator]
@@ -233,11 +222,11 @@ class SettingsCheck:
             if name not in self._file.tensors:
                 faults += [f"{name} is missing"] if name in multipliers else []
             elif name not in multipliers or not _close(1 / self._file.whole_tensor(name).float(), multipliers[name]):
-                faults.append(f"{name} is not the float model's rotary scaling")
+                faults.append(f"{name} is not the float model's RoPE scaling")
         return faults
 
     def _family_faults(self) -> list[str]:
-        """What llama.cpp fixes in its code, such as the activation, no file can state."""
+        """Lists where the model differs from what llama.cpp hard-codes and no file can set, such as the activation."""
         found = self.description.family.faults() if self.description else {}
         faults = (what for what, is_there in found.items() if is_there and not _CARRIED_BY_THE_CONVERTER.search(what))
         return [f"the float model has {what}, and llama.cpp's {self._family.architecture} does not" for what in faults]

@@ -1,7 +1,6 @@
 """Compares a GGUF file's tokenizer, stop tokens and chat template with a float model's."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,17 @@ from qtool.model.text_interface import stop_tokens
 from qtool.model.tokenizer import load_tokenizer
 from qtool.outputs.gguf.reading import GgufModel
 from qtool.outputs.gguf.special_tokens import STOP_KEYS, STOPS_BY_NAME, add_special_tokens
-from qtool.outputs.gguf.vocabulary import SPLITTERS, add_vocabulary
+from qtool.outputs.gguf.vocabulary import PRE_TOKENIZERS, SPACE_MARK, add_vocabulary
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE_PREFIX = "tokenizer.chat_template"
-_FRAME_KEYS = ("add_bos_token", "add_eos_token", "bos_token_id")
-_SPACE_MARK = "\u2581"
+_BOS_EOS_KEYS = ("add_bos_token", "add_eos_token", "bos_token_id")
 
 
 class TokenizerCheck:
+    """Compares a GGUF file's tokenizer with that of a float model, whose files are in `folder`."""
+
     def __init__(self, file: GgufModel, skeleton: Skeleton, folder: Path) -> None:
-        """`folder` has the float model's tokenizer."""
         self._file = file
         self._folder = folder
         self._rows = skeleton.vocabulary
@@ -33,24 +32,24 @@ class TokenizerCheck:
         self._types: list[int] = self._stated("token_type") or [TokenType.NORMAL] * len(self._tokens)
         self.cautions: list[str] = []
         self.own_vocabulary = self._own_vocabulary()
-        """The vocabulary's entries as qtool writes them. Empty for a tokenizer that it has no description of."""
+        """The GGUF vocabulary entries that qtool would write. Empty for a tokenizer that it cannot write."""
 
     def faults(self) -> list[str]:
-        """Returns each way in which llama.cpp would read or end a text otherwise than the float model does."""
+        """Lists the ways in which llama.cpp would tokenize a text, or end a reply, unlike the float model."""
         return self.vocabulary_faults() or [*self._splitting_faults(), *self._special_token_faults()]
 
     def vocabulary_faults(self) -> list[str]:
-        table = self._file.tensors.get("token_embd.weight")
-        if table and not len(self._tokens) == len(self._types) == table.shape[0]:
-            return [f"it has {len(self._tokens)} tokens for {table.shape[0]} embeddings"]
+        embedding = self._file.tensors.get("token_embd.weight")
+        if embedding and not len(self._tokens) == len(self._types) == embedding.shape[0]:
+            return [f"it has {len(self._tokens)} tokens for {embedding.shape[0]} embeddings"]
         ids = self.tokenizer.get_vocab()
         own = {index: token for token, index in ids.items() if index < self._rows}
         added = set(self.tokenizer.get_added_vocab())
         lacking = [token for index, token in sorted(own.items()) if not self._holds(index, token, token in added)]
         if lacking:
             return [f"it lacks {abridged(map(repr, lacking))}, or has other ids for them"]
-        others = (token for index, token in enumerate(self._tokens) if index not in own and self._is_used(index))
-        if further := [token for token in others if token not in ids]:
+        others = (t for i, t in enumerate(self._tokens) if i not in own and self._types[i] != TokenType.UNUSED)
+        if further := [token for token in others if token not in ids and not token.startswith("[PAD")]:
             return [f"it has {abridged(map(repr, further))}, which the float model's tokenizer lacks"]
         return [] if self.own_vocabulary else self._merging_faults()
 
@@ -65,18 +64,18 @@ class TokenizerCheck:
         """Returns the float model's chat template, stop tokens and other special tokens as GGUF entries."""
         writer = GGUFWriter(None, "")
         is_bert = self._stated("model") == "bert"
-        add_special_tokens(writer, self.tokenizer, self._folder, len(self._tokens), is_bert=is_bert, any_frame=True)
+        add_special_tokens(writer, self.tokenizer, self._folder, len(self._tokens), is_bert=is_bert, any_wrapping=True)
         return {key: value for key, value in writer.kv_data[0].items() if key.startswith("tokenizer.")}
 
     def is_replaced(self, key: str) -> bool:
-        """Whether a template's entry goes even where the float model has no entry in its place."""
+        """True if a template's metadata entry is dropped even when the float model has none to replace it."""
         of_the_vocabulary = key.removeprefix(_PREFIX) in ("pre", "merges", "scores", "add_space_prefix")
         is_a_chat_template = key.startswith(_TEMPLATE_PREFIX) and not self._is_a_reranker
         return key in STOP_KEYS or is_a_chat_template or (of_the_vocabulary and bool(self.own_vocabulary))
 
     @property
     def _is_a_reranker(self) -> bool:
-        """The converter gives one a prompt that its folder need not hold."""
+        """True if the file has a rerank prompt, which the converter adds even if the model's folder has none."""
         return f"{_TEMPLATE_PREFIX}.rerank" in self._file.fields
 
     def _stated(self, key: str) -> Any:
@@ -90,19 +89,16 @@ class TokenizerCheck:
         return {}
 
     def _holds(self, index: int, token: str | bytes, is_added: bool) -> bool:
-        """Converters respell the marks of spaces and of WordPiece, and may strip an added token."""
+        """True if the file has this token at this id, allowing for respelled space marks and stripped added tokens."""
         if index >= len(self._tokens):
             return False
         found = self._tokens[index]
         if not isinstance(token, str) or found == token:  # tiktoken's tokens are bytes, which converters re-encode
             return True
         if self._stated("model") == "bert":
-            return found == (token.removeprefix("##") if token.startswith("##") else _SPACE_MARK + token)
-        spellings = [each.replace(_SPACE_MARK, " ") for each in (found, token)]
+            return found == (token.removeprefix("##") if token.startswith("##") else SPACE_MARK + token)
+        spellings = [each.replace(SPACE_MARK, " ") for each in (found, token)]
         return len({each.strip() if is_added else each for each in spellings}) == 1
-
-    def _is_used(self, index: int) -> bool:
-        return self._types[index] != TokenType.UNUSED and not self._tokens[index].startswith("[PAD")
 
     def _merging_faults(self) -> list[str]:
         """Compares BPE's merges or Unigram's scores, which decide how a word is split."""
@@ -121,19 +117,19 @@ class TokenizerCheck:
         return []
 
     def _splitting_faults(self) -> list[str]:
-        """llama.cpp has several names for most ways to split text, so only a name that qtool knows can be wrong."""
-        own = _plain(self.own_vocabulary).get(f"{_PREFIX}pre")
+        """Lists differences in the merges and the pre-tokenizer. Names have aliases, so only known ones can differ."""
+        own = entry.value if (entry := self.own_vocabulary.get(f"{_PREFIX}pre")) else None
         stated = self._stated("pre")
-        patterns = {name: steps for (steps, _), name in SPLITTERS.items()} | {"default": ()}
+        patterns = {name: steps for (steps, _), name in PRE_TOKENIZERS.items()} | {"default": ()}
         faults = self._merging_faults() if self.own_vocabulary else []
         if own in patterns and stated in patterns and patterns[own] != patterns[stated]:
             faults.append(f"it splits text as '{stated}', and the float model as '{own}'")
         return faults
 
     def _special_token_faults(self) -> list[str]:
-        own = _plain(self.own_special_tokens())
+        own = {key: entry.value for key, entry in self.own_special_tokens().items()}
         faults = []
-        for key in _FRAME_KEYS:
+        for key in _BOS_EOS_KEYS:
             stated = self._stated(key)
             is_used = key != "bos_token_id" or own.get(f"{_PREFIX}add_bos_token")
             if is_used and stated is not None and stated != own.get(_PREFIX + key, stated):
@@ -143,7 +139,3 @@ class TokenizerCheck:
         if chat_template and chat_template != self._file.value(_TEMPLATE_PREFIX) and not self._is_a_reranker:
             faults.append("its chat template is not the float model's")
         return faults
-
-
-def _plain(entries: Mapping[str, GGUFValue]) -> dict[str, Any]:
-    return {key: entry.value for key, entry in entries.items()}

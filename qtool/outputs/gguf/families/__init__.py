@@ -1,1 +1,1 @@
-"""How each family of models differs from a plain transformer, in llama.cpp's terms."""
+"""Describes how each model family differs from a plain transformer when it is written for llama.cpp."""

@@ -1,4 +1,4 @@
-"""BERT, as an embedder."""
+"""Describes BERT, as an embedding model, for GGUF."""
 
 from qtool.outputs.gguf.families.family import Family, Settings
 

@@ -1,4 +1,4 @@
-"""The families, by the `model_type` of a text model's config."""
+"""Registers the model families that qtool can write as GGUF, by the `model_type` of the text config."""
 
 from qtool.common.registry import Registry
 from qtool.outputs.gguf.families.family import Family
@@ -38,4 +38,4 @@ WRAPPERS = (
     *("gemma3", "gemma4", "idefics3", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"),
     *("qwen3_vl_moe", "smolvlm"),
 )
-"""Vision-language models that give text to their decoder just as it would take it alone."""
+"""The vision-language model types that pass plain text to their decoder unchanged."""

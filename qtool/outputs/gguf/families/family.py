@@ -1,5 +1,6 @@
-"""What a family's description says. The defaults are those of a plain decoder."""
+"""The base class that describes a model family to llama.cpp. Its defaults are those of a plain decoder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -8,15 +9,14 @@ from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.model.structure.decoder_settings import activation_of, full_attention_period, sliding_window
-from qtool.model.structure.probing import DECODER_SETTINGS
 from qtool.outputs.gguf.rotary import rotary_fault, rotary_settings
-from qtool.outputs.gguf.tensor_mapping import TensorMapping, transposed_order
+from qtool.outputs.gguf.tensor_mapping import NEGATED_EXP, TensorMapping, transposed_order
 
 Settings = dict[str, int | float | bool | str | list[int] | list[bool] | list[str]]
-"""By the key that follows the architecture's name."""
+"""GGUF settings, by their keys without the architecture prefix, such as "attention.head_count"."""
 
 QKV = ("attn_q", "attn_k", "attn_v")
-DRAFT_ROLES = {
+MTP_ROLES = {
     part: f"nextn.{part.replace('.', '_')}.weight"
     for part in ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head.norm", "shared_head.head")
 }
@@ -25,44 +25,36 @@ DRAFT_ROLES = {
 @dataclass(frozen=True)
 class Family:
     config: Any
-    """Of the text model."""
+    """The text model's config."""
 
     name: ClassVar[str]
-    """llama.cpp's, for the architecture."""
+    """llama.cpp's name for the architecture."""
     activation: ClassVar[str] = "silu"
     rotary_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     biased_roles: ClassVar[tuple[str, ...]] = ()
-    """Those whose biases llama.cpp uses."""
-    pairs_rows: ClassVar[bool] = False
-    """Whether it rotates neighbouring rows of a head, where transformers rotates one half against the other.
-
-    True where `llama_model_rope_type` gives LLAMA_ROPE_TYPE_NORM.
-    """
-    has_windows: ClassVar[bool] = False
-    """Whether llama.cpp has a sliding window for it."""
+    """The GGUF tensor roles, such as "attn_q", whose biases llama.cpp uses."""
+    interleaves_rope: ClassVar[bool] = False
+    """True if llama.cpp's RoPE pairs adjacent rows (LLAMA_ROPE_TYPE_NORM). transformers pairs a head's two halves."""
+    has_sliding_window: ClassVar[bool] = False
+    """True if llama.cpp implements sliding-window attention for this architecture."""
+    derives_head_width: ClassVar[bool] = False
+    """True if llama.cpp assumes that head_dim is hidden_size / num_attention_heads."""
     continues_text: ClassVar[bool] = True
-    """False for an encoder."""
+    """True for a decoder that generates text, and False for an encoder."""
     unused_modules: ClassVar[tuple[str, ...]] = ()
-    """Those that are left out of the file."""
+    """The modules of the model that are left out of the GGUF file."""
     needed_buffers: ClassVar[tuple[str, ...]] = ()
-    """How the keys end of the tensors that llama.cpp needs, and that are no parameters."""
+    """The key suffixes of the buffers, as opposed to parameters, that llama.cpp needs."""
     own_settings: ClassVar[tuple[str, ...]] = ()
-    """The config's further keys that this description carries over or checks. Any other must be harmless."""
+    """The family's own config keys that are written or checked. Any other key must not affect the model's output."""
+    own_rope_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of `rope_parameters` that the family handles itself, and that the common RoPE code must skip."""
+    roles: ClassVar[Mapping[str, str]] = {}
+    """GGUF names that override the gguf package's, by a tensor's name within its block, without ".weight"."""
 
     @property
     def architecture(self) -> str:
         return self.name
-
-    @property
-    def roles(self) -> dict[str, str]:
-        """By a tensor's name within a block, less any ".weight", where the gguf package does not know better."""
-        return {}
-
-    @property
-    def accounted_settings(self) -> tuple[str, ...]:
-        """Biases are among them, since each tensor is either placed or refused."""
-        mixture = ("num_local_experts", "num_experts", "num_experts_per_tok")
-        return (*DECODER_SETTINGS, *mixture, "attention_bias", "mlp_bias", "is_causal", *self.own_settings)
 
     @property
     def head_width(self) -> int:
@@ -70,7 +62,8 @@ class Family:
 
     @property
     def rotary(self) -> dict[str, Any]:
-        return {key: value for key, value in self.config.rope_parameters.items() if value is not None}
+        stated = self.config.rope_parameters.items()
+        return {key: value for key, value in stated if value is not None and key not in self.own_rope_keys}
 
     @cached_property
     def experts(self) -> int:
@@ -85,23 +78,26 @@ class Family:
         return self.config.num_key_value_heads
 
     def faults(self) -> dict[str, object]:
-        """What a model may have that llama.cpp would compute otherwise, each with whether this one has it.
+        """Maps each feature that llama.cpp would compute differently to whether this model has it.
 
-        A key completes "This model has ...".
+        Each key completes the sentence "This model has ...".
         """
-        activation = activation_of(self.config) or self.activation
+        config = self.config
+        activation = activation_of(config) or self.activation
         rotary = rotary_fault(self.rotary, self.rotary_kinds)
-        return {f"the activation {activation}": activation != self.activation, str(rotary): rotary}
+        is_odd_width = self.derives_head_width and self.head_width * config.num_attention_heads != config.hidden_size
+        return {
+            f"the activation {activation}": activation != self.activation,
+            str(rotary): rotary,
+            "a head_dim other than hidden_size / num_attention_heads": is_odd_width,
+        }
 
     def refusal(self, fault: str) -> InputError:
         return InputError(f"This model has {fault}, and llama.cpp's {self.architecture} does not. Use --format auto.")
 
     def settings(self) -> Settings:
         config = self.config
-        mixture: Settings = (
-            {"expert_count": self.experts, "expert_used_count": self.used_experts} if self.experts else {}
-        )
-        return {
+        settings: Settings = {
             "context_length": self.context_length,
             "vocab_size": config.vocab_size,
             "embedding_length": config.hidden_size,
@@ -113,57 +109,67 @@ class Family:
             "attention.value_length": self.head_width,
             "attention.layer_norm_rms_epsilon": float(getattr(config, "rms_norm_eps", None) or config.norm_eps),
             **rotary_settings(self.rotary, self.head_width, config.max_position_embeddings),
-            **mixture,
         }
+        if self.experts:
+            settings |= {"expert_count": self.experts, "expert_used_count": self.used_experts}
+        if self.has_sliding_window:
+            settings["attention.sliding_window"] = config.sliding_window
+            settings["attention.sliding_window_pattern"] = self.period
+        return settings
 
-    def placed(self, place: TensorMapping) -> TensorMapping:
-        """Where a tensor goes in the file. Override it to reorder or change the tensor."""
-        if self.pairs_rows and place.role in ("attn_q", "attn_k"):
-            return replace(place, row_order=transposed_order(place.shape[0], 2, self.head_width // 2))
-        return place
+    def adjusted(self, mapping: TensorMapping) -> TensorMapping:
+        """Returns a tensor's GGUF mapping with the reordering, reshaping or change of values that llama.cpp needs."""
+        match mapping.role:
+            case "attn_q" | "attn_k" if self.interleaves_rope:
+                return replace(mapping, row_order=transposed_order(mapping.shape[0], 2, self.head_width // 2))
+            case "ssm_conv1d" | "shortconv.conv" if mapping.suffix == ".weight":
+                return replace(mapping, file_shape=mapping.shape[::2])
+            case "ssm_a":
+                return replace(mapping, change=NEGATED_EXP)
+            case "ffn_gate_inp_shexp":
+                return replace(mapping, file_shape=mapping.shape[1:])
+        return mapping
 
-    def draft_key(self, stored_name: str) -> str | None:
-        """For a tensor of a layer that predicts further tokens, its key as if that were one more of the model's."""
+    def mtp_key(self, stored_name: str) -> str | None:
+        """Returns the key that an MTP tensor would have in one more decoder layer, or None for any other tensor."""
         return None
 
     def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
-        """What llama.cpp takes as an fp32 tensor, and transformers works out from the config."""
+        """Returns the fp32 tensors that llama.cpp needs in the file, and that transformers computes from the config."""
         return {}
 
     def config_changes(self) -> dict[str, Any]:
-        """What makes transformers' code compute as llama.cpp does, so that the grade is that of the file as it runs."""
+        """Returns config overrides that make transformers compute as llama.cpp does, to grade the file as it runs."""
         return {}
 
     def opens_in_transformers(self) -> bool:
-        """Whether a test shows that transformers' own reader of GGUF gets it right."""
+        """True if a test shows that transformers' own GGUF reader loads this family correctly."""
         return False
 
     def cautions(self) -> list[str]:
-        if window := self._lost_window:
-            return [
-                f"llama.cpp has no sliding window for this model, so the file gives its context as {window} tokens."
-            ]
-        return []
+        window = self._unsupported_window
+        note = f"llama.cpp has no sliding window for this model, so the file gives its context as {window} tokens."
+        return [note] if window else []
 
     @property
     def context_length(self) -> int:
-        """The longest text on which llama.cpp computes what transformers does. It is llama.cpp's default context."""
-        return self._lost_window or self.config.max_position_embeddings
+        """The longest context at which llama.cpp matches transformers. It becomes llama.cpp's default context."""
+        return self._unsupported_window or self.config.max_position_embeddings
 
     @property
     def period(self) -> int:
-        """Of the layers with full attention. 0 where they come at uneven intervals."""
+        """The interval between layers with full attention, or 0 if it is uneven."""
         return full_attention_period(self.config) or 0
 
-    @property
-    def has_own_head_width(self) -> bool:
-        return self.head_width * self.config.num_attention_heads != self.config.hidden_size
-
     def key_value_heads_by_layer(self) -> list[int]:
-        """0 for a layer tells llama.cpp that it is recurrent."""
+        """Returns the number of KV heads in each layer. A 0 tells llama.cpp that the layer is recurrent."""
         attends = (kind in ("attention", "full_attention") for kind in self.config.layer_types)
         return [self.config.num_key_value_heads * has_attention for has_attention in attends]
 
     @property
-    def _lost_window(self) -> int | None:
-        return None if self.has_windows else sliding_window(self.config)
+    def _unsupported_window(self) -> int | None:
+        return None if self.has_sliding_window else sliding_window(self.config)
+
+
+def first_fault(faults: Mapping[str, object]) -> str | None:
+    return next((what for what, found in faults.items() if found), None)

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3."""
+"""Describes Gemma 2 and Gemma 3 for GGUF."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,34 +9,29 @@ from qtool.outputs.gguf.tensor_mapping import PLUS_ONE, TensorMapping
 
 class Gemma(Family):
     activation = "gelu_pytorch_tanh"
-    has_windows = True
+    has_sliding_window = True
     own_settings = (
         *("query_pre_attn_scalar", "use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping"),
     )
     largest_depth: int
-    """llama.cpp knows the 27B model by its layers, and scales its queries in another way."""
+    """The layer count by which llama.cpp recognises the 27B model, whose queries it scales differently."""
 
     def faults(self) -> dict[str, object]:
         config = self.config
         is_largest = config.num_hidden_layers == self.largest_depth
         query_scalar = config.hidden_size // config.num_attention_heads if is_largest else self.head_width
-        own = {
+        return super().faults() | {
             f"query_pre_attn_scalar = {config.query_pre_attn_scalar}": config.query_pre_attn_scalar != query_scalar,
             "full attention at uneven intervals": not self.period,
             "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
         }
-        return super().faults() | own
 
     def settings(self) -> Settings:
         caps = {key: getattr(self.config, key) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
-        windows = {
-            "attention.sliding_window": self.config.sliding_window,
-            "attention.sliding_window_pattern": self.period,
-        }
-        return super().settings() | windows | {key: float(cap) for key, cap in caps.items() if cap}
+        return super().settings() | {key: float(cap) for key, cap in caps.items() if cap}
 
-    def placed(self, place: TensorMapping) -> TensorMapping:
-        return replace(place, change=PLUS_ONE) if place.role.endswith("norm") else place
+    def adjusted(self, mapping: TensorMapping) -> TensorMapping:
+        return replace(mapping, change=PLUS_ONE) if mapping.role.endswith("norm") else mapping
 
 
 class Gemma2(Gemma):
@@ -58,7 +53,7 @@ class Gemma3(Gemma):
 
     def faults(self) -> dict[str, object]:
         is_scaled = self.config.rope_parameters["sliding_attention"].get("rope_type", "default") != "default"
-        return super().faults() | {"rotary scaling in its sliding layers": is_scaled}
+        return super().faults() | {"RoPE scaling in its sliding-window layers": is_scaled}
 
     def settings(self) -> Settings:
         local_base = self.config.rope_parameters["sliding_attention"]["rope_theta"]

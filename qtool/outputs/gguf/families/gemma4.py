@@ -1,7 +1,7 @@
-"""Gemma 4, dense and mixtures. Its layers with full attention have wider heads than the others."""
+"""Describes Gemma 4, dense and MoE, for GGUF. Its full-attention layers have wider heads than the others."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,28 +10,25 @@ from qtool.outputs.gguf.families.family import Family, Settings
 from qtool.outputs.gguf.tensor_mapping import TensorMapping
 
 _NOT_ROTATED = 1e30
-"""llama.cpp rotates whole heads, so a frequency that the model lacks is divided away."""
+"""The divisor that turns a RoPE frequency off. It is needed because llama.cpp rotates whole heads."""
 
 
 class Gemma4(Family):
     name = "gemma4"
     activation = "gelu_pytorch_tanh"
-    has_windows = True
+    has_sliding_window = True
     needed_buffers = ("layer_scalar",)
     own_settings = (
         *("final_logit_softcapping", "use_bidirectional_attention", "per_layer_config", "attention_k_eq_v"),
         *("vocab_size_per_layer_input", "hidden_size_per_layer_input", "num_kv_shared_layers", "use_double_wide_mlp"),
         *("enable_moe_block", "top_k_experts", "moe_intermediate_size"),
     )
-
-    @property
-    def roles(self) -> dict[str, str]:
-        return {
-            "layer_scalar": "layer_output_scale.weight",
-            "router.proj": "ffn_gate_inp.weight",
-            "router.scale": "ffn_gate_inp.scale",
-            "router.per_expert_scale": "ffn_down_exps.scale",
-        }
+    roles: ClassVar = {
+        "layer_scalar": "layer_output_scale.weight",
+        "router.proj": "ffn_gate_inp.weight",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+    }
 
     @property
     def experts(self) -> int:
@@ -51,7 +48,7 @@ class Gemma4(Family):
 
     @property
     def rotary(self) -> dict[str, Any]:
-        """The share of a head that is rotated goes into a tensor."""
+        """The RoPE parameters of the full-attention layers. A partial rotary factor is stored in a tensor instead."""
         stated = self.config.rope_parameters["full_attention"]
         kept = {key: value for key, value in stated.items() if key != "partial_rotary_factor"}
         return kept | {"rope_type": "default"} if stated.get("rope_type") == "proportional" else stated
@@ -60,28 +57,23 @@ class Gemma4(Family):
         config = self.config
         sliding = self.config.rope_parameters["sliding_attention"]
         first_shared = config.num_hidden_layers - config.num_kv_shared_layers
-        has_own_tables = config.hidden_size_per_layer_input and config.vocab_size_per_layer_input != config.vocab_size
-        own = {
+        other_vocabulary = config.hidden_size_per_layer_input and config.vocab_size_per_layer_input != config.vocab_size
+        kinds_and_widths = set(zip(self._is_sliding, self._by_layer("head_dim"), strict=True))
+        # llama.cpp takes the shared KV cache from the last two layers that have their own.
+        shares_last_two = self._is_sliding[first_shared - 2 : first_shared] == [True, False]
+        return super().faults() | {
             "bidirectional attention": config.use_bidirectional_attention == "all",
-            "rotary scaling": self.rotary.get("rope_type", "default") != "default"
-            or sliding.get("rope_type", "default") != "default",
-            "heads of several widths in layers of one kind": len(
-                set(zip(self._slides, self._by_layer("head_dim"), strict=True))
-            )
-            > 2,
-            "another vocabulary for its per-layer embeddings": has_own_tables,
-            # llama.cpp takes the shared keys from the last two layers that have their own.
-            "keys that are shared from earlier layers": config.num_kv_shared_layers
-            and self._slides[first_shared - 2 : first_shared] != [True, False],
+            "RoPE scaling": any(each.get("rope_type", "default") != "default" for each in (self.rotary, sliding)),
+            "heads of several widths in layers of one kind": len(kinds_and_widths) > 2,
+            "another vocabulary for its per-layer embeddings": other_vocabulary,
+            "a KV cache that is shared from earlier layers": config.num_kv_shared_layers and not shares_last_two,
         }
-        return super().faults() | own
 
     def settings(self) -> Settings:
         config = self.config
         sliding_width = self._by_layer("head_dim")[0]
         own: Settings = {
-            "attention.sliding_window": config.sliding_window,
-            "attention.sliding_window_pattern": self._slides,
+            "attention.sliding_window_pattern": self._is_sliding,
             "attention.shared_kv_layers": config.num_kv_shared_layers,
             "attention.key_length_swa": sliding_width,
             "attention.value_length_swa": sliding_width,
@@ -94,8 +86,8 @@ class Gemma4(Family):
             own["expert_feed_forward_length"] = config.moe_intermediate_size
         return super().settings() | own
 
-    def placed(self, place: TensorMapping) -> TensorMapping:
-        return replace(place, float_dtype=torch.float16) if place.role == "per_layer_model_proj" else place
+    def adjusted(self, mapping: TensorMapping) -> TensorMapping:
+        return replace(mapping, float_dtype=torch.float16) if mapping.role == "per_layer_model_proj" else mapping
 
     def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
         stated = self.config.rope_parameters["full_attention"]
@@ -104,7 +96,7 @@ class Gemma4(Family):
         return {"rope_freqs.weight": torch.where(torch.arange(pairs) < int(share * pairs), 1.0, _NOT_ROTATED)}
 
     @property
-    def _slides(self) -> list[bool]:
+    def _is_sliding(self) -> list[bool]:
         return [kind == "sliding_attention" for kind in self.config.layer_types]
 
     def _by_layer(self, key: str) -> list[int]:

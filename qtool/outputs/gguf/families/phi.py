@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4, whose fused matrices stay fused."""
+"""Describes Phi-3 and Phi-4 for GGUF. Their fused matrices stay fused."""
 
 from typing import Any
 
@@ -11,16 +11,14 @@ from qtool.outputs.gguf.rotary import longrope_switch
 
 class Phi3(Family):
     name = "phi3"
+    derives_head_width = True
     rotary_kinds = ("default", "longrope")
     own_settings = ("original_max_position_embeddings", "partial_rotary_factor")
 
     @property
     def context_length(self) -> int:
-        """llama.cpp takes the long factors for any text once its context is longer, transformers for a long text."""
+        """The context length, capped where llama.cpp would switch to LongRoPE's long factors even for short texts."""
         return min(super().context_length, longrope_switch(self.config) or super().context_length)
-
-    def faults(self) -> dict[str, object]:
-        return super().faults() | {"a head width of its own": self.has_own_head_width}
 
     def added_tensors(self, decoder: Any) -> dict[str, Tensor]:
         stated = (length for length in ("long", "short") if f"{length}_factor" in self.rotary)

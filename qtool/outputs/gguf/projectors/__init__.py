@@ -1,1 +1,1 @@
-"""The second file of a vision-language model, `mmproj-*.gguf`, with which llama.cpp sees images."""
+"""Writes `mmproj-*.gguf`, the file that holds a vision-language model's vision tower for llama.cpp."""

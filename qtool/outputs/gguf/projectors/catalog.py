@@ -1,4 +1,4 @@
-"""The projectors, by the `model_type` of a wrapper's config."""
+"""Registers the vision towers that qtool can write as an mmproj file, by the model's `model_type`."""
 
 from qtool.common.registry import Registry
 from qtool.outputs.gguf.projectors.projector import Projector

@@ -1,4 +1,4 @@
-"""Gemma 4's vision tower."""
+"""Describes Gemma 4's vision tower for an mmproj file."""
 
 from typing import Any, ClassVar
 
@@ -6,7 +6,7 @@ from qtool.outputs.gguf.projectors.projector import Change, Projector
 
 _CLIPPED = r"(?:\.linear)?"
 _UNUSED_IMAGE_SIZE = 224
-"""llama.cpp demands one, and sizes each image by its tokens."""
+"""A dummy image size. llama.cpp requires one, but sizes each image by its token count."""
 
 
 class Gemma4Projector(Projector):
@@ -30,18 +30,13 @@ class Gemma4Projector(Projector):
     }
     image_processor = "Gemma4ImageProcessor"
 
-    @property
-    def activation(self) -> str:
-        return self.vision.hidden_activation
-
     def faults(self) -> dict[str, object]:
         vision = self.vision
-        own = {
-            "a rotary base other than 100": vision.rope_parameters["rope_theta"] != 100,
-            "shared keys": vision.num_key_value_heads != vision.num_attention_heads,
-            "a head width of its own": vision.head_dim * vision.num_attention_heads != vision.hidden_size,
+        return super().faults() | {
+            "a RoPE base other than 100": vision.rope_parameters["rope_theta"] != 100,
+            "grouped-query attention": vision.num_key_value_heads != vision.num_attention_heads,
+            "a non-standard head_dim": vision.head_dim * vision.num_attention_heads != vision.hidden_size,
         }
-        return super().faults() | own
 
     def settings(self) -> dict[str, Any]:
         pooling = {"projector.scale_factor": self.vision.pooling_kernel_size}

@@ -1,11 +1,11 @@
-"""Mistral 3's tower, which is Pixtral's."""
+"""Describes Mistral 3's vision tower, which is Pixtral's, for an mmproj file."""
 
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
 from qtool.model.tokenizer import load_tokenizer
-from qtool.outputs.gguf.extras import Extra
+from qtool.outputs.gguf.extras import ExtraTensor
 from qtool.outputs.gguf.projectors.projector import Change, Projector
 from qtool.outputs.gguf.tensor_mapping import transposed_order
 
@@ -32,18 +32,16 @@ class Mistral3(Projector):
     image_processor = "PixtralImageProcessor"
 
     def faults(self) -> dict[str, object]:
-        own = {
-            "a rotary base other than 10,000": self.vision.rope_parameters["rope_theta"] != 10_000,
+        return super().faults() | {
+            "a RoPE base other than 10,000": self.vision.rope_parameters["rope_theta"] != 10_000,
             "features from a layer other than its last": self.config.vision_feature_layer != -1,
             "a projector without GELU": self.config.projector_hidden_act != "gelu",
             "no [IMG_BREAK] token": self._break_token is None,
         }
-        return super().faults() | own
 
     def settings(self) -> dict[str, Any]:
-        return self.sizes(self.vision.image_size, _NORM_EPSILON) | {
-            "spatial_merge_size": self.config.spatial_merge_size
-        }
+        merging = {"spatial_merge_size": self.config.spatial_merge_size}
+        return self.sizes(self.vision.image_size, _NORM_EPSILON) | merging
 
     def changed(self, name: str) -> dict[str, Change]:
         if not name.endswith(("attn_q.weight", "attn_k.weight")):
@@ -51,11 +49,11 @@ class Mistral3(Projector):
         width = self.vision.hidden_size // self.vision.num_attention_heads
         return {name: lambda rows: rows[transposed_order(len(rows), 2, width // 2)]}
 
-    def tensors(self) -> Iterator[Extra]:
-        """llama.cpp ends each row of patches with that token's embedding itself."""
+    def tensors(self) -> Iterator[ExtraTensor]:
+        """Yields the tower's tensors and the [IMG_BREAK] embedding, which llama.cpp appends to each row of patches."""
         yield from super().tensors()
-        table = f"{self.skeleton.name_of(self.skeleton.model.get_input_embeddings())}.weight"
-        yield self.extra(table, "v.token_embd.img_break", lambda rows: rows[self._break_token])
+        embedding = f"{self.skeleton.name_of(self.skeleton.model.get_input_embeddings())}.weight"
+        yield self.extra(embedding, "v.token_embd.img_break", lambda rows: rows[self._break_token])
 
     @cached_property
     def _break_token(self) -> int | None:

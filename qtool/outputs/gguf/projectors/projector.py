@@ -1,4 +1,4 @@
-"""What the description of a vision tower says. Its matrices are stored in fp16, and the rest in fp32."""
+"""The base class that describes a vision tower as an mmproj file. Matrices are stored in fp16, the rest in fp32."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,22 +12,20 @@ import torch
 import transformers
 from torch import Tensor
 
+from qtool.model.structure.decoder_settings import activation_of
 from qtool.model.structure.skeleton import Skeleton
-from qtool.outputs.gguf.extras import Extra
+from qtool.outputs.gguf.extras import ExtraTensor
 from qtool.outputs.gguf.families.family import Settings
 from qtool.outputs.gguf.metadata import add_settings
+from qtool.outputs.gguf.purpose import read_optional_json
 from qtool.outputs.gguf.tensor_mapping import TensorMapping
-from qtool.storage.checkpoint import Checkpoint, read_json
+from qtool.storage.checkpoint import Checkpoint
 
 Change = Callable[[Tensor], Tensor]
-_ACTIVATIONS = {"gelu_pytorch_tanh": "use_gelu", "gelu": "use_gelu", "silu": "use_silu"}
-"""llama.cpp has only the tanh form of GELU here, which is within a thousandth of the exact one."""
+_ACTIVATIONS: dict[str | None, str] = {"gelu_pytorch_tanh": "use_gelu", "gelu": "use_gelu", "silu": "use_silu"}
+"""The mmproj flag for each activation. llama.cpp has only the tanh GELU, within 0.001 of the exact one."""
 _PREPROCESSING = ("do_normalize", "image_mean", "image_std")
 _IN_FP32 = re.compile(r"_embd|input_projection")
-
-
-def unchanged(values: Tensor) -> Tensor:
-    return values
 
 
 @dataclass(frozen=True)
@@ -36,15 +34,15 @@ class Projector:
     folder: Path
 
     name: ClassVar[str]
-    """llama.cpp's, for the kind of projector."""
+    """llama.cpp's name for the projector type."""
     tower: ClassVar[str]
-    """A pattern for the keys of all that turns an image into embeddings."""
+    """A regex that matches the keys of all the tensors that turn an image into embeddings."""
     names: ClassVar[Mapping[str, str]]
-    """llama.cpp's name for a module or a tensor, by a pattern for the end of its key."""
+    """Maps a regex for the end of a module's or a tensor's key to its name in the mmproj file."""
     block: ClassVar[str] = r"layers\.(\d+)\."
     names_in_a_block: ClassVar[Mapping[str, str]]
     image_processor: ClassVar[str]
-    """The class in transformers that prepares its images, unless the folder names another."""
+    """The name of the transformers class that preprocesses the images, unless the folder names another."""
 
     @property
     def config(self) -> Any:
@@ -54,17 +52,11 @@ class Projector:
     def vision(self) -> Any:
         return self.config.vision_config
 
-    @property
-    def activation(self) -> str:
-        return self.vision.hidden_act
-
     @cached_property
     def preprocessing(self) -> dict[str, Any]:
-        """The image processor's settings, with its class's defaults. Newer folders keep them in the processor's."""
-        alone = self.folder / "preprocessor_config.json"
-        whole = self.folder / "processor_config.json"
-        within = read_json(whole).get("image_processor") if whole.exists() else None
-        stated = within or (read_json(alone) if alone.exists() else {})
+        """The image processor's settings, with its class's defaults. Newer folders have them in the processor's."""
+        within = read_optional_json(self.folder / "processor_config.json").get("image_processor")
+        stated = within or read_optional_json(self.folder / "preprocessor_config.json")
         named = str(stated.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
         usual = getattr(transformers, f"{self.image_processor}Pil", None) or getattr(transformers, self.image_processor)
         kind = getattr(transformers, f"{named}Pil", usual)
@@ -72,24 +64,22 @@ class Projector:
         return defaults | {key: value for key, value in stated.items() if value is not None}
 
     def faults(self) -> dict[str, object]:
-        """As a family's. A key completes "Its vision tower has ..."."""
+        """Maps each feature that llama.cpp lacks to whether the tower has it. A key completes "It has ..."."""
+        activation = activation_of(self.vision)
         unnamed = next((key for key in self._keys if self.name_of(key) is None), None)
-        return {
-            f"the activation {self.activation}": self.activation not in _ACTIVATIONS,
-            f"the tensor {unnamed}": unnamed,
-        }
+        return {f"the activation {activation}": activation not in _ACTIVATIONS, f"the tensor {unnamed}": unnamed}
 
     def settings(self) -> dict[str, Any]:
-        """By the key that follows "clip.vision."."""
+        """Returns the tower's mmproj settings, by their keys without the "clip.vision." prefix."""
         raise NotImplementedError
 
     def text_settings(self) -> Settings:
-        """What the language model's file must say because of the tower."""
+        """Returns the settings that the vision tower adds to the language model's GGUF file."""
         return {}
 
     def changed(self, name: str) -> dict[str, Change]:
-        """What goes into the file for the tensor that has this name there."""
-        return {name: unchanged}
+        """Returns the mmproj tensors that one source tensor becomes, each with the function that computes it."""
+        return {name: lambda values: values}
 
     def name_of(self, key: str) -> str | None:
         in_a_block = {self.block + part: rf"v.blk.\1.{role}" for part, role in self.names_in_a_block.items()}
@@ -113,24 +103,23 @@ class Projector:
             "image_mean": torch.tensor(mean, dtype=torch.float32).expand(3).tolist(),
             "image_std": torch.tensor(deviation, dtype=torch.float32).expand(3).tolist(),
         }
-        own = {"has_vision_encoder": True, "projector_type": self.name, _ACTIVATIONS[self.activation]: True}
+        own = {"has_vision_encoder": True, "projector_type": self.name, _ACTIVATIONS[activation_of(self.vision)]: True}
         own |= {f"vision.{key}": value for key, value in (vision | self.settings()).items()}
-        add_settings(writer, {f"clip.{key}": value for key, value in own.items()})
+        add_settings(writer, own)
         return writer
 
-    def tensors(self) -> Iterator[Extra]:
+    def tensors(self) -> Iterator[ExtraTensor]:
         for key in self._keys:
             for name, change in self.changed(str(self.name_of(key))).items():
                 yield self.extra(key, name, change)
 
-    def extra(self, key: str, name: str, change: Change) -> Extra:
+    def extra(self, key: str, name: str, change: Change) -> ExtraTensor:
         def read(source: Checkpoint) -> Tensor:
             return change(source.read(self.skeleton.stored[key])).contiguous()
 
         shape = tuple(change(torch.empty(self._shapes[key], device="meta")).shape)
-        return Extra(
-            TensorMapping.whole(name, shape), read, "F16" if len(shape) == 2 and not _IN_FP32.search(name) else "F32"
-        )
+        kind = "F16" if len(shape) == 2 and not _IN_FP32.search(name) else "F32"
+        return ExtraTensor(TensorMapping.whole(name, shape), read, kind)
 
     def sizes(self, image_size: int, epsilon: float) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""The tower of Qwen3-VL and Qwen3.5."""
+"""Describes the vision tower of Qwen3-VL and Qwen3.5 for an mmproj file."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from qtool.outputs.gguf.families.family import Settings
 from qtool.outputs.gguf.projectors.projector import Change, Projector
 
 _NORM_EPSILON = 1e-6
-_OF_A_TAP = re.compile(r"v\.deepstack\.(\d+)")
+_DEEPSTACK_NAME = re.compile(r"v\.deepstack\.(\d+)")
 
 
 class Qwen3VlProjector(Projector):
@@ -35,29 +35,27 @@ class Qwen3VlProjector(Projector):
 
     def faults(self) -> dict[str, object]:
         vision = self.vision
-        own = {
-            "patches that are merged other than two by two": (vision.spatial_merge_size, vision.temporal_patch_size)
-            != (2, 2),
-            "a rotary base other than 10,000": getattr(vision, "rope_parameters", {}).get("rope_theta", 10_000)
-            != 10_000,
+        return super().faults() | {
+            "patch merging other than 2 by 2": (vision.spatial_merge_size, vision.temporal_patch_size) != (2, 2),
+            "a RoPE base other than 10,000": getattr(vision, "rope_parameters", {}).get("rope_theta", 10_000) != 10_000,
         }
-        return super().faults() | own
 
     def settings(self) -> dict[str, Any]:
         image_size = math.isqrt(self.vision.num_position_embeddings) * self.vision.patch_size
-        taps = [layer in self._tapped for layer in range(self.vision.depth)]
-        return self.sizes(image_size, _NORM_EPSILON) | {"spatial_merge_size": 2, "is_deepstack_layers": taps}
+        is_deepstack = [layer in self._deepstack_layers for layer in range(self.vision.depth)]
+        return self.sizes(image_size, _NORM_EPSILON) | {"spatial_merge_size": 2, "is_deepstack_layers": is_deepstack}
 
     def text_settings(self) -> Settings:
-        return {"n_deepstack_layers": len(self._tapped)} if self._tapped else {}
+        return {"n_deepstack_layers": len(self._deepstack_layers)} if self._deepstack_layers else {}
 
     def changed(self, name: str) -> dict[str, Change]:
         if name == "v.patch_embd.weight":  # one kernel for each of a video's two frames
             return {name: lambda kernel: kernel[:, :, 0], f"{name}.1": lambda kernel: kernel[:, :, 1]}
-        return super().changed(_OF_A_TAP.sub(lambda found: f"v.deepstack.{self._tapped[int(found[1])]}", name))
+        renamed = _DEEPSTACK_NAME.sub(lambda found: f"v.deepstack.{self._deepstack_layers[int(found[1])]}", name)
+        return super().changed(renamed)
 
     @property
-    def _tapped(self) -> list[int]:
-        """The layers whose features also go into the language model's first blocks."""
-        is_tapping = self.config.model_type.startswith("qwen3_vl")
-        return list(self.vision.deepstack_visual_indexes) if is_tapping else []
+    def _deepstack_layers(self) -> list[int]:
+        """The vision layers whose features also feed the language model's first blocks (DeepStack)."""
+        has_deepstack = self.config.model_type.startswith("qwen3_vl")
+        return list(self.vision.deepstack_visual_indexes) if has_deepstack else []

@@ -1,4 +1,4 @@
-"""Towers that are SigLIP: those of Gemma 3, Idefics 3 and SmolVLM."""
+"""Describes for mmproj files the SigLIP vision towers of Gemma 3, Idefics 3 and SmolVLM."""
 
 import math
 from typing import Any, ClassVar

@@ -1,1 +1,1 @@
-"""GGUF for any architecture, after a float file that llama.cpp's converter or a publisher made."""
+"""Writes GGUF for any architecture by following a template: a float GGUF of the same model from another tool."""
