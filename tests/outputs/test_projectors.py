@@ -1,4 +1,4 @@
-"""`mmproj` files, whose image embeddings in llama.cpp are held against transformers'. And layers that draft tokens."""
+"""`mmproj` files, whose image embeddings in llama.cpp are held against transformers'. And MTP layers."""
 
 import json
 import os
@@ -58,6 +58,16 @@ def embeddings_in_llama_cpp(folder, picture):
     return torch.tensor([float(word) for word in ends.split()]), float(re.search(r"std=([\d.]+)", said)[1])
 
 
+def normalises_gemma4_after_the_projection():
+    """True for llama.cpp up to b9222. transformers and later builds normalise before the projection.
+
+    Such a build prints "version: BUILD (COMMIT)". conda-forge's b9222 gives its BUILD as 1.
+    """
+    said = subprocess.run(["llama-mtmd-cli", "--version"], capture_output=True, text=True, check=True, timeout=120)
+    build = re.search(r"^version: (\d+) \(", said.stdout + said.stderr, re.MULTILINE)
+    return build is not None and int(build[1]) <= 9222
+
+
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_llama_cpp_gives_transformers_image_embeddings_and_the_source_s_logits(wrapper, tmp_path):
     model, out = wrapped(wrapper), tmp_path / "out"
@@ -74,10 +84,9 @@ def test_llama_cpp_gives_transformers_image_embeddings_and_the_source_s_logits(w
     picture = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
     Image.fromarray(picture).save(tmp_path / "picture.png")
     expected = embeddings_in_transformers(model, torch.from_numpy(picture).permute(2, 0, 1).contiguous() / 255)
-    ends, spread = embeddings_in_llama_cpp(out, tmp_path / "picture.png")
-    if wrapper == "gemma4" and spread == pytest.approx(1, abs=0.005):
-        # Builds up to b9222 normalise after the projection, where transformers and later ones do so before it.
+    if wrapper == "gemma4" and normalises_gemma4_after_the_projection():
         expected = torch.nn.functional.rms_norm(expected, expected.shape[-1:])
+    ends, spread = embeddings_in_llama_cpp(out, tmp_path / "picture.png")
     first = torch.cat([expected[0, :16], expected[0, -16:]])
     assert (ends - first).norm() < 0.01 * first.norm()
     assert wrapper == "mistral3" or spread == pytest.approx(float(expected.std()), rel=0.01)  # it adds line breaks
@@ -104,7 +113,7 @@ def test_a_set_has_one_projector_a_budget_counts_it_and_a_blind_file_claims_no_i
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5_moe", "glm4_moe"])
-def test_a_layer_that_predicts_further_tokens_is_kept_and_llama_cpp_drafts_with_it(family, tmp_path):
+def test_an_mtp_layer_is_kept_and_llama_cpp_drafts_with_it(family, tmp_path):
     model, norm = with_an_mtp_layer(family, tmp_path / "source")
     qtool.quantize(tmp_path / "source", output=tmp_path / "floats", gguf_type="F16", no_eval=True)
     assert distance(last_logits(tmp_path / "floats/model.gguf", tmp_path), model) < 0.004
