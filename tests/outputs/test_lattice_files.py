@@ -49,7 +49,7 @@ def test_each_mix_is_llama_quantize_s(family, changes, tmp_path):
             for name, kind in re.findall(r"(?s)\] (\S+) +- \[(?:(?!\n\[).)*-> +[\d.]+ MiB \((\w+)\)", said)
         }
         contents = manifest.layout.description.contents
-        assert {contents.places[name].names[0]: kind for name, kind in contents.types.items()} == theirs, mix
+        assert {contents.mappings[name].names[0]: kind for name, kind in contents.types.items()} == theirs, mix
 
 
 def test_llama_cpp_gives_the_logits_that_qtool_evaluates(tmp_path):
