@@ -61,7 +61,7 @@ def _packed_form(
 
 
 def _part(module: nn.Module, name: str) -> Tensor:
-    return getattr(module, name).detach().cpu()
+    return module.state_dict()[name].cpu()
 
 
 def register() -> None:

@@ -1,7 +1,7 @@
 """AutoAWQ's GEMM layout, for vLLM and, through gptqmodel, transformers."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,24 +11,17 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
-from qtool.numeric.packing import pack_awq, unpack_awq
-from qtool.outputs import stock_loader, vllm
+from qtool.numeric.packing import pack_awq
+from qtool.outputs import stock_loader
 from qtool.outputs.codec import Parts
-from qtool.outputs.layout import Layout, float_linears, is_left_float
-from qtool.outputs.loader import OPENS, Loader
-from qtool.outputs.loader_rules import PACKED
-from qtool.outputs.vllm_models import class_objection
+from qtool.outputs.gptq import GptqModelLayout
+from qtool.outputs.layout import float_linears, is_left_float
 from qtool.storage.checkpoint import Header, Spec
+from qtool.storage.decoders.awq import PARTS, is_gemm, read_awq
 
 
-class AwqGemm(Layout[Skeleton]):
+class AwqGemm(GptqModelLayout):
     name = "awq"
-    codes_part = "qweight"
-    loader_package = "gptqmodel"
-    in_memory: ClassVar = {"transformers": PACKED, "vLLM": PACKED}
-
-    def stored(self, format: Format) -> Format:
-        return vllm.with_fp16_scales(format, self.dtype)
 
     def objection(self, layer: Layer, format: Format) -> str | None:
         if not isinstance(format, Integer) or format.bits != 4 or format.symmetric or not format.group_size:
@@ -50,13 +43,6 @@ class AwqGemm(Layout[Skeleton]):
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         return ["transformers opens the AWQ layout only with `pip install gptqmodel`."]
 
-    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
-        in_transformers = Loader([("opens it, with GPTQModel installed", False)])
-        others = {"transformers": in_transformers, "qtool": OPENS}
-        if class_objection(outline):
-            return others
-        return {"vllm": vllm.loader(outline, formats, is_tried=False)} | others
-
     def specs(self, layer: Layer, format: Format) -> Header:
         _, groups = format.grid_shape(layer.rows, layer.columns)
         return {
@@ -74,8 +60,7 @@ class AwqGemm(Layout[Skeleton]):
         }
 
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
-        grid = {"scales": parts("scales").T, "zeros": unpack_awq(parts("qzeros"))}
-        return Quantized(format, unpack_awq(parts("qweight")), grid)
+        return read_awq({part: parts(part) for part in PARTS}).in_format(format)
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         return {
@@ -87,10 +72,7 @@ class AwqGemm(Layout[Skeleton]):
         }
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
-        kind = str(config.get("version") or config.get("format") or "gemm").lower()
-        if (kind, config.get("bits"), config.get("zero_point", True)) != ("gemm", 4, True):
-            return "an AWQ layout other than 4-bit GEMM with zero points"
-        return None
+        return None if is_gemm(config) else "an AWQ layout other than 4-bit GEMM with zero points"
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
         if is_left_float(layer, config.get("modules_to_not_convert"), parts, "qzeros"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qtool.model.layers import Layer
 from qtool.model.structure.skeleton import Skeleton
-from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales, unnest_scales
+from qtool.numeric.bnb import BLOCK_SIZES, NESTED_BLOCK, nest_scales
 from qtool.numeric.catalog import named_format
 from qtool.numeric.codebook import BEFORE_NESTING, Codebook
 from qtool.numeric.format import Format, Quantized
@@ -19,9 +19,9 @@ from qtool.outputs.codec import Parts
 from qtool.outputs.layout import Layout, float_linears, is_left_float
 from qtool.outputs.loader_rules import PACKED
 from qtool.storage.checkpoint import Header, Spec, dtype_name
+from qtool.storage.decoders.bitsandbytes import STATE, read_4bit, read_state
 
-_STATE = "weight.quant_state.bitsandbytes__"
-"""Followed by the type: nf4, or in another tool's folder fp4."""
+_STATE = f"weight{STATE}"
 _LONGEST_FLOAT = -1.1754943508222875e-38
 
 
@@ -87,17 +87,11 @@ class Bitsandbytes(Layout[Skeleton]):
         return parts | {_STATE + format.name: torch.tensor(list(state), dtype=torch.uint8)}
 
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
-        packed = parts("weight")
-        absmax = parts("weight.absmax")
-        if _is_nested(format):
-            state = _read_state(parts, format.name)
-            table = parts("weight.nested_quant_map")
-            peaks = parts("weight.nested_absmax")
-            absmax = unnest_scales(absmax, table, peaks, state["nested_blocksize"], state["nested_offset"])
-        codes = torch.cat([packed >> 4, packed & 15], 1).view(layer.rows, layer.columns)
+        tensors = {part.removeprefix("weight"): parts(part) for part in self.specs(layer, format)}
+        codes, absmax = read_4bit(tensors, read_state(tensors[STATE + format.name]))
         if format.name == "fp4":
             codes = _fp4_values().argsort().argsort().to(torch.uint8)[codes.int()]
-        return Quantized(format, codes, {"scales": absmax.view(layer.rows, -1)})
+        return Quantized(format, codes.view(layer.rows, layer.columns), {"scales": absmax.view(layer.rows, -1)})
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         return {
@@ -117,7 +111,7 @@ class Bitsandbytes(Layout[Skeleton]):
         if is_left_float(layer, config.get("llm_int8_skip_modules"), parts, "weight.quant_map"):
             return None
         kind = config["bnb_4bit_quant_type"]
-        size = _read_state(parts, kind)["blocksize"]
+        size = read_state(parts(_STATE + kind))["blocksize"]
         nested = config["bnb_4bit_use_double_quant"]
         if kind == "fp4":
             levels = tuple(_fp4_values().sort().values.tolist())
@@ -132,10 +126,6 @@ class Bitsandbytes(Layout[Skeleton]):
 
 def _is_nested(format: Format) -> bool:
     return isinstance(format, Codebook) and format.double_quant
-
-
-def _read_state(parts: Parts, kind: str) -> dict[str, Any]:
-    return json.loads(parts(_STATE + kind).numpy().tobytes())
 
 
 def _fp4_values() -> Tensor:

@@ -73,3 +73,11 @@ class Codec(ABC):
     def unpack_serving(self, format: Format | None, parts: Parts) -> InputRounding | CacheRounding | None:
         """For a layer in `format`, or with None for an attention module's cache."""
         return None
+
+
+def has_part(parts: Parts, part: str) -> bool:
+    try:
+        parts(part)
+    except KeyError:
+        return False
+    return True

@@ -13,39 +13,50 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.catalog import named_format
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
-from qtool.numeric.packing import pack_words, packed_words, unpack_words
+from qtool.numeric.packing import pack_words, packed_words
 from qtool.outputs import stock_loader, vllm
-from qtool.outputs.codec import Parts
-from qtool.outputs.layout import Layout, float_linears
+from qtool.outputs.codec import Parts, has_part
+from qtool.outputs.layout import Layout, float_linears, refuse_act_order
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import PACKED
 from qtool.outputs.vllm_models import class_objection
 from qtool.storage.checkpoint import Header, Spec
+from qtool.storage.decoders.gptq import BITS, PARTS, VERSIONS, read_gptq, version_of
 
-_BITS = (2, 3, 4, 8)
 
+class GptqModelLayout(Layout[Skeleton]):
+    """The base of the GPTQ and AWQ layouts, which store fp16 scales and open in vLLM and through GPTQModel."""
 
-class Gptq(Layout[Skeleton]):
-    """Always symmetric: the layout stores a zero point less one, and its loaders disagree about one of 0."""
-
-    name = "gptq"
     codes_part = "qweight"
     loader_package = "gptqmodel"
     in_memory: ClassVar = {"transformers": PACKED, "vLLM": PACKED}
 
     def stored(self, format: Format) -> Format:
-        return vllm.with_fp16_scales(format, self.dtype)
+        if self.dtype == torch.bfloat16 and isinstance(format, Integer):  # vLLM casts the scales to bf16
+            return replace(format, scale_dtype=self.dtype, passes_through_fp16=True)
+        return replace(format, scale_dtype=torch.float16)
+
+    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
+        others = {"transformers": Loader([("opens it, with GPTQModel installed", False)]), "qtool": OPENS}
+        if next(iter(formats.values())).bits < 4 or class_objection(outline):
+            return others
+        return {"vllm": vllm.loader(outline, formats, is_tried=False)} | others
+
+
+class Gptq(GptqModelLayout):
+    """The GPTQ layout, always written symmetric: it stores zero points minus one, and loaders disagree about a 0."""
+
+    name = "gptq"
 
     def adapted(self, outline: Skeleton, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         symmetric: dict[str, Format] = {
             name: replace(format, symmetric=True) for name, format in formats.items() if isinstance(format, Integer)
         }
-        return symmetric, [] if symmetric == formats else [
-            "The integers are symmetric, as GPTQ's fast kernels require."
-        ]
+        note = "The integers are symmetric, as GPTQ's fast kernels require."
+        return symmetric, [] if symmetric == formats else [note]
 
     def objection(self, layer: Layer, format: Format) -> str | None:
-        if not isinstance(format, Integer) or format.bits not in _BITS:
+        if not isinstance(format, Integer) or format.bits not in BITS:
             return f"it holds only integers of 2, 3, 4 or 8 bits, not {format}"
         if layer.transposed or layer.expert or layer.kind != "linear":
             return "qtool writes it only for the nn.Linear layers of a dense model's blocks"
@@ -65,12 +76,6 @@ class Gptq(Layout[Skeleton]):
         if self.dtype != torch.float16:
             cautions.append("Older GPTQ kernels compute in fp16, where activations above 65504 overflow.")
         return cautions
-
-    def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
-        others = {"transformers": Loader([("opens it, with GPTQModel installed", False)]), "qtool": OPENS}
-        if next(iter(formats.values())).bits < 4 or class_objection(outline):
-            return others
-        return {"vllm": vllm.loader(outline, formats, is_tried=False)} | others
 
     def specs(self, layer: Layer, format: Format) -> Header:
         _, groups = format.grid_shape(layer.rows, layer.columns)
@@ -94,8 +99,7 @@ class Gptq(Layout[Skeleton]):
         }
 
     def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
-        codes = unpack_words(parts("qweight").T, format.bits, layer.columns)
-        return Quantized(format, codes, {"scales": parts("scales").T})
+        return read_gptq({part: parts(part) for part in PARTS}).in_format(format)
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         format = next(iter(formats.values()))
@@ -113,19 +117,18 @@ class Gptq(Layout[Skeleton]):
         }
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
-        kind = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
         has_overrides = any(not key.startswith("-:") for key in config.get("dynamic") or ())
-        if kind not in ("gptq", "gptq_v2") or not config.get("sym", True) or config.get("desc_act") or has_overrides:
+        if version_of(config) not in VERSIONS or not config.get("sym", True) or config.get("desc_act") or has_overrides:
             return "a GPTQ layout with zero points, activation order, mixed schemes or another packing"
         return None
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        try:
-            parts("qzeros")
-        except KeyError:
+        if not has_part(parts, "qzeros"):
             return None
         size = config["group_size"] if config["group_size"] > 0 else None
-        return named_format(f"int{config['bits']}", group_size=size, symmetric=True)
+        format = named_format(f"int{config['bits']}", group_size=size, symmetric=True)
+        refuse_act_order(layer, format, parts, "g_idx")
+        return format
 
 
 def _roles(outline: Skeleton, formats: Mapping[str, Format], block: str) -> tuple[str, ...]:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
+from qtool.common.errors import InputError
 from qtool.model.layers import Layer
 from qtool.model.structure.outline import AnyOutline, Outline
 from qtool.numeric.format import Format
-from qtool.outputs.codec import Codec, Parts
+from qtool.outputs.codec import Codec, Parts, has_part
 from qtool.outputs.container import Container
 from qtool.outputs.loader_rules import LoaderRules
 from qtool.outputs.request import Request
@@ -47,14 +50,18 @@ def by_format(formats: Mapping[str, Format]) -> dict[Format, list[str]]:
     return grouped
 
 
-def is_left_float(layer: Layer, listed: Collection[str] | None, parts: Parts, telltale: str) -> bool:
+def refuse_act_order(layer: Layer, format: Format, parts: Parts, part: str) -> None:
+    """Raises if the layer stores a `g_idx`, named `part`, that is neither unset (-1) nor the contiguous one."""
+    contiguous = torch.arange(layer.columns) // format.group_width(layer.columns)
+    if has_part(parts, part) and (parts(part) != -1).any() and not torch.equal(parts(part).long(), contiguous):
+        raise InputError(
+            f"{layer.name} has groups in act-order (g_idx), which qtool cannot run. Use the layout's own loader."
+        )
+
+
+def is_left_float(layer: Layer, listed: Collection[str] | None, parts: Parts, packed_part: str) -> bool:
     """By a config's list of names. Other tools list parts of names, or trust the loader to leave the head alone."""
     if layer.kind == "embedding" or layer.name in (listed or ()):
         return True
-    if layer.kind != "head" and not any(entry in layer.name for entry in listed or ()):
-        return False
-    try:
-        parts(telltale)
-    except KeyError:
-        return True
-    return False
+    may_be_float = layer.kind == "head" or any(entry in layer.name for entry in listed or ())
+    return may_be_float and not has_part(parts, packed_part)

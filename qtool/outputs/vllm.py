@@ -2,10 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING
-
-import torch
 
 from qtool.model.layers import Layer, fused_sets
 from qtool.numeric.format import GROUP_SIZES, Format
@@ -59,13 +56,6 @@ def fused_layers(skeleton: "Skeleton") -> tuple[tuple[str, ...], ...]:
     model_type = skeleton.model.config.get_text_config().model_type
     own = [(*_QKV, *more) for start, more in _FUSED_WITH_QKV.items() if model_type.startswith(start)]
     return (*own, *_FUSED)
-
-
-def with_fp16_scales(format: Format, dtype: torch.dtype) -> Format:
-    """For layouts that store scales in fp16. vLLM casts them to a bf16 model's dtype, and they must survive that."""
-    if dtype == torch.bfloat16 and isinstance(format, Integer):
-        return replace(format, scale_dtype=dtype, passes_through_fp16=True)
-    return replace(format, scale_dtype=torch.float16)
 
 
 def draft_patterns(skeleton: "Skeleton", tensors: Iterable[str]) -> tuple[str, ...]:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError
-from qtool.numeric.packing import unpack_awq, unpack_llm_awq
+from qtool.numeric.packing import unpack_llm_awq
 from qtool.numeric.tensor import check_floats
+from qtool.storage.decoders.awq import read_awq
 
 _ROW_MULTIPLES = {32: 32, 64: 16}
 """llm-awq pads its rows of scales to a multiple of these for small groups, and of 8 for groups from 128 up."""
@@ -51,8 +52,7 @@ def _autoawq_weight(inputs: int, qweight: Tensor, scales: Tensor, qzeros: Tensor
         raise InputError(f"`group_size` is {group_size}, but the rows of `scales` mean {inputs // len(scales)}.")
     _check_shape("scales", scales, (len(scales), qweight.shape[1] * 8))
     _check_shape("qzeros", qzeros, (len(scales), qweight.shape[1]))
-    codes = unpack_awq(qweight).float().unflatten(1, (len(scales), -1))
-    return ((codes - unpack_awq(qzeros)[..., None]) * scales.T.float()[..., None]).flatten(1)
+    return read_awq({"qweight": qweight, "qzeros": qzeros, "scales": scales}).dequantize()
 
 
 def _llm_awq_weight(inputs: int, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None) -> Tensor:

@@ -1,7 +1,7 @@
 """A checkpoint in which some tensors are computed from the stored ones as they are read."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -16,10 +16,7 @@ class Derivation:
     spec: Spec
     compute: Callable[[], Tensor]
     compute_entry: Callable[[int], Tensor] | None = None
-
-    def read_apart(self, compute_entry: Callable[[int], Tensor]) -> "Derivation":
-        """With a way to one entry along the first dimension, which spares computing a whole stack for each expert."""
-        return replace(self, compute_entry=compute_entry)
+    """Computes one entry along the first dimension, so that reading one expert does not compute its whole stack."""
 
 
 @dataclass(frozen=True)

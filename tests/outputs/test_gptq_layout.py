@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from folders import failures
+from safetensors.torch import load_file, save_file
 from small_models import DENSE, QUICK, token_ids
 
 import qtool
@@ -25,6 +26,26 @@ def test_the_decoder_for_other_tools_gptq_folders_reads_the_same_weights(bits, s
     layer = "model.layers.1.mlp.down_proj"
     decoded = open_source(tmp_path / "out").checkpoint.read(f"{layer}.weight")
     torch.testing.assert_close(decoded.float(), qtool.load(tmp_path / "out").get_submodule(layer).packed.decode())
+
+
+@pytest.mark.parametrize(("layout", "part"), [("gptq", "g_idx"), ("compressed-tensors", "weight_g_idx")])
+def test_a_g_idx_that_the_config_does_not_announce_is_never_ignored(layout, part, source_of, tmp_path):
+    qtool.quantize(source_of(), "int4", tmp_path, format=layout, group_size=32, no_eval=True)
+    (tmp_path / "qtool-report.json").unlink()
+    layer = "model.layers.1.mlp.down_proj"
+    tensors = load_file(tmp_path / "model.safetensors")
+    weight = qtool.load(tmp_path).get_submodule(layer).packed.unpack()
+    contiguous = torch.arange(weight.codes.shape[1], dtype=torch.int32) // 32
+
+    save_file(tensors | {f"{layer}.{part}": contiguous}, tmp_path / "model.safetensors")
+    assert torch.equal(qtool.load(tmp_path).get_submodule(layer).packed.decode(), weight.decode())
+
+    save_file(tensors | {f"{layer}.{part}": contiguous.flip(0)}, tmp_path / "model.safetensors")
+    expected = weight.format.decode(weight.codes, {name: grid.flip(1) for name, grid in weight.grid.items()})
+    assert torch.equal(open_source(tmp_path).checkpoint.read(f"{layer}.weight"), expected)
+    with pytest.raises(qtool.InputError, match="g_idx"):
+        qtool.load(tmp_path)
+    assert "g_idx" in "".join(failures(qtool.verify(tmp_path, against=source_of(), **QUICK)).values())
 
 
 @pytest.mark.parametrize(("bits", "skip"), [(2, []), (3, []), (4, []), (4, ["o_proj"]), (8, [])])

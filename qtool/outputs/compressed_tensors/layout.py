@@ -7,36 +7,33 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.serving import CacheRounding, InputRounding
 from qtool.model.structure.skeleton import Skeleton
-from qtool.numeric.format import Format, InputFormat, Quantized
-from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN, NVFP4_INPUTS
+from qtool.numeric.format import Format
+from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN
 from qtool.numeric.integer import Integer
-from qtool.numeric.server_floats import FP8_BLOCKS, Microscaled, Nvfp4
 from qtool.outputs import vllm
 from qtool.outputs.codec import Parts
-from qtool.outputs.compressed_tensors import cache, in_transformers, schemes, targets, tensors
-from qtool.outputs.layout import Layout
+from qtool.outputs.compressed_tensors import cache, in_transformers, schemes, targets
+from qtool.outputs.compressed_tensors.tensors import CompressedTensorsCodec
+from qtool.outputs.layout import Layout, refuse_act_order
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED
 from qtool.outputs.request import Request
 from qtool.outputs.runners import Runner, Vllm
 from qtool.outputs.vllm_models import class_objection
-from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
+from qtool.storage.checkpoint import Checkpoint, main_dtype
 
 _TABLE_BITS = (2, 4, 8)
 
 
 @dataclass(frozen=True)
-class CompressedTensors(Layout[Skeleton]):
+class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
     kv_cache: bool = False
     draft_patterns: tuple[str, ...] = ()
 
     name = "compressed-tensors"
-    codes_part = "weight_packed"
     loader_package = "compressed_tensors"
     in_memory: ClassVar = {"transformers": WIDENED, "vLLM": PACKED}
     is_for_servers = True
@@ -57,11 +54,6 @@ class CompressedTensors(Layout[Skeleton]):
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
         return cls(kv_cache=bool(config.get("kv_cache_scheme"))), Checkpoint.open(folder)
-
-    def stored(self, format: Format) -> Format:
-        if format.inputs == FP8_GROUP:
-            return replace(FP8_BLOCKS, inputs=FP8_GROUP, scale_dtype=self.dtype)
-        return format if isinstance(format, Nvfp4 | Microscaled) else super().stored(format)
 
     def adapted(self, outline: Skeleton, formats: Mapping[str, Format]) -> tuple[dict[str, Format], list[str]]:
         blocks_divide = all(outline.layers[name].columns % 128 == 0 for name in formats)
@@ -155,35 +147,8 @@ class CompressedTensors(Layout[Skeleton]):
             return ["Integers of other than 4 and 8 bits load in transformers, and are untried in vLLM."]
         return []
 
-    def specs(self, layer: Layer, format: Format) -> Header:
-        return tensors.specs(layer, format) | (self._input_specs(format.inputs) if format.inputs else {})
-
-    def pack(self, quantized: Quantized) -> dict[str, Tensor]:
-        return tensors.pack(quantized)
-
-    def unpack(self, layer: Layer, format: Format, parts: Parts) -> Quantized:
-        return tensors.unpack(layer, format, parts)
-
     def cached_modules(self, outline: Skeleton) -> dict[str, str]:
         return cache.cached_modules(outline) if self.kv_cache else {}
-
-    @property
-    def cache_specs(self) -> Header:
-        return dict.fromkeys(("k_scale", "v_scale"), Spec(self.dtype, (1,)))
-
-    def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:
-        if isinstance(rounding, CacheRounding):
-            scales = zip(self.cache_specs, (rounding.key_scale, rounding.value_scale), strict=True)
-            return {part: torch.tensor([scale], dtype=self.dtype) for part, scale in scales}
-        specs = self._input_specs(rounding.format)
-        return {part: torch.tensor([rounding.scale], dtype=spec.dtype) for part, spec in specs.items()}
-
-    def unpack_serving(self, format: Format | None, parts: Parts) -> InputRounding | CacheRounding | None:
-        if format is None:
-            return CacheRounding(*(float(parts(part)) for part in self.cache_specs))
-        if format.inputs is None:
-            return None
-        return InputRounding(format.inputs, *(float(parts(part)) for part in self._input_specs(format.inputs)))
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         from compressed_tensors.quantization import QuantizationConfig
@@ -210,10 +175,8 @@ class CompressedTensors(Layout[Skeleton]):
         return schemes.unreadable(config)
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        group = targets.group_of(config, layer)
-        return schemes.format_of(group) if group else None
-
-    def _input_specs(self, inputs: InputFormat) -> Header:
-        if inputs == NVFP4_INPUTS:
-            return {"input_global_scale": Spec(torch.float32, (1,))}
-        return {"input_scale": Spec(self.dtype, (1,))} if inputs.is_static else {}
+        if not (group := targets.group_of(config, layer)):
+            return None
+        format = schemes.format_of(group)
+        refuse_act_order(layer, format, parts, "weight_g_idx")
+        return format

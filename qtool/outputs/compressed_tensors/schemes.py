@@ -8,6 +8,7 @@ from qtool.numeric.catalog import INPUT_FORMATS, named_format
 from qtool.numeric.format import Format
 from qtool.numeric.integer import Integer
 from qtool.numeric.server_floats import FP8_TENSOR, TensorFloat
+from qtool.storage.decoders.compressed_tensors import UNSUPPORTED_KEYS
 
 Arguments = dict[str, Any]
 
@@ -103,18 +104,16 @@ def format_of(group: Mapping[str, Any]) -> Format:
     if block_scaled := _named(weights, _BLOCK_SCALED):
         return named_format(block_scaled, inputs=inputs)
     if weights["type"] == "int":
-        return named_format(
-            f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"], inputs=inputs
-        )
+        name = f"int{weights['num_bits']}"
+        return named_format(name, group_size=columns, symmetric=weights["symmetric"], inputs=inputs)
     if weights.get("strategy") == "tensor":
         return replace(FP8_TENSOR, inputs=inputs)
     return named_format("fp8", group_size=columns, group_rows=rows, inputs=inputs)
 
 
 def unreadable(config: Mapping[str, Any]) -> str | None:
-    for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
-        if config.get(key):
-            return f"a {key}"
+    if key := next(filter(config.get, UNSUPPORTED_KEYS), None):
+        return f"a {key}"
     if config.get("kv_cache_scheme") and not _named(config["kv_cache_scheme"], {"fp8": FP8_CACHE}):
         return "a kv_cache_scheme other than FP8 with one scale"
     for each in config["config_groups"].values():
@@ -130,16 +129,13 @@ def unreadable(config: Mapping[str, Any]) -> str | None:
             return f"the {weights['strategy']} strategy"
         if not (is_fp8 or weights["type"] == "int" or _named(weights, _BLOCK_SCALED)):
             return f"{weights['type']} weights of {weights['num_bits']} bits"
-        if (each.get("format") or config.get("format")) == "int-quantized" and not (
-            inputs and weights["num_bits"] == 8
-        ):
+        is_unpacked = (each.get("format") or config.get("format")) == "int-quantized"
+        if is_unpacked and not (inputs and weights["num_bits"] == 8):
             return "integers that are not packed"
     return None
 
 
 def _named(given: Mapping[str, Any] | None, known: Mapping[str, Arguments]) -> str | None:
     """The entry that `given` agrees with in every setting."""
-    matching = (
-        name for name, wanted in known.items() if given and all(given.get(key) == wanted[key] for key in wanted)
-    )
+    matching = (name for name, wanted in known.items() if given and wanted.items() <= given.items())
     return next(matching, None)

@@ -20,7 +20,7 @@ from qtool.numeric.affine import Affine
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
-from qtool.outputs.codec import Parts
+from qtool.outputs.codec import Parts, has_part
 from qtool.outputs.layout import Layout
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED
@@ -166,10 +166,9 @@ class Mlx(Layout[Skeleton]):
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
         """By the shapes, as mlx-lm tells it."""
-        try:
-            groups = parts("scales").shape[1]
-        except KeyError:
+        if not has_part(parts, "scales"):
             return None
+        groups = parts("scales").shape[1]
         return Affine.of(parts("weight").shape[1] * 32 // layer.columns, layer.columns // groups, self.dtype)
 
     def _quantization(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:

@@ -1,39 +1,40 @@
-"""AutoAWQ's GEMM layout."""
+"""Reads AutoAWQ's GEMM layout."""
 
-from functools import partial
-
-from torch import Tensor
+from collections.abc import Mapping
+from typing import Any
 
 from qtool.numeric.packing import unpack_awq
 from qtool.storage.checkpoint import Checkpoint
-from qtool.storage.decoders.decoder import Decoder
+from qtool.storage.decoders.decoder import Decoder, IntegerWeight, Tensors
 from qtool.storage.derived import derive
 
-_PARTS = ("qweight", "qzeros", "scales")
+PARTS = ("qweight", "qzeros", "scales")
+
+
+def is_gemm(config: Mapping[str, Any]) -> bool:
+    """Returns whether an AWQ `quantization_config` describes the 4-bit GEMM layout with zero points."""
+    version = str(config.get("version") or config.get("format") or "gemm").lower()
+    return (version, config.get("bits", 4), config.get("zero_point", True)) == ("gemm", 4, True)
+
+
+def read_awq(tensors: Tensors) -> IntegerWeight:
+    return IntegerWeight(unpack_awq(tensors["qweight"]), tensors["scales"].T, unpack_awq(tensors["qzeros"]))
 
 
 class AwqDecoder(Decoder):
     scheme = "AWQ"
 
-    def applies(self) -> bool:
-        return self.method == "awq"
-
     def decoded(self) -> Checkpoint:
-        kind = str(self.config.get("version") or self.config.get("format") or "gemm").lower()
-        if (kind, self.config.get("bits", 4), self.config.get("zero_point", True)) != ("gemm", 4, True):
+        if not is_gemm(self.config):
             raise self.refusal("it is not 4-bit GEMM with zero points")
         if scaled := self.layers_with("act.scales"):
-            raise self.refusal(f"it scales the activations of {scaled[0]} as it runs")
+            raise self.refusal(f"it scales the activations of {scaled[0]} at run time")
         derivations = {}
         for layer in self.layers_with("qweight"):
-            names = [f"{layer}.{part}" for part in _PARTS]
-            (inputs, words), zeros, (groups, outputs) = (self.spec(name).shape for name in names)
+            (inputs, words), zeros, (groups, outputs) = (self.spec(f"{layer}.{part}").shape for part in PARTS)
             if outputs != 8 * words or zeros != (groups, words) or inputs % groups:
-                raise self.refusal(f"the tensors of {layer} do not fit each other")
-            derivations[f"{layer}.weight"] = self.weight(names, (outputs, inputs), partial(self._weight, names))
+                raise self.refusal(f"the tensors of {layer} have mismatched shapes")
+            derivations[f"{layer}.weight"] = self.weight(
+                f"{layer}.", PARTS, (outputs, inputs), lambda tensors: read_awq(tensors).dequantize()
+            )
         return derive(self.checkpoint, derivations)
-
-    def _weight(self, names: list[str]) -> Tensor:
-        codes, zeros, scales = map(self.checkpoint.read, names)
-        grouped = unpack_awq(codes).float().unflatten(1, (len(scales), -1))
-        return ((grouped - unpack_awq(zeros)[..., None]) * scales.T.float()[..., None]).flatten(1)

@@ -1,4 +1,4 @@
-"""bitsandbytes' nf4 and fp4, with or without double quantization, and LLM.int8."""
+"""Reads bitsandbytes checkpoints: nf4 and fp4, with or without double quantization, and LLM.int8."""
 
 import json
 import math
@@ -10,11 +10,26 @@ from torch import Tensor
 
 from qtool.numeric.bnb import unnest_scales
 from qtool.storage.checkpoint import Checkpoint
-from qtool.storage.decoders.decoder import Decoder
+from qtool.storage.decoders.decoder import Decoder, Tensors
 from qtool.storage.derived import derive
 
-_STATE = ".quant_state.bitsandbytes__"
+STATE = ".quant_state.bitsandbytes__"
+"""The part of a tensor name that marks a JSON quant state. The type, nf4 or fp4, follows it."""
 _PARTS = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+
+
+def read_state(stored: Tensor) -> dict[str, Any]:
+    return json.loads(stored.numpy().tobytes())
+
+
+def read_4bit(tensors: Tensors, state: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Returns the flat codes and each block's absmax. `tensors` is keyed by what follows the weight's name."""
+    packed = tensors[""].flatten().view(torch.uint8)
+    absmax = tensors[".absmax"]
+    if ".nested_absmax" in tensors:
+        nested = tensors[".nested_quant_map"], tensors[".nested_absmax"]
+        absmax = unnest_scales(absmax, *nested, state["nested_blocksize"], state["nested_offset"])
+    return torch.stack([packed >> 4, packed & 15], 1).flatten(), absmax
 
 
 class BitsandbytesDecoder(Decoder):
@@ -22,34 +37,30 @@ class BitsandbytesDecoder(Decoder):
 
     def applies(self) -> bool:
         is_unnamed = not self.method and bool(self.config.get("load_in_4bit") or self.config.get("load_in_8bit"))
-        return self.method == "bitsandbytes" or is_unnamed
+        return super().applies() or is_unnamed
 
     def decoded(self) -> Checkpoint:
         derivations = {}
-        for state_name in (name for name in self.checkpoint.specs if _STATE in name):
-            weight = state_name.partition(_STATE)[0]
-            state = json.loads(self.checkpoint.read(state_name).numpy().tobytes())
-            names = [*(weight + part for part in _PARTS), state_name]
-            derivations[weight] = self.weight(names, state["shape"], partial(self._four_bits, weight, state))
+        for name in (name for name in self.checkpoint.specs if STATE in name):
+            weight = name.partition(STATE)[0]
+            state = read_state(self.checkpoint.read(name))
+            parts = [*_PARTS, name.removeprefix(weight)]
+            derivations[weight] = self.weight(weight, parts, state["shape"], partial(_dequantize_4bit, state))
         for layer in self.layers_with("SCB"):
-            names = [f"{layer}.{part}" for part in ("weight", "SCB", "weight_format")]
-            if names[2] in self.checkpoint.specs and self.checkpoint.read(names[2]).any():
-                raise self.refusal(f"{layer} is stored in a GPU's own order")
-            derivations[names[0]] = self.weight(names, self.spec(names[0]).shape, partial(self._eight_bits, layer))
+            if (order := f"{layer}.weight_format") in self.checkpoint.specs and self.checkpoint.read(order).any():
+                raise self.refusal(f"{layer} is stored in a GPU-specific tile order")
+            shape = self.spec(f"{layer}.weight").shape
+            derivations[f"{layer}.weight"] = self.weight(
+                f"{layer}.", ("weight", "SCB", "weight_format"), shape, _dequantize_8bit
+            )
         return derive(self.checkpoint, derivations)
 
-    def _four_bits(self, weight: str, state: dict[str, Any]) -> Tensor:
-        read = self.checkpoint.read
-        count = math.prod(state["shape"])
-        packed = read(weight).flatten().view(torch.uint8)
-        scales = read(f"{weight}.absmax")
-        if "nested_offset" in state:
-            table = read(f"{weight}.nested_quant_map")
-            peaks = read(f"{weight}.nested_absmax")
-            scales = unnest_scales(scales, table, peaks, state["nested_blocksize"], state["nested_offset"])
-        codes = torch.stack([packed >> 4, packed & 15], 1).flatten()[:count]
-        values = read(f"{weight}.quant_map").float()[codes.int()]
-        return values.mul_(scales.float().repeat_interleave(state["blocksize"])[:count]).view(state["shape"])
 
-    def _eight_bits(self, layer: str) -> Tensor:
-        return self.checkpoint.read(f"{layer}.weight") * (self.checkpoint.read(f"{layer}.SCB").float()[:, None] / 127)
+def _dequantize_4bit(state: dict[str, Any], tensors: Tensors) -> Tensor:
+    codes, absmax = read_4bit(tensors, state)
+    values = tensors[".quant_map"].float()[codes[: math.prod(state["shape"])].int()]
+    return values.mul_(absmax.float().repeat_interleave(state["blocksize"])[: len(values)]).view(state["shape"])
+
+
+def _dequantize_8bit(tensors: Tensors) -> Tensor:
+    return tensors["weight"] * (tensors["SCB"].float()[:, None] / 127)

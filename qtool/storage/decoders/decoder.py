@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qtool.common.errors import InputError
+from qtool.numeric.format import Format, Quantized
+from qtool.numeric.minifloat import FP4
 from qtool.storage.checkpoint import Checkpoint, Spec, main_dtype
 from qtool.storage.derived import Derivation
 
@@ -18,7 +20,31 @@ ACTIVATION_PARTS = (
     ".q_scale", ".k_scale", ".v_scale", ".kv_scale",
 )  # fmt: skip
 """For rounding activations and the cache, which the float model does not do."""
-FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+Tensors = Mapping[str, Tensor]
+"""One layer's stored tensors, by the part of the name that follows the layer's."""
+
+
+class IntegerWeight(NamedTuple):
+    """An unpacked integer matrix: codes [outputs, inputs], with scales and zero points [outputs, groups]."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+    g_idx: Tensor | None = None
+    """The group of each input column. None means contiguous groups of equal size."""
+
+    def dequantize(self) -> Tensor:
+        codes = self.codes.float()
+        if self.g_idx is not None:
+            return (codes - self.zeros[:, self.g_idx]) * self.scales.float()[:, self.g_idx]
+        groups = codes.unflatten(1, (self.scales.shape[1], -1))
+        return ((groups - self.zeros[..., None]) * self.scales.float()[..., None]).flatten(1)
+
+    def in_format(self, format: Format) -> Quantized:
+        """Converts to qtool's own representation, which has no `g_idx`. The groups must be contiguous."""
+        grid = {"scales": self.scales, "zeros": self.zeros}
+        return Quantized(format, self.codes, {part: grid[part] for part in format.grid_parts})
 
 
 @dataclass(frozen=True)
@@ -33,9 +59,9 @@ class Decoder(ABC):
     scheme: ClassVar[str]
     """What a user would call it."""
 
-    @abstractmethod
     def applies(self) -> bool:
-        """From the headers and the config alone."""
+        """Returns whether this decoder reads the checkpoint, judged from the headers and the config alone."""
+        return self.method == self.scheme.lower()
 
     @abstractmethod
     def decoded(self) -> Checkpoint:
@@ -65,12 +91,17 @@ class Decoder(ABC):
             raise self.refusal(f"{name} is missing")
         return self.checkpoint.specs[name]
 
-    def weight(self, sources: Iterable[str], shape: Iterable[int], compute: Callable[[], Tensor]) -> Derivation:
-        """Of `sources`, those that the checkpoint holds are used up."""
-        held = tuple(name for name in sources if name in self.checkpoint.specs)
-        return Derivation(
-            held, Spec(self.float_dtype, tuple(shape)), lambda: compute().to(self.float_dtype).contiguous()
-        )
+    def weight(
+        self, prefix: str, parts: Iterable[str], shape: Iterable[int], dequantize: Callable[[Tensors], Tensor]
+    ) -> Derivation:
+        """Returns a float weight, computed on read, that replaces whichever tensors `prefix + part` are stored."""
+        stored = {part: prefix + part for part in parts if prefix + part in self.checkpoint.specs}
+
+        def compute() -> Tensor:
+            tensors = {part: self.checkpoint.read(name) for part, name in stored.items()}
+            return dequantize(tensors).to(self.float_dtype).contiguous()
+
+        return Derivation(tuple(stored.values()), Spec(self.float_dtype, tuple(shape)), compute)
 
     def refusal(self, cause: str) -> InputError:
         return InputError(
@@ -78,12 +109,10 @@ class Decoder(ABC):
         )
 
 
-def fp4_values(packed: Tensor) -> Tensor:
-    """Two E2M1 codes in each byte of the last dimension, the first in the low nibble."""
-    table = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)])
-    return table[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()]
+def dequantize_fp4(codes: Tensor, scales: Tensor) -> Tensor:
+    return replace(FP4, group_size=codes.shape[1] // scales.shape[1]).decode(codes, {"scales": scales})
 
 
 def scale_values(stored: Tensor) -> Tensor:
     """An unsigned byte is an exponent (E8M0), as in the MX formats. Anything else is the scale itself."""
-    return torch.exp2(stored.float() - 127) if stored.dtype == torch.uint8 else stored.float()
+    return torch.exp2(stored.float() - 127) if stored.dtype == torch.uint8 else stored

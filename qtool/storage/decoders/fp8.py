@@ -77,7 +77,7 @@ def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> 
 def _scaled(checkpoint: Checkpoint, name: str, scale_name: str | None, block: tuple[int, ...]) -> Tensor:
     weight = checkpoint.read(name).float()
     if scale_name:
-        scales = scale_values(checkpoint.read(scale_name))
+        scales = scale_values(checkpoint.read(scale_name)).float()
         scales = scales.view(-1, 1) if scales.dim() < 2 else scales
         spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
         weight *= spread[..., : weight.shape[-2], : weight.shape[-1]]

@@ -1,58 +1,56 @@
-"""The layout of AutoGPTQ and GPTQModel, in both its versions, with or without activation order."""
+"""Reads the layout of AutoGPTQ and GPTQModel, v1 and v2, with or without act-order."""
 
-from functools import partial
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from qtool.numeric.packing import packed_words, unpack_words
 from qtool.storage.checkpoint import Checkpoint
-from qtool.storage.decoders.decoder import Decoder
+from qtool.storage.decoders.decoder import Decoder, IntegerWeight, Tensors
 from qtool.storage.derived import derive
 
-_PARTS = ("qweight", "qzeros", "scales", "g_idx")
+PARTS = ("qweight", "qzeros", "scales", "g_idx")
+BITS = (2, 3, 4, 8)
+VERSIONS = ("gptq", "gptq_v2")
 _A_ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+
+
+def version_of(config: Mapping[str, Any]) -> str:
+    return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+
+
+def read_gptq(tensors: Tensors, version: str = "gptq") -> IntegerWeight:
+    words, zero_words, scales, g_idx = (tensors[part] for part in PARTS)
+    bits = 32 * len(words) // len(g_idx)
+    # v1 stores each zero point minus one, subtracted from the whole word where the fields divide it.
+    if version == "gptq" and bits != 3:
+        zero_words = zero_words + _A_ONE_IN_EACH_FIELD[bits]
+    zeros = unpack_words(zero_words, bits, scales.shape[1])
+    if version == "gptq" and bits == 3:
+        zeros = (zeros + 1) & 7
+    return IntegerWeight(unpack_words(words.T, bits, len(g_idx)), scales.T, zeros.T, g_idx)
 
 
 class GptqDecoder(Decoder):
     scheme = "GPTQ"
 
-    def applies(self) -> bool:
-        return self.method == "gptq"
-
-    @property
-    def _version(self) -> str:
-        return str(self.config.get("checkpoint_format") or self.config.get("format") or "gptq").lower()
-
     def decoded(self) -> Checkpoint:
-        if self._version not in ("gptq", "gptq_v2") or self.config.get("is_marlin_format"):
-            raise self.refusal(f"its format is {self._version}")
+        version = version_of(self.config)
+        if version not in VERSIONS or self.config.get("is_marlin_format"):
+            raise self.refusal(f"its format is {version}")
         if extra := next((key for key in ("rotation", "adapter") if self.config.get(key)), None):
-            raise self.refusal(f"it has a {extra}")
+            raise self.refusal(f"its config sets '{extra}'")
         derivations = {}
         for layer in self.layers_with("qweight"):
-            names = [f"{layer}.{part}" for part in _PARTS]
-            codes, zeros, scales, order = map(self.spec, names)
-            (groups, outputs) = scales.shape
-            (inputs,) = order.shape
+            codes, zeros, scales, g_idx = (self.spec(f"{layer}.{part}") for part in PARTS)
+            groups, outputs = scales.shape
+            (inputs,) = g_idx.shape
             bits = 32 * codes.shape[0] // inputs  # it may differ from layer to layer
-            fits = codes.shape == (packed_words(inputs, bits), outputs) and zeros.shape == (
-                groups,
-                packed_words(outputs, bits),
+            expected = (packed_words(inputs, bits), outputs), (groups, packed_words(outputs, bits))
+            if codes.dtype != torch.int32 or bits not in BITS or (codes.shape, zeros.shape) != expected:
+                raise self.refusal(f"the tensors of {layer} have mismatched shapes or dtypes")
+            derivations[f"{layer}.weight"] = self.weight(
+                f"{layer}.", PARTS, (outputs, inputs), lambda tensors: read_gptq(tensors, version).dequantize()
             )
-            if codes.dtype != torch.int32 or bits not in (2, 3, 4, 8) or not fits:
-                raise self.refusal(f"the tensors of {layer} do not fit each other")
-            derivations[f"{layer}.weight"] = self.weight(names, (outputs, inputs), partial(self._weight, names, bits))
         return derive(self.checkpoint, derivations)
-
-    def _weight(self, names: list[str], bits: int) -> Tensor:
-        words, zero_words, scales, groups = map(self.checkpoint.read, names)
-        # The first version stores each zero point less one, taken from the whole word where the fields divide it.
-        is_first = self._version == "gptq"
-        if is_first and bits != 3:
-            zero_words = zero_words + _A_ONE_IN_EACH_FIELD[bits]
-        zeros = unpack_words(zero_words, bits, scales.shape[1])
-        if is_first and bits == 3:
-            zeros = (zeros + 1) & 7
-        codes = unpack_words(words.T, bits, len(groups)).float()
-        return (codes - zeros[groups].T) * scales.float()[groups].T
