@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -32,8 +33,8 @@ def vllm():
     command = [os.environ["VLLM_PYTHON"], Path(__file__).with_name("vllm_loader.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def load(folder, ranks=1):
-            print(json.dumps([str(folder), ranks]), file=process.stdin, flush=True)
+        def load(folder, ranks=1, **flags):
+            print(json.dumps([str(folder), ranks, flags]), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         yield load
@@ -104,6 +105,31 @@ def test_the_cache_gets_its_scales(name, method, family, vllm, tmp_path):
         if key.endswith((".k_scale", ".v_scale"))
     ]
     assert stored and sorted(loaded(vllm, report)["cache_scales"]) == sorted(stored)
+
+
+def underestimated(name, reason):
+    return pytest.param(name, None, marks=pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+
+
+@pytest.mark.parametrize("context", [3000, 32768])
+@pytest.mark.parametrize(
+    ("name", "kv_cache"),
+    [
+        ("llama", None),
+        ("llama", "fp8"),
+        ("deepseek_v3", None),
+        underestimated("mistral", "vLLM keeps two batches past a sliding window, and the plan counts one"),
+        underestimated("gemma2", "vLLM keeps two batches past a sliding window, and the plan counts one"),
+        underestimated("qwen3_5", "vLLM enlarges its pages to hold a recurrent state"),
+    ],
+)
+def test_the_planned_kv_cache_is_what_vllm_needs_to_start(name, kv_cache, context, family, vllm, tmp_path):
+    report = qtool.quantize(family(name), "int4", tmp_path, kv_cache=kv_cache, context=context, **QUICKLY)
+    advised = re.findall(r"--([\w-]+) (\d+)", report.runs_on["vllm"].command)
+    flags = {flag.replace("-", "_"): int(value) for flag, value in advised}
+    # A page of 16 tokens is vLLM's default on a GPU.
+    needed = vllm(tmp_path, block_size=16, hf_overrides={"max_position_embeddings": context}, **flags)["cache_bytes"]
+    assert 1 <= report.fit.cache_bytes / needed <= 1.02
 
 
 @pytest.mark.parametrize(

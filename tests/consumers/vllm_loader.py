@@ -1,9 +1,10 @@
-"""Runs in vLLM's environment. For each line `[folder, ranks]` of its input, it prints what vLLM made of that.
+"""Runs in vLLM's environment. For each line `[folder, ranks, flags]` of its input, it prints what vLLM made of that.
 
 vLLM's config parsing, name mapping, choice of scheme, sharding and weight loaders are real, with the check for missing
-tensors on. Its kernels are stand-ins, so nothing is computed.
+tensors on. Its kernels are stand-ins, so nothing is computed. Given engine flags, it sizes the KV cache instead.
 """
 
+import bisect
 import json
 import logging
 import os
@@ -50,7 +51,29 @@ def import_vllm():
     registry._run_in_subprocess = lambda function: function()
 
 
-def load_rank(folder, rank, ranks, scratch):
+def least_cache_bytes(engine):
+    """The smallest KV cache with which vLLM agrees to start, found by asking its own planner."""
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+    from vllm.v1.core import kv_cache_planning
+    from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
+
+    current_platform.update_block_size_for_backend(engine)
+    layers = get_kv_cache_layer_configs(engine)
+    resolve_kv_cache_layout(engine, [["LBNHC"]], list(layers.values()))
+    groups = kv_cache_planning.get_global_kv_cache_groups(engine, [layers])
+
+    def starts(memory):
+        try:
+            kv_cache_planning.get_kv_cache_configs(engine, [layers], [memory], groups)
+        except ValueError:
+            return False
+        return True
+
+    return bisect.bisect_left(range(1 << 40), True, key=starts)
+
+
+def load_rank(folder, rank, ranks, flags, scratch):
     from vllm import config, distributed
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model_loader
@@ -63,13 +86,15 @@ def load_rank(folder, rank, ranks, scratch):
     quick = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "use_tqdm_on_load": False}
     strict = {"enable_weights_track": True}
     engine = EngineArgs(
-        folder, tensor_parallel_size=ranks, model_loader_extra_config=strict, **quick
+        folder, tensor_parallel_size=ranks, model_loader_extra_config=strict, **quick | flags
     ).create_engine_config()
     with config.set_current_vllm_config(engine), set_default_torch_dtype(engine.model_config.dtype):
         distributed.init_distributed_environment(ranks, rank, f"file://{scratch}/group", rank, "gloo")
         distributed.ensure_model_parallel_initialized(ranks, 1)
         loader = get_model_loader(engine.load_config)
         model = loader.create_model(engine, engine.model_config)
+        if flags:
+            return {"cache_bytes": least_cache_bytes(engine)}
         for module in model.modules():  # NVFP4A16's experts have these too, and never use them
             if getattr(getattr(module, "quant_method", None), "use_a16", False) and hasattr(module, "w2_weight_scale"):
                 module.w13_input_global_scale.data = module.w2_input_global_scale.data = module.w2_weight_scale[
@@ -87,14 +112,14 @@ def load_rank(folder, rank, ranks, scratch):
     return {"schemes": schemes, "cache_scales": cache_scales, "warnings": [line for line in logged if "scale" in line]}
 
 
-def load(folder, ranks):
+def load(folder, ranks, flags):
     """In a process for each rank, since vLLM's groups serve one model. The answer is the first fault, or rank 0's."""
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VLLM_CACHE_ROOT"] = scratch
         for rank in range(ranks):
             if os.fork() == 0:
                 try:
-                    answer = load_rank(folder, rank, ranks, scratch)
+                    answer = load_rank(folder, rank, ranks, flags, scratch)
                 except BaseException:
                     answer = {"error": traceback.format_exc(limit=-3)}
                 Path(scratch, f"{rank}.json").write_text(json.dumps(answer))

@@ -32,7 +32,8 @@ def test_llama_cpp_allocates_that_cache_and_a_little_less_in_all(name, tmp_path)
         fit, (cache, buffers) = fit_of(source, gguf_type="Q4_K_M", context=context), allocation(file, context)
         assert fit.cache_bytes == pytest.approx(cache, rel=0.02)
         assert 1 <= fit.total_bytes / (file.stat().st_size + cache + buffers) <= 1.15
-        assert fit.total_bytes == fit.weights_bytes + fit.cache_bytes + fit.overhead_bytes
+        assert fit.weights_bytes == pytest.approx(file.stat().st_size, rel=1e-4)
+        assert fit.overhead_bytes >= buffers
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
@@ -56,6 +57,8 @@ def test_transformers_keeps_that_cache_and_an_fp8_one_takes_half_of_vllm_s(sourc
     assert fit_of(source_of(), format="qtool", context=100).cache_bytes == held
     plain, narrow = fit_of(source_of(), context=1024), fit_of(source_of(), context=1024, kv_cache="fp8")
     assert (plain.loader, plain.cache_bytes) == ("vllm", 2 * narrow.cache_bytes)
+    # vLLM caches the same values in 16 bits, and holds a page back. `tests/consumers` asks vLLM itself.
+    assert 1024 < plain.cache_bytes / (held / 100 / 2) <= 1024 + 64
 
 
 @pytest.mark.parametrize(
