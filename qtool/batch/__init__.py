@@ -1,1 +1,1 @@
-"""Many jobs from one file: on this machine, or on a Ray cluster."""
+"""Runs many quantization jobs from one file, on this machine or on a Ray cluster."""

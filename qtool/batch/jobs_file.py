@@ -1,4 +1,4 @@
-"""A batch file, checked whole before any job starts."""
+"""Parses a YAML batch file into jobs, and validates all of them before any starts."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _SYNONYMS = {"o": "output", "sources": "source", "methods": "method"}
 
 
 def _flag_names(flags: Any) -> Any:
-    """As Python spells them, from any of the ways that people do."""
+    """Normalizes the keys of a job's flags to their Python spelling, such as `--max-size` to `max_size`."""
     if not isinstance(flags, dict):
         return {} if flags is None else flags
     names = (str(key).strip().lower().lstrip("-").replace("-", "_") for key in flags)

@@ -1,14 +1,13 @@
-"""A batch as Ray tasks. A job whose worker is lost runs again, on another node if its own is gone."""
+"""Runs a batch as Ray tasks. A job whose worker is lost is retried, on another node if its own is gone."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.batch.cluster import check_nodes, connected
+from qtool.batch.cluster import Slot, check_nodes, cluster_slots, connected
 from qtool.batch.jobs_file import Job
 from qtool.batch.results import Outcome
-from qtool.batch.slots import Slot, cluster_slots
 from qtool.batch.worker import work
 from qtool.common.errors import QtoolError
 from qtool.common.libraries import set_up_libraries
@@ -16,18 +15,18 @@ from qtool.common.progress import tracked
 
 _RETRIES = 3
 _LOCK_SECONDS = 120
-"""A network file system may take this long to free a lost node's lock."""
+"""Seconds to wait for an output's lock, which a network file system is slow to free after a node is lost."""
 
 
 class JobNeeds(NamedTuple):
     memory: int
     shards: int
-    """That can be written apart."""
+    """The number of weight shards that separate workers can write, or 0 if the job cannot be split."""
 
 
 def run_on_ray(jobs: Sequence[Job], address: str, at_once: int | None) -> list[Outcome]:
     with connected(address) as nodes:
-        placed = [_with_whole_paths(job) for job in jobs]
+        placed = [_with_absolute_paths(job) for job in jobs]
         check_nodes(nodes, (job.output for job in placed))
         scheduler = _Scheduler(placed, cluster_slots(nodes, at_once), at_once or len(nodes))
         outcomes: dict[int, Outcome] = {}
@@ -50,8 +49,8 @@ class _Scheduler:
         self._needs: dict[int, JobNeeds] = {}
         self._queued: list[int] = []
         self._running: dict[int, Slot] = {}
-        survey = ray.remote(num_cpus=1, max_retries=_RETRIES)(_job_needs)
-        self._awaited = {survey.remote(job): index for index, job in enumerate(jobs)}
+        estimate = ray.remote(num_cpus=1, max_retries=_RETRIES)(_job_needs)
+        self._awaited = {estimate.remote(job): index for index, job in enumerate(jobs)}
 
     def next_outcome(self) -> tuple[int, Outcome]:
         import ray
@@ -133,22 +132,18 @@ def _write_shard(job: Job, index: int) -> None:
 
 
 def _finish(job: Job, cores: int, *shards: None) -> Outcome:
-    """Ray starts it once the tasks behind `shards` have ended."""
+    """Runs a job to completion, as a Ray task that starts once the tasks behind `shards` have ended."""
     return work(job, cores, _LOCK_SECONDS)
 
 
-def _with_whole_paths(job: Job) -> Job:
-    """Workers have another working directory. Hub ids and data sets stay as they are."""
-    paths = {
-        key: path.resolve()
-        for key in ("recipe", "calib", "eval", "prompts", "template")
-        if (path := getattr(job, key)) and path.exists()
-    }
-    tasks = [
-        str(Path(task).expanduser().resolve()) if Path(task).expanduser().is_file() else task for task in job.tasks
-    ]
-    source = Path(job.source).expanduser()
-    named = {"output": job.output.resolve(), "source": str(source.absolute()) if source.exists() else job.source}
-    if job.adapter and Path(job.adapter).expanduser().exists():
-        named["adapter"] = str(Path(job.adapter).expanduser().absolute())
-    return job.model_copy(update=paths | named | {"tasks": tasks})
+def _with_absolute_paths(job: Job) -> Job:
+    """Makes a job's local paths absolute, since workers have another working directory. Hub names are unchanged."""
+    paths: dict[str, Any] = {"output": job.output.resolve()}
+    for key in ("recipe", "calib", "eval", "prompts", "template"):
+        if (path := getattr(job, key)) and path.exists():
+            paths[key] = path.resolve()
+    for key in ("source", "adapter"):
+        if (name := getattr(job, key)) and (path := Path(name).expanduser()).exists():
+            paths[key] = str(path.absolute())
+    tasks = [str(file.resolve()) if (file := Path(task).expanduser()).is_file() else task for task in job.tasks]
+    return job.model_copy(update=paths | {"tasks": tasks})

@@ -1,4 +1,4 @@
-"""How each job of a batch ended. The field names are the JSON keys."""
+"""Records how each job of a batch ended. The field names are the JSON keys."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""One job, in a process of its own. As a program, it reads the job from standard input and prints its outcome."""
+"""Runs one batch job in its own process: reads the job from standard input and prints its outcome."""
 
 import sys
 from contextlib import redirect_stdout, suppress
@@ -22,14 +22,10 @@ def work(job: Job, threads: int, wait: float = 0) -> Outcome:
         return Outcome.failure(job, str(error))
 
 
-def main() -> None:
-    job = Job.model_validate_json(sys.stdin.readline())
-    end_with_the_parent()
-    with redirect_stdout(sys.stderr):
-        outcome = work(job, threads=int(sys.argv[1]))
-    print(f"\n{outcome.model_dump_json()}")
-
-
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        main()
+        job = Job.model_validate_json(sys.stdin.readline())
+        end_with_the_parent()
+        with redirect_stdout(sys.stderr):
+            outcome = work(job, threads=int(sys.argv[1]))
+        print(f"\n{outcome.model_dump_json()}")

@@ -1,1 +1,1 @@
-"""On-disk layouts: a file for each, with its constraints, its writer and its reader."""
+"""Writes and reads the on-disk layouts of quantized models, and knows what their loaders accept."""

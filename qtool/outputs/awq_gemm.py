@@ -1,4 +1,4 @@
-"""AutoAWQ's GEMM layout, for vLLM and, through gptqmodel, transformers."""
+"""Writes and reads AutoAWQ's GEMM layout, which vLLM opens, and transformers through GPTQModel."""
 
 from collections.abc import Mapping
 from typing import Any

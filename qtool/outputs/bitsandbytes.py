@@ -1,4 +1,4 @@
-"""bitsandbytes' nf4, which transformers keeps packed."""
+"""Writes and reads bitsandbytes' nf4 layout, which transformers keeps packed in memory."""
 
 import json
 from collections.abc import Mapping
@@ -129,7 +129,7 @@ def _is_nested(format: Format) -> bool:
 
 
 def _fp4_values() -> Tensor:
-    """By code, which unlike nf4's do not rise."""
+    """Returns bitsandbytes' fp4 value for each code. Unlike nf4's values, they are not sorted."""
     from bitsandbytes.functional import get_4bit_type
 
     return get_4bit_type("fp4", device="cpu")

@@ -1,4 +1,4 @@
-"""The layouts, by the names that `--format` and a config's `quant_method` give them."""
+"""Registers the on-disk layouts under the names that `--format` and a config's `quant_method` use."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""How a layout turns a rounded layer into stored tensors, and back."""
+"""Defines how a layout packs a quantized layer into stored tensors, and unpacks it again."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,25 +15,25 @@ from qtool.numeric.packed import Packed
 from qtool.storage.checkpoint import Header, Spec
 
 Parts = Callable[[str], Tensor]
-"""Reads one of a layer's stored tensors, by the name that follows the layer's own."""
+"""A function that reads one of a layer's stored tensors by its suffix, such as "qweight"."""
 
 
 @dataclass(frozen=True)
 class Codec(ABC):
     dtype: torch.dtype = torch.float32
-    """The float model's."""
+    """The dtype of the unquantized model."""
     codes_part: ClassVar[str]
-    """The tensor that takes the place of `weight`."""
+    """The suffix of the stored tensor that holds the quantized codes in place of `weight`."""
     hides_scales: ClassVar[bool] = False
-    """Whether its scales lie among the bytes of its codes, and not in float tensors."""
+    """True if the layout stores scales inside the bytes of its codes, as GGUF does, and not in float tensors."""
 
     def stored(self, format: Format) -> Format:
-        """The format with its scales in the dtype that this layout stores."""
+        """Returns the number format with its scales in the dtype that this layout stores."""
         return replace(format, scale_dtype=self.dtype)
 
     @abstractmethod
     def specs(self, layer: Layer, format: Format) -> Header:
-        """The tensors that `pack` will give."""
+        """Returns the dtype and shape of each tensor that packing a layer will produce."""
 
     @abstractmethod
     def pack(self, quantized: Quantized) -> dict[str, Tensor]: ...
@@ -49,29 +49,29 @@ class Codec(ABC):
 
     @property
     def can_stay_packed(self) -> bool:
-        """Whether `packed` works. Some files can only be decoded."""
+        """True if layers can be read without dequantizing them. Some files can only be decoded to floats."""
         return True
 
     def float_specs(self, name: str, spec: Spec) -> Header:
-        """What becomes of a tensor that is not quantized."""
+        """Returns the name, dtype and shape under which an unquantized tensor is stored, or nothing to omit it."""
         return {name: spec}
 
     def accepts(self, part: str, expected: Spec, found: Spec) -> bool:
-        """Whether a stored tensor is what `specs` calls for. Loaders cast floats as they please."""
+        """Returns whether a stored tensor has the expected shape and dtype. Any float dtype matches another."""
         both_float = expected.dtype in FLOAT_DTYPES and found.dtype in FLOAT_DTYPES
         return found.shape == expected.shape and (both_float or found.dtype == expected.dtype)
 
     @property
     def cache_specs(self) -> Header:
-        """The tensors that an attention module gets if its cache has scales."""
+        """The names, dtypes and shapes of an attention module's KV cache scales."""
         return {}
 
     def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:
-        """The scales to store. Those for a layer's inputs are among its `specs`."""
+        """Returns the tensors that store a layer's input scales, which are among its `specs`, or KV cache scales."""
         return {}
 
     def unpack_serving(self, format: Format | None, parts: Parts) -> InputRounding | CacheRounding | None:
-        """For a layer in `format`, or with None for an attention module's cache."""
+        """Reads the input quantization of a layer or, if `format` is None, an attention module's KV cache scales."""
         return None
 
 

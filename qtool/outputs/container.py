@@ -1,4 +1,4 @@
-"""The files of a layout, and the config that says what they hold."""
+"""Defines the weight files of a layout, and the config that describes what they hold."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -16,28 +16,28 @@ from qtool.storage.shards import Shard, lay_out, shard_index
 class Container(ABC, Generic[AnyOutline]):
     weight_suffix: ClassVar[str] = ".safetensors"
     shared_files: ClassVar[tuple[str, ...]] = ()
-    """The weight files that every model of a set uses, and that only the first one writes."""
+    """The weight files that all variants in a folder share, such as an mmproj. Only the first variant writes them."""
 
     @property
     def leaves_out_parts(self) -> bool:
-        """Whether it holds only the language model as its loader runs it, without towers and the like."""
+        """True if the files hold only the language model as its loader runs it, without vision towers and the like."""
         return False
 
     @property
     def variant(self) -> str | None:
-        """Which of the layout's variants this is, if it has some."""
+        """The name of this variant of the layout, such as a GGUF type, or None if it has no variants."""
         return None
 
     @property
     def keeps_images(self) -> bool:
-        """Whether its loader can show images to a vision-language model."""
+        """True if a vision-language model can still take images in this layout's loader."""
         return not self.leaves_out_parts
 
     def files(self, specs: Header, limit: int | None) -> list[Shard]:
         return lay_out(specs, limit)
 
     def index(self, specs: Header, limit: int | None) -> dict[str, Any] | None:
-        """What tells a loader which file has which tensor, where it needs that."""
+        """Returns the index that maps tensors to shard files, or None if the loader needs none."""
         return shard_index(specs, self.files(specs, limit))
 
     def loader_files(self, files: list[str], context: int | None) -> dict[str, str]:
@@ -45,25 +45,25 @@ class Container(ABC, Generic[AnyOutline]):
         return {}
 
     def further_tensors(self, outline: AnyOutline, checkpoint: Checkpoint) -> dict[str, Derivation]:
-        """Those that its loader needs beside the model's own, each made from the source's `checkpoint`."""
+        """Returns extra tensors that the loader needs beside the model's own, each computed from `checkpoint`."""
         return {}
 
     def cached_modules(self, outline: AnyOutline) -> dict[str, str]:
-        """The attention modules whose cache has scales, each with its name in the checkpoint."""
+        """Maps each attention module that has KV cache scales to its name in the checkpoint."""
         return {}
 
     @abstractmethod
     def describe(self, formats: Mapping[str, Format], outline: AnyOutline) -> dict[str, Any]:
-        """The `quantization_config`, less its `quant_method`."""
+        """Returns the `quantization_config` to write, without its `quant_method`."""
 
     def config_additions(self, formats: Mapping[str, Format], outline: AnyOutline) -> dict[str, Any]:
-        """What its loader needs in the config, beside that."""
+        """Returns the entries that the loader needs in config.json beside `quantization_config`."""
         return {}
 
     @abstractmethod
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        """The format that a `quantization_config` gives a layer; None for float."""
+        """Returns the number format that a `quantization_config` gives a layer, or None if the layer is float."""
 
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
-        """What another tool's `quantization_config` asks for that qtool would not reproduce."""
+        """Names a feature of another tool's `quantization_config` that qtool cannot reproduce, or returns None."""
         return None

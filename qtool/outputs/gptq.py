@@ -1,4 +1,4 @@
-"""AutoGPTQ's layout, for the many loaders that know only that one."""
+"""Writes and reads AutoGPTQ's layout, for the many loaders that know only that one."""
 
 import re
 from collections.abc import Mapping
@@ -66,8 +66,8 @@ class Gptq(GptqModelLayout):
         if len(set(formats.values())) > 1:
             return "it has one scheme for the whole model"
         if not outline.continues_text or outline.towers:
-            return "its loaders take only language models with no towers"
-        if len({_roles(outline, formats, block) for block in outline.blocks}) > 1:
+            return "its loaders take only language models with no vision or audio tower"
+        if len({_block_layers(outline, formats, block) for block in outline.blocks}) > 1:
             return "its loaders need the same layers quantized in every block"
         return stock_loader.objection(outline, formats, self.name)
 
@@ -103,7 +103,7 @@ class Gptq(GptqModelLayout):
 
     def describe(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
         format = next(iter(formats.values()))
-        roles = _roles(outline, formats, outline.blocks[0])
+        roles = _block_layers(outline, formats, outline.blocks[0])
         skipped = (name for name in float_linears(formats, outline) if f"{name}.weight" not in outline.outer_keys)
         return {
             "bits": format.bits,
@@ -119,7 +119,7 @@ class Gptq(GptqModelLayout):
     def unreadable(self, config: Mapping[str, Any]) -> str | None:
         has_overrides = any(not key.startswith("-:") for key in config.get("dynamic") or ())
         if version_of(config) not in VERSIONS or not config.get("sym", True) or config.get("desc_act") or has_overrides:
-            return "a GPTQ layout with zero points, activation order, mixed schemes or another packing"
+            return "a GPTQ layout with zero points, act-order, mixed schemes or another packing"
         return None
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
@@ -131,6 +131,6 @@ class Gptq(GptqModelLayout):
         return format
 
 
-def _roles(outline: Skeleton, formats: Mapping[str, Format], block: str) -> tuple[str, ...]:
+def _block_layers(outline: Skeleton, formats: Mapping[str, Format], block: str) -> tuple[str, ...]:
     layers = (key.removesuffix(".weight") for key in outline.keys_of(block))
     return tuple(name.removeprefix(f"{block}.") for name in layers if name in formats)

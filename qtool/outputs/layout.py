@@ -1,4 +1,4 @@
-"""An on-disk layout: a codec for tensors, a container of files, and the rules of its loaders."""
+"""Defines an on-disk layout: a codec for tensors, a container of files, and the rules of its loaders."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -17,27 +17,27 @@ from qtool.outputs.loader_rules import LoaderRules
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint, main_dtype
 
+Planned = tuple["Layout", dict[str, Format], list[str]]
+
 
 @dataclass(frozen=True)
 class Layout(Codec, Container[AnyOutline], LoaderRules[AnyOutline]):
     name: ClassVar[str]
-    """As `--format` and the config's `quant_method` spell it."""
+    """The layout's name in `--format` and in a config's `quant_method`."""
 
     @classmethod
-    def planned(
-        cls, request: Request[AnyOutline], formats: Mapping[str, Format]
-    ) -> tuple["Layout", dict[str, Format], list[str]]:
-        """For writing: the layout, the formats that it takes in place of the recipe's, and notes for the user."""
+    def planned(cls, request: Request[AnyOutline], formats: Mapping[str, Format]) -> Planned:
+        """Sets up a layout for writing. Returns it, the formats that it uses in place of the recipe's, and notes."""
         return cls(main_dtype(request.source.checkpoint.specs)), dict(formats), []
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple["Layout", Checkpoint]:
-        """For reading a folder that has this `quantization_config`."""
+        """Opens a folder that has this `quantization_config`, and returns its layout and its tensors."""
         return cls(), Checkpoint.open(folder)
 
 
 def float_linears(formats: Mapping[str, Format], outline: Outline) -> list[str]:
-    """The layers that a loader must be told to leave alone, by every name that it may know them by."""
+    """Lists the unquantized linear layers, under every name that a loader may know them by."""
     names = [name for name, layer in outline.layers.items() if layer.kind != "embedding" and name not in formats]
     aliases = outline.text_only_names
     return list(dict.fromkeys([*names, *(aliases[name] for name in names if name in aliases)]))
@@ -60,7 +60,7 @@ def refuse_act_order(layer: Layer, format: Format, parts: Parts, part: str) -> N
 
 
 def is_left_float(layer: Layer, listed: Collection[str] | None, parts: Parts, packed_part: str) -> bool:
-    """By a config's list of names. Other tools list parts of names, or trust the loader to leave the head alone."""
+    """Returns whether a config's skip list leaves a layer float. Other tools list substrings, or omit the head."""
     if layer.kind == "embedding" or layer.name in (listed or ()):
         return True
     may_be_float = layer.kind == "head" or any(entry in layer.name for entry in listed or ())

@@ -1,13 +1,13 @@
-"""What is known of one program that opens a result."""
+"""Describes what is known about one program that opens a quantized model."""
 
 from typing import NamedTuple
 
 
 class Loader(NamedTuple):
     claims: list[tuple[str, bool]]
-    """Each with whether a test covers it. The others were read from the loader's source."""
+    """Statements about the loader, each with True if a test covers it and False if it was read from its source."""
     command: str | None = None
-    """With `{folder}` in it."""
+    """The command line that runs the model, with a `{folder}` placeholder."""
     min_compute_capability: float | None = None
     max_tensor_parallel: int | None = None
     max_compute_capability: float | None = None

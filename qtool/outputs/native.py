@@ -1,4 +1,4 @@
-"""qtool's own layout, for what no stock loader gets right. `qtool.load` opens it."""
+"""Writes and reads qtool's own layout, for models that no stock loader gets right. `qtool.load` opens it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -58,11 +58,10 @@ class Native(Layout[Outline]):
         return Packed(format, layer.columns, {"codes": parts("weight").view(layer.rows, -1), **grid})
 
     def describe(self, formats: Mapping[str, Format], outline: Outline) -> dict[str, Any]:
-        schemes = [
-            {"type": format.name, **{key: getattr(format, key) for key in _SETTINGS if hasattr(format, key)}}
-            | {"modules": names}
-            for format, names in by_format(formats).items()
-        ]
+        schemes = []
+        for format, names in by_format(formats).items():
+            settings = {key: getattr(format, key) for key in _SETTINGS if hasattr(format, key)}
+            schemes.append({"type": format.name, **settings, "modules": names})
         return {"version": LAYOUT_VERSION, "schemes": schemes}
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:

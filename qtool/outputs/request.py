@@ -1,4 +1,4 @@
-"""What a job asks of a layout, and what the layout makes of it."""
+"""Defines what a job asks of an output layout, and the layout's answer on which layers may be quantized."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,30 +19,29 @@ class Request(Generic[AnyOutline]):
     source: Source
     outline: AnyOutline
     checkpoint: Checkpoint
-    """The source's, with a tensor for each of the model's."""
+    """The source's weights, with one tensor for each of the model's tensors."""
     kinds: Sequence[str]
-    """The kinds of layer that the recipe quantizes."""
+    """The kinds of layer that the recipe quantizes: "linear", "embedding" or "head"."""
     main_format: Format
-    """The recipe's. Where it leaves the size of groups open, that is the smallest usual one."""
+    """The recipe's main number format. If the recipe gives no group size, it has the smallest usual one."""
     rule_formats: Sequence[Format]
     calibrates: bool
     variant: str | None
-    """Of a layout that has several, as `--gguf-type` names one."""
+    """The variant to write, for a layout that has several, such as the value of `--gguf-type`."""
     kv_cache: bool = False
     ranks: int = 1
-    """The GPUs that tensor parallelism is to spread each layer over."""
+    """The tensor-parallel size: the number of GPUs that each layer is to be split over."""
     is_in_a_set: bool = False
-    """Whether other variants share its folder."""
+    """True if other variants of the model are written to the same folder."""
     is_first: bool = True
-    """The first variant of a set has the files that all share."""
+    """True for the first variant in a folder, which writes the files that all variants share."""
     template: Path | None = None
-    """A float file of the same model in this layout, whose description of it is to be kept."""
+    """A float file of the same model in this layout, such as an F16 GGUF, whose metadata is to be kept."""
     may_split: bool = False
-    """Whether the user set a largest file."""
+    """True if the user set a maximum file size."""
     name: str | None = None
-    """What the user calls the model in public."""
+    """The public name that the user gave the model."""
     context: int | None = None
-    """The context length that the user will run it with."""
 
     @property
     def origin(self) -> Origin:
@@ -50,19 +49,19 @@ class Request(Generic[AnyOutline]):
 
 
 class Scope(NamedTuple):
-    """Which layers may be quantized."""
+    """Describes which layers a layout allows to be quantized, and under what constraints."""
 
     kinds: Sequence[str]
     barred: dict[str, str]
-    """Layers that stay float, each with the reason."""
+    """The layers that must stay float, each with the reason."""
     fused: Sequence[tuple[str, ...]] = ()
-    """Siblings that a loader joins into one matrix, by the last part of their names."""
+    """The sets of sibling layers that a loader fuses into one matrix, by the last part of their names."""
     ranks: int = 1
     group_sizes: tuple[int, ...] = GROUP_SIZES
-    """To try in turn, where the recipe names none."""
+    """The group sizes to try in order when the recipe gives none."""
     frozen: frozenset[str] = frozenset()
     """The keys of tensors that no scale may be folded into."""
 
     def grouped_width(self, layer: Layer) -> int:
-        """What a group size must divide: the inputs that one GPU holds."""
+        """Returns how many of a layer's inputs one tensor-parallel rank holds. The group size must divide that."""
         return split_inputs(layer, self.ranks)

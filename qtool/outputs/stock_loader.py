@@ -1,14 +1,12 @@
-"""Where transformers would get a model wrong, although the layout can hold each of its layers."""
+"""Finds models that transformers would load wrongly, even though the layout can store each of their layers."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
+from qtool.model.structure.architecture import stock_twin
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format
-
-if TYPE_CHECKING:
-    from qtool.model.structure.skeleton import Skeleton
 
 _READ_DIRECTLY = {
     "BambaMixer": ("out_proj",),
@@ -29,11 +27,11 @@ _READ_DIRECTLY = {
     "WavLMAttention": ("k_proj", "out_proj", "q_proj", "v_proj"),
     "Zamba2MambaMixer": ("out_proj",),
 }
-"""Modules within blocks, in transformers 5.27, that use these layers' `weight` without calling the layer."""
+"""Maps modules of transformers 5.27 to the child layers whose `weight` they read without calling the layer."""
 
 
-def objection(skeleton: "Skeleton", formats: Mapping[str, Format], quant_method: str) -> str | None:
-    """What holds for every layout that transformers opens."""
+def objection(skeleton: Skeleton, formats: Mapping[str, Format], quant_method: str) -> str | None:
+    """Returns why transformers could not load this model's quantized MoE experts, in whichever layout, or None."""
     if has_plain_experts(skeleton, quant_method):
         return None
     if not skeleton.loader_stacks_experts:
@@ -44,15 +42,15 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format], quant_method:
     return None
 
 
-def has_plain_experts(skeleton: "Skeleton", quant_method: str) -> bool:
-    """Whether transformers, as it opens this layout, swaps the stacks for a linear layer of each expert."""
+def has_plain_experts(skeleton: Skeleton, quant_method: str) -> bool:
+    """Returns whether transformers, loading this layout, replaces stacked MoE experts with separate linear layers."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as SWAPS
 
     kinds = {type(module).__name__ for module in skeleton.model.modules()} & set(SWAPS)
     return any(quant_method in SWAPS[kind]["quantization_methods"] for kind in kinds)
 
 
-def is_read_directly(skeleton: "Skeleton", layer: str) -> bool:
+def is_read_directly(skeleton: Skeleton, layer: str) -> bool:
     parent, _, leaf = layer.rpartition(".")
     holder = skeleton.model.get_submodule(parent)
     if not getattr(holder, "slow_but_exact", True):  # BLOOM reads them only under that switch
@@ -60,10 +58,8 @@ def is_read_directly(skeleton: "Skeleton", layer: str) -> bool:
     return leaf in _READ_DIRECTLY.get(type(holder).__name__, ())
 
 
-def initializer_reads(skeleton: "Skeleton", layers: list[str]) -> bool:
-    """The loader ends by running the model's own initializer, which may reach for a weight that is now packed."""
-    from qtool.model.structure.architecture import stock_twin  # bare weights need no transformers
-
+def initializer_reads(skeleton: Skeleton, layers: list[str]) -> bool:
+    """Returns whether the weight initializer, which transformers runs after loading, reads a weight now packed."""
     twin = stock_twin(skeleton.model, torch.float32)
     for name in layers:
         del twin.get_submodule(name).weight

@@ -1,34 +1,31 @@
-"""What vLLM 0.35 demands of the layouts that it reads. `tests/consumers` holds these rules against its loader."""
+"""States what vLLM 0.35 requires of the layouts that it reads. `tests/consumers` checks this against its loader."""
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from qtool.model.layers import Layer, fused_sets
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.numeric.integer import Integer
 from qtool.outputs import vllm_ranks
 from qtool.outputs.loader import Loader
 from qtool.outputs.vllm_models import class_objection
 
-if TYPE_CHECKING:
-    from qtool.model.structure.skeleton import Skeleton
-
 TESTED_FAMILIES = (
     "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "granite", "lfm2", "qwen3_5",
     "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "llama4_text", "granitemoe", "gemma4_text",
 )  # fmt: skip
 
-WITH_PACKED_TABLES = ("llama", "mistral", "granite", "qwen3", "qwen3_moe", "deepseek_v3", "gemma3_text", "gemma4_text")
-"""Text models whose classes give their embeddings the quantization's config."""
+PACKED_EMBEDDINGS = ("llama", "mistral", "granite", "qwen3", "qwen3_moe", "deepseek_v3", "gemma3_text", "gemma4_text")
+"""The text model types whose vLLM classes accept a quantized embedding."""
 
 WITHOUT_CACHE_SCALES = ("lfm2", "lfm2_moe")
-"""Families whose attention has no place for them in vLLM."""
+"""The model types whose attention has no KV cache scales in vLLM."""
 
 _NEED_BFLOAT16 = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
-"""By the text model's type. They overflow in fp16, and Turing has no bf16."""
+"""The text model types that overflow in fp16, and so cannot run on Turing GPUs, which have no bf16."""
 _EXPERT_FP8_PAIRS = {(False, "fp8-token"), (False, "fp8-group"), (True, "fp8-static")}
-"""Whether the weights have one scale, with the inputs that go with that."""
+"""The FP8 schemes that vLLM accepts for MoE experts, as (has one scale per tensor, activation format)."""
 _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED = (
     _QKV, ("gate_proj", "up_proj", "dense_h_to_4h"), ("w1", "w3"), ("query", "key", "value"), ("fc1", "fc3"),
@@ -44,45 +41,42 @@ _FUSED_WITH_QKV = {
     "beam": ("output_gate_proj",),
     "ricursive": ("g_proj",),
 }
-"""By the start of the model type."""
+"""Maps a prefix of the model type to the extra projections that vLLM fuses with Q, K and V."""
 
 _GENERATIONS = {7.5: "Turing (T4)", 8.0: "Ampere (A100)", 8.9: "Ada (L4) and Hopper (H100)", 10.0: "Blackwell (B200)"}
 _NATIVE_FROM = {"fp8-token": 8.9, "fp8-static": 8.9, "fp8-group": 8.9, "nvfp4": 10.0, "mxfp4": 10.0, "mxfp8": 10.0}
-"""The compute capability whose tensor cores take these inputs. Older cards leave the inputs float."""
+"""Maps an activation format to the first compute capability that runs it. Older GPUs leave activations float."""
 
 
-def fused_layers(skeleton: "Skeleton") -> tuple[tuple[str, ...], ...]:
-    """Siblings that vLLM joins into one matrix, which must therefore share a format."""
+def fused_layers(skeleton: Skeleton) -> tuple[tuple[str, ...], ...]:
+    """Returns the sets of sibling layers that vLLM fuses into one matrix, and that must therefore share a format."""
     model_type = skeleton.model.config.get_text_config().model_type
     own = [(*_QKV, *more) for start, more in _FUSED_WITH_QKV.items() if model_type.startswith(start)]
     return (*own, *_FUSED)
 
 
-def draft_patterns(skeleton: "Skeleton", tensors: Iterable[str]) -> tuple[str, ...]:
-    """For multi-token prediction weights, which stay float. vLLM builds its draft model under the same config."""
-    depth = len(skeleton.blocks)
+def mtp_patterns(skeleton: Skeleton, tensors: Iterable[str]) -> tuple[str, ...]:
+    """Returns `ignore` patterns for the MTP layers, which stay float though vLLM loads them under the same config."""
     found = {}
     for name in tensors:
-        beyond = re.match(r"(model\.(?:language_model\.)?layers\.(\d+))\.", name)
-        if prefix := re.match(r"(model\.)?mtp(_layers)?(?=\.)", name):
+        prefix = re.match(r"((model\.)?mtp(_layers)?|model\.(language_model\.)?layers\.(?P<block>\d+))(?=\.)", name)
+        if prefix and (prefix["block"] is None or int(prefix["block"]) >= len(skeleton.blocks)):
             found[prefix[0]] = True
-        elif beyond and int(beyond[2]) >= depth:
-            found[beyond[1]] = True
     loaded = tuple(skeleton.stored.values())
     unloaded = (prefix for prefix in found if not any(name.startswith(f"{prefix}.") for name in loaded))
     return tuple(rf"re:^{re.escape(prefix)}\..*" for prefix in unloaded)
 
 
-def takes_packed_table(skeleton: "Skeleton", name: str) -> bool:
-    """It ties a head only to a float table. Some classes give their table no name, so it must be the only one."""
-    is_known = skeleton.model.config.get_text_config().model_type in WITH_PACKED_TABLES and not skeleton.is_remote
-    is_named_there = not skeleton.towers or skeleton.model.config.model_type in ("gemma3", "gemma4")
+def takes_packed_embedding(outline: Skeleton, name: str) -> bool:
+    """Returns whether vLLM loads this embedding quantized. It must be untied, and vLLM must be able to target it."""
+    is_known = outline.model.config.get_text_config().model_type in PACKED_EMBEDDINGS and not outline.is_remote
+    is_named_there = not outline.towers or outline.model.config.model_type in ("gemma3", "gemma4")
     is_of_the_text = name.rpartition(".")[2].startswith("embed_tokens")
-    return is_known and is_named_there and is_of_the_text and f"{name}.weight" not in skeleton.tied_keys
+    return is_known and is_named_there and is_of_the_text and f"{name}.weight" not in outline.tied_keys
 
 
-def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None:
-    """Why vLLM would refuse a compressed-tensors folder."""
+def objection(skeleton: Skeleton, formats: Mapping[str, Format]) -> str | None:
+    """Returns why vLLM would refuse a compressed-tensors folder, or None."""
     if why := class_objection(skeleton):
         return why
     for name, format in formats.items():
@@ -106,7 +100,7 @@ def objection(skeleton: "Skeleton", formats: Mapping[str, Format]) -> str | None
 
 
 def loader(
-    skeleton: "Skeleton", formats: Mapping[str, Format], *, kv_cache: bool = False, is_tried: bool = True
+    skeleton: Skeleton, formats: Mapping[str, Format], *, kv_cache: bool = False, is_tried: bool = True
 ) -> Loader:
     config = skeleton.model.config
     distinct = set(formats.values())
@@ -134,14 +128,14 @@ def loader(
 
 
 def is_tested(format: Format) -> bool:
-    """Whether `tests/consumers` loads a folder with it."""
+    """Returns whether `tests/consumers` loads a folder with this number format in vLLM."""
     if not isinstance(format, Integer):
         return True
     return format.group_size in (None, *GROUP_SIZES) and (format.bits == 4 or (format.bits == 8 and format.symmetric))
 
 
 def _has_only_rows(format: Format) -> bool:
-    """Whether each of a layer's tensors has a row for each output."""
+    """Returns whether every stored tensor of a layer in this format has one row for each output."""
     return format.bits == 8 and format.inputs is not None and format.inputs.name in ("fp8-token", "int8-token")
 
 

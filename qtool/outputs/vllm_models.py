@@ -1,9 +1,6 @@
-"""The model classes that vLLM 0.35 has, and what they expect of a head. `tests/consumers` holds this against vLLM."""
+"""Lists vLLM 0.35's model classes and what they expect of an lm_head. `tests/consumers` checks this against vLLM."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from qtool.model.structure.skeleton import Skeleton
+from qtool.model.structure.skeleton import Skeleton
 
 _FOR_CAUSAL_LM = """
     AXK1 Afmoe AliceAI Apertus Arcee BailingMoe BailingMoeV2 BailingMoeV2_5 BailingMoeV3 Beam Bloom Cohere2
@@ -63,7 +60,7 @@ ARCHITECTURES = frozenset(
     ]
 )
 _WITHOUT_A_HEAD = "Cohere Cohere2 Cohere2Moe Gemma2 Gemma3n"
-"""These classes compute the logits from the embedding, whatever the config says."""
+"""The vLLM classes that compute logits from the embedding, whatever the config says about tying."""
 _NEVER_TIED = """
     Afmoe AliceAI BailingMoeV2_5 BailingMoeV3 Beam Deepseek DeepseekV2 DeepseekV3 DeepseekV32 DeepseekV4 Flint
     Glm4Moe Glm4MoeLite Glm5Next GlmMoeDsa GptOss Inkling KimiLinear LongcatFlash MiMoV2 MiMoV2Flash MiniMaxM2
@@ -71,7 +68,7 @@ _NEVER_TIED = """
 """
 
 
-def class_objection(skeleton: "Skeleton") -> str | None:
+def class_objection(skeleton: Skeleton) -> str | None:
     """Returns why vLLM has no class that takes this model's tensors, if it has none."""
     name = type(skeleton.model).__name__
     # vLLM makes a classifier or an embedder from the language model of the same name.

@@ -1,4 +1,4 @@
-"""How vLLM's tensor parallelism cuts a model's layers, and which schemes survive the cuts."""
+"""Predicts how vLLM's tensor parallelism splits a model's layers, and which schemes survive the split."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from qtool.model.structure.skeleton import Skeleton
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 16)
-_CUT_ALONG_INPUTS = {
+_ROW_PARALLEL = {
     "o_proj",
     "out_proj",
     "dense",
@@ -22,16 +22,16 @@ _CUT_ALONG_INPUTS = {
     "c_proj",
     "output_linear",
 }
-_KEPT_WHOLE = {"q_a_proj", "kv_a_proj_with_mqa"}
+_REPLICATED = {"q_a_proj", "kv_a_proj_with_mqa"}
 
 
 def split_inputs(layer: Layer, ranks: int) -> int:
-    """How many of the layer's inputs one rank holds."""
-    return layer.columns // ranks if _leaf(layer) in _CUT_ALONG_INPUTS else layer.columns
+    """Returns how many of a layer's inputs one tensor-parallel rank holds."""
+    return layer.columns // ranks if _leaf(layer) in _ROW_PARALLEL else layer.columns
 
 
 def joined_parts(skeleton: "Skeleton", layer: Layer) -> list[int]:
-    """The outputs of each part of a layer that the checkpoint holds joined. Any other layer is one part."""
+    """Returns the output size of each part of a fused layer, such as qkv_proj. Any other layer has one part."""
     heads, kv_heads = _heads(skeleton)
     if _leaf(layer) == "qkv_proj":
         return [count * layer.rows // (heads + 2 * kv_heads) for count in (heads, kv_heads, kv_heads)]
@@ -39,7 +39,7 @@ def joined_parts(skeleton: "Skeleton", layer: Layer) -> list[int]:
 
 
 def fault(skeleton: "Skeleton", formats: Mapping[str, Format], ranks: int) -> str | None:
-    """Why the model does not split over so many."""
+    """Returns why the model cannot be split over `ranks` GPUs, or None."""
     if why := _heads_fault(skeleton, ranks):
         return why
     faults = (_layer_fault(skeleton, skeleton.layers[name], format, ranks) for name, format in formats.items())
@@ -52,7 +52,7 @@ def possible(skeleton: "Skeleton", formats: Mapping[str, Format]) -> list[int]:
 
 
 def group_sizes(skeleton: "Skeleton", formats: Mapping[str, Format], ranks: int) -> list[int]:
-    """Those that would split, for schemes that leave the size open."""
+    """Returns the group sizes with which an integer-quantized model could be split over `ranks` GPUs."""
     if _heads_fault(skeleton, ranks) or not all(format.name.startswith("int") for format in formats.values()):
         return []
     widths = {split_inputs(skeleton.layers[name], ranks) for name in formats}
@@ -67,16 +67,16 @@ def _heads_fault(skeleton: "Skeleton", ranks: int) -> str | None:
 
 
 def _layer_fault(skeleton: "Skeleton", layer: Layer, format: Format, ranks: int) -> str | None:
-    if ranks == 1 or layer.kind != "linear" or _leaf(layer) in _KEPT_WHOLE:
+    if ranks == 1 or layer.kind != "linear" or _leaf(layer) in _REPLICATED:
         return None
-    if _leaf(layer) in _CUT_ALONG_INPUTS:
+    if _leaf(layer) in _ROW_PARALLEL:
         if layer.columns % (ranks * (format.group_size or 1)):
-            return f"each would hold {layer.columns / ranks:g} inputs of {layer.name}, which is {format}"
+            return f"each GPU would hold {layer.columns / ranks:g} inputs of {layer.name}, which is {format}"
         return None
     parts = min(ranks, _heads(skeleton)[1]) if _leaf(layer) in ("k_proj", "v_proj") else ranks
     cuts = [ranks, *[min(ranks, _heads(skeleton)[1])] * 2] if _leaf(layer) == "qkv_proj" else [parts] * 2
     if any(rows % (cut * format.group_rows) for rows, cut in zip(joined_parts(skeleton, layer), cuts, strict=False)):
-        return f"each would hold {layer.rows / parts:g} outputs of {layer.name}, which is {format}"
+        return f"each GPU would hold {layer.rows / parts:g} outputs of {layer.name}, which is {format}"
     return None
 
 

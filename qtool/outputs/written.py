@@ -1,4 +1,4 @@
-"""A quantized folder, read back from its config and its bytes alone."""
+"""Reads a quantized folder back, from its config and its bytes alone."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -32,11 +32,11 @@ class Written(Generic[AnyOutline]):
     layout: Layout
     outline: AnyOutline
     packed: dict[str, tuple[Layer, Format]]
-    """The quantized layers, by the stored name that their float weight had."""
+    """The quantized layers and their formats, keyed by the stored name of the float weight that each replaces."""
 
     @classmethod
     def open(cls, folder: Path, *, trusted: bool = False, variant: str | None = None) -> "Written":
-        """Fails unless the index, the config and the tensors' headers agree. A set's first variant is the default."""
+        """Opens a folder, by default its first variant. Raises unless the index, config and tensor headers agree."""
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Give the output of `qtool quantize`.")
         model_config = ModelConfig.read(folder)
@@ -46,29 +46,29 @@ class Written(Generic[AnyOutline]):
             config = {"quant_method": "mlx", **(config if isinstance(config, dict) else {}), **of_mlx}
         if not isinstance(config, dict) or str(config.get("quant_method")) not in LAYOUTS:
             raise InputError(f"{folder} is not quantized in a layout that qtool reads ({', '.join(LAYOUTS)}).")
-        with _fitting(folder, "its layout"):
+        with _config_errors(folder, "its layout"):
             config = _of_variant(folder, config, variant)
             layout, checkpoint = LAYOUTS[config["quant_method"]].opened(folder, config)
             if unreadable := layout.unreadable(config):
                 raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
         outline, checkpoint = _outline(checkpoint, layout, settings, trusted)
         written = Written(checkpoint, layout, outline, {})
-        for layer in written.outline.layers.values():
-            with _fitting(folder, name := written.outline.stored[layer.weight_key]):
-                is_from_a_float_stack = checkpoint.is_derived(name)
-                if not is_from_a_float_stack and (
-                    format := layout.described_format(config, layer, written._parts(name))
-                ):
+        for layer in outline.layers.values():
+            name = outline.stored[layer.weight_key]
+            if checkpoint.is_derived(name):  # cut from a float stack of experts
+                continue
+            with _config_errors(folder, name):
+                if format := layout.described_format(config, layer, written._parts(name)):
                     written.packed[name] = layer, format
         if not written.packed:
             raise InputError(f"The quantization_config in {folder} applies to no layer. Fix it or fetch it again.")
-        with _fitting(folder, "the tensors"):
+        with _config_errors(folder, "the tensors"):
             written._check_headers()
         return written.with_serving() if has_model(written) else written
 
     @property
     def scheme(self) -> str:
-        """In a word or a few: the layout's variant, or else the format of most layers."""
+        """A short name for the quantization: the layout's variant, or else the format of most layers."""
         return self.layout.variant or mode(str(format) for _, format in self.packed.values())
 
     @property
@@ -84,12 +84,12 @@ class Written(Generic[AnyOutline]):
 
     @property
     def float_names(self) -> list[str]:
-        """The stored tensors that are no part of a quantized layer."""
+        """The names of the stored tensors that belong to no quantized layer."""
         parts = self._expected_parts()
         return [name for name in self.checkpoint.specs if name not in parts]
 
     def weights(self, key: str) -> Tensor:
-        """One of the model's tensors, decoded if it is quantized."""
+        """Reads one of the model's tensors, and dequantizes it if it is quantized."""
         name = self.outline.stored[key]
         if name not in self.packed:
             return self.checkpoint.read(name)
@@ -100,20 +100,17 @@ class Written(Generic[AnyOutline]):
         return lambda part: self.checkpoint.read(part_name(name, part))
 
     def _expected_parts(self) -> dict[str, tuple[str, Spec]]:
-        """By stored name: the tensors of the quantized layers, and the cache's scales."""
+        """Returns the suffix and spec of each tensor that quantized layers and KV cache scales need, by stored name."""
         holders = {name: self.layout.specs(*scheme) for name, scheme in self.packed.items()}
         holders |= dict.fromkeys(self.layout.cached_modules(self.outline).values(), self.layout.cache_specs)
         return {part_name(name, part): (part, spec) for name, specs in holders.items() for part, spec in specs.items()}
 
     def with_serving(self: "Written[Skeleton]") -> "Written[Skeleton]":
-        """With a skeleton that rounds what a server would, as it runs."""
-        holders: dict[str, tuple[str, Format | None]] = {
-            layer.name: (name, format) for name, (layer, format) in self.packed.items()
-        }
-        holders |= {module: (name, None) for module, name in self.layout.cached_modules(self.outline).items()}
-        found = {
-            module: self.layout.unpack_serving(format, self._parts(name)) for module, (name, format) in holders.items()
-        }
+        """Returns a copy whose model quantizes activations and the KV cache at run time, as a server would."""
+        unpack = self.layout.unpack_serving
+        found = {layer.name: unpack(format, self._parts(name)) for name, (layer, format) in self.packed.items()}
+        for module, name in self.layout.cached_modules(self.outline).items():
+            found[module] = unpack(None, self._parts(name))
         serving = {module: rounding for module, rounding in found.items() if rounding}
         return replace(self, outline=replace(self.outline, serving=serving))
 
@@ -134,12 +131,12 @@ class Written(Generic[AnyOutline]):
 
 
 def has_model(written: Written) -> TypeGuard[Written[Skeleton]]:
-    """False where the source was a bare weights file."""
+    """Returns whether a quantized folder holds a runnable model, and not the tensors of a bare weights file."""
     return isinstance(written.outline, Skeleton)
 
 
 def _of_variant(folder: Path, config: dict[str, Any], variant: str | None) -> dict[str, Any]:
-    """Each variant of a set states where its config differs."""
+    """Returns the `quantization_config` with one variant's overrides applied."""
     known = config.get("variants") or {config.get("variant"): {}}
     if variant and variant not in known:
         raise InputError(f"{folder} has no {variant}. It has {', '.join(filter(None, known)) or 'just one model'}.")
@@ -147,12 +144,12 @@ def _of_variant(folder: Path, config: dict[str, Any], variant: str | None) -> di
 
 
 @contextmanager
-def _fitting(folder: Path, what: str) -> Iterator[None]:
+def _config_errors(folder: Path, what: str) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(f"The quantization_config in {folder} does not fit {what} ({cause}).") from error
+        raise InputError(f"The quantization_config in {folder} does not fit {what} ({cause}). Fix it.") from error
 
 
 def _outline(
@@ -162,22 +159,19 @@ def _outline(
         try:
             layers = TypeAdapter(dict[str, Layer]).validate_python(settings[BARE_LAYERS_KEY])
         except ValidationError as error:
-            raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged.") from error
+            raise InputError(f"'{BARE_LAYERS_KEY}' in {checkpoint.folder / CONFIG_FILE} is damaged. Fix it.") from error
         return bare_outline(layers, ()), checkpoint
-    as_causal = _is_causal_only(checkpoint.folder)
-    is_partial = layout.leaves_out_parts
-    return quantized_skeleton(
-        checkpoint, layout.codes_part, trusted=trusted, as_causal=as_causal, is_partial=is_partial
-    )
+    options = {"as_causal": _is_causal_only(checkpoint.folder), "is_partial": layout.leaves_out_parts}
+    return quantized_skeleton(checkpoint, layout.codes_part, trusted=trusted, **options)
 
 
 def _is_causal_only(folder: Path) -> bool:
-    """qtool 0.1.0 took every source as its causal language model, whichever class the config named."""
+    """Returns whether qtool 0.1.0 wrote the folder. It loaded every source as a causal LM, whatever its config said."""
     with suppress(InputError, KeyError, TypeError):
         return read_json(folder / REPORT_FILE)["run"]["versions"]["qtool"] == "0.1.0"
     return False
 
 
 def part_name(weight_name: str, part: str) -> str:
-    """The stored name of one of the tensors that replace a float weight."""
+    """Returns the stored name of one of the tensors that replace a float weight."""
     return f"{weight_name.removesuffix('.weight')}.{part}"

@@ -1,1 +1,1 @@
-"""Modules that compute from packed weights."""
+"""Provides PyTorch modules that compute from packed quantized weights."""

@@ -1,4 +1,4 @@
-"""x @ W for weights in either AWQ layout. Every argument is checked: a kernel would read garbage instead."""
+"""Computes x @ W for weights in either AWQ layout. It checks every argument, where a kernel would read garbage."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,11 @@ from qtool.numeric.tensor import check_floats
 from qtool.storage.decoders.awq import read_awq
 
 _ROW_MULTIPLES = {32: 32, 64: 16}
-"""llm-awq pads its rows of scales to a multiple of these for small groups, and of 8 for groups from 128 up."""
+"""The multiple to which llm-awq pads its rows of scales, by group size. For groups from 128 up it is 8."""
 
 
 def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None = None) -> Tensor:
-    """[..., inputs] to [..., outputs] in x's dtype, computed in fp32.
+    """Multiplies `x` [..., inputs] by an AWQ weight in fp32, and returns [..., outputs] in x's dtype.
 
     An int32 `qweight` is AutoAWQ's layout; an int16 one is llm-awq's, with float zeros that are already scaled.
     """
@@ -40,12 +40,13 @@ def _check_arguments(x: Tensor, matrices: dict[str, Tensor], group_size: int | N
     check_floats(matrices["scales"], "scales")
     if group_size is not None and (type(group_size) is not int or group_size < 1 or x.shape[-1] % group_size):
         raise InputError(f"`group_size` must be a divisor of the {x.shape[-1]} inputs of `x`, not {group_size!r}.")
+    if x.shape[-1] != (inputs := matrices["qweight"].shape[0 if dtype == torch.int32 else 1]):
+        raise InputError(f"`x` has {x.shape[-1]} inputs in its last dimension, but `qweight` has {inputs}.")
 
 
 def _autoawq_weight(inputs: int, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None) -> Tensor:
     if qzeros.dtype != torch.int32:
         raise InputError(f"`qzeros` is {qzeros.dtype}. With an int32 `qweight`, it must be int32 too.")
-    _check_inputs(inputs, len(qweight))
     if inputs % len(scales):
         raise InputError(f"`scales` has {len(scales)} rows, which do not divide the {inputs} inputs into groups.")
     if group_size and group_size * len(scales) != inputs:
@@ -57,7 +58,6 @@ def _autoawq_weight(inputs: int, qweight: Tensor, scales: Tensor, qzeros: Tensor
 
 def _llm_awq_weight(inputs: int, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None) -> Tensor:
     check_floats(qzeros, "qzeros")
-    _check_inputs(inputs, qweight.shape[1])
     if inputs % 64:
         raise InputError(f"An int16 `qweight` needs a multiple of 64 inputs, not {inputs}.")
     _check_shape("scales", scales, (len(scales), len(qweight) * 4))
@@ -81,11 +81,6 @@ def _llm_awq_group_size(inputs: int, rows: int, given: int | None) -> int:
         fits = f"fit groups of {' or '.join(map(str, fitting))}" if fitting else "fit no group size that llm-awq writes"
         raise InputError(f"The {rows} rows of `scales` {fits}. Pass `group_size`.")
     return fitting[0]
-
-
-def _check_inputs(of_x: int, of_qweight: int) -> None:
-    if of_x != of_qweight:
-        raise InputError(f"`x` has {of_x} inputs in its last dimension, but `qweight` has {of_qweight}.")
 
 
 def _check_shape(name: str, tensor: Tensor, expected: tuple[int, ...]) -> None:

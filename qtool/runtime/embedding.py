@@ -1,6 +1,7 @@
-"""Embeddings and embedding bags whose tables stay packed. Row formats run on torch's FBGEMM operators on a CPU."""
+"""Provides embeddings and embedding bags that stay packed. Row-wise formats use torch's FBGEMM kernels on a CPU."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class PackedTable(PackedWeight):
         self.padding_idx = padding_idx
 
     def _arranged(self, parts: Parts) -> Parts:
-        """FBGEMM's rows: the codes, the scale, the minimum."""
+        """Fuses each row's codes, scale and minimum into FBGEMM's layout, for a row-wise format on a CPU."""
         if not isinstance(self.format, Rowwise) or not self.blank.is_cpu:
             return parts
         grid = (parts[name].contiguous().view(torch.uint8) for name in self.format.grid_parts)
@@ -40,21 +41,17 @@ class PackedTable(PackedWeight):
 
     def _rows(self, indices: Tensor) -> Tensor:
         if "fused" in self._held:
-            return self._sums(indices, torch.arange(len(indices), dtype=indices.dtype), None)
+            return self._reduce(indices, torch.arange(len(indices), dtype=indices.dtype), None)
         return self.packed.decode(indices)
 
-    def _sums(self, indices: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+    def _reduce(self, indices: Tensor, starts: Tensor, weights: Tensor | None, mode: str = "sum") -> Tensor:
         if not len(indices):
             return self.blank.new_zeros(len(starts), self.embedding_dim, dtype=torch.float32)
-        if "fused" not in self._held:
+        if "fused" not in self._held or mode == "max":
             places = torch.arange(len(indices), dtype=starts.dtype, device=starts.device)
-            return functional.embedding_bag(places, self._rows(indices), starts, mode="sum", per_sample_weights=weights)
-        operators = torch.ops.quantized
-        pool = (
-            operators.embedding_bag_byte_rowwise_offsets
-            if self.format.bits == 8
-            else operators.embedding_bag_4bit_rowwise_offsets
-        )
+            return functional.embedding_bag(places, self._rows(indices), starts, mode=mode, per_sample_weights=weights)
+        width = "byte" if self.format.bits == 8 else "4bit"
+        pool = getattr(torch.ops.quantized, f"embedding_bag_{width}_rowwise_offsets")
         sums = pool(self.get_buffer("fused"), indices.contiguous(), starts.contiguous(), per_sample_weights=weights)
         return sums[:, : self.embedding_dim]  # an odd width has a spare nibble
 
@@ -67,18 +64,12 @@ class PackedEmbedding(PackedTable):
         return self._rows(input.flatten()).to(self.blank.dtype).reshape(*input.shape, self.embedding_dim)
 
 
-@dataclass(frozen=True)
-class Bags:
-    """A checked request: flat indices, where each bag starts, and fp32 weights."""
+class Bags(NamedTuple):
+    """A validated embedding bag lookup: flat indices, the start of each bag, and fp32 per-sample weights."""
 
     indices: Tensor
     starts: Tensor
     weights: Tensor | None
-
-    def to(self, device: torch.device) -> "Bags":
-        return Bags(
-            self.indices.to(device), self.starts.to(device), None if self.weights is None else self.weights.to(device)
-        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +78,7 @@ class Pooling:
     include_last_offset: bool = False
 
     def bags(self, layer: Layer, input: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Bags:
-        """`nn.EmbeddingBag`'s arguments, checked: FBGEMM trusts them."""
+        """Validates and flattens the arguments of an `nn.EmbeddingBag` call, since FBGEMM does not check them."""
         check_indices(input, layer)
         table = f"Table '{layer.name}'"
         if weights is not None:
@@ -99,12 +90,7 @@ class Pooling:
         if input.dim() == 2 and offsets is None:
             starts = torch.arange(len(input), dtype=input.dtype, device=input.device) * input.shape[1]
             return Bags(input.flatten(), starts, weights)
-        if (
-            input.dim() != 1
-            or not isinstance(offsets, Tensor)
-            or offsets.dim() != 1
-            or offsets.dtype not in _INDEX_DTYPES
-        ):
+        if not (isinstance(offsets, Tensor) and input.dim() == offsets.dim() == 1 and offsets.dtype in _INDEX_DTYPES):
             raise InputError(f"{table} takes 1-D indices with 1-D integer offsets, or 2-D indices with none.")
         if len(offsets) and (offsets[0] != 0 or offsets[-1] > len(input) or (offsets.diff() < 0).any()):
             raise InputError(f"{table}: offsets must start at 0, never fall, and not pass the {len(input)} indices.")
@@ -131,19 +117,13 @@ class PackedEmbeddingBag(PackedTable):
         return self.pool(self.pooling.bags(self.layer, input, offsets, per_sample_weights))
 
     def pool(self, bags: Bags) -> Tensor:
-        indices = bags.indices
-        starts = bags.starts
-        weights = bags.weights
+        indices, starts, weights = bags
         if self.padding_idx is not None:
             kept = indices != self.padding_idx
             starts = functional.pad(kept.cumsum(0), (1, 0))[starts].to(indices.dtype)
             indices = indices[kept]
             weights = None if weights is None else weights[kept]
-        if self.mode == "max" and len(indices):
-            places = torch.arange(len(indices), dtype=starts.dtype, device=starts.device)
-            pooled = functional.embedding_bag(places, self._rows(indices), starts, mode="max")
-        else:
-            pooled = self._sums(indices, starts, weights)
+        pooled = self._reduce(indices, starts, weights, "max" if self.mode == "max" else "sum")
         if self.mode == "mean":  # FBGEMM accepts this mode, and returns the sum
             pooled = pooled / starts.diff(append=starts.new_full((1,), len(indices))).clamp(min=1)[:, None]
         return pooled.to(self.blank.dtype).contiguous()
@@ -155,6 +135,5 @@ def check_indices(indices: Tensor, layer: Layer) -> None:
     if indices.numel():
         low, high = (int(end) for end in indices.aminmax())
         if low < 0 or high >= layer.rows:
-            raise InputError(
-                f"Index {low if low < 0 else high} is out of range for the {layer.rows} rows of table '{layer.name}'."
-            )
+            index = low if low < 0 else high
+            raise InputError(f"Index {index} is out of range for the {layer.rows} rows of table '{layer.name}'.")

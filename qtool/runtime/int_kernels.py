@@ -1,4 +1,4 @@
-"""Integer weights arranged for torch's own kernels, on a CPU and on CUDA.
+"""Rearranges integer weights for torch's built-in matmul kernels, on a CPU and on CUDA.
 
 The int4 kernels' bytes differ by instruction set, so they are never stored. 8-bit codes in groups go through them too,
 as two planes of nibbles; torch's int8 kernel takes only one symmetric scale for each row.
@@ -17,7 +17,7 @@ from qtool.numeric.packing import unpack_bits
 _INT4_GROUPS = (32, 64, 128, 256)
 _TILE = 16
 _CUDA_TILES = 2
-"""Of 16 columns each, in one load. More would need wider layers."""
+"""The number of 16-column tiles that CUDA's int4 kernel loads at once. More would need wider layers."""
 
 
 def fits_int4_kernel(format: Format, rows: int, columns: int) -> bool:
@@ -26,13 +26,13 @@ def fits_int4_kernel(format: Format, rows: int, columns: int) -> bool:
 
 
 def has_int4_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a CPU, torch vectorizes it for bf16 alone. In other dtypes it is slower than decoding, even for one token."""
-    return dtype == torch.bfloat16 and (device.type == "cpu" or _is_right_on_the_card(device))
+    """Returns whether to use torch's int4 kernel. On a CPU it is slower than dequantizing in every dtype but bf16."""
+    return dtype == torch.bfloat16 and (device.type == "cpu" or _int4_kernel_works_on_cuda(device))
 
 
 @cache
-def _is_right_on_the_card(device: torch.device) -> bool:
-    """Tried once on a small layer. The kernel is private to torch, and needs bf16 on Ampere or later."""
+def _int4_kernel_works_on_cuda(device: torch.device) -> bool:
+    """Tests torch's private int4 CUDA kernel, which needs bf16 on Ampere or later, once on a small layer."""
     if device.type != "cuda":
         return False
     weight, x = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0)).to(device)
@@ -48,13 +48,13 @@ def _is_right_on_the_card(device: torch.device) -> bool:
 
 
 def fits_int8_kernel(format: Format, columns: int) -> bool:
-    """Other widths crash the kernel, or make it silently wrong."""
+    """Returns whether torch's int8 kernel suits a layer. Other widths crash it or give silently wrong results."""
     by_row = isinstance(format, Integer) and format.symmetric and format.group_size is None
     return by_row and format.bits == 8 and columns % _TILE == 0
 
 
 def to_planes(quantized: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each plane's codes, and its [groups, rows, 2] scales and offsets for w = (code - 8) * scale + offset."""
+    """Returns 4-bit planes of codes, with [groups, rows, 2] scales and offsets for w = (code - 8) * scale + offset."""
     format = quantized.format
     codes = quantized.codes
     assert isinstance(format, Integer)
@@ -69,7 +69,7 @@ def to_planes(quantized: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]
 
 
 def from_planes(planes: Tensor, rows: int, columns: int) -> Tensor:
-    """The codes again. torch has no inverse, so its shuffle is read off by sending each place's number through it."""
+    """Recovers codes from the int4 kernel's layout. torch has no inverse, so indices are sent through its shuffle."""
     places = torch.arange(rows * columns, dtype=torch.int32, device=planes.device).view(rows, columns)
     origins = torch.zeros_like(places)
     for shift in range(0, (rows * columns - 1).bit_length(), 4):

@@ -1,4 +1,4 @@
-"""A linear layer whose weight stays packed."""
+"""Provides a linear layer whose quantized weight stays packed in memory."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ from qtool.runtime.weight import PackedWeight, Parts
 
 _DECODED_AT_ONCE = 1 << 20
 _TOKENS_WORTH_DECODING = 16
-"""torch's int8 kernel is made for a token at a time. For a prompt, a float product is many times as fast."""
+"""The token count from which dequantizing for a float matmul beats torch's int8 kernel, made for one token."""
 
 
 class PackedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
-    """Runs on torch's integer kernels where the format and shape allow, and otherwise decodes a few rows at a time.
+    """A linear layer that uses torch's integer kernels where it can, and otherwise dequantizes a few rows at a time.
 
     It is an nn.Linear so that libraries such as peft take it for one.
     """
@@ -86,7 +86,7 @@ class PackedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
 
 
 class TiedHead(nn.Module):
-    """An output head that reads a packed embedding's table."""
+    """An output head that is tied to a packed embedding and computes from its weight."""
 
     def __init__(self, table: PackedWeight, bias: Tensor | None) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ def decoded_product(input: Tensor, packed: Packed) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """The kernels have no derivative, and autograd would keep every decoded weight alive."""
+    """A packed matmul with its own backward: the kernels have none, and autograd would keep every decoded weight."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, layer: PackedLinear) -> Tensor:

@@ -1,4 +1,4 @@
-"""The packed module that takes a float one's place."""
+"""Builds the packed module that replaces a float one."""
 
 import copy
 from functools import cache
@@ -32,19 +32,19 @@ def packed_module(module: Any, layer: Layer, packed: Packed, dtype: torch.dtype,
 
 
 def tied_head(table: nn.Module, bias: Tensor | None) -> TiedHead:
-    """The head for an embedding that `packed_module` replaced."""
+    """Returns an output head that is tied to an embedding that `packed_module` replaced."""
     return TiedHead(next(module for module in table.modules() if isinstance(module, PackedWeight)), bias)
 
 
 def _has_own_behaviour(module: nn.Module, layer: Layer) -> bool:
-    """A subclass's forward, hooks, or state beyond a weight and a bias: all lost if the module were swapped out."""
+    """Returns whether a module has a custom forward, hooks or extra state, which swapping it out would lose."""
     stock = layer.transposed or type(module).forward in _STOCK_FORWARDS
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return not stock or bool(hooked) or bool(set(module.state_dict()) - {"weight", "bias"})
 
 
 def _with_packed_weight(module: Any, weight: PackedWeight, bias: Tensor | None) -> nn.Module:
-    """A copy that runs its own code, and decodes its whole weight each time."""
+    """Returns a copy of a module that runs its own code, and dequantizes its whole weight on every use."""
     kept = copy.deepcopy(module, {id(module.weight): None})
     del kept._parameters["weight"]
     kept.packed_weight = weight

@@ -1,4 +1,4 @@
-"""Quantized embedding bags, spread table by table over the ranks of a process group."""
+"""Shards quantized embedding bags, table by table, over the ranks of a process group."""
 
 import weakref
 import zlib
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from qtool.common.errors import InputError, QtoolError, suggestion
 from qtool.model.layers import Layer
@@ -24,7 +25,7 @@ _INT8 = named_format("int8")
 
 @dataclass(frozen=True)
 class Table:
-    """What every rank knows of a table, whether or not it holds it."""
+    """The description of an embedding table that every rank has, whether or not it holds the table."""
 
     layer: Layer
     format: Format
@@ -40,7 +41,7 @@ Catalog = dict[str, tuple[Table, Callable[[], PackedEmbeddingBag]]]
 
 
 class ShardedBags(nn.Module):
-    """Every rank calls it with the same `{table: (indices, offsets[, weights])}`, and gets every `{table: pooled}`."""
+    """Pools sharded tables. Each rank passes the same `{table: (indices, offsets[, weights])}` and gets all results."""
 
     def __init__(self, catalog: Catalog, group: Any, as_int8: bool) -> None:
         super().__init__()
@@ -74,7 +75,7 @@ class ShardedBags(nn.Module):
         return {name: self._result(name, parts[name]) for name in requests}
 
     def _checked(self, requests: Mapping[str, tuple[Tensor, ...]]) -> dict[str, Bags]:
-        """Every rank checks every table's request, so that each raises the same error."""
+        """Validates the lookups of all tables, held here or not, so that every rank raises the same error."""
         if not isinstance(requests, Mapping):
             raise InputError("Call the sharded module with a dict of `{table: (indices, offsets)}`.")
         for name, request in requests.items():
@@ -87,7 +88,8 @@ class ShardedBags(nn.Module):
 
     def _pooled(self, name: str, bags: Bags) -> dict[str, Tensor]:
         bag: Any = self.bags[self._own.index(name)]
-        pooled = bag.pool(bags.to(bag.blank.device)).to(self._tables[name].dtype)
+        bags = tree_map_only(Tensor, lambda each: each.to(bag.blank.device), bags)
+        pooled = bag.pool(bags).to(self._tables[name].dtype)
         if not self._as_int8:
             return {"pooled": pooled}
         if not pooled.isfinite().all():
@@ -115,27 +117,24 @@ class ShardedBags(nn.Module):
             raise InputError("The ranks asked for different tables or numbers of bags. Give every rank the same input.")
 
     def _gathered(self, own: dict[str, dict[str, Tensor]], counts: dict[str, int]) -> dict[str, dict[str, Tensor]]:
-        """One exchange of raw bytes, so that no value is summed or cast on the way."""
-        blanks = {name: self._blank_output(name, count) for name, count in counts.items()}
+        """All-gathers the pooled outputs as raw bytes in one exchange, so that no value is summed or cast."""
+        blanks = {(name, key): part for name in counts for key, part in self._blank_output(name, counts[name]).items()}
         sizes = [0] * self._ranks
         places = {}
-        for name, parts in blanks.items():
-            for key, part in parts.items():
-                rank = self.placement[name]
-                places[name, key] = slice(sizes[rank], sizes[rank] + part.nbytes)
-                sizes[rank] += part.nbytes + -part.nbytes % 8  # aligned, so that the bytes can be viewed as any dtype
+        for (name, key), part in blanks.items():
+            rank = self.placement[name]
+            places[name, key] = slice(sizes[rank], sizes[rank] + part.nbytes)
+            sizes[rank] += part.nbytes + -part.nbytes % 8  # aligned, so that the bytes can be viewed as any dtype
         received = torch.zeros(self._ranks + 1, max(*sizes, 8), dtype=torch.uint8, device=self._wire)
         for name, parts in own.items():
             for key, part in parts.items():
                 received[-1, places[name, key]] = part.contiguous().flatten().view(torch.uint8).to(self._wire)
         dist.all_gather(list(received[:-1]), received[-1], self._live_group())
-        return {
-            name: {
-                key: received[self.placement[name], places[name, key]].view(part.dtype).view(part.shape).clone()
-                for key, part in parts.items()
-            }
-            for name, parts in blanks.items()
-        }
+        whole: dict[str, dict[str, Tensor]] = {name: {} for name in counts}
+        for (name, key), part in blanks.items():
+            content = received[self.placement[name], places[name, key]]
+            whole[name][key] = content.view(part.dtype).view(part.shape).clone()
+        return whole
 
     def _blank_output(self, name: str, count: int) -> dict[str, Tensor]:
         table = self._tables[name]
@@ -155,7 +154,7 @@ def _blank(format: Format, rows: int, columns: int) -> dict[str, Tensor]:
 
 
 def _balanced(tables: dict[str, Table], ranks: int) -> dict[str, int]:
-    """Largest first, each to the rank that holds least so far."""
+    """Assigns tables to ranks greedily: the largest first, each to the rank that holds the fewest bytes so far."""
     loads = [0] * ranks
     placement = {}
     for name in sorted(tables, key=lambda name: (-tables[name].nbytes, name)):

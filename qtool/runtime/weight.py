@@ -1,4 +1,4 @@
-"""What every packed module shares: a weight that stays packed through moves, copies and saves."""
+"""Provides the base of all packed modules: a weight that stays packed through moves, copies and saves."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -16,7 +16,7 @@ _UNCHANGEABLE = "A packed weight cannot be changed in place. Change the float mo
 
 
 class PackedWeight(nn.Module):
-    """Its buffers may be arranged for this machine's kernels. What is saved or moved is always the portable form."""
+    """Holds a quantized weight, arranged for this machine's kernels but always saved and moved in portable form."""
 
     blank: Tensor
 
@@ -31,7 +31,7 @@ class PackedWeight(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For code that reads a layer's weight itself. Decoded each time that it is computed with."""
+        """A float view of the weight for code that reads it directly. It is dequantized on every use."""
         return _DecodedOnUse(self)
 
     @property
@@ -39,7 +39,7 @@ class PackedWeight(nn.Module):
         return Packed(self.format, self.layer.columns, self._portable())
 
     def decode(self) -> Tensor:
-        """[rows, columns], in the module's dtype."""
+        """Returns the dequantized [rows, columns] weight in the module's dtype."""
         if self.blank.is_meta:
             return self.blank.new_empty(self.layer.rows, self.layer.columns)
         return self.packed.decode().to(self.blank.dtype)
@@ -49,7 +49,7 @@ class PackedWeight(nn.Module):
         raise InputError(_UNCHANGEABLE)
 
     def _arranged(self, parts: Parts) -> Parts:
-        """The buffers to compute from, given the portable parts."""
+        """Converts the portable codes and scales into the buffers that this device computes from."""
         return parts
 
     def _portable(self) -> Parts:
@@ -68,10 +68,9 @@ class PackedWeight(nn.Module):
         parts = self._portable() if changes else {name: self.get_buffer(name) for name in self._held}
         self._hold({})
         super()._apply(fn, recurse)
-        # Only the device is taken up: a cast would round the scales, and so change the weights.
-        self._hold(
-            self._arranged({name: _moved(part, target.device) for name, part in parts.items()}) if changes else parts
-        )
+        if changes:  # only the device is applied: a cast would round the scales, and so change the weights
+            parts = self._arranged({name: _moved(part, target.device) for name, part in parts.items()})
+        self._hold(parts)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -109,12 +108,12 @@ class PackedWeight(nn.Module):
 
 
 def _moved(part: Tensor, device: torch.device) -> Tensor:
-    """From meta there is nothing to copy; `to_empty` comes this way."""
+    """Moves a tensor to a device. A meta tensor, as in `to_empty`, has no data and becomes zeros."""
     return torch.zeros_like(part, device=device) if part.is_meta else part.to(device)
 
 
 class _DecodedOnUse(Tensor):
-    """Much code asks a weight only for its dtype or device, and should not pay for decoding it."""
+    """A tensor that dequantizes only when computed with, since much code asks a weight just for its dtype or device."""
 
     _owner: PackedWeight
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

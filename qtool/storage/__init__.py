@@ -1,1 +1,1 @@
-"""Files: sources, lazy tensor reads, shard writes, and atomic publishing."""
+"""Handles files: opens sources, reads tensors lazily, writes shards, and publishes outputs atomically."""

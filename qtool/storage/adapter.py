@@ -1,4 +1,4 @@
-"""A PEFT adapter's files and settings. Any kind or option that qtool would not merge exactly is refused by name."""
+"""Opens a PEFT adapter. Any kind or option that qtool would not merge exactly is refused by name."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict
 
 from qtool.common.errors import InputError
 from qtool.common.validation import validated
@@ -29,39 +29,27 @@ _NOT_MERGED = {
     "alora_invocation_tokens", "use_qalora", "monteclora_config", "layer_replication", "target_parameters",
     "use_bdlora", "arrow_config", "kasa_config",
 }  # fmt: skip
-"""The rest of the keys that peft has. It passes over any other, such as those that trainers add."""
+"""The peft config keys that qtool cannot merge. peft ignores unknown keys, such as those that trainers add."""
 _NEWEST_KNOWN_PEFT = (0, 22)
-_LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal")
-"""Other ways to start a LoRA, such as PiSSA and LoftQ, change the base weights, and do not save the change."""
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+"""The LoRA inits that leave the base weights alone. PiSSA, LoftQ and others change them without saving that."""
 
 
 class _Settings(BaseModel):
-    """Those that qtool computes with."""
-
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     base_model_name_or_path: str | None = None
     revision: str | None = None
     lora_alpha: float = 8
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
     use_rslora: bool | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
-
-    @field_validator("alpha_pattern")
-    @classmethod
-    def _are_regular_expressions(cls, patterns: dict[str, float] | None) -> dict[str, float] | None:
-        for pattern in patterns or ():
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"'{pattern}' is no regular expression") from error
-        return patterns
 
 
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    """The hub id, or the absolute path."""
+    """The adapter's hub id or absolute path."""
     revision: str | None
     config: dict[str, Any]
     checkpoint: Checkpoint
@@ -86,7 +74,7 @@ class Adapter:
 
 
 def open_adapter(name: str, revision: str | None = None, included: Sequence[str] = ()) -> Adapter:
-    """Adapters are small, so one on the hub is fetched whole."""
+    """Opens and validates a LoRA adapter in a folder or on the hub. Adapters are small, so it is downloaded whole."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         folder = folder.resolve()
@@ -114,7 +102,7 @@ def _fetched(name: str, revision: str | None, included: Sequence[str]) -> tuple[
             raise
         return cached, cached.name, folder_files(cached)
     if ADAPTER_CONFIG_FILE not in sizes:
-        raise InputError(f"{name} has no {ADAPTER_CONFIG_FILE}, so it is no adapter. Give it as the source.")
+        raise InputError(f"{name} has no {ADAPTER_CONFIG_FILE}, so it is not an adapter. Give it as the source.")
     weights = [file for file in _WEIGHT_FILES if file in sizes][:1]
 
     def fetch(file: str) -> Path:
@@ -130,9 +118,9 @@ def _check_config(adapter: Adapter) -> None:
     config = adapter.config
     if str(config.get("peft_type")).upper() != "LORA":
         raise adapter.refusal(f"its kind is {config.get('peft_type')}, and qtool merges LoRA, rsLoRA and DoRA")
-    if config.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE:
-        raise adapter.refusal(f"it was started with {config['init_lora_weights']}, which changes the base weights")
-    validated(_Settings, config, f"{ADAPTER_CONFIG_FILE} of the adapter {adapter.name} needs mending")
+    if config.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE:
+        raise adapter.refusal(f"it was initialized with {config['init_lora_weights']}, which changes the base weights")
+    validated(_Settings, config, f"{ADAPTER_CONFIG_FILE} of the adapter {adapter.name} needs fixing")
     saved_by = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version")))[:2]))
     for key in (key for key, value in config.items() if value and key not in _UNDERSTOOD):
         may_be_a_newer_option = saved_by > _NEWEST_KNOWN_PEFT and not key.startswith("unsloth")

@@ -1,4 +1,4 @@
-"""The side files of a base model with its adapter: whose tokenizer, chat template and pooling the result gets."""
+"""Chooses whether a merged model gets its tokenizer, chat template and pooling from the base or the adapter."""
 
 import shutil
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _WITHOUT_A_VOCABULARY = (TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "adde
 
 
 def gather_side_files(base: Source, lora: Adapter, included: Sequence[str], folder: Path) -> dict[str, str]:
-    """Copies them into `folder`, and returns the reason for each file that is left out.
+    """Copies a merged model's non-weight files into `folder`, and returns the reason for each file left out.
 
     A tokenizer, a chat template and the stages of sentence-transformers each come whole from the adapter if it has one.
     """
@@ -54,7 +54,7 @@ def _has_a_template(folder: Path, files: list[str]) -> bool:
 
 
 def _templates_in_the_config(folder: Path) -> dict[str, str]:
-    """By name. Older tokenizers keep them there."""
+    """Returns the chat templates, by name, that older tokenizers keep in tokenizer_config.json."""
     file = folder / TOKENIZER_CONFIG_FILE
     stated = read_json(file).get("chat_template") if file.exists() else None
     if isinstance(stated, list):

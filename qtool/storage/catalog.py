@@ -1,13 +1,9 @@
-"""The kinds of source that are not plain float checkpoints."""
-
-from typing import TYPE_CHECKING
+"""Registers a decoder for each kind of source checkpoint that is already quantized."""
 
 from qtool.common.registry import Registry
+from qtool.storage.decoders.decoder import Decoder
 
-if TYPE_CHECKING:
-    from qtool.storage.decoders.decoder import Decoder
-
-DECODERS: "Registry[type[Decoder]]" = Registry(
+DECODERS: Registry[type[Decoder]] = Registry(
     {
         "fp8": "qtool.storage.decoders.fp8:Fp8Decoder",
         "compressed-tensors": "qtool.storage.decoders.compressed_tensors:CompressedTensorsDecoder",

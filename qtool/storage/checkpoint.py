@@ -1,4 +1,4 @@
-"""Weight files: their headers at once, their tensors on demand."""
+"""Reads weight files: their headers at once, their tensors on demand."""
 
 import json
 import math
@@ -21,7 +21,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 INDEX_FILES = (INDEX_FILE, "pytorch_model.bin.index.json")
 WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", INDEX_FILES[1])
-"""In the order that transformers looks for them."""
+"""The names of a model's weights file or index, in the order that transformers looks for them."""
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 JSON_LIMIT_BYTES = 128 << 20
@@ -33,11 +33,10 @@ DTYPES = {
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
     "U32": torch.uint32,
 }  # fmt: skip
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Spec(NamedTuple):
-    """What a header says of a tensor."""
-
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -59,7 +58,9 @@ class Checkpoint:
     files: dict[str, str]
     """The file that holds each tensor."""
     fetch: Callable[[str], None] | None = field(default=None, kw_only=True, compare=False)
-    """Called with a file's name before it is read, where the files are still on their way."""
+    """A callback that is given a file's name before the file is read, and waits until it has been downloaded."""
+    _found_finite: set[str] = field(default_factory=set, init=False, compare=False)
+    """The tensors already checked for NaN. During generation a tensor is read again for every token."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -68,7 +69,7 @@ class Checkpoint:
 
     @classmethod
     def from_headers(cls, folder: Path, present: Collection[str], header_of: Callable[[str], Header]) -> "Checkpoint":
-        """The checkpoint that a loader would find among the `present` files. Only the index must be in `folder`."""
+        """Builds the checkpoint that a loader would find among the `present` files. Only the index must be on disk."""
         entry = entry_file(present)
         if not entry.endswith(".json"):
             return cls.of_one_file(folder / entry, header_of(entry))
@@ -96,22 +97,22 @@ class Checkpoint:
 
     @property
     def stored_specs(self) -> Header:
-        """Of the tensors as the files have them."""
+        """The dtype and shape of each tensor as stored in the files, before any renaming or decoding."""
         return self.specs
 
     def is_derived(self, name: str) -> bool:
         return False
 
     def made_from(self, stored: str) -> list[str]:
-        """The tensors here that one of `stored_specs` became."""
+        """Returns the names of this checkpoint's tensors that are made from one stored tensor."""
         return [stored]
 
     def stored_places(self, name: str) -> list[tuple[Path, str]]:
-        """The stored tensors that `read` would read, each with its file."""
+        """Returns the file and stored name of each tensor that reading `name` would touch."""
         return [(self.folder / self.files[name], name)]
 
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
-        """A tensor, or one entry along its first dimension. A `mapped` one saves a copy, and is for brief use."""
+        """Reads a tensor, or one index of its first dimension. With `mapped` it avoids a copy, for brief use only."""
         if self.fetch:
             self.fetch(self.files[name])
         path = self.folder / self.files[name]
@@ -126,13 +127,8 @@ class Checkpoint:
 
     @cached_property
     def _opened(self) -> Callable[[Path], Any]:
-        """Opening a file parses its whole header, which for a small tensor costs far more than reading it."""
+        """Opens a safetensors file, with a cache: parsing the header costs far more than reading a small tensor."""
         return lru_cache(maxsize=4)(partial(safe_open, framework="pt", backend="pread"))
-
-    @cached_property
-    def _found_finite(self) -> set[str]:
-        """A tensor may be read many times: for each token, when a model writes text."""
-        return set()
 
     def read_finite(self, name: str) -> Tensor:
         tensor = self.read(name, mapped=True)
@@ -154,12 +150,12 @@ def all_finite(tensor: Tensor) -> bool:
 
 
 def is_a_mask(name: str) -> bool:
-    """Whether a tensor that the model does not load may hold infinities on purpose, as old checkpoints' masks do."""
+    """Returns whether a tensor is named like an attention mask, which in old checkpoints holds infinities by design."""
     return "mask" in name.rpartition(".")[2]
 
 
 def main_dtype(specs: Header) -> torch.dtype:
-    """The float dtype that holds most of the bytes; fp32 where there are none."""
+    """Returns the float dtype that holds most of a checkpoint's bytes, or fp32 if it has no float tensors."""
     sizes = {dtype: sum(spec.nbytes for spec in specs.values() if spec.dtype == dtype) for dtype in FLOAT_DTYPES}
     return max(reversed(sizes), key=sizes.__getitem__)
 
@@ -173,9 +169,8 @@ def read_header(path: Path) -> Header:
         if start.read(24) == b"version https://git-lfs.":
             raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if is_pickled(path):
-        codes = {dtype: code for code, dtype in DTYPES.items()}
-        tensors = pickled_tensors(path)
-        return header_from({name: (codes.get(t.dtype, str(t.dtype)), list(t.shape)) for name, t in tensors.items()})
+        tensors = pickled_tensors(path).items()
+        return header_from({name: (DTYPE_CODES.get(t.dtype, str(t.dtype)), list(t.shape)) for name, t in tensors})
     try:
         with safe_open(path, "pt", backend="pread") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -206,13 +201,12 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def entry_file(present: Collection[str]) -> str:
-    """The weights file, or the index, that a model is read from."""
+    """Returns the weights file or shard index that a model is read from."""
     if usual := next((file for file in WEIGHT_FILES if file in present), None):
         return usual
     others = sorted(file for file in present if is_pickled(file) and "/" not in file and file != "training_args.bin")
     if len(others) != 1:
-        found = f" Rename the right one of {abridged(others)} to pytorch_model.bin." if others else ""
-        raise InputError(
-            f"Found neither {SINGLE_FILE} nor {INDEX_FILE}.{found or ' Give a folder that `save_pretrained` wrote.'}"
-        )
+        rename = f"Rename the right one of {abridged(others)} to pytorch_model.bin."
+        advice = rename if others else "Give a folder that `save_pretrained` wrote."
+        raise InputError(f"Found neither {SINGLE_FILE} nor {INDEX_FILE}. {advice}")
     return others[0]

@@ -1,4 +1,4 @@
-"""A checkpoint in which some tensors are computed from the stored ones as they are read."""
+"""Provides a view of a checkpoint in which some tensors are computed from the stored ones as they are read."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class Derived(Checkpoint):
 
 
 def derive(base: Checkpoint, derivations: Mapping[str, Derivation], dropped: Collection[str] = ()) -> Checkpoint:
-    """`base` with the derived tensors in place of their sources."""
+    """Returns a view of `base` with the derived tensors in place of their sources, and without those `dropped`."""
     gone = {*dropped, *(source for derivation in derivations.values() for source in derivation.sources)}
     if not gone:
         return base

@@ -1,4 +1,4 @@
-"""Checksums, free space, and writes that outlast a power cut."""
+"""Provides file helpers: checksums, free space, and writes that survive a power cut."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ def checksum(path: Path) -> str:
 
 
 def sampled_checksum(path: Path) -> str:
-    """Of a few pieces, spread over the file."""
+    """Returns a quick SHA-256 of a few samples that are spread evenly over a file."""
     digest = hashlib.sha256()
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -34,7 +34,7 @@ def free_bytes(output: Path) -> int:
 
 
 def flush(*paths: Path) -> None:
-    """Files, or the entries of folders."""
+    """Syncs files, or the entries of folders, to disk."""
     for path in paths:
         if path.is_file() or (path.is_dir() and os.name == "posix"):
             descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)

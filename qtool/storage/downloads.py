@@ -1,9 +1,9 @@
-"""A hub model's weight files, fetched while the job works on those that have arrived."""
+"""Downloads a hub model's weight files in the background, while the job works on those that have arrived."""
 
 import atexit
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +49,7 @@ class Downloads:
 
     @contextmanager
     def in_the_background(self) -> Iterator[None]:
-        """If the work inside fails, no further file is begun."""
+        """Downloads the missing files in a thread while the context runs. If its body fails, no new file is started."""
         if len(self._absent) < 2:  # nothing to work on meanwhile
             self.fetch_all()
             yield
@@ -64,10 +64,7 @@ class Downloads:
             is_over.set()
 
     def _fetch_until(self, is_over: threading.Event) -> None:
-        for file in list(self._absent):
-            if is_over.is_set():
-                return
-            try:
-                self.fetch(file)
-            except Exception:  # it is raised again for whoever reads the file
-                return
+        with suppress(Exception):  # it is raised again for whoever reads the file
+            for file in list(self._absent):
+                if not is_over.is_set():
+                    self.fetch(file)

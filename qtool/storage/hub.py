@@ -1,4 +1,4 @@
-"""The Hugging Face hub, with its failures turned into qtool's errors."""
+"""Accesses the Hugging Face hub, and turns its failures into qtool's errors."""
 
 import time
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _RETRY_SECONDS = 1
 
 
 class Unreachable(MachineError):
-    """The hub gave no answer about the model, good or bad."""
+    """Raised when the hub gives no answer about a model, not even a refusal."""
 
 
 def is_repository_id(name: str) -> bool:
@@ -40,9 +40,9 @@ def is_repository_id(name: str) -> bool:
 
 
 def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int], dict[str, str]]:
-    """The commit that `revision` stands for, the size of each of its files, and the SHA-256 of the large ones."""
+    """Returns the commit that `revision` resolves to, the size of each file, and the SHA-256 of each LFS file."""
     api = f"{constants.ENDPOINT}/api/models/{name}"
-    with _explained(name, revision):
+    with _hub_errors(name, revision):
         commit = next(_pages(f"{api}/revision/{quote(revision, safe='')}" if revision else api))["sha"]
         entries = [entry for page in _pages(f"{api}/tree/{commit}?recursive=true") for entry in page]
     files = [entry for entry in entries if entry["type"] == "file"]
@@ -54,9 +54,9 @@ def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int], di
 
 
 def download(name: str, commit: str, file: str, digest: str | None = None, retries: int = _RETRIES) -> Path:
-    """The library resumes a broken transfer. It checks only a file's size, and gives up on a busy server."""
+    """Downloads a file, adding the checksum and the retries on a busy server that huggingface_hub's download lacks."""
     try:
-        with _explained(name, commit):
+        with _hub_errors(name, commit):
             path = Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
     except Unreachable as error:
         if not (retries and isinstance(error.__cause__, errors.HfHubHTTPError)):
@@ -72,8 +72,8 @@ def download(name: str, commit: str, file: str, digest: str | None = None, retri
     else:
         if digest is None or checksum(path) == digest:
             return path
-        for spoilt in {path.resolve(), path}:
-            spoilt.unlink()
+        for damaged in {path.resolve(), path}:
+            damaged.unlink()
     if not retries:
         raise MachineError(f"{file} of {name} arrived damaged {_RETRIES + 1} times. Check the network, then run again.")
     return download(name, commit, file, digest, retries - 1)
@@ -95,7 +95,7 @@ def remove_partial_downloads(name: str, own_digest: str | None = None) -> None:
 def read_header(name: str, commit: str, file: str, retries: int = _RETRIES) -> Header:
     """Reads a weight file's header by a range request, which the library does not retry."""
     try:
-        with _explained(name, commit):
+        with _hub_errors(name, commit):
             found = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=commit)
     except Unreachable as error:
         if not (retries and isinstance(error.__cause__, httpx.HTTPError)):
@@ -106,7 +106,7 @@ def read_header(name: str, commit: str, file: str, retries: int = _RETRIES) -> H
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
-    """The cached copy of a revision. For the main branch, failing that, the newest that has weights."""
+    """Returns a revision's cached folder, or None. For the main branch it falls back to the newest with weights."""
     configs = (try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG_FILE, ADAPTER_CONFIG_FILE))
     found = [Path(config).parent for config in configs if isinstance(config, str)]
     if revision in (None, constants.DEFAULT_REVISION):
@@ -115,7 +115,7 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def remember_revision(name: str, revision: str | None, commit: str) -> None:
-    """So that it is found offline. A record that is there already leads to files that someone has, and stays."""
+    """Records a revision's commit in the hub cache for offline use. An existing record leads to files, so it stays."""
     record = hub_cache_of(name) / "refs" / (revision or constants.DEFAULT_REVISION)
     if revision != commit and ".." not in record.parts and not record.exists():
         with suppress(OSError):  # a cache may be read-only
@@ -124,7 +124,7 @@ def remember_revision(name: str, revision: str | None, commit: str) -> None:
 
 
 def _pages(url: str | None) -> Iterator[Any]:
-    """Of the hub's API. `model_info` and `list_repo_tree` neither retry nor, for the second, time out."""
+    """Yields the pages of a hub API call, with the retries and timeout that `model_info` or `list_repo_tree` lack."""
     while url:
         response = http_backoff(
             "GET", url, max_retries=_RETRIES, headers=build_hf_headers(), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
@@ -135,7 +135,7 @@ def _pages(url: str | None) -> Iterator[Any]:
 
 
 @contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
@@ -146,7 +146,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             at = f" at revision '{revision}'" if revision else ""
             raise InputError(
-                f"'{name}' is no folder here, and the hub has no such model{at} that you may read. "
+                f"'{name}' is not a local folder, and the hub has no such model{at} that you may read. "
                 "Check the spelling; for a private model, run `hf auth login`."
             ) from error
         # A server's own words may repeat what it was sent, token included.

@@ -1,4 +1,4 @@
-"""Local paths in a source's files, which must not reach the folder that people upload."""
+"""Finds and removes local paths in a source's files, so that they do not reach the folder that people upload."""
 
 import re
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ _WITHIN_TEXT = re.compile(
 )
 _AS_A_VALUE = re.compile(r"(\.{0,2}|~)/[^\s/]|\.{1,2}\\")
 _ORIGIN_KEYS = ("_name_or_path", "name_or_path")
-"""transformers records where it loaded from under these, and never reads them back."""
+"""The config keys under which transformers records where it loaded from. It never reads them back."""
 _PATH_KEY = re.compile(r".*(path|dir|directory|folder|file)s?")
 _TEXT_KEY = re.compile(r"id2label|label2id|.*tokens?(_decoder)?|.*template|prompts|.*pattern")
-"""Their values are the model's own text, however much one looks like a path."""
+"""Matches config keys whose values are the model's own text, however much one looks like a path."""
 
 
 def mentions_a_local_path(text: str) -> bool:
@@ -33,13 +33,13 @@ def hub_cache_of(name: str) -> Path:
 
 
 def is_cached_hub_model(name: str) -> bool:
-    """`checkpoints/run-2` looks like a hub id too. Asking the hub about it would give the name away."""
+    """Returns whether a name is in the local hub cache. Asking the hub could leak a path like `checkpoints/run-2`."""
     snapshots = hub_cache_of(name) / "snapshots"
     return bool(HUB_ID.fullmatch(name)) and any(snapshots.glob("*/*"))
 
 
 def without_local_paths(config: Mapping[str, Any], *, has_own_code: bool = False) -> dict[str, Any]:
-    """A config, less the entries that say where something lay. A model's own code may load from a hub id."""
+    """Returns a config without its entries that hold paths. Hub ids that a model's remote code may load are kept."""
     has_own_code = has_own_code or "auto_map" in config
     kept = {}
     for key, value in config.items():
@@ -73,7 +73,7 @@ def _is_a_path(key: str, value: Any, has_own_code: bool) -> bool:
 
 
 def _without_folders(auto_map: Any) -> Any:
-    """`/some/folder--module.Class` becomes `module.Class`, whose file is copied beside the config."""
+    """Rewrites `/some/folder--module.Class` in an `auto_map` to `module.Class`, whose file is copied too."""
     if isinstance(auto_map, Mapping):
         return {key: _without_folders(value) for key, value in auto_map.items()}
     if isinstance(auto_map, list):

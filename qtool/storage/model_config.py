@@ -1,4 +1,4 @@
-"""A model's config.json, read as transformers reads it. No other module looks for a key in the raw file."""
+"""Reads a model's config.json as transformers does. No other module looks for a key in the raw file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from qtool.storage.checkpoint import CONFIG_FILE, read_json
 
 QUANTIZATION_KEY = "quantization_config"
 _TEXT_CONFIG_KEYS = ("text_config", "decoder", "generator")
-"""Where transformers looks for the decoder's settings in a model that wraps one."""
+"""The keys under which a wrapper model's config holds the settings of its text decoder."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ModelConfig:
 
     @property
     def quantization(self) -> Any:
-        """The `quantization_config`, or an empty dict."""
+        """The model's `quantization_config`, from the top level or the text config, or an empty dict."""
         within = self.settings[self._text_key].get(QUANTIZATION_KEY) if self._text_key else None
         return self.settings.get(QUANTIZATION_KEY) or within or {}
 
@@ -48,6 +48,6 @@ class ModelConfig:
 
 
 def _without(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Drops a key at every depth."""
+    """Returns nested settings with a key dropped at every depth."""
     kept = {name: value for name, value in settings.items() if name != key}
     return {name: _without(value, key) if isinstance(value, dict) else value for name, value in kept.items()}

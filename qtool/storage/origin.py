@@ -1,4 +1,4 @@
-"""Where a model comes from and on what terms, as far as its own files say. It is for publishing: no local paths."""
+"""Reads a model's provenance and licence from its own files. The result is published, so it has no local paths."""
 
 import re
 from dataclasses import dataclass
@@ -22,16 +22,16 @@ _LIMIT_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Origin:
     name: str
-    """The user's choice, or the hub's name without its owner, or else the model type. Never a local folder's."""
+    """The model's public name: the user's choice, else its hub name without the owner, else its model type."""
     hub_id: str | None
     base_models: list[str]
-    """On the hub: the model itself and its adapter, or else what a local model says that it was made from."""
+    """The hub ids of the model and its adapter or, for a local model, of the bases that it says it was made from."""
     stated: dict[str, Any]
-    """In its card's metadata."""
+    """The licence, language, tags and similar fields in the metadata of the source's model card."""
 
     @property
     def relation(self) -> str:
-        """Of a quantized copy to the `base_models`. A local model that names a base is not that model itself."""
+        """The hub's `base_model_relation` for the result. A local model that names a base is a finetune of it."""
         return "finetune" if self.base_models and not self.hub_id and "base_model" in self.stated else "quantized"
 
     @classmethod
@@ -48,19 +48,19 @@ class Origin:
 
 
 def source_card(source: Source) -> str | None:
-    """Whether it is to be copied or not."""
+    """Returns the file name of the source's model card, whether or not it is to be copied."""
     cards = filter(is_card, source.sizes)
     return min((file for file in cards if (source.folder / file).exists()), default=None)
 
 
 def _hub_id(source: Source) -> str | None:
-    """A folder in the hub's cache has one too."""
+    """Returns the hub id of a source that was named by one, or that is a folder in the hub's cache."""
     cached = re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/[0-9a-f]{40}$", PurePath(source.name).as_posix())
     return source.name if source.revision else cached and f"{cached[1]}/{cached[2]}"
 
 
 def _ancestors(config: dict[str, Any], stated: dict[str, Any]) -> list[str]:
-    """The hub refuses a `base_model` that is no id, and trainers often record a path."""
+    """Returns the hub ids of a local model's bases. Trainers often record a path, which the hub would refuse."""
     if named := stated.get("base_model"):
         names = named if isinstance(named, list) else [named]
         return [name for name in names if HUB_ID.fullmatch(name) and not Path(name).exists()]
@@ -69,7 +69,7 @@ def _ancestors(config: dict[str, Any], stated: dict[str, Any]) -> list[str]:
 
 
 def _stated(card: Path) -> dict[str, Any]:
-    """Nothing, from a card that cannot be read."""
+    """Returns the publishable metadata of a model card, or nothing if the card cannot be read."""
     try:
         stated = ModelCard(read_text(card, "card", _LIMIT_BYTES), ignore_metadata_errors=True).data
     except (InputError, yaml.YAMLError, ValueError, TypeError, RecursionError):

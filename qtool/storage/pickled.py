@@ -1,4 +1,4 @@
-"""torch's own weight files. Only tensors are taken from them: no code in a pickle is ever run."""
+"""Reads torch's pickled weight files. Only tensors are taken from them: no code in a pickle is ever run."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -13,7 +13,7 @@ from qtool.common.errors import InputError, abridged, first_line, machine_faults
 
 SUFFIXES = (".bin", ".pt", ".pth")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
-"""Where training scripts put the weights, beside the optimizer's state."""
+"""The keys under which training scripts save the weights, beside the optimizer's state."""
 
 
 def is_pickled(file: str | Path) -> bool:
@@ -21,13 +21,13 @@ def is_pickled(file: str | Path) -> bool:
 
 
 def pickled_tensors(path: Path) -> Mapping[str, Tensor]:
-    """Mapped from the file: copy what is to be kept."""
+    """Returns the tensors of a torch pickle, memory-mapped where possible. The caller must copy any that it keeps."""
     return _load(path, mapped=True) if is_zipfile(path) else _load_whole(path, path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=1)
 def _load_whole(path: Path, modified: int) -> Mapping[str, Tensor]:
-    """The format from before torch 1.6 cannot be mapped."""
+    """Loads and caches a file in the format from before torch 1.6, which cannot be memory-mapped."""
     return _load(path, mapped=False)
 
 

@@ -11,7 +11,7 @@ from qtool.storage.pickled import is_pickled
 
 
 def read_ahead(checkpoint: Checkpoint, names: Iterable[str]) -> None:
-    """Only a hint. A file that has not arrived yet, or is damaged, is dealt with when the tensor is read."""
+    """Hints to the OS to prefetch these tensors. A missing or damaged file is ignored until the tensor is read."""
     if not hasattr(os, "posix_fadvise"):
         return
     stored = sorted({place for name in names for place in checkpoint.stored_places(name) if not is_pickled(place[0])})

@@ -1,4 +1,4 @@
-"""Tensor names that a tool got wrong as it saved a model, read under their right names."""
+"""Corrects, on reading, the tensor names that a tool got wrong as it saved a model."""
 
 import re
 from functools import partial
@@ -12,7 +12,7 @@ _STRAY_PARTS = {
         "Some tensors were saved with a stray language_model. in their names, which is dropped."
     ),
 }
-"""Patterns for the part of a name to drop, each with a note for the user."""
+"""Maps a regex for a stray part of a tensor's name to the note that tells the user it was dropped."""
 
 
 def with_right_names(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
@@ -23,7 +23,7 @@ def with_right_names(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
         right = name
         for pattern in _STRAY_PARTS:
             right = re.sub(pattern, "", right)
-        if right != name and right not in checkpoint.specs:
+        if right not in checkpoint.specs:
             read = partial(checkpoint.read, name)
             derivations[right] = Derivation((name,), spec, read, compute_entry=read)
     return derive(checkpoint, derivations), notes

@@ -5,9 +5,8 @@ the headers go first and each tensor later drops into its place.
 """
 
 import json
-import struct
 import zlib
-from collections.abc import Callable, KeysView, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.storage.checkpoint import DTYPES, SINGLE_FILE, Header
+from qtool.storage.checkpoint import DTYPE_CODES, SINGLE_FILE, Header
 from qtool.storage.disk import flush
 
 SHARD_BYTES = 5 * 10**9
-_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,9 @@ class Shard:
     offsets: dict[str, int]
     nbytes: int
     conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """For tensors that the file holds in another order, or with other values."""
+    """The function to apply before writing, for each tensor that the file holds reordered or with other values."""
     spans: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)
-    """For tensors whose converted bytes are not one run of their own size: the offset and the length of each run."""
+    """The (offset, length) ranges in the file, for each tensor that is not written as one range of its own size."""
 
 
 def lay_out(specs: Header, limit: float | None = None) -> list[Shard]:
@@ -55,41 +53,38 @@ def _shard(file: str, specs: Header) -> Shard:
     # Wide types first: every tensor is then aligned, with no gaps, which the format forbids.
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
         starts[name] = end
-        end = end + spec.nbytes
-        entries[name] = {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [starts[name], end]}
+        end += spec.nbytes
+        entries[name] = {"dtype": DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    head = struct.pack("<Q", len(text)) + text
+    head = len(text).to_bytes(8, "little") + text
     return Shard(file, head, {name: len(head) + start for name, start in starts.items()}, len(head) + end)
 
 
 def shard_index(specs: Header, shards: Sequence[Shard]) -> dict[str, Any] | None:
-    """None for a single file."""
+    """Returns the content of model.safetensors.index.json, or None if there is only one shard."""
     total = sum(spec.nbytes for spec in specs.values())
     weight_map = {name: shard.file for shard in shards for name in shard.offsets}
     return {"metadata": {"total_size": total}, "weight_map": weight_map} if len(shards) > 1 else None
 
 
 class ShardWriter:
-    """Files that exist keep their tensors, which count as written only after `keep`."""
+    """Writes tensors into preallocated shards. Existing files keep their data, which counts only after `keep`."""
 
     def __init__(self, folder: Path, specs: Header, shards: Sequence[Shard]) -> None:
         self.folder = folder
         self._specs = specs
         self._awaited = {name: shard for shard in shards for name in shard.offsets}
+        self.awaited = self._awaited.keys()
+        """The names of the tensors that are not yet written."""
         self._unflushed = {shard.file for shard in shards}
         self.checksums: dict[str, int] = {}
-        """Of the tensors written so far."""
+        """The CRC-32 of each tensor written so far."""
         for shard in shards:
             (folder / shard.file).touch()
             with (folder / shard.file).open("r+b") as file:
                 file.write(shard.head)
                 file.truncate(shard.nbytes)
-
-    @property
-    def awaited(self) -> KeysView[str]:
-        """The tensors not yet written."""
-        return self._awaited.keys()
 
     def write(self, name: str, tensor: Tensor) -> None:
         shard = self._awaited.pop(name)
@@ -108,20 +103,20 @@ class ShardWriter:
         self._unflushed.add(shard.file)
 
     def keep(self, checksums: Mapping[str, int]) -> bool:
-        """Take these tensors as written. Says whether the files really hold them."""
+        """Marks tensors from an earlier run as written, and returns whether the files match their checksums."""
         return all(name in self._awaited and self._read_back(name) == wanted for name, wanted in checksums.items())
 
     def adopt(self, path: Path) -> None:
-        """Take in a whole shard that was written elsewhere."""
+        """Moves in a whole shard that another worker wrote, and marks its tensors as written."""
         path.replace(self.folder / path.name)
         for name in [name for name, shard in self._awaited.items() if shard.file == path.name]:
             self._read_back(name)
 
     def take_unflushed(self) -> list[Path]:
-        """The files that have changed since the last call, for the caller to flush."""
-        files = self._unflushed
-        self._unflushed = set()
-        return [self.folder / file for file in sorted(files)]
+        """Returns the files that have changed since the last call, for the caller to sync to disk."""
+        files = [self.folder / file for file in sorted(self._unflushed)]
+        self._unflushed.clear()
+        return files
 
     def flush(self) -> None:
         flush(*self.take_unflushed())

@@ -1,4 +1,4 @@
-"""Which of a source's other files travel with the quantized weights.
+"""Chooses which of a source's non-weight files are copied beside the quantized weights.
 
 People upload the output, and a training folder may hold keys and private data. So only known files are copied.
 """
@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from qtool.common.errors import InputError, suggestion
 from qtool.storage.checkpoint import ADAPTER_CONFIG_FILE, CONFIG_FILE, INDEX_FILES, read_json
-from qtool.storage.local_paths import mentions_a_local_path, without_local_paths
+from qtool.storage.local_paths import without_local_paths
 from qtool.storage.sentence_stages import SENTENCE_MODULES_FILE, sentence_stages
 
 MODELFILE = "Modelfile"
@@ -22,7 +22,7 @@ TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
-_OF_TOKENIZERS = {
+_TOKENIZER_FILES = {
     "tokenizer.json", TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "tekken.json",
     "vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "target_vocab.json", "entity_vocab.json",
     "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "normalizer.json", "word_shape.json",
@@ -35,7 +35,7 @@ _SETTINGS = {
     GENERATION_FILE, "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 }  # fmt: skip
-_OF_SENTENCE_TRANSFORMERS = {
+_SBERT_FILES = {
     SENTENCE_MODULES_FILE, "config_sentence_transformers.json",
     *(f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "camembert", "albert")),
     "sentence_xlm-roberta_config.json", "sentence_xlnet_config.json",
@@ -57,17 +57,17 @@ _WEIGHT_SUFFIXES = {
 
 
 def is_read_by_loaders(file: str) -> bool:
-    """Apart from the weights and the config."""
-    return is_tokenizer_file(file) or is_chat_template(file) or file in _SETTINGS or file in _OF_SENTENCE_TRANSFORMERS
+    """Returns whether loaders read a file that is not the weights or config.json, such as a tokenizer file."""
+    return is_tokenizer_file(file) or is_chat_template(file) or file in _SETTINGS or file in _SBERT_FILES
 
 
 def is_for_editing(file: str) -> bool:
-    """Whether qtool writes a file only as a starting point. The user's own version then takes its place."""
+    """Returns whether a file is a starting point, such as a Modelfile, whose user-edited version is to be kept."""
     return bool(re.fullmatch(rf"{MODELFILE}(\.[A-Z0-9_]+)?", file))
 
 
 def is_tokenizer_file(file: str) -> bool:
-    return file in _OF_TOKENIZERS or bool(_MISTRAL_TOKENIZER.fullmatch(file))
+    return file in _TOKENIZER_FILES or bool(_MISTRAL_TOKENIZER.fullmatch(file))
 
 
 def is_chat_template(file: str) -> bool:
@@ -79,14 +79,14 @@ def is_card(file: str) -> bool:
 
 
 def is_wanted(file: str) -> bool:
-    """By its name alone."""
+    """Returns whether a file is copied for its name alone: a loader's file, the model card or a licence."""
     return is_read_by_loaders(file) or is_card(file) or bool(_NOTICES.fullmatch(file.lower()))
 
 
 def sort_side_files(
     files: Collection[str], weight_files: Collection[str], included: Sequence[str], fetch: Callable[[str], Path]
 ) -> tuple[list[str], dict[str, str]]:
-    """The files to copy, and the reason for each one left out. A folder with nothing to copy is named as a whole."""
+    """Returns the files to copy, and the reason for each one left out. A folder with nothing to copy gets one entry."""
     others = sorted(set(files) - {*weight_files, CONFIG_FILE, *INDEX_FILES, REPORT_FILE, ADAPTER_CONFIG_FILE})
     copied = {file for file in others if is_wanted(file)} | sentence_files(others, fetch)
     configs = [file for file in files if file == CONFIG_FILE or (file in copied and file.endswith("_config.json"))]
@@ -106,11 +106,11 @@ def sort_side_files(
 
 
 def sentence_files(files: Collection[str], fetch: Callable[[str], Path]) -> set[str]:
-    """What sentence-transformers reads, beside the model and its tokenizer."""
+    """Returns the files that sentence-transformers reads beside the model and its tokenizer."""
     if SENTENCE_MODULES_FILE not in files:
         return set()
     folders = tuple(f"{stage.path}/" for stage in sentence_stages(fetch(SENTENCE_MODULES_FILE).parent) if stage.path)
-    found = _OF_SENTENCE_TRANSFORMERS & set(files)
+    found = _SBERT_FILES & set(files)
     for file in (file for file in files if file.startswith(folders)):
         name = file.rpartition("/")[2]
         if name.endswith(CONFIG_FILE) or name in ("model.safetensors", "pytorch_model.bin") or is_read_by_loaders(name):
@@ -119,7 +119,7 @@ def sentence_files(files: Collection[str], fetch: Callable[[str], Path]) -> set[
 
 
 def public_bytes(path: Path) -> bytes:
-    """What the output's copy of a settings file holds: no local paths, and no BOM, which stops loaders."""
+    """Returns a JSON settings file's bytes for the output, without local paths or a BOM, which breaks loaders."""
     content = path.read_bytes()
     settings = read_json(path)
     public = without_local_paths(settings)
@@ -133,13 +133,8 @@ def is_settings_file(file: str) -> bool:
     return name == CONFIG_FILE or (is_read_by_loaders(name) and "config" in name)
 
 
-def names_local_paths(card: Path) -> bool:
-    """Trainers write the paths of the base model and the data into the card."""
-    return mentions_a_local_path(card.read_text(encoding="utf-8", errors="replace"))
-
-
 def _own_code(files: Collection[str], configs: Iterable[str], fetch: Callable[[str], Path]) -> set[str]:
-    """The modules that the configs name, those that they import in turn, and their vocabularies. None of it is run."""
+    """Returns a model's remote code: the modules that its configs name, their imports and vocabularies. None is run."""
     if not any(file.endswith(".py") for file in files):
         return set()
     named = " ".join(str(without_local_paths(read_json(fetch(config))).get("auto_map", "")) for config in configs)
@@ -161,7 +156,7 @@ def _own_code(files: Collection[str], configs: Iterable[str], fetch: Callable[[s
 
 
 def _vocabulary_files(code: str) -> set[str]:
-    """A tokenizer's class lists the files that transformers is to give it."""
+    """Returns the file names that a tokenizer's source code lists in `vocab_files_names`."""
     lists = re.findall(r"vocab_files_names\s*=\s*\{(.*?)\}", code, re.IGNORECASE | re.DOTALL)
     return set(re.findall(r""":\s*["'](?:\./)?([^"']+)["']""", " ".join(lists)))
 

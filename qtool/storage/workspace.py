@@ -1,4 +1,4 @@
-"""Where an output is built: hidden beside its destination, so that it appears by one rename, whole or not at all."""
+"""Builds an output in a hidden folder beside its destination, so that it appears atomically, by one rename."""
 
 import os
 import shutil
@@ -18,17 +18,17 @@ class Workspace:
         self.output = output
         self.root = output.with_name(f".{output.name}.qtool-partial")
         self.folder = self.root / "new"
-        """Becomes the output."""
+        """The folder that is renamed to become the output."""
         self.scratch = self.root / "scratch"
         self.progress_file = self.root / "progress.json"
         self.delivered = self.root / "shards"
-        """Weight files that other machines have finished."""
+        """The folder for weight files that other machines have finished."""
         self._displaced = self.root / "old"
         self._seen: dict[Path, int] = {}
 
     @contextmanager
     def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
-        """The system holds the lock, and so frees it when its process dies. Only resumable work is left behind."""
+        """Locks the output, with an OS lock that a crash releases. On exit it removes all but resumable work."""
         path = self.output.with_name(f".{self.output.name}.qtool-lock")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -62,7 +62,7 @@ class Workspace:
         self.folder.mkdir()
 
     def start_from(self, files: Mapping[str, str]) -> None:
-        """With some files of the present output, by their new names. It is untouched until the new one is out."""
+        """Starts a new output with links to some current files, keyed by new name. The current one is untouched."""
         self.start_afresh()
         for file, present in files.items():
             if (self.output / present).is_symlink():  # a relative one would lead nowhere from here
@@ -71,7 +71,7 @@ class Workspace:
                 _link(self.output / present, self.folder / file)
 
     def publish(self, kept: Mapping[str, str]) -> None:
-        """`kept` are a user's own files in the old output, each with its name in the new one."""
+        """Moves the new output into place. `kept` maps the user's own files in the old output to their new names."""
         flush_tree(self.folder)
         for file, name in kept.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -107,7 +107,7 @@ class Workspace:
 
 
 def _link(present: Path, new: Path) -> None:
-    """A second name for the same file costs no room, and keeps its dates. A folder here is an empty one."""
+    """Hard-links a file, which costs no space and keeps its dates, or else copies it. A folder is created empty."""
     if present.is_dir() and not present.is_symlink():
         new.mkdir(exist_ok=True)
         return

@@ -11,10 +11,10 @@ import yaml
 from small_models import SUPPORT, weight_bytes
 
 import qtool
+from qtool.batch.cluster import cluster_slots
 from qtool.batch.jobs_file import read_jobs
 from qtool.batch.local import on_slot
 from qtool.batch.on_ray import _job_needs
-from qtool.batch.slots import cluster_slots
 
 EVERY_FAULT = os.environ.get("QTOOL_ALL_FAULTS") == "1"
 DEFAULTS = {"device": "cpu", "no-eval": True}

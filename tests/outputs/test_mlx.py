@@ -84,7 +84,7 @@ def test_mlx_lm_s_own_folder_is_scored_and_is_further_from_the_float_model(comma
     ("model_type", "changes", "flags", "message"),
     [
         ("gpt2", {}, [], "cannot write GPT2LMHeadModel"),
-        ("gemma2", {"rope_parameters": dict(YARN)}, [], "yarn rotary scaling"),
+        ("gemma2", {"rope_parameters": dict(YARN)}, [], "yarn RoPE scaling"),
         ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, [], "truncate = False"),
         ("llama", {"is_causal": False}, [], "is_causal = False"),
         ("llama", {}, ["--method", "nf4"], "only integers"),

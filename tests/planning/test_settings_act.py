@@ -8,10 +8,10 @@ import yaml
 from small_models import save, weight_bytes
 
 import qtool
+from qtool.batch.cluster import Slot
 from qtool.batch.jobs_file import Job, read_jobs
 from qtool.batch.local import on_slot
 from qtool.batch.on_ray import JobNeeds, _Scheduler
-from qtool.batch.slots import Slot
 from qtool.methods.gptq import rounding
 from qtool.methods.statistics.accumulator import HessianAccumulator
 

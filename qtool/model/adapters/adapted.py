@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -83,11 +84,8 @@ def open_model(
     if adapter:
         lora = open_adapter(adapter, adapter_revision, included)
         return _adapted(open_source(name, revision, beside_an_adapter=True), lora, included, trusted)
-    try:
+    with suppress(HoldsAdapter):
         return open_source(name, revision, included)
-    except HoldsAdapter as found:
-        if found.is_whole:
-            raise
     lora = open_adapter(str(name), revision, included)
     base_name = lora.config.get("base_model_name_or_path")
     way_out = f"Give the base as the source, with --adapter {name}."

@@ -1,1 +1,1 @@
-"""compressed-tensors, the layout that transformers and vLLM share."""
+"""Writes and reads compressed-tensors, the layout that transformers and vLLM share."""

@@ -1,6 +1,5 @@
-"""The attention modules that get scales for an FP8 cache."""
+"""Finds the attention modules that get scales for an FP8 KV cache."""
 
-from qtool.common.errors import InputError
 from qtool.model.layers import is_within
 from qtool.model.serving import cache_keyword
 from qtool.model.structure.skeleton import Skeleton
@@ -10,7 +9,7 @@ _PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
 
 def cached_modules(outline: Skeleton) -> dict[str, str]:
-    """Those whose scales compressed-tensors will look for, each with its name in the checkpoint."""
+    """Maps each attention module for which compressed-tensors expects KV cache scales to its checkpoint name."""
     from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
 
     found = {}
@@ -21,14 +20,9 @@ def cached_modules(outline: Skeleton) -> dict[str, str]:
     return found
 
 
-def check_cache(outline: Skeleton) -> None:
-    if cause := _cause(outline):
-        raise InputError(f"qtool cannot give this model scales for an FP8 cache: {cause}. Drop --kv-cache.")
-
-
-def _cause(outline: Skeleton) -> str | None:
+def objection(outline: Skeleton) -> str | None:
     if not outline.continues_text:
-        return "it is no language model that continues text"
+        return "it is not a causal language model"
     if outline.model.config.get_text_config().model_type in WITHOUT_CACHE_SCALES:
         return "vLLM would refuse them in this architecture"
     if not (names := cached_modules(outline)):
@@ -36,7 +30,7 @@ def _cause(outline: Skeleton) -> str | None:
     for name in names:
         module = outline.model.get_submodule(name)
         if hasattr(module, "kv_b_proj"):
-            return "vLLM caches its latent, and transformers its keys and values, so no scale suits both"
+            return "it uses MLA, where vLLM caches the latent and transformers the keys and values; no scale suits both"
         is_in_a_block = any(is_within(name, block) for block in outline.blocks)
         if not is_in_a_block or not cache_keyword(module):
             return f"text does not reach a cache through {name}"

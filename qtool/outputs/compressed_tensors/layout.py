@@ -1,4 +1,4 @@
-"""The layout itself: what it takes, who opens it, and its config."""
+"""Defines which schemes compressed-tensors accepts, which loaders open it, and its `quantization_config`."""
 
 import copy
 from collections.abc import Mapping
@@ -8,16 +8,18 @@ from typing import Any, ClassVar
 
 import torch
 
+from qtool.common.errors import InputError
+from qtool.common.libraries import is_older
 from qtool.model.layers import Layer
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format
 from qtool.numeric.input_formats import FP8_GROUP, FP8_TOKEN
 from qtool.numeric.integer import Integer
-from qtool.outputs import vllm
+from qtool.outputs import stock_loader, vllm
 from qtool.outputs.codec import Parts
 from qtool.outputs.compressed_tensors import cache, in_transformers, schemes, targets
 from qtool.outputs.compressed_tensors.tensors import CompressedTensorsCodec
-from qtool.outputs.layout import Layout, refuse_act_order
+from qtool.outputs.layout import Layout, Planned, refuse_act_order
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED, STOCK_LOADING, WIDENED
 from qtool.outputs.request import Request
@@ -25,13 +27,13 @@ from qtool.outputs.runners import Runner, Vllm
 from qtool.outputs.vllm_models import class_objection
 from qtool.storage.checkpoint import Checkpoint, main_dtype
 
-_TABLE_BITS = (2, 4, 8)
+_EMBEDDING_BITS = (2, 4, 8)
 
 
 @dataclass(frozen=True)
 class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
     kv_cache: bool = False
-    draft_patterns: tuple[str, ...] = ()
+    mtp_patterns: tuple[str, ...] = ()
 
     name = "compressed-tensors"
     loader_package = "compressed_tensors"
@@ -40,16 +42,16 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
     budget_tables = ("head", "embedding")
     packs_tables_at_a_cost = True
     budgets_channels = True
+    packs_table = staticmethod(vllm.takes_packed_embedding)
+    runs_for_certain = staticmethod(vllm.is_tested)
+    unreadable = staticmethod(schemes.unreadable)
 
     @classmethod
-    def planned(
-        cls, request: Request[Skeleton], formats: Mapping[str, Format]
-    ) -> tuple[Layout, dict[str, Format], list[str]]:
-        if request.kv_cache:
-            cache.check_cache(request.outline)
+    def planned(cls, request: Request[Skeleton], formats: Mapping[str, Format]) -> Planned:
+        if request.kv_cache and (cause := cache.objection(request.outline)):
+            raise InputError(f"qtool cannot give this model scales for an FP8 KV cache: {cause}. Drop --kv-cache.")
         specs = request.source.checkpoint.specs
-        drafts = vllm.draft_patterns(request.outline, specs)
-        return cls(main_dtype(specs), request.kv_cache, drafts), dict(formats), []
+        return cls(main_dtype(specs), request.kv_cache, vllm.mtp_patterns(request.outline, specs)), dict(formats), []
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
@@ -59,11 +61,11 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
         blocks_divide = all(outline.layers[name].columns % 128 == 0 for name in formats)
         adapted = dict(formats)
         notes = {}
-        needs_symmetric_experts = in_transformers.stacks_experts(outline, formats)
+        stacks = in_transformers.stacked_formats(outline, formats) and not in_transformers.objection(outline, formats)
         for name, format in formats.items():
             is_expert = outline.layers[name].expert
             float_input_fp8 = schemes.strategy(format) if format.name == "fp8" and not format.inputs else None
-            if is_expert and isinstance(format, Integer) and not format.symmetric and needs_symmetric_experts:
+            if is_expert and isinstance(format, Integer) and not format.symmetric and stacks:
                 adapted[name] = replace(format, symmetric=True)
                 notes["Experts are symmetric, since transformers opens no others."] = True
             elif float_input_fp8 == "block" and blocks_divide:
@@ -84,23 +86,22 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
         if format.inputs and format.inputs.is_static and layer.kind == "head":
             return "qtool measures input scales only within the blocks, so leave the head out of the recipe's `layers`"
         is_a_plain_integer = isinstance(format, Integer) and format.symmetric and not format.inputs
-        if layer.kind == "embedding" and not (is_a_plain_integer and format.bits in _TABLE_BITS):
+        if layer.kind == "embedding" and not (is_a_plain_integer and format.bits in _EMBEDDING_BITS):
             return "vLLM takes a packed embedding only in symmetric integers of 2, 4 or 8 bits"
         return None
 
-    def packs_table(self, outline: Skeleton, name: str) -> bool:
-        return vllm.takes_packed_table(outline, name)
-
     def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
-        tables = (name for name in formats if outline.layers[name].kind == "embedding")
-        if name := next((name for name in tables if not self.packs_table(outline, name)), None):
-            return f"its loaders take {name} only as floats, since it is tied, or in this architecture"
+        for name in formats:
+            if outline.layers[name].kind == "embedding" and not self.packs_table(outline, name):
+                return f"its loaders take {name} only as floats, because it is tied or because of the architecture"
         adapted, _ = self.adapted(outline, formats)
-        objection = in_transformers.objection(outline, adapted)
-        if objection is None:
-            return in_transformers.dense_objection(outline, adapted)
-        also = vllm.objection(outline, adapted)
-        return also and f"{objection}, and {also}"
+        if objection := in_transformers.objection(outline, adapted):
+            also = vllm.objection(outline, adapted)
+            return also and f"{objection}, and {also}"
+        dense, _ = outline.split_by_expert(adapted)
+        if len(set(dense.values())) > 1 and in_transformers.must_unpack_on_load(outline, dense):
+            return "transformers must unpack this architecture as it loads, and then takes only one scheme"
+        return None
 
     def runs_on(self, outline: Skeleton, formats: Mapping[str, Format]) -> dict[str, Loader]:
         loaders = {}
@@ -112,10 +113,7 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
 
     def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
         usual = super().runner(outline, formats, dtype)
-        return Vllm(1) if self.kv_cache and isinstance(usual, Vllm) else usual
-
-    def runs_for_certain(self, format: Format) -> bool:
-        return vllm.is_tested(format)
+        return Vllm(value_bytes=1) if self.kv_cache and isinstance(usual, Vllm) else usual
 
     def loading_template(self, outline: Skeleton, formats: Mapping[str, Format]) -> str:
         if in_transformers.objection(outline, formats):
@@ -124,17 +122,21 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
         return STOCK_LOADING.replace("{arguments}", '{arguments}, dtype="bfloat16"') if is_narrowed else STOCK_LOADING
 
     def packed_loading_code(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
-        dense, of_experts = outline.split_by_expert(formats)
+        _, of_experts = outline.split_by_expert(formats)
         rounds_more = self.kv_cache or any(format.inputs for format in formats.values())
-        is_unpacked = (
-            of_experts
-            or in_transformers.objection(outline, formats)
-            or in_transformers.must_unpack_on_load(outline, dense)
-        )
-        return None if rounds_more or is_unpacked else "import qtool.packed"
+        if rounds_more or of_experts or in_transformers.objection(outline, formats):
+            return None
+        return None if in_transformers.must_unpack_on_load(outline, formats) else "import qtool.packed"
 
     def installed_loader_fault(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
-        return in_transformers.installed_fault(outline, formats)
+        dense, _ = outline.split_by_expert(formats)
+        packed = [name for name, format in dense.items() if "pack" in schemes.container(format)]
+        if is_older("transformers", "5.27") and stock_loader.initializer_reads(outline, packed):
+            return "The installed transformers may unpack this architecture too late to open it. Upgrade to 5.27."
+        is_asymmetric = any(isinstance(format, Integer) and not format.symmetric for format in dense.values())
+        if is_older("compressed-tensors", "0.21") and is_asymmetric:
+            return "The installed compressed-tensors may fail to load asymmetric integers. Upgrade to 0.21."
+        return None
 
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         if objection := in_transformers.objection(outline, formats):
@@ -159,7 +161,7 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
             "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": [*targets.ignored(formats, outline), *self.draft_patterns],
+            "ignore": [*targets.ignored(formats, outline), *self.mtp_patterns],
         }
         if self.kv_cache:
             config["kv_cache_scheme"] = schemes.FP8_CACHE
@@ -167,12 +169,9 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
         if objection := in_transformers.objection(outline, formats):
             # vLLM never reads the status. transformers refuses an unknown one, and shows it in its error.
             config["quantization_status"] = f"for vLLM or qtool.load: {objection}"
-        elif in_transformers.must_unpack_on_load(outline, outline.split_by_expert(formats)[0]):
+        elif in_transformers.must_unpack_on_load(outline, formats):
             config["dequantize"] = True
         return config
-
-    def unreadable(self, config: Mapping[str, Any]) -> str | None:
-        return schemes.unreadable(config)
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
         if not (group := targets.group_of(config, layer)):

@@ -1,4 +1,4 @@
-"""Formats as the groups of a `quantization_config`, and back."""
+"""Converts between number formats and the config groups of a compressed-tensors `quantization_config`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -46,7 +46,7 @@ _PAIRS = {
     ("mxfp4", "group"): ("mxfp4",),
     ("mxfp8", "group"): ("mxfp8",),
 }
-"""The inputs that servers take with each kind of weight. All other weights go with float inputs alone."""
+"""The activation formats that servers accept with each weight format. Any other needs float activations."""
 
 
 def strategy(format: Format) -> str:
@@ -56,7 +56,7 @@ def strategy(format: Format) -> str:
 
 
 def container(format: Format) -> str:
-    """The name of the way in which its codes are stored."""
+    """Returns compressed-tensors' name for the way a format's codes are stored, such as "pack-quantized"."""
     if isinstance(format, Integer):
         return "int-quantized" if format.inputs and format.bits == 8 else "pack-quantized"
     return _CONTAINERS[format.name]
@@ -87,16 +87,13 @@ def group(format: Format, targets: list[str]) -> dict[str, Any]:
         weights["group_size"] = format.group_size
     elif kind == "block":
         weights["block_structure"] = [format.group_rows, format.group_size]
-    described = {
-        "targets": targets,
-        "format": container(format),
-        "weights": weights | _BLOCK_SCALED.get(format.name, {}),
-    }
+    weights |= _BLOCK_SCALED.get(format.name, {})
+    described = {"targets": targets, "format": container(format), "weights": weights}
     return described | {"input_activations": _INPUTS[format.inputs.name]} if format.inputs else described
 
 
 def format_of(group: Mapping[str, Any]) -> Format:
-    """For a group that is not `unreadable`."""
+    """Returns the number format that a config group describes. The config must have passed `unreadable`."""
     weights = group["weights"]
     inputs_name = _named(group.get("input_activations"), _INPUTS)
     inputs = INPUT_FORMATS[inputs_name] if inputs_name else None
@@ -136,6 +133,6 @@ def unreadable(config: Mapping[str, Any]) -> str | None:
 
 
 def _named(given: Mapping[str, Any] | None, known: Mapping[str, Arguments]) -> str | None:
-    """The entry that `given` agrees with in every setting."""
+    """Returns the name of the known scheme whose every setting `given` has, or None."""
     matching = (name for name, wanted in known.items() if given and wanted.items() <= given.items())
     return next(matching, None)

@@ -1,4 +1,4 @@
-"""Which layers a `quantization_config` gives to which scheme. transformers and vLLM must both read it alike."""
+"""Writes and resolves a config's `targets` and `ignore` lists, so that transformers and vLLM read them alike."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -13,8 +13,8 @@ from qtool.outputs.layout import by_format, float_linears
 
 def config_groups(formats: Mapping[str, Format], outline: Skeleton) -> list[dict[str, Any]]:
     dense, of_experts = outline.split_by_expert(formats)
-    tables = {name: format for name, format in dense.items() if outline.layers[name].kind == "embedding"}
-    by_scheme = by_format({name: format for name, format in dense.items() if name not in tables})
+    embeddings = {name: format for name, format in dense.items() if outline.layers[name].kind == "embedding"}
+    by_scheme = by_format({name: format for name, format in dense.items() if name not in embeddings})
     # Loaders resolve overlapping targets differently, so several schemes get exact, disjoint names.
     is_alone = len(by_scheme) == 1
     groups = []
@@ -24,10 +24,10 @@ def config_groups(formats: Mapping[str, Format], outline: Skeleton) -> list[dict
         # In vLLM the head is no Linear, and wrappers move it.
         has_head = any(outline.layers[name].kind == "head" for name in names)
         groups.append(schemes.group(format, [*targets, "re:.*lm_head$"] if has_head else targets))
-    # Some of vLLM's classes give their one table no name to go by, and wrappers move it.
-    has_one_table = sum(layer.kind == "embedding" for layer in outline.layers.values()) == 1
-    for name, format in tables.items():
-        groups.append(schemes.group(format, ["Embedding" if has_one_table else rf"re:.*\.{name.rpartition('.')[2]}$"]))
+    # Some of vLLM's classes give their one embedding no name to go by, and wrappers move it.
+    is_only_one = sum(layer.kind == "embedding" for layer in outline.layers.values()) == 1
+    for name, format in embeddings.items():
+        groups.append(schemes.group(format, ["Embedding" if is_only_one else rf"re:.*\.{name.rpartition('.')[2]}$"]))
     # transformers finds the experts' group by a pattern that has the word in it.
     for format, names in by_format(of_experts).items():
         holders = "|".join(dict.fromkeys(outline.layers[name].experts_module.rpartition(".")[2] for name in names))
@@ -51,21 +51,20 @@ def group_of(config: Mapping[str, Any], layer: Layer) -> Mapping[str, Any] | Non
 
 
 def _stored_names(names: Iterable[str], outline: Skeleton) -> list[str]:
-    """vLLM goes by the checkpoint's names, where transformers may have renamed the layers."""
+    """Returns the checkpoint's names for linear layers. vLLM uses those, while transformers may rename them."""
     layers = (outline.layers[name] for name in names if name in outline.layers)
     return [outline.stored[layer.weight_key].removesuffix(".weight") for layer in layers if layer.kind == "linear"]
 
 
 def _bare_matrices(outline: Skeleton) -> list[str]:
-    """Such as most routers, which are linear layers in vLLM and plain parameters in transformers."""
+    """Lists matrices that are plain parameters in transformers but linear layers in vLLM, such as MoE routers."""
     keys = (key for key, shape in outline.shapes.items() if len(shape) == 2 and key.endswith(".weight"))
-    return [
-        outline.stored[key].removesuffix(".weight") for key in keys if key.removesuffix(".weight") not in outline.layers
-    ]
+    bare = (key for key in keys if key.removesuffix(".weight") not in outline.layers)
+    return [outline.stored[key].removesuffix(".weight") for key in bare]
 
 
 def _best_target(layer: Layer, targets: Collection[str]) -> str | None:
-    """A name beats a pattern, and that a class. Of several patterns, the first in alphabetical order wins."""
+    """Returns the target that matches a layer: its name, else the alphabetically first regex, else its class."""
     if layer.name in targets:
         return layer.name
     patterns = [each for each in targets if each.startswith("re:") and re.match(each.removeprefix("re:"), layer.name)]

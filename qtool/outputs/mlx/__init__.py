@@ -1,1 +1,1 @@
-"""MLX, for mlx-lm on a Mac: its affine integers, its names and its config."""
+"""Writes and reads MLX models for mlx-lm on a Mac: affine integer weights, tensor names and the config."""

@@ -1,4 +1,4 @@
-"""The models that mlx-lm computes as transformers does, and what it needs to be told about each."""
+"""Lists the architectures that mlx-lm computes as transformers does, and builds the config that it needs."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from qtool.model.structure.decoder_settings import activation_of, full_attention
 from qtool.model.structure.probing import DECODER_SETTINGS, setting_that_matters
 
 _SCALED = ("default", "linear", "llama3", "yarn")
-_ROTARY_KEYS = {
+_ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
@@ -17,12 +17,12 @@ _ROTARY_KEYS = {
     "longrope": ("long_factor", "short_factor", "partial_rotary_factor"),
     "proportional": ("partial_rotary_factor",),
 }
-"""Those that mlx-lm follows, beside the kind, the base and the original length."""
+"""The parameters that mlx-lm honours for each RoPE type, beside the type, the base and the original length."""
 _BIASES = ("attention_bias", "mlp_bias")
 _GEMMA = ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
 _MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
-_MIXTURE = ("num_local_experts", "num_experts", "num_experts_per_tok", "moe_intermediate_size")
-_QWEN_MIXTURE = (*_MIXTURE, "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step")
+_MOE = ("num_local_experts", "num_experts", "num_experts_per_tok", "moe_intermediate_size")
+_QWEN_MOE = (*_MOE, "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step")
 _LFM2 = (
     *("norm_eps", "conv_bias", "conv_L_cache", "full_attn_idxs"),
     *("block_ff_dim", "block_multiple_of", "block_ffn_dim_multiplier", "block_auto_adjust_ff_dim"),
@@ -39,28 +39,28 @@ _QWEN35 = (
         "shared_expert_intermediate_size",
         "attention_bias",
         "partial_rotary_factor",
-        *_MIXTURE,
+        *_MOE,
     ),
 )
 
 
 class MlxFamily(NamedTuple):
-    rotary_kinds: tuple[str, ...] = ("default",)
+    rope_types: tuple[str, ...] = ("default",)
     activation: str = "silu"
     has_windows: bool = False
-    mixture: str = "mlp"
-    """Its name for the module that holds the router and the experts."""
+    moe_module: str = "mlp"
+    """mlx-lm's name for the MoE module that holds the router and the experts."""
     stack: str = "switch_mlp"
     own_settings: tuple[str, ...] = ()
-    """The config's further keys that mlx-lm follows, or that are checked here. Any other must be harmless."""
+    """The family's extra config keys that mlx-lm honours or that qtool checks. Any other key must have no effect."""
     has_any_head_width: bool = True
-    """Otherwise it divides the hidden size by the number of heads."""
+    """True if mlx-lm honours `head_dim`, and False if it divides the hidden size by the number of heads."""
     ties_its_head: bool | None = None
-    """Where it does so always, or never."""
+    """True if mlx-lm always ties lm_head to the embedding, False if it never does, None if it follows the config."""
     wrapper: str | None = None
     """The model type of a vision-language model whose text part mlx-lm runs."""
     is_always_wrapped: bool = False
-    """Whether mlx-lm has it under `language_model`, even from a checkpoint of the text model alone."""
+    """True if mlx-lm nests the model under `language_model`, even for a checkpoint of the text model alone."""
 
 
 FAMILIES = {
@@ -75,13 +75,13 @@ FAMILIES = {
         wrapper="gemma4",
     ),
     "gpt_oss": MlxFamily(
-        ("default", "yarn"), has_windows=True, stack="experts", own_settings=_MIXTURE, ties_its_head=False
+        ("default", "yarn"), has_windows=True, stack="experts", own_settings=_MOE, ties_its_head=False
     ),
     "granite": MlxFamily(_SCALED, own_settings=(*_BIASES, *_MULTIPLIERS), has_any_head_width=False),
     "lfm2": MlxFamily(own_settings=_LFM2, has_any_head_width=False, ties_its_head=True),
     "llama": MlxFamily(_SCALED, own_settings=_BIASES),
     "mistral": MlxFamily(_SCALED),
-    "mixtral": MlxFamily(mixture="block_sparse_moe", own_settings=_MIXTURE, has_any_head_width=False),
+    "mixtral": MlxFamily(moe_module="block_sparse_moe", own_settings=_MOE, has_any_head_width=False),
     "phi3": MlxFamily(
         ("default", "longrope"),
         own_settings=("original_max_position_embeddings", "partial_rotary_factor"),
@@ -89,26 +89,26 @@ FAMILIES = {
     ),
     "qwen2": MlxFamily(_SCALED, has_any_head_width=False),
     "qwen2_moe": MlxFamily(
-        own_settings=(*_QWEN_MIXTURE, "shared_expert_intermediate_size"), has_any_head_width=False, ties_its_head=False
+        own_settings=(*_QWEN_MOE, "shared_expert_intermediate_size"), has_any_head_width=False, ties_its_head=False
     ),
     "qwen3": MlxFamily(_SCALED),
     "qwen3_5_moe_text": MlxFamily(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5_moe", is_always_wrapped=True),
     "qwen3_5_text": MlxFamily(_SCALED, own_settings=_QWEN35, wrapper="qwen3_5", is_always_wrapped=True),
-    "qwen3_moe": MlxFamily(own_settings=_QWEN_MIXTURE),
+    "qwen3_moe": MlxFamily(own_settings=_QWEN_MOE),
     "smollm3": MlxFamily(_SCALED, own_settings=(*_BIASES, "no_rope_layers", "no_rope_layer_interval")),
 }
-_SPELT_OUT = (
+_EXPLICIT_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "vocab_size", "rms_norm_eps", "max_position_embeddings", "tie_word_embeddings", "num_experts"),
     *("attention_bias", "mlp_bias", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
     *("decoder_sparse_step", "mlp_only_layers", "norm_topk_prob", "sliding_window"),
     *("original_max_position_embeddings", "no_rope_layers"),
 )
-"""Where a config leaves these out, mlx-lm fails, or has other defaults than transformers."""
+"""The config keys to write out explicitly, since mlx-lm needs them or has other defaults than transformers."""
 
 
 def family_of(model: Any) -> MlxFamily:
-    """A model that mlx-lm would compute differently is refused."""
+    """Returns a model's mlx-lm family, or raises if mlx-lm would compute the model differently from transformers."""
     config = model.config.get_text_config()
     is_known = config.model_type in FAMILIES and (
         config is model.config or FAMILIES[config.model_type].wrapper == model.config.model_type
@@ -131,11 +131,11 @@ def _fault(model: Any, family: MlxFamily) -> str | None:
     usual_head_width = config.hidden_size // config.num_attention_heads
     has_own_head_width = (config.to_dict().get("head_dim") or usual_head_width) != usual_head_width
     is_tied = bool(model.all_tied_weights_keys)
-    rotary = _rotary_fault(config, family)
+    rotary = _rope_fault(config, family)
     faults = {
         f"the activation {activation}": activation != family.activation,
         str(rotary): rotary,
-        "a head width of its own": has_own_head_width and not family.has_any_head_width,
+        "a head_dim of its own": has_own_head_width and not family.has_any_head_width,
         "an lm_head that is not tied to its embedding": family.ties_its_head is True and not is_tied,
         "an lm_head that is tied to its embedding": family.ties_its_head is False and is_tied,
         "norm_topk_prob = True": is_qwen2_moe and config.norm_topk_prob,
@@ -153,13 +153,13 @@ def _fault(model: Any, family: MlxFamily) -> str | None:
     return key and f"the setting {key} = {config.to_dict()[key]}"
 
 
-def _rotary_fault(config: Any, family: MlxFamily) -> str | None:
-    rotary = {key: value for key, value in _rotary(config).items() if value is not None}
-    if (kind := rotary.get("rope_type", "default")) not in family.rotary_kinds:
-        return f"{kind} rotary scaling"
+def _rope_fault(config: Any, family: MlxFamily) -> str | None:
+    rotary = {key: value for key, value in _rope(config).items() if value is not None}
+    if (kind := rotary.get("rope_type", "default")) not in family.rope_types:
+        return f"{kind} RoPE scaling"
     if config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default") != "default":
-        return "rotary scaling in its sliding layers"
-    followed = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", *_ROTARY_KEYS[kind]}
+        return "RoPE scaling in its sliding layers"
+    followed = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", *_ROPE_KEYS[kind]}
     followed |= {"mrope_section", "mrope_interleaved"}  # text has the same position in every section
     followed |= {"partial_rotary_factor"} if "partial_rotary_factor" in family.own_settings else set()
     fixed = {"truncate": True, "partial_rotary_factor": 1.0}
@@ -168,7 +168,7 @@ def _rotary_fault(config: Any, family: MlxFamily) -> str | None:
         factor = config.max_position_embeddings / original
         fixed |= {"factor": factor, "attention_factor": math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))}
     odd = next((key for key in rotary if key not in followed and rotary[key] != fixed.get(key)), None)
-    return odd and f"the rotary setting {odd} = {rotary[odd]}"
+    return odd and f"the RoPE setting {odd} = {rotary[odd]}"
 
 
 def config_for_mlx(whole: Any) -> dict[str, Any]:
@@ -187,23 +187,20 @@ def config_for_mlx(whole: Any) -> dict[str, Any]:
 
 
 def _heads_by_kind(config: Any) -> set[tuple[str, int, int]]:
-    """Each kind of layer, with the width and the number of its key heads."""
+    """Returns the distinct (layer type, head dimension, KV head count) triples of a model's layers."""
     layers = ((kind, config.per_layer_config[layer]) for layer, kind in enumerate(config.layer_types))
     return {(kind, own.head_dim, own.num_key_value_heads) for kind, own in layers}
 
 
 def _text_settings(config: Any) -> dict[str, Any]:
-    """Most of mlx-lm's models ignore `rope_parameters`, and would run with a wrong rotary base in silence."""
+    """Returns config entries for mlx-lm, most of whose models ignore `rope_parameters` and use a wrong RoPE base."""
     if config.model_type == "gemma4_text":
         _, width, heads = min(_heads_by_kind(config))  # full attention sorts first
-        kept = {
-            key: value
-            for key, value in config.to_dict().items()
-            if key in (*_SPELT_OUT, "layer_types", "rope_parameters")
-        }
+        keys = (*_EXPLICIT_KEYS, "layer_types", "rope_parameters")
+        kept = {key: value for key, value in config.to_dict().items() if key in keys}
         return kept | {"global_head_dim": width, "num_global_key_value_heads": heads}
-    rotary = dict(_rotary(config))
-    added = {key: value for key in _SPELT_OUT if (value := getattr(config, key, None)) is not None}
+    rotary = dict(_rope(config))
+    added = {key: value for key in _EXPLICIT_KEYS if (value := getattr(config, key, None)) is not None}
     if FAMILIES[config.model_type].is_always_wrapped:
         whole_heads = {"partial_rotary_factor": 1.0}
         added |= {"full_attention_interval": full_attention_period(config), "rope_parameters": whole_heads | rotary}
@@ -226,14 +223,14 @@ def _text_settings(config: Any) -> dict[str, Any]:
 
 
 def longest_right_context(config: Any) -> int | None:
-    """Where mlx-lm follows the model for fewer tokens than it takes: it lacks some windows, and LongRoPE's switch."""
+    """Returns the context past which mlx-lm is wrong for lack of a sliding window or LongRoPE's switch, or None."""
     config = config.get_text_config()
-    rotary = _rotary(config)
+    rotary = _rope(config)
     window = None if FAMILIES[config.model_type].has_windows else sliding_window(config)
     has_two_sets_of_factors = rotary.get("long_factor") != rotary.get("short_factor")
     original = rotary["original_max_position_embeddings"] if has_two_sets_of_factors else None
     return min(filter(None, (window, original)), default=None)
 
 
-def _rotary(config: Any) -> dict[str, Any]:
+def _rope(config: Any) -> dict[str, Any]:
     return config.rope_parameters.get("full_attention", config.rope_parameters)

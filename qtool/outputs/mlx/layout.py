@@ -1,4 +1,4 @@
-"""The folder that `mlx_lm.convert --quantize` writes."""
+"""Writes and reads the kind of folder that `mlx_lm.convert --quantize` produces."""
 
 import shlex
 from collections.abc import Collection, Mapping
@@ -21,18 +21,18 @@ from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
 from qtool.outputs.codec import Parts, has_part
-from qtool.outputs.layout import Layout
+from qtool.outputs.layout import Layout, Planned
 from qtool.outputs.loader import OPENS, Loader
 from qtool.outputs.loader_rules import OWN_LOADING, PACKED
 from qtool.outputs.mlx.families import config_for_mlx, family_of, longest_right_context
-from qtool.outputs.mlx.names import Renamed, Unstacked, renamed_modules, stacked_files, stacked_specs
+from qtool.outputs.mlx.names import Renamed, Unstacked, mlx_modules, renamed_modules, stacked_files, stacked_specs
 from qtool.outputs.request import Request, Scope
 from qtool.outputs.runners import MlxLm, Runner
 from qtool.storage.checkpoint import Checkpoint, Header, Spec, main_dtype
 from qtool.storage.shards import Shard, lay_out, shard_index
 
 _GROUP_SIZES = (64, 32, 128)
-"""mlx-lm's own default comes first."""
+"""The quantization group sizes that MLX supports, with mlx-lm's default first."""
 _RENAMED_KEY = "source_modules"
 _TEXT_ONLY_KEY = "text_only"
 
@@ -41,9 +41,9 @@ _TEXT_ONLY_KEY = "text_only"
 class Mlx(Layout[Skeleton]):
     renamed: Renamed = field(default_factory=dict)
     loaded: Collection[str] = ()
-    """The source's tensors that the model has a use for. mlx-lm refuses any other."""
+    """The names of the source tensors that the text model uses. mlx-lm refuses a file with any other."""
     is_text_only: bool = False
-    """Whether the source has towers, which mlx-lm does not run."""
+    """True if the source has vision or audio towers, which are left out because mlx-lm does not run them."""
     stops: tuple[int, ...] = ()
 
     name = "mlx"
@@ -60,34 +60,25 @@ class Mlx(Layout[Skeleton]):
         skeleton = request.outline
         family_of(skeleton.model)
         if is_embedder(request.source.folder):
-            raise InputError(
-                "This model pools its states, as modules.json says, and mlx-lm does not. Use --format auto."
-            )
+            raise InputError("mlx-lm cannot do the pooling that this model's modules.json asks for. Use --format auto.")
         if request.ranks > 1:
             raise InputError("--tensor-parallel is for vLLM's layouts. Drop it.")
         odd = (name for name, layer in skeleton.layers.items() if layer.columns % min(_GROUP_SIZES))
         barred = dict.fromkeys(odd, "no group size of MLX divides its inputs") | barred_layers(skeleton)
         in_text = set(skeleton.text_keys)
-        barred |= {
-            name: "mlx-lm runs the text part alone"
-            for name, layer in skeleton.layers.items()
-            if layer.weight_key not in in_text
-        }
+        outside = (name for name, layer in skeleton.layers.items() if layer.weight_key not in in_text)
+        barred |= dict.fromkeys(outside, "mlx-lm runs the text part alone")
         return Scope(list(dict.fromkeys([*request.kinds, "embedding", "head"])), barred, group_sizes=_GROUP_SIZES[:2])
 
     @classmethod
-    def planned(
-        cls, request: Request[Skeleton], formats: Mapping[str, Format]
-    ) -> tuple[Layout, dict[str, Format], list[str]]:
+    def planned(cls, request: Request[Skeleton], formats: Mapping[str, Format]) -> Planned:
         skeleton = request.outline
         renamed = renamed_modules(skeleton, family_of(skeleton.model))
         loaded = {skeleton.stored[key] for key in skeleton.text_keys}
-        notes = (
-            ["The folder holds the language model alone, since mlx-lm cannot see images."] if skeleton.towers else []
-        )
+        note = "The folder holds the language model alone, since mlx-lm cannot see images."
         stops = tuple(stop_tokens(request.source.folder))
         layout = cls(main_dtype(request.source.checkpoint.specs), renamed, loaded, bool(skeleton.towers), stops)
-        return layout, dict(formats), notes
+        return layout, dict(formats), [note] if skeleton.towers else []
 
     @classmethod
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple[Layout, Checkpoint]:
@@ -118,11 +109,11 @@ class Mlx(Layout[Skeleton]):
         return {"mlx": Loader(claims), "qtool": OPENS}
 
     def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
-        return MlxLm(dtype.itemsize, longest_context=longest_right_context(outline.model.config))
+        return MlxLm(value_bytes=dtype.itemsize, longest_context=longest_right_context(outline.model.config))
 
     def cautions(self, outline: Skeleton, formats: Mapping[str, Format]) -> list[str]:
         limit = longest_right_context(outline.model.config)
-        return [f"Keep texts within {limit} tokens: past that, mlx-lm computes another model."] if limit else []
+        return [f"Keep texts within {limit} tokens: past that, mlx-lm's output is wrong."] if limit else []
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         return {"mlx": f"mlx_lm.chat --model {shlex.quote(folder)}"}
@@ -165,21 +156,20 @@ class Mlx(Layout[Skeleton]):
         return f"MLX's {min(modes - {'affine'})} mode" if modes - {"affine"} else None
 
     def described_format(self, config: Mapping[str, Any], layer: Layer, parts: Parts) -> Format | None:
-        """By the shapes, as mlx-lm tells it."""
+        """Infers a layer's bits and group size from its tensors' shapes, as mlx-lm does."""
         if not has_part(parts, "scales"):
             return None
         groups = parts("scales").shape[1]
         return Affine.of(parts("weight").shape[1] * 32 // layer.columns, layer.columns // groups, self.dtype)
 
     def _quantization(self, formats: Mapping[str, Format], outline: Skeleton) -> dict[str, Any]:
-        """The commonest scheme, and then each module that has another."""
-        paths = {
-            s: path for path, stated in self.renamed.items() for s in ([stated] if isinstance(stated, str) else stated)
-        }
+        """Returns MLX's `quantization` config: the most common scheme, then each module that has another."""
+        modules = mlx_modules(self.renamed)
         usual = mode(formats.values())
         stated: dict[str, Any] = {"group_size": usual.group_size, "bits": usual.bits, "mode": "affine"}
         for name, format in formats.items():
             if format != usual:
                 source = outline.stored[f"{name}.weight"].removesuffix(".weight")
-                stated[paths.get(source, source)] = {"group_size": format.group_size, "bits": format.bits}
+                path, _ = modules.get(source, (source, None))
+                stated[path] = {"group_size": format.group_size, "bits": format.bits}
         return stated

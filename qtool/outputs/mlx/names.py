@@ -1,32 +1,30 @@
-"""mlx-lm's name for each module, and its stacks of experts as a tensor for each expert."""
+"""Maps between the source's module names and mlx-lm's, which stacks the MoE experts of a layer in one tensor."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from qtool.model.layers import is_within
+from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.mlx.families import MlxFamily
 from qtool.storage.checkpoint import Checkpoint, Header, Spec
 from qtool.storage.shards import Shard, lay_out
 
-if TYPE_CHECKING:
-    from qtool.model.structure.skeleton import Skeleton
-
 Renamed = Mapping[str, str | list[str]]
-"""By mlx-lm's name, where the source has another: that of the module, or of each expert's in a stack."""
+"""Maps an mlx-lm module name to the source's different name, or to the names of the experts in its stack."""
 
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
-class _Home(NamedTuple):
+class _Location(NamedTuple):
     name: str
     expert: int | None
 
 
-def renamed_modules(skeleton: "Skeleton", family: MlxFamily) -> Renamed:
+def renamed_modules(skeleton: Skeleton, family: MlxFamily) -> Renamed:
     renamed: dict[str, str | list[str]] = {}
     model = skeleton.model
     outer = "language_model." if family.is_always_wrapped or model.config is not model.config.get_text_config() else ""
@@ -37,7 +35,7 @@ def renamed_modules(skeleton: "Skeleton", family: MlxFamily) -> Renamed:
         is_tied = module == "lm_head" and stored == skeleton.stored[f"{embedding}.weight"]
         if is_within(module, decoder):
             module = f"model{module.removeprefix(decoder)}"
-        path, stacked = _EXPERT.subn(f".{family.stack}.", outer + module.replace(".mlp.", f".{family.mixture}."))
+        path, stacked = _EXPERT.subn(f".{family.stack}.", outer + module.replace(".mlp.", f".{family.moe_module}."))
         if not stacked and path != source and not is_tied:
             renamed[path] = source
         elif stacked and key.endswith(".weight"):
@@ -46,39 +44,37 @@ def renamed_modules(skeleton: "Skeleton", family: MlxFamily) -> Renamed:
 
 
 def stacked_files(specs: Header, renamed: Renamed, limit: int | None) -> list[Shard]:
-    """The files have mlx-lm's names, and their offsets go by the source's."""
-    homes = _homes(specs, renamed)
-    shards = lay_out(stacked_specs(specs, renamed), limit)
-    return [
-        replace(
-            shard,
-            offsets={
-                name: shard.offsets[home.name] + (home.expert or 0) * specs[name].nbytes
-                for name, home in homes.items()
-                if home.name in shard.offsets
-            },
-        )
-        for shard in shards
-    ]
+    """Lays out shards with mlx-lm's tensor names in their headers, and their offsets keyed by the source's names."""
+    locations = _locations(specs, renamed)
+    shards = []
+    for shard in lay_out(stacked_specs(specs, renamed), limit):
+        held = {name: where for name, where in locations.items() if where.name in shard.offsets}
+        offsets = {name: shard.offsets[at] + (expert or 0) * specs[name].nbytes for name, (at, expert) in held.items()}
+        shards.append(replace(shard, offsets=offsets))
+    return shards
 
 
 def stacked_specs(specs: Header, renamed: Renamed) -> Header:
     stacked: Header = {}
-    for name, home in _homes(specs, renamed).items():
-        spec = specs[name]
-        module = home.name.rpartition(".")[0]
-        stacked[home.name] = spec if home.expert is None else Spec(spec.dtype, (len(renamed[module]), *spec.shape))
+    for name, (at, expert) in _locations(specs, renamed).items():
+        experts = () if expert is None else (len(renamed[at.rpartition(".")[0]]),)
+        stacked[at] = Spec(specs[name].dtype, (*experts, *specs[name].shape))
     return stacked
 
 
-def _homes(specs: Header, renamed: Renamed) -> dict[str, _Home]:
-    by_source = {source: _Home(path, expert) for path in renamed for expert, source in _sources(renamed[path])}
-    homes = {}
+def mlx_modules(renamed: Renamed) -> dict[str, _Location]:
+    """Maps each renamed source module to mlx-lm's name for it and, for an expert, its index in the stack."""
+    return {source: _Location(path, expert) for path in renamed for expert, source in _sources(renamed[path])}
+
+
+def _locations(specs: Header, renamed: Renamed) -> dict[str, _Location]:
+    by_source = mlx_modules(renamed)
+    locations = {}
     for name in specs:
         module, _, part = name.rpartition(".")
         path, expert = by_source.get(module, (module, None))
-        homes[name] = _Home(f"{path}.{part}", expert)
-    return homes
+        locations[name] = _Location(f"{path}.{part}", expert)
+    return locations
 
 
 def _sources(stated: str | list[str]) -> list[tuple[int | None, str]]:
@@ -87,22 +83,22 @@ def _sources(stated: str | list[str]) -> list[tuple[int | None, str]]:
 
 @dataclass(frozen=True)
 class Unstacked(Checkpoint):
-    """With the source's names."""
+    """A view of an MLX checkpoint under the source's tensor names, with one tensor for each MoE expert."""
 
     base: Checkpoint
-    homes: Mapping[str, _Home]
+    locations: Mapping[str, _Location]
 
     @classmethod
     def of(cls, base: Checkpoint, renamed: Renamed) -> "Unstacked":
-        found = cls(base.folder, {}, {}, base, homes := {})
+        found = cls(base.folder, {}, {}, base, locations := {})
         for name, spec in base.specs.items():
             module, _, part = name.rpartition(".")
             for expert, source in _sources(renamed.get(module, module)):
-                homes[own := f"{source}.{part}"] = _Home(name, expert)
+                locations[own := f"{source}.{part}"] = _Location(name, expert)
                 found.specs[own] = spec if expert is None else Spec(spec.dtype, spec.shape[1:])
                 found.files[own] = base.files[name]
         return found
 
     def read(self, name: str, index: int | None = None, *, mapped: bool = False) -> Tensor:
-        tensor = self.base.read(*self.homes[name], mapped=mapped)
+        tensor = self.base.read(*self.locations[name], mapped=mapped)
         return tensor if index is None else tensor[index]

@@ -1,1 +1,1 @@
-"""Quantized and renamed checkpoints, each read as the float one that it stands for."""
+"""Reads already quantized checkpoints, and presents each as a float checkpoint."""

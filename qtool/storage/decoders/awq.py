@@ -12,7 +12,6 @@ PARTS = ("qweight", "qzeros", "scales")
 
 
 def is_gemm(config: Mapping[str, Any]) -> bool:
-    """Returns whether an AWQ `quantization_config` describes the 4-bit GEMM layout with zero points."""
     version = str(config.get("version") or config.get("format") or "gemm").lower()
     return (version, config.get("bits", 4), config.get("zero_point", True)) == ("gemm", 4, True)
 

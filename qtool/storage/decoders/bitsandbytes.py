@@ -16,6 +16,7 @@ from qtool.storage.derived import derive
 STATE = ".quant_state.bitsandbytes__"
 """The part of a tensor name that marks a JSON quant state. The type, nf4 or fp4, follows it."""
 _PARTS = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+_INT8_PARTS = ("weight", "SCB", "weight_format")
 
 
 def read_state(stored: Tensor) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class BitsandbytesDecoder(Decoder):
                 raise self.refusal(f"{layer} is stored in a GPU-specific tile order")
             shape = self.spec(f"{layer}.weight").shape
             derivations[f"{layer}.weight"] = self.weight(
-                f"{layer}.", ("weight", "SCB", "weight_format"), shape, _dequantize_8bit
+                f"{layer}.", _INT8_PARTS, shape, lambda parts: parts["weight"] * (parts["SCB"].float()[:, None] / 127)
             )
         return derive(self.checkpoint, derivations)
 
@@ -60,7 +61,3 @@ def _dequantize_4bit(state: dict[str, Any], tensors: Tensors) -> Tensor:
     codes, absmax = read_4bit(tensors, state)
     values = tensors[".quant_map"].float()[codes[: math.prod(state["shape"])].int()]
     return values.mul_(absmax.float().repeat_interleave(state["blocksize"])[: len(values)]).view(state["shape"])
-
-
-def _dequantize_8bit(tensors: Tensors) -> Tensor:
-    return tensors["weight"] * (tensors["SCB"].float()[:, None] / 127)

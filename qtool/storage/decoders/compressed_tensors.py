@@ -1,4 +1,4 @@
-"""compressed-tensors: packed and plain integers, FP8, MXFP8, MXFP4 and NVFP4, in any mix."""
+"""Reads compressed-tensors checkpoints: packed and plain integers, FP8, MXFP8, MXFP4 and NVFP4, in any mix."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""What every kind of stored source offers: a view of it as a float checkpoint."""
+"""Defines the base class and helpers for reading a quantized checkpoint as a float one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +19,7 @@ ACTIVATION_PARTS = (
     ".input_scale", ".input_zero_point", ".input_global_scale", ".activation_scale", ".input_scale_ub",
     ".q_scale", ".k_scale", ".v_scale", ".kv_scale",
 )  # fmt: skip
-"""For rounding activations and the cache, which the float model does not do."""
+"""The suffixes of tensors for quantizing activations and the KV cache, which a float model does not use."""
 
 Tensors = Mapping[str, Tensor]
 """One layer's stored tensors, by the part of the name that follows the layer's."""
@@ -49,15 +49,15 @@ class IntegerWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoder(ABC):
-    """It reads only schemes that it knows exactly. A misread source would pass every check, being its own baseline."""
+    """Dequantizes one scheme, and refuses what it does not know exactly: as the baseline, a misread goes unnoticed."""
 
     checkpoint: Checkpoint
-    """As the files have it."""
+    """The quantized checkpoint as its files store it."""
     config: Mapping[str, Any]
     """The source's `quantization_config`, which may be empty."""
 
     scheme: ClassVar[str]
-    """What a user would call it."""
+    """The scheme's name in messages. By default, in lower case it is also the `quant_method` that is decoded."""
 
     def applies(self) -> bool:
         """Returns whether this decoder reads the checkpoint, judged from the headers and the config alone."""
@@ -65,14 +65,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def decoded(self) -> Checkpoint:
-        """With tensors that are computed as they are read: see `derived.derive`."""
-
-    @property
-    def note(self) -> str:
-        return (
-            f"The source is already quantized ({self.scheme}). Its decoded weights are the float model in every "
-            "comparison. Rounding twice costs accuracy, so start from the original checkpoint if you can."
-        )
+        """Returns a float view of the checkpoint, whose tensors are computed as they are read. See `derived.derive`."""
 
     @property
     def method(self) -> str:
@@ -80,7 +73,7 @@ class Decoder(ABC):
 
     @cached_property
     def float_dtype(self) -> torch.dtype:
-        """That of the tensors that were left float."""
+        """The dtype of the weights that were left unquantized."""
         return main_dtype({name: spec for name, spec in self.checkpoint.specs.items() if name.endswith(".weight")})
 
     def layers_with(self, part: str) -> list[str]:
@@ -114,5 +107,5 @@ def dequantize_fp4(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def scale_values(stored: Tensor) -> Tensor:
-    """An unsigned byte is an exponent (E8M0), as in the MX formats. Anything else is the scale itself."""
+    """Returns stored scales as factors. A uint8 scale is an E8M0 exponent, as in the MX formats."""
     return torch.exp2(stored.float() - 127) if stored.dtype == torch.uint8 else stored

@@ -1,7 +1,6 @@
-"""An FP8 or MXFP8 checkpoint, read as the bf16 one that it stands for."""
+"""Reads an FP8 or MXFP8 checkpoint as a bf16 one."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,8 @@ from qtool.storage.derived import Derivation, derive
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
-"""Despite its name, the first is a factor like the second."""
+"""The suffixes of an FP8 weight's scales. Despite its name, `_scale_inv` is multiplied in like `_scale`."""
 _METHODS = ("", "fp8", "fbgemm_fp8", "mxfp8", "modelopt")
-_USUAL_BLOCKS = {"fp8": (128, 128)}
-"""What transformers takes where the config has no `weight_block_size`."""
 _MX_GROUP = 32
 
 
@@ -46,16 +43,25 @@ def fp8_weight(decoder: Decoder, name: str) -> Derivation:
     if scales and not (specs[scales].dtype.is_floating_point or specs[scales].dtype == torch.uint8):
         raise decoder.refusal(f"the scales of {name} are {specs[scales]}")
     block = _block(name, specs[name], specs[scales], decoder.config) if scales else (1, 1)
-    compute = partial(_scaled, decoder.checkpoint, name, scales, block)
+
+    def compute() -> Tensor:
+        weight = decoder.checkpoint.read(name).float()
+        if scales:
+            factors = scale_values(decoder.checkpoint.read(scales)).float()
+            factors = factors.view(-1, 1) if factors.dim() < 2 else factors
+            spread = factors.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+            weight *= spread[..., : weight.shape[-2], : weight.shape[-1]]
+        return weight.bfloat16()
+
     return Derivation((name,), Spec(torch.bfloat16, specs[name].shape), compute)
 
 
 def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> tuple[int, ...]:
-    """The rows and columns that share a scale. Only the config can tell where the last block is short."""
+    """Returns the (rows, columns) that share one FP8 scale. If the last block is short, only the config can tell."""
     grid = (*scales.shape, 1, 1)[:2] if len(scales.shape) < 2 else scales.shape[-2:]
     shape = weight.shape[-2:]
     schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
-    usual = _USUAL_BLOCKS.get(str(config.get("quant_method")).lower())
+    usual = (128, 128) if str(config.get("quant_method")).lower() == "fp8" else None  # transformers' default
     stated = [config.get("weight_block_size", usual), *(scheme.get("block_structure") for scheme in schemes)]
     stated += [(1, scheme["group_size"]) for scheme in schemes if scheme.get("group_size")]
     stated += [(1, _MX_GROUP)] if scales.dtype == torch.uint8 else []
@@ -64,21 +70,10 @@ def _block(name: str, weight: Spec, scales: Spec, config: Mapping[str, Any]) -> 
     # A stack of experts needs scales with its own leading dimension, or else one for all.
     stacks_alike = weight.shape[:-2] == scales.shape[:-2] or scales.nbytes == scales.dtype.itemsize
     for block in (*filter(None, stated), plain):
-        if not (stacks_alike and len(block) == 2 and all(block)):
-            continue
-        if tuple(-(-n // b) for n, b in zip(shape, block, strict=True)) == grid:
+        is_usable = stacks_alike and len(block) == 2 and all(block)
+        if is_usable and tuple(-(-n // b) for n, b in zip(shape, block, strict=True)) == grid:
             return tuple(block)
     raise InputError(
-        f"The scales of {name} are {scales}, which fits no FP8 layout that the config states. "
+        f"The scales of {name} are {scales}, which matches no FP8 block size in the config. "
         "Give its quantization_config the right weight_block_size, or start from the float checkpoint."
     )
-
-
-def _scaled(checkpoint: Checkpoint, name: str, scale_name: str | None, block: tuple[int, ...]) -> Tensor:
-    weight = checkpoint.read(name).float()
-    if scale_name:
-        scales = scale_values(checkpoint.read(scale_name)).float()
-        scales = scales.view(-1, 1) if scales.dim() < 2 else scales
-        spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
-        weight *= spread[..., : weight.shape[-2], : weight.shape[-1]]
-    return weight.bfloat16()

@@ -1,4 +1,4 @@
-"""gpt-oss as it is published: stacks of experts in MXFP4, as `_blocks` and `_scales`."""
+"""Reads gpt-oss as it is published: stacked MoE experts in MXFP4, stored as `_blocks` and `_scales`."""
 
 from functools import partial
 
