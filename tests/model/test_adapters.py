@@ -117,7 +117,7 @@ def test_a_classifier_s_adapter_brings_its_head(source_of, tmp_path):
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"lora_alpha": "16"}, "lora needs fixing: 'lora_alpha'"),
         ({"lora_alpha": None}, "lora needs fixing: 'lora_alpha'"),
-        ({"alpha_pattern": {"q_proj(": 4}}, "lora needs fixing: 'alpha_pattern.*regular expression"),
+        ({"alpha_pattern": {"q_proj(": 4}}, "lora needs fixing: 'alpha_pattern.q_proj("),
         ({"peft_version": "9.0.0", "use_a_new_trick": True}, "use_a_new_trick"),
         ({"base_model_name_or_path": "gpt2"}, "may not be its base"),
         ({"base_model_name_or_path": "qwen3"}, "may not be its base"),
