@@ -1,4 +1,4 @@
-"""Formats as the groups of a `quantization_config`, and back."""
+"""Converts between number formats and the config groups of a compressed-tensors `quantization_config`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,6 +8,7 @@ from qtool.numeric.catalog import INPUT_FORMATS, named_format
 from qtool.numeric.format import Format
 from qtool.numeric.integer import Integer
 from qtool.numeric.server_floats import FP8_TENSOR, TensorFloat
+from qtool.storage.decoders.compressed_tensors import UNSUPPORTED_KEYS
 
 Arguments = dict[str, Any]
 
@@ -45,7 +46,7 @@ _PAIRS = {
     ("mxfp4", "group"): ("mxfp4",),
     ("mxfp8", "group"): ("mxfp8",),
 }
-"""The inputs that servers take with each kind of weight. All other weights go with float inputs alone."""
+"""The activation formats that servers accept with each weight format. Any other needs float activations."""
 
 
 def strategy(format: Format) -> str:
@@ -55,7 +56,7 @@ def strategy(format: Format) -> str:
 
 
 def container(format: Format) -> str:
-    """The name of the way in which its codes are stored."""
+    """Returns compressed-tensors' name for the way a format's codes are stored, such as "pack-quantized"."""
     if isinstance(format, Integer):
         return "int-quantized" if format.inputs and format.bits == 8 else "pack-quantized"
     return _CONTAINERS[format.name]
@@ -86,16 +87,13 @@ def group(format: Format, targets: list[str]) -> dict[str, Any]:
         weights["group_size"] = format.group_size
     elif kind == "block":
         weights["block_structure"] = [format.group_rows, format.group_size]
-    described = {
-        "targets": targets,
-        "format": container(format),
-        "weights": weights | _BLOCK_SCALED.get(format.name, {}),
-    }
+    weights |= _BLOCK_SCALED.get(format.name, {})
+    described = {"targets": targets, "format": container(format), "weights": weights}
     return described | {"input_activations": _INPUTS[format.inputs.name]} if format.inputs else described
 
 
 def format_of(group: Mapping[str, Any]) -> Format:
-    """For a group that is not `unreadable`."""
+    """Returns the number format that a config group describes. The config must have passed `unreadable`."""
     weights = group["weights"]
     inputs_name = _named(group.get("input_activations"), _INPUTS)
     inputs = INPUT_FORMATS[inputs_name] if inputs_name else None
@@ -103,18 +101,16 @@ def format_of(group: Mapping[str, Any]) -> Format:
     if block_scaled := _named(weights, _BLOCK_SCALED):
         return named_format(block_scaled, inputs=inputs)
     if weights["type"] == "int":
-        return named_format(
-            f"int{weights['num_bits']}", group_size=columns, symmetric=weights["symmetric"], inputs=inputs
-        )
+        name = f"int{weights['num_bits']}"
+        return named_format(name, group_size=columns, symmetric=weights["symmetric"], inputs=inputs)
     if weights.get("strategy") == "tensor":
         return replace(FP8_TENSOR, inputs=inputs)
     return named_format("fp8", group_size=columns, group_rows=rows, inputs=inputs)
 
 
 def unreadable(config: Mapping[str, Any]) -> str | None:
-    for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
-        if config.get(key):
-            return f"a {key}"
+    if key := next(filter(config.get, UNSUPPORTED_KEYS), None):
+        return f"a {key}"
     if config.get("kv_cache_scheme") and not _named(config["kv_cache_scheme"], {"fp8": FP8_CACHE}):
         return "a kv_cache_scheme other than FP8 with one scale"
     for each in config["config_groups"].values():
@@ -130,16 +126,13 @@ def unreadable(config: Mapping[str, Any]) -> str | None:
             return f"the {weights['strategy']} strategy"
         if not (is_fp8 or weights["type"] == "int" or _named(weights, _BLOCK_SCALED)):
             return f"{weights['type']} weights of {weights['num_bits']} bits"
-        if (each.get("format") or config.get("format")) == "int-quantized" and not (
-            inputs and weights["num_bits"] == 8
-        ):
+        is_unpacked = (each.get("format") or config.get("format")) == "int-quantized"
+        if is_unpacked and not (inputs and weights["num_bits"] == 8):
             return "integers that are not packed"
     return None
 
 
 def _named(given: Mapping[str, Any] | None, known: Mapping[str, Arguments]) -> str | None:
-    """The entry that `given` agrees with in every setting."""
-    matching = (
-        name for name, wanted in known.items() if given and all(given.get(key) == wanted[key] for key in wanted)
-    )
+    """Returns the name of the known scheme whose every setting `given` has, or None."""
+    matching = (name for name, wanted in known.items() if given and wanted.items() <= given.items())
     return next(matching, None)
