@@ -15,6 +15,7 @@ import typer
 from typer import Argument, Option
 
 from qtool.cli import flags
+from qtool.cli.flags import EvaluationFlags, JsonFlag, QuantizeFlags, VerbosityFlags, with_flags
 from qtool.common.errors import InputError, QtoolError, machine_faults
 from qtool.common.libraries import loading_libraries, set_up_libraries
 from qtool.common.redaction import redacted
@@ -36,12 +37,9 @@ app = typer.Typer(
 
 
 @app.callback()
-def _before_any_command(
-    version: flags.Version = False,
-    quiet: flags.Quiet = False,
-    verbose: flags.Verbose = False,
-) -> None:
-    """Its flags are read where they are needed, from typer's context."""
+@with_flags(VerbosityFlags)
+def _before_any_command(version: flags.Version = False, **_: Any) -> None:
+    """Declares the flags that may precede a command's name. They are read from typer's context."""
 
 
 @app.command(
@@ -60,56 +58,17 @@ def _before_any_command(
         "quantize MODEL --fit 8GB --context 16k --format gguf",
     ),
 )
+@with_flags(QuantizeFlags, EvaluationFlags, JsonFlag, VerbosityFlags)
 def quantize(
     call: typer.Context,
     source: Annotated[str, Argument(help="A model or a PEFT adapter, as a hub id or a folder; or one weights file.")],
-    device: flags.DeviceOrMeta = "auto",
-    processes: flags.Processes = 1,
-    method: flags.Method = None,
-    recipe: flags.RecipeFile = None,
-    group_size: flags.GroupSize = None,
-    rounding: flags.Rounding = None,
-    kv_cache: flags.KvCache = None,
-    bits: flags.Bits = None,
-    max_size: flags.MaxSize = None,
-    fit: flags.FitSize = None,
-    context: flags.Context = None,
-    skip: flags.Skip = None,
-    time_limit: flags.TimeLimit = None,
-    seed: flags.Seed = 0,
-    output: flags.Output = Path("out"),
-    format: flags.Layout = "auto",
-    gguf_type: flags.GgufType = None,
-    template: flags.Template = None,
-    tensor_parallel: flags.TensorParallel = 1,
-    shard_size: flags.ShardSize = None,
-    include: flags.Include = None,
-    name: flags.Name = None,
-    overwrite: flags.Overwrite = False,
-    calib: flags.Calib = None,
-    calib_column: flags.CalibColumn = None,
-    samples: flags.Samples = None,
-    seq_len: flags.SeqLen = None,
-    eval: flags.Eval = None,
-    eval_samples: flags.EvalSamples = None,
-    no_eval: flags.NoEval = False,
-    max_kl: flags.MaxKl = None,
-    text_column: flags.TextColumn = None,
-    prompts: flags.Prompts = None,
-    tasks: flags.Tasks = None,
-    task_samples: flags.TaskSamples = None,
-    adapter: flags.Adapter = None,
-    revision: flags.Revision = None,
-    trust_remote_code: flags.Trust = False,
-    as_json: flags.AsJson = False,
-    quiet: flags.Quiet = False,
-    verbose: flags.Verbose = False,
+    **given: Any,
 ) -> None:
     from qtool.cli.results import show_report
     from qtool.common.validation import validated
     from qtool.schema.options import QuantizeOptions
 
-    if method and recipe:
+    if given["method"] and given["recipe"]:
         raise InputError("Give --method or --recipe, not both.")
     options = validated(QuantizeOptions, _job_flags(call, "source"), "Bad option")
     options.check_every_flag_acts()  # a bad recipe need not wait for torch to load
@@ -125,27 +84,17 @@ def quantize(
     help="Check a folder: checksums, structure, loading, and the evaluation once more.",
     epilog=_examples("verify out/ --quick", "verify their-folder/ --against MODEL --max-kl 0.2"),
 )
+@with_flags(EvaluationFlags, JsonFlag, VerbosityFlags)
 def verify(
     call: typer.Context,
     folder: Annotated[
         Path, Argument(help="An output of `qtool quantize` or, with --against, another tool's folder or .gguf file.")
     ],
-    quick: Annotated[bool, Option("--quick", help="Leave out the evaluation.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Skip the evaluation.")] = False,
     device: flags.Device = "auto",
     against: flags.Against = None,
-    adapter: flags.Adapter = None,
-    trust_remote_code: flags.Trust = False,
-    eval: flags.Eval = None,
-    eval_samples: flags.EvalSamples = None,
-    seq_len: flags.SeqLen = None,
     max_kl: flags.MaxKl = None,
-    text_column: flags.TextColumn = None,
-    prompts: flags.Prompts = None,
-    tasks: flags.Tasks = None,
-    task_samples: flags.TaskSamples = None,
-    as_json: flags.AsJson = False,
-    quiet: flags.Quiet = False,
-    verbose: flags.Verbose = False,
+    **_: Any,
 ) -> None:
     from qtool.cli.results import show_verdict
 
@@ -157,27 +106,17 @@ def verify(
 
 
 @app.command(
-    help="Rank quantized folders of one model by KL and size, on the same windows.",
+    help="Rank quantized folders of one model by KL and size, on the same text.",
     epilog=_examples("compare out-awq/ out-nf4/", "compare ours/ theirs/ --against MODEL --eval chats.jsonl"),
 )
+@with_flags(EvaluationFlags, JsonFlag, VerbosityFlags)
 def compare(
     call: typer.Context,
-    folders: Annotated[list[Path], Argument(help="Folders or .gguf files, of qtool's or of other tools'.")],
-    html: Annotated[Path, Option(help="Where the chart goes.")] = Path("qtool-compare.html"),
+    folders: Annotated[list[Path], Argument(help="Folders or .gguf files, written by qtool or by other tools.")],
+    html: Annotated[Path, Option(help="The HTML file to write the chart to.")] = Path("qtool-compare.html"),
     device: flags.Device = "auto",
     against: flags.Against = None,
-    adapter: flags.Adapter = None,
-    trust_remote_code: flags.Trust = False,
-    eval: flags.Eval = None,
-    eval_samples: flags.EvalSamples = None,
-    seq_len: flags.SeqLen = None,
-    text_column: flags.TextColumn = None,
-    prompts: flags.Prompts = None,
-    tasks: flags.Tasks = None,
-    task_samples: flags.TaskSamples = None,
-    as_json: flags.AsJson = False,
-    quiet: flags.Quiet = False,
-    verbose: flags.Verbose = False,
+    **_: Any,
 ) -> None:
     from qtool.cli.results import show_ranking
     from qtool.common.validation import validated
@@ -195,14 +134,13 @@ def compare(
     help="Run the jobs of a YAML file, each in its own process. A rerun does only what is left.",
     epilog=_examples("batch jobs.yaml --jobs 2", "batch jobs.yaml --ray HOST:6379"),
 )
+@with_flags(JsonFlag, VerbosityFlags)
 def batch(
     call: typer.Context,
-    file: Annotated[Path, Argument(help="With `jobs:` or `matrix:`, and `defaults:`.")],
+    file: Annotated[Path, Argument(help="A YAML file with `jobs:` or `matrix:`, and `defaults:`.")],
     jobs: Annotated[int | None, Option(min=1, help="Jobs at once. Default: one on each machine.")] = None,
     ray: Annotated[str | None, Option(help="A Ray cluster's address, or local to start one.")] = None,
-    as_json: flags.AsJson = False,
-    quiet: flags.Quiet = False,
-    verbose: flags.Verbose = False,
+    **_: Any,
 ) -> None:
     from qtool.batch.jobs_file import read_jobs
     from qtool.cli.results import show_batch
@@ -221,16 +159,16 @@ def batch(
     help="Stream a quantized model's reply to a prompt.",
     epilog=_examples('generate out/ "Why is the sky blue?" --against MODEL'),
 )
+@with_flags(VerbosityFlags)
 def generate(
     call: typer.Context,
     folder: Annotated[Path, Argument(help="An output of `qtool quantize`.")],
     prompt: Annotated[str, Argument(help="Sent through the chat template, if the model has one.")],
     against: Annotated[str | None, Option(help="A float model, whose reply is shown beside it.")] = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
     device: flags.Device = "auto",
     trust_remote_code: flags.Trust = False,
-    quiet: flags.Quiet = False,
-    verbose: flags.Verbose = False,
+    **_: Any,
 ) -> None:
     from qtool.cli.replies import show_replies, show_reply
 
@@ -301,7 +239,7 @@ def run(arguments: list[str]) -> int:
         _fail(f"qtool failed unexpectedly, which is a bug: {error!r}", 1, arguments)
         raise
     if code == 128 + signal.SIGINT:
-        return _fail("Interrupted. The same command goes on from the last finished block.", code, arguments)
+        return _fail("Interrupted. The same command resumes from the last finished block.", code, arguments)
     return code
 
 

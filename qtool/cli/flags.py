@@ -1,7 +1,11 @@
 """The command line's flags, with their help. `schema/options.py` checks their values."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -10,11 +14,26 @@ from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.gguf.mix_names import MAIN_TYPES
 from qtool.version import VERSION
 
-_METHOD = "Method"
-_DATA = "Calibration and evaluation"
-_OUTPUT = "Output"
-_SOURCE = "Source"
-_PRINTING = "Printing"
+_method = partial(Option, rich_help_panel="Method")
+_data = partial(Option, rich_help_panel="Calibration and evaluation")
+_output = partial(Option, rich_help_panel="Output")
+_source = partial(Option, rich_help_panel="Source")
+_printing = partial(Option, rich_help_panel="Printing")
+_CALIB_HELP = (
+    "Calibration data: text or chats, as a file, a folder or a hub dataset; a folder of images or of audio; "
+    "or self, for text that the model generates."
+)
+
+
+def with_flags(*groups: type) -> Callable[[Any], Any]:
+    """Returns a decorator that gives a command, in place of its `**kwargs`, a flag for each field of the groups."""
+
+    def decorate(command: Any) -> Any:
+        parameters = (each for owner in (command, *groups) for each in signature(owner).parameters.values())
+        command.__signature__ = Signature([each for each in parameters if each.kind != each.VAR_KEYWORD])
+        return command
+
+    return decorate
 
 
 def _methods(incomplete: str) -> list[str]:
@@ -31,86 +50,68 @@ def _show_version(asked: bool) -> None:
 
 Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-DeviceOrMeta = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps, or meta to plan only.")]
-Processes = Annotated[int, Option(help="Share the calibration among this many GPUs, from --device on.")]
+Against = Annotated[str | None, _source(help="The float model. Default: the one that the report names.")]
+Trust = Annotated[bool, _source("--trust-remote-code", help="Run the model's own Python code.")]
+MaxKl = Annotated[float | None, _data(help='Exit 1 above this KL. Default: only if the grade is "broken".')]
 
-Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub id.", rich_help_panel=_SOURCE)]
-Adapter = Annotated[str | None, Option(help="A PEFT folder or hub id, to merge in.", rich_help_panel=_SOURCE)]
-Against = Annotated[str | None, Option(help="The float model. Default: the report's.", rich_help_panel=_SOURCE)]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.", rich_help_panel=_SOURCE)]
 
-Method = Annotated[
-    str | None, Option(help="See `qtool recipes`. Default: yaqa.", autocompletion=_methods, rich_help_panel=_METHOD)
-]
-RecipeFile = Annotated[Path | None, Option(help="Your own recipe file.", rich_help_panel=_METHOD)]
-GroupSize = Annotated[int | None, Option(help="Weights that share a scale.", rich_help_panel=_METHOD)]
-Rounding = Annotated[str | None, Option(help=f"{', '.join(ROUNDINGS)}. GPTQ is compensated.", rich_help_panel=_METHOD)]
-KvCache = Annotated[str | None, Option(help="fp8, to store scales for a server's KV cache.", rich_help_panel=_METHOD)]
-Bits = Annotated[
-    float | None, Option(help="Mix bit widths, to this many bits a weight at most.", rich_help_panel=_METHOD)
-]
-MaxSize = Annotated[str | None, Option(help="Mix bit widths to fit a file size, as 100MB.", rich_help_panel=_METHOD)]
-FitSize = Annotated[
-    str | None, Option(help="Mix bit widths to run in this memory, cache included, as 8GB.", rich_help_panel=_METHOD)
-]
-Context = Annotated[
-    str | None, Option(help="Tokens to leave a cache for, as 16k. Default: 8k.", rich_help_panel=_METHOD)
-]
-Skip = Annotated[list[str] | None, Option(help="Leave these modules float.", rich_help_panel=_METHOD)]
-TimeLimit = Annotated[
-    str | None, Option(help="Stop distilling this long after the start, as 30m.", rich_help_panel=_METHOD)
-]
-Seed = Annotated[int, Option(help="For the method's random draws.", rich_help_panel=_METHOD)]
+@dataclass
+class QuantizeFlags:
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps, or meta to plan only.")] = "auto"
+    processes: Annotated[int, Option(help="Split the calibration over this many GPUs, from --device on.")] = 1
 
-Output = Annotated[Path, Option("--output", "-o", help="The folder to write.", rich_help_panel=_OUTPUT)]
-Layout = Annotated[str, Option(help=f"auto, {', '.join(LAYOUTS)}.", rich_help_panel=_OUTPUT)]
-GgufType = Annotated[
-    str | None, Option(help=f"One, or a set with commas, of {', '.join(MAIN_TYPES)}.", rich_help_panel=_OUTPUT)
-]
-Template = Annotated[
-    Path | None,
-    Option(help="A float GGUF of the same model, to write GGUF for any architecture.", rich_help_panel=_OUTPUT),
-]
-TensorParallel = Annotated[int, Option(help="Choose groups that split over this many GPUs.", rich_help_panel=_OUTPUT)]
-ShardSize = Annotated[
-    str | None, Option(help="The largest weight file. Default: 5GB, or 48GB in GGUF.", rich_help_panel=_OUTPUT)
-]
-Include = Annotated[
-    list[str] | None, Option(help="Copy the source's files that match this glob, too.", rich_help_panel=_OUTPUT)
-]
-Name = Annotated[
-    str | None, Option(help="What the card and a GGUF call the model. Default: its hub name.", rich_help_panel=_OUTPUT)
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of qtool.", rich_help_panel=_OUTPUT)]
+    method: Annotated[str | None, _method(help="See `qtool recipes`. Default: yaqa.", autocompletion=_methods)] = None
+    recipe: Annotated[Path | None, _method(help="Your own recipe file.")] = None
+    group_size: Annotated[int | None, _method(help="How many weights share a scale.")] = None
+    rounding: Annotated[str | None, _method(help=f"{', '.join(ROUNDINGS)}. RTN is nearest, GPTQ compensated.")] = None
+    kv_cache: Annotated[str | None, _method(help="fp8, to store scales for a server's KV cache.")] = None
+    bits: Annotated[float | None, _method(help="Mix bit widths, to at most this many bits per weight.")] = None
+    max_size: Annotated[str | None, _method(help="Mix bit widths to fit a file size, such as 100MB.")] = None
+    fit: Annotated[str | None, _method(help="Mix bit widths to run in this memory, KV cache included, as 8GB.")] = None
+    context: Annotated[str | None, _method(help="Tokens of KV cache to allow for, such as 16k. Default: 8k.")] = None
+    skip: Annotated[list[str] | None, _method(help="Do not quantize the modules that match this glob.")] = None
+    time_limit: Annotated[str | None, _method(help="Stop distilling this long after the start, such as 30m.")] = None
+    seed: Annotated[int, _method(help="The random seed.")] = 0
 
-Calib = Annotated[
-    Path | None,
-    Option(
-        help="Text or chats, as a file, a folder or a hub data set; a folder of images or of audio; or self, "
-        "for text that the model writes.",
-        rich_help_panel=_DATA,
-    ),
-]
-CalibColumn = Annotated[str | None, Option(help="The column of --calib to read.", rich_help_panel=_DATA)]
-Samples = Annotated[int | None, Option(help="Calibration windows. Default: 64.", rich_help_panel=_DATA)]
-Eval = Annotated[Path | None, Option(help="Evaluation data, in the forms of --calib.", rich_help_panel=_DATA)]
-EvalSamples = Annotated[int | None, Option(help="Evaluation windows. Default: up to 32.", rich_help_panel=_DATA)]
-SeqLen = Annotated[int | None, Option(help="Tokens in a window. Default: 512.", rich_help_panel=_DATA)]
-TextColumn = Annotated[str | None, Option(help="The column that holds the text, in any data.", rich_help_panel=_DATA)]
-Prompts = Annotated[
-    Path | None, Option(help="Prompts for both models to answer, one on each line.", rich_help_panel=_DATA)
-]
-Tasks = Annotated[
-    list[str] | None, Option(help="lm-eval tasks or task files, with commas between them.", rich_help_panel=_DATA)
-]
-TaskSamples = Annotated[int | None, Option(help="Of each task. Default: all.", rich_help_panel=_DATA)]
-NoEval = Annotated[bool, Option("--no-eval", help="Do not evaluate.", rich_help_panel=_DATA)]
-MaxKl = Annotated[
-    float | None, Option(help="Exit 1 above this KL. Default: if the grade is broken.", rich_help_panel=_DATA)
-]
+    output: Annotated[Path, _output("--output", "-o", help="The folder to write.")] = Path("out")
+    format: Annotated[str, _output(help=f"auto, {', '.join(LAYOUTS)}.")] = "auto"
+    gguf_type: Annotated[str | None, _output(help=f"One, or several with commas, of {', '.join(MAIN_TYPES)}.")] = None
+    template: Annotated[
+        Path | None, _output(help="A float GGUF of the same model, to write GGUF for any architecture.")
+    ] = None
+    tensor_parallel: Annotated[int, _output(help="Choose group sizes that split over this many GPUs.")] = 1
+    shard_size: Annotated[str | None, _output(help="The largest weight file. Default: 5GB, or 48GB in GGUF.")] = None
+    include: Annotated[list[str] | None, _output(help="Also copy the source's files that match this glob.")] = None
+    name: Annotated[str | None, _output(help="The model's name in the card and GGUF. Default: its hub name.")] = None
+    overwrite: Annotated[bool, _output("--overwrite", help="Replace an earlier output of qtool.")] = False
 
-AsJson = Annotated[bool, Option("--json", help="One JSON document instead of a summary.", rich_help_panel=_PRINTING)]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="No progress, and only failures.", rich_help_panel=_PRINTING)]
-Verbose = Annotated[
-    bool, Option("--verbose", "-v", help="What each layer gets, and libraries' warnings.", rich_help_panel=_PRINTING)
-]
+    calib: Annotated[Path | None, _data(help=_CALIB_HELP)] = None
+    calib_column: Annotated[str | None, _data(help="The column of --calib to read.")] = None
+    samples: Annotated[int | None, _data(help="Calibration samples, each of --seq-len tokens. Default: 64.")] = None
+    no_eval: Annotated[bool, _data("--no-eval", help="Do not evaluate.")] = False
+    max_kl: MaxKl = None
+    revision: Annotated[str | None, _source(help="A branch, tag or commit of a hub id.")] = None
+
+
+@dataclass
+class EvaluationFlags:
+    eval: Annotated[Path | None, _data(help="Evaluation data: a file, a folder or a hub dataset.")] = None
+    eval_samples: Annotated[int | None, _data(help="Evaluation samples. Default: up to 32.")] = None
+    seq_len: Annotated[int | None, _data(help="Tokens in each sample. Default: 512.")] = None
+    text_column: Annotated[str | None, _data(help="The column that holds the text, in any data.")] = None
+    prompts: Annotated[Path | None, _data(help="A file of prompts for both models to answer, one per line.")] = None
+    tasks: Annotated[list[str] | None, _data(help="lm-eval tasks or task files, with commas between them.")] = None
+    task_samples: Annotated[int | None, _data(help="How many examples of each task to run. Default: all.")] = None
+    adapter: Annotated[str | None, _source(help="A PEFT adapter to merge in, as a folder or a hub id.")] = None
+    trust_remote_code: Trust = False
+
+
+@dataclass
+class JsonFlag:
+    as_json: Annotated[bool, _printing("--json", help="Print one JSON document instead of a summary.")] = False
+
+
+@dataclass
+class VerbosityFlags:
+    quiet: Annotated[bool, _printing("--quiet", "-q", help="Print no progress, and only failures.")] = False
+    verbose: Annotated[bool, _printing("--verbose", "-v", help="Print each layer's type, and all warnings.")] = False

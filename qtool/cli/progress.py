@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 10
 def showing_progress(*, quiet: bool, verbose: bool) -> Iterator[None]:
     console = Console(stderr=True, quiet=quiet)
     logger = logging.getLogger("qtool")
-    handler = _News(console)
+    handler = _ConsoleHandler(console)
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
@@ -29,7 +29,7 @@ def showing_progress(*, quiet: bool, verbose: bool) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-class _News(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console

@@ -40,14 +40,10 @@ def set_up_libraries() -> None:
 def loading_libraries() -> Iterator[None]:
     """Their objects are never garbage, and looking through them takes a third of the time of importing them."""
     is_first = "torch" not in sys.modules
-    if is_first:
-        gc.disable()
-    try:
+    with keeping_garbage():
         yield
-    finally:
         if is_first:
             gc.freeze()
-            gc.enable()
 
 
 @contextmanager

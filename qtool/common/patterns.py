@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any
 
-_HERE = None
+_PATTERNS_KEY = None
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -22,16 +22,16 @@ class PatternSet:
             node = self._tree
             for part in takewhile(lambda part: not set(part) & set("*?["), pattern.split(".")):
                 node = node.setdefault(part, {})
-            node.setdefault(_HERE, []).append(pattern)
+            node.setdefault(_PATTERNS_KEY, []).append(pattern)
 
     def matching(self, name: str) -> list[str]:
         parts = name.split(".")
-        candidates = list(self._tree.get(_HERE, ()))
+        candidates = list(self._tree.get(_PATTERNS_KEY, ()))
         for start in (index for index, part in enumerate(parts) if part in self._tree):
             node = self._tree
             for part in parts[start:]:
                 if part not in node:
                     break
                 node = node[part]
-                candidates += node.get(_HERE, ())
+                candidates += node.get(_PATTERNS_KEY, ())
         return [pattern for pattern in candidates if matches(pattern, name)]

@@ -14,7 +14,7 @@ from qtool.common.errors import MachineError, first_line
 
 Value = TypeVar("Value")
 
-_LONGEST_WAIT = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 """A process that dies is noticed at once, by its closed connection."""
 
 
@@ -30,13 +30,13 @@ class ProcessGroup:
     """None for a process that works alone."""
 
     @classmethod
-    def joined(cls, meeting_place: Path, rank: int, devices: Sequence[torch.device]) -> "ProcessGroup":
+    def joined(cls, rendezvous_file: Path, rank: int, devices: Sequence[torch.device]) -> "ProcessGroup":
         """In a group of its own, which leaves the caller's default one alone and listens only on this machine."""
         gloo: Any = torch.distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        options._timeout = _LONGEST_WAIT
-        store = torch.distributed.FileStore(str(meeting_place), len(devices))  # type: ignore[attr-defined]
+        options._timeout = _TIMEOUT
+        store = torch.distributed.FileStore(str(rendezvous_file), len(devices))  # type: ignore[attr-defined]
         return cls(rank, devices, gloo(store, rank, len(devices), options))
 
     @property
@@ -50,15 +50,15 @@ class ProcessGroup:
         """Each becomes the sum of every process's."""
         if self.group:
             for tensor in tensors:
-                self._finish(self.group.allreduce([tensor]))
+                self._wait_for(self.group.allreduce([tensor]))
 
     def broadcast(self, value: Value | None) -> Value:
         """The first process's value."""
-        return self._from(0, value)
+        return self._broadcast_from(0, value)
 
     def all_gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
-        return [self._from(sender, value) for sender in range(self.size)]
+        return [self._broadcast_from(sender, value) for sender in range(self.size)]
 
     def total(self, count: int) -> int:
         """The sum of every process's."""
@@ -67,22 +67,22 @@ class ProcessGroup:
     def wait(self) -> None:
         self.all_reduce([torch.zeros(1)])
 
-    def _from(self, sender: int, value: Any) -> Any:
+    def _broadcast_from(self, sender: int, value: Any) -> Any:
         if not self.group:
             return value
         written = io.BytesIO()
         if sender == self.rank:
             torch.save(value, written)
         length = torch.tensor([written.tell()])
-        self._finish(self.group.broadcast(length, sender))
+        self._wait_for(self.group.broadcast(length, sender))
         content = written.getbuffer() if sender == self.rank else bytearray(int(length))
-        self._finish(self.group.broadcast(torch.frombuffer(content, dtype=torch.uint8), sender))
+        self._wait_for(self.group.broadcast(torch.frombuffer(content, dtype=torch.uint8), sender))
         if sender == self.rank:
             return value
-        places = {str(self.devices[sender]): str(self.devices[self.rank])}
-        return torch.load(io.BytesIO(content), places, weights_only=False)
+        device_map = {str(self.devices[sender]): str(self.devices[self.rank])}
+        return torch.load(io.BytesIO(content), device_map, weights_only=False)
 
-    def _finish(self, exchange: Any) -> None:
+    def _wait_for(self, exchange: Any) -> None:
         try:
             exchange.wait()
         except RuntimeError as error:

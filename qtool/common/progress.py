@@ -33,6 +33,6 @@ def tracked(stage: str, items: Sequence[Item], start: int = 0) -> Iterator[Item]
     report_progress(stage, len(items), len(items))
 
 
-def announce(news: str) -> None:
+def announce(message: str) -> None:
     """What a user should hear at once, and not only from the report."""
-    logging.getLogger("qtool").info("%s", news)
+    logging.getLogger("qtool").info("%s", message)

@@ -5,12 +5,12 @@ import re
 
 _SECRETS = re.compile(r"hf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@\"\\]{1,512}(?=@)|(?<=Bearer )[\w.~+/=-]{8,}")
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_SHORTEST = 8
+_MIN_TOKEN_LENGTH = 8
 """A shorter value is a placeholder, and might be part of any word."""
 
 
 def redacted(text: str) -> str:
     for variable in _VARIABLES:
-        if len(token := os.environ.get(variable, "").strip()) >= _SHORTEST:
+        if len(token := os.environ.get(variable, "").strip()) >= _MIN_TOKEN_LENGTH:
             text = text.replace(token, "***")
     return _SECRETS.sub("***", text)

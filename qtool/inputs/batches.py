@@ -14,7 +14,7 @@ Purpose = Literal["calibration", "evaluation"]
 
 _VALUES_IN_A_POSITION = 256
 """Roughly, for a patch of an image or a frame of sound."""
-_OVERLAP_RUN = 16
+_OVERLAP_NGRAM = 16
 _SHOWN_TOKENS = 80
 
 
@@ -98,7 +98,6 @@ class Inputs:
 
     def _pieces(self) -> Iterator[int]:
         for sample in (sample for part in self._main for sample in part):
-            whole = sample.is_floating_point() or len(sample) < _OVERLAP_RUN
-            yield from (
-                hash(run.tobytes()) for run in (sample[None] if whole else sample.unfold(0, _OVERLAP_RUN, 1)).numpy()
-            )
+            is_one_piece = sample.is_floating_point() or len(sample) < _OVERLAP_NGRAM
+            runs = sample[None] if is_one_piece else sample.unfold(0, _OVERLAP_NGRAM, 1)
+            yield from (hash(run.tobytes()) for run in runs.numpy())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.inputs.batches import Purpose
-from qtool.inputs.chat_form import ChatForm, TemplateError
+from qtool.inputs.chat_form import COMPARED_CHARACTERS, ChatForm, TemplateError
 from qtool.inputs.shapes import Chat
 from qtool.numeric.sampling import evenly
 
@@ -41,7 +41,6 @@ SHARES: dict[Purpose, dict[str, float]] = {
 """A kind that the model's chat template has no place for is left out."""
 SHARES_BESIDE_OWN_DATA = {"code": 4, "multilingual": 4, "tools": 2, "chat": 2, "reference": 1.5, "thinking": 1}
 """A user's data is most often English prose or chat."""
-_COMPARED_CHARACTERS = 20
 
 Window = list[int]
 
@@ -83,17 +82,17 @@ def _windows_of(
         return []
     rows = map(json.loads, _read(purpose, files[0]).splitlines())
     chats = [Chat(row["messages"], row.get("tools")) for row in rows]
-    if texts := [text for chat in chats if has_template and (text := _through_the_template(form, chat))]:
-        return _from_each_start([form.encode(text) for text in texts], length)
+    if texts := [text for chat in chats if has_template and (text := _rendered(form, chat))]:
+        return _chat_windows([form.encode(text) for text in texts], length)
     return _cut(form.encode("\n\n".join(map(str, chats))), length, opening) if kind == "chat" else []
 
 
-def _through_the_template(form: ChatForm, chat: Chat) -> str | None:
+def _rendered(form: ChatForm, chat: Chat) -> str | None:
     """None if the template fails, or drops the text. Some refuse only a system message."""
     without_system = Chat([message for message in chat.messages if message["role"] != "system"], chat.tools)
     for each in (chat, without_system):
         with suppress(TemplateError):
-            if chat.messages[-1]["content"].strip()[-_COMPARED_CHARACTERS:] in (text := form.whole(each)):
+            if chat.messages[-1]["content"].strip()[-COMPARED_CHARACTERS:] in (text := form.whole(each)):
                 return text
     return None
 
@@ -103,7 +102,7 @@ def _cut(ids: list[int], length: int, opening: list[int]) -> list[Window]:
     return [opening + ids[start : start + step] for start in range(0, len(ids) - step + 1, step)]
 
 
-def _from_each_start(chats: list[list[int]], length: int) -> list[Window]:
+def _chat_windows(chats: list[list[int]], length: int) -> list[Window]:
     """A chat starts a window, as it does in use, and the next chats fill its last one. No token comes thrice."""
     windows: list[Window] = []
     unused = 0

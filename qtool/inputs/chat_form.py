@@ -7,12 +7,16 @@ from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from qtool.common.errors import InputError, first_line
+from qtool.inputs.rows import Row
 from qtool.inputs.shapes import Chat, Message, ParsedArguments
 
-_DAY = date(2026, 1, 15)
+COMPARED_CHARACTERS = 20
+"""A message counts as kept by a chat template if this many of its last characters are in the output."""
+_FIXED_DATE = date(2026, 1, 15)
 """Some templates state today's date. A fixed one gives the same weights on any day, and lets a run resume."""
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_MARK = "\ue000"
+_PLACEHOLDER = "\ue000"
 _CALL_ID = "call00001"
 """Mistral's templates demand nine letters or digits."""
 _PROBE_TOOL = {
@@ -31,20 +35,20 @@ _CALLS_BY_INSTRUCTION = {"<tool_call>": "<tool_call>\n{}\n</tool_call>", "<|tool
 """For a template that asks for calls with such a tag in its system prompt, but does not write them itself."""
 
 
-class Thought(NamedTuple):
+class ThinkingTags(NamedTuple):
     """What stands around a model's thinking."""
 
     opening: str
     closing: str
 
 
-_THOUGHTS = {
-    "</think>": Thought("<think>\n", "\n</think>\n\n"),
-    "<think>": Thought("<think>\n", "\n</think>\n\n"),
-    "[THINK]": Thought("[THINK]", "[/THINK]"),
-    "</seed:think>": Thought("<seed:think>", "</seed:think>"),
-    "<|channel>thought": Thought("<|channel>thought\n", "<channel|>"),
-    "<|channel|>analysis": Thought(
+_THINKING_TAGS = {
+    "</think>": ThinkingTags("<think>\n", "\n</think>\n\n"),
+    "<think>": ThinkingTags("<think>\n", "\n</think>\n\n"),
+    "[THINK]": ThinkingTags("[THINK]", "[/THINK]"),
+    "</seed:think>": ThinkingTags("<seed:think>", "</seed:think>"),
+    "<|channel>thought": ThinkingTags("<|channel>thought\n", "<channel|>"),
+    "<|channel|>analysis": ThinkingTags(
         "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
     ),
 }
@@ -70,9 +74,8 @@ def _with_arguments_as_text(message: Message) -> Message:
     for call in message.get("tool_calls") or ():
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), dict):
-            text = (
-                arguments.text if isinstance(arguments, ParsedArguments) else json.dumps(arguments, ensure_ascii=False)
-            )
+            original = arguments.text if isinstance(arguments, ParsedArguments) else None
+            text = original or json.dumps(arguments, ensure_ascii=False)
             call = call | {"function": function | {"arguments": text}}
         calls.append(call)
     return message | {"tool_calls": calls} if calls else message
@@ -80,9 +83,8 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 def _applied(tokenizer: Any, chat: Chat, switches: dict[str, bool]) -> str:
     try:
-        template = _TODAY.sub(
-            lambda found: repr(_DAY.strftime(found[2])), tokenizer.get_chat_template(tools=chat.tools)
-        )
+        source = tokenizer.get_chat_template(tools=chat.tools)
+        template = _TODAY.sub(lambda found: repr(_FIXED_DATE.strftime(found[2])), source)
         options = {"chat_template": template, "tools": chat.tools, "tokenize": False}
         return str(tokenizer.apply_chat_template(chat.messages, **options, **switches))
     except Exception as error:
@@ -103,10 +105,10 @@ class ChatForm:
             return False
 
     @cached_property
-    def thought(self) -> Thought | None:
+    def thought(self) -> ThinkingTags | None:
         """None for a model that does not think."""
         source = str(self._tokenizer.chat_template)
-        return next((thought for sign, thought in _THOUGHTS.items() if sign in source), None)
+        return next((thought for sign, thought in _THINKING_TAGS.items() if sign in source), None)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -127,7 +129,7 @@ class ChatForm:
     def with_a_call(self, chat: Chat, name: str, arguments: dict[str, Any]) -> tuple[str, str]:
         """The prompt, and what the model then writes to call a tool."""
         prompt = self.before_an_answer(chat)
-        (opening, ending) = self._around_a_reply(chat)
+        opening, ending = self._around_a_reply(chat)
         call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
         whole = self._text(_followed_by(chat, {"role": "assistant", "content": "", "tool_calls": [call]}))
         if whole.startswith(opening) and opening.startswith(prompt):
@@ -155,7 +157,7 @@ class ChatForm:
         if self.thought and (thinking := last.get("reasoning_content")):
             before = Chat(asked, chat.tools)
             reply = f"{thinking}{self.thought.closing}{last['content']}"
-            return self.before_a_thought(before) + reply + self._around_a_reply(before)[1]
+            return self.before_a_thought(before) + reply + self.end_of_turn(before)
         messages: list[Message] = []
         for message in chat.messages:
             messages.append(self._with_its_call_shown(message, Chat(messages, chat.tools)))
@@ -174,12 +176,58 @@ class ChatForm:
         return {"role": "assistant", "content": self.with_a_call(earlier, name, call["function"]["arguments"])[1]}
 
     def _around_a_reply(self, chat: Chat) -> tuple[str, str]:
-        opening, _, ending = self._text(_followed_by(chat, {"role": "assistant", "content": _MARK})).partition(_MARK)
+        opening, _, ending = self._text(_followed_by(chat, {"role": "assistant", "content": _PLACEHOLDER})).partition(
+            _PLACEHOLDER
+        )
         return opening, ending
 
     def _text(self, chat: Chat, *, add_generation_prompt: bool = False, thinks: bool = False) -> str:
         switches = {"enable_thinking": thinks, "thinking": thinks} if self.thought else {}
         return rendered(self._tokenizer, chat, add_generation_prompt=add_generation_prompt, **switches)
+
+
+class Renderer:
+    """Through the model's chat template. `notes` says what of the data the template has no place for."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.notes: dict[str, None] = {}
+
+    def text(self, row: Row) -> str:
+        return encodable(row.content if isinstance(row.content, str) else self._rendered(row.content, row.place))
+
+    def _rendered(self, chat: Chat, place: str) -> str:
+        if not self._tokenizer.chat_template:
+            self.notes["The model has no chat template, so each chat's messages are joined as plain text."] = None
+            return str(chat)
+        try:
+            text = rendered(self._tokenizer, chat)
+        except TemplateError as error:
+            cause = first_line(error)[:120]
+            raise InputError(f"{place}: the chat template fails ({cause}). Fix the row, or give 'text'.") from error
+        # By their ends, since a template may cut the reasoning from the start of a reply.
+        ends = {message["role"]: message["content"].strip()[-COMPARED_CHARACTERS:] for message in chat.messages}
+        dropped = [role for role, end in ends.items() if end and end not in text]
+        if dropped and len(dropped) == sum(map(bool, ends.values())):
+            roles = ", ".join(ends)
+            raise InputError(f"{place}: the chat template drops all its messages. Check their roles: {roles}.")
+        calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
+        for what, items in (("tools", chat.tools or []), ("tool calls", calls)):
+            if any(name not in text for name in _function_names(items)):
+                self.notes[f"The model's chat template leaves out the data's {what}, as it would in training."] = None
+        for role in dropped:
+            self.notes[f"The model's chat template leaves out, or rewrites, the data's '{role}' messages."] = None
+        return text
+
+
+def _function_names(tools_or_calls: list[Any]) -> list[str]:
+    functions = (item.get("function", item) for item in tools_or_calls if isinstance(item, dict))
+    return [str(function["name"]) for function in functions if isinstance(function, dict) and "name" in function]
+
+
+def encodable(text: str) -> str:
+    """Replaces lone surrogates, which JSON can spell and tokenizers refuse."""
+    return text.encode(errors="replace").decode()
 
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
@@ -192,5 +240,5 @@ def _followed_by(chat: Chat, message: Message) -> Chat:
     return Chat([*chat.messages, message], chat.tools)
 
 
-def _ends_open(prompt: str, thought: Thought) -> bool:
+def _ends_open(prompt: str, thought: ThinkingTags) -> bool:
     return prompt.rstrip().endswith(thought.opening.strip())

@@ -206,8 +206,8 @@ def _parquet(file: DataFile) -> Records:
                 taken = 0
                 for batch in table.iter_batches(64, [group]):
                     yield from ((f"{file.path}, row {before + n}", row) for n, row in enumerate(batch.to_pylist(), 1))
-                    before = before + len(batch)
-                    taken = taken + batch.nbytes
+                    before += len(batch)
+                    taken += batch.nbytes
                     if file.is_read_in_spans and taken > file.wanted / len(chosen):
                         break
     except _arrow().ArrowException as error:

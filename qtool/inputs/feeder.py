@@ -29,7 +29,7 @@ class Feeder:
     def inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
         model = self._skeleton.model
         if self._skeleton.sees_images:
-            return self._for_vision_language(purpose, origin, count, length)
+            return self._vlm_inputs(purpose, origin, count, length)
         judged_as_embedder = purpose == "evaluation" and is_embedder(self._folder)
         if self._skeleton.continues_text and not judged_as_embedder:
             return self._tokenizer.windows(purpose, origin, count, length)
@@ -51,9 +51,7 @@ class Feeder:
         blends = share and is_own_text and self._skeleton.continues_text and not is_embedder(self._folder)
         return self._tokenizer.with_general_text(inputs, share) if blends else inputs
 
-    def _for_vision_language(
-        self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None
-    ) -> Inputs:
+    def _vlm_inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
         if origin is None or not image_files(origin):
             text = self._tokenizer.windows(purpose, origin, count, length)
             return text if origin else replace(text, lacking="a folder of images")
@@ -78,18 +76,15 @@ class Feeder:
             captions = torch.tensor(self._tokenizer.encode(builtin_text(purpose))).unfold(0, *[_CAPTION_TOKENS] * 2)
             texts = [captions[None, index * len(captions) // inputs.count] for index in range(inputs.count)]
             told = "unrelated built-in text"
-        batches = [
-            batch | {"decoder_input_ids": self._shifted(text)}
-            for batch, text in zip(inputs.batches, texts, strict=True)
-        ]
+        shifted = map(self._shifted, texts)
+        batches = [batch | {"decoder_input_ids": ids} for batch, ids in zip(inputs.batches, shifted, strict=True)]
         if purpose == "evaluation" and inputs.labels:  # the float model's own transcripts take this text's place
             return replace(inputs, batches=batches)
         return replace(inputs, batches=batches, description=f"{inputs.description}; the decoder read {told}")
 
     def _shifted(self, ids: Tensor) -> Tensor:
         config = self._skeleton.model.config
-        starts = (
-            getattr(each, "decoder_start_token_id", None) for each in (config, config.get_text_config(decoder=True))
-        )
+        configs = config, config.get_text_config(decoder=True)
+        starts = (getattr(each, "decoder_start_token_id", None) for each in configs)
         start = next((token for token in starts if token is not None), 0)
         return torch.nn.functional.pad(ids[:, :-1], (1, 0), value=start)

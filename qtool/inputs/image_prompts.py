@@ -19,12 +19,10 @@ _LONGEST_SIDE = 768
 _PROMPT_LIMIT_BYTES = 1 << 20
 
 
-def image_files(origin: Path | None) -> list[Path]:
-    if origin is None or not origin.exists():
-        return []
+def image_files(origin: Path) -> list[Path]:
     if origin.is_dir():
         return files_in(origin, IMAGE_SUFFIXES)
-    return [origin] if origin.suffix.lower() in IMAGE_SUFFIXES else []
+    return [origin] if origin.exists() and origin.suffix.lower() in IMAGE_SUFFIXES else []
 
 
 def image_prompts(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Path, count: int | None) -> Inputs:
@@ -45,10 +43,9 @@ def image_prompts(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Pa
     tokens = sum(batch["input_ids"].numel() for batch in batches)
     read = {path for file in files for path in (file, file.with_suffix(".txt"), file.with_suffix(".TXT"))}
     unread = [str(file.relative_to(origin)) for file in files_in(origin) if file not in read]
-    notes = [f"Of the {purpose} folder, images and their prompts are read. Not read: {abridged(unread, 8)}."]
-    return Inputs(
-        batches, description, str(origin.resolve()), tokens, len(files), notes if unread else [], labels=labels
-    )
+    note = f"Only images and their prompts are read from the {purpose} folder. Not read: {abridged(unread, 8)}."
+    notes = [note] if unread else []
+    return Inputs(batches, description, str(origin.resolve()), tokens, len(files), notes, labels=labels)
 
 
 def _batch(processor: Any, file: Path, prompt: str) -> Batch:

@@ -18,7 +18,6 @@ from qtool.numeric.sampling import evenly
 IMAGE_INPUTS = ("pixel_values",)
 SOUND_INPUTS = ("input_features", "input_values")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 _DEFAULT_COUNTS = {"calibration": 64, "evaluation": 32}
 _NOISE_COUNT = 8
 _LONGEST_SECONDS = 30
@@ -30,14 +29,11 @@ def media_inputs(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Pat
     medium = (_Images if main in IMAGE_INPUTS else _Sounds)(folder, skeleton.trusted)
 
     def batch(content: Any) -> Batch:
-        made = medium.prepared(content)
-        return {main: made[main]}
+        return {main: medium.prepared(content)[main]}
 
     if origin is None:
         if purpose == "calibration":
-            raise InputError(
-                f"This model calibrates on {medium.name}. Give a folder with --calib, or use --method int4."
-            )
+            raise InputError(f"This model calibrates on {medium.name}. Give --calib a folder, or use --method int4.")
         random = np.random.default_rng(0)
         batches = [batch(medium.noise(random)) for _ in range(count or _NOISE_COUNT)]
         note = f"The evaluation used random noise, which shows little. Give a folder of {medium.name} with --eval."
@@ -49,9 +45,8 @@ def media_inputs(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Pat
     wanted = count or _DEFAULT_COUNTS[purpose]
     taken = evenly(files, wanted)
     batches = [batch(opened(medium.read, file)) for file in taken]
-    notes = (
-        [f"{origin} holds {len(files)} {medium.name} for the {purpose}, not {wanted}."] if len(files) < wanted else []
-    )
+    note = f"{origin} holds {len(files)} {medium.name} for the {purpose}, not {wanted}."
+    notes = [note] if len(files) < wanted else []
     description = f"{len(batches)} {medium.name} from {origin}"
     labels = [file.name for file in taken]
     return Inputs(batches, description, str(origin.resolve()), rows=len(files), notes=notes, labels=labels)
@@ -67,12 +62,10 @@ def read_image(file: Path) -> Any:
 class _Images:
     name = "images"
     suffixes = IMAGE_SUFFIXES
+    read = staticmethod(read_image)
 
     def __init__(self, folder: Path, trusted: bool) -> None:
         self._processor = preprocessor("AutoImageProcessor", folder, trusted)
-
-    def read(self, file: Path) -> Any:
-        return read_image(file)
 
     def noise(self, random: np.random.Generator) -> Any:
         from PIL import Image
@@ -85,7 +78,7 @@ class _Images:
 
 class _Sounds:
     name = "sounds"
-    suffixes = _SOUND_SUFFIXES
+    suffixes = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aiff")
 
     def __init__(self, folder: Path, trusted: bool) -> None:
         self._processor = preprocessor("AutoFeatureExtractor", folder, trusted)

@@ -75,7 +75,7 @@ class Author:
                 torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
             ):
                 torch.manual_seed(self.seed)
-                texts = _Writer(model, tokenizer, self.skeleton, wanted).texts(at_once)
+                texts = _TextSampler(model, tokenizer, self.skeleton, wanted).texts(at_once)
                 return list(itertools.islice(itertools.chain.from_iterable(texts), wanted))
         except (QtoolError, OSError):
             raise
@@ -97,7 +97,7 @@ def cache_bytes(sizes: Sizes) -> int:
     return max(_CACHE_BYTES, 16 * sizes.block_weights)
 
 
-class _Writer:
+class _TextSampler:
     def __init__(self, model: Any, tokenizer: Any, skeleton: Skeleton, wanted: int) -> None:
         self._wanted = wanted
         self._written = 0
@@ -109,8 +109,8 @@ class _Writer:
         self._stops = [token for token in dict.fromkeys(listed) if token is not None]
         model.generation_config = GenerationConfig()  # the model's own narrows its choices, and so the text
         # Vocabularies are in about the order of frequency, and frequencies follow Zipf's law.
-        self._odds = 1 / torch.arange(256.0, 256 + min(len(tokenizer), skeleton.vocabulary))
-        self._odds[[token for token in tokenizer.added_tokens_decoder if token < len(self._odds)]] = 0
+        self._unigram = 1 / torch.arange(256.0, 256 + min(len(tokenizer), skeleton.vocabulary))
+        self._unigram[[token for token in tokenizer.added_tokens_decoder if token < len(self._unigram)]] = 0
 
     def texts(self, at_once: int) -> Iterator[list[int]]:
         while True:
@@ -141,7 +141,7 @@ class _Writer:
         return [[*prompt, *reply, *self._stops[:1]] for prompt, reply in zip(prompts, replies, strict=True)]
 
     def _first_tokens(self, count: int) -> list[int]:
-        return torch.multinomial(self._odds, count, replacement=True).tolist()
+        return torch.multinomial(self._unigram, count, replacement=True).tolist()
 
     @torch.no_grad()
     def _continued(self, prompts: list[list[int]], most: int) -> list[list[int]]:
@@ -159,7 +159,7 @@ class _Writer:
         with FastProducts():
             sequences = self._model.generate(
                 **left_padded(prompts, self._model.device),
-                logits_processor=LogitsProcessorList([count_tokens, _drawn]),
+                logits_processor=LogitsProcessorList([count_tokens, _sample_one_token]),
                 min_new_tokens=min(_FEWEST_TOKENS, room),
                 max_new_tokens=room,
                 eos_token_id=self._stops or None,
@@ -169,7 +169,7 @@ class _Writer:
         return [list(itertools.takewhile(lambda token: token not in self._stops, row)) for row in rows]
 
 
-def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
+def _sample_one_token(ids: Tensor, scores: Tensor) -> Tensor:
     """Scores that leave one token, drawn from the distribution. `torch.multinomial` takes twenty times as long."""
     bounds = scores.softmax(-1).cumsum(-1)
     drawn = torch.searchsorted(bounds, (1 - torch.rand_like(bounds[:, -1:])) * bounds[:, -1:])

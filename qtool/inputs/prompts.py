@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qtool.common.errors import InputError, abridged, first_line
-from qtool.inputs.chat_form import ChatForm, TemplateError, rendered
+from qtool.inputs.chat_form import ChatForm, TemplateError, encodable, rendered
 from qtool.inputs.columns import columns_note
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_plain_text, read_records
 from qtool.inputs.shapes import Chat, Reading, column_name
@@ -36,7 +36,7 @@ def builtin_prompts(tokenizer: Any) -> list[str]:
 
 def read_prompts(file: Path, column: str | None, notes: list[str]) -> list[str | Chat]:
     """A line of a .txt file each, or a row of any other kind of data file. A chat loses its last reply."""
-    found, _ = read_records(file, "prompts", (), SAMPLE_CHARACTERS, notes, needs_a_shape=False)
+    found, _ = read_records(file, "prompts", (), SAMPLE_CHARACTERS, notes, strict=False)
     readings = [_as_a_prompt(reading, column) for _, reading in found]
     contents = [content for reading in readings for content in reading.contents]
     if is_plain_text(file):
@@ -63,16 +63,11 @@ def _as_a_prompt(reading: Reading, column: str | None) -> Reading:
 
 def _up_to_the_reply(content: str | Chat) -> str | Chat:
     if isinstance(content, str):
-        return _encodable(content.strip())
-    messages = [message | {"content": _encodable(message["content"].strip())} for message in content.messages]
+        return encodable(content.strip())
+    messages = [message | {"content": encodable(message["content"].strip())} for message in content.messages]
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return Chat(messages, content.tools)
-
-
-def _encodable(text: str) -> str:
-    """JSON can spell half a surrogate pair, which tokenizers refuse."""
-    return text.encode(errors="replace").decode()
 
 
 def prompt_ids(tokenizer: Any, prompt: str | Chat) -> list[int]:

@@ -18,7 +18,7 @@ DATA_SET = "hf:"
 _DATA_SET_CHARACTERS = 4 << 20
 """A data set may be endless, so only its start is read."""
 _MOST_FILES = 1024
-_HOUSEKEEPING = re.compile(
+_NON_DATA_FILES = re.compile(
     r"(licen[cs]e|notice|copying|readme|changelog|requirements|dataset_infos?|dataset_dict|state|metadata)([_.-].*)?"
 )
 
@@ -37,9 +37,8 @@ class Rows:
 
 def is_data_set(origin: Path) -> bool:
     """hf:OWNER/NAME, or OWNER/NAME where that can be no mistyped path."""
-    is_bare_id = (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w-]*(:[\w.-]*){0,2}", origin.as_posix())) and not origin.parent.exists()
-    )
+    looks_like_an_id = bool(re.fullmatch(r"\w[\w.-]*/\w[\w-]*(:[\w.-]*){0,2}", origin.as_posix()))
+    is_bare_id = looks_like_an_id and not origin.parent.exists()
     return (str(origin).startswith(DATA_SET) or is_bare_id) and not origin.exists()
 
 
@@ -48,19 +47,14 @@ def is_plain_text(origin: Path) -> bool:
 
 
 def read_rows(
-    origin: Path,
-    purpose: str,
-    columns: Sequence[str] = (),
-    wanted: int = SAMPLE_CHARACTERS,
-    *,
-    needs_a_shape: bool = True,
+    origin: Path, purpose: str, columns: Sequence[str] = (), wanted: int = SAMPLE_CHARACTERS, *, strict: bool = True
 ) -> Rows:
     """Empty rows are left out, and plain text is one row. Of much data, about `wanted` characters are given.
 
     Unless `columns` names some, every column with text is read. Each further one gives rows of its own.
     """
     found = Rows()
-    by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, needs_a_shape=needs_a_shape)
+    by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, strict=strict)
     readings = [reading for _, reading in by_place]
     added = [] if columns else other_text_columns(readings)
     seen = set()
@@ -90,7 +84,7 @@ def read_rows(
 
 
 def read_records(
-    origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, needs_a_shape: bool
+    origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, strict: bool
 ) -> tuple[list[tuple[str, Reading]], bool]:
     """Each with its place, and whether they are only a part of the data. Adds to `notes`."""
     found = []
@@ -107,14 +101,14 @@ def read_records(
     for index, records in enumerate(sources):
         allowance = room // (len(sources) - index)  # what one file leaves goes to the others
         for place, record in records:
-            reading = read_record(record, place, columns, needs_a_shape=needs_a_shape)
+            reading = read_record(record, place, columns, strict=strict)
             if columns:  # only the names of the others are needed
                 reading = reading._replace(others={name: [] for name in reading.others})
             found.append((place, reading))
             parts = chain(reading.contents, *reading.others.values())
             size = max(1, min(sum(map(len, parts)), 2 * wanted))
-            allowance = allowance - size
-            room = room - size
+            allowance -= size
+            room -= size
             if allowance < 0:
                 is_partial = True
                 break
@@ -140,15 +134,12 @@ def _data_files(origin: Path, purpose: str, notes: list[str]) -> list[Path]:
     every = files_in(origin) if origin.is_dir() else [origin]
     files = [file for file in every if kind_of(file) in SUFFIXES]
     if origin.is_dir():
-        files = [file for file in files if not _HOUSEKEEPING.fullmatch(file.name.lower())]
+        files = [file for file in files if not _NON_DATA_FILES.fullmatch(file.name.lower())]
         if any(kind_of(file) not in PLAIN_SUFFIXES for file in files):
             files = [file for file in files if kind_of(file) not in (".md", ".markdown")]
-        read, skipped = (
-            [str(file.relative_to(origin)) for file in each] for each in (files, sorted({*every} - {*files}))
-        )
-        notes.append(
-            f"The {purpose} files are {abridged(read, 8)}." + (f" Not read: {abridged(skipped, 8)}." if skipped else "")
-        )
+        read = abridged((str(file.relative_to(origin)) for file in files), 8)
+        skipped = abridged((str(file.relative_to(origin)) for file in sorted({*every} - {*files})), 8)
+        notes.append(f"The {purpose} files are {read}." + (f" Not read: {skipped}." if skipped else ""))
     if not files:
         raise InputError(
             f"The {purpose} text {origin} must be a file in {', '.join(SUFFIXES)}, compressed or not, "

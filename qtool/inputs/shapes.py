@@ -11,8 +11,8 @@ from qtool.common.errors import InputError, suggestion
 Message = dict[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_ASKING = ("instruction", "prompt", "question", "problem", "query", "input")
-_ANSWERING = ("chosen", "output", "completion", "response", "solution", "answer")
+_PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input")
+_ANSWER_COLUMNS = ("chosen", "output", "completion", "response", "solution", "answer")
 _ROLES = {
     "human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
     "model": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool",
@@ -36,7 +36,7 @@ class Chat:
 
 def is_known_header(names: Collection[str], columns: Sequence[str]) -> bool:
     named = {column_name(name) for column in columns for name in (column, *column.split(","))}
-    known = named or {"text", *_CHAT_COLUMNS, *_ASKING, *_ANSWERING}
+    known = named or {"text", *_CHAT_COLUMNS, *_PROMPT_COLUMNS, *_ANSWER_COLUMNS}
     return bool(known & set(map(column_name, names)))
 
 
@@ -54,7 +54,7 @@ class Reading(NamedTuple):
     """The texts and chats in each other column that is filled. Of a number or an image there are none."""
 
 
-def read_record(record: Any, place: str, columns: Sequence[str], *, needs_a_shape: bool = True) -> Reading:
+def read_record(record: Any, place: str, columns: Sequence[str], *, strict: bool = True) -> Reading:
     """Where `columns` are given, just those are read. Otherwise the row's shape decides."""
     if isinstance(record, list):
         return Reading([_chat(record, {}, place)], [], {})
@@ -67,7 +67,7 @@ def read_record(record: Any, place: str, columns: Sequence[str], *, needs_a_shap
     if columns:
         used = _named_columns(columns, every, place)
         contents = [part for name in used if name in fields for part in _cell(fields[name], fields, place)]
-    elif needs_a_shape and fields and not is_known_header(every, ()):
+    elif strict and fields and not is_known_header(every, ()):
         raise InputError(
             f"{place} needs a column that qtool knows: {_SHAPES}. It has: {', '.join(every)[:120]}. "
             "Name those to read with --calib-column, or with --text-column for the evaluation too."
@@ -84,17 +84,15 @@ def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -
     whole = list(map(column_name, columns))
     wanted = whole if set(whole) <= set(every) else [part.strip() for name in whole for part in name.split(",")]
     if missing := next((name for name in wanted if name not in every), None):
-        raise InputError(
-            f"{place} has no '{missing}' column. It has: {', '.join(every)[:120]}.{suggestion(missing, every)}"
-        )
+        found = ", ".join(every)[:120]
+        raise InputError(f"{place} has no '{missing}' column. It has: {found}.{suggestion(missing, every)}")
     return wanted
 
 
 def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
     """With the columns that it took."""
-    chat, asking, answering = (
-        next((name for name in names if name in fields), "") for names in (_CHAT_COLUMNS, _ASKING, _ANSWERING)
-    )
+    kinds = _CHAT_COLUMNS, _PROMPT_COLUMNS, _ANSWER_COLUMNS
+    chat, asking, answering = (next((name for name in names if name in fields), "") for names in kinds)
     if chat:
         return [_chat(_parsed(fields[chat]), fields, place)], [chat]
     if "text" in fields:

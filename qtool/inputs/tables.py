@@ -11,8 +11,8 @@ from qtool.inputs.shapes import column_name, is_known_header
 
 LONGEST_ROW = 32 << 20
 _TITLE_LINES = 10
-_SURVEYED_CHARACTERS = 16 << 20
-_FENCE = "```"
+_SNIFFED_CHARACTERS = 16 << 20
+_CODE_FENCE = "```"
 """Ends a table that was pasted from a chat or a page."""
 _NO_DELIMITER = "\x1f"
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
@@ -31,11 +31,11 @@ def table_records(lines: Iterator[str], path: Path, columns: Sequence[str]) -> I
         raise InputError(f"{path} has a column twice: {abridged(names, 20)}. Give each a name of its own.")
     body: Iterator[str] = chain(top[start + 1 :], lines)
     is_tsv = delimiter == "\t" or (delimiter == _NO_DELIMITER and ".tsv" in map(str.lower, path.suffixes))
-    surveyed = _first_lines(body) if is_tsv else []
-    if is_tsv and not _cells_span_lines(surveyed, len(names), delimiter):
-        rows = _line_by_line(chain(surveyed, body), delimiter, quotes_all=top[start].startswith('"'))
+    sniffed = _first_lines(body) if is_tsv else []
+    if is_tsv and not _cells_span_lines(sniffed, len(names), delimiter):
+        rows = _line_by_line(chain(sniffed, body), delimiter, quotes_all=top[start].startswith('"'))
     else:
-        rows = _with_quoting(chain(surveyed, body), delimiter, path, start + 1)
+        rows = _with_quoting(chain(sniffed, body), delimiter, path, start + 1)
     for count, cells in rows:
         place = f"{path}, line {start + 1 + count}"
         if "".join(cells[len(names) :]).strip():
@@ -43,7 +43,7 @@ def table_records(lines: Iterator[str], path: Path, columns: Sequence[str]) -> I
                 f"{place} has {len(cells)} cells, and the header ({abridged(names)}) has {len(names)}. "
                 "Put quotes around a text that holds the delimiter."
             )
-        if "".join(cells).strip() not in ("", _FENCE) and cells != names:
+        if "".join(cells).strip() not in ("", _CODE_FENCE) and cells != names:
             yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
 
 
@@ -74,7 +74,7 @@ def _delimiter(header: str) -> str:
 def _first_lines(lines: Iterator[str]) -> list[str]:
     taken = []
     size = 0
-    while size < _SURVEYED_CHARACTERS and (line := next(lines, None)) is not None:
+    while size < _SNIFFED_CHARACTERS and (line := next(lines, None)) is not None:
         taken.append(line)
         size += len(line)
     return taken
@@ -86,13 +86,13 @@ def _cells_span_lines(lines: list[str], width: int, delimiter: str) -> bool:
     try:
         rows.extend(csv.reader(lines, delimiter=delimiter, strict=True))
     except csv.Error as error:
-        is_cut_short = sum(map(len, lines)) >= _SURVEYED_CHARACTERS and "end of data" in str(error)
+        is_cut_short = sum(map(len, lines)) >= _SNIFFED_CHARACTERS and "end of data" in str(error)
         if not is_cut_short:
             return False
-    rows = [row for row in rows if "".join(row).strip() not in ("", _FENCE)]
+    rows = [row for row in rows if "".join(row).strip() not in ("", _CODE_FENCE)]
     if width == 1:  # only a doubled quotation mark or an empty line shows that a program wrote a long cell
         return any("\n" in row[0] and ('"' in row[0] or "\n\n" in row[0]) for row in rows)
-    has_odd_lines = any(line.count(delimiter) != width - 1 for line in lines if line.strip() not in ("", _FENCE))
+    has_odd_lines = any(line.count(delimiter) != width - 1 for line in lines if line.strip() not in ("", _CODE_FENCE))
     return has_odd_lines and all(len(row) == width for row in rows)
 
 

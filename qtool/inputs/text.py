@@ -12,7 +12,7 @@ import torch
 from qtool.common.errors import InputError
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.builtin import SHARES, SHARES_BESIDE_OWN_DATA, builtin_text, mixed_windows
-from qtool.inputs.chats import Renderer
+from qtool.inputs.chat_form import Renderer
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_data_set, is_plain_text, read_rows
 from qtool.model.pooling import is_embedder
 from qtool.model.streaming.stream import micro_batches
@@ -40,7 +40,7 @@ class Tokenizer:
     def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
         wanted_count = count or DEFAULT_WINDOWS[purpose]
-        (wanted_length, notes) = self._length(length, None)
+        wanted_length, notes = self._length(length, None)
         if file is None:
             return self._builtin_windows(purpose, wanted_count, wanted_length, notes)
         texts, has_chats = self._texts(purpose, file, wanted_count * wanted_length, notes)
@@ -58,9 +58,8 @@ class Tokenizer:
         length = whole.shape[1]
         count = min(wanted_count, len(whole))
         if (count, length) != (wanted_count, wanted_length):
-            notes.append(
-                f"{name} holds {len(ids):,} tokens: {count} windows of {length}, not {wanted_count} of {wanted_length}."
-            )
+            wanted = f"{wanted_count} of {wanted_length}"
+            notes.append(f"{name} holds {len(ids):,} tokens: {count} windows of {length}, not {wanted}.")
         chosen = torch.arange(count) * (len(whole) // count)
         batches = [{"input_ids": part} for part in micro_batches(whole[chosen])]
         description = f"{count} windows of {length} tokens from {file}"
@@ -106,18 +105,16 @@ class Tokenizer:
             texts = [line for line in texts[0].splitlines() if line.strip()]
         if not texts:
             raise InputError(f"{_name(purpose, file)} holds 0 tokens. Give a file with some text in it.")
-        encoded = self._tokenizer(
-            evenly(texts, wanted), truncation=True, max_length=length, return_overflowing_tokens=True
-        )
+        chosen = evenly(texts, wanted)
+        encoded = self._tokenizer(chosen, truncation=True, max_length=length, return_overflowing_tokens=True)
         taken = sorted(evenly([ids for ids in encoded.input_ids if ids], wanted), key=len)
         self._check_ids(max(map(max, taken)))
         if len(taken) < wanted:
             notes.append(f"{_name(purpose, file)} holds {len(taken):,} passages, not {wanted:,}.")
         # Without a padding token, a decoder's classifier refuses a batch of more than one.
         takes_batches = getattr(self._skeleton.model.config.get_text_config(), "pad_token_id", 0) is not None
-        batch_tokens = (
-            _PASSAGE_BATCH_TOKENS if takes_batches or "Classification" not in type(self._skeleton.model).__name__ else 1
-        )
+        is_classifier = "Classification" in type(self._skeleton.model).__name__
+        batch_tokens = _PASSAGE_BATCH_TOKENS if takes_batches or not is_classifier else 1
         alike = (torch.tensor(list(group)).split(max(1, batch_tokens // size)) for size, group in groupby(taken, len))
         batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for parts in alike for ids in parts]
         description = f"{len(taken)} passages from {file or 'the built-in text'}"
@@ -133,13 +130,12 @@ class Tokenizer:
             return [builtin_text(purpose)], False
         wanted = max(SAMPLE_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * tokens)
         columns = [self._column] if self._column else []
-        found = read_rows(file, purpose, columns, wanted, needs_a_shape=self._writes_text)
+        found = read_rows(file, purpose, columns, wanted, strict=self._writes_text)
         renderer = Renderer(self._tokenizer)
         texts = [renderer.text(row) for row in found.rows]
         notes += [*found.notes, *renderer.notes]
-        return texts, bool(self._tokenizer.chat_template) and any(
-            not isinstance(row.content, str) for row in found.rows
-        )
+        has_chats = any(not isinstance(row.content, str) for row in found.rows)
+        return texts, has_chats and bool(self._tokenizer.chat_template)
 
     def _length(self, asked: int | None, most: int | None) -> tuple[int, list[str]]:
         length = min(filter(None, (asked or DEFAULT_LENGTH, self._skeleton.max_positions, most)))

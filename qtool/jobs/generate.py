@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, TextIteratorStreamer
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, machine_faults
+from qtool.inputs.chat_form import encodable
 from qtool.inputs.prompts import prompt_ids
 from qtool.jobs.load import load
 from qtool.model.adapters.adapted import open_model
@@ -34,7 +35,7 @@ def replies(
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise InputError(f"{folder} holds a {type(model).__name__}, which does not reply to text. Use `qtool verify`.")
     tokenizer = load_tokenizer(folder.expanduser(), model.config, trusted=trusted)
-    ids = torch.tensor([prompt_ids(tokenizer, prompt.encode(errors="replace").decode())], device=target)
+    ids = torch.tensor([prompt_ids(tokenizer, encodable(prompt))], device=target)
     positions = max_positions(model.config)
     room = positions - ids.shape[1] if positions else max_new_tokens
     if room < 1:

@@ -19,9 +19,8 @@ def damage(folder: Path, report: Report) -> dict[str, str]:
     """What is wrong with each file that qtool wrote, and that is lost or changed."""
     renamed = renamed_files(folder, report)
     faults = {}
-    for file in tracked(
-        "Checksums", [file for file in report.files if file not in renamed and not is_for_editing(file)]
-    ):
+    checked = [file for file in report.files if file not in renamed and not is_for_editing(file)]
+    for file in tracked("Checksums", checked):
         if not (folder / file).is_file():
             faults[file] = f"{file} is missing"
         elif checksum(folder / file) != report.files[file]:

@@ -1,6 +1,7 @@
 """Open a quantized folder as a module whose weights stay packed."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -42,24 +43,20 @@ def _bare_modules(written: Written) -> nn.Module:
     floats = {name: written.checkpoint.read(name) for name in written.float_names}
     for name, (layer, _) in written.packed.items():
         packed = written.read_packed(name)
-        (parent, leaf) = _place(root, layer.name)
+        parent, leaf = _parent_and_leaf(root, layer.name)
         if layer.kind == "embedding":
             parent._modules[leaf] = PackedEmbeddingBag(packed, layer, torch.float32, None, Pooling())
         else:
             parent._modules[leaf] = PackedLinear(packed, layer, torch.float32, floats.pop(f"{layer.name}.bias", None))
     for name, tensor in floats.items():
-        parent, leaf = _place(root, name)
+        parent, leaf = _parent_and_leaf(root, name)
         parent._buffers[leaf] = tensor
     return root
 
 
-def _place(root: nn.Module, name: str) -> tuple[nn.Module, str]:
-    # Not through add_module, which refuses a table named "items" or "keys".
+def _parent_and_leaf(root: Any, name: str) -> tuple[nn.Module, str]:
+    # Not through add_module, which refuses an embedding table named "items" or "keys".
     *path, leaf = name.split(".")
     for part in path:
-        child = root._modules.get(part)
-        if child is None:
-            child = nn.ModuleDict()
-            root._modules[part] = child
-        root = child
+        root = root._modules.setdefault(part, nn.ModuleDict())
     return root, leaf

@@ -1,6 +1,5 @@
 """transformers' quantizer for compressed-tensors, with qtool's packed layers in place of its unpacking."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -51,17 +50,16 @@ def _packed_form(
         layer = Layer(name, "embedding", module.num_embeddings, module.embedding_dim)
     else:
         return None
-    parts = partial(_part, module)
+
+    def parts(key: str) -> Tensor:
+        return getattr(module, key).detach().cpu()
+
     if module.weight_scale.is_meta or (format := layout.described_format(config, layer, parts)) is None:
         return None
     packed = layout.packed(layer, format, parts).with_its_own_scale_dtype()
     if layer.kind == "embedding":
         return PackedEmbedding(packed, layer, dtype, module.padding_idx).to(module.weight_scale.device)
     return PackedLinear(packed, layer, dtype, module.bias).to(module.weight_scale.device)
-
-
-def _part(module: nn.Module, name: str) -> Tensor:
-    return getattr(module, name).detach().cpu()
 
 
 def register() -> None:

@@ -90,14 +90,11 @@ def unstack_stock_experts(name: str, experts: Any) -> dict[str, ExpertParameter]
         for kind, suffix in suffixes.items():
             members = tuple(f"{layer}.{kind}" for layer in layers)
             transposed = experts.is_transposed and kind == "weight"
-            stacks[f"{name}.{stacked}{suffix}"] = ExpertParameter(
-                name, count, members, transposed, not experts.is_concatenated
-            )
+            stack = ExpertParameter(name, count, members, transposed, interleaved=not experts.is_concatenated)
+            stacks[f"{name}.{stacked}{suffix}"] = stack
             delattr(experts, stacked + suffix)
-    add_experts(
-        experts,
-        [Expert(hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype) for _ in range(count)],
-    )
+    expert = partial(Expert, hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype)
+    add_experts(experts, [expert() for _ in range(count)])
     return stacks
 
 
@@ -105,7 +102,7 @@ def add_experts(experts_module: Any, experts: list[Expert]) -> None:
     for index, expert in enumerate(experts):
         experts_module.add_module(str(index), expert)
     experts_module.routing = _stock_routing
-    experts_module.forward = partial(_mix, experts_module)
+    experts_module.forward = partial(_moe_forward, experts_module)
 
 
 def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
@@ -134,7 +131,7 @@ def _stock_routing(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Te
     return Routing(*(part.flatten(0, -2) for part in (hidden_states, top_k_index, top_k_weights)))
 
 
-def _mix(experts_module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _moe_forward(experts_module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     hidden, choices, shares = experts_module.routing(hidden_states, *args, **kwargs)
     total = torch.zeros_like(hidden, dtype=torch.float32)
     chosen, places = choices.flatten().sort(stable=True)

@@ -19,12 +19,10 @@ def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
     advice = "Add the model's tokenizer files, or use a data-free --method with --no-eval."
     lacks_packages = not all(map(find_spec, ("sentencepiece", "google")))
     if lacks_packages and not (folder / "tokenizer.json").exists() and any(folder.glob("*.model")):
-        raise CannotFeed(
-            f"The tokenizer in {folder} is a SentencePiece model. Run `pip install sentencepiece protobuf`."
-        )
+        raise CannotFeed(f"{folder} has a SentencePiece tokenizer. Run `pip install sentencepiece protobuf`.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
-        if _is_another_than_its_file(tokenizer, folder):
+        if _differs_from_its_file(tokenizer, folder):
             tokenizer = TokenizersBackend.from_pretrained(folder)
     except Exception as error:  # each tokenizer fails in its own way
         raise CannotFeed(f"No usable tokenizer in {folder} ({first_line(error)[:120]}). {advice}") from error
@@ -33,7 +31,7 @@ def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
     return tokenizer
 
 
-def _is_another_than_its_file(tokenizer: Any, folder: Path) -> bool:
+def _differs_from_its_file(tokenizer: Any, folder: Path) -> bool:
     """mistral_common's tokenizer lacks most of the usual methods. Llama's class turns any BPE into SentencePiece."""
     kind = type(tokenizer).__name__
     if kind == "MistralCommonBackend":

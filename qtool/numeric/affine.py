@@ -1,7 +1,6 @@
 """MLX's affine format: integers with a float scale and a float bias for each group."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 
@@ -10,7 +9,7 @@ from qtool.numeric.blocks import OffsetBlocks
 
 @dataclass(frozen=True, kw_only=True)
 class Affine(OffsetBlocks):
-    own_layout: ClassVar[str | None] = "mlx"
+    own_layout = "mlx"
 
     @classmethod
     def of(cls, bits: int, group_size: int | None, scale_dtype: torch.dtype) -> "Affine":

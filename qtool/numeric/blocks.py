@@ -5,7 +5,6 @@ In the K formats a group's scale is a small whole number of steps, and 256 weigh
 
 from dataclasses import dataclass
 from itertools import product
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -38,7 +37,7 @@ class Blocks(Format):
     """0 where each group has its own fp16 scale."""
     scale_dtype: torch.dtype = torch.float16
 
-    own_layout: ClassVar[str | None] = "gguf"
+    own_layout = "gguf"
 
     @property
     def has_choices(self) -> bool:
@@ -126,27 +125,27 @@ class SignedBlocks(Blocks):
         signs = torch.where(groups.amax(-1) > -groups.amin(-1), -1.0, 1.0)
         shrinks = tuple(self.top / (self.top + clip) for clip in _CLIPS)
         space = ranges.Space(self.top, True, shrinks, self.scale_dtype, *self.scale_limits)
-        upright = groups * signs[..., None]
+        signed = groups * signs[..., None]
         weighting = self._weighting(weight, importance)
-        scales, _ = ranges.search(upright, weighting, space)
+        scales, _ = ranges.search(signed, weighting, space)
         grid = self._stored(scales, "scales", "steps", least=1) | {"signs": signs.half()}
         if self.most_steps:
             no_minimum = torch.zeros_like(scales)
             limits = counts.Limits(self.top, self.middle, self.most_steps)
             start = counts.Start(*self._counts_and_steps(grid, "scales", "steps"), no_minimum, no_minimum)
-            grid["steps"] = counts.search(upright, weighting, start, _SIGNED_MOVES, limits)[0].half()
+            grid["steps"] = counts.search(signed, weighting, start, _SIGNED_MOVES, limits)[0].half()
         return grid
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
-        return self._turned(self._by_group(grid, "scales", "steps"), grid["signs"])
+        return self._with_signs(self._by_group(grid, "scales", "steps"), grid["signs"])
 
     def choices(self, grid: Grid, group: int) -> Choices:
-        moves, turns = constants(_SIGNED_CHOICES, grid["signs"].device).T
+        moves, flips = constants(_SIGNED_CHOICES, grid["signs"].device).T
         parts, scales = self._moved_scales(grid, group, moves)
-        signs = grid["signs"][:, group, None].float() * turns
-        return Choices(parts | {"signs": signs}, *self._turned(scales, signs))
+        signs = grid["signs"][:, group, None].float() * flips
+        return Choices(parts | {"signs": signs}, *self._with_signs(scales, signs))
 
-    def _turned(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_signs(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         return scales, scales * torch.where(signs > 0, -self.middle, self.middle - self.top)
 
 
@@ -174,9 +173,9 @@ class OffsetBlocks(Blocks):
             covariance = torch.linalg.vecdot(codes.sub_(mean_code[..., None]), deviations)
             variance = torch.linalg.vecdot(codes.square_(), weighting)
             # The minimum is stored unsigned, so the line may not start above zero.
-            sound = (variance > 0.1) & (covariance > 0) & (mean * variance <= covariance * mean_code)
-            slopes = (covariance / variance).where(sound, scales)
-            return torch.stack([(covariance * slopes).where(sound, 0), slopes, mean_code])
+            is_valid = (variance > 0.1) & (covariance > 0) & (mean * variance <= covariance * mean_code)
+            slopes = (covariance / variance).where(is_valid, scales)
+            return torch.stack([(covariance * slopes).where(is_valid, 0), slopes, mean_code])
 
         best = line((high - low) / self.top, low)
         for below, above in _MARGINS:

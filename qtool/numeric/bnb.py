@@ -36,13 +36,8 @@ def quantize_4bit(
     # bitsandbytes cannot dequantize a tensor of no dimensions.
     dense = torch.atleast_1d(tensor.detach()).contiguous()
     width = dense.shape[-1]
-    if (
-        dense.is_cpu
-        and dense.numel() > max(width, blocksize)
-        and width % 16 == 0
-        and width % blocksize
-        and blocksize < 2048
-    ):
+    straddles_rows = dense.numel() > max(width, blocksize) and width % blocksize
+    if dense.is_cpu and straddles_rows and width % 16 == 0 and blocksize < 2048:
         warnings.warn(
             f"Blocks of {blocksize} straddle rows of {width}, which bitsandbytes 0.50 dequantizes wrongly on CPUs with "
             "AVX-512. Choose a `blocksize` that divides the rows, or quantize `tensor.flatten()`.",

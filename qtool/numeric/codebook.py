@@ -43,9 +43,8 @@ class Codebook(Format):
         groups = self.grouped(weight)
         if importance is None:
             return {"scales": fusing.peaks_of(groups).to(self.scale_dtype)}
-        scales = level_rounding.search_scales(
-            groups, self.grouped(importance[None])[0], self.table(weight.device), _SHRINKS
-        )
+        weighting = self.grouped(importance[None])[0]
+        scales = level_rounding.search_scales(groups, weighting, self.table(weight.device), _SHRINKS)
         return self.with_scales({}, scales) if self.double_quant else {"scales": scales.to(self.scale_dtype)}
 
     def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
@@ -62,13 +61,11 @@ class Codebook(Format):
         groups = self.grouped(weight)
         thresholds = level_rounding.midpoints(self.table(weight.device))
         if fusing.is_fused(groups) and len(self.levels) == 16:
-            codes = fusing.fused(
-                "encode_sixteen_levels", groups.new_empty(groups.shape, dtype=torch.uint8), groups, inverse, thresholds
-            )
+            codes = groups.new_empty(groups.shape, dtype=torch.uint8)
+            fusing.fused("encode_sixteen_levels", codes, groups, inverse, thresholds)
         else:
-            codes = torch.bucketize((groups * inverse[..., None]).contiguous(), thresholds, out_int32=True).to(
-                torch.uint8
-            )
+            scaled = (groups * inverse[..., None]).contiguous()
+            codes = torch.bucketize(scaled, thresholds, out_int32=True).to(torch.uint8)
         return ungrouped(codes, weight.shape[1])
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:

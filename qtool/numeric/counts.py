@@ -39,9 +39,8 @@ def search(groups: Tensor, costs: Tensor, start: Start, moves: Sequence[tuple[in
     origin = torch.stack([*start, slides])
     added = groups.new_tensor(moves).T
     if fusing.is_fused(groups):
-        return fusing.fused(
-            "search_counts", groups.new_empty(2, *groups.shape[:2]), groups, costs, origin, added, *limits
-        )
+        found = groups.new_empty(2, *groups.shape[:2])
+        return fusing.fused("search_counts", found, groups, costs, origin, added, *limits)
     bands = zip(groups.split(_BAND_ROWS), origin.split(_BAND_ROWS, 1), strict=True)
     return torch.cat([_search_in_torch(band, costs, own, added, limits) for band, own in bands], 1)
 

@@ -43,12 +43,8 @@ class InputFormat(ABC):
     """Whether it has a scale that is measured on calibration data, and stored."""
 
     def round(self, inputs: Tensor, stored_scale: float | None = None) -> Tensor:
-        groups = (
-            inputs.detach()
-            .float()
-            .reshape(-1, inputs.shape[-1])
-            .unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
-        )
+        tokens = inputs.detach().float().reshape(-1, inputs.shape[-1])
+        groups = tokens.unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
         rounded = self._round_groups(groups, stored_scale).reshape(inputs.shape).to(inputs.dtype)
         return inputs + (rounded - inputs).detach() if inputs.requires_grad else rounded
 
@@ -248,9 +244,8 @@ class Quantized:
         return self.format.decode(self.codes, self.grid)
 
     def to(self, device: torch.device) -> "Quantized":
-        return Quantized(
-            self.format, self.codes.to(device), {name: part.to(device) for name, part in self.grid.items()}
-        )
+        grid = {name: part.to(device) for name, part in self.grid.items()}
+        return Quantized(self.format, self.codes.to(device), grid)
 
 
 def as_divisors(scales: Tensor) -> Tensor:

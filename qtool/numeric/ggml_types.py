@@ -1,7 +1,7 @@
 """The types of tensor that qtool writes into GGUF files, by ggml's names."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -18,8 +18,8 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 
 @dataclass(frozen=True, kw_only=True)
 class _GgmlMicroscaled(Microscaled):
-    is_for_servers: ClassVar[bool] = False
-    own_layout: ClassVar[str | None] = "gguf"
+    is_for_servers = False
+    own_layout = "gguf"
 
     def __str__(self) -> str:
         return self.name

@@ -1,7 +1,6 @@
 """16-bit floats as a format, for layouts in which every matrix has a type."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +16,8 @@ class Halves(Format):
     dtype: torch.dtype
     bits: int = 16
 
-    own_layout: ClassVar[str | None] = "gguf"
+    own_layout = "gguf"
+    tuned_parts = ()
 
     @property
     def sorted_levels(self) -> Tensor:
@@ -26,10 +26,6 @@ class Halves(Format):
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         return {"scales": weight.new_ones(len(weight), 1, dtype=self.scale_dtype)}
-
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         halves = weight.to(self.dtype)

@@ -52,9 +52,8 @@ class Integer(Format):
         scales = grid["scales"].float()
         zeros = self.zeros(grid)
         if fusing.is_fused(groups):
-            codes = fusing.fused(
-                "encode_integers", groups.new_empty(groups.shape, dtype=torch.uint8), groups, scales, zeros, self.top
-            )
+            codes = groups.new_empty(groups.shape, dtype=torch.uint8)
+            fusing.fused("encode_integers", codes, groups, scales, zeros, self.top)
         else:
             steps = (groups * scales.reciprocal()[..., None]).round_()
             codes = steps.add_(zeros[..., None]).clamp_(0, self.top).to(torch.uint8)

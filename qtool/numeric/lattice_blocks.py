@@ -36,19 +36,13 @@ class LatticeBlocks(Blocks):
     usual_scale: float
     """The best scale for normal weights of size one."""
 
-    needs_calibration: ClassVar[bool] = True
-
-    @property
-    def run_width(self) -> int:
-        return RUN
+    needs_calibration = True
+    run_width = RUN
+    grid_parts: ClassVar[tuple[str, ...]] = ("scales", "steps")
 
     @property
     def code_bits(self) -> int:
         return self.top.bit_length()
-
-    @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return "scales", "steps"
 
     @property
     def table(self) -> Tensor:
@@ -73,7 +67,9 @@ class LatticeBlocks(Blocks):
         in_blocks = wanted.unflatten(1, (-1, SUPERBLOCK // groups.shape[2]))
         step = self.stored_scales(in_blocks.amax(-1) / (self.most_steps * _HEADROOM))
         counts = ((in_blocks / step.float()[..., None] - 1) / 2).round_().clamp_(0, self.most_steps // 2)
-        grid = self._completed({"scales": step, "steps": (2 * counts + 1).flatten(1).half()})
+        grid = {"scales": step, "steps": (2 * counts + 1).flatten(1).half()}
+        if "signs" in self.grid_parts:
+            grid["signs"] = torch.ones_like(grid["steps"])
         if importance is not None:
             return grid
         apart = {name: part.reshape(-1, 1) for name, part in grid.items()}
@@ -105,17 +101,12 @@ class LatticeBlocks(Blocks):
         values = on_device(self.sorted_levels, codes.device)[self.grouped(codes).int()]
         return ungrouped(values.mul_(scales[..., None]).add_(offsets[..., None]), codes.shape[1])
 
-    def _completed(self, grid: Grid) -> Grid:
-        return grid
-
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftedGroups(LatticeBlocks):
     """IQ1_S: every weight of a group is moved up, or down, by an eighth of its scale."""
 
-    @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return "scales", "steps", "signs"
+    grid_parts = ("scales", "steps", "signs")
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = self._by_group(grid, "scales", "steps")
@@ -127,9 +118,6 @@ class ShiftedGroups(LatticeBlocks):
         signs = torch.cat([own, -own], 1)
         scales = scales.repeat(1, 2)
         return Choices({"steps": parts["steps"].repeat(1, 2), "signs": signs}, scales, scales * signs * SHIFT)
-
-    def _completed(self, grid: Grid) -> Grid:
-        return grid | {"signs": torch.ones_like(grid["steps"])}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,9 +29,8 @@ class Packed:
     @classmethod
     def empty(cls, format: Format, rows: int, columns: int, device: torch.device) -> "Packed":
         specs = part_specs(format, rows, columns).items()
-        return cls(
-            format, columns, {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
-        )
+        parts = {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
+        return cls(format, columns, parts)
 
     @property
     def rows(self) -> int:
@@ -62,13 +61,11 @@ class Packed:
 def part_specs(format: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
     specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, format.code_bits)))}
     for name in format.grid_parts:
-        grid = format.part_shape(name, rows, columns)
-        is_packed = name == "zeros"
-        specs[name] = (
-            (torch.uint8, (grid[0], packed_bytes(grid[1], format.code_bits)))
-            if is_packed
-            else (format.scale_dtype, grid)
-        )
+        height, width = format.part_shape(name, rows, columns)
+        if name == "zeros":
+            specs[name] = torch.uint8, (height, packed_bytes(width, format.code_bits))
+        else:
+            specs[name] = format.scale_dtype, (height, width)
     return specs
 
 

@@ -49,8 +49,7 @@ def unpack_bits(packed: Tensor, bits: int, columns: int) -> Tensor:
 
 def pack_words(codes: Tensor, bits: int) -> Tensor:
     """The same stream as int32 [rows, ceil(columns * bits / 32)]."""
-    packed = pack_bits(codes, bits)
-    return _in_periods(packed, 4).view(torch.int32)[..., 0]
+    return _in_periods(pack_bits(codes, bits), 4).view(torch.int32)[..., 0]
 
 
 def unpack_words(words: Tensor, bits: int, columns: int) -> Tensor:

@@ -45,11 +45,12 @@ class Space(NamedTuple):
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
     """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
-    arguments = groups, error_costs(importance), constants(space.shrinks, groups.device), space
+    arguments = groups, error_costs(importance), constants(space.shrinks, groups.device)
     if fusing.is_fused(groups):
-        found = _search_fused(*arguments)
+        settings = constants(space.limits, groups.device), space.dropped_bits, space.top, space.symmetric
+        found = fusing.fused("search_ranges", groups.new_empty(2, *groups.shape[:2]), *arguments, *settings)
     else:
-        found = fusing.on_a_gpu("search_ranges", _search_in_torch, *arguments)
+        found = fusing.on_a_gpu("search_ranges", _search_in_torch, *arguments, space)
     return found[0], found[1]
 
 
@@ -95,10 +96,3 @@ def _search_in_torch(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Spac
 
 def _nearest_steps(steps: Tensor, zeros: Tensor, top: int) -> Tensor:
     return steps.round().clamp(-zeros[..., None], top - zeros[..., None])
-
-
-def _search_fused(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Space) -> Tensor:
-    found = groups.new_empty(2, *groups.shape[:2])
-    limits = constants(space.limits, groups.device)
-    settings = space.dropped_bits, space.top, space.symmetric
-    return fusing.fused("search_ranges", found, groups, costs, shrinks, limits, *settings)

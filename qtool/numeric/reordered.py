@@ -1,12 +1,16 @@
 """A format for a matrix whose columns a file holds in another order than the model's."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtool.numeric.format import Choices, Format, Grid
-from qtool.numeric.lattice import Lattice
+
+
+def _from_inner(name: str) -> Any:
+    return property(lambda self: getattr(self.inner, name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,33 +21,19 @@ class Reordered(Format):
     order: tuple[int, ...]
     """The model's column at each place in the file."""
 
+    grid_parts = _from_inner("grid_parts")
+    sorted_levels = _from_inner("sorted_levels")
+    code_bits = _from_inner("code_bits")
+    run_width = _from_inner("run_width")
+    lattice = _from_inner("lattice")
+    has_choices = _from_inner("has_choices")
+    part_shape = _from_inner("part_shape")
+    with_scales = _from_inner("with_scales")
+
     @classmethod
     def of(cls, inner: Format, order: Tensor) -> "Reordered":
         shared = {key: getattr(inner, key) for key in ("name", "bits", "group_size", "scale_dtype")}
         return cls(inner=inner, order=tuple(order.tolist()), **shared)
-
-    @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return self.inner.grid_parts
-
-    @property
-    def sorted_levels(self) -> Tensor:
-        return self.inner.sorted_levels
-
-    @property
-    def code_bits(self) -> int:
-        return self.inner.code_bits
-
-    @property
-    def run_width(self) -> int:
-        return self.inner.run_width
-
-    def lattice(self, device: torch.device) -> Lattice:
-        return self.inner.lattice(device)
-
-    @property
-    def has_choices(self) -> bool:
-        return self.inner.has_choices
 
     def choices(self, grid: Grid, group: int) -> Choices:
         return self.inner.choices(grid, self.place_of_group(group))
@@ -51,9 +41,6 @@ class Reordered(Format):
     def place_of_group(self, group: int) -> int:
         width = self.group_width(len(self.order))
         return self.order[::width].index(group * width)
-
-    def part_shape(self, part: str, rows: int, columns: int) -> tuple[int, int]:
-        return self.inner.part_shape(part, rows, columns)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         order = self._order(weight)
@@ -69,9 +56,6 @@ class Reordered(Format):
         scales, offsets = self.inner.scales_and_offsets(grid, rows)
         places = self._order(scales)[:: self.group_width(len(self.order))].argsort()
         return scales[:, places], offsets[:, places]
-
-    def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        return self.inner.with_scales(grid, scales)
 
     def _order(self, beside: Tensor) -> Tensor:
         return torch.tensor(self.order, device=beside.device)

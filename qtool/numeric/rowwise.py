@@ -11,9 +11,7 @@ from qtool.numeric.format import Format, Grid
 
 @dataclass(frozen=True, kw_only=True)
 class Rowwise(Format):
-    @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return "scales", "minimums"
+    grid_parts = ("scales", "minimums")
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         low, high = weight.aminmax(dim=1, keepdim=True)

@@ -5,7 +5,7 @@ Whatever the layout stores, a grid here holds the plain fp32 factor of each grou
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -27,8 +27,10 @@ class TensorFloat(Minifloat):
 
     scale: float | None = field(default=None, compare=False)
 
-    shares_a_scale: ClassVar[bool] = True
-    is_for_servers: ClassVar[bool] = True
+    shares_a_scale = True
+    is_for_servers = True
+    tuned_parts = ()
+    grouping = "one scale"
 
     @property
     def awaits_a_peak(self) -> bool:
@@ -42,45 +44,35 @@ class TensorFloat(Minifloat):
         scale = self.scale or self.for_peak(float(weight.abs().max())).scale
         return {"scales": weight.new_full((len(weight), 1), scale or 0, dtype=self.scale_dtype)}
 
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def grouping(self) -> str:
-        return "one scale"
-
 
 @dataclass(frozen=True, kw_only=True)
 class PowerOfTwoBlocks(Minifloat):
     """With DeepGEMM, vLLM rounds the weights again unless each block's scale is a power of two."""
+
+    tuned_parts = ()
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         # Rounds up through the bits, since MPS has no frexp.
         bits = scales.float().clamp(*self.scale_limits).view(torch.int32)
         return super().stored_scales(((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32))
 
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Searched(Minifloat):
     """Each group takes the storable scale that loses least."""
 
-    is_for_servers: ClassVar[bool] = True
+    is_for_servers = True
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         groups = self.grouped(weight)
-        costs = (
-            1 if importance is None else self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
-        )
+        costs: Tensor | int = 1
+        if importance is not None:
+            costs = self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
         peaks = fusing.peaks_of(groups)
         best = peaks
         least = torch.full_like(peaks, torch.inf)
         for scales in self.candidates(peaks):
-            error = self._lost(groups, scales).square_().mul_(costs).sum(-1)
+            error = self._rounding_error(groups, scales).square_().mul_(costs).sum(-1)
             best = scales.where(error < least, best)
             least = torch.minimum(error, least)
         return {"scales": best}
@@ -92,9 +84,9 @@ class _Searched(Minifloat):
         return ({"scales": scales} for scales in self.candidates(fusing.peaks_of(self.grouped(weight))))
 
     def residual(self, weight: Tensor, grid: Grid) -> Tensor:
-        return ungrouped(self._lost(self.grouped(weight), grid["scales"]), weight.shape[1])
+        return ungrouped(self._rounding_error(self.grouped(weight), grid["scales"]), weight.shape[1])
 
-    def _lost(self, groups: Tensor, scales: Tensor) -> Tensor:
+    def _rounding_error(self, groups: Tensor, scales: Tensor) -> Tensor:
         return self.rounded(groups, scales).neg_().add_(groups)
 
 
@@ -104,7 +96,7 @@ class Nvfp4(_Searched):
 
     global_scale: float | None = field(default=None, compare=False)
 
-    shares_a_scale: ClassVar[bool] = True
+    shares_a_scale = True
 
     @property
     def awaits_a_peak(self) -> bool:
@@ -132,13 +124,11 @@ class Microscaled(_Searched):
     shifts: tuple[int, ...]
     """The exponents to try, from the one that servers give their inputs."""
 
+    tuned_parts = ()  # no small change of a power of two can be stored
+
     def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
         usual = mx_scales(peaks, self.largest)
         return (usual * 2.0**shift for shift in self.shifts)
-
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()  # no small change of a power of two can be stored
 
 
 def nvfp4_global_scale(peak: float) -> float:

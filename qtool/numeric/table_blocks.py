@@ -30,11 +30,11 @@ class TableBlocks(SignedBlocks):
         levels = self.sorted_levels.to(weight.device) / -self.levels[0]
         found = []
         for sign in (1, -1):
-            upright = groups * sign
-            scales = level_rounding.search_scales(upright, weighting, levels, _SHRINKS)
-            steps = upright / as_divisors(scales)[..., None]
+            signed = groups * sign
+            scales = level_rounding.search_scales(signed, weighting, levels, _SHRINKS)
+            steps = signed / as_divisors(scales)[..., None]
             nearest = levels[torch.bucketize(steps, level_rounding.midpoints(levels))]
-            along, length = (torch.linalg.vecdot(nearest * weighting, other) for other in (upright, nearest))
+            along, length = (torch.linalg.vecdot(nearest * weighting, other) for other in (signed, nearest))
             found.append(torch.stack([along * along / length, along / length, torch.full_like(along, sign)]))
         _, scales, signs = found[0].where(found[0][0] >= found[1][0], found[1])
         return self._stored(scales.clamp(min=0) / -self.levels[0], "scales", "steps", least=1) | {"signs": signs.half()}
@@ -48,5 +48,5 @@ class TableBlocks(SignedBlocks):
         values = self.sorted_levels.to(codes.device)[self.grouped(codes).int()]
         return ungrouped(values.mul_(self.scales_and_offsets(grid, len(codes))[0][..., None]), codes.shape[1])
 
-    def _turned(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_signs(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         return scales * signs, torch.zeros_like(scales)

@@ -104,9 +104,8 @@ def quantize_tensor(
 def check_floats(tensor: Tensor, name: str) -> None:
     """Refuse anything but a dense, finite tensor of bf16, fp16 or fp32."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-        raise InputError(
-            f"`{name}` must be a dense torch.Tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}."
-        )
+        kind = getattr(tensor, "layout", type(tensor).__name__)
+        raise InputError(f"`{name}` must be a dense torch.Tensor, not {kind}.")
     if tensor.dtype not in FLOAT_DTYPES:
         raise InputError(f"`{name}` is {tensor.dtype}. Convert it to bfloat16, float16 or float32.")
     if not tensor.is_meta and tensor.numel() and not all(math.isfinite(end) for end in tensor.detach().aminmax()):

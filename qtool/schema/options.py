@@ -167,9 +167,8 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     def check_every_flag_acts(self) -> None:
         for flag, needed in self.idle_flags().items():
-            raise InputError(
-                f"--{flag.replace('_', '-')} would have no effect: it needs {needed}. Drop it, or add that."
-            )
+            spelled = flag.replace("_", "-")
+            raise InputError(f"--{spelled} would have no effect: it needs {needed}. Drop it, or add that.")
 
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
@@ -211,7 +210,5 @@ class VerifyOptions(CompareOptions):
     @model_validator(mode="after")
     def _gate_has_an_evaluation(self) -> Self:
         if self.quick and (self.eval or self.eval_samples or self.prompts or self.tasks):
-            raise ValueError(
-                "--quick runs no evaluation; drop it, or drop --eval, --eval-samples, --prompts and --tasks"
-            )
+            raise ValueError("--quick runs no evaluation; drop it, or --eval, --eval-samples, --prompts and --tasks")
         return self

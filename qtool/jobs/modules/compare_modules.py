@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from qtool.common.errors import InputError, QtoolWarning, abridged
 from qtool.evaluation.diagnosis import weight_gaps
+from qtool.model.block import float_leaves
 from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running
@@ -44,27 +44,27 @@ def compare(float_module: nn.Module, quantized_module: nn.Module, inputs: Any) -
     expected, found = (_outputs(module, inputs) for module in (float_module, quantized_module))
     if not expected.get(""):
         raise InputError("The module returns no float tensors, so there is nothing to compare.")
-    if not _alike(expected[""], found.get("", [])):
+    if not _same_shapes(expected[""], found.get("", [])):
         raise InputError("The two modules give outputs of different shapes. Compare a module with its own copy.")
     rescaled = getattr(quantized_module, "_qtool_rescaled", False)
-    if strangers := _other_weights(float_module, quantized_module, rescaled):
+    if mismatched := _mismatched_weights(float_module, quantized_module, rescaled):
         warnings.warn(
-            f"The two modules do not come from the same weights ({abridged(strangers)}), so the difference between "
+            f"The two modules do not come from the same weights ({abridged(mismatched)}), so the difference between "
             "them is not quantization error. Quantize the very module that you compare with.",
             QtoolWarning,
             stacklevel=2,
         )
     overall = _difference(expected.pop(""), found[""], rescaled=False)
-    shared = [name for name, outputs in expected.items() if outputs and _alike(outputs, found.get(name, []))]
+    shared = [name for name, outputs in expected.items() if outputs and _same_shapes(outputs, found.get(name, []))]
     by_submodule = {name: _difference(expected[name], found[name], rescaled) for name in shared}
-    return Comparison(overall.mse, overall.max_abs, by_submodule, not strangers)
+    return Comparison(overall.mse, overall.max_abs, by_submodule, not mismatched)
 
 
 def _outputs(module: nn.Module, inputs: Any) -> dict[str, list[Tensor]]:
     outputs: dict[str, list[Tensor]] = {}
 
     def keep(name: str, part: nn.Module, args: Any, output: Any) -> None:
-        floats = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.is_floating_point() and t.numel()]
+        floats = [tensor for tensor in float_leaves(output) if tensor.numel()]
         if any(tensor.is_meta for tensor in floats):
             raise InputError("A module on meta has no values to compare. Compare real ones.")
         outputs.setdefault(name, []).extend(tensor.to("cpu", torch.float32, copy=True) for tensor in floats)
@@ -77,26 +77,22 @@ def _outputs(module: nn.Module, inputs: Any) -> dict[str, list[Tensor]]:
     return outputs
 
 
-def _alike(expected: list[Tensor], found: list[Tensor]) -> bool:
+def _same_shapes(expected: list[Tensor], found: list[Tensor]) -> bool:
     return [tensor.shape for tensor in expected] == [tensor.shape for tensor in found]
 
 
 def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> Difference:
     gaps = []
-    for float_output, quantized_output in zip(expected, found, strict=True):
-        if rescaled and float_output.dim() > 1 and float_output.numel() > float_output.shape[-1]:
-            quantized_output = without_gains(float_output.flatten(0, -2), quantized_output.flatten(0, -2)).view_as(
-                float_output
-            )
-        gaps.append(
-            (quantized_output - float_output).where(quantized_output != float_output, 0).flatten()
-        )  # equal infinities are no error
+    for target, output in zip(expected, found, strict=True):
+        if rescaled and target.dim() > 1 and target.numel() > target.shape[-1]:
+            output = without_gains(target.flatten(0, -2), output.flatten(0, -2)).view_as(target)
+        gaps.append((output - target).where(output != target, 0).flatten())  # equal infinities are no error
     gap = torch.cat(gaps).double()
     return Difference(float(gap.square().mean()), float(gap.abs().max()))
 
 
 @torch.no_grad()
-def _other_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
+def _mismatched_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
     """The layers and parameters that quantizing the float module could not have given."""
     layers = find_layers(float_module)
     parameters = dict(float_module.named_parameters())
@@ -109,14 +105,14 @@ def _other_weights(float_module: nn.Module, quantized_module: nn.Module, rescale
     # A fine layer may have been moved to make up for a coarse one.
     coarsest = max((plain for _, plain in gaps.values()), default=0)
     limit = min(_ROUNDING_ALLOWANCE * coarsest + 0.01, 0.6)
-    strangers = [name for name, (found, _) in gaps.items() if not found <= limit]
+    mismatched = [name for name, (found, _) in gaps.items() if not found <= limit]
     # Scaling moves norms and biases too. A folder does not say whether it was scaled, so only matrices are held equal.
     for key, parameter in quantized_module.named_parameters():
         if key in parameters and not rescaled and (parameter.dim() > 1 or hasattr(quantized_module, "qtool_tensors")):
             twin = parameters[key].cpu().float()
             if twin.shape != parameter.shape or (twin - parameter.cpu().float()).norm() > 0.01 * twin.norm():
-                strangers.append(key)
-    return strangers
+                mismatched.append(key)
+    return mismatched
 
 
 def _gaps(weight: Tensor | None, part: PackedWeight) -> tuple[float, float]:

@@ -65,7 +65,7 @@ def quantize_module(
     for name in on_meta:
         packed[name] = Packed.empty(formats[name], layers[name].rows, layers[name].columns, weights[name].device)
 
-    heads = {name: leader for name, leader in leaders.items() if leader in packed and layers[name].kind != "embedding"}
+    heads = {name: leader for name, leader in leaders.items() if leader in packed}
     result = _assembled(block, state.block, layers, packed, heads)
     entries = _entries(module, layers, packed, assignment.reasons, log)
     vars(result).update(qtool_tensors=entries, _qtool_rescaled=state.rescaled)
@@ -76,11 +76,10 @@ def quantize_module(
 
 def _tied_layers(module: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
     """For each layer that shares its weight with an embedding, that embedding."""
-    owners = {
-        id(module.get_submodule(n).weight): n for n, layer in reversed(layers.items()) if layer.kind == "embedding"
-    }
-    found = {name: owners.get(id(module.get_submodule(name).weight), name) for name in layers}
-    return {name: owner for name, owner in found.items() if owner != name and layers[name].kind != "embedding"}
+    addresses = {name: id(module.get_submodule(name).weight) for name in layers}
+    owners = {addresses[name]: name for name in reversed(layers) if layers[name].kind == "embedding"}
+    others = (name for name in layers if layers[name].kind != "embedding")
+    return {name: owners[addresses[name]] for name in others if addresses[name] in owners}
 
 
 def _barred(module: nn.Module, layers: dict[str, Layer], leaders: dict[str, str]) -> dict[str, str]:
@@ -116,8 +115,8 @@ def _assembled(
         layer = layers[name]
         dtype = original.tensors[layer.weight_key].dtype
         swaps[id(part)] = packed_module(part, layer, matrix, dtype, own_copy(qualified(name, "bias")))
-    for name, table in heads.items():
-        head = tied_head(swaps[id(module.get_submodule(table))], own_copy(qualified(name, "bias")))
+    for name, embedding in heads.items():
+        head = tied_head(swaps[id(module.get_submodule(embedding))], own_copy(qualified(name, "bias")))
         swaps[id(module.get_submodule(name))] = head
     result = copy.deepcopy(module, swaps)
     for key, tensor in tensors.items():

@@ -14,7 +14,7 @@ from qtool.outputs.written import Written
 from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
 from qtool.runtime.sharding import Catalog, ShardedBags, Table
 
-_TORCHREC_HOME = "embedding_bags"
+_TORCHREC_ATTRIBUTE = "embedding_bags"
 
 
 def shard_bags(
@@ -36,7 +36,7 @@ def shard_bags(
 
 
 def _in_module(bags: Any) -> Catalog:
-    holder = getattr(bags, _TORCHREC_HOME, bags)
+    holder = getattr(bags, _TORCHREC_ATTRIBUTE, bags)
     members: dict[str, Any] = dict(holder._modules) if isinstance(holder, nn.ModuleDict) else {}
     if not members:
         raise InputError("`bags` must be an nn.ModuleDict of bags, a TorchRec collection, or a folder, and not empty.")
@@ -54,14 +54,11 @@ def _in_folder(folder: Path, pooling: Pooling) -> Catalog:
     def read(stored: str, layer: Layer) -> PackedEmbeddingBag:
         return PackedEmbeddingBag(written.read_packed(stored), layer, torch.float32, None, pooling)
 
-    catalog: Catalog = {
-        layer.name.removeprefix(f"{_TORCHREC_HOME}."): (
-            Table(layer, format, pooling, torch.float32),
-            partial(read, stored, layer),
-        )
-        for stored, (layer, format) in written.packed.items()
-        if layer.kind == "embedding"
-    }
+    catalog: Catalog = {}
+    for stored, (layer, format) in written.packed.items():
+        if layer.kind == "embedding":
+            name = layer.name.removeprefix(f"{_TORCHREC_ATTRIBUTE}.")
+            catalog[name] = Table(layer, format, pooling, torch.float32), partial(read, stored, layer)
     if not catalog:
         raise InputError(f"{folder} holds no quantized table. Write it with --method embedding-int8.")
     return catalog

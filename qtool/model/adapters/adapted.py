@@ -27,6 +27,7 @@ from qtool.storage.disk import checksum
 from qtool.storage.model_config import ModelConfig
 from qtool.storage.source import HoldsAdapter, Source, folder_files, open_source
 
+_TASK_HEADS = ("score.weight", "classifier.weight", "out_proj.weight")
 _CLASSES_BY_TASK = {
     "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
@@ -90,13 +91,13 @@ def open_model(
             raise
     lora = open_adapter(str(name), revision, included)
     base_name = lora.config.get("base_model_name_or_path")
-    way_out = f"Give the base as the source, with --adapter {name}."
+    advice = f"Give the base as the source, with --adapter {name}."
     if not base_name:
-        raise InputError(f"The adapter {name} does not name its base model. {way_out}")
+        raise InputError(f"The adapter {name} does not name its base model. {advice}")
     try:
         base = open_source(base_name, None if Path(base_name).exists() else lora.config.get("revision"))
     except (InputError, MachineError) as error:
-        raise type(error)(f"The adapter's base, {base_name}, cannot be had. {error} {way_out}") from error
+        raise type(error)(f"The adapter's base, {base_name}, cannot be had. {error} {advice}") from error
     return _adapted(base, lora, included, trusted)
 
 
@@ -191,9 +192,7 @@ def _by_model_key(changes: dict[str, WeightUpdate], names: Names, model: Any, lo
 
 def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bool:
     """The model as it ran with its adapter counts. There, a change to the embedding or the head alone parts them."""
-    if (
-        leader and set(leader.parts) <= {"whole", "tokens"} and "tokens" in leader.parts
-    ):  # peft shares these with the head
+    if leader and set(leader.parts) - {"whole"} == {"tokens"}:  # peft shares trainable tokens with the head
         return follower is None or set(follower.parts) <= {"whole", "tokens"}
     if leader is None or follower is None:
         return leader is follower
@@ -211,19 +210,15 @@ def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate]
         if config.get("model_type") not in classes:
             raise lora.refusal(f"transformers has no {lora.config['task_type']} class for its base")
         config["architectures"] = [classes[config["model_type"]]]
-        heads = [
-            shape[0]
-            for key, shape in replaced.items()
-            if key.endswith(("score.weight", "classifier.weight", "out_proj.weight"))
-        ]
+        heads = [shape[0] for key, shape in replaced.items() if key.endswith(_TASK_HEADS)]
         if heads and min(heads) != len(config.get("id2label") or ()):
             labels = {str(index): f"LABEL_{index}" for index in range(min(heads))}
             config |= {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
     model = read_model(base.folder, trusted=trusted)
-    table = model.get_input_embeddings()
-    name = next((name for name, module in model.named_modules() if module is table), "").rpartition(".")[2]
+    embedding = model.get_input_embeddings()
+    name = next((name for name, module in model.named_modules() if module is embedding), "").rpartition(".")[2]
     rows = next((shape[0] for key, shape in replaced.items() if key.endswith(f"{name}.weight")), None) if name else None
-    return _with_text_settings(config, vocab_size=rows) if rows and rows != len(table.weight) else config
+    return _with_text_settings(config, vocab_size=rows) if rows and rows != len(embedding.weight) else config
 
 
 def _with_text_settings(config: dict[str, Any], **settings: Any) -> dict[str, Any]:

@@ -44,9 +44,8 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
             for each in (config, config.get_text_config()):
                 vars(each).pop(QUANTIZATION_KEY, None)
         else:
-            config = CONFIG_MAPPING[settings.get("model_type")].from_dict(
-                PreTrainedConfig._decode_special_floats(settings)
-            )
+            decoded = PreTrainedConfig._decode_special_floats(settings)
+            config = CONFIG_MAPPING[settings.get("model_type")].from_dict(decoded)
     except Exception as error:  # each architecture validates its config in its own way
         raise InputError(
             f"transformers cannot read {folder / CONFIG_FILE} (model type '{settings.get('model_type')}'): "
@@ -60,18 +59,16 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # transformers 5.17 would choose SDPA, which leaves the cap out
     if trusted and (auto := remote_auto_class(config)):
-        build = getattr(transformers, auto).from_config
-        return _on_meta(lambda: build(config, dtype=torch.float32, trust_remote_code=True))
-    named = None if as_causal else _named_class(config, folder)
-    if named:
-        return _on_meta(lambda: named._from_config(config, dtype=torch.float32))
+        return _on_meta(getattr(transformers, auto).from_config, config, trust_remote_code=True)
+    if not as_causal and (named := _named_class(config, folder)):
+        return _on_meta(named._from_config, config)
     auto_class = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
-    return _on_meta(lambda: auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False))
+    return _on_meta(auto_class.from_config, config, trust_remote_code=False)
 
 
 def stock_twin(model: Any, dtype: torch.dtype) -> Any:
     """Another of the same kind, as transformers builds it."""
-    return _on_meta(lambda: type(model)._from_config(copy.deepcopy(model.config), dtype=dtype))
+    return _on_meta(type(model)._from_config, copy.deepcopy(model.config), dtype)
 
 
 def empty_twin(model: Any, dtype: torch.dtype) -> Any:
@@ -133,7 +130,7 @@ def _named_class(config: Any, folder: Path) -> Any:
     return None if lost_its_head else named
 
 
-class _NoDrawsOnMeta(TorchFunctionMode):
+class _SkipRandomInitOnMeta(TorchFunctionMode):
     """torch takes a millisecond to fill a meta tensor with random nothing, and imports its compiler to do so."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -144,9 +141,9 @@ class _NoDrawsOnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _on_meta(build: Callable[[], Any]) -> Any:
+def _on_meta(build: Callable[..., Any], config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     try:
-        with init_empty_weights(include_buffers=False), _NoDrawsOnMeta():
-            return build().eval()
+        with init_empty_weights(include_buffers=False), _SkipRandomInitOnMeta():
+            return build(config, dtype=dtype, **options).eval()
     except Exception as error:  # the model's own constructor, on the user's config
         raise InputError(f"transformers cannot build a model from this config: {first_line(error)}.") from error

@@ -2,6 +2,16 @@
 
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
+
+def int_setting(config: Any, *keys: str) -> int:
+    """Returns the first of these keys that a config sets, or 0. Of a list with a value per layer, the largest."""
+    for key in keys:
+        if value := vars(config).get(config.attribute_map.get(key, key)):
+            return max(tree_leaves(value))
+    return 0
+
 
 def sliding_window(config: Any) -> int | None:
     """Where some layer attends to fewer tokens than the model takes."""

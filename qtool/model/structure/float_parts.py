@@ -20,9 +20,8 @@ def barred_layers(skeleton: "Skeleton") -> dict[str, str]:
     in_fp32 = skeleton.model._keep_in_fp32_modules or ()
     tied = {key for pair in skeleton.model.all_tied_weights_keys.items() for key in pair}
     outer = set(skeleton.outer_keys)
-    barred = dict.fromkeys(
-        routers(skeleton.model, skeleton.layers.__contains__), "a router, whose choices must not move"
-    )
+    router_names = routers(skeleton.model, skeleton.layers.__contains__)
+    barred = dict.fromkeys(router_names, "a router, whose choices must not move")
     for name, layer in skeleton.layers.items():
         if layer.kind == "linear" and layer.weight_key in outer:
             barred[name] = "outside the decoder's blocks" if skeleton.continues_text else "outside the blocks"
@@ -41,9 +40,7 @@ def notes_on_missing_towers(skeleton: "Skeleton", stored_config: ModelConfig) ->
     """Returns a warning where the config has a vision tower, and the checkpoint only the language model."""
     if not (skeleton.continues_text and stored_config.get("vision_config")) or skeleton.towers:
         return []
-    return [
-        "The config has a vision tower, and the checkpoint has no weights under its names, so this is a text model."
-    ]
+    return ["The config has a vision tower, but the checkpoint has no weights for it, so this is a text model."]
 
 
 def notes_on_float_tensors(skeleton: "Skeleton") -> list[str]:

@@ -95,9 +95,8 @@ class Names:
         for name, pattern in members:
             converter.add_tensor(key, name, pattern, read(name))
         try:
-            made = converter.convert(
-                key, model=self._stock if key in self._stacks else self._model, config=self._model.config
-            )
+            model = self._stock if key in self._stacks else self._model
+            made = converter.convert(key, model=model, config=self._model.config)
         except (RuntimeError, ValueError, IndexError, AttributeError) as error:
             raise InputError(
                 f"transformers cannot make {key} from the checkpoint ({first_line(error)}). Check that it is whole."

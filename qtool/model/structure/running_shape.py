@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from qtool.model.structure.decoder_settings import int_setting
 from qtool.model.structure.skeleton import Skeleton
 
 _IN_A_BLOCK = re.compile(r"\D*\.(?P<block>\d+)(?P<inner>\..+)")
 _FUSED_QKV = (".qkv_proj.weight", ".query_key_value.weight", ".c_attn.weight", ".Wqkv.weight", ".W_pack.weight")
 _STATE_SIZES = ("mamba_d_state", "ssm_state_size", "state_size", "linear_key_head_dim", "linear_head_dim")
-_EXPERTS_USED = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "experts_per_token")
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "experts_per_token")
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -53,20 +54,25 @@ def running_shape(skeleton: Skeleton) -> RunningShape:
     config = skeleton.model.config.get_text_config()
     blocks = _blocks(skeleton)
     hidden = skeleton.model.get_input_embeddings().weight.shape[1]
-    own_caches = len(blocks) - (_first(config, "num_kv_shared_layers") or 0)
+    own_caches = len(blocks) - int_setting(config, "num_kv_shared_layers")
     found = [_attention(shapes, config, _window(config, index)) for index, shapes in enumerate(blocks[:own_caches])]
     attention = [each for each in found if each]
     recurrent = sum(_recurrent_values(shapes, config) for shapes in blocks)
     if not (attention or recurrent):  # its layers have other names, so count the most that they could keep
         attention = [Attention(2 * hidden, None, None)] * len(blocks)
     widest = max((_widest_step(shapes, config, hidden) for shapes in blocks), default=0)
-    per_layer = len(blocks) * (_first(config, "hidden_size_per_layer_input") or 0)
+    per_layer = len(blocks) * int_setting(config, "hidden_size_per_layer_input")
     return RunningShape(attention, recurrent, skeleton.vocabulary, hidden, widest, per_layer)
+
+
+def experts_per_token(config: Any) -> int | None:
+    """Returns how many experts an MoE model routes each token to, or None if its config does not say."""
+    return int_setting(config.get_text_config(), *_TOP_K_KEYS) or None
 
 
 def used_share_of_experts(skeleton: Skeleton, experts: int) -> float:
     """Of so many in a block, by each token."""
-    return min(1, (_first(skeleton.model.config.get_text_config(), *_EXPERTS_USED) or experts) / experts)
+    return min(1, (experts_per_token(skeleton.model.config) or experts) / experts)
 
 
 def _blocks(skeleton: Skeleton) -> list[Shapes]:
@@ -88,7 +94,7 @@ def _attention(shapes: Shapes, config: Any, window: int | None) -> Attention | N
     if keys := _rows(own, ".k_proj.weight"):
         return Attention(keys + (_rows(own, ".v_proj.weight") or keys), None, window)
     if fused := next((shape for name, shape in own.items() if name.endswith(_FUSED_QKV)), None):
-        head = _first(config, "head_dim") or fused[1] // config.num_attention_heads
+        head = int_setting(config, "head_dim") or fused[1] // config.num_attention_heads
         return Attention(fused[0] - head * config.num_attention_heads, None, window)
     return None
 
@@ -96,7 +102,7 @@ def _attention(shapes: Shapes, config: Any, window: int | None) -> Attention | N
 def _window(config: Any, block: int) -> int | None:
     kinds = getattr(config, "layer_types", None)
     key = _WINDOWS.get(kinds[block] if kinds and block < len(kinds) else "sliding_attention")
-    return _first(config, key) if key else None
+    return (int_setting(config, key) or None) if key else None
 
 
 def _recurrent_values(shapes: Shapes, config: Any) -> int:
@@ -106,7 +112,7 @@ def _recurrent_values(shapes: Shapes, config: Any) -> int:
         if name.endswith(".A_log"):
             outputs = (name.replace("A_log", f"{leaf}.weight") for leaf in ("out_proj", "o_proj"))
             inner = next((shapes[each][1] for each in outputs if each in shapes), 0)
-            values += math.prod(shape) if len(shape) == 2 else inner * (_first(config, *_STATE_SIZES) or 0)
+            values += math.prod(shape) if len(shape) == 2 else inner * int_setting(config, *_STATE_SIZES)
     return values
 
 
@@ -115,18 +121,10 @@ def _widest_step(shapes: Shapes, config: Any, hidden: int) -> int:
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
     dense = max((max(shape) for name, shape in matrices.items() if ".experts." not in name), default=0)
     expert = next((shape[1] for name, shape in matrices.items() if name.endswith(".experts.0.down_proj.weight")), 0)
-    routed = (_first(config, *_EXPERTS_USED) or 1) * (3 * expert + 2 * hidden) if expert else 0
+    routed = (experts_per_token(config) or 1) * (3 * expert + 2 * hidden) if expert else 0
     convolved = sum(shape[0] for name, shape in shapes.items() if "conv" in name and len(shape) == 3)
     return max(3 * dense, routed, 5 * convolved)
 
 
 def _rows(shapes: Shapes, ending: str) -> int:
     return next((shape[0] for name, shape in shapes.items() if name.endswith(ending)), 0)
-
-
-def _first(config: Any, *keys: str) -> int | None:
-    """A setting that differs from layer to layer counts at its largest."""
-    for key in keys:
-        if value := vars(config).get(config.attribute_map.get(key, key)):
-            return max(value) if isinstance(value, list | tuple) else value
-    return None

@@ -7,9 +7,9 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from qtool.model.layers import Layer, is_within
+from qtool.model.structure.decoder_settings import int_setting
 from qtool.model.structure.skeleton import Skeleton
 
 ROUNDING_BYTES = 16
@@ -25,10 +25,9 @@ _COPIES_OF_A_MASK = 2
 
 def experts_at_once(input_group: Sequence[Layer]) -> int:
     """How many experts' layers are rounded in one stack. `input_group` are those of one expert that read one input."""
-    return max(
-        1,
-        STACK_BYTES // (4 * input_group[0].columns * (input_group[0].columns + sum(each.rows for each in input_group))),
-    )
+    columns = input_group[0].columns
+    rows = sum(layer.rows for layer in input_group)
+    return max(1, STACK_BYTES // (4 * columns * (columns + rows)))
 
 
 class Memory(NamedTuple):
@@ -64,13 +63,13 @@ class Sizes:
         by_block = {name: sum(weights.get(key, 0) for key in outline.keys_of(name)) for name in outline.blocks}
         largest = max(by_block, key=by_block.__getitem__)
         layers = [layer for layer in outline.layers.values() if is_within(layer.name, largest) and not layer.is_repeat]
-        table = max(weights.get(key, 0) for key in outline.outer_keys or weights)
+        embedding = max(weights.get(key, 0) for key in outline.outer_keys or weights)
         config = outline.model.config.get_text_config()
         scores = _score_copies(config)
         states = _state_width(config, layers)
         is_unfused_in_fp32 = on_an_accelerator and config._attn_implementation != "eager"
-        fp32_scores = _COPIES_OF_SCORES * _setting(config, "num_attention_heads") if is_unfused_in_fp32 else 0
-        return cls(layers, by_block[largest], table, stored_dtype, scores, states, fp32_scores)
+        fp32_scores = _COPIES_OF_SCORES * int_setting(config, "num_attention_heads") if is_unfused_in_fp32 else 0
+        return cls(layers, by_block[largest], embedding, stored_dtype, scores, states, fp32_scores)
 
     @property
     def mixing_bytes(self) -> int:
@@ -120,20 +119,13 @@ def _score_copies(config: Any) -> int:
     """Fused attention holds a mask and no scores. An indexer, which picks the tokens to attend to, has its own."""
     masks_each_head = hasattr(config, "keep_window_size")  # Doge's masks are as large as scores
     is_eager = config._attn_implementation == "eager" or masks_each_head
-    eager_heads = _setting(config, "num_attention_heads") if is_eager else 0
-    indexer_heads = _setting(config, "index_n_heads", "indexer_n_heads")
+    eager_heads = int_setting(config, "num_attention_heads") if is_eager else 0
+    indexer_heads = int_setting(config, "index_n_heads", "indexer_n_heads")
     return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads)
 
 
 def _state_width(config: Any, layers: list[Layer]) -> int:
     """Without their own kernels, Mamba's layers spell out the state at every token."""
-    states = _setting(config, "state_size", "mamba_d_state", "ssm_state_size")
+    states = int_setting(config, "state_size", "mamba_d_state", "ssm_state_size")
     inner = max((layer.columns for layer in layers if layer.name.endswith("out_proj")), default=0)
     return _COPIES_OF_SCORES * states * inner
-
-
-def _setting(config: Any, *names: str) -> int:
-    """The first of these that the config has, at its largest if it differs from layer to layer."""
-    settings = config.to_dict()
-    given = (settings.get(config.attribute_map.get(name, name)) for name in names)
-    return max(tree_leaves(next(filter(None, given), 0)))

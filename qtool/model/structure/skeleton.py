@@ -119,9 +119,6 @@ class Skeleton(Outline):
         tensors = {key: weights(key).to(device) for key in self.keys_of(name)}
         return Block(name, self.model.get_submodule(name), tensors).with_serving(self.serving)
 
-    def with_blocks(self, blocks: list[str]) -> "Skeleton":
-        return replace(self, blocks=blocks)
-
     def holding(self, names: Collection[str]) -> "Skeleton":
         """Without the tensors that are stored under other names than these."""
         stored = {key: name for key, name in self.stored.items() if name in names}
@@ -136,7 +133,7 @@ class Skeleton(Outline):
     def as_one_block(self) -> "Skeleton":
         """For a model whose blocks cannot be run apart."""
         decoder = _decoder(self.model) if self.continues_text else self.model
-        return self.with_blocks([self.name_of(self.model.base_model if decoder is self.model else decoder)])
+        return replace(self, blocks=[self.name_of(self.model.base_model if decoder is self.model else decoder)])
 
     def runnable(self, device: torch.device, dtype: torch.dtype) -> "Skeleton":
         """A twin to compute with, which has no weights of its own."""

@@ -9,8 +9,8 @@ from torch import nn
 from qtool.common.errors import InputError, abridged
 from qtool.storage.checkpoint import CONFIG_FILE
 
-_DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_PART_OF_A_DRAFT_LAYER = re.compile(r"(.*\.\d+\.)(eh_proj|enorm|hnorm)\.")
+_MTP_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_MTP_TENSOR = re.compile(r"(.*\.\d+\.)(eh_proj|enorm|hnorm)\.")
 _NUMBERED = re.compile(r"\.(\d+)(?=\.)")
 
 
@@ -19,13 +19,13 @@ def check_nothing_is_dropped(model: Any, stored: dict[str, str], names: Iterable
     loaded = set(stored.values())
     expected = "|".join(model._keys_to_ignore_on_load_unexpected or ["(?!)"])
     unloaded = [name for name in names if name not in loaded and not re.search(expected, name)]
-    drafts = tuple(part[1] for name in unloaded if (part := _PART_OF_A_DRAFT_LAYER.match(name)))
+    mtp_prefixes = tuple(part[1] for name in unloaded if (part := _MTP_TENSOR.match(name)))
     held = _list_lengths(loaded)
-    found = _list_lengths(name for name in unloaded if not name.startswith(drafts))
+    found = _list_lengths(name for name in unloaded if not name.startswith(mtp_prefixes))
     config = model.config.get_text_config()
-    draft_layers = max(vars(config).get(key) or 0 for key in _DRAFT_LAYER_KEYS)
+    mtp_layers = max(vars(config).get(key) or 0 for key in _MTP_COUNT_KEYS)
     for members, count in found.items():
-        if members in held and count > held[members] + draft_layers:
+        if members in held and count > held[members] + mtp_layers:
             raise InputError(
                 f"The checkpoint has {count} of {members}, and {CONFIG_FILE} calls for {held[members]}, so the rest "
                 "would be dropped. Use the config that was saved with these weights."

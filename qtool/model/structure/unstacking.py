@@ -24,8 +24,8 @@ def unstack_experts(model: nn.Module) -> dict[str, ExpertParameter]:
     for name, module in list(model.named_modules()):
         if has_stock_experts(module):
             stacks |= unstack_stock_experts(name, module)
-        elif type(module).__module__.startswith("transformers.") and type(module).__name__ in _OWN_WAYS:
-            stacks |= _OWN_WAYS[type(module).__name__](name, module)
+        elif type(module).__module__.startswith("transformers.") and type(module).__name__ in _SPECIAL_CASES:
+            stacks |= _SPECIAL_CASES[type(module).__name__](name, module)
     return stacks
 
 
@@ -50,7 +50,7 @@ def _llama4_routing(count: int, hidden_states: Tensor) -> Routing:
 def _dbrx(name: str, experts: Any) -> dict[str, ExpertParameter]:
     count = experts.num_experts
     matrices = experts.mlp
-    (all_rows, hidden) = matrices.w1.shape
+    all_rows, hidden = matrices.w1.shape
     dtype = matrices.w1.dtype
     experts.is_concatenated = True
     experts._apply_gate = partial(_gated, matrices.activation_fn)
@@ -65,16 +65,16 @@ def _dbrx(name: str, experts: Any) -> dict[str, ExpertParameter]:
 
 def _jetmoe(name: str, experts: Any) -> dict[str, ExpertParameter]:
     """Each of these modules is one layer of every expert, so its parts become plain linear layers."""
-    (count, outputs, inputs) = experts.weight.shape
+    count, outputs, inputs = experts.weight.shape
     dtype = experts.weight.dtype
     del experts.weight
     for index in range(count):
         experts.add_module(str(index), nn.Linear(inputs, outputs, bias=False, device="meta", dtype=dtype))
-    experts.forward = partial(_each_on_its_own_rows, experts)
+    experts.forward = partial(_jetmoe_forward, experts)
     return {f"{name}.weight": ExpertParameter(name, count, ("weight",))}
 
 
-def _each_on_its_own_rows(experts: nn.Module, inputs: Tensor, expert_size: list[int]) -> Tensor:
+def _jetmoe_forward(experts: nn.Module, inputs: Tensor, expert_size: list[int]) -> Tensor:
     return torch.cat([layer(rows) for layer, rows in zip(experts.children(), inputs.split(expert_size), strict=True)])
 
 
@@ -83,4 +83,4 @@ def _gated(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tenso
     return activation(gate) * up
 
 
-_OWN_WAYS = {"Llama4TextExperts": _llama4, "DbrxExperts": _dbrx, "JetMoeParallelExperts": _jetmoe}
+_SPECIAL_CASES = {"Llama4TextExperts": _llama4, "DbrxExperts": _dbrx, "JetMoeParallelExperts": _jetmoe}
