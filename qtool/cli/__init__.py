@@ -1,4 +1,4 @@
-"""The commands, and everything that the terminal shows. Nothing below this package prints or exits."""
+"""The command line and all terminal output. No other package prints or exits."""
 
 from qtool.cli.commands import app, main, run
 

@@ -199,13 +199,13 @@ def _job_flags(call: typer.Context, *others: str) -> dict[str, Any]:
 
 
 def _is_set(call: typer.Context, flag: str) -> bool:
-    """Before the command's name, or after it."""
+    """True if a boolean flag was given, before the command's name or after it."""
     return bool(call.params[flag] or call.find_root().params[flag])
 
 
 @contextmanager
 def _working(call: typer.Context) -> Iterator[None]:
-    """Show progress, and keep whatever a library prints out of standard output."""
+    """Shows progress on standard error, and keeps whatever a library prints out of standard output."""
     from qtool.cli.progress import showing_progress
 
     quiet = _is_set(call, "quiet")
@@ -219,7 +219,7 @@ def _working(call: typer.Context) -> Iterator[None]:
 
 
 def _finish(call: typer.Context, result: "Versioned", show: Any, *, is_the_answer: bool = False) -> None:
-    """--quiet drops a summary of success, but not what the command was run to see."""
+    """Prints a command's result and exits. --quiet hides a success, unless the result `is_the_answer`."""
     if call.params["as_json"]:
         print(result.to_json())
     elif is_the_answer or not (result.ok and _is_set(call, "quiet")):
@@ -228,7 +228,7 @@ def _finish(call: typer.Context, result: "Versioned", show: Any, *, is_the_answe
 
 
 def run(arguments: list[str]) -> int:
-    """Run a command, and return its exit code."""
+    """Runs one command line, prints any error, and returns the exit code."""
     try:
         code = app(arguments or ["--help"], prog_name="qtool", standalone_mode=False) or 0
     except QtoolError as error:
@@ -263,7 +263,7 @@ def main() -> None:
 
 
 def _exit_at_once(codes: list[int]) -> None:
-    """Taking torch and transformers apart takes Python a second. There is no code after an uncaught error."""
+    """Ends the process without the teardown of torch and transformers, which takes a second."""
     if codes:
         with suppress(OSError):
             sys.stdout.flush()

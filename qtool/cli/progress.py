@@ -1,4 +1,4 @@
-"""On standard error: a bar with the time left on a terminal, or a line now and then in a log."""
+"""Shows progress on standard error: a bar with the time left on a terminal, or an occasional line in a log."""
 
 import logging
 import time

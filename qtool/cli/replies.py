@@ -1,4 +1,4 @@
-"""Generated text, as it comes."""
+"""Streams generated text to the terminal."""
 
 from collections.abc import Iterable
 from itertools import zip_longest
@@ -18,7 +18,7 @@ def show_reply(pieces: Iterable[str]) -> None:
 
 
 def show_replies(replies: dict[str, Iterable[str]]) -> None:
-    """Side by side. On a terminal they grow together."""
+    """Prints several models' replies side by side. On a terminal they are streamed together."""
     texts = dict.fromkeys(replies, "")
 
     def table() -> Table:

@@ -1,4 +1,4 @@
-"""Names and messages go to the terminal as plain text, never as markup."""
+"""Helpers that print names and messages as plain text, so that they are never parsed as rich markup."""
 
 from collections.abc import Iterable
 

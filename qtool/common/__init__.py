@@ -1,1 +1,1 @@
-"""What every package may use: errors, devices, progress and registries."""
+"""Utilities that every package may use: errors, devices, progress and registries."""

@@ -1,4 +1,4 @@
-"""The machine that a job runs on: its device, its dtype for calibration, its threads and its memory."""
+"""Chooses a job's device and calibration dtype, and manages threads, determinism and memory."""
 
 import ctypes
 import math
@@ -19,7 +19,7 @@ _LARGE_BYTES = 64 << 20
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """The device that `name` stands for. One that is missing is an error, never a fallback."""
+    """Turns a name such as "auto" or "cuda:1" into a torch device. A missing one is an error, never a fallback."""
     wanted = device_name(name)
     if wanted == "auto":
         wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -35,7 +35,7 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 def devices_from(first: torch.device, count: int) -> list[torch.device]:
-    """One for each process of a job: this card and those after it, or the CPU for all."""
+    """Returns a device for each process of a job: consecutive GPUs from `first` on, or the CPU for all."""
     if first.type == "mps" and count > 1:
         raise InputError("--processes is for CUDA cards, or the CPU. Drop it, or use --device cpu.")
     if first.type != "cuda":
@@ -47,7 +47,7 @@ def devices_from(first: torch.device, count: int) -> list[torch.device]:
 
 
 def calibration_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where the hardware multiplies it natively. Chosen from flags, not timings, so that runs repeat."""
+    """Returns bf16 if the hardware multiplies it natively, else fp32. No timing is involved, so runs repeat."""
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
@@ -67,7 +67,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Dense copies of those on a device, all in one transfer, since each transfer waits for the device."""
+    """Moves tensors to the CPU in a single transfer, since each transfer synchronizes with the device."""
     remote = [tensor for tensor in tensors if not tensor.is_cpu]
     if len(remote) < 2:
         return [tensor.cpu() for tensor in tensors]
@@ -77,19 +77,19 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copies a host tensor that may be freed at once. CUDA stages such a copy, but MPS could read it too late."""
+    """Copies a CPU tensor to a device. Only CUDA does so asynchronously: MPS could read it after it is freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def return_freed_memory(wanted_bytes: float = math.inf) -> None:
-    """Before a large allocation, which glibc maps afresh however much freed memory its heap is keeping."""
+    """Calls malloc_trim before a large allocation, which glibc maps afresh however much its heap has free."""
     if wanted_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
-    """Some CUDA kernels add in any order unless told otherwise, and a resumed run is to give the same bytes."""
+    """Turns on deterministic CUDA kernels, so that a resumed run writes the same bytes."""
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -103,13 +103,13 @@ def repeatable(device: torch.device) -> Iterator[None]:
 
 
 def repeatable_gradients() -> AbstractContextManager[object]:
-    """CUDA's fused attention keeps its unordered backward pass under `repeatable`, so the plain one is used."""
+    """Selects unfused attention in deterministic mode, as CUDA's fused backward pass stays nondeterministic."""
     is_asked = torch.cuda.is_initialized() and torch.is_deterministic_algorithms_warn_only_enabled()
     return sdpa_kernel(SDPBackend.MATH) if is_asked else nullcontext()
 
 
 def device_bytes(device: torch.device) -> int | None:
-    """What other programs have left of a card's memory. None for a device that works in the machine's own."""
+    """Returns the GPU memory that other programs have left free, or None for a device that uses system RAM."""
     if device.type != "cuda":
         return None
     free, _total = torch.cuda.mem_get_info(device)
@@ -117,7 +117,7 @@ def device_bytes(device: torch.device) -> int | None:
 
 
 def machine_bytes() -> int:
-    """A container's limit, where it has one."""
+    """Returns the size of system RAM, or the container's memory limit if that is lower."""
     with suppress(OSError, ValueError):
         return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), psutil.virtual_memory().total)
     return psutil.virtual_memory().total

@@ -19,23 +19,23 @@ class QtoolError(Exception):
 
 
 class InputError(QtoolError):
-    """A flag, recipe, source or text cannot be used."""
+    """Raised when the user's flag, recipe, source model or data cannot be used."""
 
     exit_code = 2
 
 
 class MachineError(QtoolError):
-    """The disk, memory, device or network failed or is missing."""
+    """Raised when the disk, memory, device or network fails or is missing."""
 
     exit_code = 3
 
 
 class QtoolWarning(UserWarning):
-    """The call went through, but not quite as its caller might think."""
+    """Warns that a call succeeded, but its result may not be what the caller expects."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
+    """Returns a "Did you mean ...?" sentence with the closest known word, or "" if none is close."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
@@ -47,12 +47,12 @@ def abridged(names: Iterable[str], shown: int = 3) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's error says, without the pages of advice that tend to follow."""
+    """Returns the first line of another library's error, without the pages of advice that tend to follow."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """On any device. It looks at the causes too."""
+    """True if an exception, or any of its causes, is an OOM error on any device."""
     while error is not None:
         # The allocators of the CPU and of MPS raise a plain RuntimeError, so the text is all there is to go by.
         says_so = isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
@@ -63,14 +63,14 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:
-    """For code that takes another library's error as a finding about its input."""
+    """Raises a `MachineError` if `error` is an OOM, so that the caller does not blame it on the input."""
     if is_out_of_memory(error):
         raise MachineError("Out of memory. Lower --samples or --seq-len, or use another --device.") from error
 
 
 @contextmanager
 def machine_faults() -> Iterator[None]:
-    """Report a full disk or exhausted memory as the machine's fault."""
+    """Turns an OOM or an `OSError`, such as a full disk, into a `MachineError`."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Other libraries' versions, their settings and their chatter."""
+"""Checks the versions of third-party libraries, configures them, and silences their logging."""
 
 import gc
 import logging
@@ -25,7 +25,7 @@ def is_older(package: str, than: str) -> bool:
 
 
 def set_up_libraries() -> None:
-    """Before they are imported, in the programs that qtool starts. As a library, qtool leaves this to its caller."""
+    """Configures and silences third-party libraries before their import. Only qtool's own programs call it."""
     for variable, value in _QUIET.items():
         os.environ.setdefault(variable, value)
     # torch then asks Linux for huge pages. With small ones, filling a new tensor is mostly page faults.
@@ -38,7 +38,7 @@ def set_up_libraries() -> None:
 
 @contextmanager
 def loading_libraries() -> Iterator[None]:
-    """Their objects are never garbage, and looking through them takes a third of the time of importing them."""
+    """Keeps the garbage collector off the objects of the first torch import, which saves a third of its time."""
     is_first = "torch" not in sys.modules
     with keeping_garbage():
         yield
@@ -48,7 +48,7 @@ def loading_libraries() -> Iterator[None]:
 
 @contextmanager
 def keeping_garbage() -> Iterator[None]:
-    """For a plan. A large mixture's makes a million objects that last, and looking through them is a fifth of it."""
+    """Pauses garbage collection. Planning a large MoE spends a fifth of its time scanning a million live objects."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Ties a process to the one that started it."""
+"""Makes a worker process exit when its parent does, since an orphan would keep a lock or a GPU."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import threading
 
 
 def end_with_the_parent() -> None:
-    """Standard input closes when the parent ends, however it ends. An orphan would keep a lock, or a GPU."""
+    """Starts a thread that ends this process when standard input closes, as it does however the parent ends."""
 
     def watch() -> None:
         os.read(sys.stdin.fileno(), 1)

@@ -1,4 +1,4 @@
-"""What people call the loaders that a report names by their keys."""
+"""Maps a report's key for an inference engine, such as "vllm", to its display name."""
 
 _TITLES = {"vllm": "vLLM", "mlx": "mlx-lm", "qtool": "qtool.load"}
 

@@ -1,4 +1,4 @@
-"""The patterns with which users name modules."""
+"""Matches the glob patterns with which users select modules."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -9,12 +9,12 @@ _PATTERNS_KEY = None
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A glob over whole parts of a dotted name: `layers.1` matches `model.layers.1.mlp`, not `model.layers.10`."""
+    """True if a glob matches whole parts of a dotted name: `layers.1` matches `m.layers.1.mlp`, not `layers.10`."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 class PatternSet:
-    """A budget has hundreds of patterns, and a mixture 30,000 names. So they are kept by their literal first parts."""
+    """A trie of globs by their literal first parts, to match hundreds of them against an MoE's 30,000 names."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._tree: dict[str | None, Any] = {}

@@ -1,4 +1,4 @@
-"""The processes that share one job. All of them must call each method that exchanges data, in the same order."""
+"""Collectives between the processes of one job. Every process must make the same calls in the same order."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -14,12 +14,12 @@ from qtool.common.errors import MachineError, first_line
 
 Value = TypeVar("Value")
 
+# This can be long: a process that dies is noticed at once, by its closed connection.
 _TIMEOUT = timedelta(days=1)
-"""A process that dies is noticed at once, by its closed connection."""
 
 
 class ProcessGroupBroken(MachineError):
-    """Another of the processes has ended."""
+    """Raised when another process of the same job has ended."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class ProcessGroup:
     rank: int = 0
     devices: Sequence[torch.device] = (torch.device("cpu"),)
     group: Any = None
-    """None for a process that works alone."""
+    """The torch.distributed process group, or None for a job with a single process."""
 
     @classmethod
     def joined(cls, rendezvous_file: Path, rank: int, devices: Sequence[torch.device]) -> "ProcessGroup":
-        """In a group of its own, which leaves the caller's default one alone and listens only on this machine."""
+        """Joins a new Gloo group that listens only on this machine and leaves torch's default group alone."""
         gloo: Any = torch.distributed.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
@@ -47,21 +47,21 @@ class ProcessGroup:
         return items[self.rank :: self.size]
 
     def all_reduce(self, tensors: Iterable[Tensor]) -> None:
-        """Each becomes the sum of every process's."""
+        """Replaces each tensor, in place, by its sum over all processes."""
         if self.group:
             for tensor in tensors:
                 self._wait_for(self.group.allreduce([tensor]))
 
     def broadcast(self, value: Value | None) -> Value:
-        """The first process's value."""
+        """Returns rank 0's value in every process."""
         return self._broadcast_from(0, value)
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Every process's value, by rank."""
+        """Returns the values of all processes, ordered by rank."""
         return [self._broadcast_from(sender, value) for sender in range(self.size)]
 
     def total(self, count: int) -> int:
-        """The sum of every process's."""
+        """Returns the sum of an integer over all processes."""
         return sum(self.all_gather(count))
 
     def wait(self) -> None:

@@ -1,4 +1,4 @@
-"""How long jobs tell their caller where they are. Nothing below the command line prints."""
+"""Lets long jobs report their progress to a listener, since only the command line may print."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ _listener: ContextVar[Listener] = ContextVar("progress", default=lambda stage, d
 
 @contextmanager
 def reporting_to(listener: Listener) -> Iterator[None]:
-    """Call `listener(stage, done, total)` for every step of the work done inside."""
+    """Calls `listener(stage, done, total)` for every step of the work done inside the `with` block."""
     token = _listener.set(listener)
     try:
         yield
@@ -34,5 +34,5 @@ def tracked(stage: str, items: Sequence[Item], start: int = 0) -> Iterator[Item]
 
 
 def announce(message: str) -> None:
-    """What a user should hear at once, and not only from the report."""
+    """Logs a message that the user should see at once, and not only in the final report."""
     logging.getLogger("qtool").info("%s", message)

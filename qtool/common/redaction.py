@@ -5,8 +5,8 @@ import re
 
 _SECRETS = re.compile(r"hf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@\"\\]{1,512}(?=@)|(?<=Bearer )[\w.~+/=-]{8,}")
 _VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+# A shorter value is a placeholder, and might be part of any word.
 _MIN_TOKEN_LENGTH = 8
-"""A shorter value is a placeholder, and might be part of any word."""
 
 
 def redacted(text: str) -> str:

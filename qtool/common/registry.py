@@ -1,4 +1,4 @@
-"""Implementations by name. Each is imported on first use, so that checking a name never loads torch."""
+"""A registry of implementations by name. Each is imported on first use, so checking a name never loads torch."""
 
 from collections.abc import Iterator, Mapping
 from pkgutil import resolve_name
@@ -9,7 +9,7 @@ Entry = TypeVar("Entry")
 
 class Registry(Mapping[str, Entry]):
     def __init__(self, homes: dict[str, str]) -> None:
-        """`homes` has "module:attribute" for each name."""
+        """Takes a mapping from each name to the "module:attribute" of its implementation."""
         self.homes = homes
 
     def __getitem__(self, name: str) -> Entry:

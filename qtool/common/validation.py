@@ -1,4 +1,4 @@
-"""Users' files and values, read and checked with messages that name the place at fault."""
+"""Reads and validates users' files and values, with error messages that name the place at fault."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from qtool.common.errors import InputError, suggestion
 
 
 class Strict(BaseModel):
-    """Settings that refuse unknown keys, so that a misspelling cannot pass unnoticed."""
+    """A base class for settings that rejects unknown keys, so that a misspelling cannot pass unnoticed."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -29,7 +29,7 @@ def known_version(newest: int, what: str) -> AfterValidator:
 
 
 def one_of(names: Collection[str], *others: str) -> AfterValidator:
-    """`names` is read at each check, so it may be a registry."""
+    """Returns a pydantic validator for a choice. `names` is read at each check, so it may be a registry."""
 
     def check(name: str) -> str:
         known = [*names, *others]

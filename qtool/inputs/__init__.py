@@ -1,1 +1,1 @@
-"""What a model is run on, to calibrate and to evaluate: text, images or audio."""
+"""Loads calibration and evaluation data (text, images or audio) and prepares it for a model."""

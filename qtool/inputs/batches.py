@@ -1,4 +1,4 @@
-"""Inputs that are ready for a model."""
+"""Holds tokenized or preprocessed batches, with a record of where they came from."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from qtool.model.streaming.stream import PROBE_TOKENS, Batch, first_sample, micr
 Purpose = Literal["calibration", "evaluation"]
 
 _VALUES_IN_A_POSITION = 256
-"""Roughly, for a patch of an image or a frame of sound."""
+"""The approximate number of floats in one image patch or audio frame."""
 _OVERLAP_NGRAM = 16
 _SHOWN_TOKENS = 80
 
@@ -21,35 +21,35 @@ _SHOWN_TOKENS = 80
 @dataclass(frozen=True)
 class Inputs:
     batches: list[Batch]
-    """Never padded: the samples of a batch have one length."""
+    """The model's inputs. No batch is padded: all its samples have the same length."""
     description: str
     origin: str | None
-    """The file, folder or data set. None for what qtool has built in."""
+    """The file, folder or dataset that the data came from, or None for built-in data."""
     tokens: int = 0
-    """In the text that they were taken from."""
+    """The number of tokens in the whole text from which the samples were drawn."""
     rows: int | None = None
-    """Of a table, or the files of a folder."""
+    """The number of rows in the data file, or of files in the folder."""
     notes: list[str] = field(default_factory=list)
     decode: Callable[[list[int]], str] | None = field(default=None, compare=False)
-    """For inputs that are text."""
+    """Turns token ids back into text. None for images and audio."""
     labels: list[str] = field(default_factory=list)
-    """For images or sounds that the model answers: what to call each batch in the report."""
+    """The report's label for each batch, where the model answers an image or an audio clip."""
     scored_from: list[int] | None = None
-    """For each sample, the first token whose prediction counts. By default all do."""
+    """The position of the first token that is scored in each sample. None scores all tokens."""
     lacking: str | None = None
-    """What the user must pass, where these inputs only stand in for the kind that the model is made for."""
+    """The data that the user should pass, such as "a folder of images", if these inputs are only a stand-in."""
     domains: list[str] = field(default_factory=list)
-    """Of each window of the built-in text, such as "code"."""
+    """The domain, such as "code", of each window of the built-in text."""
     general_windows: int = 0
-    """How many windows of the built-in text were blended with the user's."""
+    """The number of windows of built-in text that were mixed into the user's data."""
 
     @property
     def ids(self) -> Tensor:
-        """[windows, length], of the text that was cut into windows."""
+        """Returns the token ids of all text-only batches, as [windows, length]."""
         return torch.cat([batch["input_ids"] for batch in self.batches if len(batch) == 1])
 
     def with_ids(self, ids: Tensor) -> "Inputs":
-        """With these windows in place of its own. Other batches, such as images, stay."""
+        """Returns a copy whose text windows are replaced by `ids`. Other batches, such as images, stay."""
         others = [batch for batch in self.batches if len(batch) > 1]
         return replace(self, batches=[*others, *({"input_ids": part} for part in micro_batches(ids))])
 
@@ -63,12 +63,12 @@ class Inputs:
 
     @property
     def positions(self) -> list[int]:
-        """About how many vectors each batch makes in the model."""
+        """Returns the approximate number of sequence positions (tokens, patches or frames) in each batch."""
         return [part.numel() // (_VALUES_IN_A_POSITION if part.is_floating_point() else 1) for part in self._main]
 
     @property
     def probe(self) -> Batch:
-        """One short sample, for tracing a block and testing that it streams."""
+        """Returns one short sample, used to trace a block and to test that blocks can run one at a time."""
         longest = max(self.batches, key=lambda batch: next(iter(batch.values())).shape[-1])
         if "input_ids" in longest and "attention_mask" not in longest:
             return {key: part[:1, :PROBE_TOKENS] for key, part in longest.items()}
@@ -76,7 +76,7 @@ class Inputs:
 
     @property
     def first_sample(self) -> str | None:
-        """Its start, with its special tokens."""
+        """Returns the start of the first sample as text, special tokens included."""
         return self.decode(self._main[0][0, :_SHOWN_TOKENS].tolist()) if self.decode else None
 
     @property
@@ -87,7 +87,7 @@ class Inputs:
         return digest.hexdigest()
 
     def share_within(self, other: "Inputs") -> float:
-        """How much of these inputs is also in `other`: runs of tokens, or whole images and sounds."""
+        """Returns the share of this data that is also in `other`, by token n-grams or whole images and clips."""
         known = set(other._pieces())
         own = list(self._pieces())
         return sum(piece in known for piece in own) / len(own)

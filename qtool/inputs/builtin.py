@@ -1,4 +1,4 @@
-"""The built-in texts, by kind, and windows that mix the kinds in set shares."""
+"""Loads the built-in corpus, and mixes windows from its domains (prose, code, chat and so on) in fixed shares."""
 
 import json
 from collections.abc import Mapping
@@ -38,25 +38,25 @@ SHARES: dict[Purpose, dict[str, float]] = {
     "calibration": {"reference": 20, "prose": 12, "code": 13, "multilingual": 12, "chat": 7, "tools": 7, "thinking": 3},
     "evaluation": dict.fromkeys(_FILES["evaluation"], 1),
 }
-"""A kind that the model's chat template has no place for is left out."""
+"""The share of each domain in the built-in data. A domain that the chat template cannot render is left out."""
 SHARES_BESIDE_OWN_DATA = {"code": 4, "multilingual": 4, "tools": 2, "chat": 2, "reference": 1.5, "thinking": 1}
-"""A user's data is most often English prose or chat."""
+"""The share of each domain in the built-in text added to a user's data, which is most often English prose or chat."""
 
 Window = list[int]
 
 
 def builtin_text(purpose: Purpose) -> str:
-    """For a model that does not continue text."""
+    """Returns mostly English built-in text as one string, for a model that is not a causal LM."""
     return "\n".join(_read(purpose, file) for file in _MOSTLY_ENGLISH[purpose])
 
 
 def mixed_windows(
     tokenizer: Any, purpose: Purpose, shares: Mapping[str, float], count: int, length: int, opening: list[int]
 ) -> tuple[list[tuple[str, Window]], int]:
-    """Up to `count` windows, each with its kind, and the tokens that there are. `opening` starts a plain window.
+    """Returns up to `count` (domain, token window) pairs, and the number of tokens available.
 
-    What one kind lacks, the others make up. Calibration takes evenly spaced samples, so its kinds stand together. An
-    evaluation measures the layers on its first windows, so its kinds take turns.
+    `opening` starts each plain-text window. If a domain runs out, the others fill in. Calibration windows are sorted by
+    domain, to be subsampled evenly. Evaluation measures layers on its first windows, so its domains take turns.
     """
     form = ChatForm(tokenizer)
     supply = {kind: _windows_of(form, purpose, kind, length, opening, bool(tokenizer.chat_template)) for kind in shares}
@@ -88,7 +88,7 @@ def _windows_of(
 
 
 def _rendered(form: ChatForm, chat: Chat) -> str | None:
-    """None if the template fails, or drops the text. Some refuse only a system message."""
+    """Renders a chat, without its system message if need be. Returns None if the template fails or drops text."""
     without_system = Chat([message for message in chat.messages if message["role"] != "system"], chat.tools)
     for each in (chat, without_system):
         with suppress(TemplateError):
@@ -103,7 +103,7 @@ def _cut(ids: list[int], length: int, opening: list[int]) -> list[Window]:
 
 
 def _chat_windows(chats: list[list[int]], length: int) -> list[Window]:
-    """A chat starts a window, as it does in use, and the next chats fill its last one. No token comes thrice."""
+    """Cuts chats into windows. Each chat starts one, later chats fill its last, and no token is used thrice."""
     windows: list[Window] = []
     unused = 0
     for index, ids in enumerate(chats):

@@ -1,4 +1,4 @@
-"""How a model's chat template writes prompts, tool calls and thoughts."""
+"""Renders chats, tool calls and reasoning with a model's chat template."""
 
 import json
 import re
@@ -14,11 +14,11 @@ from qtool.inputs.shapes import Chat, Message, ParsedArguments
 COMPARED_CHARACTERS = 20
 """A message counts as kept by a chat template if this many of its last characters are in the output."""
 _FIXED_DATE = date(2026, 1, 15)
-"""Some templates state today's date. A fixed one gives the same weights on any day, and lets a run resume."""
+"""The date given to templates that print today's, so that weights do not depend on the day and a run can resume."""
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLACEHOLDER = "\ue000"
+# Mistral's templates demand nine letters or digits.
 _CALL_ID = "call00001"
-"""Mistral's templates demand nine letters or digits."""
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -32,11 +32,11 @@ _PROBE_TOOL = {
     },
 }
 _CALLS_BY_INSTRUCTION = {"<tool_call>": "<tool_call>\n{}\n</tool_call>", "<|tool_call|>": "<|tool_call|>[{}]"}
-"""For a template that asks for calls with such a tag in its system prompt, but does not write them itself."""
+"""Tool-call formats by tag, for templates that ask for the tag in their system prompt but never render a call."""
 
 
 class ThinkingTags(NamedTuple):
-    """What stands around a model's thinking."""
+    """The strings that open and close a model's reasoning, such as <think> and </think>."""
 
     opening: str
     closing: str
@@ -52,11 +52,11 @@ _THINKING_TAGS = {
         "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
     ),
 }
-"""By a sign of them in the template's source."""
+"""The delimiters of a model's reasoning, keyed by a marker to look for in its chat template's source."""
 
 
 class TemplateError(Exception):
-    """A template is the model's own program, and raises what it likes."""
+    """Wraps whatever exception a model's chat template raises."""
 
 
 def rendered(tokenizer: Any, chat: Chat, **switches: bool) -> str:
@@ -92,7 +92,7 @@ def _applied(tokenizer: Any, chat: Chat, switches: dict[str, bool]) -> str:
 
 
 class ChatForm:
-    """A method that gives text raises a `TemplateError` where the template fails, or there is none."""
+    """Renders prompts and replies with a chat template. Raises `TemplateError` if it fails or is missing."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -106,7 +106,7 @@ class ChatForm:
 
     @cached_property
     def thought(self) -> ThinkingTags | None:
-        """None for a model that does not think."""
+        """Returns the delimiters of the model's reasoning, or None if it is not a reasoning model."""
         source = str(self._tokenizer.chat_template)
         return next((thought for sign, thought in _THINKING_TAGS.items() if sign in source), None)
 
@@ -117,7 +117,7 @@ class ChatForm:
         return str(self._tokenizer.decode(ids))
 
     def before_an_answer(self, chat: Chat) -> str:
-        """The prompt, with thinking switched off, or closed at once where it cannot be."""
+        """Returns the generation prompt with thinking switched off, or closed at once if it cannot be."""
         prompt = self._text(chat, add_generation_prompt=True)
         return prompt + self.thought.closing if self.thought and _ends_open(prompt, self.thought) else prompt
 
@@ -127,7 +127,7 @@ class ChatForm:
         return prompt if _ends_open(prompt, self.thought) else prompt + self.thought.opening
 
     def with_a_call(self, chat: Chat, name: str, arguments: dict[str, Any]) -> tuple[str, str]:
-        """The prompt, and what the model then writes to call a tool."""
+        """Returns the generation prompt, and the text that the model would then write to call a tool."""
         prompt = self.before_an_answer(chat)
         opening, ending = self._around_a_reply(chat)
         call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -143,7 +143,7 @@ class ChatForm:
         raise TemplateError("it does not show how a tool is called")
 
     def end_of_turn(self, chat: Chat) -> str:
-        """Returns what the template puts after a reply to the chat."""
+        """Returns the text that the chat template puts after the assistant's reply."""
         return self._around_a_reply(chat)[1]
 
     @cached_property
@@ -152,7 +152,7 @@ class ChatForm:
         return {index for index, token in added if token.special} | set(self._tokenizer.all_special_ids)
 
     def whole(self, chat: Chat) -> str:
-        """As the model would have written it. Templates differ in where they take a thought from, and many drop it."""
+        """Renders a whole chat as the model would write it, with the reasoning that many templates drop."""
         *asked, last = chat.messages
         if self.thought and (thinking := last.get("reasoning_content")):
             before = Chat(asked, chat.tools)
@@ -187,7 +187,7 @@ class ChatForm:
 
 
 class Renderer:
-    """Through the model's chat template. `notes` says what of the data the template has no place for."""
+    """Turns dataset rows into training text with the chat template, and collects notes on what the template drops."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -231,7 +231,7 @@ def encodable(text: str) -> str:
 
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """How many characters or tokens both begin with."""
+    """Returns the length of the common prefix of two strings or token lists."""
     shortest = min(len(one), len(other))
     return next((place for place in range(shortest) if one[place] != other[place]), shortest)
 

@@ -1,4 +1,4 @@
-"""Which of a table's columns hold text. Those are all read, whether or not qtool knows their names."""
+"""Finds the columns of a dataset that hold text, so that they are read whether or not their names are known."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,19 +9,19 @@ from qtool.inputs.shapes import Chat, Reading
 _PASSAGE_COLUMNS = re.compile(
     r"(query|question|pos|neg|positive|negative|anchor|passage|document|sentence|text)s?[_ ]?\d*"
 )
-"""They hold text, however short."""
+"""Matches the names of columns that always count as text, however short their values."""
 _NEVER_ADDED = ("rejected",)
-"""Of a pair of preferences, the chosen answer stands for what the model will see."""
+"""Columns that are never read. In preference data, the chosen answer is what the model will see."""
 _WORD = re.compile(r"(?<!\S)\W*[^\W\d_]+(?![\w/=-]|[.:]\S)")
 _WITHOUT_SPACES = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")
-"""Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
+"""Matches scripts written without spaces: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
 _FEWEST_WORDS = 4
 _CHARACTERS_A_WORD = 2
 _LOOKED_AT_CHARACTERS = 400
 
 
 def other_text_columns(readings: Sequence[Reading]) -> list[str]:
-    """Beyond those that the rows' shape takes. Ids, labels, links and dates have too few words to count."""
+    """Returns the text columns outside the rows' known schema. Ids, labels, links and dates have too few words."""
     found: dict[str, None] = {}
     for reading in readings:
         for name, parts in reading.others.items():
@@ -32,7 +32,7 @@ def other_text_columns(readings: Sequence[Reading]) -> list[str]:
 
 
 def contents_with(reading: Reading, columns: Iterable[str]) -> list[str | Chat]:
-    """The row's own contents, and what these columns add to them."""
+    """Returns a row's texts and chats, followed by those in `columns` that do not repeat them."""
     known = "\n".join(map(str, reading.contents))
     added = (part for name in columns for part in reading.others.get(name, ()))
     return [*reading.contents, *(part for part in added if str(part) not in known)]

@@ -1,4 +1,4 @@
-"""The records of a data file, read lazily. Of a large file that can be read at any place, only some spans are."""
+"""Reads the records of a data file lazily. A large seekable file is sampled in evenly spaced spans."""
 
 import bz2
 import gzip
@@ -30,16 +30,16 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 }
 
 Records = Iterator[tuple[str, Any]]
-"""Each row as its file has it, with its place for messages."""
+"""An iterator over (location for error messages, raw row) pairs."""
 
 
 @dataclass(frozen=True)
 class DataFile:
     path: Path
     columns: Sequence[str]
-    """Those that the user named."""
+    """The columns that the user asked for."""
     wanted: int
-    """About how many bytes to take from a large file."""
+    """The approximate number of bytes to sample from a large file."""
 
     def records(self) -> Records:
         try:
@@ -87,7 +87,7 @@ class DataFile:
 
 
 def kind_of(path: Path) -> str:
-    """The suffix, under that of any compression."""
+    """Returns a file's extension, ignoring any compression: ".jsonl" for data.jsonl.gz."""
     is_compressed = path.suffix.lower() in _DECOMPRESSORS
     return (path.with_suffix("") if is_compressed else path).suffix.lower()
 
@@ -142,7 +142,7 @@ def _json_list(file: DataFile) -> Records:
 
 
 def _rows_of(content: Any) -> list[Any]:
-    """Of a whole JSON file, in any of the ways in which pandas and `datasets` lay out a table."""
+    """Returns the rows of a parsed JSON file, in any of the layouts that pandas and `datasets` write."""
     if not isinstance(content, dict) or not content:
         return content if isinstance(content, list) else [content]
     names = content.get("columns")
@@ -168,7 +168,7 @@ def _all_are(items: Any, kind: type) -> TypeGuard[list[Any]]:
 
 
 def _first_items(file: DataFile, start: str) -> list[Any]:
-    """Of a list that goes on beyond `start`. The last one may have been cut short."""
+    """Parses the complete items in the truncated start of a JSON list."""
     from pydantic_core import from_json
 
     try:

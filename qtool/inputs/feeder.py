@@ -1,4 +1,4 @@
-"""The right inputs for each kind of model."""
+"""Builds the calibration and evaluation inputs that suit a model: text, images, audio, or images with prompts."""
 
 import inspect
 from dataclasses import replace
@@ -46,7 +46,7 @@ class Feeder:
         return self._with_decoder_text(inputs, purpose) if has_decoder else inputs
 
     def with_general_text(self, inputs: Inputs, share: float) -> Inputs:
-        """Compensation fits the text that it is given, so narrow data alone would cost the model its other skills."""
+        """Mixes built-in text into the user's, since GPTQ on narrow data would cost the model its other skills."""
         is_own_text = inputs.origin and all(len(batch) == 1 for batch in inputs.batches)
         blends = share and is_own_text and self._skeleton.continues_text and not is_embedder(self._folder)
         return self._tokenizer.with_general_text(inputs, share) if blends else inputs

@@ -1,4 +1,4 @@
-"""Images with prompts, for a vision-language model, through its own processor and chat template."""
+"""Builds image-and-prompt inputs for a vision-language model, with its own processor and chat template."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from qtool.numeric.sampling import evenly
 _DEFAULT_COUNTS = {"calibration": 32, "evaluation": 16}
 _DEFAULT_PROMPTS = ("Describe this image in detail.", "What is in this picture?", "What colours and shapes do you see?")
 _LONGEST_SIDE = 768
-"""Images are shrunk to this, and not split into tiles: each tile costs a pass through the tower."""
+"""The size to which images are shrunk. They are not tiled, as each tile costs a pass through the vision tower."""
 _PROMPT_LIMIT_BYTES = 1 << 20
 
 
@@ -26,7 +26,7 @@ def image_files(origin: Path) -> list[Path]:
 
 
 def image_prompts(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Path, count: int | None) -> Inputs:
-    """An image's prompt is the .txt file of the same name, or else a general question."""
+    """Loads images, each with a prompt: the .txt file of the same name, or else a general question."""
     processor = preprocessor("AutoProcessor", folder, skeleton.trusted)
     files = image_files(origin)
     if getattr(getattr(processor, "image_processor", None), "do_image_splitting", False):

@@ -1,4 +1,4 @@
-"""Images and sound, through the model's own preprocessor."""
+"""Builds image and audio inputs with the model's own preprocessor."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +24,7 @@ _LONGEST_SECONDS = 30
 
 
 def media_inputs(folder: Path, skeleton: Skeleton, purpose: Purpose, origin: Path | None, count: int | None) -> Inputs:
-    """With no `origin`, seeded noise, which can show that a model is broken but not that it is good."""
+    """Loads images or audio. With no `origin` it uses seeded noise, which can only show that a model is broken."""
     main = skeleton.model.main_input_name
     medium = (_Images if main in IMAGE_INPUTS else _Sounds)(folder, skeleton.trusted)
 

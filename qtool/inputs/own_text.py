@@ -1,4 +1,4 @@
-"""Calibration text that the float model writes itself: plain text and chats in turn, each from a random first token."""
+"""Generates calibration text with the float model: plain text and chats in turn, each from a random first token."""
 
 import hashlib
 import itertools
@@ -34,7 +34,7 @@ _QUESTION_TOKENS = 24
 _FEWEST_TOKENS = 8
 _MOST_AT_ONCE = 128
 _CACHE_BYTES = 320 * 10**6
-"""The KV cache grows with depth, so a deep model writes fewer texts at once."""
+"""The least memory budget for the KV cache. A deep model generates fewer texts at once to stay within it."""
 
 
 class CannotWrite(InputError):
@@ -47,13 +47,13 @@ class Author:
     weights: Weights
     folder: Path
     identity: object
-    """Of the weights."""
+    """A value that identifies the model's weights, used in the cache key."""
     device: torch.device
     dtype: torch.dtype
     seed: int
 
     def windows(self, count: int, length: int) -> Tensor:
-        """The texts, end to end, cut into windows. They are kept in Hugging Face's cache, if that can be written."""
+        """Returns generated text as [count, length] token ids, cached in Hugging Face's cache if that is writable."""
         tokenizer = load_tokenizer(self.folder, self.skeleton.model.config, trusted=self.skeleton.trusted)
         opening = added_bos(tokenizer)
         facts = VERSION, self.identity, tokenizer.chat_template, self.device.type, self.dtype, self.seed, count, length
@@ -93,7 +93,7 @@ class Author:
 
 
 def cache_bytes(sizes: Sizes) -> int:
-    """For the KV cache. Rounding a large block takes more than this anyway."""
+    """Returns the memory budget for the KV cache while generating. Rounding a large block takes more anyway."""
     return max(_CACHE_BYTES, 16 * sizes.block_weights)
 
 
@@ -124,7 +124,7 @@ class _TextSampler:
         return [[first, *rest, *self._stops[:1]] for first, rest in zip(firsts, written, strict=True)]
 
     def _chats(self, count: int) -> list[list[int]]:
-        """The model writes the user's message too."""
+        """Generates `count` chats as token ids. The model writes the user's message as well as the reply."""
         tokenizer = self._tokenizer
         marker = "\ue000"
         if not tokenizer.chat_template:
@@ -145,7 +145,7 @@ class _TextSampler:
 
     @torch.no_grad()
     def _continued(self, prompts: list[list[int]], most: int) -> list[list[int]]:
-        """Sampled from the model's whole distribution, up to a stop token and without it."""
+        """Samples a continuation of each prompt from the full distribution, cut before the first stop token."""
         longest = max(map(len, prompts))
         if (room := int(min(most, self._positions - longest))) < 1:
             return [[] for _ in prompts]
@@ -170,7 +170,7 @@ class _TextSampler:
 
 
 def _sample_one_token(ids: Tensor, scores: Tensor) -> Tensor:
-    """Scores that leave one token, drawn from the distribution. `torch.multinomial` takes twenty times as long."""
+    """A logits processor that samples one token and masks the rest, 20 times faster than `torch.multinomial`."""
     bounds = scores.softmax(-1).cumsum(-1)
     drawn = torch.searchsorted(bounds, (1 - torch.rand_like(bounds[:, -1:])) * bounds[:, -1:])
     return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0)

@@ -1,4 +1,4 @@
-"""The prompts that the float and the quantized model both answer."""
+"""Loads and tokenizes the prompts that the float and the quantized model both answer."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ _OPENINGS = (
     "def add(a, b):",
     "When the rain stopped, the children",
 )
-"""For a model with no chat template."""
+"""Default prompts for a base model, which has no chat template."""
 BUILTIN_PROMPTS = (*_QUESTIONS, *_OPENINGS)
 
 
@@ -35,7 +35,7 @@ def builtin_prompts(tokenizer: Any) -> list[str]:
 
 
 def read_prompts(file: Path, column: str | None, notes: list[str]) -> list[str | Chat]:
-    """A line of a .txt file each, or a row of any other kind of data file. A chat loses its last reply."""
+    """Reads one prompt from each line of a .txt file, or each row of other data. A chat loses its last reply."""
     found, _ = read_records(file, "prompts", (), SAMPLE_CHARACTERS, notes, strict=False)
     readings = [_as_a_prompt(reading, column) for _, reading in found]
     contents = [content for reading in readings for content in reading.contents]
@@ -53,7 +53,7 @@ def read_prompts(file: Path, column: str | None, notes: list[str]) -> list[str |
 
 
 def _as_a_prompt(reading: Reading, column: str | None) -> Reading:
-    """The user's own column comes before the row's shape, and so does a `prompt` beside a `text`."""
+    """Picks a row's prompt: the column that the user named, else a `prompt` beside a `text`, else the whole row."""
     preferred = [column_name(column)] if column else []
     preferred += ["prompt"] if reading.columns == ["text"] else []
     if (name := next((name for name in preferred if name in reading.others), None)) is None:
@@ -71,7 +71,7 @@ def _up_to_the_reply(content: str | Chat) -> str | Chat:
 
 
 def prompt_ids(tokenizer: Any, prompt: str | Chat) -> list[int]:
-    """Through the chat template, if there is one."""
+    """Tokenizes a prompt, through the chat template if the model has one."""
     if not tokenizer.chat_template:
         return tokenizer(str(prompt), verbose=False).input_ids
     chat = prompt if isinstance(prompt, Chat) else Chat([{"role": "user", "content": prompt}])

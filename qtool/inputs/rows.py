@@ -1,4 +1,4 @@
-"""Users' texts and chats as rows: from files, a folder of them, or a data set on the hub."""
+"""Reads users' texts and chats as rows: from a file, a folder of files, or a dataset on the Hugging Face Hub."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,10 +13,10 @@ from qtool.inputs.shapes import Chat, Reading, read_record
 from qtool.numeric.sampling import evenly
 
 SAMPLE_CHARACTERS = 1 << 20
-"""Tokenizing costs about 200 MB for this much. Of data that is over twice as long, this much is taken."""
+"""The characters sampled from data that is over twice this long. Tokenizing them takes about 200 MB."""
 DATA_SET = "hf:"
 _DATA_SET_CHARACTERS = 4 << 20
-"""A data set may be endless, so only its start is read."""
+"""The characters read from the start of a streamed dataset, which may be endless."""
 _MOST_FILES = 1024
 _NON_DATA_FILES = re.compile(
     r"(licen[cs]e|notice|copying|readme|changelog|requirements|dataset_infos?|dataset_dict|state|metadata)([_.-].*)?"
@@ -36,7 +36,7 @@ class Rows:
 
 
 def is_data_set(origin: Path) -> bool:
-    """hf:OWNER/NAME, or OWNER/NAME where that can be no mistyped path."""
+    """True if a path names a hub dataset: hf:OWNER/NAME, or OWNER/NAME if that cannot be a mistyped path."""
     looks_like_an_id = bool(re.fullmatch(r"\w[\w.-]*/\w[\w-]*(:[\w.-]*){0,2}", origin.as_posix()))
     is_bare_id = looks_like_an_id and not origin.parent.exists()
     return (str(origin).startswith(DATA_SET) or is_bare_id) and not origin.exists()
@@ -49,9 +49,10 @@ def is_plain_text(origin: Path) -> bool:
 def read_rows(
     origin: Path, purpose: str, columns: Sequence[str] = (), wanted: int = SAMPLE_CHARACTERS, *, strict: bool = True
 ) -> Rows:
-    """Empty rows are left out, and plain text is one row. Of much data, about `wanted` characters are given.
+    """Reads the non-empty rows of a data source, sampling about `wanted` characters. Plain text is one row.
 
-    Unless `columns` names some, every column with text is read. Each further one gives rows of its own.
+    Unless `columns` names some, every text column is read, and each extra one gives rows of its own.
+    With `strict`, a row must have a column of a known schema, such as `text` or `messages`.
     """
     found = Rows()
     by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, strict=strict)
@@ -86,7 +87,7 @@ def read_rows(
 def read_records(
     origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, strict: bool
 ) -> tuple[list[tuple[str, Reading]], bool]:
-    """Each with its place, and whether they are only a part of the data. Adds to `notes`."""
+    """Returns (location, parsed row) pairs, and whether they are only a part of the data. Adds to `notes`."""
     found = []
     is_partial = False
     if is_data_set(origin):
@@ -123,14 +124,14 @@ def _sampled(text: str, wanted: int) -> str:
 
 
 def files_in(folder: Path, suffixes: Collection[str] = ()) -> list[Path]:
-    """At any depth, hidden ones aside. With no `suffixes`, those of every kind."""
+    """Lists a folder's files recursively, without hidden ones. Empty `suffixes` allow every extension."""
     found = (path for path in sorted(folder.rglob("*")) if not suffixes or path.suffix.lower() in suffixes)
     found = (path for path in found if path.is_file())
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
 def _data_files(origin: Path, purpose: str, notes: list[str]) -> list[Path]:
-    """In a folder, Markdown beside tables is taken for their documentation."""
+    """Lists the data files at a path. Markdown next to tabular files is skipped as their documentation."""
     every = files_in(origin) if origin.is_dir() else [origin]
     files = [file for file in every if kind_of(file) in SUFFIXES]
     if origin.is_dir():

@@ -1,4 +1,4 @@
-"""From a row of a data set, in any of the usual shapes, to a text or a chat."""
+"""Parses a dataset row in any common schema (OpenAI, ShareGPT, Alpaca, preference pairs) into a text or a chat."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +27,7 @@ class Chat:
     tools: list[Any] | None = None
 
     def __len__(self) -> int:
-        """In characters, about."""
+        """Returns the chat's approximate length in characters."""
         return sum(len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in self.messages)
 
     def __str__(self) -> str:
@@ -45,17 +45,17 @@ def column_name(name: object) -> str:
 
 
 class Reading(NamedTuple):
-    """What a row gives."""
+    """The texts and chats parsed from one dataset row."""
 
     contents: list[str | Chat]
     columns: list[str]
-    """Those that they were made of."""
+    """The names of the columns from which the row's contents were taken."""
     others: dict[str, list[str | Chat]]
-    """The texts and chats in each other column that is filled. Of a number or an image there are none."""
+    """The texts and chats in each remaining non-empty column. A number or an image gives an empty list."""
 
 
 def read_record(record: Any, place: str, columns: Sequence[str], *, strict: bool = True) -> Reading:
-    """Where `columns` are given, just those are read. Otherwise the row's shape decides."""
+    """Parses one dataset row. If `columns` are given only those are read, and otherwise its schema decides."""
     if isinstance(record, list):
         return Reading([_chat(record, {}, place)], [], {})
     if not isinstance(record, Mapping):
@@ -80,7 +80,7 @@ def read_record(record: Any, place: str, columns: Sequence[str], *, strict: bool
 
 
 def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -> list[str]:
-    """A name may hold a comma itself, and otherwise commas part several names."""
+    """Resolves the user's column names. Commas separate names, unless a column's own name contains them."""
     whole = list(map(column_name, columns))
     wanted = whole if set(whole) <= set(every) else [part.strip() for name in whole for part in name.split(",")]
     if missing := next((name for name in wanted if name not in every), None):
@@ -90,7 +90,7 @@ def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -
 
 
 def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
-    """With the columns that it took."""
+    """Returns a row's texts or chats according to its schema, and the names of the columns used."""
     kinds = _CHAT_COLUMNS, _PROMPT_COLUMNS, _ANSWER_COLUMNS
     chat, asking, answering = (next((name for name in names if name in fields), "") for names in kinds)
     if chat:
@@ -114,7 +114,7 @@ def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], 
 
 
 def _exchange(asked: list[Any], answered: Any, fields: Mapping[str, Any], place: str) -> Chat:
-    """Alpaca, prompt and completion, or a pair of preferences, of which the chosen answer is read."""
+    """Builds a chat from an Alpaca row, a prompt and completion, or a preference pair's chosen answer."""
     if isinstance(answered, list):
         repeats_the_prompt = any(_message(each, place)["role"] == "user" for each in answered)
         return _chat(answered if repeats_the_prompt else [*asked, *answered], fields, place)
@@ -130,7 +130,7 @@ def _cell(value: Any, fields: Mapping[str, Any], place: str) -> list[str | Chat]
 
 
 def _found_in(value: Any, place: str) -> list[str | Chat]:
-    """In a cell of no known shape, at any depth."""
+    """Returns the texts and chats nested at any depth in a cell of unknown structure."""
     value = _parsed(_parsed(value), dict)
     if isinstance(value, list) and all(isinstance(part, Mapping) for part in value):
         with suppress(InputError):
@@ -158,7 +158,7 @@ def _chat(turns: Any, fields: Mapping[str, Any], place: str) -> Chat:
 
 
 def _message(turn: Any, place: str) -> Message:
-    """As chat templates expect it. Many drop, without a word, a message whose role or content they do not know."""
+    """Normalizes a message for chat templates, many of which silently drop unknown roles and content."""
     fields = {column_name(key): value for key, value in turn.items()} if isinstance(turn, Mapping) else {}
     fields = _without_nulls(fields)
     speaker = column_name(fields.pop("role", None) or fields.pop("from", ""))
@@ -177,7 +177,7 @@ def _message(turn: Any, place: str) -> Message:
 
 
 class ParsedArguments(dict[str, Any]):
-    """A tool call's arguments, with the JSON text that the row had them as."""
+    """A tool call's parsed arguments, which also keeps their original JSON text."""
 
     def __init__(self, arguments: Mapping[str, Any], text: str) -> None:
         super().__init__(arguments)
@@ -185,7 +185,7 @@ class ParsedArguments(dict[str, Any]):
 
 
 def _tool_call(call: Any) -> Any:
-    """OpenAI's format has the arguments as JSON text, and most chat templates take them as an object."""
+    """Parses a tool call's arguments from OpenAI's JSON text into the object that most chat templates expect."""
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         return call
     given = function.get("arguments", {})
@@ -208,7 +208,7 @@ def _as_text(value: Any, place: str) -> str:
 
 
 def _parsed(value: Any, kind: type = list) -> Any:
-    """A table's cell holds a list of objects, or an object, as JSON. Any other text stays as it is."""
+    """Parses a cell that holds a JSON object or list of objects. Any other value is returned unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             found = json.loads(value)
@@ -219,7 +219,7 @@ def _parsed(value: Any, kind: type = list) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object all the keys that any has."""
+    """Removes None values from nested objects. Parquet adds them for every key that any other row has."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(part) for key, part in value.items() if part is not None}
     return [_without_nulls(part) for part in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""CSV and TSV files, as programs write them and as people type them."""
+"""Parses CSV and TSV files, whether exported by a program or typed by hand."""
 
 import csv
 import re
@@ -13,13 +13,13 @@ LONGEST_ROW = 32 << 20
 _TITLE_LINES = 10
 _SNIFFED_CHARACTERS = 16 << 20
 _CODE_FENCE = "```"
-"""Ends a table that was pasted from a chat or a page."""
+"""A Markdown code fence, ignored because it often ends a table that was pasted from a chat or a web page."""
 _NO_DELIMITER = "\x1f"
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
 
 
 def table_records(lines: Iterator[str], path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row, with its place. `columns` are those that the user named."""
+    """Yields (location, row) pairs from a CSV or TSV file. `columns` are those that the user asked for."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     top = list(islice(lines, _TITLE_LINES))
     if (start := _header_line(top, columns)) is None:
@@ -48,7 +48,7 @@ def table_records(lines: Iterator[str], path: Path, columns: Sequence[str]) -> I
 
 
 def _header_line(top: list[str], columns: Sequence[str]) -> int | None:
-    """The first line that is filled, unless it is a title or Excel's `sep=` above one that names a known column."""
+    """Finds the header: the first non-empty line, or a later one with a known column below a title or `sep=`."""
     filled = [index for index, line in enumerate(top) if line.strip(" ,;\t\n")]
     for index in filled:
         delimiter = _delimiter(top[index])
@@ -81,7 +81,7 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
 
 
 def _cells_span_lines(lines: list[str], width: int, delimiter: str) -> bool:
-    """Most TSV has one row a line, where a quotation mark is just a sign. Excel and pandas quote as in CSV."""
+    """True if a TSV file quotes multi-line cells, as Excel and pandas do. In most TSV, quotes are literal."""
     rows: list[list[str]] = []
     try:
         rows.extend(csv.reader(lines, delimiter=delimiter, strict=True))

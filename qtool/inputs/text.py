@@ -1,4 +1,4 @@
-"""From text to tokens: windows for a model that continues text, and passages for any other."""
+"""Tokenizes text into fixed-length windows for a causal LM, or into separate passages for any other model."""
 
 import math
 import re
@@ -29,7 +29,7 @@ _MOST_CHARACTERS_A_TOKEN = 8
 
 
 class Tokenizer:
-    """A model's tokenizer, with the limits of the model."""
+    """Turns text data into a model's input batches, within its context length and vocabulary."""
 
     def __init__(self, folder: Path, skeleton: Skeleton, column: str | None = None) -> None:
         self._tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
@@ -38,7 +38,7 @@ class Tokenizer:
         self._writes_text = skeleton.continues_text and not is_embedder(folder)
 
     def windows(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
-        """`count` windows of `length` tokens, spread over the text; fewer and shorter where it is short."""
+        """Returns `count` windows of `length` tokens spread over the text, or fewer and shorter if it is short."""
         wanted_count = count or DEFAULT_WINDOWS[purpose]
         wanted_length, notes = self._length(length, None)
         if file is None:
@@ -67,7 +67,7 @@ class Tokenizer:
         return Inputs(batches, description, origin_name(file), len(ids), joined, notes, self._tokenizer.decode)
 
     def with_general_text(self, own: Inputs, share: float) -> Inputs:
-        """With `share` windows of the built-in text for each of the user's."""
+        """Returns the user's data plus `share` windows of the built-in text for each of its own."""
         count = math.ceil(share * own.count)
         opening = added_bos(self._tokenizer)
         found, _ = mixed_windows(self._tokenizer, "calibration", SHARES_BESIDE_OWN_DATA, count, own.length, opening)
@@ -95,7 +95,7 @@ class Tokenizer:
         return torch.tensor(windows)
 
     def passages(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
-        """Rows, or the lines of a .txt file, each with its special tokens. One over `length` is split."""
+        """Tokenizes each row, or each line of a .txt file, as a sample with special tokens, split at `length`."""
         wanted = count or DEFAULT_PASSAGES[purpose]
         length, notes = self._length(length, self._tokenizer.model_max_length)
         texts, _ = self._texts(purpose, file, wanted * _USUAL_PASSAGE_TOKENS, notes)
@@ -125,7 +125,7 @@ class Tokenizer:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def _texts(self, purpose: Purpose, file: Path | None, tokens: int, notes: list[str]) -> tuple[list[str], bool]:
-        """At least enough for `tokens`, and whether any is a chat. Adds to `notes`."""
+        """Returns enough texts for `tokens` tokens, and whether any is a templated chat. Adds to `notes`."""
         if file is None:
             return [builtin_text(purpose)], False
         wanted = max(SAMPLE_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * tokens)
@@ -151,7 +151,7 @@ class Tokenizer:
 
 
 def added_bos(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text, if anything."""
+    """Returns a list with the BOS id if the tokenizer prepends it to a text, and otherwise an empty list."""
     framed, bare = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (True, False))
     return [tokenizer.bos_token_id] if framed[:1] == [tokenizer.bos_token_id] != bare[:1] else []
 

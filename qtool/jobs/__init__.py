@@ -1,1 +1,1 @@
-"""The use cases, a file each."""
+"""The top-level operations, such as quantizing, verifying, loading and generating."""

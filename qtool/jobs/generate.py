@@ -1,4 +1,4 @@
-"""Greedy replies from a quantized folder and, for comparison, from its float model."""
+"""Generates greedy replies from a quantized folder and, for comparison, from its float model."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +25,7 @@ from qtool.storage.checkpoint import main_dtype
 def replies(
     folder: Path, prompt: str, against: str | None, max_new_tokens: int, device: str, trusted: bool
 ) -> list[Iterator[str]]:
-    """Each model's reply, in pieces as they come."""
+    """Returns a stream of text for the quantized model's reply, then one for the float model's if it is given."""
     target = resolve_device(device)
     if target.type == "meta" or not prompt.strip():
         raise InputError("Generating needs a prompt with some text in it, and a device other than meta.")

@@ -1,4 +1,4 @@
-"""Whether a folder still holds the bytes that its report records."""
+"""Checks the files of an output folder against the checksums in its report."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ def checksums(folder: Path) -> dict[str, str]:
 
 
 def damage(folder: Path, report: Report) -> dict[str, str]:
-    """What is wrong with each file that qtool wrote, and that is lost or changed."""
+    """Returns a message, by file name, for each file that qtool wrote and that is now missing or changed."""
     renamed = renamed_files(folder, report)
     faults = {}
     checked = [file for file in report.files if file not in renamed and not is_for_editing(file)]
@@ -29,7 +29,7 @@ def damage(folder: Path, report: Report) -> dict[str, str]:
 
 
 def strays(folder: Path, report: Report) -> dict[str, str]:
-    """What is wrong with each added file that a loader would pick up. llama.cpp opens only the one it is given."""
+    """Returns a message, by file name, for each added file that a loader would pick up. llama.cpp picks up none."""
     faults = {}
     for file in sorted(folder_files(folder, lambda file: False).keys() - report.files.keys()):
         # With no index, vLLM reads every safetensors file in the folder.
@@ -42,7 +42,7 @@ def strays(folder: Path, report: Report) -> dict[str, str]:
 
 
 def renamed_files(folder: Path, report: Report) -> dict[str, str]:
-    """The present name of each GGUF file that has a new one. Nothing else in the folder goes by those names."""
+    """Maps each renamed GGUF file to its new name, found by checksum. No other file refers to these names."""
     lost = [file for file in report.files if file.endswith(".gguf") and not (folder / file).exists()]
     if not lost:
         return {}

@@ -1,4 +1,4 @@
-"""Open a quantized folder as a module whose weights stay packed."""
+"""Opens a quantized folder as a PyTorch module whose weights stay packed."""
 
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,9 @@ def load(
     trust_remote_code: bool = False,
     gguf_type: str | None = None,
 ) -> nn.Module:
-    """The transformers model in `folder`, in any layout that qtool writes. Bare weights come as an `nn.ModuleDict`.
+    """Loads the transformers model in `folder`, in any layout that qtool writes. Bare weights give a `ModuleDict`.
 
-    Of a set of GGUF files it is the first, unless `gguf_type` names another.
+    If the folder has several GGUF types, the first is loaded, unless `gguf_type` names another.
     """
     target = resolve_device(device)
     variant = gguf_type and mix_named(gguf_type)
@@ -38,7 +38,7 @@ def module_of(written: Written) -> nn.Module:
 
 
 def _bare_modules(written: Written) -> nn.Module:
-    """The file's names as a tree. Tables become bags that sum."""
+    """Builds nested `ModuleDict`s from a weights file's names. Embedding tables become sum-pooled bags."""
     root = nn.ModuleDict()
     floats = {name: written.checkpoint.read(name) for name in written.float_names}
     for name, (layer, _) in written.packed.items():

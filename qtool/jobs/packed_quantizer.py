@@ -1,4 +1,4 @@
-"""transformers' quantizer for compressed-tensors, with qtool's packed layers in place of its unpacking."""
+"""Replaces transformers' compressed-tensors quantizer with one that keeps the weights packed."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from qtool.runtime.linear import PackedLinear
 
 
 class PackedQuantizer(CompressedTensorsHfQuantizer):  # type: ignore[misc]
-    """It leaves to its parent a model that rounds its inputs or its cache, and any layer that is offloaded."""
+    """Loads weights into packed layers, except for offloaded layers and models with quantized inputs or KV cache."""
 
     _has_packed_layers = False
 

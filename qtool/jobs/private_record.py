@@ -1,4 +1,4 @@
-"""The whole of a report, with paths and prompts, kept outside the output on the machine that made it."""
+"""Keeps the unredacted report, with paths and prompts, in a local cache outside the output folder."""
 
 import os
 import shutil
@@ -13,11 +13,11 @@ from qtool.schema.report import Report, read_report
 from qtool.storage.side_files import REPORT_FILE
 
 _LOCATION_FILE = "location"
-"""In a record's folder. It holds the path at which the result was made."""
+"""The name of the file, beside a cached report, that holds the path of its output folder."""
 
 
 def keep_private_record(report: Report, output: Path, *, with_a_page: bool) -> None:
-    """A cache that cannot be written costs the record, and not the run."""
+    """Writes the unredacted report to the local cache. A failure adds a note, and does not fail the run."""
     assert report.private_record
     try:
         folder = _records() / report.private_record
@@ -35,7 +35,7 @@ def keep_private_record(report: Report, output: Path, *, with_a_page: bool) -> N
 
 
 def remove_private_record(report: Report, output: Path) -> None:
-    """Removes the record of a result that is no longer at `output`, unless that was a copy and the original remains."""
+    """Removes the cached report of a result that has left `output`, unless that was a copy of one that remains."""
     if not report.private_record:
         return
     with suppress(OSError):
@@ -54,7 +54,7 @@ def private_record(public: Report) -> Report | None:
 
 
 def located_report(folder: Path) -> Report:
-    """The folder's report, with the places of its source and its evaluation text where this machine knows them."""
+    """Reads a folder's report, and restores the paths of its source and evaluation text from the local cache."""
     report = read_report(folder)
     if (record := private_record(report)) is None:
         return report

@@ -1,1 +1,1 @@
-"""Models without their weights, and the means to run them one block at a time."""
+"""Describes models without their weights, and runs them one block at a time."""

@@ -1,4 +1,4 @@
-"""A block is a module's code with a set of weights. Neither is changed by running it."""
+"""Runs a module as a pure function of its weights and inputs: neither the module nor the weights change."""
 
 from collections import UserDict
 from collections.abc import Mapping
@@ -33,9 +33,9 @@ class Call:
 
     @property
     def shared(self) -> dict[str, dict[Any, Any]]:
-        """By argument, what blocks have left there for later ones, as Gemma 4's leave their keys and values.
+        """Returns, by argument name, the state that blocks leave for later ones, such as Gemma 4's shared KV.
 
-        Every copy of the call has the same such argument, and a run of the block adds to it.
+        All copies of the call share these arguments, and running a block adds to them.
         """
         return {name: dict(value) for name, value in self.kwargs.items() if isinstance(value, UserDict)}
 
@@ -45,15 +45,15 @@ class Block:
     name: str
     module: nn.Module
     tensors: dict[str, Tensor]
-    """By their names in the whole model."""
+    """The block's parameters and buffers, by their names in the whole model."""
     serving: Serving = field(default_factory=dict)
 
     def run(self, call: Call) -> Any:
-        """Repeatable at will. Gradients reach the tensors that ask for them."""
+        """Runs the block on a copy of the arguments, so they can be reused. Gradients flow to its tensors."""
         return self.run_once(call.copy())
 
     def run_once(self, call: Call) -> Any:
-        """As the model would run it, free to change its arguments in place."""
+        """Runs the block on the arguments themselves, which it may change in place."""
         start = len(self.name) + 1 if self.name else 0
         local = {key[start:]: tensor for key, tensor in self.tensors.items()}
         with FastProducts(), served(self.module, self.name, self.serving):
@@ -69,7 +69,7 @@ class Block:
         return replace(self, serving=within(serving, self.name))
 
     def part(self, name: str) -> "Block":
-        """One of its modules, with nothing rounded as it runs."""
+        """Returns a submodule as a block of its own, without activation or KV cache quantization."""
         own = {key: tensor for key, tensor in self.tensors.items() if is_within(key, name)}
         return Block(name, self.module.get_submodule(name.removeprefix(self.name).removeprefix(".")), own)
 
@@ -86,5 +86,5 @@ def float_leaves(output: Any) -> list[Tensor]:
 
 
 def flat_output(output: Any) -> Tensor:
-    """Every float in a module's output, as one vector."""
+    """Concatenates all float tensors in a module's output into one fp32 vector."""
     return torch.cat([tensor.flatten().float() for tensor in float_leaves(output)] or [torch.zeros(0)])

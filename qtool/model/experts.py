@@ -1,7 +1,7 @@
-"""Experts as ordinary linear layers.
+"""Presents MoE experts as ordinary linear layers.
 
-transformers keeps a mixture's experts in stacked 3-D parameters, behind one interface for all architectures. Here
-each experts module gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
+transformers keeps them in stacked 3-D parameters, behind one interface for all architectures. Here each experts module
+gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ NO_EXPERT = -1
 
 
 class Routing(NamedTuple):
-    """What an experts module's `routing` makes of its arguments. Each part has a row for each token."""
+    """The inputs of MoE experts, with a row for each token: hidden states, top-k expert indices and their weights."""
 
     hidden: Tensor
     choices: Tensor
@@ -40,7 +40,7 @@ class Expert(nn.Module):
 
 
 def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -> nn.Linear:
-    """Without the random start that nn.Linear gives itself, which takes seconds for a large mixture's 30,000."""
+    """Builds an `nn.Linear` on meta without its random init, which takes seconds for a large MoE's 30,000 layers."""
     layer = nn.Linear.__new__(nn.Linear)
     empty = partial(torch.empty, device="meta", dtype=dtype)
     nn.Module.__init__(layer)
@@ -52,16 +52,16 @@ def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -
 
 @dataclass(frozen=True)
 class ExpertParameter:
-    """One of an experts module's 3-D parameters, as transformers has it."""
+    """Describes how one of transformers' stacked 3-D MoE parameters splits into per-expert tensors."""
 
     experts_module: str
     count: int
     members: tuple[str, ...]
-    """What one expert's slice holds, by the keys within an `Expert`."""
+    """The keys of the tensors in one expert's slice, such as ("gate_proj.weight", "up_proj.weight")."""
     transposed: bool = False
     interleaved: bool = False
     flat: bool = False
-    """Whether it is a matrix, with one expert's rows below another's."""
+    """True if the parameter is 2-D, with the experts concatenated along its rows."""
 
     def key(self, expert: int, member: int) -> str:
         return f"{self.experts_module}.{expert}.{self.members[member]}"
@@ -106,7 +106,7 @@ def add_experts(experts_module: Any, experts: list[Expert]) -> None:
 
 
 def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
-    """The linear layers beside some experts that choose among them, or that weigh a shared one."""
+    """Returns the names of the MoE routers, and of the gates that weigh a shared expert."""
     found = []
     for name, module in model.named_modules():
         if "experts" in module._modules or "router" in module._modules:
@@ -119,7 +119,7 @@ def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
 
 
 def mixes_plainly(experts_module: Any) -> bool:
-    """Whether its output for a token is just the weighted sum of its experts' outputs."""
+    """True if an MoE module's output for a token is just the weighted sum of its experts' outputs."""
     return experts_module.routing is _stock_routing and not _normalises_outputs(experts_module)
 
 

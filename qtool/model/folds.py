@@ -1,6 +1,6 @@
-"""Where a scale on a layer's input channels can be cancelled in whatever produces them.
+"""Finds where an AWQ or SmoothQuant scale on a layer's inputs can be folded into the preceding norm or linear layer.
 
-Pairs are proposed from the block's wiring and shapes. One is accepted only if random scales leave the block's output
+Pairs are proposed from the block's graph and shapes. One is accepted only if random scales leave the block's output
 unchanged, so no architecture is named.
 """
 
@@ -19,7 +19,7 @@ from qtool.numeric.format import SMALLEST_NORMAL
 
 _PRODUCERS_TRIED = 3
 _TOLERANCE = 1e-3
-"""A fold may move the output by this share of what scaling one side alone does."""
+"""The output change allowed for a folded scale, relative to the change from scaling only the consumers."""
 _NOISE = 1e-6
 
 
@@ -28,28 +28,28 @@ class Fold:
     producer: str
     consumers: tuple[Layer, ...]
     channels: Tensor
-    """The producer's channel behind each input of the consumers. With grouped KV heads, inputs share one."""
+    """The producer's output channel behind each input of the consumers. With GQA, several inputs share one."""
     layer: Layer | None = None
-    """The producer, where it is a linear layer and not a norm."""
+    """The layer that absorbs the scales if it is a linear layer, or None if it is a norm."""
     offset: float = 0.0
-    """1 for a norm that multiplies by (1 + weight)."""
+    """The constant added to a norm's weight: 1 if it multiplies by (1 + weight), as Gemma's does."""
     sharing: int = 1
-    """How many inputs have each channel."""
+    """The number of consumer inputs that read each of the producer's channels."""
 
     @property
     def keys(self) -> list[str]:
-        """Of the tensors that it may change."""
+        """Returns the keys of the tensors that folding a scale may change."""
         own = [qualified(self.producer, part) for part in ("weight", "bias")]
         return [*own, *(layer.weight_key for layer in self.consumers)]
 
     def shared(self, values: Tensor) -> Tensor:
-        """Average `values` over the inputs that must get the same scale."""
+        """Averages per-channel values over the inputs that must get the same scale."""
         members = self.channels.argsort(stable=True).view(-1, self.sharing)
         means = values[members].mean(1, keepdim=True).expand_as(members)
         return torch.empty_like(values).index_put_((members,), means)
 
     def storable(self, block: Block, scales: Tensor) -> Tensor:
-        """Nudge the scales so that a norm's new weight is exact in its stored dtype."""
+        """Adjusts the scales so that the norm's new weight is exact in its stored dtype."""
         if self.layer:
             return scales
         weight = block.tensors[qualified(self.producer, "weight")]
@@ -58,12 +58,12 @@ class Fold:
         return nudged.where(nudged.isfinite() & (nudged > 0), 1.0)
 
     def divisors(self, block: Block, scales: Tensor) -> Tensor:
-        """Of the producer's outputs."""
+        """Returns the divisor of each output channel of the producer that cancels the consumers' scales."""
         outputs = self.layer.rows if self.layer else len(block.tensors[qualified(self.producer, "weight")])
         return scales.new_ones(outputs).index_put_((self.channels,), scales)
 
     def apply(self, block: Block, scales: Tensor) -> Block:
-        """The block with the consumers' inputs multiplied by `scales`, and the producer's outputs divided."""
+        """Returns the block with the consumers' weight columns multiplied by `scales`, and the producer divided."""
         key = qualified(self.producer, "weight")
         bias = qualified(self.producer, "bias")
         weight = block.tensors[key].float()
@@ -86,7 +86,7 @@ def scale_inputs(block: Block, layers: tuple[Layer, ...], scales: Tensor) -> Blo
 
 
 def without_gains(expected: Tensor, found: Tensor) -> Tensor:
-    """`found` [rows, channels] with each channel's best gain taken out: a folded scale puts one there on purpose."""
+    """Rescales each channel of `found` [rows, channels] to fit `expected` best, which undoes any folded scale."""
     gains = (expected * found).sum(0) / found.square().sum(0).clamp(min=SMALLEST_NORMAL)
     return found * gains.clamp(min=0)
 
@@ -107,7 +107,7 @@ def find_folds(block: Block, graph: BlockGraph, probe: Call, seed: int) -> list[
     generator = torch.Generator().manual_seed(seed)
 
     def change(variant: Block) -> Tensor:
-        """In each output apart, so that a large one cannot hide another."""
+        """Returns the norm of the change in each output separately, so that a large one cannot hide another."""
         found = float_leaves(variant.run(probe))
         return _norms([one - other for one, other in zip(found, expected, strict=True)])
 
@@ -152,7 +152,7 @@ def _proposals(block: Block, graph: BlockGraph, consumers: tuple[Layer, ...]) ->
 
 
 def _channel_maps(outputs: int, inputs: Tensor, head_dims: list[int]) -> Iterator[tuple[Tensor, int]]:
-    """The ways in which a linear layer's outputs commonly feed the next layer's inputs, and how many share each."""
+    """Yields the common mappings from a linear layer's outputs to the next one's inputs, each with its fan-out."""
     width = len(inputs)
     if outputs % width == 0:  # all of them, or one part of a fused layer
         yield from ((inputs + start, 1) for start in reversed(range(0, outputs, width)[-3:]))

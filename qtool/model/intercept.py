@@ -1,4 +1,4 @@
-"""Stepping into a forward pass: replacing what modules do, or stopping at one."""
+"""Intercepts a forward pass, to replace what modules compute or to stop at one of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -21,7 +21,7 @@ class NotReached(RuntimeError):
 
 
 def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
-    """The arguments of `module`'s first call. Nothing after it runs."""
+    """Runs a block up to the first call of `module`, and returns the arguments of that call."""
 
     def stop(*args: Any, **kwargs: Any) -> None:
         raise _Reached(Call(args, kwargs))
@@ -39,7 +39,7 @@ def returning(value: Any) -> Callable[..., Any]:
 
 
 def replaying(values: Iterable[Any]) -> Callable[..., Any]:
-    """One for each call."""
+    """Returns a function that ignores its arguments and returns the next of `values` on each call."""
     left = iter(values)
     return lambda *args, **kwargs: next(left)
 

@@ -1,4 +1,4 @@
-"""The layers of a module whose weights can be quantized."""
+"""Finds and describes the layers of a module whose weights can be quantized."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,14 +18,14 @@ class Layer:
     name: str
     kind: Kind
     rows: int
-    """Outputs."""
+    """The number of output features."""
     columns: int
-    """Inputs; groups run along them."""
+    """The number of input features. Quantization groups run along them."""
     transposed: bool = False
-    """GPT-2's Conv1D stores [inputs, outputs]."""
+    """True if the weight is stored as [inputs, outputs], as in GPT-2's Conv1D."""
     subclassed: bool = False
     expert: bool = False
-    """Part of an expert, which transformers keeps stacked with the others."""
+    """True if the layer belongs to an MoE expert, which transformers keeps stacked with the others."""
 
     @property
     def weight_key(self) -> str:
@@ -33,17 +33,17 @@ class Layer:
 
     @property
     def experts_module(self) -> str:
-        """Of an expert's layer."""
+        """Returns the name of the module that holds all the experts, given a layer of one of them."""
         return self.name.rsplit(".", 2)[0]
 
     @property
     def stack_pattern(self) -> str:
-        """A pattern for it, or for an expert's layer one that stands for the same layer of every expert."""
+        """Returns the layer's name or, in an MoE expert, a glob that matches the same layer of every expert."""
         return f"{self.experts_module}.*.{self.name.rpartition('.')[2]}" if self.expert else self.name
 
     @property
     def is_repeat(self) -> bool:
-        """Whether it belongs to an expert other than the first, which has the same shapes."""
+        """True if the layer belongs to an MoE expert other than the first, and so repeats its shapes."""
         return self.expert and not self.name.startswith(f"{self.experts_module}.0.")
 
     @property
@@ -52,11 +52,11 @@ class Layer:
 
     @property
     def compared_module(self) -> str:
-        """Where its error is measured. Two models may send an expert different tokens, so experts count together."""
+        """Returns the module at which the layer's error is measured. Experts count as one, as routing may differ."""
         return self.experts_module if self.expert else self.name
 
     def oriented(self, weight: Tensor) -> Tensor:
-        """From the stored orientation to [rows, columns], or back."""
+        """Converts a weight from its stored orientation to [outputs, inputs], or back."""
         return weight.T if self.transposed else weight
 
 
@@ -80,7 +80,7 @@ def find_layers(root: nn.Module, head: nn.Module | None = None) -> dict[str, Lay
 
 
 def commonest(by_layer: Mapping[str, Value], layers: Mapping[str, Layer]) -> Value:
-    """The value that the most weights have."""
+    """Returns the commonest of the layers' values, counting each layer by its number of weights."""
     weights: Counter[Value] = Counter()
     for name, value in by_layer.items():
         weights[value] += layers[name].rows * layers[name].columns
@@ -96,7 +96,7 @@ def is_within(name: str, parent: str) -> bool:
 
 
 def fused_sets(names: Iterable[str], fused: Sequence[tuple[str, ...]]) -> list[list[str]]:
-    """The layers, in sets that must share a scheme."""
+    """Groups the layers that a loader fuses, such as q, k and v, since they must share a scheme."""
     sets: dict[object, list[str]] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")

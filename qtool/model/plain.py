@@ -1,4 +1,4 @@
-"""Any `nn.Module`, as a model of one block."""
+"""Wraps any `nn.Module` as a model with a single block."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,11 +17,11 @@ from qtool.model.layers import qualified
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs to the one block. They are not used up, since no block comes after it."""
+    """Calibration inputs for a model with a single block. They are kept, since no later block needs its outputs."""
 
     calls: list[Call]
     dtypes: dict[str, torch.dtype]
-    """Of the module's tensors, which a transform may have widened."""
+    """The original dtype of each of the module's tensors, which a transform may have widened."""
 
     @property
     def batches(self) -> range:
@@ -39,7 +39,7 @@ class Samples:
 
 
 def as_block(module: nn.Module) -> Block:
-    """A module that is used twice has one name. A tensor that two modules share has two."""
+    """Wraps a module as a block. A reused submodule gets one name, and a tensor that two modules share gets two."""
     tensors = {
         qualified(name, key): tensor.detach()
         for name, part in module.named_modules()
@@ -49,7 +49,7 @@ def as_block(module: nn.Module) -> Block:
 
 
 def as_call(inputs: Any, module: nn.Module) -> Call:
-    """From a tensor, a tuple of arguments or a dict of them, on the module's device."""
+    """Builds forward arguments on the module's device from a tensor, a tuple or a dict."""
     device = next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
     if isinstance(inputs, Mapping):
         arguments: Any = (), dict(inputs)
@@ -60,7 +60,7 @@ def as_call(inputs: Any, module: nn.Module) -> Call:
 
 @contextmanager
 def running(module: nn.Module, what: str) -> Iterator[None]:
-    """In eval mode and without gradients, leaving the module as it was. `what` names the inputs."""
+    """Puts a module in eval mode without gradients for a while. Errors are blamed on the inputs, named by `what`."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:

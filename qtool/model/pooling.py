@@ -1,4 +1,4 @@
-"""How an embedder turns its tokens' states into one vector, as a sentence-transformers folder states it."""
+"""Pools an embedding model's hidden states into one vector, as its sentence-transformers folder specifies."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +28,7 @@ _MODES: dict[tuple[str, str], Step] = {
     ("weightedmean", "weightedmean_tokens"): _weighted_mean,
     ("lasttoken", "lasttoken"): lambda states: states[:, -1],
 }
-"""By the name in `pooling_mode`, and by the older switch, in the order in which several are joined."""
+"""Pooling functions by (`pooling_mode` value, legacy flag), in the order in which their results are concatenated."""
 
 
 class UnknownStage(InputError):
@@ -41,7 +41,7 @@ class UnknownStage(InputError):
 
 
 class SentencePooling:
-    """The mean, where the folder says nothing. States come unpadded, as [samples, tokens, width]."""
+    """Pools unpadded states [samples, tokens, width] as sentence-transformers does, by default by their mean."""
 
     def __init__(self, folder: Path) -> None:
         stages = [stage for stage in sentence_stages(folder) if stage.kind not in _BEFORE_POOLING]
@@ -70,7 +70,7 @@ def is_embedder(folder: Path) -> bool:
 
 
 def compared_tokens(folder: Path) -> tuple[int, int | None] | None:
-    """For a language model that reranks: its score is the first token's logit, less that of any second."""
+    """Returns an LLM reranker's ("true", "false") token ids, whose logit difference is its score, or else None."""
     stage = next((stage for stage in sentence_stages(folder) if stage.kind == "LogitScore"), None)
     if stage is None:
         return None

@@ -1,4 +1,4 @@
-"""What a server rounds as a model runs: some layers' inputs, and the keys and values that attention caches."""
+"""Simulates the activation and KV cache quantization that an inference server applies at run time."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -43,11 +43,11 @@ class CacheRounding:
 
 
 Serving = Mapping[str, InputRounding | CacheRounding]
-"""By the name of the layer, or of the attention module."""
+"""The run-time quantization of activations or of the KV cache, by layer or attention module name."""
 
 
 def dynamic_roundings(formats: Mapping[str, Format]) -> Serving:
-    """Of the layers whose inputs are rounded with no stored scale."""
+    """Returns the activation quantizers of the layers whose input scales are dynamic, and so need no calibration."""
     inputs = {name: format.inputs for name, format in formats.items() if format.inputs}
     return {name: InputRounding(format) for name, format in inputs.items() if not format.is_static}
 
@@ -58,7 +58,7 @@ def within(serving: Serving, module: str) -> Serving:
 
 @contextmanager
 def served(module: nn.Module, name: str, serving: Serving) -> Iterator[None]:
-    """`name` is the module's own."""
+    """Quantizes a module's activations and KV cache inside the `with` block. `name` is its name in the model."""
     with ExitStack() as hooks:
         for target, rounding in serving.items():
             hooks.enter_context(rounding.attach(module.get_submodule(target.removeprefix(name).removeprefix("."))))
@@ -66,20 +66,20 @@ def served(module: nn.Module, name: str, serving: Serving) -> Iterator[None]:
 
 
 def serve(model: nn.Module, serving: Serving) -> None:
-    """Makes the model round its inputs and its cache as a server would, from now on."""
+    """Installs permanent hooks that quantize a model's activations and KV cache as a server would."""
     for name, rounding in serving.items():
         rounding.attach(model.get_submodule(name))
 
 
 def filter_cache(attention: nn.Module, change: CacheFilter) -> RemovableHandle:
-    """Keys and values pass through `change` on their way to the cache, whether or not the model was given one."""
+    """Hooks an attention module so that its keys and values pass through `change`, with or without a KV cache."""
     keyword = cache_keyword(attention)
     assert keyword
     return attention.register_forward_pre_hook(partial(_swap_cache, keyword, change), with_kwargs=True)
 
 
 def cache_keyword(attention: nn.Module) -> str | None:
-    """transformers has had several names for it."""
+    """Returns the name of an attention module's KV cache argument, which varies within transformers."""
     parameters = inspect.signature(type(attention).forward).parameters
     return next((name for name in ("cache", "past_key_values", "past_key_value") if name in parameters), None)
 
@@ -89,7 +89,7 @@ def _swap_cache(keyword: str, change: CacheFilter, module: nn.Module, args: Any,
 
 
 class _NeedsARealCache(InputError, AttributeError):
-    """An AttributeError too, for code that only probes with `hasattr`."""
+    """Raised when attention needs more than the stand-in KV cache offers. `hasattr` probes still just get False."""
 
 
 class _FilteredCache:

@@ -1,4 +1,4 @@
-"""What a loader will do to text on its way into a model and out of it, as values that can be compared."""
+"""Reads a folder's tokenizer behaviour, chat template and stop tokens, as values that can be compared."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,7 +21,7 @@ _CHAT = [
 
 
 def text_interface(folder: Path, config: Any, *, trusted: bool) -> dict[str, Any]:
-    """By the words that name each part to a user."""
+    """Returns a folder's tokenizer, chat template and stop tokens for comparison, keyed by user-facing labels."""
     tokenizer = load_tokenizer(folder, config, trusted=trusted)
     return {
         "the tokenizer's vocabulary": tokenizer.get_vocab(),
@@ -33,7 +33,7 @@ def text_interface(folder: Path, config: Any, *, trusted: bool) -> dict[str, Any
 
 
 def _rendered(tokenizer: Any) -> object:
-    """With its source too, since a template has branches, as for tools, that one chat does not reach."""
+    """Returns a chat template's source and whether it renders. One test chat would miss branches such as tools."""
     if not tokenizer.chat_template:
         return None
     try:
@@ -43,7 +43,7 @@ def _rendered(tokenizer: Any) -> object:
 
 
 def check_settings_files(folder: Path, files: Iterable[str]) -> None:
-    """A damaged one would be copied into the result, and only show when someone loads that."""
+    """Rejects damaged JSON settings files, which would be copied into the result and fail only when it is loaded."""
     from transformers import GenerationConfig
 
     for file in files:

@@ -1,4 +1,4 @@
-"""A model's own tokenizer."""
+"""Loads a model's tokenizer."""
 
 import json
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from qtool.storage.checkpoint import read_json
 
 
 class CannotFeed(InputError):
-    """The model's folder lacks what would turn any data into inputs."""
+    """Raised when data cannot be turned into a model's inputs, as when its folder lacks a tokenizer."""
 
 
 def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
@@ -32,7 +32,7 @@ def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
 
 
 def _differs_from_its_file(tokenizer: Any, folder: Path) -> bool:
-    """mistral_common's tokenizer lacks most of the usual methods. Llama's class turns any BPE into SentencePiece."""
+    """True if AutoTokenizer's choice is unusable: mistral_common lacks methods, and Llama's breaks byte-level BPE."""
     kind = type(tokenizer).__name__
     if kind == "MistralCommonBackend":
         return True

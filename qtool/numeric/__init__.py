@@ -1,1 +1,1 @@
-"""Number formats as values, bit packing, and the kernels behind them."""
+"""Quantized number formats, bit packing, and their kernels."""

@@ -1,6 +1,6 @@
 """ggml's block formats: short groups of evenly spaced levels, with fp16 scales.
 
-In the K formats a group's scale is a small whole number of steps, and 256 weights share the fp16 step.
+In the K-quants a group's scale is a small integer times an fp16 step, which a super-block of 256 weights shares.
 """
 
 from dataclasses import dataclass
@@ -16,25 +16,25 @@ from qtool.numeric.format import SMALLEST_NORMAL, Choices, Format, Grid, ungroup
 SUPERBLOCK = 256
 _CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
 _MARGINS = tuple((below, above) for below in (-0.3, 0.0, 0.35) for above in (-0.3, 0.0, 0.35) if below or above)
-"""Like a clip, in steps that are left out of a group's range: at its low end, and at its high one."""
+"""The clipping candidates for a group's range, as the steps cut from its low end and from its high end."""
 _SIGNED_MOVES = tuple((scale, 0) for scale in sorted(range(-7, 25), key=abs))
 _OFFSET_MOVES = tuple(product(sorted(range(-7, 9), key=abs), sorted(range(-4, 5), key=abs)))
-"""What is tried on a K format's counts, no move first. Without data, the second gains too little for its time."""
+"""The (scale, minimum) changes tried on a K-quant's integers, zero first. Without data they gain too little."""
 _SIGNED_CHOICES = tuple(product(sorted(range(-6, 10), key=abs), (1, -1)))
 _OFFSET_CHOICES = tuple(product(sorted(range(-3, 5), key=abs), sorted(range(-3, 5), key=abs)))
-"""What GPTQ tries as it comes to a group: a move of the scale, with a sign or with a move of the minimum."""
+"""The changes that GPTQ tries on reaching a group: one to its scale, with a sign flip or one to its minimum."""
 _SCALE_MOVE = 0.02
 _MINIMUM_MOVE = 0.2
-"""Where scales are floats, what one move is: a share of the scale for 16 levels, and a share of a step."""
+"""One change to a float minimum, in quantization steps. One to a float scale is `_SCALE_MOVE` of it, at 16 levels."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blocks(Format):
-    """Every part of the grid is fp16, the whole numbers too."""
+    """The base of ggml's block formats. All their parameters are held in fp16, even the integer sub-block scales."""
 
     top: int
     most_steps: int = 0
-    """0 where each group has its own fp16 scale."""
+    """The largest integer sub-block scale of a K-quant, or 0 if each group has its own fp16 scale."""
     scale_dtype: torch.dtype = torch.float16
 
     own_layout = "gguf"
@@ -45,7 +45,7 @@ class Blocks(Format):
 
     @property
     def block_width(self) -> int:
-        """What a row's length must be a multiple of."""
+        """Returns the ggml block size, which a row's length must be a multiple of."""
         return SUPERBLOCK if self.most_steps else self.group_width(SUPERBLOCK)
 
     @property
@@ -69,13 +69,13 @@ class Blocks(Format):
         return steps.round_().clamp_(0, self.top)
 
     def _weighting(self, weight: Tensor, importance: Tensor | None) -> Tensor:
-        """[groups, width], with each group's adding up to one."""
+        """Returns the importance of each column as [groups, width], normalized to sum to one in each group."""
         given = self.grouped(torch.ones_like(weight[:1]) if importance is None else importance[None])[0]
         shares = given / given.amax(-1, keepdim=True).clamp(min=SMALLEST_NORMAL) + 1e-6
         return shares / shares.sum(-1, keepdim=True)
 
     def _stored(self, values: Tensor, part: str, steps: str, *, least: int) -> Grid:
-        """Values that are not negative, one for each group, as this format holds them."""
+        """Quantizes non-negative per-group scales or minimums to fp16, or to integers times a super-block step."""
         if not self.most_steps:
             return {part: self.stored_scales(values)}
         shared = values.unflatten(1, (-1, SUPERBLOCK // self.group_width(SUPERBLOCK)))
@@ -90,7 +90,7 @@ class Blocks(Format):
         return torch.mul(*self._counts_and_steps(grid, part, steps)) if self.most_steps else grid[part].float()
 
     def _moved_scales(self, grid: Grid, group: int, moves: Tensor) -> tuple[Grid, Tensor]:
-        """One group's scale after each move: as it is stored, and in fp32."""
+        """Returns one group's candidate scales, one for each change in `moves`, both as stored and in fp32."""
         if not self.most_steps:
             factors = 1 + moves * (_SCALE_MOVE * min(2, 16 / (self.top + 1)))
             scales = self.stored_scales(grid["scales"][:, group, None].float() * factors)
@@ -107,7 +107,7 @@ class Blocks(Format):
 
 @dataclass(frozen=True, kw_only=True)
 class SignedBlocks(Blocks):
-    """w = (q - middle) * d. There is one level more below the middle than above, so d's sign picks the longer side.
+    """A symmetric ggml format, such as Q4_0 or Q6_K: w = (q - middle) * d. The sign of d picks the longer side.
 
     Codes here rise with the weight. Where the sign is negative, the file's q counts down from the top.
     """
@@ -151,14 +151,14 @@ class SignedBlocks(Blocks):
 
 @dataclass(frozen=True, kw_only=True)
 class OffsetBlocks(Blocks):
-    """w = q * d - m"""
+    """A block format with a scale and a minimum for each group, such as Q4_1 or Q4_K: w = q * d - m."""
 
     @property
     def grid_parts(self) -> tuple[str, ...]:
         return ("scales", "minimums", "steps", "minimum_steps") if self.most_steps else ("scales", "minimums")
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """Each of some ranges gives codes, and the least-squares line through those. The best line is refined."""
+        """Fits scales and minimums by weighted least squares over several clipped ranges, and refines the best."""
         groups = self.grouped(weight)
         weighting = self._weighting(weight, importance)
         low = groups.amin(-1).clamp(max=0)
@@ -167,7 +167,7 @@ class OffsetBlocks(Blocks):
         deviations = (groups - mean[..., None]).mul_(weighting)
 
         def line(scales: Tensor, offsets: Tensor) -> Tensor:
-            """The variance that it explains, its slope, and the mean code."""
+            """Regresses the weights on their codes. Returns the explained variance, the slope and the mean code."""
             codes = self._nearest(groups, scales, offsets)
             mean_code = torch.linalg.vecdot(codes, weighting)
             covariance = torch.linalg.vecdot(codes.sub_(mean_code[..., None]), deviations)
@@ -199,7 +199,7 @@ class OffsetBlocks(Blocks):
         return self._by_group(grid, "scales", "steps"), -self._by_group(grid, "minimums", "minimum_steps")
 
     def choices(self, grid: Grid, group: int) -> Choices:
-        """The minimum first slides with the scale, so that the range keeps its centre."""
+        """Returns candidate scales and minimums for a group. The minimum follows the scale, to keep the centre."""
         moves, minimum_moves = constants(_OFFSET_CHOICES, grid["scales"].device).T
         parts, scales = self._moved_scales(grid, group, moves)
         slides = (scales - scales[:, :1]) * (self.top / 2)

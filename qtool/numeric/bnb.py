@@ -1,4 +1,4 @@
-"""4-bit tensors with bitsandbytes' own state object, on any device."""
+"""Quantizes tensors to 4 bits with bitsandbytes' own state object, on any device."""
 
 import warnings
 from functools import cache
@@ -22,7 +22,7 @@ def quantize_4bit(
     compress_statistics: bool = False,
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, Any]:
-    """What `bitsandbytes.functional.quantize_4bit` returns, with every tensor on the input's device, meta included."""
+    """Works like `bitsandbytes.functional.quantize_4bit`, but keeps every tensor on the input's device, even meta."""
     from bitsandbytes import functional
 
     check_floats(tensor, "tensor")
@@ -54,7 +54,7 @@ def quantize_4bit(
 
 
 def nest_scales(absmax: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """Double quantization: the scales in 8 bits, their mean, and the state that undoes it."""
+    """Applies double quantization to scales. Returns their 8-bit codes, their mean, and the state to decode them."""
     from bitsandbytes import functional
 
     offset = absmax.mean() if len(absmax) else absmax.new_zeros(())

@@ -1,4 +1,4 @@
-"""The number formats by name."""
+"""Registers the number formats for weights and activations by name."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ GGML_GROUP_SIZES = {
 GGML_FORMATS: "Registry[Format]" = Registry(
     {name: f"qtool.numeric.ggml_types:{name.upper()}" for name in GGML_GROUP_SIZES}
 )
-"""Only for GGUF."""
+"""The ggml types by name. Only GGUF files can store them."""
 INPUT_FORMATS: "Registry[InputFormat]" = Registry(
     {
         "int8-token": "qtool.numeric.input_formats:INT8_TOKEN",

@@ -25,7 +25,7 @@ _SHRINKS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
 class Codebook(Format):
     levels: tuple[float, ...]
     double_quant: bool = False
-    """Store the scales in 8 bits too."""
+    """True if the scales are themselves quantized to 8 bits, as in QLoRA."""
 
     @property
     def spans_rows(self) -> bool:
@@ -39,7 +39,7 @@ class Codebook(Format):
         return self.table(torch.device("cpu"))
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """With no importance, bitsandbytes' own scales."""
+        """Fits a scale for each group: bitsandbytes' absmax without `importance`, and a searched one with it."""
         groups = self.grouped(weight)
         if importance is None:
             return {"scales": fusing.peaks_of(groups).to(self.scale_dtype)}
@@ -48,7 +48,7 @@ class Codebook(Format):
         return self.with_scales({}, scales) if self.double_quant else {"scales": scales.to(self.scale_dtype)}
 
     def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        """Quantizing the scales a second time would move them again, so a writer is given those from before."""
+        """Replaces the scales. Double quantization is not idempotent, so the originals are kept for the writer."""
         if not self.double_quant:
             return super().with_scales(grid, scales)
         codes, offset, state = nest_scales(scales.detach().flatten().cpu())

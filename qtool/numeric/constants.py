@@ -1,4 +1,4 @@
-"""Small tables of numbers, kept on each device, since a copy from the host waits for the device."""
+"""Caches small constant tensors on each device, since a copy from the host synchronizes with the device."""
 
 from functools import cache
 from typing import Any
@@ -9,10 +9,10 @@ from torch import Tensor
 
 @cache
 def constants(values: tuple[Any, ...], device: torch.device) -> Tensor:
-    """In fp32, and not to be changed."""
+    """Returns `values` as a cached fp32 tensor on `device`. The caller must not modify it."""
     return torch.tensor(values, dtype=torch.float32, device="cpu").to(device)
 
 
 def on_device(table: Tensor, device: torch.device) -> Tensor:
-    """The same, from a tensor on the host."""
+    """Returns a cached fp32 copy of a small CPU tensor on `device`. The caller must not modify it."""
     return constants(tuple(table.tolist()), device)

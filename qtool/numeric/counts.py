@@ -1,7 +1,7 @@
-"""The search for a K format's whole numbers: how many shared steps each group's scale and minimum take.
+"""Searches for a K-quant's integer sub-block scales and minimums, which count steps of the super-block's.
 
-A fitted line loses its fit when those are rounded, so the counts around it are tried as they will be stored.
-The torch twin and the fused kernel add in one order, and give the same bits.
+Rounding them spoils the least-squares fit, so the integers nearby are tried as they will be stored.
+The torch code and the fused kernel add in the same order, and give the same bits.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _BAND_ROWS = 256
 
 
 class Start(NamedTuple):
-    """w = (q - zero) * count * step - minimum_count * minimum_step, each [rows, groups]."""
+    """A search's start, each part [rows, groups]: w = (q - zero) * count * step - minimum_count * minimum_step."""
 
     counts: Tensor
     steps: Tensor
@@ -31,9 +31,9 @@ class Limits(NamedTuple):
 
 
 def search(groups: Tensor, costs: Tensor, start: Start, moves: Sequence[tuple[int, int]], limits: Limits) -> Tensor:
-    """The two counts [2, rows, groups] with the least weighted squared error. Of equals, the first move wins.
+    """Returns the integer scales and minimums [2, rows, groups] with the least weighted squared error.
 
-    A move adds to the scale's count, slides the minimum to keep the range's centre, and then adds to that.
+    A move changes the scale, shifts the minimum to keep the range's centre, then changes that. Ties go to the first.
     """
     slides = (start.steps * (limits.top / 2) / start.minimum_steps).where(start.minimum_steps > 0, 0)
     origin = torch.stack([*start, slides])

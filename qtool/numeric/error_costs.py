@@ -1,11 +1,11 @@
-"""Searches add up their errors as integers, so that the order of a sum cannot change which candidate wins."""
+"""Scales errors so that searches can sum them as integers, where the order of a sum cannot change the winner."""
 
 from torch import Tensor
 
 from qtool.numeric.format import SMALLEST_NORMAL
 
 ERROR_UNITS = 2.0**20
-"""A squared error of one step, in the group's most important column, counts this much."""
+"""The integer cost of a squared error of one quantization step, in a group's most important column."""
 ERROR_CAP = 30 * ERROR_UNITS
 
 

@@ -1,4 +1,4 @@
-"""What every number format offers: fit a grid to each group of weights, encode on it, decode."""
+"""Defines the interface of number formats: fit a grid (scales, zero points) to weights, encode on it, and decode."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -11,36 +11,36 @@ from torch import Tensor
 from qtool.numeric.lattice import Lattice
 
 Grid = dict[str, Tensor]
-"""A format's parameters by name (see `grid_parts`), each [rows, groups]."""
+"""A quantized matrix's parameters by name, such as "scales" and "zeros", each [rows, groups]."""
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 GROUP_SIZES = (128, 64, 32)
-"""The usual ones, in the order that a plan tries them."""
+"""The usual group sizes, in the order in which the planner tries them."""
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _BAND_WEIGHTS = 1 << 20
 _BAND_WEIGHTS_ON_A_GPU = 1 << 26
 
 
 class Choices(NamedTuple):
-    """Grids that one group of columns might take, each [rows, choices]. The first is the one that it has."""
+    """Candidate scales and offsets for one group of columns, each [rows, choices]. The first is the current one."""
 
     parts: Grid
-    """Those parts of the grid in which they differ."""
+    """The stored parameters in which the candidates differ, by name."""
     scales: Tensor
     offsets: Tensor
 
 
 @dataclass(frozen=True)
 class InputFormat(ABC):
-    """A way in which a server rounds a layer's inputs as it runs."""
+    """An activation format: how an inference server quantizes a layer's inputs at run time."""
 
     name: str
     description: str
     group_size: int | None = None
-    """Inputs that share a scale; None is all of a token's."""
+    """The number of activations that share a scale. None means one scale for each token."""
 
     is_static: ClassVar[bool] = False
-    """Whether it has a scale that is measured on calibration data, and stored."""
+    """True if the activation scale is measured on calibration data and stored in the checkpoint."""
 
     def round(self, inputs: Tensor, stored_scale: float | None = None) -> Tensor:
         tokens = inputs.detach().float().reshape(-1, inputs.shape[-1])
@@ -49,7 +49,7 @@ class InputFormat(ABC):
         return inputs + (rounded - inputs).detach() if inputs.requires_grad else rounded
 
     def scale_for(self, peak: float, dtype: torch.dtype) -> float:
-        """The scale to store for inputs up to `peak`, in a model of this dtype. A dynamic format ignores it."""
+        """Returns the static scale for activations up to `peak` in a model of this dtype. Dynamic formats give 1."""
         return 1.0
 
     @abstractmethod
@@ -58,33 +58,33 @@ class InputFormat(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Format(ABC):
-    """A way to store an fp32 matrix [rows, columns] as unsigned codes, with a grid for each group of columns."""
+    """A weight format: it stores an fp32 matrix as unsigned codes, with scales for each group of columns."""
 
     name: str
     bits: int
     group_size: int | None = None
-    """Columns that share a grid; None is the whole row. A row's last group may be short."""
+    """The number of columns that share a scale, or None for the whole row. A row's last group may be short."""
     group_rows: int = 1
     scale_dtype: torch.dtype = torch.float32
     inputs: InputFormat | None = None
-    """What the layer's inputs are rounded to as it runs. None leaves them float."""
+    """The format to which the layer's activations are quantized at run time. None leaves them float."""
 
     shares_a_scale: ClassVar[bool] = False
-    """Whether matrices that a server joins have one scale between them, which `for_peak` fixes before rounding."""
+    """True if matrices that a server fuses share one scale, which `for_peak` fixes before rounding."""
     is_for_servers: ClassVar[bool] = False
-    """Whether only a layout for servers stores its scales as they are meant to be."""
+    """True if only the checkpoint layouts for inference servers can store this format's scales."""
     own_layout: ClassVar[str | None] = None
-    """The one layout that can store it, if there is only one."""
+    """The name of the only checkpoint layout that can store this format, or None if there is no such limit."""
     needs_calibration: ClassVar[bool] = False
-    """Whether a layer that is rounded to it without data is of no use."""
+    """True if the format is unusable without calibration data, as the i-quants are."""
 
     @property
     def awaits_a_peak(self) -> bool:
-        """Whether it shares a scale that is not fixed yet. Rounding then takes the matrix's own."""
+        """True if the format's shared scale is not fixed yet. Rounding then derives it from the matrix alone."""
         return False
 
     def for_peak(self, peak: float) -> Self:
-        """For matrices whose largest magnitude is `peak`."""
+        """Returns the format with its shared scale fixed for matrices whose largest magnitude is `peak`."""
         return self
 
     @property
@@ -93,7 +93,7 @@ class Format(ABC):
 
     @property
     def code_bits(self) -> int:
-        """What one code takes by itself. A file may hold a run of them in less."""
+        """Returns the bits in one weight's unpacked code. A file may store a run of codes in fewer."""
         return self.bits
 
     @property
@@ -102,57 +102,57 @@ class Format(ABC):
 
     @property
     def spans_rows(self) -> bool:
-        """Whether a row's stored scales depend on other rows', so that a grid must be fitted to the whole matrix."""
+        """True if a row's stored scales depend on other rows, so they must be fitted to the whole matrix at once."""
         return False
 
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """The grid for `weight`. A format that searches counts the error of column j `importance[j]` times."""
+        """Fits scales and offsets to `weight`. A search weights the error of column j by `importance[j]`."""
 
     @abstractmethod
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        """The nearest codes."""
+        """Rounds each weight to the nearest level under the given scales (RTN), and returns the codes."""
 
     @abstractmethod
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        """The fp32 values that the codes stand for."""
+        """Dequantizes codes to fp32 weights."""
 
     @property
     def sorted_levels(self) -> Tensor:
-        """The levels in rising order, such that every weight is level * scale + offset. Integers, unless overridden."""
+        """Returns the rising levels, integers by default, such that each weight is level * scale + offset."""
         return torch.arange(2**self.bits, dtype=torch.float32)
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
-        """The fp32 scale and offset of each row's groups."""
+        """Returns the fp32 scale and offset of every group, each as [rows, groups]."""
         scales = grid["scales"].float().repeat_interleave(self.group_rows, 0)[:rows]
         return scales, torch.zeros_like(scales)
 
     def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
-        """Narrower grids than `fit` might choose, for a caller that can judge them better."""
+        """Yields candidate scales with clipped ranges, for a caller that can judge them better than `fit`."""
         yield from ()
 
     @property
     def has_choices(self) -> bool:
-        """Whether GPTQ should try each group's `choices` as it comes to the group."""
+        """True if GPTQ should try alternative scales for each group when it reaches that group."""
         return False
 
     def choices(self, grid: Grid, group: int) -> Choices:
         raise NotImplementedError
 
     def place_of_group(self, group: int) -> int:
-        """Where the grid has a group of the weight's columns."""
+        """Maps the index of a group of weight columns to the index of its scales."""
         return group
 
     @property
     def run_width(self) -> int:
-        """Columns that are rounded together, onto the format's `lattice`."""
+        """Returns how many columns are vector-quantized together: 8 for IQ1 to IQ3, and otherwise 1."""
         return 1
 
     def lattice(self, device: torch.device) -> Lattice:
         raise NotImplementedError
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":
-        """`weight` may have any float dtype."""
+        """Quantizes a matrix of any float dtype by RTN. The scales are fitted unless `grid` gives them."""
         if grid is None and self.awaits_a_peak:
             return self.for_peak(float(weight.abs().max())).quantize(weight)
         band_weights = _BAND_WEIGHTS if weight.is_cpu else _BAND_WEIGHTS_ON_A_GPU
@@ -163,7 +163,7 @@ class Format(ABC):
         return Quantized(self, self.encode(weight, grid), grid)
 
     def in_bands(self, weight: Tensor, rounding: Callable[[Tensor], "Quantized"], band_weights: int) -> "Quantized":
-        """A band of rows is widened and rounded while it is in the cache, so no fp32 copy of the whole is made."""
+        """Quantizes a matrix in cache-sized chunks of rows, so that no fp32 copy of the whole is made."""
         height = min(self._band_height(weight, band_weights), len(weight))
         widened = weight.new_empty((height, weight.shape[1]), dtype=torch.float32)
         grids = []
@@ -178,7 +178,7 @@ class Format(ABC):
         return max(1, band_weights // max(1, weight.shape[1] * self.group_rows)) * self.group_rows
 
     def residual(self, weight: Tensor, grid: Grid) -> Tensor:
-        """What rounding to the grid loses."""
+        """Returns the quantization error: the weights minus their dequantized values."""
         return weight - self.decode(self.encode(weight, grid), grid)
 
     def group_width(self, columns: int) -> int:
@@ -191,7 +191,7 @@ class Format(ABC):
         return self.grid_shape(rows, columns)
 
     def grouped(self, matrix: Tensor) -> Tensor:
-        """`matrix` as [rows, groups, width]. Padding is zero, which every grid holds exactly."""
+        """Reshapes a matrix to [rows, groups, width]. It pads with zeros, which every format holds exactly."""
         rows, columns = matrix.shape
         width = self.group_width(columns)
         if columns % width:
@@ -200,25 +200,25 @@ class Format(ABC):
 
     @property
     def scale_limits(self) -> tuple[float, float]:
-        """The least and greatest scale: storable, and with a finite reciprocal."""
+        """Returns the least and greatest scales that can be stored and have a finite reciprocal."""
         stored = torch.finfo(self.scale_dtype)
         return max(stored.tiny * stored.eps, SMALLEST_NORMAL), stored.max
 
     def stored_scales(self, scales: Tensor) -> Tensor:
-        """Scales as they will be stored, so that rounding sees what the loader will."""
+        """Rounds scales to their stored precision, so that quantization uses the values that a loader will."""
         return scales.clamp(*self.scale_limits).to(self.scale_dtype)
 
     def with_scales(self, grid: Grid, scales: Tensor) -> Grid:
-        """A whole matrix's grid with other scales, as they will be stored."""
+        """Returns a whole matrix's parameters with the scales replaced, and rounded to their stored precision."""
         return grid | {"scales": self.stored_scales(scales)}
 
     @property
     def tuned_parts(self) -> tuple[str, ...]:
-        """The parts of the grid that are stored finely enough for gradient descent. The weights scale with them."""
+        """Names the parameters that are stored finely enough for gradient descent. The weights scale with them."""
         return tuple(part for part in ("scales", "minimums") if part in self.grid_parts)
 
     def with_tuned(self, grid: Grid, tuned: Grid) -> Grid:
-        """With other values for those parts, as they will be stored."""
+        """Returns a matrix's parameters with the trained ones replaced, and rounded to their stored precision."""
         others = {part: values.to(self.scale_dtype) for part, values in tuned.items() if part != "scales"}
         return self.with_scales(grid, tuned["scales"]) | others if tuned else grid
 
@@ -234,7 +234,7 @@ class Format(ABC):
 
 @dataclass(frozen=True)
 class Quantized:
-    """A rounded matrix before any layout packs it: one code for each weight, and the grid."""
+    """A quantized matrix before packing: one code for each weight, with the scales and other parameters."""
 
     format: Format
     codes: Tensor
@@ -249,7 +249,7 @@ class Quantized:
 
 
 def as_divisors(scales: Tensor) -> Tensor:
-    """Scales of either sign, kept away from zero."""
+    """Replaces scales that are zero or subnormal by the smallest normal float, so that dividing by them is safe."""
     return scales.where(scales.abs() > SMALLEST_NORMAL, SMALLEST_NORMAL)
 
 

@@ -1,4 +1,4 @@
-"""16-bit floats as a format, for layouts in which every matrix has a type."""
+"""Presents fp16 and bf16 as number formats, for layouts such as GGUF in which every matrix has a type."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from qtool.numeric.format import Format, Grid
 
 @dataclass(frozen=True, kw_only=True)
 class Halves(Format):
-    """A code is the float's own bits, and every scale is one."""
+    """An unquantized 16-bit float format: each code is the float's bit pattern, and every scale is one."""
 
     dtype: torch.dtype
     bits: int = 16

@@ -1,4 +1,4 @@
-"""How a server rounds a layer's inputs before it multiplies them by the quantized weights."""
+"""Activation formats: how a server quantizes a layer's inputs before it multiplies them by the weights."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ class StaticFp8(InputFormat):
 
 
 class Nvfp4Inputs(InputFormat):
-    """Each group's scale is found as the model runs, under a global one that is stored."""
+    """Quantizes activations to NVFP4, with dynamic group scales under one static global scale."""
 
     is_static = True
 

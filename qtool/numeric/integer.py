@@ -1,4 +1,4 @@
-"""Evenly spaced grids: w = (code - zero) * scale."""
+"""Integer formats with evenly spaced levels: w = (code - zero) * scale."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ from qtool.numeric.kernels import fusing
 # A candidate range leaves out this many steps of the full one. Counted in steps, one list suits every bit width.
 _SEARCHED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 _CLIPS_OF_A_ROW = (0.0, 1.0, 2.0, 3.0, 4.5, 6.0, 8.0, 10.0)
-"""A whole row has farther outliers than a group. At other widths they gain nothing."""
+"""The clips tried per channel at 3 and 4 bits, since a row has farther outliers. Other bit widths gain nothing."""
 _JUDGED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.75, 3.5, 4.5, 6.0)
 _BF16_WITHIN_FP16 = (2.0**-17, 65280.0)
-"""Between these, every bf16 number is an fp16 number too."""
+"""The range in which every bf16 number is also an fp16 number."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Integer(Format):
     symmetric: bool = False
-    """A symmetric grid stores no zero points: its zero is always the middle code."""
+    """True if no zero points are stored, because zero is always the middle code."""
     passes_through_fp16: bool = False
-    """Whether its scales must be exact in fp16 as well as in `scale_dtype`."""
+    """True if the scales must be exact in fp16 as well as in their stored dtype."""
 
     @property
     def top(self) -> int:
@@ -72,7 +72,7 @@ class Integer(Format):
         return scales, -self.zeros(grid) * scales
 
     def zeros(self, grid: Grid) -> Tensor:
-        """The zero points in fp32, the implied ones of a symmetric grid too."""
+        """Returns the zero points in fp32, including the implied ones of a symmetric format."""
         if self.symmetric:
             return torch.full_like(grid["scales"], 2 ** (self.bits - 1), dtype=torch.float32)
         return grid["zeros"].float()

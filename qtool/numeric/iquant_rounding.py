@@ -1,7 +1,7 @@
-"""Rounding runs of eight weights together, each onto an entry of a fixed table.
+"""Rounds runs of eight weights together onto the entries of an i-quant's codebook.
 
 This is GPTQ by blocks, as in QuIP# (Tseng et al.): a run's error is pushed onto the runs that remain. The torch form
-is a matrix product with the table. The fused one adds in another order, so the two may break a near tie differently.
+is a matrix product with the codebook. The fused one adds in another order, so they may break a near tie differently.
 """
 
 from typing import NamedTuple
@@ -19,13 +19,13 @@ _COSTS_AT_ONCE = 1 << 26
 class Rounded(NamedTuple):
     values: Tensor
     choice: Tensor
-    """[rows, 1]"""
+    """The index of the best candidate scale for each row, as [rows, 1]."""
 
 
 def round_group(
     group: Tensor, feedback: Tensor, lower: Tensor, pivots: Tensor, choices: Choices, lattice: Lattice
 ) -> Rounded:
-    """Each row of `group` is rounded with each of its choices, the last run first, and the one that loses least wins.
+    """Runs GPTQ over one i-quant group, last run first, with each candidate scale, and keeps each row's best.
 
     `feedback`, `lower` and `pivots` are as for `level_rounding.round_panel`, within this group.
     """
@@ -51,7 +51,7 @@ def round_group(
 
 
 def round_nearest(groups: Tensor, choices: Choices, lattice: Lattice) -> Rounded:
-    """With no compensation, and every column alike."""
+    """Rounds groups to their nearest codebook entries (RTN), with no error feedback and no importance weights."""
     identity = torch.eye(groups.shape[1], device=groups.device)
     return round_group(groups, torch.zeros_like(groups), identity, identity.diagonal(), choices, lattice)
 

@@ -1,4 +1,4 @@
-"""A fixed table, onto whose entries runs of eight weights are rounded."""
+"""Describes an i-quant's codebook, onto whose entries runs of eight weights are rounded."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,14 +10,14 @@ RUN = 8
 
 class Signs(IntEnum):
     NONE = 0
-    """The entries have their own."""
+    """No sign bits are stored, because the codebook's entries are signed."""
     FREE = 1
     EVEN = 2
-    """A run has an even number of minus signs."""
+    """Each run of eight weights must have an even number of minus signs."""
 
 
 @dataclass(frozen=True)
 class Lattice:
     entries: Tensor
-    """[8, entries], or [4, entries] where each half of a run takes one."""
+    """The codebook as [8, entries], or as [4, entries] if each half of a run of eight weights takes one entry."""
     signs: Signs

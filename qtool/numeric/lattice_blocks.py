@@ -1,6 +1,6 @@
-"""ggml's lattice formats, IQ1 to IQ3: each run of weights is an entry of a fixed table, times its group's scale.
+"""ggml's i-quants IQ1 to IQ3: each run of weights is an entry of a fixed codebook, times its group's scale.
 
-A code is still the index of one weight's level. Only the file holds the entries' indices and the signs.
+A code is still the index of one weight's level. Only the file holds the codebook indices and the signs.
 """
 
 from dataclasses import dataclass
@@ -19,22 +19,22 @@ from qtool.numeric.level_rounding import midpoints
 
 SHIFT = 0.125
 _MOVES = (0, 1, -1, 2, -2, 3, -3)
-"""From a group's count of steps to the others that it tries. With fewer bits, fewer of them pay."""
+"""The changes tried on a group's integer scale. Types with fewer bits try only the first few."""
 _USUAL_PEAK = 3
-"""Times a group's size. Beyond it, the scale follows the largest weight."""
+"""A group's typical absmax, in units of its RMS. Beyond it, the scale follows the largest weight."""
 _HEADROOM = 0.87
-"""The largest group of a block starts at this share of the most steps, since compensation may make it larger."""
+"""The share of the top integer scale at which a block's largest group starts, since GPTQ may enlarge it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatticeBlocks(Blocks):
-    """w = entry * sign * d * steps, where the steps are an odd number."""
+    """An i-quant format: w = codebook entry * sign * d * steps, where `steps` is an odd integer for each group."""
 
     signs: Signs
     unit: float = 1
-    """What the entries of ggml's table are multiplied by."""
+    """The factor by which the entries of ggml's codebook are multiplied."""
     usual_scale: float
-    """The best scale for normal weights of size one."""
+    """The best scale for normally distributed weights with an RMS of one."""
 
     needs_calibration = True
     run_width = RUN
@@ -46,7 +46,7 @@ class LatticeBlocks(Blocks):
 
     @property
     def table(self) -> Tensor:
-        """[entries, weights in an entry], in the file's order."""
+        """Returns the codebook as [entries, weights in an entry], in the file's order."""
         return _ggml_table(self.name) * self.unit
 
     @property
@@ -57,7 +57,7 @@ class LatticeBlocks(Blocks):
         return _lattice(self, device)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """With `importance` the scales are only a start, for compensation or AWQ, since a search is slow."""
+        """Fits an i-quant's scales. With `importance` it skips the slow search, as GPTQ or AWQ will refine them."""
         groups = self.grouped(weight)
         shares = self._weighting(weight, importance).sqrt()
         squares = groups.square()
@@ -104,7 +104,7 @@ class LatticeBlocks(Blocks):
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftedGroups(LatticeBlocks):
-    """IQ1_S: every weight of a group is moved up, or down, by an eighth of its scale."""
+    """The IQ1_S format, in which all weights of a group are shifted up or down by an eighth of its scale."""
 
     grid_parts = ("scales", "steps", "signs")
 
@@ -122,7 +122,7 @@ class ShiftedGroups(LatticeBlocks):
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftedRuns(LatticeBlocks):
-    """IQ1_M: each run has its own shift, so the table stands here twice, first moved up and then down."""
+    """The IQ1_M format. Each run has its own shift, so the codebook is listed twice: shifted up, then down."""
 
     @property
     def table(self) -> Tensor:

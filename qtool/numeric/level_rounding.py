@@ -1,6 +1,6 @@
-"""Rounding onto any format's values, seen as sorted levels: w = levels[i] * scale + offset.
+"""GPTQ's inner loops and the scale search, for any format with sorted levels: w = levels[i] * scale + offset.
 
-Each job has a torch form for any device and fused ones, and all give the same bits.
+Each has a torch form for any device and fused ones, and all give the same bits.
 """
 
 import math
@@ -26,7 +26,7 @@ def round_panel(
     columns: range,
     fed: range,
 ) -> None:
-    """These `columns` of `weights` [matrices, rows, all columns] are rounded, last first, and become their errors.
+    """Runs GPTQ on `columns` of `weights` [matrices, rows, all columns], last first, and leaves their errors there.
 
     Before a column is rounded it gets its `feedback`, which lies in the columns `fed`, and each of the panel's earlier
     errors times its entry in `lower`. `scales` and `offsets` are [matrices, rows, groups], and `groups` has that of
@@ -42,7 +42,7 @@ def round_panel(
 def best_choices(
     group: Tensor, feedback: Tensor, lower: Tensor, pivots: Tensor, choices: Choices, levels: Tensor
 ) -> Tensor:
-    """For each row [rows, 1], the grid with which `round_panel` would lose least on this one group of one matrix."""
+    """Returns the index [rows, 1] of the candidate scale with the least GPTQ loss on one group of one matrix."""
     arguments = group, feedback, lower, pivots / pivots.max(), choices.scales, choices.offsets, levels
     if fusing.is_fused(group):
         totals = fusing.fused("weigh_choices", group.new_empty(choices.scales.shape), *arguments)
@@ -67,7 +67,7 @@ def _weigh_in_torch(
 
 
 def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: tuple[float, ...]) -> Tensor:
-    """For levels within [-1, 1]: the shrink of each group's largest magnitude with the least weighted error."""
+    """Returns each group's absmax times the shrink with the least weighted error. Levels must lie in [-1, 1]."""
     peaks = groups.abs().amax(-1)
     # Errors count in about one step between levels, as they do for integers.
     costs = error_costs(importance) * (len(levels) / 2) ** 2

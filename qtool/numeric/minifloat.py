@@ -1,4 +1,4 @@
-"""Small floats with a scale: a sign, an exponent and a mantissa, with subnormals and no infinities."""
+"""Small float formats such as FP8 and FP4, with a scale. They have subnormals and no infinities."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +17,7 @@ _FP32_MANTISSA = 23
 class Minifloat(Format):
     mantissa_bits: int
     largest: float
-    """The greatest magnitude. Codes above it are NaN, as in e4m3fn."""
+    """The greatest finite magnitude. Codes above it are NaN, as in e4m3fn."""
 
     @property
     def least_exponent(self) -> int:
@@ -59,14 +59,14 @@ class Minifloat(Format):
         return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
 
     def rounded(self, groups: Tensor, scales: Tensor) -> Tensor:
-        """[rows, groups, width] as it would decode, with a scale for each group."""
+        """Quantizes and dequantizes values of [rows, groups, width], given a scale for each group."""
         if fusing.is_fused(groups):
             shape = float(self.largest), self.least_exponent, self.mantissa_bits
             return fusing.fused("round_to_minifloats", groups.new_empty(groups.shape), groups, scales, *shape)
         return self.nearest(groups / scales[..., None]).mul_(scales[..., None])
 
     def nearest(self, values: Tensor) -> Tensor:
-        """fp32 values, with no scale, rounded to the nearest level. Ties go to even codes."""
+        """Rounds unscaled fp32 values to the nearest value of this float format. Ties go to even codes."""
         size = values.abs().clamp_(max=self.largest)
         exponent = (size.view(torch.int32) >> _FP32_MANTISSA).clamp_(min=self.least_exponent + _FP32_BIAS)
         # Added to this, a value keeps only the bits that the format has.

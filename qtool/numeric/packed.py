@@ -1,4 +1,4 @@
-"""A quantized matrix at its true size."""
+"""Holds a quantized matrix with its codes bit-packed."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from qtool.numeric.rowwise import Rowwise
 
 @dataclass(frozen=True)
 class Packed:
-    """`parts` holds "codes" and the grid. Codes and zero points are bit streams, one for each row."""
+    """A bit-packed matrix. `parts` holds "codes", "scales" and so on. Codes and zero points are packed by row."""
 
     format: Format
     columns: int
@@ -37,14 +37,14 @@ class Packed:
         return len(self.parts["codes"])
 
     def with_its_own_scale_dtype(self) -> "Packed":
-        """A config does not say which dtype a file's scales have."""
+        """Returns a copy whose format has the dtype of the loaded scales, which a config does not record."""
         return replace(self, format=replace(self.format, scale_dtype=self.parts["scales"].dtype))
 
     def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.unpack(rows).decode()
 
     def unpack(self, rows: Tensor | slice = slice(None)) -> Quantized:
-        """Only the rows asked for are touched."""
+        """Unpacks the given rows to one code for each weight, without touching the other rows."""
         format = self.format
         codes = self.parts["codes"]
         grid_rows = rows
@@ -70,7 +70,7 @@ def part_specs(format: Format, rows: int, columns: int) -> dict[str, tuple[torch
 
 
 def with_packed_scales(format: Format, weight_dtype: torch.dtype) -> Format:
-    """The format with the scale dtype that it has outside any stock layout."""
+    """Returns the format with the scale dtype that qtool's own packed modules use for weights of this dtype."""
     if isinstance(format, Rowwise):
         return format
     # A small float's scale is hundreds of times less than its weights, which fp16 holds poorly.

@@ -1,4 +1,4 @@
-"""Codes of any width as a dense little-endian bit stream, row by row."""
+"""Packs codes of any bit width into a dense little-endian bit stream, row by row."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def packed_words(columns: int, bits: int) -> int:
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [rows, ceil(columns * bits / 8)], with the first code in the lowest bits."""
+    """Packs codes into uint8 [rows, ceil(columns * bits / 8)], with the first code in the lowest bits."""
     return fusing.on_a_gpu("pack_bits", _pack_in_torch, codes, bits)
 
 
@@ -48,7 +48,7 @@ def unpack_bits(packed: Tensor, bits: int, columns: int) -> Tensor:
 
 
 def pack_words(codes: Tensor, bits: int) -> Tensor:
-    """The same stream as int32 [rows, ceil(columns * bits / 32)]."""
+    """Packs codes into int32 [rows, ceil(columns * bits / 32)], with the first code in the lowest bits."""
     return _in_periods(pack_bits(codes, bits), 4).view(torch.int32)[..., 0]
 
 
@@ -57,7 +57,7 @@ def unpack_words(words: Tensor, bits: int, columns: int) -> Tensor:
 
 
 def pack_awq(codes: Tensor) -> Tensor:
-    """4-bit codes [outputs, n] as AutoAWQ's int32 [n, outputs / 8]: even outputs first, then odd ones."""
+    """Packs 4-bit codes [outputs, n] into AutoAWQ's int32 [n, outputs / 8]: even outputs first, then odd ones."""
     return pack_words(codes.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1), 4)
 
 
@@ -67,7 +67,7 @@ def unpack_awq(words: Tensor) -> Tensor:
 
 
 def unpack_llm_awq(words: Tensor) -> Tensor:
-    """llm-awq's int16 [outputs / 4, inputs] as codes [outputs, inputs].
+    """Unpacks llm-awq's int16 [outputs / 4, inputs] into 4-bit codes [outputs, inputs].
 
     A row of words holds 64 inputs of each of four outputs in turn. Within 32 inputs, number 8a + 2b + c sits at
     place 8b + 4c + a.
@@ -79,7 +79,7 @@ def unpack_llm_awq(words: Tensor) -> Tensor:
 
 
 def _period(bits: int) -> tuple[int, int]:
-    """After this many codes, and this many bytes, both start together again."""
+    """Returns the number of codes, and of bytes, after which a code starts on a byte boundary again."""
     common = math.lcm(bits, 8)
     return common // bits, common // 8
 
@@ -91,7 +91,7 @@ def _in_periods(matrix: Tensor, period: int) -> Tensor:
 
 
 def _overlaps(bits: int) -> Iterator[tuple[int, int, int]]:
-    """Each code and byte of a period that share bits, and how far the code starts above the byte."""
+    """Yields (code, byte, bit offset of the code in the byte) for each overlap in one period of the bit stream."""
     for value in range(_period(bits)[0]):
         for byte in range(value * bits // 8, ((value + 1) * bits - 1) // 8 + 1):
             yield value, byte, value * bits - byte * 8

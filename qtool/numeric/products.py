@@ -1,4 +1,4 @@
-"""Matrix products by the fastest route that the device has."""
+"""Computes matrix products and attention by the fastest backend that the device has."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,27 +12,27 @@ from qtool.common.devices import return_freed_memory
 _GRAM_PANEL = 256
 _GRAM_BLOCK = 64
 _DEPTH_AT_ONCE = 2048
-"""oneDNN takes only dense matrices, so this bounds the copies of slices."""
+"""The inner dimension multiplied at once. oneDNN takes only dense matrices, so this bounds the copies of slices."""
 _ROWS_WORTH_BF16 = 1024
 _QUERIES_AT_ONCE = 64
 _LONGEST_WITH_KEPT_SCORES = 1024
-"""Autograd keeps the scores, which grow with the square of the window. torch's kernel keeps none."""
+"""The longest sequence for which autograd may keep the quadratic attention scores. torch's kernel keeps none."""
 
 
 def uses_onednn(device: torch.device) -> bool:
-    """torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD's CPUs. With AVX2 alone, MKL is faster."""
+    """True if oneDNN should do fp32 products: MKL ignores AVX-512 on AMD's CPUs, but is faster with AVX2 alone."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return device.type == "cpu" and has_avx512 and torch.backends.mkldnn.is_available()
 
 
 def cpu_path() -> str:
-    """The instructions and the library that this machine's products use, for the report."""
+    """Names the instruction set and the library that CPU matrix products use, for the report."""
     library = "oneDNN" if uses_onednn(torch.device("cpu")) else "torch's default products"
     return f"{torch.backends.cpu.get_cpu_capability()}, {library}"
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`."""
+    """Computes `torch.nn.functional.linear`, through oneDNN where that is faster."""
     plain = input.dtype == weight.dtype == torch.float32 and input.dim() > 1 and weight.dim() == 2 and input.numel()
     differentiated = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, weight, bias))
     if plain and not differentiated and uses_onednn(input.device):
@@ -43,7 +43,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
-    """`total += alpha * left @ right`, for fp32 matrices or stacks of them. Each may be a slice of a larger one."""
+    """Computes `total += alpha * left @ right` for fp32 matrices or batches of them, which may be slices."""
     if not uses_onednn(total.device):
         return (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, alpha=alpha)
     for own_total, own_left, own_right in zip(*map(_matrices, (total, left, right)), strict=True):
@@ -54,7 +54,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) ->
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, for the same."""
+    """Returns `left @ right` for fp32 matrices or batches of them, which may be slices."""
     if not uses_onednn(left.device):
         return torch.mm(left, right) if left.dim() == 2 else torch.bmm(left, right)
     return add_product(left.new_zeros(*left.shape[:-1], right.shape[-1]), left, right)
@@ -65,7 +65,7 @@ def _matrices(stack: Tensor) -> Sequence[Tensor]:
 
 
 def add_cross(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += leftᵀ right`. It is a correction and needs no more than bf16's precision, where that is faster."""
+    """Computes `total += leftᵀ right`, in bf16 if both are. That is precise enough for a correction term."""
     if left.dtype == right.dtype == torch.bfloat16:
         total += left.T @ right
     else:
@@ -73,12 +73,12 @@ def add_cross(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def laid_out_for_sums(rows: Tensor) -> Tensor:
-    """The same matrix. In fp32 with oneDNN, `add_cross` and `Gram` would each transpose it; now none has to."""
+    """Returns a matrix in column-major order if oneDNN will use it, so that Hessian updates need not transpose it."""
     return rows.T.contiguous().T if rows.dtype == torch.float32 and uses_onednn(rows.device) else rows
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`scaled_dot_product_attention`. torch's CPU kernel makes no use of bf16 instructions on AMD; `bmm` does."""
+    """Computes scaled dot-product attention, by `bmm` on a CPU in bf16, since torch's kernel ignores AMD's bf16."""
     causal = not args and options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
     plain = query.dim() == 4 and query.shape[::2] == key.shape[::2] and key.shape[:3] == value.shape[:3]
     if not (causal and plain and query.dtype == torch.bfloat16 and uses_onednn(query.device)):
@@ -110,7 +110,7 @@ _FASTER: dict[Any, Any] = {
 
 
 class FastProducts(TorchFunctionMode):
-    """Sends the linear layers and the attention of any model by the routes above."""
+    """A torch function mode that routes any model's linear layers and attention to faster CPU implementations."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -119,7 +119,7 @@ class FastProducts(TorchFunctionMode):
 
 
 class Gram:
-    """XᵀX, summed in fp32 over batches of rows.
+    """Accumulates XᵀX in fp32 over batches of rows.
 
     On a CPU, a batch in bf16 is multiplied in bf16, at twice the speed, once it is a small share of the sum. A sum
     that is rounded as a whole is not positive definite, but the errors of many batches average out below the damping.
@@ -148,7 +148,7 @@ class Gram:
                 add_product(self._lower[start:, start:end], columns[start:], columns[start:end].T)
 
     def total(self) -> Tensor:
-        """Mirrored in place, so nothing may be added afterwards."""
+        """Returns the full symmetric XᵀX. It is mirrored in place, so nothing may be added afterwards."""
         whole = self._lower
         for start in range(0, len(whole), _GRAM_PANEL):
             here = slice(start, start + _GRAM_PANEL)
@@ -159,7 +159,7 @@ class Gram:
 
 
 class BlockGram:
-    """Only the diagonal blocks of XᵀX, as a stack. The last is filled up with zeros."""
+    """Accumulates only the diagonal blocks of XᵀX, as a stack. The last block is padded with zeros."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._width = width

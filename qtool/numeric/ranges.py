@@ -1,4 +1,4 @@
-"""The search for each group's integer range, in torch for any device and fused for a CPU or a GPU.
+"""Searches for each group's integer scale and zero point, in torch for any device and fused for a CPU or a GPU.
 
 All give the same bits. Each step is one correctly rounded fp32 operation, and errors are summed as integers, so
 the order of a sum cannot change which candidate wins.
@@ -17,7 +17,7 @@ from qtool.numeric.kernels import fusing
 
 
 class Space(NamedTuple):
-    """The grids to try: each shrink of the min/max range, with the two zero points nearest its centre."""
+    """The search space for integer scales: each shrink of the min/max range, with the two most central zero points."""
 
     top: int
     symmetric: bool
@@ -28,23 +28,23 @@ class Space(NamedTuple):
 
     @property
     def step_factors(self) -> tuple[float, float]:
-        """What turns a group's highest value, and its lowest, into a share of the full step."""
+        """Returns the factors that turn a group's maximum and its minimum into their parts of the unclipped scale."""
         half = (self.top + 1) // 2
         return (1 / (half - 1), 1 / half) if self.symmetric else (1 / self.top, 1 / self.top)
 
     @property
     def limits(self) -> tuple[float, ...]:
-        """For a kernel: those factors, the least and the greatest scale, and the least normal one."""
+        """Returns a kernel's constants: two range factors, then the least, greatest and least normal scale."""
         return *self.step_factors, self.least_scale, self.greatest_scale, torch.finfo(self.scale_dtype).tiny
 
     @property
     def dropped_bits(self) -> int:
-        """Of an fp32 significand, when a scale is stored."""
+        """Returns the number of fp32 mantissa bits that are lost when a scale is stored."""
         return 23 + round(math.log2(torch.finfo(self.scale_dtype).eps))
 
 
 def search(groups: Tensor, importance: Tensor, space: Space) -> tuple[Tensor, Tensor]:
-    """The scales and zero points with the least weighted squared error, for groups [rows, groups, width]."""
+    """Returns the scales and zero points with the least weighted squared error, for [rows, groups, width]."""
     arguments = groups, error_costs(importance), constants(space.shrinks, groups.device)
     if fusing.is_fused(groups):
         settings = constants(space.limits, groups.device), space.dropped_bits, space.top, space.symmetric
@@ -61,7 +61,7 @@ def residual(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> Tensor:
 
 
 def candidates(groups: Tensor, space: Space) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each candidate's scales and zero points, and its scales relative to those of the full range."""
+    """Yields each candidate's scales, its zero points, and its scales relative to those of the unclipped range."""
     low = groups.amin(-1).clamp(max=0)
     high = groups.amax(-1).clamp(min=0)
     up = high * space.step_factors[0]

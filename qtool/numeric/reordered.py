@@ -1,4 +1,4 @@
-"""A format for a matrix whose columns a file holds in another order than the model's."""
+"""Wraps a number format for a matrix whose columns a file holds in another order than the model's."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,11 @@ def _from_inner(name: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Reordered(Format):
-    """Codes and grids are in the file's order, and weights in the model's. Groups move whole."""
+    """A format whose codes and scales are in the file's column order, and weights in the model's. Groups move whole."""
 
     inner: Format
     order: tuple[int, ...]
-    """The model's column at each place in the file."""
+    """The model's column index at each position in the file."""
 
     grid_parts = _from_inner("grid_parts")
     sorted_levels = _from_inner("sorted_levels")

@@ -1,4 +1,4 @@
-"""Embedding rows as FBGEMM holds them: w = code * scale + minimum, with one scale and minimum for the row."""
+"""FBGEMM's row-wise formats for embedding tables: w = code * scale + minimum, with one of each for a row."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Evenly spaced samples."""
+"""Takes evenly spaced samples from sequences."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,11 +7,11 @@ Item = TypeVar("Item")
 
 
 def spread(length: int, most: int) -> slice:
-    """At most `most` of `length` items. The slice's step is how many items each stands for."""
+    """Returns a strided slice that takes at most `most` of `length` items. Each item stands for `step` of them."""
     return slice(None, None, max(1, -(-length // most)))
 
 
 def evenly(items: Sequence[Item], count: int) -> list[Item]:
-    """Exactly `count` of the items, or all of them."""
+    """Returns `count` evenly spaced items, or all of them if there are fewer."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -1,6 +1,6 @@
-"""Small floats with the scales that servers' kernels take: one for a whole tensor, NVFP4's, and MX's powers of two.
+"""FP8 and FP4 formats for inference servers: per-tensor scales, NVFP4, and MX's power-of-two scales.
 
-Whatever the layout stores, a grid here holds the plain fp32 factor of each group.
+Whatever the checkpoint stores, the scales here are the plain fp32 factor of each group.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _MANTISSA = (1 << 23) - 1
 
 @dataclass(frozen=True, kw_only=True)
 class TensorFloat(Minifloat):
-    """One scale for the matrix, and for those that a server joins to it."""
+    """A float format with one scale for the whole matrix, shared with the matrices that a server fuses with it."""
 
     scale: float | None = field(default=None, compare=False)
 
@@ -37,7 +37,7 @@ class TensorFloat(Minifloat):
         return self.scale is None
 
     def for_peak(self, peak: float) -> Self:
-        """With room above the peak, since GPTQ moves weights."""
+        """Fixes the per-tensor scale, with headroom above the largest weight since GPTQ moves weights."""
         return replace(self, scale=float(super().stored_scales(torch.tensor(1.25 * peak / self.largest))))
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
@@ -47,7 +47,7 @@ class TensorFloat(Minifloat):
 
 @dataclass(frozen=True, kw_only=True)
 class PowerOfTwoBlocks(Minifloat):
-    """With DeepGEMM, vLLM rounds the weights again unless each block's scale is a power of two."""
+    """Block FP8 with power-of-two scales. With any others, vLLM's DeepGEMM would requantize the weights."""
 
     tuned_parts = ()
 
@@ -59,7 +59,7 @@ class PowerOfTwoBlocks(Minifloat):
 
 @dataclass(frozen=True, kw_only=True)
 class _Searched(Minifloat):
-    """Each group takes the storable scale that loses least."""
+    """A float format in which each group takes the storable scale with the least error."""
 
     is_for_servers = True
 
@@ -92,7 +92,7 @@ class _Searched(Minifloat):
 
 @dataclass(frozen=True, kw_only=True)
 class Nvfp4(_Searched):
-    """A group's scale is an FP8 number, over a `global_scale` that joined matrices share."""
+    """NVFP4: each group's scale is an FP8 number, divided by a global scale that fused matrices share."""
 
     global_scale: float | None = field(default=None, compare=False)
 
@@ -103,11 +103,11 @@ class Nvfp4(_Searched):
         return self.global_scale is None
 
     def for_peak(self, peak: float) -> Self:
-        """With room for the widest candidate in the group that has the peak."""
+        """Fixes NVFP4's global scale, with headroom for the largest candidate scale of the largest group."""
         return replace(self, global_scale=nvfp4_global_scale(1.75 * peak))
 
     def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
-        """From a peak that is clipped by a sixth to one that lands on the level 4, about an FP8 step apart."""
+        """Yields scales about an FP8 step apart, from clipping the absmax by a sixth to mapping it to level 4."""
         overall = self.global_scale or self.for_peak(float(peaks.max())).global_scale
         assert overall
         return (nvfp4_scales(peaks * (1.09**step / self.largest), overall) for step in range(-2, 7))
@@ -119,10 +119,10 @@ class Nvfp4(_Searched):
 
 @dataclass(frozen=True, kw_only=True)
 class Microscaled(_Searched):
-    """The OCP's MX formats, where a group's scale is a power of two."""
+    """The OCP's microscaling (MX) formats, in which a group's scale is a power of two."""
 
     shifts: tuple[int, ...]
-    """The exponents to try, from the one that servers give their inputs."""
+    """The offsets to try on a group's exponent, relative to the one that servers use for activations."""
 
     tuned_parts = ()  # no small change of a power of two can be stored
 
@@ -140,7 +140,7 @@ def nvfp4_scales(wanted: Tensor, global_scale: float) -> Tensor:
 
 
 def mx_scales(peaks: Tensor, largest: float) -> Tensor:
-    """The peak's power of two, or from a significand of 1.75 the next, over that of the largest level."""
+    """Returns MX scales: the absmax's power of two (the next one from 1.75 up), over that of the largest level."""
     pattern = peaks.clamp(min=_LEAST_PEAK).view(torch.int32).add_(_QUARTER_OF_A_MANTISSA)
     return (pattern & _EXPONENT_MASK).view(torch.float32) / 2 ** (int(largest).bit_length() - 1)
 

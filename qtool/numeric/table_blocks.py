@@ -14,17 +14,17 @@ _SHRINKS = (1.0, 0.97, 1.03, 0.94, 1.06, 0.91, 1.09, 0.88, 1.12, 0.84)
 
 @dataclass(frozen=True, kw_only=True)
 class TableBlocks(SignedBlocks):
-    """w = levels[q] * d"""
+    """A ggml format with non-uniform levels, IQ4_NL or IQ4_XS: w = levels[q] * d."""
 
     levels: tuple[int, ...]
-    """Rising. The first has the largest magnitude."""
+    """The format's levels in rising order. The first has the largest magnitude."""
 
     @property
     def sorted_levels(self) -> Tensor:
         return torch.tensor(self.levels, dtype=torch.float32)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """Each sign gets its best scale, and the better of the two wins."""
+        """Fits the best positive and the best negative scale for each group, and keeps the better one."""
         groups = self.grouped(weight)
         weighting = self._weighting(weight, importance)
         levels = self.sorted_levels.to(weight.device) / -self.levels[0]

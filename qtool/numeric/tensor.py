@@ -1,4 +1,4 @@
-"""Any tensor, quantized in groups along its last dimension."""
+"""Quantizes any tensor in groups along its last dimension."""
 
 import math
 from collections.abc import Sequence
@@ -23,17 +23,17 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> Tensor:
-        """uint8 [..., ceil(last * bits / 8)]: a bit stream along the last dimension, lowest bits first."""
+        """Returns the codes as uint8 [..., ceil(last * bits / 8)], packed along the last dimension, low bits first."""
         return self._part("codes")
 
     @property
     def scales(self) -> Tensor:
-        """[..., groups]"""
+        """Returns the scale of each group, as [..., groups]."""
         return self._part("scales")
 
     @property
     def zeros(self) -> Tensor | None:
-        """The zero points of asymmetric integers, packed like the codes."""
+        """Returns the zero points of an asymmetric integer format, packed like the codes, and otherwise None."""
         return self._part("zeros") if "zeros" in self._packed.parts else None
 
     @property
@@ -41,7 +41,7 @@ class QuantizedTensor:
         return sum(part.nbytes for part in self._packed.parts.values())
 
     def dequantize(self, rows: Sequence[int] | Tensor | slice | None = None) -> Tensor:
-        """The values in their original dtype. `rows` selects along the first dimension, and only those are decoded."""
+        """Returns the values in their original dtype. `rows` selects what to decode along the first dimension."""
         if rows is None:
             return self._decode(slice(None), self.shape)
         chosen = self._checked(rows)
@@ -80,7 +80,7 @@ class QuantizedTensor:
 def quantize_tensor(
     tensor: Tensor, format: str = "fp8", group_size: int | None = 128, *, symmetric: bool = False
 ) -> QuantizedTensor:
-    """Round to nearest, with an fp32 scale for each group. `group_size=None` makes each row one group."""
+    """Quantizes a tensor by RTN, with an fp32 scale for each group. `group_size=None` makes each row one group."""
     check_floats(tensor, "tensor")
     if group_size is not None and (type(group_size) is not int or group_size < 1):
         raise InputError(f"`group_size` must be a positive integer or None, not {group_size!r}.")
@@ -102,7 +102,7 @@ def quantize_tensor(
 
 
 def check_floats(tensor: Tensor, name: str) -> None:
-    """Refuse anything but a dense, finite tensor of bf16, fp16 or fp32."""
+    """Raises an `InputError` unless `tensor` is dense, finite, and bf16, fp16 or fp32."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         kind = getattr(tensor, "layout", type(tensor).__name__)
         raise InputError(f"`{name}` must be a dense torch.Tensor, not {kind}.")

@@ -1,4 +1,4 @@
-"""The flags of each job, checked once for the command line and for Python."""
+"""Validates the options of each job, for both the command line and the Python API."""
 
 import re
 from datetime import timedelta
@@ -36,7 +36,7 @@ def _mixes(given: object) -> list[str]:
 
 
 def _as_a_flag(mixes: list[str]) -> str | None:
-    """Q4_K is the spelling that 0.2 recorded."""
+    """Joins GGUF types with commas. Q4_K_M is written as Q4_K, the spelling that release 0.2 recorded."""
     return ",".join(mixes).replace("Q4_K_M", "Q4_K") or None
 
 
@@ -58,7 +58,7 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), PlainSeriali
 
 
 def _tokens(given: object) -> object:
-    """A context of 16k is 16,384 tokens."""
+    """Parses a token count with a binary suffix: "16k" is 16,384."""
     short = re.fullmatch(r"(\d{1,9}) *([km])", given.strip().lower()) if isinstance(given, str) else None
     return int(short[1]) * (1024 if short[2] == "k" else 1024**2) if short else given
 
@@ -71,7 +71,7 @@ _LEAST_SIZE_WITHOUT_A_UNIT = 10**5
 
 
 def _whole_size(given: object) -> object:
-    """pydantic reads a size from the start of a text, and drops the rest."""
+    """Rejects text that is not exactly one size, since pydantic would parse its start and drop the rest."""
     found = _SIZE.fullmatch(text := str(given).strip())
     if not found or not (found["unit"] or float(found[1]) >= _LEAST_SIZE_WITHOUT_A_UNIT):
         raise ValueError(f"'{given}' is not one size with its unit, such as 500MB, 8.5GB or 8GiB")
@@ -143,16 +143,16 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     @property
     def calibrates_on_own_text(self) -> bool:
-        """A file or folder that is named `self` comes first."""
+        """True if --calib asks for text that the model generates: it is `self`, and no such path exists."""
         return self.calib is not None and str(self.calib).strip().lower() == OWN_TEXT and not self.calib.exists()
 
     @property
     def layout_name(self) -> str:
-        """Or "auto"."""
+        """Returns the name of the output format that the flags ask for, which may be "auto"."""
         return "gguf" if self.gguf_type or self.template else self.format
 
     def idle_flags(self) -> dict[str, str]:
-        """Those that were given and could not act, each with what it needs."""
+        """Returns the flags that were given but would have no effect, each with what it needs."""
         recipe = self.resolved_recipe()
         calibrates = recipe.transforms or recipe.rounding != "nearest" or recipe.has_static_scales
         needs = {

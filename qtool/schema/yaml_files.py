@@ -1,4 +1,4 @@
-"""Users' YAML, within limits that keep a small file from costing much."""
+"""Parses users' YAML files, with limits on size, depth and alias expansion."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from qtool.common.validation import read_text
 LIMIT_BYTES = 1 << 20
 LIMIT_DEPTH = 32
 LIMIT_VALUES = 200_000
-"""With each alias counted as all that it stands for."""
+"""The most values that a YAML file may hold once its aliases are expanded."""
 
 
 def read_yaml(path: Path, what: str) -> Any:
@@ -49,7 +49,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML lets a repeated key replace the first without a word."""
+        """Builds a YAML mapping and rejects a repeated key, which PyYAML would silently overwrite."""
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:

@@ -1,1 +1,1 @@
-"""Jobs on modules that are already in memory."""
+"""Quantizes, compares and shards PyTorch modules that are already in memory."""

@@ -1,4 +1,4 @@
-"""How far a quantized module's outputs are from the float module's."""
+"""Measures how far a quantized module's outputs are from the float module's."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ from qtool.numeric.sampling import spread
 from qtool.runtime.weight import PackedWeight
 
 _ROUNDING_ALLOWANCE = 4
-"""Clipping and scaling may move a weight this many times as far as plain rounding would."""
+"""How many times the RTN error a weight may move, by clipping and scaling, before it counts as another model's."""
 _SAMPLED_ROWS = 256
 
 
@@ -33,12 +33,12 @@ class Difference:
 @dataclass(frozen=True)
 class Comparison(Difference):
     by_submodule: dict[str, Difference]
-    """For each submodule that both modules have, in the order in which they finish."""
+    """The output error of each submodule that both modules have, in the order in which they finish."""
     same_weights: bool
 
 
 def compare(float_module: nn.Module, quantized_module: nn.Module, inputs: Any) -> Comparison:
-    """Run both in eval mode on `inputs`: a tensor, a tuple of arguments or a dict of them."""
+    """Compares the outputs of two modules in eval mode. `inputs` is a tensor, or a tuple or dict of arguments."""
     check_module(float_module, "float_module")
     check_module(quantized_module, "quantized_module")
     expected, found = (_outputs(module, inputs) for module in (float_module, quantized_module))
@@ -93,7 +93,7 @@ def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> 
 
 @torch.no_grad()
 def _mismatched_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
-    """The layers and parameters that quantizing the float module could not have given."""
+    """Returns the layers and parameters that cannot have come from quantizing the float module."""
     layers = find_layers(float_module)
     parameters = dict(float_module.named_parameters())
     gaps = {}

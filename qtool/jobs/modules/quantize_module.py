@@ -1,4 +1,4 @@
-"""Quantize any `nn.Module` in memory."""
+"""Quantizes any `nn.Module` in memory."""
 
 import copy
 import warnings
@@ -31,9 +31,9 @@ from qtool.schema.report import TensorEntry
 def quantize_module(
     module: nn.Module, method: str = "int4", *, calibration: Iterable[Any] | None = None, **flags: Any
 ) -> nn.Module:
-    """A copy of `module` with packed weights. Flags: `recipe`, `group_size`, `rounding`, `skip`, `seed`.
+    """Returns a copy of `module` with packed weights. Flags: `recipe`, `group_size`, `rounding`, `skip`, `seed`.
 
-    The copy's `qtool_tensors` says what became of each parameter. A matrix left float unasked gives a warning.
+    The copy's `qtool_tensors` says what became of each parameter. A matrix left float without `skip` gives a warning.
     """
     check_module(module, "module")
     options = validated(RecipeOptions, {"method": method, **flags}, "Bad option")
@@ -75,7 +75,7 @@ def quantize_module(
 
 
 def _tied_layers(module: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
-    """For each layer that shares its weight with an embedding, that embedding."""
+    """Maps each layer that shares its weight with an embedding to the name of that embedding."""
     addresses = {name: id(module.get_submodule(name).weight) for name in layers}
     owners = {addresses[name]: name for name in reversed(layers) if layers[name].kind == "embedding"}
     others = (name for name in layers if layers[name].kind != "embedding")

@@ -1,4 +1,4 @@
-"""Shard quantized embedding bags, from a module or a folder."""
+"""Shards quantized embedding bags across processes, from a module or a folder."""
 
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ _TORCHREC_ATTRIBUTE = "embedding_bags"
 def shard_bags(
     bags: nn.Module | str | Path, group: Any = None, *, output: str = "float", mode: str | None = None
 ) -> ShardedBags:
-    """Shard over `group`, or the default group; with neither, unsharded.
+    """Shards embedding bags over `group`, or the default process group. With neither, they stay unsharded.
 
     `bags` is an `nn.ModuleDict` of quantized bags, a quantized TorchRec collection, or a folder that `qtool quantize`
     wrote. A folder does not say how its tables pool: `mode` does, and is "sum" by default.

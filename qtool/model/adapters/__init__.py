@@ -1,1 +1,1 @@
-"""A base model with an adapter merged into it."""
+"""Merges PEFT adapters into their base models."""

@@ -1,4 +1,4 @@
-"""A base model with an adapter, as one source. Each tensor is merged as it is read, so no merged copy is written."""
+"""Presents a base model and an adapter as one source. Tensors are merged as they are read, with no copy on disk."""
 
 import re
 import shutil
@@ -37,7 +37,7 @@ _CLASSES_BY_TASK = {
 
 @dataclass(frozen=True)
 class _Merged(Checkpoint):
-    """Its folder has the merged model's config, and its other files."""
+    """A checkpoint that merges an adapter into each tensor on read. Its folder has the config and other files."""
 
     base: Checkpoint
     merges: Mapping[str, Callable[[], Tensor]]
@@ -80,7 +80,7 @@ def open_model(
     included: Sequence[str] = (),
     trusted: bool = False,
 ) -> Source:
-    """A whole model, an adapter whose config names its base, or a base with an `adapter`."""
+    """Opens a full model, an adapter whose config names its base, or a base model with a separate `adapter`."""
     if adapter:
         lora = open_adapter(adapter, adapter_revision, included)
         return _adapted(open_source(name, revision, beside_an_adapter=True), lora, included, trusted)
@@ -178,7 +178,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
 
 
 def _by_model_key(changes: dict[str, WeightUpdate], names: Names, model: Any, lora: Adapter) -> dict[str, WeightUpdate]:
-    """An adapter may be older than a renaming in transformers, or have been trained on a wrapper's text model alone."""
+    """Maps an adapter's keys to the model's, across renamings in transformers and multimodal wrappers."""
     keys = model.state_dict().keys()
     renamed = {old: key for key, old in names.stored([key for key in changes if key not in keys]).items()}
     decoder = next((name for name, module in model.named_modules() if module is model.get_decoder()), "")
@@ -191,7 +191,7 @@ def _by_model_key(changes: dict[str, WeightUpdate], names: Names, model: Any, lo
 
 
 def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bool:
-    """The model as it ran with its adapter counts. There, a change to the embedding or the head alone parts them."""
+    """True if a tied embedding and head are still equal with the adapter. Updating only one unties them."""
     if leader and set(leader.parts) - {"whole"} == {"tokens"}:  # peft shares trainable tokens with the head
         return follower is None or set(follower.parts) <= {"whole", "tokens"}
     if leader is None or follower is None:
@@ -203,7 +203,7 @@ def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bo
 
 
 def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate], trusted: bool) -> dict[str, Any]:
-    """With the head of the adapter's task, and the tokens that it added."""
+    """Returns the merged model's config, with the adapter's task head and any enlarged vocabulary."""
     config = dict(ModelConfig.read(base.folder).without_quantization().settings)
     replaced = {key: change.shape("whole") for key, change in changes.items() if "whole" in change.parts}
     if classes := _CLASSES_BY_TASK.get(str(lora.config.get("task_type"))):

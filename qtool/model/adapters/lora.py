@@ -1,4 +1,4 @@
-"""What an adapter does to each of a model's tensors."""
+"""Applies a PEFT adapter (LoRA, DoRA, trainable tokens, saved modules) to a model's tensors."""
 
 import re
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
 
 @dataclass
 class WeightUpdate:
-    """To one tensor. `parts` names the adapter's tensors by their role; "whole" replaces the base's."""
+    """An adapter's change to one tensor. `parts` maps roles to its tensors; the role "whole" replaces the base."""
 
     adapter: Adapter
     module: str
@@ -44,7 +44,7 @@ class WeightUpdate:
         return len(down) == len(up) == 2 and down[0] == up[1] and stored == shape
 
     def apply(self, base: Callable[[], Tensor], *, transposed: bool) -> Tensor:
-        """In fp32. `transposed` is for a weight that is stored as [inputs, outputs]."""
+        """Returns the base tensor with the update merged in, in fp32. `transposed` means [inputs, outputs]."""
         parts = {role: self.adapter.checkpoint.read(name).float() for role, name in self.parts.items()}
         tensor = parts["whole"] if "whole" in parts else base().to(torch.float32, copy=True)
         if "tokens" in parts:
@@ -63,7 +63,7 @@ class WeightUpdate:
 
 
 def changes_of(adapter: Adapter) -> dict[str, WeightUpdate]:
-    """By the key of the tensor in the model."""
+    """Groups an adapter's tensors into one update for each tensor of the model, by that tensor's key."""
     changes: dict[str, WeightUpdate] = {}
     for name in adapter.checkpoint.specs:
         if ".original_module." in name:  # the frozen twin of a module in `modules_to_save`

@@ -1,1 +1,1 @@
-"""What a model is made of, known from its config and its tensors' headers."""
+"""Describes a model's structure from its config and its tensors' headers, without reading weights."""

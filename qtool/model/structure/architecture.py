@@ -1,4 +1,4 @@
-"""From a folder's config to a transformers model with no weights."""
+"""Builds a transformers model on the meta device from a folder's config."""
 
 import copy
 from collections.abc import Callable
@@ -28,7 +28,7 @@ LIMIT_BLOCKS = 4096
 
 
 def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: bool = False) -> Any:
-    """The class that the config names, or else the likeliest one. Only a `trusted` folder's own code is run."""
+    """Builds the class that the config names, or the likeliest one, on meta. Remote code runs only if `trusted`."""
     settings = dict(ModelConfig.read(folder).without_quantization().settings)
     own_code = settings.get("auto_map")
     is_known = str(settings.get("model_type")) in CONFIG_MAPPING
@@ -67,7 +67,7 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
 
 
 def stock_twin(model: Any, dtype: torch.dtype) -> Any:
-    """Another of the same kind, as transformers builds it."""
+    """Builds a fresh copy of a model on meta, as transformers would, with its experts still stacked."""
     return _on_meta(type(model)._from_config, copy.deepcopy(model.config), dtype)
 
 
@@ -78,7 +78,7 @@ def empty_twin(model: Any, dtype: torch.dtype) -> Any:
 
 
 def mark_absent(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Each parameter that is still on meta becomes a single NaN, so that a weight that was not supplied shows."""
+    """Fills each parameter that is still on meta with a broadcast NaN, so that using a missing weight shows."""
     absent = torch.full((), torch.nan, dtype=dtype, device=device)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -87,14 +87,14 @@ def mark_absent(model: Any, dtype: torch.dtype, device: torch.device) -> None:
 
 
 def remote_auto_class(config: Any) -> str | None:
-    """The Auto class that leads to a repository's own model: that of its architecture, if it names one."""
+    """Returns the Auto class that loads a model's remote code, preferring that of the config's architecture."""
     offered = {auto: path for auto, path in (getattr(config, "auto_map", None) or {}).items() if "AutoModel" in auto}
     named = (auto for auto, path in offered.items() if path.rpartition(".")[2] in (config.architectures or ()))
     return max(named, key=len, default=None) or next(iter(offered), None)
 
 
 def loader_name(model: Any) -> str:
-    """The class in transformers whose `from_pretrained` gives this model."""
+    """Returns the name of the transformers class whose `from_pretrained` loads this model."""
     if model.is_remote_code():
         return remote_auto_class(model.config) or "AutoModel"
     causal = type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
@@ -102,13 +102,13 @@ def loader_name(model: Any) -> str:
 
 
 def stock_load(model: Any, folder: Path, **options: Any) -> Any:
-    """The whole of the model in `folder`, of which `model` is the empty form, by transformers' own loader."""
+    """Loads a full model from `folder` with transformers' own `from_pretrained`. `model` is its form on meta."""
     loader = getattr(transformers, loader_name(model))
     return loader.from_pretrained(folder, trust_remote_code=model.is_remote_code(), **options)
 
 
 def is_causal(model: Any) -> bool:
-    """A decoder that continues text, alone or inside a wrapper with towers for images or sound."""
+    """True for a decoder-only LM, alone or inside a multimodal wrapper with vision or audio towers."""
     generates = model.can_generate() or type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
     takes_text = model.main_input_name == "input_ids"
     return generates and takes_text and not model.config.is_encoder_decoder
@@ -131,7 +131,7 @@ def _named_class(config: Any, folder: Path) -> Any:
 
 
 class _SkipRandomInitOnMeta(TorchFunctionMode):
-    """torch takes a millisecond to fill a meta tensor with random nothing, and imports its compiler to do so."""
+    """Skips random init of meta tensors, which costs torch a millisecond each and an import of its compiler."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "").endswith(("normal_", "uniform_")):

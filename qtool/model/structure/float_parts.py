@@ -1,4 +1,4 @@
-"""The parts of a transformers model that stay float, whatever the recipe says."""
+"""Finds the parts of a transformers model that stay float, whatever the recipe says."""
 
 import math
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ _SHARE_WORTH_A_NOTE = 0.1
 
 
 def barred_layers(skeleton: "Skeleton") -> dict[str, str]:
-    """Each with its reason."""
+    """Returns the layers that must not be quantized, each with the reason."""
     in_fp32 = skeleton.model._keep_in_fp32_modules or ()
     tied = {key for pair in skeleton.model.all_tied_weights_keys.items() for key in pair}
     outer = set(skeleton.outer_keys)
@@ -44,7 +44,7 @@ def notes_on_missing_towers(skeleton: "Skeleton", stored_config: ModelConfig) ->
 
 
 def notes_on_float_tensors(skeleton: "Skeleton") -> list[str]:
-    """A warning where much of the blocks' weight is in no layer that qtool knows, such as a convolution."""
+    """Returns a warning if much of the blocks' weight is in layers that stay float, such as convolutions."""
     weights = {layer.weight_key for layer in skeleton.layers.values()}
     outer = set(skeleton.outer_keys)
     sizes = {key: math.prod(shape) for key, shape in skeleton.shapes.items() if key not in outer}

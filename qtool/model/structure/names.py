@@ -1,4 +1,4 @@
-"""The one place that maps a checkpoint's tensors to the model's, as transformers does on load."""
+"""Maps a checkpoint's tensor names to the model's, with the renamings and conversions of transformers' loader."""
 
 import copy
 import re
@@ -21,7 +21,7 @@ _PLAIN_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenat
 
 
 class Names:
-    """For a model whose experts were taken out of `stacks`."""
+    """Maps a checkpoint's tensors to those of a model whose stacked MoE parameters, `stacks`, were split up."""
 
     def __init__(self, model: Any, stacks: Mapping[str, ExpertParameter]) -> None:
         self._model = model
@@ -33,7 +33,7 @@ class Names:
         self._keys = dict.fromkeys([*model.state_dict(), *stacks], True)
 
     def as_loaded(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With one tensor for each of the model's: what transformers splits, joins or stacks on load is derived."""
+        """Returns a lazy view of a checkpoint with the splits, joins and stacks that transformers applies on load."""
         joined: dict[str, list[tuple[str, str]]] = {}
         for name, key, pattern in self._renamed(checkpoint.specs):
             if pattern and not self._expert_key(name, key, pattern):
@@ -47,7 +47,7 @@ class Names:
         return self.unstacked(derive(checkpoint, derivations), derivations)
 
     def stored(self, names: Iterable[str]) -> dict[str, str]:
-        """The checkpoint's name for each tensor of the model that it holds."""
+        """Maps each of the model's keys to its name in the checkpoint, for the tensors that are there."""
         found = {}
         for name, key, pattern in self._renamed(names):
             if pattern and not (key := self._expert_key(name, key, pattern)):
@@ -60,17 +60,17 @@ class Names:
         return found
 
     def lacks(self, names: Iterable[str]) -> bool:
-        """Whether most of the model's tensors are absent from these."""
+        """True if a checkpoint with these tensor names lacks over a tenth of the model's parameters."""
         return len({key for _, key, _ in self._renamed(names)}) < 0.9 * len(dict(self._model.named_parameters()))
 
     def stacks_on_load(self, stored: Mapping[str, str]) -> bool:
-        """Whether transformers would find its way to the stacks from each expert's tensor in `stored`."""
+        """True if transformers can rebuild its stacked MoE parameters from the per-expert tensors in `stored`."""
         keys = (stack.key(0, member) for stack in self._stacks.values() for member in range(len(stack.members)))
         names = (stored[key] for key in keys if key in stored and key.endswith("weight"))
         return all(any(pattern for _, _, pattern in self._renamed([name])) for name in names)
 
     def _renamed(self, names: Iterable[str]) -> Iterable[tuple[str, str, str | None]]:
-        """Each name that the model has a use for, its key, and the pattern of the converter that takes it, if any."""
+        """Yields (checkpoint name, model key, converter pattern or None) for each tensor that the model uses."""
         prefix = self._model.base_model_prefix
         for name in sorted(names, key=dot_natural_key):
             key, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._keys)
@@ -80,7 +80,7 @@ class Names:
                 yield name, key, pattern
 
     def _expert_key(self, name: str, key: str, pattern: str) -> str:
-        """Where a converter only stacks the experts, the key of this one's own layer. Otherwise empty."""
+        """Returns the key of a tensor's per-expert layer if its converter only stacks experts, and otherwise ""."""
         converter = self._converter_of[pattern]
         stack = self._stacks.get(key)
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
@@ -105,11 +105,11 @@ class Names:
 
     @cached_property
     def _stock(self) -> Any:
-        """A converter may ask for a stack's shape, to see whether the checkpoint has it transposed."""
+        """Returns the model with its experts stacked, whose shapes tell a converter whether to transpose."""
         return stock_twin(self._model, torch.float32)
 
     def unstacked(self, checkpoint: Checkpoint, converted: Iterable[str] = ()) -> Checkpoint:
-        """With a tensor for each expert in place of each stack. `converted` names are the model's keys already."""
+        """Returns a view of a checkpoint with MoE stacks split by expert. `converted` names need no renaming."""
         keys = {name: key for name, key, pattern in self._renamed(checkpoint.specs) if not pattern}
         derivations = {}
         for name, key in (keys | {name: name for name in converted}).items():

@@ -1,4 +1,4 @@
-"""What a plan needs to know of a model, whether or not there is code to run it."""
+"""Describes a model's layers and tensors for planning, whether or not there is code to run it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -15,19 +15,19 @@ from qtool.numeric.format import FLOAT_DTYPES, Format
 from qtool.storage.checkpoint import Checkpoint, Header
 
 BARE_LAYERS_KEY = "qtool_layers"
-"""In the config of a quantized bare weights file: what no architecture is there to say."""
+"""The config key that lists the layers of a quantized weights file that has no model architecture."""
 
 Weights = Callable[[str], Tensor]
-"""Reads one tensor, by its name in the model."""
+"""A function that reads one tensor, by its name in the model."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """By itself, a bare weights file. A `Skeleton` is one that has a model's code."""
+    """The layers and tensors of a checkpoint, without model code. The subclass `Skeleton` adds the code."""
 
     layers: dict[str, Layer]
     shapes: dict[str, tuple[int, ...]]
-    """Of the parameters. The model's other tensors are buffers."""
+    """The shape of each parameter, by key. The model's other tensors are buffers."""
     blocks: list[str]
     stored: dict[str, str]
     """The checkpoint's name for each of the model's tensors. Tied tensors share one."""
@@ -46,16 +46,16 @@ class Outline:
         return template.format(arguments=repr(folder))
 
     def output_config(self, source: Path) -> dict[str, Any]:
-        """The config of a quantized copy, less its `quantization_config`."""
+        """Returns the config for the quantized model, without its `quantization_config`."""
         return {BARE_LAYERS_KEY: {self.stored[layer.weight_key]: asdict(layer) for layer in self.layers.values()}}
 
     def split_by_expert(self, formats: Mapping[str, Format]) -> tuple[dict[str, Format], dict[str, Format]]:
-        """The formats of the dense layers, and those of the experts' layers."""
+        """Splits the layers' formats into those of dense layers and those of MoE experts."""
         of_experts = {name: format for name, format in formats.items() if self.layers[name].expert}
         return {name: format for name, format in formats.items() if name not in of_experts}, of_experts
 
     def odd_expert(self, formats: Mapping[str, Format]) -> str | None:
-        """An expert's layer whose format differs from that of the same layer in the module's other experts."""
+        """Returns an expert's layer whose format differs from that layer's in its sibling experts, or None."""
         stacks: dict[tuple[str, str], Format | None] = {}
         for name, layer in self.layers.items():
             stack = layer.experts_module, name.rpartition(".")[2]
@@ -65,13 +65,13 @@ class Outline:
 
     @cached_property
     def outer_keys(self) -> list[str]:
-        """The tensors that belong to no block."""
+        """Returns the keys of the tensors outside all blocks, such as the embedding and the final norm."""
         prefixes = tuple(block and f"{block}." for block in self.blocks)
         return [key for key in self.stored if not key.startswith(prefixes)]
 
     @cached_property
     def tied_keys(self) -> set[str]:
-        """The tensors that share their stored name with another."""
+        """Returns the keys of the tied tensors, which share one tensor in the checkpoint."""
         holders = Counter(self.stored.values())
         return {key for key, name in self.stored.items() if holders[name] > 1}
 
@@ -93,17 +93,17 @@ class Outline:
 
 
 AnyOutline = TypeVar("AnyOutline", bound=Outline, default=Any)
-"""For what serves bare weights and models alike. Code that needs a model asks for a `Skeleton` in its place."""
+"""A type variable for code that takes a model's description with or without its code (a `Skeleton`)."""
 
 
 def held_keys(stored: Mapping[str, str]) -> list[str]:
-    """Of tied tensors only the first, which is the embedding and not the head."""
+    """Returns the model's keys with only the first of any tied tensors: the embedding, and not the head."""
     first_keys = {name: key for key, name in reversed(list(stored.items()))}
     return [key for key, name in stored.items() if first_keys[name] == key]
 
 
 def guess_layers(specs: Header, kind: Kind) -> dict[str, Layer]:
-    """For a bare weights file, by stored name: each float matrix is a layer of `kind`, or linear if it has a bias."""
+    """Guesses the layers of a file with no config: each float matrix is of `kind`, or linear if it has a bias."""
     layers = {}
     for name, spec in specs.items():
         is_parent = not name.endswith(".weight") and any(other.startswith(f"{name}.") for other in specs)
@@ -114,7 +114,7 @@ def guess_layers(specs: Header, kind: Kind) -> dict[str, Layer]:
 
 
 def bare_outline(layers: dict[str, Layer], names: Iterable[str]) -> Outline:
-    """A weights file with no config, given its layers by stored name and the names of all its tensors."""
+    """Describes a weights file with no config, from its layers (by stored name) and all its tensor names."""
     return Outline(
         layers={layer.name: layer for layer in layers.values()},
         shapes={layer.weight_key: (layer.rows, layer.columns) for layer in layers.values()},

@@ -1,4 +1,4 @@
-"""Whether a setting changes what a model computes, found by running a tiny random model with it and without."""
+"""Tests whether a config setting changes a model's output, by running a tiny random model with it and without."""
 
 import json
 from collections.abc import Collection
@@ -20,7 +20,7 @@ DECODER_SETTINGS = (
     "head_dim", "max_position_embeddings", "rms_norm_eps", "rope_parameters", "tie_word_embeddings", "hidden_act",
     "hidden_activation", "layer_types", "sliding_window", "use_sliding_window", "max_window_layers",
 )  # fmt: skip
-"""Those that every description of a decoder, for any loader, must carry over or check."""
+"""The config keys that every converter of a decoder, for any inference engine, must carry over or check."""
 _TINY_SIZES = {
     "vocab_size": 64, "intermediate_size": 32, "block_ff_dim": 32, "moe_intermediate_size": 32,
     "shared_intermediate_size": 32, "shared_expert_intermediate_size": 32, "num_experts": 4, "num_local_experts": 4,
@@ -34,7 +34,7 @@ _TOKENS = 24
 
 
 def setting_that_matters(config: Any, accounted_for: Collection[str]) -> str | None:
-    """The first other setting of a text model's config that is not at its default, and changes the model's output."""
+    """Returns the first non-default config key outside `accounted_for` that changes a text model's output."""
     settings = config.to_dict()
     defaults = type(config)().to_dict()
     others = (key for key in settings if not key.startswith("_") and key not in {*_HARMLESS, *accounted_for})
@@ -60,7 +60,7 @@ def _first_that_matters(kind: Any, config: str, suspects: tuple[str, ...]) -> st
 
 
 def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
-    """Two heads of the real width, and just enough layers to have one of each kind."""
+    """Shrinks a config to two attention heads of the real width, and enough layers to have one of each type."""
     head_width = settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
     kinds = settings.get("layer_types") or []
     depth = min(settings["num_hidden_layers"], max([2, *(kinds.index(kind) + 1 for kind in set(kinds))]))
@@ -82,7 +82,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
 
 @torch.no_grad()
 def _output(kind: Any, settings: dict[str, Any]) -> Tensor | None:
-    """None where transformers cannot build or run such a model."""
+    """Returns the output of a seeded random model with these settings, or None if it cannot be built or run."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
     try:

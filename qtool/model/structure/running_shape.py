@@ -1,4 +1,4 @@
-"""What a language model holds while it runs, beside its weights, counted in values. Each loader has its own bytes."""
+"""Counts the values that an LM holds at inference beside its weights: KV cache, recurrent state and activations."""
 
 import math
 import re
@@ -16,33 +16,33 @@ _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "exp
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 Shapes = Mapping[str, tuple[int, ...]]
-"""Of one block's parameters, by their names within it. A linear layer's is [outputs, inputs]."""
+"""The shapes of one block's parameters, by their names within it. A linear layer's is [outputs, inputs]."""
 
 
 @dataclass(frozen=True)
 class Attention:
     width: int
-    """Of a token's keys and values together."""
+    """The number of values in one token's keys and values together."""
     latent_width: int | None
-    """What a loader keeps in their place, if it can work on the latent itself."""
+    """The number of values per token in the compressed KV cache of MLA, for engines that support it."""
     window: int | None
 
 
 @dataclass(frozen=True)
 class RunningShape:
     attention: list[Attention]
-    """Without the layers that read another's keys and values."""
+    """The attention layers that have a KV cache of their own, without those that reuse another layer's."""
     recurrent_values: int
-    """Of all layers: their states, and the last inputs of their convolutions."""
+    """The number of values in the recurrent states and convolution buffers of all layers."""
     vocabulary: int
     hidden: int
     widest_step: int
-    """The activations of one token that are alive at once, inside the block that needs most."""
+    """The peak number of activations per token that are alive at once inside a block."""
     beside_every_block: int
-    """Those that last from the first block to the last, as inputs for each layer do."""
+    """The activations per token that live through all blocks, such as per-layer input embeddings."""
 
     def cached_values(self, tokens: int, tokens_past_a_window: int | None, *, keeps_latents: bool) -> int:
-        """A loader that cuts its cache at a window keeps so many tokens beyond it. With None, it keeps them all."""
+        """Counts the KV cache's values. A sliding-window layer keeps `tokens_past_a_window` extra, or all if None."""
         return sum(
             (each.latent_width if keeps_latents and each.latent_width else each.width)
             * (min(tokens, each.window + tokens_past_a_window) if each.window and tokens_past_a_window else tokens)
@@ -71,7 +71,7 @@ def experts_per_token(config: Any) -> int | None:
 
 
 def used_share_of_experts(skeleton: Skeleton, experts: int) -> float:
-    """Of so many in a block, by each token."""
+    """Returns the fraction of an MoE block's `experts` that each token is routed to."""
     return min(1, (experts_per_token(skeleton.model.config) or experts) / experts)
 
 
@@ -117,7 +117,7 @@ def _recurrent_values(shapes: Shapes, config: Any) -> int:
 
 
 def _widest_step(shapes: Shapes, config: Any, hidden: int) -> int:
-    """An MLP holds its gate, its up projection and their product. A mixer holds a few forms of its projections."""
+    """Estimates a block's peak activations per token: an MLP's gate, up and product, or an SSM's projections."""
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
     dense = max((max(shape) for name, shape in matrices.items() if ".experts." not in name), default=0)
     expert = next((shape[1] for name, shape in matrices.items() if name.endswith(".experts.0.down_proj.weight")), 0)

@@ -1,4 +1,4 @@
-"""The figures of a model that decide how much memory work on it takes."""
+"""Collects the dimensions of a model that decide how much memory quantizing it takes."""
 
 import math
 from collections.abc import Sequence
@@ -13,45 +13,45 @@ from qtool.model.structure.decoder_settings import int_setting
 from qtool.model.structure.skeleton import Skeleton
 
 ROUNDING_BYTES = 16
-"""For each weight of the matrix being rounded."""
+"""The bytes of working memory for each weight of the matrix being rounded."""
 STACK_BYTES = 1 << 27
-"""Experts go together until their weights and Hessians take this much."""
+"""The memory limit for the weights and Hessians of the MoE experts that are rounded in one batch."""
 _COPIES_IN_A_STREAM = 3
-"""The embeddings, and a block's inputs and outputs."""
+"""The copies of the hidden states that are kept: the embeddings, and a block's inputs and outputs."""
 _COPIES_OF_SCORES = 3
-"""In eager attention: the products, the masked scores, and their softmax."""
+"""The score matrices that eager attention holds: the products, the masked scores, and their softmax."""
 _COPIES_OF_A_MASK = 2
 
 
 def experts_at_once(input_group: Sequence[Layer]) -> int:
-    """How many experts' layers are rounded in one stack. `input_group` are those of one expert that read one input."""
+    """Returns how many MoE experts are rounded in one batch, given one expert's layers that share an input."""
     columns = input_group[0].columns
     rows = sum(layer.rows for layer in input_group)
     return max(1, STACK_BYTES // (4 * columns * (columns + rows)))
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """A memory requirement in bytes."""
 
     working: int
     stored: int = 0
-    """Activations, which can go to disk."""
+    """The bytes of stored activations, which can spill to disk."""
 
 
 @dataclass(frozen=True)
 class Sizes:
     layers: list[Layer]
-    """Of the largest block, with one expert standing for all: they are rounded one at a time."""
+    """The layers of the largest block. One MoE expert stands for all, since they are rounded in turn."""
     block_weights: int
     table_weights: int
-    """Of the largest tensor outside the blocks."""
+    """The number of weights in the largest tensor outside the blocks, which is usually the embedding."""
     stored_dtype: torch.dtype
     score_copies: int = 0
     """How many numbers attention holds at once for each pair of tokens."""
     state_width: int = 0
     """How many numbers a state-space or linear-attention layer holds at once for each token."""
     fp32_score_copies: int = 0
-    """How many more it holds in fp32, for which an accelerator has no fused kernel with grouped heads."""
+    """The extra attention values per token pair in fp32, where accelerators have no fused kernel for GQA."""
     window_tokens: int = 0
     batch_tokens: int = 0
     total_tokens: int = 0
@@ -73,13 +73,13 @@ class Sizes:
 
     @property
     def mixing_bytes(self) -> int:
-        """What a micro-batch takes where tokens meet. Attention's part grows with the square of the window."""
+        """Returns the bytes that attention or an SSM needs for a micro-batch. Attention is quadratic in length."""
         copies = self.score_copies + (self.fp32_score_copies if self.compute_dtype == torch.float32 else 0)
         return 4 * self.batch_tokens * (copies * self.window_tokens + self.state_width)
 
     @property
     def graph_bytes(self) -> int:
-        """What autograd keeps of a micro-batch in one block. On a card, gradients go through unfused attention."""
+        """Returns the bytes that autograd saves for a micro-batch in one block, with attention unfused on a GPU."""
         mixing_bytes = replace(self, compute_dtype=torch.float32).mixing_bytes
         return 4 * self.batch_tokens * sum(layer.rows + layer.columns for layer in self.layers) + 2 * mixing_bytes
 
@@ -97,7 +97,7 @@ class Sizes:
 
     @property
     def largest_matrix(self) -> int:
-        """In weights, or what a stack of experts has with its Hessians."""
+        """Returns the number of values in the largest weight matrix, or in a batch of experts with their Hessians."""
         in_a_stack = min(STACK_BYTES // 4, self.block_weights) if any(layer.expert for layer in self.layers) else 0
         return max([in_a_stack, *(layer.rows * layer.columns for layer in self.layers)])
 
@@ -107,7 +107,7 @@ class Sizes:
 
     @property
     def running_bytes(self) -> int:
-        """What a micro-batch takes on its way through a block and into the sums."""
+        """Returns the bytes needed to run a micro-batch through a block and accumulate its Hessians."""
         return self.batch_tokens * self.widest * (3 * self.compute_dtype.itemsize + 4) + self.mixing_bytes
 
     @property
@@ -116,7 +116,7 @@ class Sizes:
 
 
 def _score_copies(config: Any) -> int:
-    """Fused attention holds a mask and no scores. An indexer, which picks the tokens to attend to, has its own."""
+    """Counts attention's values per token pair: masks, scores if eager, and those of a sparse-attention indexer."""
     masks_each_head = hasattr(config, "keep_window_size")  # Doge's masks are as large as scores
     is_eager = config._attn_implementation == "eager" or masks_each_head
     eager_heads = int_setting(config, "num_attention_heads") if is_eager else 0
@@ -125,7 +125,7 @@ def _score_copies(config: Any) -> int:
 
 
 def _state_width(config: Any, layers: list[Layer]) -> int:
-    """Without their own kernels, Mamba's layers spell out the state at every token."""
+    """Counts the state values per token in Mamba layers, which materialize every state without their own kernels."""
     states = int_setting(config, "state_size", "mamba_d_state", "ssm_state_size")
     inner = max((layer.columns for layer in layers if layer.name.endswith("out_proj")), default=0)
     return _COPIES_OF_SCORES * states * inner

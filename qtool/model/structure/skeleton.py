@@ -1,4 +1,4 @@
-"""A transformers model with its parameters on meta, matched against a checkpoint's headers."""
+"""Builds a transformers model with its parameters on meta, and matches it against a checkpoint's headers."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -29,26 +29,26 @@ from qtool.storage.model_config import ModelConfig
 class Skeleton(Outline):
     model: Any
     trusted: bool
-    """Whether the folder's own code may run."""
+    """True if the model's remote code may run (`trust_remote_code`)."""
     loader_stacks_experts: bool
-    """Whether transformers can load its experts from a tensor for each."""
+    """True if transformers can load the model's MoE experts from separate per-expert tensors."""
     shares_tables: bool = False
-    """Whether its code uses the embedding or the head in some other way than by calling each once."""
+    """True if the model uses its embedding or its head in any other way than by calling each once."""
     serving: Serving = field(default_factory=dict)
 
     @cached_property
     def continues_text(self) -> bool:
-        """A causal language model, with an output head."""
+        """True for a causal language model with an output head."""
         return is_causal(self.model) and self.model.get_output_embeddings() is not None
 
     @property
     def is_remote(self) -> bool:
-        """Defined by code that came with it."""
+        """True if the model's code comes from its own repository, and not from transformers."""
         return self.model.is_remote_code()
 
     @cached_property
     def towers(self) -> list[nn.Module]:
-        """The models for images or sound inside a language model's wrapper."""
+        """Returns the vision and audio towers of a multimodal language model."""
         if not self.continues_text:
             return []
         found: dict[str, nn.Module] = {}
@@ -61,7 +61,7 @@ class Skeleton(Outline):
 
     @cached_property
     def text_keys(self) -> list[str]:
-        """Without a wrapper's towers, and what joins them to the decoder."""
+        """Returns the keys of the language model's tensors, without any vision or audio towers and projectors."""
         if not self.towers:
             return list(self.stored)
         parts = [self.name_of(module) for module in (_decoder(self.model), self.model.get_output_embeddings())]
@@ -77,7 +77,7 @@ class Skeleton(Outline):
 
     @cached_property
     def output_table(self) -> str | None:
-        """The layer that stores the head's weights, if it can be run apart: the head, or the embedding if tied."""
+        """Returns the layer with the head's weights (the embedding, if tied), or None if it cannot run alone."""
         head = f"{self.name_of(self.model.get_output_embeddings())}.weight" if self.loads_tables_apart else None
         keys = (key for key, name in self.stored.items() if head and name == self.stored.get(head))
         return next((key.removesuffix(".weight") for key in keys if key in self.outer_keys), None)
@@ -92,7 +92,7 @@ class Skeleton(Outline):
 
     @property
     def text_only_names(self) -> dict[str, str]:
-        """Where AutoModelForCausalLM opens a wrapper as its decoder alone: the name of each layer there."""
+        """Maps each layer to its name when AutoModelForCausalLM loads only a multimodal model's decoder."""
         if not self.continues_text or self.is_remote or loader_name(self.model) == "AutoModelForCausalLM":
             return {}
         decoder = self.name_of(_decoder(self.model))
@@ -120,7 +120,7 @@ class Skeleton(Outline):
         return Block(name, self.model.get_submodule(name), tensors).with_serving(self.serving)
 
     def holding(self, names: Collection[str]) -> "Skeleton":
-        """Without the tensors that are stored under other names than these."""
+        """Returns a copy of the model's description, limited to the tensors stored under these names."""
         stored = {key: name for key, name in self.stored.items() if name in names}
         shapes = {key: shape for key, shape in self.shapes.items() if key in stored}
         layers = {name: layer for name, layer in self.layers.items() if layer.weight_key in stored}
@@ -131,12 +131,12 @@ class Skeleton(Outline):
         return any(not self.keys_of(self.name_of(tower)) for tower in self.towers)
 
     def as_one_block(self) -> "Skeleton":
-        """For a model whose blocks cannot be run apart."""
+        """Returns a copy that treats the whole decoder as one block, for a model whose blocks cannot run alone."""
         decoder = _decoder(self.model) if self.continues_text else self.model
         return replace(self, blocks=[self.name_of(self.model.base_model if decoder is self.model else decoder)])
 
     def runnable(self, device: torch.device, dtype: torch.dtype) -> "Skeleton":
-        """A twin to compute with, which has no weights of its own."""
+        """Returns a copy whose model can run on `device` once weights are passed in. It holds none of its own."""
         model = empty_twin(self.model, dtype)
         mark_absent(model, dtype, device)
         return replace(self, model=model.to(device))
@@ -150,7 +150,7 @@ def max_positions(config: Any) -> int | None:
 def quantized_skeleton(
     checkpoint: Checkpoint, codes_part: str, *, trusted: bool, as_causal: bool, is_partial: bool
 ) -> tuple[Skeleton, Checkpoint]:
-    """The skeleton of a checkpoint in which `codes_part` stands for some weights, and its float stacks taken apart."""
+    """Returns a quantized checkpoint's model and an unstacked view of it. `codes_part` names the packed weights."""
 
     def float_names(specs: Header) -> list[str]:
         return [re.sub(rf"\.{codes_part}$", ".weight", name) for name in specs]
@@ -168,7 +168,7 @@ def quantized_skeleton(
 
 
 def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untied: bool, as_causal: bool) -> Any:
-    """Some configs name another class than the one that was saved, so the causal one is a second guess."""
+    """Builds the model that fits the tensor names. If the config names the wrong class, it tries the causal LM."""
     named = read_model(folder, trusted=trusted, untied=untied, as_causal=as_causal)
     if Names(named, {}).lacks(names):
         with suppress(InputError):
@@ -181,9 +181,9 @@ def _fitting_model(folder: Path, names: Collection[str], *, trusted: bool, untie
 def float_skeleton(
     checkpoint: Checkpoint, *, compare_ties: bool, trusted: bool = False, as_causal: bool = False
 ) -> tuple[Skeleton, Checkpoint]:
-    """The skeleton of a float checkpoint, and the checkpoint with a tensor for each of the skeleton's.
+    """Returns a float checkpoint's model on meta, and a view of the checkpoint with one tensor for each key.
 
-    Tied tensors that are stored twice count as equal unless compared.
+    Tied tensors that are stored twice are assumed to be equal, unless `compare_ties` is set.
     """
 
     def attempt(*, untied: bool = False, distinct: Collection[str] = ()) -> tuple[Skeleton, Checkpoint]:
@@ -247,7 +247,7 @@ def _decoder(model: Any) -> Any:
 
 
 def _find_blocks(model: Any) -> list[str]:
-    """The listed modules of the types that the model declares, or failing that, the outermost listed ones."""
+    """Finds a model's blocks: `ModuleList` members of its `_no_split_modules` types, or else the outermost ones."""
     scope = _decoder(model) if is_causal(model) else model
     listed = {id(member) for part in scope.modules() if isinstance(part, nn.ModuleList) for member in part}
     if is_causal(model):  # text never reaches a tower

@@ -1,4 +1,4 @@
-"""Tensors of a checkpoint that its config leaves no place for. transformers drops them with a warning."""
+"""Detects checkpoint tensors that the config has no place for, which transformers would drop with a warning."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"\.(\d+)(?=\.)")
 
 
 def check_nothing_is_dropped(model: Any, stored: dict[str, str], names: Iterable[str]) -> None:
-    """Refuses further layers, experts or biases. Other heads, old buffers and draft layers may stay unused."""
+    """Rejects a checkpoint with extra layers, experts or biases. Other heads, old buffers and MTP layers may stay."""
     loaded = set(stored.values())
     expected = "|".join(model._keys_to_ignore_on_load_unexpected or ["(?!)"])
     unloaded = [name for name in names if name not in loaded and not re.search(expected, name)]
@@ -42,7 +42,7 @@ def check_nothing_is_dropped(model: Any, stored: dict[str, str], names: Iterable
 
 
 def _list_lengths(names: Iterable[str]) -> dict[str, int]:
-    """How many members each list of modules has at least, by these tensors' names."""
+    """Returns the least length of each `ModuleList` that the indices in these tensor names imply."""
     lengths: dict[str, int] = {}
     for name in names:
         for number in _NUMBERED.finditer(name):

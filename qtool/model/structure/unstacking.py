@@ -1,4 +1,4 @@
-"""Takes a model's experts out of their stacks, in the few families that keep them in a way of their own too."""
+"""Splits stacked MoE parameters into per-expert layers, with special cases for Llama 4, DBRX and JetMoE."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,7 @@ from qtool.model.experts import (
 
 
 def unstack_experts(model: nn.Module) -> dict[str, ExpertParameter]:
-    """Changes a model whose parameters are on meta. Returns the parameters that it took away, by their keys."""
+    """Splits the MoE experts of a model on meta, in place. Returns the stacked parameters it removed, by key."""
     stacks: dict[str, ExpertParameter] = {}
     for name, module in list(model.named_modules()):
         if has_stock_experts(module):
@@ -41,7 +41,7 @@ def _llama4(name: str, experts: Any) -> dict[str, ExpertParameter]:
 
 
 def _llama4_routing(count: int, hidden_states: Tensor) -> Routing:
-    """Every expert is given every token, already multiplied by its share, which for most is zero."""
+    """Recovers Llama 4's routing. It gives every expert every token, scaled by a weight that is mostly zero."""
     owners = torch.arange(count, device=hidden_states.device).repeat_interleave(len(hidden_states) // count)
     choices = owners.where(hidden_states.any(-1), NO_EXPERT)[:, None]
     return Routing(hidden_states, choices, hidden_states.new_ones(choices.shape))
@@ -64,7 +64,7 @@ def _dbrx(name: str, experts: Any) -> dict[str, ExpertParameter]:
 
 
 def _jetmoe(name: str, experts: Any) -> dict[str, ExpertParameter]:
-    """Each of these modules is one layer of every expert, so its parts become plain linear layers."""
+    """Splits a JetMoE module, which holds one layer of every expert, into plain linear layers."""
     count, outputs, inputs = experts.weight.shape
     dtype = experts.weight.dtype
     del experts.weight

@@ -1,1 +1,1 @@
-"""Compiled kernels, each the twin of a function in torch."""
+"""Numba and Triton kernels, each with an equivalent function in plain torch."""

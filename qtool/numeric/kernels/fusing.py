@@ -1,4 +1,4 @@
-"""The one way to the kernels. They are imported when one runs: their compilers are slow to load."""
+"""Dispatches to the compiled kernels. They are imported on first use, since their compilers are slow to load."""
 
 import os
 from collections.abc import Callable
@@ -12,16 +12,16 @@ from qtool.common.errors import first_line, raise_if_out_of_memory
 from qtool.common.progress import announce
 
 _is_sound: dict[tuple[object, ...], bool] = {}
-"""By Triton kernel, device and `_variant` of each argument, since each variant is compiled apart."""
+"""Whether each Triton kernel matched torch, by kernel, device and arguments, as each variant is compiled apart."""
 
 
 def is_fused(tensor: Tensor) -> bool:
-    """Whether a compiled kernel takes the place of its torch twin."""
+    """True if a compiled CPU kernel handles this tensor instead of the torch code."""
     return tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu") -> Tensor:
-    """`result`, filled by one of the CPU kernels."""
+    """Runs the named CPU kernel, which fills `result`, and returns that."""
     from qtool.numeric.kernels import on_cpu
 
     on_cpu.launch(getattr(import_module(f"qtool.numeric.kernels.{module}"), kernel), *arguments, result)
@@ -29,9 +29,9 @@ def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu
 
 
 def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
-    """By the Triton kernel where it can run, and otherwise by its torch twin. Each may write its result into `first`.
+    """Runs a Triton kernel if it can, and otherwise its torch equivalent `twin`. Either may overwrite `first`.
 
-    On its first call a kernel must give the twin's very bits, or it is not used again.
+    On its first call a kernel must match torch bit for bit, or it is not used again.
     """
     key = kernel, first.device, *map(_variant, (first, *others))
     if not (takes_triton(first) and _is_sound.get(key, True)):
@@ -53,7 +53,7 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
 
 
 def _variant(argument: Any) -> object:
-    """What a kernel may be specialised on: settings such as the bits, and each tensor's dtype and width."""
+    """Returns what a kernel may be specialised on: a setting such as the bits, or a tensor's dtype and width."""
     if isinstance(argument, range):
         return len(argument)
     return (argument.dtype, argument.shape[-1:]) if isinstance(argument, Tensor) else argument
@@ -71,7 +71,7 @@ def _by_triton(kernel: str, first: Tensor, *others: Any) -> Tensor:
 
 
 def peaks_of(groups: Tensor) -> Tensor:
-    """The largest magnitude in each of [rows, groups, width]."""
+    """Returns the absmax of each group in a tensor of [rows, groups, width]."""
     return (
         fused("find_peaks", groups.new_empty(groups.shape[:2]), groups) if is_fused(groups) else groups.abs().amax(-1)
     )

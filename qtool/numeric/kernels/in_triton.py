@@ -1,4 +1,4 @@
-"""Fused kernels for a CUDA device. Each takes the arguments of its torch twin, and gives the same bits."""
+"""Triton kernels for CUDA. Each takes the arguments of its torch equivalent, and gives the same bits."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ from qtool.numeric.error_costs import ERROR_CAP
 from qtool.numeric.format import SMALLEST_NORMAL
 
 _TILE = 2048
-"""About how many values a program holds."""
+"""The approximate number of values that one Triton program holds."""
 _SMALLEST = tl.constexpr(SMALLEST_NORMAL)
 _CAP = tl.constexpr(ERROR_CAP)
 _WHOLE = tl.constexpr(1.5 * 2**23)
-"""Added to a small number and taken away again, it leaves the nearest whole one, with ties to even."""
+"""Adding this to a small float and subtracting it again rounds to the nearest integer, with ties to even."""
 
 
 def round_columns(
@@ -120,7 +120,7 @@ def _round_columns(
     tile_width: tl.constexpr,
     halvings: tl.constexpr,
 ) -> None:
-    """Each program keeps a few rows of the panel in registers, from the last column to the first."""
+    """Runs GPTQ over a panel of columns, from last to first. Each program keeps a few rows in registers."""
     program = tl.program_id(0).to(tl.int64)
     bundles = (rows + tile_rows - 1) // tile_rows
     matrix = program // bundles
@@ -167,7 +167,7 @@ def _weigh_choices(
     tile_width: tl.constexpr,
     halvings: tl.constexpr,
 ) -> None:
-    """A row of the tile is one choice for one row of the group."""
+    """Computes a group's GPTQ loss for each candidate scale. A row of the tile is one candidate for one row."""
     place = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
     column = tl.arange(0, tile_width)
     live = place < count
@@ -193,7 +193,7 @@ def _weigh_choices(
 
 @triton.jit
 def _as_stored(scale: tl.tensor, least: tl.tensor, least_normal: tl.tensor, dropped_bits: tl.constexpr) -> tl.tensor:
-    """The nearest value of a narrower float type, with ties to even."""
+    """Rounds fp32 scales to the nearest value of a narrower float type, with ties to even."""
     stored = scale
     if dropped_bits > 0:
         pattern = scale.to(tl.int32, bitcast=True)
@@ -258,7 +258,7 @@ def _search_ranges(
 def _pack_bits(
     codes: tl.tensor, packed: tl.tensor, count: int, in_a_row: int, columns: int, bits: tl.constexpr, tile: tl.constexpr
 ) -> None:
-    """Each byte gathers the codes that overlap it."""
+    """Packs codes into a bit stream. Each output byte gathers the codes that overlap it."""
     place = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
     row = place // in_a_row
     first_bit = place % in_a_row * 8

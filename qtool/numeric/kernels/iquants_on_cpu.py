@@ -1,4 +1,4 @@
-"""The fused form of `iquant_rounding`. The table's entries lie along the vector."""
+"""Numba kernels for GPTQ onto i-quant codebooks, vectorised over the codebook's entries."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ from qtool.numeric.lattice import RUN, Signs
 _NO_SIGNS = int(Signs.NONE)
 _EVEN_SIGNS = int(Signs.EVEN)
 _INDEX = 0xFFF
-"""An entry's index takes the last bits of its loss, so that one integer minimum, which vectorises, finds both."""
+"""The low bits of a loss that hold its codebook index, so that one vectorised integer minimum finds both."""
 _NO_ENTRY_YET = 0x7FFFFFFF & ~_INDEX
-"""With the index of the first, so that even a NaN leaves one that is in the table."""
+"""A search's initial key: the largest loss with index 0, so that even a NaN leaves a valid codebook index."""
 
 
 @numba.njit(inline="always")
@@ -24,7 +24,7 @@ def _keyed(loss: Any, entry: int) -> Any:
 
 @numba.njit(fastmath=True, error_model="numpy")
 def _best_entry(pulls: Floats, base: Any, lengths: Floats, entries: Floats, unrolled: tuple[int, ...]) -> Any:
-    """The length of `unrolled` is that of an entry. A tuple's is known to the compiler, which unrolls the loop."""
+    """Finds the nearest codebook entry. `unrolled` is as long as an entry, so the compiler can unroll the loop."""
     best = np.int32(_NO_ENTRY_YET)
     for entry in range(lengths.size):
         along = float32(0)
@@ -112,7 +112,7 @@ def round_runs(
     signs: int,
     found: Floats,
 ) -> None:
-    """A row of `found` takes the rounded values, and then the index of the choice."""
+    """Runs GPTQ over one i-quant group. Each row of `found` gets the rounded values, then the best scale's index."""
     width = group.shape[1]
     for row in numba.prange(len(group)):
         fed = np.empty(width, float32)

@@ -1,4 +1,4 @@
-"""Fused, threaded CPU kernels. Each has a torch twin; fastmath stays off so that the two agree exactly."""
+"""Fused, threaded Numba kernels. fastmath stays off, so that each agrees exactly with its torch equivalent."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,11 +21,11 @@ _CAP = float32(ERROR_CAP)
 _ABREAST = 64
 _FEW_LEVELS = 32
 _RUN = 128
-"""This many capped errors add up within 32 bits, which fill a vector twice as well as 64."""
+"""The number of capped errors whose sum fits in 32 bits, which vectorise twice as well as 64."""
 
 
 def launch(compiled: Callable[..., None], *arguments: Any) -> None:
-    """Run a kernel on tensors, with as many threads as torch uses. Outputs must be contiguous."""
+    """Runs a Numba kernel on tensors, with as many threads as torch uses. Outputs must be contiguous."""
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     compiled(*(a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments))
@@ -42,7 +42,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 @numba.njit(inline="always", error_model="numpy")
 def _as_stored(scale: Any, dropped_bits: int, least: Any, least_normal: Any) -> Any:
-    """Round to the nearest value of a narrower float type, ties to even."""
+    """Rounds an fp32 scale to the nearest value of a narrower float type, with ties to even."""
     if scale < least_normal:
         return np.rint(scale / least) * least
     if dropped_bits == 0:
@@ -54,7 +54,7 @@ def _as_stored(scale: Any, dropped_bits: int, least: Any, least_normal: Any) -> 
 
 @numba.njit(inline="always")
 def _extremes(values: Floats) -> tuple[Any, Any]:
-    """The range of the values and zero. Integer maxima of the bit patterns vectorise; float ones do not."""
+    """Returns the minimum and maximum of the values and zero, by integer maxima, which vectorise unlike floats."""
     most_negative = np.uint32(0x80000000)
     most_positive = np.int32(0)
     for j in range(values.size):
@@ -133,7 +133,7 @@ def search_ranges(
 def search_counts(
     groups: Floats, costs: Floats, origin: Floats, added: Floats, top: int, zero: int, most_steps: int, found: Floats
 ) -> None:
-    """The candidates lie along the vector, so each one's errors add up in the order of the columns."""
+    """Searches a K-quant's integer scales and minimums, vectorised over candidates so sums keep column order."""
     last = float32(top)
     most = float32(most_steps)
     moves = added.shape[1]
@@ -186,7 +186,7 @@ def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, l
 
 @numba.njit(inline="always")
 def _level_index(thresholds: Floats, steps: Any) -> Any:
-    """How many thresholds lie below `steps`: a binary search with no branch to mispredict."""
+    """Counts the sorted thresholds below `steps`, by a branchless binary search."""
     base = 0
     span = thresholds.size
     while span > 1:
@@ -203,7 +203,7 @@ def _as_divisor(scale: Any) -> Any:
 
 @numba.njit(inline="always")
 def _add_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
-    """What the errors of the columns after column j ask of it, from the last on."""
+    """Adds to column j the GPTQ error feedback from all later columns, starting with the last."""
     last = len(errors) - 1
     left_over = (len(errors) - 1 - j) % 4
     for k in range(last, j + left_over, -4):  # four at a time, to spare the stores
@@ -235,7 +235,7 @@ def weigh_choices(
     levels: Floats,
     totals: Floats,
 ) -> None:
-    """The choices lie along the vector, and each takes the whole group through GPTQ."""
+    """Computes a group's GPTQ loss for each candidate scale and offset, vectorised over the candidates."""
     (rows, width) = group.shape
     count = scales.shape[1]
     last = float32(levels.size - 1)
@@ -281,7 +281,7 @@ def weigh_choices(
 
 @numba.njit(inline="always")
 def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats, is_even: bool, nearest: Floats) -> None:
-    """A tie goes to the lower level, as with `torch.bucketize`."""
+    """Rounds values to the nearest of the sorted levels. A tie goes to the lower, as with `torch.bucketize`."""
     if is_even:
         for i in range(steps.size):
             nearest[i] = _nearest_step(np.ceil(steps[i] - float32(0.5)), float32(0), float32(thresholds.size))
@@ -311,7 +311,7 @@ def round_columns(
     width: int,
     weights: Floats,
 ) -> None:
-    """A row's columns depend on each other, so it is the rows that lie along the vector."""
+    """Runs GPTQ over a panel of columns. It is vectorised over rows, since a row's columns depend on each other."""
     rows = weights.shape[1]
     is_even = levels[0] == 0 and levels[-1] == thresholds.size
     bundles = (rows + _ABREAST - 1) // _ABREAST
@@ -360,7 +360,7 @@ def round_columns(
 def search_level_scales(
     groups: Floats, costs: Floats, levels: Floats, thresholds: Floats, shrinks: Floats, scales: Floats
 ) -> None:
-    """`scales` comes in as each group's largest magnitude."""
+    """Searches each group's scale for the least weighted error. `scales` holds each group's absmax on entry."""
     for row in numba.prange(groups.shape[0]):
         steps = np.empty(groups.shape[2], float32)
         nearest = np.empty(groups.shape[2], float32)
