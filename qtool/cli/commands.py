@@ -87,9 +87,7 @@ def quantize(
 @with_flags(EvaluationFlags, JsonFlag, VerbosityFlags)
 def verify(
     call: typer.Context,
-    folder: Annotated[
-        Path, Argument(help="An output of `qtool quantize` or, with --against, another tool's folder or .gguf file.")
-    ],
+    folder: Annotated[Path, Argument(help="A qtool output or, with --against, another tool's folder or .gguf file.")],
     quick: Annotated[bool, Option("--quick", help="Skip the evaluation.")] = False,
     device: flags.Device = "auto",
     against: flags.Against = None,
@@ -170,7 +168,7 @@ def generate(
     trust_remote_code: flags.Trust = False,
     **_: Any,
 ) -> None:
-    from qtool.cli.replies import show_replies, show_reply
+    from qtool.cli.text import show_replies, show_reply
 
     with _working(call):
         from qtool.jobs.generate import replies
@@ -228,7 +226,6 @@ def _finish(call: typer.Context, result: "Versioned", show: Any, *, is_the_answe
 
 
 def run(arguments: list[str]) -> int:
-    """Runs one command line, prints any error, and returns the exit code."""
     try:
         code = app(arguments or ["--help"], prog_name="qtool", standalone_mode=False) or 0
     except QtoolError as error:

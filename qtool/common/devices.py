@@ -37,12 +37,12 @@ def resolve_device(name: str | torch.device) -> torch.device:
 def devices_from(first: torch.device, count: int) -> list[torch.device]:
     """Returns a device for each process of a job: consecutive GPUs from `first` on, or the CPU for all."""
     if first.type == "mps" and count > 1:
-        raise InputError("--processes is for CUDA cards, or the CPU. Drop it, or use --device cpu.")
+        raise InputError("--processes needs CUDA GPUs or the CPU. Drop it, or use --device cpu.")
     if first.type != "cuda":
         return [first] * count
     start = first.index or 0
     if (found := torch.cuda.device_count() - start) < count:
-        raise MachineError(f"--processes {count} needs as many cards from {first} on, and there are {found}. Lower it.")
+        raise MachineError(f"--processes {count} needs as many GPUs from {first} on, and there are {found}. Lower it.")
     return [torch.device("cuda", index) for index in range(start, start + count)]
 
 

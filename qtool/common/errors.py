@@ -35,7 +35,6 @@ class QtoolWarning(UserWarning):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Returns a "Did you mean ...?" sentence with the closest known word, or "" if none is close."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 

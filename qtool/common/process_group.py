@@ -47,7 +47,6 @@ class ProcessGroup:
         return items[self.rank :: self.size]
 
     def all_reduce(self, tensors: Iterable[Tensor]) -> None:
-        """Replaces each tensor, in place, by its sum over all processes."""
         if self.group:
             for tensor in tensors:
                 self._wait_for(self.group.allreduce([tensor]))
@@ -57,7 +56,6 @@ class ProcessGroup:
         return self._broadcast_from(0, value)
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Returns the values of all processes, ordered by rank."""
         return [self._broadcast_from(sender, value) for sender in range(self.size)]
 
     def total(self, count: int) -> int:

@@ -1,25 +1,15 @@
 """A registry of implementations by name. Each is imported on first use, so checking a name never loads torch."""
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from pkgutil import resolve_name
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Entry = TypeVar("Entry")
 
 
-class Registry(Mapping[str, Entry]):
-    def __init__(self, homes: dict[str, str]) -> None:
-        """Takes a mapping from each name to the "module:attribute" of its implementation."""
-        self.homes = homes
+class Registry(UserDict[str, Entry]):
+    def __init__(self, homes: dict[str, Any]) -> None:
+        self.data = homes  # "module:attribute" by name
 
     def __getitem__(self, name: str) -> Entry:
-        return resolve_name(self.homes[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.homes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.homes)
-
-    def __len__(self) -> int:
-        return len(self.homes)
+        return resolve_name(str(self.data[name]))

@@ -12,7 +12,7 @@ from qtool.model.streaming.stream import PROBE_TOKENS, Batch, first_sample, micr
 
 Purpose = Literal["calibration", "evaluation"]
 
-_VALUES_IN_A_POSITION = 256
+_FLOATS_PER_POSITION = 256
 """The approximate number of floats in one image patch or audio frame."""
 _OVERLAP_NGRAM = 16
 _SHOWN_TOKENS = 80
@@ -64,7 +64,7 @@ class Inputs:
     @property
     def positions(self) -> list[int]:
         """Returns the approximate number of sequence positions (tokens, patches or frames) in each batch."""
-        return [part.numel() // (_VALUES_IN_A_POSITION if part.is_floating_point() else 1) for part in self._main]
+        return [part.numel() // (_FLOATS_PER_POSITION if part.is_floating_point() else 1) for part in self._main]
 
     @property
     def probe(self) -> Batch:

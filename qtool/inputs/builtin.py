@@ -58,8 +58,7 @@ def mixed_windows(
     `opening` starts each plain-text window. If a domain runs out, the others fill in. Calibration windows are sorted by
     domain, to be subsampled evenly. Evaluation measures layers on its first windows, so its domains take turns.
     """
-    form = ChatForm(tokenizer)
-    supply = {kind: _windows_of(form, purpose, kind, length, opening, bool(tokenizer.chat_template)) for kind in shares}
+    supply = {kind: _windows_of(tokenizer, purpose, kind, length, opening) for kind in shares}
     turns = sorted(
         ((2 * place + 1) / shares[kind], order, kind)
         for order, (kind, windows) in enumerate(supply.items())
@@ -72,9 +71,8 @@ def mixed_windows(
     return [(kind, next(taken[kind])) for kind in kinds], len(turns) * length
 
 
-def _windows_of(
-    form: ChatForm, purpose: Purpose, kind: str, length: int, opening: list[int], has_template: bool
-) -> list[Window]:
+def _windows_of(tokenizer: Any, purpose: Purpose, kind: str, length: int, opening: list[int]) -> list[Window]:
+    form = ChatForm(tokenizer)
     files = _FILES[purpose][kind]
     if files[0].endswith(".txt"):
         return _cut(form.encode("\n".join(_read(purpose, file) for file in files)), length, opening)
@@ -82,7 +80,7 @@ def _windows_of(
         return []
     rows = map(json.loads, _read(purpose, files[0]).splitlines())
     chats = [Chat(row["messages"], row.get("tools")) for row in rows]
-    if texts := [text for chat in chats if has_template and (text := _rendered(form, chat))]:
+    if texts := [text for chat in chats if tokenizer.chat_template and (text := _rendered(form, chat))]:
         return _chat_windows([form.encode(text) for text in texts], length)
     return _cut(form.encode("\n\n".join(map(str, chats))), length, opening) if kind == "chat" else []
 

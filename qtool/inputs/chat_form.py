@@ -36,8 +36,6 @@ _CALLS_BY_INSTRUCTION = {"<tool_call>": "<tool_call>\n{}\n</tool_call>", "<|tool
 
 
 class ThinkingTags(NamedTuple):
-    """The strings that open and close a model's reasoning, such as <think> and </think>."""
-
     opening: str
     closing: str
 
@@ -60,7 +58,7 @@ class TemplateError(Exception):
 
 
 def rendered(tokenizer: Any, chat: Chat, **switches: bool) -> str:
-    """Applies the chat template. Some templates take a tool call's arguments only as JSON text."""
+    """Applies a chat template, and retries with tool-call arguments as JSON text, which some templates need."""
     try:
         return _applied(tokenizer, chat, switches)
     except TemplateError:
@@ -106,7 +104,6 @@ class ChatForm:
 
     @cached_property
     def thought(self) -> ThinkingTags | None:
-        """Returns the delimiters of the model's reasoning, or None if it is not a reasoning model."""
         source = str(self._tokenizer.chat_template)
         return next((thought for sign, thought in _THINKING_TAGS.items() if sign in source), None)
 
@@ -143,7 +140,6 @@ class ChatForm:
         raise TemplateError("it does not show how a tool is called")
 
     def end_of_turn(self, chat: Chat) -> str:
-        """Returns the text that the chat template puts after the assistant's reply."""
         return self._around_a_reply(chat)[1]
 
     @cached_property
@@ -176,9 +172,8 @@ class ChatForm:
         return {"role": "assistant", "content": self.with_a_call(earlier, name, call["function"]["arguments"])[1]}
 
     def _around_a_reply(self, chat: Chat) -> tuple[str, str]:
-        opening, _, ending = self._text(_followed_by(chat, {"role": "assistant", "content": _PLACEHOLDER})).partition(
-            _PLACEHOLDER
-        )
+        text = self._text(_followed_by(chat, {"role": "assistant", "content": _PLACEHOLDER}))
+        opening, _, ending = text.partition(_PLACEHOLDER)
         return opening, ending
 
     def _text(self, chat: Chat, *, add_generation_prompt: bool = False, thinks: bool = False) -> str:

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from qtool.common.errors import abridged
 from qtool.inputs.shapes import Chat, Reading
 
-_PASSAGE_COLUMNS = re.compile(
+_ALWAYS_TEXT_COLUMNS = re.compile(
     r"(query|question|pos|neg|positive|negative|anchor|passage|document|sentence|text)s?[_ ]?\d*"
 )
-"""Matches the names of columns that always count as text, however short their values."""
 _NEVER_ADDED = ("rejected",)
 """Columns that are never read. In preference data, the chosen answer is what the model will see."""
 _WORD = re.compile(r"(?<!\S)\W*[^\W\d_]+(?![\w/=-]|[.:]\S)")
@@ -26,7 +25,7 @@ def other_text_columns(readings: Sequence[Reading]) -> list[str]:
     for reading in readings:
         for name, parts in reading.others.items():
             is_new = name not in found and name not in _NEVER_ADDED
-            if is_new and parts and (_PASSAGE_COLUMNS.fullmatch(name) or any(map(_is_text, parts))):
+            if is_new and parts and (_ALWAYS_TEXT_COLUMNS.fullmatch(name) or any(map(_is_text, parts))):
                 found[name] = None
     return list(found)
 

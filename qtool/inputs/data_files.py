@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, AnyStr, TypeGuard
 
@@ -19,14 +20,14 @@ from qtool.inputs.tables import LONGEST_ROW, table_records
 from qtool.numeric.sampling import evenly
 
 WHOLE_BYTES = 16 << 20
-"""A file up to this size is read whole."""
+"""The size up to which a data file is read whole instead of sampled."""
 SPANS = 64
 PLAIN_SUFFIXES = (".txt", ".md", ".markdown")
 _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path: io.BufferedReader(_arrow().input_stream(str(path), compression="zstd")),
+    ".zst": lambda path: io.BufferedReader(import_module("pyarrow").input_stream(str(path), compression="zstd")),
 }
 
 Records = Iterator[tuple[str, Any]]
@@ -37,7 +38,6 @@ Records = Iterator[tuple[str, Any]]
 class DataFile:
     path: Path
     columns: Sequence[str]
-    """The columns that the user asked for."""
     wanted: int
     """The approximate number of bytes to sample from a large file."""
 
@@ -72,8 +72,7 @@ class DataFile:
             yield self.checked(self.whole_line(line))
 
     def whole_line(self, line: AnyStr) -> AnyStr:
-        """Refuses a line that `readline` has cut at the limit."""
-        if len(line) == LONGEST_ROW:
+        if len(line) == LONGEST_ROW:  # `readline` has cut it
             raise InputError(f"{self.path} has a line over the limit of {LONGEST_ROW >> 20} MiB. Split it.")
         return line
 
@@ -137,7 +136,7 @@ def _json_list(file: DataFile) -> Records:
         return
     content = _json(start, str(file.path), "Fix it.") if is_whole and start.strip() else []
     items = _rows_of(content)
-    for number, record in enumerate(items if is_whole else _first_items(file, start), 1):
+    for number, record in enumerate(items if is_whole else _items_of_truncated_list(file, start), 1):
         yield f"{file.path}, item {number}", record
 
 
@@ -167,8 +166,7 @@ def _all_are(items: Any, kind: type) -> TypeGuard[list[Any]]:
     return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)
 
 
-def _first_items(file: DataFile, start: str) -> list[Any]:
-    """Parses the complete items in the truncated start of a JSON list."""
+def _items_of_truncated_list(file: DataFile, start: str) -> list[Any]:
     from pydantic_core import from_json
 
     try:
@@ -195,6 +193,7 @@ def _table(file: DataFile) -> Records:
 
 
 def _parquet(file: DataFile) -> Records:
+    from pyarrow import ArrowException  # slow to load, and most data needs none
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -210,14 +209,8 @@ def _parquet(file: DataFile) -> Records:
                     taken += batch.nbytes
                     if file.is_read_in_spans and taken > file.wanted / len(chosen):
                         break
-    except _arrow().ArrowException as error:
+    except ArrowException as error:
         raise InputError(f"Cannot read {file.path} as Parquet ({first_line(error)}). Check the file.") from error
-
-
-def _arrow() -> Any:
-    import pyarrow  # slow to load, and most data needs none
-
-    return pyarrow
 
 
 _READERS: dict[str, Callable[[DataFile], Records]] = {

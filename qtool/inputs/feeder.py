@@ -10,8 +10,7 @@ from torch import Tensor
 
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.builtin import builtin_text
-from qtool.inputs.image_prompts import image_files, image_prompts
-from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
+from qtool.inputs.media import MEDIA_INPUTS, image_files, image_prompts, media_inputs
 from qtool.inputs.text import Tokenizer
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.skeleton import Skeleton
@@ -35,12 +34,12 @@ class Feeder:
             return self._tokenizer.windows(purpose, origin, count, length)
         if model.main_input_name == "input_ids":
             inputs = self._tokenizer.passages(purpose, origin, count, length)
-        elif model.main_input_name in (*IMAGE_INPUTS, *SOUND_INPUTS):
+        elif model.main_input_name in MEDIA_INPUTS:
             inputs = media_inputs(self._folder, self._skeleton, purpose, origin, count)
         else:
             raise CannotFeed(
                 f"{type(model).__name__} takes {model.main_input_name}, and qtool has only text, images and sound. "
-                "Use a data-free --method with --no-eval."
+                "Use a data-free --method, such as int4, with --no-eval."
             )
         has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
         return self._with_decoder_text(inputs, purpose) if has_decoder else inputs

@@ -38,7 +38,7 @@ _CACHE_BYTES = 320 * 10**6
 
 
 class CannotWrite(InputError):
-    pass
+    """Raised when the float model cannot generate its own calibration text."""
 
 
 @dataclass(frozen=True)

@@ -14,24 +14,23 @@ from qtool.inputs.shapes import Chat, Reading, column_name
 from qtool.model.streaming.stream import Batch
 
 LIMIT_PROMPTS = 256
-_QUESTIONS = (
+_CHAT_MODEL_PROMPTS = (
     "What is the capital of France? Answer in one word.",
     "Why is the sky blue? Answer in one sentence.",
     "Write a Python function that adds two numbers.",
     "Say hello in Spanish.",
 )
-_OPENINGS = (
+_BASE_MODEL_PROMPTS = (
     "The capital of France is",
     "The sky looks blue because",
     "def add(a, b):",
     "When the rain stopped, the children",
 )
-"""Default prompts for a base model, which has no chat template."""
-BUILTIN_PROMPTS = (*_QUESTIONS, *_OPENINGS)
+BUILTIN_PROMPTS = (*_CHAT_MODEL_PROMPTS, *_BASE_MODEL_PROMPTS)
 
 
 def builtin_prompts(tokenizer: Any) -> list[str]:
-    return list(_QUESTIONS if tokenizer.chat_template else _OPENINGS)
+    return list(_CHAT_MODEL_PROMPTS if tokenizer.chat_template else _BASE_MODEL_PROMPTS)
 
 
 def read_prompts(file: Path, column: str | None, notes: list[str]) -> list[str | Chat]:
@@ -43,9 +42,7 @@ def read_prompts(file: Path, column: str | None, notes: list[str]) -> list[str |
         contents = [line for content in contents for line in str(content).split("\n")]
     prompts = [prompt for prompt in map(_up_to_the_reply, contents) if len(prompt)]
     if not prompts and (unread := dict.fromkeys(name for reading in readings for name in reading.others)):
-        raise InputError(
-            f"{file} has no 'prompt' column. It has: {abridged(unread, 20)}. Name the one to read with --text-column."
-        )
+        raise InputError(f"{file} has no 'prompt' column. It has: {abridged(unread, 20)}. Pick one with --text-column.")
     if not 1 <= len(prompts) <= LIMIT_PROMPTS:
         raise InputError(f"{file} holds {len(prompts)} prompts. Give from 1 to {LIMIT_PROMPTS}, one on each line.")
     notes += columns_note("prompts'", readings, ())
@@ -78,7 +75,7 @@ def prompt_ids(tokenizer: Any, prompt: str | Chat) -> list[int]:
     try:
         return ChatForm(tokenizer).encode(rendered(tokenizer, chat, add_generation_prompt=True))
     except TemplateError as error:
-        raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Fix it.") from error
+        raise InputError(f"The chat template fails on a prompt ({first_line(error)[:120]}). Fix the prompt.") from error
 
 
 def left_padded(prompts: Sequence[list[int]], device: torch.device | None = None) -> Batch:

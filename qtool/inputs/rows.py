@@ -9,7 +9,7 @@ from pathlib import Path
 from qtool.common.errors import InputError, MachineError, abridged, first_line
 from qtool.inputs.columns import columns_note, contents_with, other_text_columns
 from qtool.inputs.data_files import PLAIN_SUFFIXES, SPANS, SUFFIXES, WHOLE_BYTES, DataFile, Records, kind_of
-from qtool.inputs.shapes import Chat, Reading, read_record
+from qtool.inputs.shapes import COLUMNS_ADVICE, Chat, Reading, read_record
 from qtool.numeric.sampling import evenly
 
 SAMPLE_CHARACTERS = 1 << 20
@@ -70,10 +70,7 @@ def read_rows(
             found.rows.append(Row(place, _sampled(content, wanted) if isinstance(content, str) else content))
             is_partial |= len(found.rows[-1].content) < len(content)
     if not found.rows and (unread := dict.fromkeys(name for reading in readings for name in reading.others)):
-        raise InputError(
-            f"qtool finds no text in the columns of {origin}: {abridged(unread, 20)}. "
-            "Name those to read with --calib-column, or with --text-column for the evaluation too."
-        )
+        raise InputError(f"Found no text in the columns of {origin}: {abridged(unread, 20)}. {COLUMNS_ADVICE}")
     found.notes += columns_note(purpose, readings, added)
     total = sum(len(row.content) for row in found.rows)
     if total > 2 * wanted:

@@ -19,6 +19,7 @@ _ROLES = {
     "developer": "system",
 }  # fmt: skip
 _SHAPES = "'text'; 'messages' or 'conversations'; 'instruction' or 'prompt', with 'output', 'completion' or 'chosen'"
+COLUMNS_ADVICE = "Name those to read with --calib-column, or with --text-column for the evaluation too."
 
 
 @dataclass(frozen=True)
@@ -62,21 +63,19 @@ def read_record(record: Any, place: str, columns: Sequence[str], *, strict: bool
         return Reading([_as_text(record, place)], [], {})
     every = {column_name(key): value for key, value in record.items()}
     if len(every) < len(record):
-        raise InputError(f"{place} has a column twice, in two spellings: {', '.join(map(str, record))[:120]}.")
+        raise InputError(f"{place} has a column twice ({', '.join(map(str, record))[:120]}). Rename one of the two.")
     fields = {name: value for name, value in every.items() if value not in (None, "", [])}
     if columns:
         used = _named_columns(columns, every, place)
         contents = [part for name in used if name in fields for part in _cell(fields[name], fields, place)]
     elif strict and fields and not is_known_header(every, ()):
-        raise InputError(
-            f"{place} needs a column that qtool knows: {_SHAPES}. It has: {', '.join(every)[:120]}. "
-            "Name those to read with --calib-column, or with --text-column for the evaluation too."
-        )
+        found = ", ".join(every)[:120]
+        raise InputError(f"{place} needs a column that qtool knows: {_SHAPES}. It has: {found}. {COLUMNS_ADVICE}")
     else:
-        contents, used = _by_shape(fields, place)
+        contents, used = _read_by_schema(fields, place)
     if any(isinstance(content, Chat) for content in contents):
         used += [name for name in ("system", "tools") if name in fields]
-    return Reading(contents, used, {name: _found_in(fields[name], place) for name in fields if name not in used})
+    return Reading(contents, used, {name: _nested_texts(fields[name], place) for name in fields if name not in used})
 
 
 def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -> list[str]:
@@ -89,8 +88,7 @@ def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -
     return wanted
 
 
-def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
-    """Returns a row's texts or chats according to its schema, and the names of the columns used."""
+def _read_by_schema(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
     kinds = _CHAT_COLUMNS, _PROMPT_COLUMNS, _ANSWER_COLUMNS
     chat, asking, answering = (next((name for name in names if name in fields), "") for names in kinds)
     if chat:
@@ -129,15 +127,14 @@ def _cell(value: Any, fields: Mapping[str, Any], place: str) -> list[str | Chat]
     return [_chat(value, fields, place) if isinstance(value, list) else _as_text(value, place)]
 
 
-def _found_in(value: Any, place: str) -> list[str | Chat]:
-    """Returns the texts and chats nested at any depth in a cell of unknown structure."""
+def _nested_texts(value: Any, place: str) -> list[str | Chat]:
     value = _parsed(_parsed(value), dict)
     if isinstance(value, list) and all(isinstance(part, Mapping) for part in value):
         with suppress(InputError):
             return [_chat(value, {}, place)]
     if isinstance(value, list | Mapping):
         parts = value.values() if isinstance(value, Mapping) else value
-        return [found for part in parts if isinstance(part, str | list | Mapping) for found in _found_in(part, place)]
+        return [text for part in parts for text in _nested_texts(part, place)]
     return [value] if isinstance(value, str) else []
 
 
@@ -164,9 +161,7 @@ def _message(turn: Any, place: str) -> Message:
     speaker = column_name(fields.pop("role", None) or fields.pop("from", ""))
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     if not speaker or (content is None and fields and not fields.get("tool_calls")):
-        raise InputError(
-            f"{place}: a message needs 'role' and 'content', or 'from' and 'value', and one is {str(turn)[:80]}."
-        )
+        raise InputError(f"{place}: a message needs 'role' and 'content', or 'from' and 'value', not {str(turn)[:80]}.")
     if speaker == "function_call" and isinstance(call := _parsed(content, dict), dict):  # ShareGPT's way to call a tool
         content = None
         fields["tool_calls"] = [{"type": "function", "function": call}]

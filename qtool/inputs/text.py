@@ -12,7 +12,7 @@ import torch
 from qtool.common.errors import InputError
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.builtin import SHARES, SHARES_BESIDE_OWN_DATA, builtin_text, mixed_windows
-from qtool.inputs.chat_form import Renderer
+from qtool.inputs.chat_form import ChatForm, Renderer
 from qtool.inputs.rows import SAMPLE_CHARACTERS, is_data_set, is_plain_text, read_rows
 from qtool.model.pooling import is_embedder
 from qtool.model.streaming.stream import micro_batches
@@ -33,6 +33,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, skeleton: Skeleton, column: str | None = None) -> None:
         self._tokenizer = load_tokenizer(folder, skeleton.model.config, trusted=skeleton.trusted)
+        self.encode = ChatForm(self._tokenizer).encode
         self._skeleton = skeleton
         self._column = column
         self._writes_text = skeleton.continues_text and not is_embedder(folder)
@@ -51,7 +52,7 @@ class Tokenizer:
         if len(ids) < 2:
             raise InputError(f"{name} holds {len(ids)} tokens. Give a file with some text in it.")
         opening = [] if has_chats else added_bos(self._tokenizer)  # a chat has its own, from its template
-        self._check_ids(max(ids + opening))
+        self._checked([ids + opening])
         own_length = min(wanted_length - len(opening), len(ids))
         whole = torch.tensor(ids[: len(ids) // own_length * own_length]).view(-1, own_length)
         whole = torch.cat([whole.new_tensor(opening).expand(len(whole), -1), whole], 1)
@@ -73,26 +74,22 @@ class Tokenizer:
         found, _ = mixed_windows(self._tokenizer, "calibration", SHARES_BESIDE_OWN_DATA, count, own.length, opening)
         if not found:
             return own
-        blended = own.with_ids(torch.cat([own.ids, self._checked([ids for _, ids in found])]))
+        blended = own.with_ids(torch.cat([own.ids, torch.tensor(self._checked([ids for _, ids in found]))]))
         description = f"{own.description}, and {len(found)} from the built-in text"
         return replace(blended, description=description, general_windows=len(found))
 
     def _builtin_windows(self, purpose: Purpose, count: int, length: int, notes: list[str]) -> Inputs:
         opening = added_bos(self._tokenizer)
-        wanted = f"{count} of {length}"
         found, tokens = mixed_windows(self._tokenizer, purpose, SHARES[purpose], count, length, opening)
         if not found:
             return self._builtin_windows(purpose, count, length // 2, notes)
         if len(found) < count:
-            notes.append(f"{_name(purpose, None)} gives {len(found)} windows of {length} tokens, not {wanted}.")
-        batches = [{"input_ids": part} for part in micro_batches(self._checked([ids for _, ids in found]))]
+            notes.append(f"{_name(purpose, None)} gives {len(found)} windows of {length} tokens, not {count}.")
+        windows = torch.tensor(self._checked([ids for _, ids in found]))
+        batches = [{"input_ids": part} for part in micro_batches(windows)]
         description = f"{len(found)} windows of {length} tokens from the built-in text"
         domains = [kind for kind, _ in found]
         return Inputs(batches, description, None, tokens, None, notes, self._tokenizer.decode, domains=domains)
-
-    def _checked(self, windows: list[list[int]]) -> torch.Tensor:
-        self._check_ids(max(map(max, windows)))
-        return torch.tensor(windows)
 
     def passages(self, purpose: Purpose, file: Path | None, count: int | None, length: int | None) -> Inputs:
         """Tokenizes each row, or each line of a .txt file, as a sample with special tokens, split at `length`."""
@@ -107,8 +104,7 @@ class Tokenizer:
             raise InputError(f"{_name(purpose, file)} holds 0 tokens. Give a file with some text in it.")
         chosen = evenly(texts, wanted)
         encoded = self._tokenizer(chosen, truncation=True, max_length=length, return_overflowing_tokens=True)
-        taken = sorted(evenly([ids for ids in encoded.input_ids if ids], wanted), key=len)
-        self._check_ids(max(map(max, taken)))
+        taken = sorted(self._checked(evenly([ids for ids in encoded.input_ids if ids], wanted)), key=len)
         if len(taken) < wanted:
             notes.append(f"{_name(purpose, file)} holds {len(taken):,} passages, not {wanted:,}.")
         # Without a padding token, a decoder's classifier refuses a batch of more than one.
@@ -120,9 +116,6 @@ class Tokenizer:
         description = f"{len(taken)} passages from {file or 'the built-in text'}"
         tokens = sum(map(len, taken))
         return Inputs(batches, description, origin_name(file), tokens, len(texts), notes, self._tokenizer.decode)
-
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def _texts(self, purpose: Purpose, file: Path | None, tokens: int, notes: list[str]) -> tuple[list[str], bool]:
         """Returns enough texts for `tokens` tokens, and whether any is a templated chat. Adds to `notes`."""
@@ -142,16 +135,16 @@ class Tokenizer:
         cut = asked and length < asked
         return length, [f"Windows are {length} tokens long, the most that the model takes."] if cut else []
 
-    def _check_ids(self, highest: int) -> None:
-        if highest >= self._skeleton.vocabulary:
+    def _checked(self, samples: list[list[int]]) -> list[list[int]]:
+        if (highest := max(map(max, samples))) >= self._skeleton.vocabulary:
             raise InputError(
                 f"The tokenizer gives id {highest}, but the model has {self._skeleton.vocabulary} embeddings. "
                 "Put the model's own tokenizer in its folder."
             )
+        return samples
 
 
 def added_bos(tokenizer: Any) -> list[int]:
-    """Returns a list with the BOS id if the tokenizer prepends it to a text, and otherwise an empty list."""
     framed, bare = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (True, False))
     return [tokenizer.bos_token_id] if framed[:1] == [tokenizer.bos_token_id] != bare[:1] else []
 

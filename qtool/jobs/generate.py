@@ -48,8 +48,7 @@ def replies(
             raise InputError(f"{against} has another vocabulary. Give the model that {folder} was made from.")
         source.fetch_weights()
         weights = skeleton.weights_in(checkpoint)
-        dtype = main_dtype(checkpoint.specs)
-        models.append(whole_model(skeleton, weights, source.folder, target, dtype))
+        models.append(whole_model(skeleton, weights, source.folder, target, main_dtype(checkpoint.specs)))
     return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
 
 

@@ -34,9 +34,7 @@ def strays(folder: Path, report: Report) -> dict[str, str]:
     for file in sorted(folder_files(folder, lambda file: False).keys() - report.files.keys()):
         # With no index, vLLM reads every safetensors file in the folder.
         is_weights = file in WEIGHT_FILES or ("/" not in file and file.endswith(".safetensors"))
-        if is_weights or file in (CONFIG_FILE, ADAPTER_CONFIG_FILE, *INDEX_FILES):
-            faults[file] = f"{file} is a stray"
-        elif is_read_by_loaders(file):
+        if is_weights or file in (CONFIG_FILE, ADAPTER_CONFIG_FILE, *INDEX_FILES) or is_read_by_loaders(file):
             faults[file] = f"{file} was added, and a loader would use it"
     return faults
 

@@ -12,8 +12,7 @@ from qtool.pages.report_page import PAGE_FILE, report_page
 from qtool.schema.report import Report, read_report
 from qtool.storage.side_files import REPORT_FILE
 
-_LOCATION_FILE = "location"
-"""The name of the file, beside a cached report, that holds the path of its output folder."""
+_OUTPUT_PATH_FILE = "location"
 
 
 def keep_private_record(report: Report, output: Path, *, with_a_page: bool) -> None:
@@ -22,15 +21,15 @@ def keep_private_record(report: Report, output: Path, *, with_a_page: bool) -> N
     try:
         folder = _records() / report.private_record
         folder.mkdir(mode=0o700)  # several users may share one cache
-        (folder / _LOCATION_FILE).write_bytes(os.fsencode(output))
+        (folder / _OUTPUT_PATH_FILE).write_bytes(os.fsencode(output))
         if with_a_page:
             (folder / PAGE_FILE).write_text(report_page(report), encoding="utf-8")
             report.page = str(folder / PAGE_FILE)
         (folder / REPORT_FILE).write_text(report.to_json(), encoding="utf-8")
     except (OSError, ValueError) as error:
         report.notes.append(
-            f"The private record could not be kept ({first_line(error)}), so `qtool verify` needs --against for a "
-            "local source. Set HF_ASSETS_CACHE to a folder that can be written."
+            f"The private record (the report with local paths) could not be kept ({first_line(error)}), so "
+            "`qtool verify` needs --against for a local source. Set HF_ASSETS_CACHE to a folder that can be written."
         )
 
 
@@ -41,7 +40,7 @@ def remove_private_record(report: Report, output: Path) -> None:
     with suppress(OSError):
         folder = _records() / report.private_record
         with suppress(InputError, OSError):
-            original = Path(os.fsdecode((folder / _LOCATION_FILE).read_bytes()))
+            original = Path(os.fsdecode((folder / _OUTPUT_PATH_FILE).read_bytes()))
             if original != output and read_report(original).private_record == report.private_record:
                 return
         shutil.rmtree(folder)

@@ -12,14 +12,12 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qtool.model.layers import is_within, qualified
-from qtool.model.serving import Serving, served, within
+from qtool.model.serving import Serving, served
 from qtool.numeric.products import FastProducts
 
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments of one forward pass."""
-
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
 
@@ -66,7 +64,7 @@ class Block:
         return replace(self, tensors={**self.tensors, **changed})
 
     def with_serving(self, serving: Serving) -> "Block":
-        return replace(self, serving=within(serving, self.name))
+        return replace(self, serving={name: each for name, each in serving.items() if is_within(name, self.name)})
 
     def part(self, name: str) -> "Block":
         """Returns a submodule as a block of its own, without activation or KV cache quantization."""
@@ -86,5 +84,4 @@ def float_leaves(output: Any) -> list[Tensor]:
 
 
 def flat_output(output: Any) -> Tensor:
-    """Concatenates all float tensors in a module's output into one fp32 vector."""
     return torch.cat([tensor.flatten().float() for tensor in float_leaves(output)] or [torch.zeros(0)])

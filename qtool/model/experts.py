@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 NO_EXPERT = -1
 
 
@@ -72,32 +71,6 @@ class ExpertParameter:
         return (rows[member::parts] if self.interleaved else rows.chunk(parts)[member]).contiguous()
 
 
-def has_stock_experts(module: Any) -> bool:
-    own = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
-    if not all(hasattr(module, flag) for flag in _INTERFACE) or len(own.get("down_proj", ())) != 3:
-        return False
-    up = own.get("gate_up_proj" if module.has_gate else "up_proj")
-    return bool(up and up[0] == own["down_proj"][0])
-
-
-def unstack_stock_experts(name: str, experts: Any) -> dict[str, ExpertParameter]:
-    stacks = {}
-    down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
-    count, hidden, inner = down.shape
-    inward = {"gate_up_proj": ("gate_proj", "up_proj")} if experts.has_gate else {"up_proj": ("up_proj",)}
-    suffixes = {"weight": "", "bias": "_bias"} if experts.has_bias else {"weight": ""}
-    for stacked, layers in {**inward, "down_proj": ("down_proj",)}.items():
-        for kind, suffix in suffixes.items():
-            members = tuple(f"{layer}.{kind}" for layer in layers)
-            transposed = experts.is_transposed and kind == "weight"
-            stack = ExpertParameter(name, count, members, transposed, interleaved=not experts.is_concatenated)
-            stacks[f"{name}.{stacked}{suffix}"] = stack
-            delattr(experts, stacked + suffix)
-    expert = partial(Expert, hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype)
-    add_experts(experts, [expert() for _ in range(count)])
-    return stacks
-
-
 def add_experts(experts_module: Any, experts: list[Expert]) -> None:
     for index, expert in enumerate(experts):
         experts_module.add_module(str(index), expert)
@@ -136,9 +109,8 @@ def _moe_forward(experts_module: Any, hidden_states: Tensor, *args: Any, **kwarg
     total = torch.zeros_like(hidden, dtype=torch.float32)
     chosen, places = choices.flatten().sort(stable=True)
     indices, counts = torch.stack([part.long() for part in chosen.unique_consecutive(return_counts=True)]).tolist()
-    for index, tokens, slots in zip(
-        indices, (places // choices.shape[1]).split(counts), (places % choices.shape[1]).split(counts), strict=True
-    ):
+    k = choices.shape[1]
+    for index, tokens, slots in zip(indices, (places // k).split(counts), (places % k).split(counts), strict=True):
         if index == NO_EXPERT:
             continue
         output = experts_module.get_submodule(str(index))(hidden[tokens], experts_module)

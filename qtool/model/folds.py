@@ -38,7 +38,6 @@ class Fold:
 
     @property
     def keys(self) -> list[str]:
-        """Returns the keys of the tensors that folding a scale may change."""
         own = [qualified(self.producer, part) for part in ("weight", "bias")]
         return [*own, *(layer.weight_key for layer in self.consumers)]
 
@@ -78,11 +77,10 @@ class Fold:
 
 
 def scale_inputs(block: Block, layers: tuple[Layer, ...], scales: Tensor) -> Block:
-    scaled = {
-        layer.weight_key: layer.oriented(layer.oriented(block.tensors[layer.weight_key]).float() * scales)
-        for layer in layers
-    }
-    return block.with_tensors(scaled)
+    def scaled(layer: Layer) -> Tensor:
+        return layer.oriented(layer.oriented(block.tensors[layer.weight_key]).float() * scales)
+
+    return block.with_tensors({layer.weight_key: scaled(layer) for layer in layers})
 
 
 def without_gains(expected: Tensor, found: Tensor) -> Tensor:

@@ -10,14 +10,11 @@ from qtool.model.block import Block, Call
 
 
 class _Reached(BaseException):
-    """Stops a forward pass. Not an Exception, which model code might catch."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    """Stops a forward pass and carries its arguments. It is no `Exception`, which model code might catch."""
 
 
 class NotReached(RuntimeError):
-    pass
+    """Raised when a forward pass never calls the module at which it was to stop."""
 
 
 def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
@@ -30,7 +27,7 @@ def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
         with replaced_forwards({module: stop}):
             block.run(inputs)
     except _Reached as reached:
-        return reached.call
+        return reached.args[0]
     raise NotReached(f"its forward pass never reaches {type(module).__name__}")
 
 
@@ -39,7 +36,6 @@ def returning(value: Any) -> Callable[..., Any]:
 
 
 def replaying(values: Iterable[Any]) -> Callable[..., Any]:
-    """Returns a function that ignores its arguments and returns the next of `values` on each call."""
     left = iter(values)
     return lambda *args, **kwargs: next(left)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qtool.common.errors import InputError, QtoolError, first_line, machine_faults
+from qtool.common.errors import InputError, first_line, machine_faults
 from qtool.model.block import Block, Call
 from qtool.model.layers import qualified
 
@@ -66,10 +66,8 @@ def running(module: nn.Module, what: str) -> Iterator[None]:
     try:
         with machine_faults(), torch.no_grad():
             yield
-    except QtoolError:
-        raise
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise InputError(f"The module does not run on {what}: {first_line(error)}.") from error
+        raise InputError(f"The module does not run on {what}: {first_line(error)}. Check the inputs.") from error
     finally:
         for part, mode in modes.items():
             part.training = mode

@@ -35,7 +35,7 @@ class UnknownStage(InputError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"The folder's {SENTENCE_MODULES_FILE} has {what}, which qtool cannot run, so it cannot grade the model. "
-            "With --no-eval, any --format but gguf and mlx carries it over as it is."
+            "With --no-eval, any --format but gguf and mlx copies that stage unchanged."
         )
         self.what = what
 
@@ -112,8 +112,7 @@ def _dense(folder: Path) -> Step:
 def _layer_norm(folder: Path) -> Step:
     tensors = _tensors(folder, "norm.weight")
     weight = tensors["norm.weight"]
-    bias = tensors.get("norm.bias")
-    return lambda vectors: functional.layer_norm(vectors, weight.shape, weight, bias)
+    return lambda vectors: functional.layer_norm(vectors, weight.shape, weight, tensors.get("norm.bias"))
 
 
 def _tensors(folder: Path, needed: str) -> dict[str, Tensor]:

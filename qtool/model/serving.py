@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from qtool.common.errors import InputError
-from qtool.model.layers import is_within
 from qtool.numeric.format import Format, InputFormat
 from qtool.numeric.input_formats import FP8_STATIC
 
@@ -50,10 +49,6 @@ def dynamic_roundings(formats: Mapping[str, Format]) -> Serving:
     """Returns the activation quantizers of the layers whose input scales are dynamic, and so need no calibration."""
     inputs = {name: format.inputs for name, format in formats.items() if format.inputs}
     return {name: InputRounding(format) for name, format in inputs.items() if not format.is_static}
-
-
-def within(serving: Serving, module: str) -> Serving:
-    return {name: rounding for name, rounding in serving.items() if is_within(name, module)}
 
 
 @contextmanager
@@ -106,5 +101,5 @@ class _FilteredCache:
 
     def __getattr__(self, name: str) -> Any:
         if self._cache is None:
-            raise _NeedsARealCache(f"This model's attention asks its cache for {name}. Drop --kv-cache.")
+            raise _NeedsARealCache(f"Cannot simulate an fp8 KV cache: the model reads its `{name}`. Drop --kv-cache.")
         return getattr(self._cache, name)

@@ -68,6 +68,5 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
 
 def stop_tokens(folder: Path) -> list[int]:
-    """Returns the ids of the tokens that end a reply."""
     stated = generation_settings(folder)["eos_token_id"]
     return [token for token in (stated if isinstance(stated, list) else [stated]) if isinstance(token, int)]

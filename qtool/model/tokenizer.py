@@ -16,7 +16,7 @@ class CannotFeed(InputError):
 def load_tokenizer(folder: Path, config: Any, *, trusted: bool) -> Any:
     from transformers import AutoTokenizer, TokenizersBackend
 
-    advice = "Add the model's tokenizer files, or use a data-free --method with --no-eval."
+    advice = "Add the model's tokenizer files, or use a data-free --method, such as int4, with --no-eval."
     lacks_packages = not all(map(find_spec, ("sentencepiece", "google")))
     if lacks_packages and not (folder / "tokenizer.json").exists() and any(folder.glob("*.model")):
         raise CannotFeed(f"{folder} has a SentencePiece tokenizer. Run `pip install sentencepiece protobuf`.")

@@ -24,8 +24,9 @@ _SIGNED_CHOICES = tuple(product(sorted(range(-6, 10), key=abs), (1, -1)))
 _OFFSET_CHOICES = tuple(product(sorted(range(-3, 5), key=abs), sorted(range(-3, 5), key=abs)))
 """The changes that GPTQ tries on reaching a group: one to its scale, with a sign flip or one to its minimum."""
 _SCALE_MOVE = 0.02
+"""The relative size of one change tried on a float scale, for a format with 16 levels."""
 _MINIMUM_MOVE = 0.2
-"""One change to a float minimum, in quantization steps. One to a float scale is `_SCALE_MOVE` of it, at 16 levels."""
+"""The size of one change tried on a float minimum, in quantization steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +101,6 @@ class Blocks(Format):
 
     def _step_of(self, grid: Grid, part: str, group: int) -> Tensor:
         return grid[part][:, group * self.group_width(SUPERBLOCK) // SUPERBLOCK, None].float()
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,7 +58,7 @@ def nest_scales(absmax: Tensor) -> tuple[Tensor, Tensor, Any]:
     from bitsandbytes import functional
 
     offset = absmax.mean() if len(absmax) else absmax.new_zeros(())
-    # Left to itself, bitsandbytes moves one global table to each caller's device: after meta, it is lost for good.
+    # Left to itself, bitsandbytes moves one global codebook to each caller's device: after meta, it is lost for good.
     table = _nested_table().to(absmax.device, copy=True)
     codes, state = functional.quantize_blockwise(absmax - offset, code=table, blocksize=NESTED_BLOCK)
     return codes, offset, state

@@ -123,7 +123,6 @@ class Format(ABC):
         return torch.arange(2**self.bits, dtype=torch.float32)
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
-        """Returns the fp32 scale and offset of every group, each as [rows, groups]."""
         scales = grid["scales"].float().repeat_interleave(self.group_rows, 0)[:rows]
         return scales, torch.zeros_like(scales)
 
@@ -229,6 +228,8 @@ class Format(ABC):
         return f"groups of {self.group_size}" if self.group_size else "by channel"
 
     def __str__(self) -> str:
+        if self.own_layout == "gguf":  # the name of a ggml type implies its grouping
+            return self.name
         return f"{self.name}, {self.grouping}" + (f", with {self.inputs.description}" if self.inputs else "")
 
 

@@ -21,9 +21,6 @@ class _GgmlMicroscaled(Microscaled):
     is_for_servers = False
     own_layout = "gguf"
 
-    def __str__(self) -> str:
-        return self.name
-
 
 Q2_K = OffsetBlocks(name="Q2_K", bits=2, group_size=16, top=3, most_steps=15)
 Q3_K = SignedBlocks(name="Q3_K", bits=3, group_size=16, top=7, most_steps=31)
@@ -52,7 +49,5 @@ MXFP4 = _GgmlMicroscaled(name="MXFP4", bits=4, mantissa_bits=1, largest=6, group
 F16 = Halves(name="F16", dtype=torch.float16)
 BF16 = Halves(name="BF16", dtype=torch.bfloat16)
 
-GGML_TYPES: dict[str, Format] = {
-    format.name: format
-    for format in (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, IQ4_XS, MXFP4, F16, BF16)
-} | {format.name: format for format in IQUANT_TYPES}
+_OTHER_TYPES = (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, IQ4_XS, MXFP4, F16, BF16)
+GGML_TYPES: dict[str, Format] = {format.name: format for format in (*_OTHER_TYPES, *IQUANT_TYPES)}

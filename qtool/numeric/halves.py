@@ -35,6 +35,3 @@ class Halves(Format):
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         return codes.view(self.dtype).float()
-
-    def __str__(self) -> str:
-        return self.name

@@ -15,8 +15,7 @@ _SEARCHED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5)
 _CLIPS_OF_A_ROW = (0.0, 1.0, 2.0, 3.0, 4.5, 6.0, 8.0, 10.0)
 """The clips tried per channel at 3 and 4 bits, since a row has farther outliers. Other bit widths gain nothing."""
 _JUDGED_CLIPS = (0.0, 0.5, 1.0, 1.5, 2.0, 2.75, 3.5, 4.5, 6.0)
-_BF16_WITHIN_FP16 = (2.0**-17, 65280.0)
-"""The range in which every bf16 number is also an fp16 number."""
+_BF16_RANGE_EXACT_IN_FP16 = (2.0**-17, 65280.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,7 @@ class Integer(Format):
 
     @property
     def scale_limits(self) -> tuple[float, float]:
-        return _BF16_WITHIN_FP16 if self.passes_through_fp16 else super().scale_limits
+        return _BF16_RANGE_EXACT_IN_FP16 if self.passes_through_fp16 else super().scale_limits
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         importance = torch.ones_like(weight[:1]) if importance is None else importance[None]

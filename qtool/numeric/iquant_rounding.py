@@ -92,7 +92,7 @@ def _nearest(targets: Tensor, importance: Tensor, lengths: Tensor, entries: Tens
     losses = lengths - 2 * pulls @ entries
     least, best = losses.min(-1)
     nearest = entries.T[best]
-    if signs == Signs.EVEN:  # where the minus signs are odd, the weight that minds least takes the wrong one
+    if signs == Signs.EVEN:  # flip the cheapest sign to make the parity even
         with_a_flip, other = (losses + 4 * (pulls[..., None] * entries).amin(-2)).min(-1)
         flipped = entries.T[other]
         flipped = flipped.where(~_marks_least(pulls * flipped), -flipped)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qtool.numeric import iquant_rounding
 from qtool.numeric.blocks import SUPERBLOCK, Blocks
 from qtool.numeric.constants import constants, on_device
-from qtool.numeric.format import Choices, Grid, ungrouped
+from qtool.numeric.format import Choices, Grid
 from qtool.numeric.lattice import RUN, Lattice, Signs
 from qtool.numeric.level_rounding import midpoints
 
@@ -97,9 +97,7 @@ class LatticeBlocks(Blocks):
         return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        scales, offsets = self.scales_and_offsets(grid, len(codes))
-        values = on_device(self.sorted_levels, codes.device)[self.grouped(codes).int()]
-        return ungrouped(values.mul_(scales[..., None]).add_(offsets[..., None]), codes.shape[1])
+        return super().decode(on_device(self.sorted_levels, codes.device)[codes.int()], grid)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,12 +39,12 @@ class Minifloat(Format):
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         groups = self.grouped(weight)
-        scales = self._row_scales(grid, len(weight))
+        scales, _ = self.scales_and_offsets(grid, len(weight))
         if fusing.is_fused(groups):
             shape = float(self.largest), self.least_exponent, self.mantissa_bits, self.bits
             blank = groups.new_empty(groups.shape, dtype=self.code_dtype)
-            return ungrouped(fusing.fused("encode_minifloats", blank, groups, scales[..., 0], *shape), weight.shape[1])
-        scaled = groups / scales
+            return ungrouped(fusing.fused("encode_minifloats", blank, groups, scales, *shape), weight.shape[1])
+        scaled = groups / scales[..., None]
         size = scaled.abs().clamp_(max=self.largest)
         exponent = ((size.view(torch.int32) >> _FP32_MANTISSA) - _FP32_BIAS).clamp_(min=self.least_exponent)
         per_unit = ((self.mantissa_bits + _FP32_BIAS - exponent) << _FP32_MANTISSA).view(torch.float32)
@@ -56,7 +56,7 @@ class Minifloat(Format):
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         table = _values(self.bits, self.mantissa_bits, self.least_exponent, self.largest).to(codes.device)
         values = table[self.grouped(codes).int()]
-        return ungrouped(values.mul_(self._row_scales(grid, len(codes))), codes.shape[1])
+        return ungrouped(values.mul_(self.scales_and_offsets(grid, len(codes))[0][..., None]), codes.shape[1])
 
     def rounded(self, groups: Tensor, scales: Tensor) -> Tensor:
         """Quantizes and dequantizes values of [rows, groups, width], given a scale for each group."""
@@ -72,9 +72,6 @@ class Minifloat(Format):
         # Added to this, a value keeps only the bits that the format has.
         large = (exponent.add_(_FP32_MANTISSA - self.mantissa_bits) << _FP32_MANTISSA).view(torch.float32)
         return size.add_(large).sub_(large).copysign_(values)
-
-    def _row_scales(self, grid: Grid, rows: int) -> Tensor:
-        return self.scales_and_offsets(grid, rows)[0][..., None]
 
 
 @cache

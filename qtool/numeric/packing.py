@@ -27,7 +27,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def _pack_in_torch(codes: Tensor, bits: int) -> Tensor:
-    values, length = _period(bits)
+    values, length = _codes_and_bytes_per_period(bits)
     periods = _in_periods(codes, values)
     if bits == 4 and codes.dtype == torch.uint8:  # the usual case, where whole words are faster than strides
         pairs = periods.clone(memory_format=torch.contiguous_format).view(torch.int16)[..., 0]
@@ -39,7 +39,7 @@ def _pack_in_torch(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, columns: int) -> Tensor:
-    values, length = _period(bits)
+    values, length = _codes_and_bytes_per_period(bits)
     periods = _in_periods(packed, length).to(torch.uint8 if bits <= 8 else torch.int16)
     codes = periods.new_zeros((*periods.shape[:2], values))
     for value, byte, shift in _overlaps(bits):
@@ -78,7 +78,7 @@ def unpack_llm_awq(words: Tensor) -> Tensor:
     return codes.reshape(rows, inputs // 64, 4, 2, 4, 2, 4).permute(0, 2, 1, 3, 6, 4, 5).reshape(rows * 4, inputs)
 
 
-def _period(bits: int) -> tuple[int, int]:
+def _codes_and_bytes_per_period(bits: int) -> tuple[int, int]:
     """Returns the number of codes, and of bytes, after which a code starts on a byte boundary again."""
     common = math.lcm(bits, 8)
     return common // bits, common // 8
@@ -92,7 +92,7 @@ def _in_periods(matrix: Tensor, period: int) -> Tensor:
 
 def _overlaps(bits: int) -> Iterator[tuple[int, int, int]]:
     """Yields (code, byte, bit offset of the code in the byte) for each overlap in one period of the bit stream."""
-    for value in range(_period(bits)[0]):
+    for value in range(_codes_and_bytes_per_period(bits)[0]):
         for byte in range(value * bits // 8, ((value + 1) * bits - 1) // 8 + 1):
             yield value, byte, value * bits - byte * 8
 

@@ -12,6 +12,5 @@ def spread(length: int, most: int) -> slice:
 
 
 def evenly(items: Sequence[Item], count: int) -> list[Item]:
-    """Returns `count` evenly spaced items, or all of them if there are fewer."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -66,7 +66,7 @@ class QuantizedTensor:
             raise InputError("`rows` must be integers.")
         chosen = chosen.long()
         if (outside := chosen[(chosen < -count) | (chosen >= count)]).numel():
-            raise InputError(f"`rows` asks for row {int(outside[0])} of {count}.")
+            raise InputError(f"`rows` asks for row {int(outside[0])} of {count}. Use an index below {count}.")
         return chosen.where(chosen >= 0, chosen + count).to(self.codes.device)
 
     def _part(self, name: str) -> Tensor:
@@ -102,7 +102,6 @@ def quantize_tensor(
 
 
 def check_floats(tensor: Tensor, name: str) -> None:
-    """Raises an `InputError` unless `tensor` is dense, finite, and bf16, fp16 or fp32."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         kind = getattr(tensor, "layout", type(tensor).__name__)
         raise InputError(f"`{name}` must be a dense torch.Tensor, not {kind}.")

@@ -31,7 +31,7 @@ Text = Annotated[str, BeforeValidator(str)]
 def _mixes(given: object) -> list[str]:
     names = list(dict.fromkeys(map(mix_named, _comma_separated(given))))
     if given not in (None, [], ()) and not names:
-        raise ValueError("it names no type")
+        raise ValueError("it names no type; give one such as Q4_K_M")
     return names
 
 
@@ -57,13 +57,13 @@ def _seconds(given: object) -> object:
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), PlainSerializer(lambda value: f"{value:.10g}s")]
 
 
-def _tokens(given: object) -> object:
+def _token_count(given: object) -> object:
     """Parses a token count with a binary suffix: "16k" is 16,384."""
     short = re.fullmatch(r"(\d{1,9}) *([km])", given.strip().lower()) if isinstance(given, str) else None
     return int(short[1]) * (1024 if short[2] == "k" else 1024**2) if short else given
 
 
-Tokens = Annotated[int, Field(ge=1, le=2**27), BeforeValidator(_tokens)]
+Tokens = Annotated[int, Field(ge=1, le=2**27), BeforeValidator(_token_count)]
 
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?P<unit>([kmgtp]i?)?b)?", re.IGNORECASE)
@@ -148,7 +148,6 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     @property
     def layout_name(self) -> str:
-        """Returns the name of the output format that the flags ask for, which may be "auto"."""
         return "gguf" if self.gguf_type or self.template else self.format
 
     def idle_flags(self) -> dict[str, str]:
@@ -172,20 +171,16 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
-        if self.gguf_type and self.format not in ("auto", "gguf"):
-            raise ValueError("--gguf-type is for --format gguf; drop one of them")
-        if self.template and self.format not in ("auto", "gguf"):
-            raise ValueError("--template is for --format gguf; drop one of them")
+        if (self.gguf_type or self.template) and self.format not in ("auto", "gguf"):
+            raise ValueError(f"--{'gguf-type' if self.gguf_type else 'template'} is for --format gguf; drop either")
         if self.gguf_type and self.has_budget:
             raise ValueError("a size budget chooses each tensor's type; give --format gguf in place of --gguf-type")
         if self.no_eval and self.max_kl is not None:
             raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
         if self.no_eval and (self.prompts or self.tasks):
             raise ValueError("--prompts and --tasks are part of the evaluation that --no-eval turns off; drop one")
-        if self.bits and self.max_size:
-            raise ValueError("give --bits or --max-size, not both")
-        if self.bits and self.fit:
-            raise ValueError("give --bits or --fit, not both")
+        if self.bits and (self.max_size or self.fit):
+            raise ValueError(f"give --bits or {'--max-size' if self.max_size else '--fit'}, not both")
         if self.fit and self.tensor_parallel > 1:
             raise ValueError("--fit is the memory of one device; drop --tensor-parallel, or give --max-size")
         return self

@@ -58,14 +58,12 @@ def test_the_readme_s_commands_run(command, source_of):
 
 
 def test_every_flag_in_the_manual_exists_and_every_flag_is_in_it():
-    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    in_the_manual = {flag for page in DOCS.glob("*.md") for flag in re.findall(r"--[\w-]+", page.read_text())}
     commands = typer.main.get_command(cli.app).commands
     flags = {name: {flag for each in command.params for flag in each.opts} for name, command in commands.items()}
     for name, rest in re.findall(r"^qtool (\w+) ([^#&\n]*)", shell_lines(*DOCS.glob("*.md")), re.M):
         assert set(re.findall(r"--[\w-]+", rest)) <= flags[name]
-    assert {flag for each in flags.values() for flag in each if flag.startswith("--") and flag not in manual} <= {
-        "--output"
-    }
+    assert {flag for each in flags.values() for flag in each if flag.startswith("--")} - in_the_manual <= {"--output"}
 
 
 @pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)

@@ -80,7 +80,7 @@ class Negated(Decoder):
 
 @pytest.fixture
 def register(monkeypatch):
-    return lambda catalog, name, attribute: monkeypatch.setitem(catalog.homes, name, f"{__name__}:{attribute}")
+    return lambda catalog, name, attribute: monkeypatch.setitem(catalog.data, name, f"{__name__}:{attribute}")
 
 
 def test_a_format_and_a_layout(register, source_of, command, tmp_path):

@@ -93,7 +93,6 @@ def _difference(expected: list[Tensor], found: list[Tensor], rescaled: bool) -> 
 
 @torch.no_grad()
 def _mismatched_weights(float_module: nn.Module, quantized_module: nn.Module, rescaled: bool) -> list[str]:
-    """Returns the layers and parameters that cannot have come from quantizing the float module."""
     layers = find_layers(float_module)
     parameters = dict(float_module.named_parameters())
     gaps = {}

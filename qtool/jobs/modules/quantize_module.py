@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -42,12 +42,12 @@ def quantize_module(
         raise InputError("The module is already quantized. Start from the float one.")
     block = as_block(module)
     layers = find_layers(module, getattr(module, "get_output_embeddings", lambda: None)())
-    leaders = _tied_layers(module, layers)
+    leaders = _embedding_by_tied_layer(module, layers)
     assignment = assign(layers, recipe, block.tensors, Scope(recipe.layers, _barred(module, layers, leaders)))
     if any(getattr(format, "double_quant", False) for format in assignment.formats.values()):
         raise InputError("Double quantization is for the bitsandbytes layout and `quantize_4bit`. Use nf4.")
     if recipe.kv_cache or any(format.inputs or format.is_for_servers for format in assignment.formats.values()):
-        raise InputError(f"{options.method_name} is for a server's kernels. Save the model, and use `quantize`.")
+        raise InputError(f"{options.method_name} is for a server such as vLLM. Save the model, and use `quantize`.")
     if owned := next((format for format in assignment.formats.values() if format.own_layout), None):
         raise InputError(f"{owned} is for --format {owned.own_layout}. Save the model, and use `quantize`.")
     weights = {name: block.tensors[layers[name].weight_key] for name in assignment.formats}
@@ -67,15 +67,14 @@ def quantize_module(
 
     heads = {name: leader for name, leader in leaders.items() if leader in packed}
     result = _assembled(block, state.block, layers, packed, heads)
-    entries = _entries(module, layers, packed, assignment.reasons, log)
+    entries = list(_entries(module, layers, packed, assignment.reasons, log))
     vars(result).update(qtool_tensors=entries, _qtool_rescaled=state.rescaled)
     forbid_saving(result)
     _warn_of_surprises(entries, recipe, log)
     return result
 
 
-def _tied_layers(module: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
-    """Maps each layer that shares its weight with an embedding to the name of that embedding."""
+def _embedding_by_tied_layer(module: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
     addresses = {name: id(module.get_submodule(name).weight) for name in layers}
     owners = {addresses[name]: name for name in reversed(layers) if layers[name].kind == "embedding"}
     others = (name for name in layers if layers[name].kind != "embedding")
@@ -130,9 +129,8 @@ def _assembled(
 
 def _entries(
     module: nn.Module, layers: dict[str, Layer], packed: dict[str, Packed], reasons: dict[str, str], log: Log
-) -> list[TensorEntry]:
+) -> Iterator[TensorEntry]:
     layer_of = {layer.weight_key: name for name, layer in layers.items()}
-    entries = []
     for key, parameter in module.named_parameters():
         name = layer_of.get(key)
         kind = type(module.get_submodule(key.rpartition(".")[0])).__name__
@@ -140,17 +138,14 @@ def _entries(
         reason = "a norm or a bias" if parameter.dim() < 2 else f"qtool does not quantize this part of a {kind}"
         if name is not None:
             reason = reasons.get(name, "")
-        entries.append(
-            TensorEntry(
-                name=key,
-                shape=list(parameter.shape),
-                quantized=bool(scheme),
-                scheme=scheme,
-                reason=None if scheme else reason,
-                note=log.about(name),
-            )
+        yield TensorEntry(
+            name=key,
+            shape=list(parameter.shape),
+            quantized=bool(scheme),
+            scheme=scheme,
+            reason=None if scheme else reason,
+            note=log.about(name),
         )
-    return entries
 
 
 def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe, log: Log) -> None:

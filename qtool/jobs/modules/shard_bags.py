@@ -28,7 +28,7 @@ def shard_bags(
     if output not in ("float", "int8"):
         raise InputError(f"`output` must be 'float' or 'int8', not {output!r}.")
     if mode is not None and (mode not in ("sum", "mean", "max") or not isinstance(bags, str | Path)):
-        raise InputError("`mode` is 'sum', 'mean' or 'max', and only for a folder: modules bring their own.")
+        raise InputError("`mode` must be 'sum', 'mean' or 'max'. Give it only with a folder: modules have their own.")
     catalog = _in_folder(Path(bags), Pooling(mode or "sum")) if isinstance(bags, str | Path) else _in_module(bags)
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
@@ -60,5 +60,5 @@ def _in_folder(folder: Path, pooling: Pooling) -> Catalog:
             name = layer.name.removeprefix(f"{_TORCHREC_ATTRIBUTE}.")
             catalog[name] = Table(layer, format, pooling, torch.float32), partial(read, stored, layer)
     if not catalog:
-        raise InputError(f"{folder} holds no quantized table. Write it with --method embedding-int8.")
+        raise InputError(f"{folder} holds no quantized embedding table. Write it with --method embedding-int8.")
     return catalog

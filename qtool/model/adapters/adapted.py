@@ -97,7 +97,7 @@ def open_model(
     try:
         base = open_source(base_name, None if Path(base_name).exists() else lora.config.get("revision"))
     except (InputError, MachineError) as error:
-        raise type(error)(f"The adapter's base, {base_name}, cannot be had. {error} {advice}") from error
+        raise type(error)(f"Cannot open the adapter's base, {base_name}. {error} {advice}") from error
     return _adapted(base, lora, included, trusted)
 
 
@@ -142,7 +142,7 @@ def _note_on_the_merge(base: Source, lora: Adapter) -> str:
 def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged:
     changes = changes_of(lora)
     config = _merged_config(base, lora, changes, trusted)
-    write_json(folder / CONFIG_FILE, config)
+    write_json(folder / CONFIG_FILE, config.settings)
     model = read_model(folder, trusted=trusted)
     names = Names(model, unstack_experts(model))
     loaded = names.as_loaded(base.checkpoint)
@@ -157,7 +157,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
         if shared := stored.get(leader) or stored.get(follower):
             originals = {leader: shared, follower: shared} | originals
         if not _stay_tied(changes.get(leader), changes.get(follower)):
-            write_json(folder / CONFIG_FILE, _with_text_settings(config, tie_word_embeddings=False))
+            write_json(folder / CONFIG_FILE, config.with_text_settings(tie_word_embeddings=False).settings)
             for key in (leader, follower):
                 changes.setdefault(key, WeightUpdate(lora, key))
         elif leader in changes:  # one tensor serves both
@@ -202,7 +202,7 @@ def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bo
     return torch.equal(read(leader.parts["whole"]), read(follower.parts["whole"]))
 
 
-def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate], trusted: bool) -> dict[str, Any]:
+def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate], trusted: bool) -> ModelConfig:
     """Returns the merged model's config, with the adapter's task head and any enlarged vocabulary."""
     config = dict(ModelConfig.read(base.folder).without_quantization().settings)
     replaced = {key: change.shape("whole") for key, change in changes.items() if "whole" in change.parts}
@@ -218,8 +218,5 @@ def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate]
     embedding = model.get_input_embeddings()
     name = next((name for name, module in model.named_modules() if module is embedding), "").rpartition(".")[2]
     rows = next((shape[0] for key, shape in replaced.items() if key.endswith(f"{name}.weight")), None) if name else None
-    return _with_text_settings(config, vocab_size=rows) if rows and rows != len(embedding.weight) else config
-
-
-def _with_text_settings(config: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    return dict(ModelConfig(config).with_text_settings(**settings).settings)
+    merged = ModelConfig(config)
+    return merged.with_text_settings(vocab_size=rows) if rows and rows != len(embedding.weight) else merged

@@ -13,6 +13,7 @@ _PREFIX = "base_model.model."
 _ROLES = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
+    "lora_B.bias": "bias",
     "lora_embedding_A": "embedding down",
     "lora_embedding_B": "embedding up",
     "lora_magnitude_vector": "magnitude",
@@ -63,7 +64,6 @@ class WeightUpdate:
 
 
 def changes_of(adapter: Adapter) -> dict[str, WeightUpdate]:
-    """Groups an adapter's tensors into one update for each tensor of the model, by that tensor's key."""
     changes: dict[str, WeightUpdate] = {}
     for name in adapter.checkpoint.specs:
         if ".original_module." in name:  # the frozen twin of a module in `modules_to_save`
@@ -72,12 +72,8 @@ def changes_of(adapter: Adapter) -> dict[str, WeightUpdate]:
         suffix = next((suffix for suffix in _ROLES if own.endswith(f".{suffix}")), None)
         if suffix:
             module = _WRAPPERS.sub("", own.removesuffix(suffix)).removesuffix(".")
-            key = f"{module}.weight"
             role = _ROLES[suffix]
-        elif own.endswith(".lora_B.bias"):
-            module = own.removesuffix(".lora_B.bias")
-            key = f"{module}.bias"
-            role = "bias"
+            key = f"{module}.bias" if role == "bias" else f"{module}.weight"
         else:
             key = _WRAPPERS.sub("", own)
             role = "whole"

@@ -9,14 +9,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch.overrides import TorchFunctionMode
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
 from qtool.common.errors import InputError, first_line
 from qtool.model.structure.unstacking import unstack_experts
@@ -44,7 +37,7 @@ def read_model(folder: Path, *, trusted: bool, as_causal: bool = False, untied: 
             for each in (config, config.get_text_config()):
                 vars(each).pop(QUANTIZATION_KEY, None)
         else:
-            decoded = PreTrainedConfig._decode_special_floats(settings)
+            decoded = transformers.PreTrainedConfig._decode_special_floats(settings)
             config = CONFIG_MAPPING[settings.get("model_type")].from_dict(decoded)
     except Exception as error:  # each architecture validates its config in its own way
         raise InputError(
@@ -146,4 +139,4 @@ def _on_meta(build: Callable[..., Any], config: Any, dtype: torch.dtype = torch.
         with init_empty_weights(include_buffers=False), _SkipRandomInitOnMeta():
             return build(config, dtype=dtype, **options).eval()
     except Exception as error:  # the model's own constructor, on the user's config
-        raise InputError(f"transformers cannot build a model from this config: {first_line(error)}.") from error
+        raise InputError(f"transformers cannot build a model from this config: {first_line(error)}. Fix it.") from error

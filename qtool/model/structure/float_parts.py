@@ -52,4 +52,4 @@ def notes_on_float_tensors(skeleton: "Skeleton") -> list[str]:
     share = sum(sizes[key] for key in others) / max(sum(sizes.values()), 1)
     if share <= _SHARE_WORTH_A_NOTE:
         return []
-    return [f"{share:.0%} of the blocks' weight stays float, being no linear layer: {abridged(others)}."]
+    return [f"{share:.0%} of the blocks' weight stays float, as it is in no linear layer: {abridged(others)}."]

@@ -53,7 +53,7 @@ class Names:
             if pattern and not (key := self._expert_key(name, key, pattern)):
                 raise InputError(
                     f"transformers rearranges {name} whenever it loads {type(self._model).__name__}, "
-                    "so no quantized form of it would load rightly. qtool cannot take this architecture."
+                    "so no quantized form of it would load correctly. qtool does not support this architecture."
                 )
             if key not in self._stacks:
                 found[key] = name
@@ -118,7 +118,8 @@ class Names:
                 if stack.flat and whole.dim() and len(whole) % stack.count == 0:
                     whole = whole.unflatten(0, (stack.count, -1))
                 if whole.shape[:1] != (stack.count,):
-                    raise InputError(f"{name} is {list(whole.shape)}, but the config has {stack.count} experts.")
+                    shape = list(whole.shape)
+                    raise InputError(f"{name} is {shape}, but the config has {stack.count} experts. Fix the config.")
                 for member in range(len(stack.members)):
                     spec = Spec(whole.dtype, tuple(stack.cut(whole[0], member).shape))
                     for expert in range(stack.count):

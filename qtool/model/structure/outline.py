@@ -71,7 +71,6 @@ class Outline:
 
     @cached_property
     def tied_keys(self) -> set[str]:
-        """Returns the keys of the tied tensors, which share one tensor in the checkpoint."""
         holders = Counter(self.stored.values())
         return {key for key, name in self.stored.items() if holders[name] > 1}
 

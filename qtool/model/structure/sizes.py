@@ -66,7 +66,9 @@ class Sizes:
         embedding = max(weights.get(key, 0) for key in outline.outer_keys or weights)
         config = outline.model.config.get_text_config()
         scores = _score_copies(config)
-        states = _state_width(config, layers)
+        # Without their own kernels, Mamba layers materialize the state at every token.
+        inner = max((layer.columns for layer in layers if layer.name.endswith("out_proj")), default=0)
+        states = _COPIES_OF_SCORES * int_setting(config, "state_size", "mamba_d_state", "ssm_state_size") * inner
         is_unfused_in_fp32 = on_an_accelerator and config._attn_implementation != "eager"
         fp32_scores = _COPIES_OF_SCORES * int_setting(config, "num_attention_heads") if is_unfused_in_fp32 else 0
         return cls(layers, by_block[largest], embedding, stored_dtype, scores, states, fp32_scores)
@@ -122,10 +124,3 @@ def _score_copies(config: Any) -> int:
     eager_heads = int_setting(config, "num_attention_heads") if is_eager else 0
     indexer_heads = int_setting(config, "index_n_heads", "indexer_n_heads")
     return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads)
-
-
-def _state_width(config: Any, layers: list[Layer]) -> int:
-    """Counts the state values per token in Mamba layers, which materialize every state without their own kernels."""
-    states = int_setting(config, "state_size", "mamba_d_state", "ssm_state_size")
-    inner = max((layer.columns for layer in layers if layer.name.endswith("out_proj")), default=0)
-    return _COPIES_OF_SCORES * states * inner

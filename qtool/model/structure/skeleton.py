@@ -43,7 +43,6 @@ class Skeleton(Outline):
 
     @property
     def is_remote(self) -> bool:
-        """True if the model's code comes from its own repository, and not from transformers."""
         return self.model.is_remote_code()
 
     @cached_property

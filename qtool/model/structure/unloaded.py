@@ -20,8 +20,8 @@ def check_nothing_is_dropped(model: Any, stored: dict[str, str], names: Iterable
     expected = "|".join(model._keys_to_ignore_on_load_unexpected or ["(?!)"])
     unloaded = [name for name in names if name not in loaded and not re.search(expected, name)]
     mtp_prefixes = tuple(part[1] for name in unloaded if (part := _MTP_TENSOR.match(name)))
-    held = _list_lengths(loaded)
-    found = _list_lengths(name for name in unloaded if not name.startswith(mtp_prefixes))
+    held = _module_list_lengths(loaded)
+    found = _module_list_lengths(name for name in unloaded if not name.startswith(mtp_prefixes))
     config = model.config.get_text_config()
     mtp_layers = max(vars(config).get(key) or 0 for key in _MTP_COUNT_KEYS)
     for members, count in found.items():
@@ -41,8 +41,7 @@ def check_nothing_is_dropped(model: Any, stored: dict[str, str], names: Iterable
         )
 
 
-def _list_lengths(names: Iterable[str]) -> dict[str, int]:
-    """Returns the least length of each `ModuleList` that the indices in these tensor names imply."""
+def _module_list_lengths(names: Iterable[str]) -> dict[str, int]:
     lengths: dict[str, int] = {}
     for name in names:
         for number in _NUMBERED.finditer(name):

@@ -7,25 +7,45 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.model.experts import (
-    NO_EXPERT,
-    Expert,
-    ExpertParameter,
-    Routing,
-    add_experts,
-    has_stock_experts,
-    unstack_stock_experts,
-)
+from qtool.model.experts import NO_EXPERT, Expert, ExpertParameter, Routing, add_experts
+
+_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
 
 def unstack_experts(model: nn.Module) -> dict[str, ExpertParameter]:
     """Splits the MoE experts of a model on meta, in place. Returns the stacked parameters it removed, by key."""
     stacks: dict[str, ExpertParameter] = {}
     for name, module in list(model.named_modules()):
-        if has_stock_experts(module):
-            stacks |= unstack_stock_experts(name, module)
+        if _has_stock_experts(module):
+            stacks |= _unstack_stock_experts(name, module)
         elif type(module).__module__.startswith("transformers.") and type(module).__name__ in _SPECIAL_CASES:
             stacks |= _SPECIAL_CASES[type(module).__name__](name, module)
+    return stacks
+
+
+def _has_stock_experts(module: Any) -> bool:
+    own = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
+    if not all(hasattr(module, flag) for flag in _INTERFACE) or len(own.get("down_proj", ())) != 3:
+        return False
+    up = own.get("gate_up_proj" if module.has_gate else "up_proj")
+    return bool(up and up[0] == own["down_proj"][0])
+
+
+def _unstack_stock_experts(name: str, experts: Any) -> dict[str, ExpertParameter]:
+    stacks = {}
+    down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
+    count, hidden, inner = down.shape
+    inward = {"gate_up_proj": ("gate_proj", "up_proj")} if experts.has_gate else {"up_proj": ("up_proj",)}
+    suffixes = {"weight": "", "bias": "_bias"} if experts.has_bias else {"weight": ""}
+    for stacked, layers in {**inward, "down_proj": ("down_proj",)}.items():
+        for kind, suffix in suffixes.items():
+            members = tuple(f"{layer}.{kind}" for layer in layers)
+            transposed = experts.is_transposed and kind == "weight"
+            stack = ExpertParameter(name, count, members, transposed, interleaved=not experts.is_concatenated)
+            stacks[f"{name}.{stacked}{suffix}"] = stack
+            delattr(experts, stacked + suffix)
+    expert = partial(Expert, hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype)
+    add_experts(experts, [expert() for _ in range(count)])
     return stacks
 
 
@@ -35,7 +55,7 @@ def _llama4(name: str, experts: Any) -> dict[str, ExpertParameter]:
     experts.is_transposed = True
     experts.is_concatenated = True
     experts._apply_gate = partial(_gated, experts.act_fn)
-    stacks = unstack_stock_experts(name, experts)
+    stacks = _unstack_stock_experts(name, experts)
     experts.routing = partial(_llama4_routing, experts.num_experts)
     return stacks
 

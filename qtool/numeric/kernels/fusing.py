@@ -43,7 +43,7 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
     try:
         is_equal = torch.equal(_by_triton(kernel, untouched, *others), expected)
         fault = None if is_equal else "its result differs from torch's"
-    except Exception as error:  # no Triton, no C compiler for it, or a card that it does not know
+    except Exception as error:  # no Triton, no C compiler for it, or a GPU that it does not know
         raise_if_out_of_memory(error)
         fault = first_line(error)[:160]
     _is_sound[key] = fault is None
@@ -66,7 +66,7 @@ def takes_triton(tensor: Tensor) -> bool:
 def _by_triton(kernel: str, first: Tensor, *others: Any) -> Tensor:
     from qtool.numeric.kernels import in_triton
 
-    with torch.cuda.device_of(first):  # Triton launches on the current card, wherever its tensors are
+    with torch.cuda.device_of(first):  # Triton launches on the current GPU, wherever its tensors are
         return getattr(in_triton, kernel)(first, *others)
 
 

@@ -74,7 +74,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 def launch(kernel: Any, programs: int, *arguments: Any) -> None:
     dense = (each.contiguous() if isinstance(each, Tensor) else each for each in arguments)
-    kernel[(programs,)](*dense, enable_fp_fusion=False)  # a fused multiply-add rounds otherwise than torch does
+    kernel[(programs,)](*dense, enable_fp_fusion=False)  # a fused multiply-add rounds differently from torch
 
 
 def _tile(width: int) -> tuple[int, int]:
