@@ -1,20 +1,20 @@
-"""The patterns with which users name modules."""
+"""Matches the glob patterns with which users select modules."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any
 
-_HERE = None
+_PATTERNS_KEY = None
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A glob over whole parts of a dotted name: `layers.1` matches `model.layers.1.mlp`, not `model.layers.10`."""
+    """True if a glob matches whole parts of a dotted name: `layers.1` matches `m.layers.1.mlp`, not `layers.10`."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 class PatternSet:
-    """A budget has hundreds of patterns, and a mixture 30,000 names. So they are kept by their literal first parts."""
+    """A trie of globs by their literal first parts, to match hundreds of them against an MoE's 30,000 names."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._tree: dict[str | None, Any] = {}
@@ -22,16 +22,16 @@ class PatternSet:
             node = self._tree
             for part in takewhile(lambda part: not set(part) & set("*?["), pattern.split(".")):
                 node = node.setdefault(part, {})
-            node.setdefault(_HERE, []).append(pattern)
+            node.setdefault(_PATTERNS_KEY, []).append(pattern)
 
     def matching(self, name: str) -> list[str]:
         parts = name.split(".")
-        candidates = list(self._tree.get(_HERE, ()))
+        candidates = list(self._tree.get(_PATTERNS_KEY, ()))
         for start in (index for index, part in enumerate(parts) if part in self._tree):
             node = self._tree
             for part in parts[start:]:
                 if part not in node:
                     break
                 node = node[part]
-                candidates += node.get(_HERE, ())
+                candidates += node.get(_PATTERNS_KEY, ())
         return [pattern for pattern in candidates if matches(pattern, name)]

@@ -1,4 +1,4 @@
-"""The right inputs for each kind of model."""
+"""Builds the calibration and evaluation inputs that suit a model: text, images, audio, or images with prompts."""
 
 import inspect
 from dataclasses import replace
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from qtool.inputs.batches import Inputs, Purpose
 from qtool.inputs.builtin import builtin_text
-from qtool.inputs.image_prompts import image_files, image_prompts
-from qtool.inputs.media import IMAGE_INPUTS, SOUND_INPUTS, media_inputs
+from qtool.inputs.media import MEDIA_INPUTS, image_files, image_prompts, media_inputs
 from qtool.inputs.text import Tokenizer
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.skeleton import Skeleton
@@ -29,31 +28,29 @@ class Feeder:
     def inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
         model = self._skeleton.model
         if self._skeleton.sees_images:
-            return self._for_vision_language(purpose, origin, count, length)
+            return self._vlm_inputs(purpose, origin, count, length)
         judged_as_embedder = purpose == "evaluation" and is_embedder(self._folder)
         if self._skeleton.continues_text and not judged_as_embedder:
             return self._tokenizer.windows(purpose, origin, count, length)
         if model.main_input_name == "input_ids":
             inputs = self._tokenizer.passages(purpose, origin, count, length)
-        elif model.main_input_name in (*IMAGE_INPUTS, *SOUND_INPUTS):
+        elif model.main_input_name in MEDIA_INPUTS:
             inputs = media_inputs(self._folder, self._skeleton, purpose, origin, count)
         else:
             raise CannotFeed(
                 f"{type(model).__name__} takes {model.main_input_name}, and qtool has only text, images and sound. "
-                "Use a data-free --method with --no-eval."
+                "Use a data-free --method, such as int4, with --no-eval."
             )
         has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
         return self._with_decoder_text(inputs, purpose) if has_decoder else inputs
 
     def with_general_text(self, inputs: Inputs, share: float) -> Inputs:
-        """Compensation fits the text that it is given, so narrow data alone would cost the model its other skills."""
+        """Mixes built-in text into the user's, since GPTQ on narrow data would cost the model its other skills."""
         is_own_text = inputs.origin and all(len(batch) == 1 for batch in inputs.batches)
         blends = share and is_own_text and self._skeleton.continues_text and not is_embedder(self._folder)
         return self._tokenizer.with_general_text(inputs, share) if blends else inputs
 
-    def _for_vision_language(
-        self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None
-    ) -> Inputs:
+    def _vlm_inputs(self, purpose: Purpose, origin: Path | None, count: int | None, length: int | None) -> Inputs:
         if origin is None or not image_files(origin):
             text = self._tokenizer.windows(purpose, origin, count, length)
             return text if origin else replace(text, lacking="a folder of images")
@@ -78,18 +75,15 @@ class Feeder:
             captions = torch.tensor(self._tokenizer.encode(builtin_text(purpose))).unfold(0, *[_CAPTION_TOKENS] * 2)
             texts = [captions[None, index * len(captions) // inputs.count] for index in range(inputs.count)]
             told = "unrelated built-in text"
-        batches = [
-            batch | {"decoder_input_ids": self._shifted(text)}
-            for batch, text in zip(inputs.batches, texts, strict=True)
-        ]
+        shifted = map(self._shifted, texts)
+        batches = [batch | {"decoder_input_ids": ids} for batch, ids in zip(inputs.batches, shifted, strict=True)]
         if purpose == "evaluation" and inputs.labels:  # the float model's own transcripts take this text's place
             return replace(inputs, batches=batches)
         return replace(inputs, batches=batches, description=f"{inputs.description}; the decoder read {told}")
 
     def _shifted(self, ids: Tensor) -> Tensor:
         config = self._skeleton.model.config
-        starts = (
-            getattr(each, "decoder_start_token_id", None) for each in (config, config.get_text_config(decoder=True))
-        )
+        configs = config, config.get_text_config(decoder=True)
+        starts = (getattr(each, "decoder_start_token_id", None) for each in configs)
         start = next((token for token in starts if token is not None), 0)
         return torch.nn.functional.pad(ids[:, :-1], (1, 0), value=start)

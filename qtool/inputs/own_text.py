@@ -1,4 +1,4 @@
-"""Calibration text that the float model writes itself: plain text and chats in turn, each from a random first token."""
+"""Generates calibration text with the float model: plain text and chats in turn, each from a random first token."""
 
 import hashlib
 import itertools
@@ -34,11 +34,11 @@ _QUESTION_TOKENS = 24
 _FEWEST_TOKENS = 8
 _MOST_AT_ONCE = 128
 _CACHE_BYTES = 320 * 10**6
-"""The KV cache grows with depth, so a deep model writes fewer texts at once."""
+"""The least memory budget for the KV cache. A deep model generates fewer texts at once to stay within it."""
 
 
 class CannotWrite(InputError):
-    pass
+    """Raised when the float model cannot generate its own calibration text."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class Author:
     weights: Weights
     folder: Path
     identity: object
-    """Of the weights."""
+    """A value that identifies the model's weights, used in the cache key."""
     device: torch.device
     dtype: torch.dtype
     seed: int
 
     def windows(self, count: int, length: int) -> Tensor:
-        """The texts, end to end, cut into windows. They are kept in Hugging Face's cache, if that can be written."""
+        """Returns generated text as [count, length] token ids, cached in Hugging Face's cache if that is writable."""
         tokenizer = load_tokenizer(self.folder, self.skeleton.model.config, trusted=self.skeleton.trusted)
         opening = added_bos(tokenizer)
         facts = VERSION, self.identity, tokenizer.chat_template, self.device.type, self.dtype, self.seed, count, length
@@ -75,7 +75,7 @@ class Author:
                 torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
             ):
                 torch.manual_seed(self.seed)
-                texts = _Writer(model, tokenizer, self.skeleton, wanted).texts(at_once)
+                texts = _TextSampler(model, tokenizer, self.skeleton, wanted).texts(at_once)
                 return list(itertools.islice(itertools.chain.from_iterable(texts), wanted))
         except (QtoolError, OSError):
             raise
@@ -93,11 +93,11 @@ class Author:
 
 
 def cache_bytes(sizes: Sizes) -> int:
-    """For the KV cache. Rounding a large block takes more than this anyway."""
+    """Returns the memory budget for the KV cache while generating. Rounding a large block takes more anyway."""
     return max(_CACHE_BYTES, 16 * sizes.block_weights)
 
 
-class _Writer:
+class _TextSampler:
     def __init__(self, model: Any, tokenizer: Any, skeleton: Skeleton, wanted: int) -> None:
         self._wanted = wanted
         self._written = 0
@@ -109,8 +109,8 @@ class _Writer:
         self._stops = [token for token in dict.fromkeys(listed) if token is not None]
         model.generation_config = GenerationConfig()  # the model's own narrows its choices, and so the text
         # Vocabularies are in about the order of frequency, and frequencies follow Zipf's law.
-        self._odds = 1 / torch.arange(256.0, 256 + min(len(tokenizer), skeleton.vocabulary))
-        self._odds[[token for token in tokenizer.added_tokens_decoder if token < len(self._odds)]] = 0
+        self._unigram = 1 / torch.arange(256.0, 256 + min(len(tokenizer), skeleton.vocabulary))
+        self._unigram[[token for token in tokenizer.added_tokens_decoder if token < len(self._unigram)]] = 0
 
     def texts(self, at_once: int) -> Iterator[list[int]]:
         while True:
@@ -124,7 +124,7 @@ class _Writer:
         return [[first, *rest, *self._stops[:1]] for first, rest in zip(firsts, written, strict=True)]
 
     def _chats(self, count: int) -> list[list[int]]:
-        """The model writes the user's message too."""
+        """Generates `count` chats as token ids. The model writes the user's message as well as the reply."""
         tokenizer = self._tokenizer
         marker = "\ue000"
         if not tokenizer.chat_template:
@@ -141,11 +141,11 @@ class _Writer:
         return [[*prompt, *reply, *self._stops[:1]] for prompt, reply in zip(prompts, replies, strict=True)]
 
     def _first_tokens(self, count: int) -> list[int]:
-        return torch.multinomial(self._odds, count, replacement=True).tolist()
+        return torch.multinomial(self._unigram, count, replacement=True).tolist()
 
     @torch.no_grad()
     def _continued(self, prompts: list[list[int]], most: int) -> list[list[int]]:
-        """Sampled from the model's whole distribution, up to a stop token and without it."""
+        """Samples a continuation of each prompt from the full distribution, cut before the first stop token."""
         longest = max(map(len, prompts))
         if (room := int(min(most, self._positions - longest))) < 1:
             return [[] for _ in prompts]
@@ -159,7 +159,7 @@ class _Writer:
         with FastProducts():
             sequences = self._model.generate(
                 **left_padded(prompts, self._model.device),
-                logits_processor=LogitsProcessorList([count_tokens, _drawn]),
+                logits_processor=LogitsProcessorList([count_tokens, _sample_one_token]),
                 min_new_tokens=min(_FEWEST_TOKENS, room),
                 max_new_tokens=room,
                 eos_token_id=self._stops or None,
@@ -169,8 +169,8 @@ class _Writer:
         return [list(itertools.takewhile(lambda token: token not in self._stops, row)) for row in rows]
 
 
-def _drawn(ids: Tensor, scores: Tensor) -> Tensor:
-    """Scores that leave one token, drawn from the distribution. `torch.multinomial` takes twenty times as long."""
+def _sample_one_token(ids: Tensor, scores: Tensor) -> Tensor:
+    """A logits processor that samples one token and masks the rest, 20 times faster than `torch.multinomial`."""
     bounds = scores.softmax(-1).cumsum(-1)
     drawn = torch.searchsorted(bounds, (1 - torch.rand_like(bounds[:, -1:])) * bounds[:, -1:])
     return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0)

@@ -1,4 +1,4 @@
-"""Users' texts and chats as rows: from files, a folder of them, or a data set on the hub."""
+"""Reads users' texts and chats as rows: from a file, a folder of files, or a dataset on the Hugging Face Hub."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -9,16 +9,16 @@ from pathlib import Path
 from qtool.common.errors import InputError, MachineError, abridged, first_line
 from qtool.inputs.columns import columns_note, contents_with, other_text_columns
 from qtool.inputs.data_files import PLAIN_SUFFIXES, SPANS, SUFFIXES, WHOLE_BYTES, DataFile, Records, kind_of
-from qtool.inputs.shapes import Chat, Reading, read_record
+from qtool.inputs.shapes import COLUMNS_ADVICE, Chat, Reading, read_record
 from qtool.numeric.sampling import evenly
 
 SAMPLE_CHARACTERS = 1 << 20
-"""Tokenizing costs about 200 MB for this much. Of data that is over twice as long, this much is taken."""
+"""The characters sampled from data that is over twice this long. Tokenizing them takes about 200 MB."""
 DATA_SET = "hf:"
 _DATA_SET_CHARACTERS = 4 << 20
-"""A data set may be endless, so only its start is read."""
+"""The characters read from the start of a streamed dataset, which may be endless."""
 _MOST_FILES = 1024
-_HOUSEKEEPING = re.compile(
+_NON_DATA_FILES = re.compile(
     r"(licen[cs]e|notice|copying|readme|changelog|requirements|dataset_infos?|dataset_dict|state|metadata)([_.-].*)?"
 )
 
@@ -36,10 +36,9 @@ class Rows:
 
 
 def is_data_set(origin: Path) -> bool:
-    """hf:OWNER/NAME, or OWNER/NAME where that can be no mistyped path."""
-    is_bare_id = (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w-]*(:[\w.-]*){0,2}", origin.as_posix())) and not origin.parent.exists()
-    )
+    """True if a path names a hub dataset: hf:OWNER/NAME, or OWNER/NAME if that cannot be a mistyped path."""
+    looks_like_an_id = bool(re.fullmatch(r"\w[\w.-]*/\w[\w-]*(:[\w.-]*){0,2}", origin.as_posix()))
+    is_bare_id = looks_like_an_id and not origin.parent.exists()
     return (str(origin).startswith(DATA_SET) or is_bare_id) and not origin.exists()
 
 
@@ -48,19 +47,15 @@ def is_plain_text(origin: Path) -> bool:
 
 
 def read_rows(
-    origin: Path,
-    purpose: str,
-    columns: Sequence[str] = (),
-    wanted: int = SAMPLE_CHARACTERS,
-    *,
-    needs_a_shape: bool = True,
+    origin: Path, purpose: str, columns: Sequence[str] = (), wanted: int = SAMPLE_CHARACTERS, *, strict: bool = True
 ) -> Rows:
-    """Empty rows are left out, and plain text is one row. Of much data, about `wanted` characters are given.
+    """Reads the non-empty rows of a data source, sampling about `wanted` characters. Plain text is one row.
 
-    Unless `columns` names some, every column with text is read. Each further one gives rows of its own.
+    Unless `columns` names some, every text column is read, and each extra one gives rows of its own.
+    With `strict`, a row must have a column of a known schema, such as `text` or `messages`.
     """
     found = Rows()
-    by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, needs_a_shape=needs_a_shape)
+    by_place, is_partial = read_records(origin, purpose, columns, wanted, found.notes, strict=strict)
     readings = [reading for _, reading in by_place]
     added = [] if columns else other_text_columns(readings)
     seen = set()
@@ -75,10 +70,7 @@ def read_rows(
             found.rows.append(Row(place, _sampled(content, wanted) if isinstance(content, str) else content))
             is_partial |= len(found.rows[-1].content) < len(content)
     if not found.rows and (unread := dict.fromkeys(name for reading in readings for name in reading.others)):
-        raise InputError(
-            f"qtool finds no text in the columns of {origin}: {abridged(unread, 20)}. "
-            "Name those to read with --calib-column, or with --text-column for the evaluation too."
-        )
+        raise InputError(f"Found no text in the columns of {origin}: {abridged(unread, 20)}. {COLUMNS_ADVICE}")
     found.notes += columns_note(purpose, readings, added)
     total = sum(len(row.content) for row in found.rows)
     if total > 2 * wanted:
@@ -90,9 +82,9 @@ def read_rows(
 
 
 def read_records(
-    origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, needs_a_shape: bool
+    origin: Path, purpose: str, columns: Sequence[str], wanted: int, notes: list[str], *, strict: bool
 ) -> tuple[list[tuple[str, Reading]], bool]:
-    """Each with its place, and whether they are only a part of the data. Adds to `notes`."""
+    """Returns (location, parsed row) pairs, and whether they are only a part of the data. Adds to `notes`."""
     found = []
     is_partial = False
     if is_data_set(origin):
@@ -107,14 +99,14 @@ def read_records(
     for index, records in enumerate(sources):
         allowance = room // (len(sources) - index)  # what one file leaves goes to the others
         for place, record in records:
-            reading = read_record(record, place, columns, needs_a_shape=needs_a_shape)
+            reading = read_record(record, place, columns, strict=strict)
             if columns:  # only the names of the others are needed
                 reading = reading._replace(others={name: [] for name in reading.others})
             found.append((place, reading))
             parts = chain(reading.contents, *reading.others.values())
             size = max(1, min(sum(map(len, parts)), 2 * wanted))
-            allowance = allowance - size
-            room = room - size
+            allowance -= size
+            room -= size
             if allowance < 0:
                 is_partial = True
                 break
@@ -129,26 +121,23 @@ def _sampled(text: str, wanted: int) -> str:
 
 
 def files_in(folder: Path, suffixes: Collection[str] = ()) -> list[Path]:
-    """At any depth, hidden ones aside. With no `suffixes`, those of every kind."""
+    """Lists a folder's files recursively, without hidden ones. Empty `suffixes` allow every extension."""
     found = (path for path in sorted(folder.rglob("*")) if not suffixes or path.suffix.lower() in suffixes)
     found = (path for path in found if path.is_file())
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
 def _data_files(origin: Path, purpose: str, notes: list[str]) -> list[Path]:
-    """In a folder, Markdown beside tables is taken for their documentation."""
+    """Lists the data files at a path. Markdown next to tabular files is skipped as their documentation."""
     every = files_in(origin) if origin.is_dir() else [origin]
     files = [file for file in every if kind_of(file) in SUFFIXES]
     if origin.is_dir():
-        files = [file for file in files if not _HOUSEKEEPING.fullmatch(file.name.lower())]
+        files = [file for file in files if not _NON_DATA_FILES.fullmatch(file.name.lower())]
         if any(kind_of(file) not in PLAIN_SUFFIXES for file in files):
             files = [file for file in files if kind_of(file) not in (".md", ".markdown")]
-        read, skipped = (
-            [str(file.relative_to(origin)) for file in each] for each in (files, sorted({*every} - {*files}))
-        )
-        notes.append(
-            f"The {purpose} files are {abridged(read, 8)}." + (f" Not read: {abridged(skipped, 8)}." if skipped else "")
-        )
+        read = abridged((str(file.relative_to(origin)) for file in files), 8)
+        skipped = abridged((str(file.relative_to(origin)) for file in sorted({*every} - {*files})), 8)
+        notes.append(f"The {purpose} files are {read}." + (f" Not read: {skipped}." if skipped else ""))
     if not files:
         raise InputError(
             f"The {purpose} text {origin} must be a file in {', '.join(SUFFIXES)}, compressed or not, "

@@ -1,4 +1,4 @@
-"""From a row of a data set, in any of the usual shapes, to a text or a chat."""
+"""Parses a dataset row in any common schema (OpenAI, ShareGPT, Alpaca, preference pairs) into a text or a chat."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -11,14 +11,15 @@ from qtool.common.errors import InputError, suggestion
 Message = dict[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_ASKING = ("instruction", "prompt", "question", "problem", "query", "input")
-_ANSWERING = ("chosen", "output", "completion", "response", "solution", "answer")
+_PROMPT_COLUMNS = ("instruction", "prompt", "question", "problem", "query", "input")
+_ANSWER_COLUMNS = ("chosen", "output", "completion", "response", "solution", "answer")
 _ROLES = {
     "human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
     "model": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool",
     "developer": "system",
 }  # fmt: skip
 _SHAPES = "'text'; 'messages' or 'conversations'; 'instruction' or 'prompt', with 'output', 'completion' or 'chosen'"
+COLUMNS_ADVICE = "Name those to read with --calib-column, or with --text-column for the evaluation too."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Chat:
     tools: list[Any] | None = None
 
     def __len__(self) -> int:
-        """In characters, about."""
+        """Returns the chat's approximate length in characters."""
         return sum(len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in self.messages)
 
     def __str__(self) -> str:
@@ -36,7 +37,7 @@ class Chat:
 
 def is_known_header(names: Collection[str], columns: Sequence[str]) -> bool:
     named = {column_name(name) for column in columns for name in (column, *column.split(","))}
-    known = named or {"text", *_CHAT_COLUMNS, *_ASKING, *_ANSWERING}
+    known = named or {"text", *_CHAT_COLUMNS, *_PROMPT_COLUMNS, *_ANSWER_COLUMNS}
     return bool(known & set(map(column_name, names)))
 
 
@@ -45,56 +46,51 @@ def column_name(name: object) -> str:
 
 
 class Reading(NamedTuple):
-    """What a row gives."""
+    """The texts and chats parsed from one dataset row."""
 
     contents: list[str | Chat]
     columns: list[str]
-    """Those that they were made of."""
+    """The names of the columns from which the row's contents were taken."""
     others: dict[str, list[str | Chat]]
-    """The texts and chats in each other column that is filled. Of a number or an image there are none."""
+    """The texts and chats in each remaining non-empty column. A number or an image gives an empty list."""
 
 
-def read_record(record: Any, place: str, columns: Sequence[str], *, needs_a_shape: bool = True) -> Reading:
-    """Where `columns` are given, just those are read. Otherwise the row's shape decides."""
+def read_record(record: Any, place: str, columns: Sequence[str], *, strict: bool = True) -> Reading:
+    """Parses one dataset row. If `columns` are given only those are read, and otherwise its schema decides."""
     if isinstance(record, list):
         return Reading([_chat(record, {}, place)], [], {})
     if not isinstance(record, Mapping):
         return Reading([_as_text(record, place)], [], {})
     every = {column_name(key): value for key, value in record.items()}
     if len(every) < len(record):
-        raise InputError(f"{place} has a column twice, in two spellings: {', '.join(map(str, record))[:120]}.")
+        raise InputError(f"{place} has a column twice ({', '.join(map(str, record))[:120]}). Rename one of the two.")
     fields = {name: value for name, value in every.items() if value not in (None, "", [])}
     if columns:
         used = _named_columns(columns, every, place)
         contents = [part for name in used if name in fields for part in _cell(fields[name], fields, place)]
-    elif needs_a_shape and fields and not is_known_header(every, ()):
-        raise InputError(
-            f"{place} needs a column that qtool knows: {_SHAPES}. It has: {', '.join(every)[:120]}. "
-            "Name those to read with --calib-column, or with --text-column for the evaluation too."
-        )
+    elif strict and fields and not is_known_header(every, ()):
+        found = ", ".join(every)[:120]
+        raise InputError(f"{place} needs a column that qtool knows: {_SHAPES}. It has: {found}. {COLUMNS_ADVICE}")
     else:
-        contents, used = _by_shape(fields, place)
+        contents, used = _read_by_schema(fields, place)
     if any(isinstance(content, Chat) for content in contents):
         used += [name for name in ("system", "tools") if name in fields]
-    return Reading(contents, used, {name: _found_in(fields[name], place) for name in fields if name not in used})
+    return Reading(contents, used, {name: _nested_texts(fields[name], place) for name in fields if name not in used})
 
 
 def _named_columns(columns: Sequence[str], every: Collection[str], place: str) -> list[str]:
-    """A name may hold a comma itself, and otherwise commas part several names."""
+    """Resolves the user's column names. Commas separate names, unless a column's own name contains them."""
     whole = list(map(column_name, columns))
     wanted = whole if set(whole) <= set(every) else [part.strip() for name in whole for part in name.split(",")]
     if missing := next((name for name in wanted if name not in every), None):
-        raise InputError(
-            f"{place} has no '{missing}' column. It has: {', '.join(every)[:120]}.{suggestion(missing, every)}"
-        )
+        found = ", ".join(every)[:120]
+        raise InputError(f"{place} has no '{missing}' column. It has: {found}.{suggestion(missing, every)}")
     return wanted
 
 
-def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
-    """With the columns that it took."""
-    chat, asking, answering = (
-        next((name for name in names if name in fields), "") for names in (_CHAT_COLUMNS, _ASKING, _ANSWERING)
-    )
+def _read_by_schema(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], list[str]]:
+    kinds = _CHAT_COLUMNS, _PROMPT_COLUMNS, _ANSWER_COLUMNS
+    chat, asking, answering = (next((name for name in names if name in fields), "") for names in kinds)
     if chat:
         return [_chat(_parsed(fields[chat]), fields, place)], [chat]
     if "text" in fields:
@@ -116,7 +112,7 @@ def _by_shape(fields: Mapping[str, Any], place: str) -> tuple[list[str | Chat], 
 
 
 def _exchange(asked: list[Any], answered: Any, fields: Mapping[str, Any], place: str) -> Chat:
-    """Alpaca, prompt and completion, or a pair of preferences, of which the chosen answer is read."""
+    """Builds a chat from an Alpaca row, a prompt and completion, or a preference pair's chosen answer."""
     if isinstance(answered, list):
         repeats_the_prompt = any(_message(each, place)["role"] == "user" for each in answered)
         return _chat(answered if repeats_the_prompt else [*asked, *answered], fields, place)
@@ -131,15 +127,14 @@ def _cell(value: Any, fields: Mapping[str, Any], place: str) -> list[str | Chat]
     return [_chat(value, fields, place) if isinstance(value, list) else _as_text(value, place)]
 
 
-def _found_in(value: Any, place: str) -> list[str | Chat]:
-    """In a cell of no known shape, at any depth."""
+def _nested_texts(value: Any, place: str) -> list[str | Chat]:
     value = _parsed(_parsed(value), dict)
     if isinstance(value, list) and all(isinstance(part, Mapping) for part in value):
         with suppress(InputError):
             return [_chat(value, {}, place)]
     if isinstance(value, list | Mapping):
         parts = value.values() if isinstance(value, Mapping) else value
-        return [found for part in parts if isinstance(part, str | list | Mapping) for found in _found_in(part, place)]
+        return [text for part in parts for text in _nested_texts(part, place)]
     return [value] if isinstance(value, str) else []
 
 
@@ -160,15 +155,13 @@ def _chat(turns: Any, fields: Mapping[str, Any], place: str) -> Chat:
 
 
 def _message(turn: Any, place: str) -> Message:
-    """As chat templates expect it. Many drop, without a word, a message whose role or content they do not know."""
+    """Normalizes a message for chat templates, many of which silently drop unknown roles and content."""
     fields = {column_name(key): value for key, value in turn.items()} if isinstance(turn, Mapping) else {}
     fields = _without_nulls(fields)
     speaker = column_name(fields.pop("role", None) or fields.pop("from", ""))
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     if not speaker or (content is None and fields and not fields.get("tool_calls")):
-        raise InputError(
-            f"{place}: a message needs 'role' and 'content', or 'from' and 'value', and one is {str(turn)[:80]}."
-        )
+        raise InputError(f"{place}: a message needs 'role' and 'content', or 'from' and 'value', not {str(turn)[:80]}.")
     if speaker == "function_call" and isinstance(call := _parsed(content, dict), dict):  # ShareGPT's way to call a tool
         content = None
         fields["tool_calls"] = [{"type": "function", "function": call}]
@@ -179,7 +172,7 @@ def _message(turn: Any, place: str) -> Message:
 
 
 class ParsedArguments(dict[str, Any]):
-    """A tool call's arguments, with the JSON text that the row had them as."""
+    """A tool call's parsed arguments, which also keeps their original JSON text."""
 
     def __init__(self, arguments: Mapping[str, Any], text: str) -> None:
         super().__init__(arguments)
@@ -187,7 +180,7 @@ class ParsedArguments(dict[str, Any]):
 
 
 def _tool_call(call: Any) -> Any:
-    """OpenAI's format has the arguments as JSON text, and most chat templates take them as an object."""
+    """Parses a tool call's arguments from OpenAI's JSON text into the object that most chat templates expect."""
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         return call
     given = function.get("arguments", {})
@@ -210,7 +203,7 @@ def _as_text(value: Any, place: str) -> str:
 
 
 def _parsed(value: Any, kind: type = list) -> Any:
-    """A table's cell holds a list of objects, or an object, as JSON. Any other text stays as it is."""
+    """Parses a cell that holds a JSON object or list of objects. Any other value is returned unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             found = json.loads(value)
@@ -221,7 +214,7 @@ def _parsed(value: Any, kind: type = list) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object all the keys that any has."""
+    """Removes None values from nested objects. Parquet adds them for every key that any other row has."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(part) for key, part in value.items() if part is not None}
     return [_without_nulls(part) for part in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Greedy replies from a quantized folder and, for comparison, from its float model."""
+"""Generates greedy replies from a quantized folder and, for comparison, from its float model."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, TextIteratorStreamer
 
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, machine_faults
+from qtool.inputs.chat_form import encodable
 from qtool.inputs.prompts import prompt_ids
 from qtool.jobs.load import load
 from qtool.model.adapters.adapted import open_model
@@ -24,7 +25,7 @@ from qtool.storage.checkpoint import main_dtype
 def replies(
     folder: Path, prompt: str, against: str | None, max_new_tokens: int, device: str, trusted: bool
 ) -> list[Iterator[str]]:
-    """Each model's reply, in pieces as they come."""
+    """Returns a stream of text for the quantized model's reply, then one for the float model's if it is given."""
     target = resolve_device(device)
     if target.type == "meta" or not prompt.strip():
         raise InputError("Generating needs a prompt with some text in it, and a device other than meta.")
@@ -34,7 +35,7 @@ def replies(
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise InputError(f"{folder} holds a {type(model).__name__}, which does not reply to text. Use `qtool verify`.")
     tokenizer = load_tokenizer(folder.expanduser(), model.config, trusted=trusted)
-    ids = torch.tensor([prompt_ids(tokenizer, prompt.encode(errors="replace").decode())], device=target)
+    ids = torch.tensor([prompt_ids(tokenizer, encodable(prompt))], device=target)
     positions = max_positions(model.config)
     room = positions - ids.shape[1] if positions else max_new_tokens
     if room < 1:
@@ -47,8 +48,7 @@ def replies(
             raise InputError(f"{against} has another vocabulary. Give the model that {folder} was made from.")
         source.fetch_weights()
         weights = skeleton.weights_in(checkpoint)
-        dtype = main_dtype(checkpoint.specs)
-        models.append(whole_model(skeleton, weights, source.folder, target, dtype))
+        models.append(whole_model(skeleton, weights, source.folder, target, main_dtype(checkpoint.specs)))
     return [_stream(each, tokenizer, ids, min(room, max_new_tokens)) for each in models]
 
 

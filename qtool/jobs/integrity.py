@@ -1,4 +1,4 @@
-"""Whether a folder still holds the bytes that its report records."""
+"""Checks the files of an output folder against the checksums in its report."""
 
 from pathlib import Path
 
@@ -16,12 +16,11 @@ def checksums(folder: Path) -> dict[str, str]:
 
 
 def damage(folder: Path, report: Report) -> dict[str, str]:
-    """What is wrong with each file that qtool wrote, and that is lost or changed."""
+    """Returns a message, by file name, for each file that qtool wrote and that is now missing or changed."""
     renamed = renamed_files(folder, report)
     faults = {}
-    for file in tracked(
-        "Checksums", [file for file in report.files if file not in renamed and not is_for_editing(file)]
-    ):
+    checked = [file for file in report.files if file not in renamed and not is_for_editing(file)]
+    for file in tracked("Checksums", checked):
         if not (folder / file).is_file():
             faults[file] = f"{file} is missing"
         elif checksum(folder / file) != report.files[file]:
@@ -30,20 +29,18 @@ def damage(folder: Path, report: Report) -> dict[str, str]:
 
 
 def strays(folder: Path, report: Report) -> dict[str, str]:
-    """What is wrong with each added file that a loader would pick up. llama.cpp opens only the one it is given."""
+    """Returns a message, by file name, for each added file that a loader would pick up. llama.cpp picks up none."""
     faults = {}
     for file in sorted(folder_files(folder, lambda file: False).keys() - report.files.keys()):
         # With no index, vLLM reads every safetensors file in the folder.
         is_weights = file in WEIGHT_FILES or ("/" not in file and file.endswith(".safetensors"))
-        if is_weights or file in (CONFIG_FILE, ADAPTER_CONFIG_FILE, *INDEX_FILES):
-            faults[file] = f"{file} is a stray"
-        elif is_read_by_loaders(file):
+        if is_weights or file in (CONFIG_FILE, ADAPTER_CONFIG_FILE, *INDEX_FILES) or is_read_by_loaders(file):
             faults[file] = f"{file} was added, and a loader would use it"
     return faults
 
 
 def renamed_files(folder: Path, report: Report) -> dict[str, str]:
-    """The present name of each GGUF file that has a new one. Nothing else in the folder goes by those names."""
+    """Maps each renamed GGUF file to its new name, found by checksum. No other file refers to these names."""
     lost = [file for file in report.files if file.endswith(".gguf") and not (folder / file).exists()]
     if not lost:
         return {}

@@ -1,6 +1,7 @@
-"""Open a quantized folder as a module whose weights stay packed."""
+"""Opens a quantized folder as a PyTorch module whose weights stay packed."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,9 +23,9 @@ def load(
     trust_remote_code: bool = False,
     gguf_type: str | None = None,
 ) -> nn.Module:
-    """The transformers model in `folder`, in any layout that qtool writes. Bare weights come as an `nn.ModuleDict`.
+    """Loads the transformers model in `folder`, in any layout that qtool writes. Bare weights give a `ModuleDict`.
 
-    Of a set of GGUF files it is the first, unless `gguf_type` names another.
+    If the folder has several GGUF types, the first is loaded, unless `gguf_type` names another.
     """
     target = resolve_device(device)
     variant = gguf_type and mix_named(gguf_type)
@@ -37,29 +38,25 @@ def module_of(written: Written) -> nn.Module:
 
 
 def _bare_modules(written: Written) -> nn.Module:
-    """The file's names as a tree. Tables become bags that sum."""
+    """Builds nested `ModuleDict`s from a weights file's names. Embedding tables become sum-pooled bags."""
     root = nn.ModuleDict()
     floats = {name: written.checkpoint.read(name) for name in written.float_names}
     for name, (layer, _) in written.packed.items():
         packed = written.read_packed(name)
-        (parent, leaf) = _place(root, layer.name)
+        parent, leaf = _parent_and_leaf(root, layer.name)
         if layer.kind == "embedding":
             parent._modules[leaf] = PackedEmbeddingBag(packed, layer, torch.float32, None, Pooling())
         else:
             parent._modules[leaf] = PackedLinear(packed, layer, torch.float32, floats.pop(f"{layer.name}.bias", None))
     for name, tensor in floats.items():
-        parent, leaf = _place(root, name)
+        parent, leaf = _parent_and_leaf(root, name)
         parent._buffers[leaf] = tensor
     return root
 
 
-def _place(root: nn.Module, name: str) -> tuple[nn.Module, str]:
-    # Not through add_module, which refuses a table named "items" or "keys".
+def _parent_and_leaf(root: Any, name: str) -> tuple[nn.Module, str]:
+    # Not through add_module, which refuses an embedding table named "items" or "keys".
     *path, leaf = name.split(".")
     for part in path:
-        child = root._modules.get(part)
-        if child is None:
-            child = nn.ModuleDict()
-            root._modules[part] = child
-        root = child
+        root = root._modules.setdefault(part, nn.ModuleDict())
     return root, leaf

@@ -1,6 +1,5 @@
-"""transformers' quantizer for compressed-tensors, with qtool's packed layers in place of its unpacking."""
+"""Replaces transformers' compressed-tensors quantizer with one that keeps the weights packed."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from qtool.runtime.linear import PackedLinear
 
 
 class PackedQuantizer(CompressedTensorsHfQuantizer):  # type: ignore[misc]
-    """It leaves to its parent a model that rounds its inputs or its cache, and any layer that is offloaded."""
+    """Loads weights into packed layers, except for offloaded layers and models with quantized inputs or KV cache."""
 
     _has_packed_layers = False
 
@@ -51,17 +50,16 @@ def _packed_form(
         layer = Layer(name, "embedding", module.num_embeddings, module.embedding_dim)
     else:
         return None
-    parts = partial(_part, module)
+
+    def parts(key: str) -> Tensor:
+        return getattr(module, key).detach().cpu()
+
     if module.weight_scale.is_meta or (format := layout.described_format(config, layer, parts)) is None:
         return None
     packed = layout.packed(layer, format, parts).with_its_own_scale_dtype()
     if layer.kind == "embedding":
         return PackedEmbedding(packed, layer, dtype, module.padding_idx).to(module.weight_scale.device)
     return PackedLinear(packed, layer, dtype, module.bias).to(module.weight_scale.device)
-
-
-def _part(module: nn.Module, name: str) -> Tensor:
-    return module.state_dict()[name].cpu()
 
 
 def register() -> None:

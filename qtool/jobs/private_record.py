@@ -1,4 +1,4 @@
-"""The whole of a report, with paths and prompts, kept outside the output on the machine that made it."""
+"""Keeps the unredacted report, with paths and prompts, in a local cache outside the output folder."""
 
 import os
 import shutil
@@ -12,36 +12,35 @@ from qtool.pages.report_page import PAGE_FILE, report_page
 from qtool.schema.report import Report, read_report
 from qtool.storage.side_files import REPORT_FILE
 
-_LOCATION_FILE = "location"
-"""In a record's folder. It holds the path at which the result was made."""
+_OUTPUT_PATH_FILE = "location"
 
 
 def keep_private_record(report: Report, output: Path, *, with_a_page: bool) -> None:
-    """A cache that cannot be written costs the record, and not the run."""
+    """Writes the unredacted report to the local cache. A failure adds a note, and does not fail the run."""
     assert report.private_record
     try:
         folder = _records() / report.private_record
         folder.mkdir(mode=0o700)  # several users may share one cache
-        (folder / _LOCATION_FILE).write_bytes(os.fsencode(output))
+        (folder / _OUTPUT_PATH_FILE).write_bytes(os.fsencode(output))
         if with_a_page:
             (folder / PAGE_FILE).write_text(report_page(report), encoding="utf-8")
             report.page = str(folder / PAGE_FILE)
         (folder / REPORT_FILE).write_text(report.to_json(), encoding="utf-8")
     except (OSError, ValueError) as error:
         report.notes.append(
-            f"The private record could not be kept ({first_line(error)}), so `qtool verify` needs --against for a "
-            "local source. Set HF_ASSETS_CACHE to a folder that can be written."
+            f"The private record (the report with local paths) could not be kept ({first_line(error)}), so "
+            "`qtool verify` needs --against for a local source. Set HF_ASSETS_CACHE to a folder that can be written."
         )
 
 
 def remove_private_record(report: Report, output: Path) -> None:
-    """Removes the record of a result that is no longer at `output`, unless that was a copy and the original remains."""
+    """Removes the cached report of a result that has left `output`, unless that was a copy of one that remains."""
     if not report.private_record:
         return
     with suppress(OSError):
         folder = _records() / report.private_record
         with suppress(InputError, OSError):
-            original = Path(os.fsdecode((folder / _LOCATION_FILE).read_bytes()))
+            original = Path(os.fsdecode((folder / _OUTPUT_PATH_FILE).read_bytes()))
             if original != output and read_report(original).private_record == report.private_record:
                 return
         shutil.rmtree(folder)
@@ -54,7 +53,7 @@ def private_record(public: Report) -> Report | None:
 
 
 def located_report(folder: Path) -> Report:
-    """The folder's report, with the places of its source and its evaluation text where this machine knows them."""
+    """Reads a folder's report, and restores the paths of its source and evaluation text from the local cache."""
     report = read_report(folder)
     if (record := private_record(report)) is None:
         return report

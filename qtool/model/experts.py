@@ -1,7 +1,7 @@
-"""Experts as ordinary linear layers.
+"""Presents MoE experts as ordinary linear layers.
 
-transformers keeps a mixture's experts in stacked 3-D parameters, behind one interface for all architectures. Here
-each experts module gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
+transformers keeps them in stacked 3-D parameters, behind one interface for all architectures. Here each experts module
+gets a child module for every expert instead, so that the rest of qtool need not know of stacks.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 NO_EXPERT = -1
 
 
 class Routing(NamedTuple):
-    """What an experts module's `routing` makes of its arguments. Each part has a row for each token."""
+    """The inputs of MoE experts, with a row for each token: hidden states, top-k expert indices and their weights."""
 
     hidden: Tensor
     choices: Tensor
@@ -40,7 +39,7 @@ class Expert(nn.Module):
 
 
 def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -> nn.Linear:
-    """Without the random start that nn.Linear gives itself, which takes seconds for a large mixture's 30,000."""
+    """Builds an `nn.Linear` on meta without its random init, which takes seconds for a large MoE's 30,000 layers."""
     layer = nn.Linear.__new__(nn.Linear)
     empty = partial(torch.empty, device="meta", dtype=dtype)
     nn.Module.__init__(layer)
@@ -52,16 +51,16 @@ def _meta_linear(inputs: int, outputs: int, *, bias: bool, dtype: torch.dtype) -
 
 @dataclass(frozen=True)
 class ExpertParameter:
-    """One of an experts module's 3-D parameters, as transformers has it."""
+    """Describes how one of transformers' stacked 3-D MoE parameters splits into per-expert tensors."""
 
     experts_module: str
     count: int
     members: tuple[str, ...]
-    """What one expert's slice holds, by the keys within an `Expert`."""
+    """The keys of the tensors in one expert's slice, such as ("gate_proj.weight", "up_proj.weight")."""
     transposed: bool = False
     interleaved: bool = False
     flat: bool = False
-    """Whether it is a matrix, with one expert's rows below another's."""
+    """True if the parameter is 2-D, with the experts concatenated along its rows."""
 
     def key(self, expert: int, member: int) -> str:
         return f"{self.experts_module}.{expert}.{self.members[member]}"
@@ -72,44 +71,15 @@ class ExpertParameter:
         return (rows[member::parts] if self.interleaved else rows.chunk(parts)[member]).contiguous()
 
 
-def has_stock_experts(module: Any) -> bool:
-    own = {key: parameter.shape for key, parameter in module.named_parameters(recurse=False)}
-    if not all(hasattr(module, flag) for flag in _INTERFACE) or len(own.get("down_proj", ())) != 3:
-        return False
-    up = own.get("gate_up_proj" if module.has_gate else "up_proj")
-    return bool(up and up[0] == own["down_proj"][0])
-
-
-def unstack_stock_experts(name: str, experts: Any) -> dict[str, ExpertParameter]:
-    stacks = {}
-    down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
-    count, hidden, inner = down.shape
-    inward = {"gate_up_proj": ("gate_proj", "up_proj")} if experts.has_gate else {"up_proj": ("up_proj",)}
-    suffixes = {"weight": "", "bias": "_bias"} if experts.has_bias else {"weight": ""}
-    for stacked, layers in {**inward, "down_proj": ("down_proj",)}.items():
-        for kind, suffix in suffixes.items():
-            members = tuple(f"{layer}.{kind}" for layer in layers)
-            transposed = experts.is_transposed and kind == "weight"
-            stacks[f"{name}.{stacked}{suffix}"] = ExpertParameter(
-                name, count, members, transposed, not experts.is_concatenated
-            )
-            delattr(experts, stacked + suffix)
-    add_experts(
-        experts,
-        [Expert(hidden, inner, gated=experts.has_gate, bias=experts.has_bias, dtype=down.dtype) for _ in range(count)],
-    )
-    return stacks
-
-
 def add_experts(experts_module: Any, experts: list[Expert]) -> None:
     for index, expert in enumerate(experts):
         experts_module.add_module(str(index), expert)
     experts_module.routing = _stock_routing
-    experts_module.forward = partial(_mix, experts_module)
+    experts_module.forward = partial(_moe_forward, experts_module)
 
 
 def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
-    """The linear layers beside some experts that choose among them, or that weigh a shared one."""
+    """Returns the names of the MoE routers, and of the gates that weigh a shared expert."""
     found = []
     for name, module in model.named_modules():
         if "experts" in module._modules or "router" in module._modules:
@@ -122,7 +92,7 @@ def routers(model: nn.Module, is_linear: Callable[[str], bool]) -> list[str]:
 
 
 def mixes_plainly(experts_module: Any) -> bool:
-    """Whether its output for a token is just the weighted sum of its experts' outputs."""
+    """True if an MoE module's output for a token is just the weighted sum of its experts' outputs."""
     return experts_module.routing is _stock_routing and not _normalises_outputs(experts_module)
 
 
@@ -134,14 +104,13 @@ def _stock_routing(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Te
     return Routing(*(part.flatten(0, -2) for part in (hidden_states, top_k_index, top_k_weights)))
 
 
-def _mix(experts_module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _moe_forward(experts_module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     hidden, choices, shares = experts_module.routing(hidden_states, *args, **kwargs)
     total = torch.zeros_like(hidden, dtype=torch.float32)
     chosen, places = choices.flatten().sort(stable=True)
     indices, counts = torch.stack([part.long() for part in chosen.unique_consecutive(return_counts=True)]).tolist()
-    for index, tokens, slots in zip(
-        indices, (places // choices.shape[1]).split(counts), (places % choices.shape[1]).split(counts), strict=True
-    ):
+    k = choices.shape[1]
+    for index, tokens, slots in zip(indices, (places // k).split(counts), (places % k).split(counts), strict=True):
         if index == NO_EXPERT:
             continue
         output = experts_module.get_submodule(str(index))(hidden[tokens], experts_module)

@@ -1,4 +1,4 @@
-"""Stepping into a forward pass: replacing what modules do, or stopping at one."""
+"""Intercepts a forward pass, to replace what modules compute or to stop at one of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,18 +10,15 @@ from qtool.model.block import Block, Call
 
 
 class _Reached(BaseException):
-    """Stops a forward pass. Not an Exception, which model code might catch."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    """Stops a forward pass and carries its arguments. It is no `Exception`, which model code might catch."""
 
 
 class NotReached(RuntimeError):
-    pass
+    """Raised when a forward pass never calls the module at which it was to stop."""
 
 
 def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
-    """The arguments of `module`'s first call. Nothing after it runs."""
+    """Runs a block up to the first call of `module`, and returns the arguments of that call."""
 
     def stop(*args: Any, **kwargs: Any) -> None:
         raise _Reached(Call(args, kwargs))
@@ -30,7 +27,7 @@ def run_until(block: Block, inputs: Call, module: nn.Module) -> Call:
         with replaced_forwards({module: stop}):
             block.run(inputs)
     except _Reached as reached:
-        return reached.call
+        return reached.args[0]
     raise NotReached(f"its forward pass never reaches {type(module).__name__}")
 
 
@@ -39,7 +36,6 @@ def returning(value: Any) -> Callable[..., Any]:
 
 
 def replaying(values: Iterable[Any]) -> Callable[..., Any]:
-    """One for each call."""
     left = iter(values)
     return lambda *args, **kwargs: next(left)
 

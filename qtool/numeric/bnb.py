@@ -1,4 +1,4 @@
-"""4-bit tensors with bitsandbytes' own state object, on any device."""
+"""Quantizes tensors to 4 bits with bitsandbytes' own state object, on any device."""
 
 import warnings
 from functools import cache
@@ -22,7 +22,7 @@ def quantize_4bit(
     compress_statistics: bool = False,
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, Any]:
-    """What `bitsandbytes.functional.quantize_4bit` returns, with every tensor on the input's device, meta included."""
+    """Works like `bitsandbytes.functional.quantize_4bit`, but keeps every tensor on the input's device, even meta."""
     from bitsandbytes import functional
 
     check_floats(tensor, "tensor")
@@ -36,13 +36,8 @@ def quantize_4bit(
     # bitsandbytes cannot dequantize a tensor of no dimensions.
     dense = torch.atleast_1d(tensor.detach()).contiguous()
     width = dense.shape[-1]
-    if (
-        dense.is_cpu
-        and dense.numel() > max(width, blocksize)
-        and width % 16 == 0
-        and width % blocksize
-        and blocksize < 2048
-    ):
+    straddles_rows = dense.numel() > max(width, blocksize) and width % blocksize
+    if dense.is_cpu and straddles_rows and width % 16 == 0 and blocksize < 2048:
         warnings.warn(
             f"Blocks of {blocksize} straddle rows of {width}, which bitsandbytes 0.50 dequantizes wrongly on CPUs with "
             "AVX-512. Choose a `blocksize` that divides the rows, or quantize `tensor.flatten()`.",
@@ -59,11 +54,11 @@ def quantize_4bit(
 
 
 def nest_scales(absmax: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """Double quantization: the scales in 8 bits, their mean, and the state that undoes it."""
+    """Applies double quantization to scales. Returns their 8-bit codes, their mean, and the state to decode them."""
     from bitsandbytes import functional
 
     offset = absmax.mean() if len(absmax) else absmax.new_zeros(())
-    # Left to itself, bitsandbytes moves one global table to each caller's device: after meta, it is lost for good.
+    # Left to itself, bitsandbytes moves one global codebook to each caller's device: after meta, it is lost for good.
     table = _nested_table().to(absmax.device, copy=True)
     codes, state = functional.quantize_blockwise(absmax - offset, code=table, blocksize=NESTED_BLOCK)
     return codes, offset, state

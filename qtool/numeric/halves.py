@@ -1,7 +1,6 @@
-"""16-bit floats as a format, for layouts in which every matrix has a type."""
+"""Presents fp16 and bf16 as number formats, for layouts such as GGUF in which every matrix has a type."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,12 +11,13 @@ from qtool.numeric.format import Format, Grid
 
 @dataclass(frozen=True, kw_only=True)
 class Halves(Format):
-    """A code is the float's own bits, and every scale is one."""
+    """An unquantized 16-bit float format: each code is the float's bit pattern, and every scale is one."""
 
     dtype: torch.dtype
     bits: int = 16
 
-    own_layout: ClassVar[str | None] = "gguf"
+    own_layout = "gguf"
+    tuned_parts = ()
 
     @property
     def sorted_levels(self) -> Tensor:
@@ -27,10 +27,6 @@ class Halves(Format):
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         return {"scales": weight.new_ones(len(weight), 1, dtype=self.scale_dtype)}
 
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()
-
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         halves = weight.to(self.dtype)
         if halves.isinf().any():
@@ -39,6 +35,3 @@ class Halves(Format):
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         return codes.view(self.dtype).float()
-
-    def __str__(self) -> str:
-        return self.name

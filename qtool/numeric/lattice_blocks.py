@@ -1,6 +1,6 @@
-"""ggml's lattice formats, IQ1 to IQ3: each run of weights is an entry of a fixed table, times its group's scale.
+"""ggml's i-quants IQ1 to IQ3: each run of weights is an entry of a fixed codebook, times its group's scale.
 
-A code is still the index of one weight's level. Only the file holds the entries' indices and the signs.
+A code is still the index of one weight's level. Only the file holds the codebook indices and the signs.
 """
 
 from dataclasses import dataclass
@@ -13,46 +13,40 @@ from torch import Tensor
 from qtool.numeric import iquant_rounding
 from qtool.numeric.blocks import SUPERBLOCK, Blocks
 from qtool.numeric.constants import constants, on_device
-from qtool.numeric.format import Choices, Grid, ungrouped
+from qtool.numeric.format import Choices, Grid
 from qtool.numeric.lattice import RUN, Lattice, Signs
 from qtool.numeric.level_rounding import midpoints
 
 SHIFT = 0.125
 _MOVES = (0, 1, -1, 2, -2, 3, -3)
-"""From a group's count of steps to the others that it tries. With fewer bits, fewer of them pay."""
+"""The changes tried on a group's integer scale. Types with fewer bits try only the first few."""
 _USUAL_PEAK = 3
-"""Times a group's size. Beyond it, the scale follows the largest weight."""
+"""A group's typical absmax, in units of its RMS. Beyond it, the scale follows the largest weight."""
 _HEADROOM = 0.87
-"""The largest group of a block starts at this share of the most steps, since compensation may make it larger."""
+"""The share of the top integer scale at which a block's largest group starts, since GPTQ may enlarge it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatticeBlocks(Blocks):
-    """w = entry * sign * d * steps, where the steps are an odd number."""
+    """An i-quant format: w = codebook entry * sign * d * steps, where `steps` is an odd integer for each group."""
 
     signs: Signs
     unit: float = 1
-    """What the entries of ggml's table are multiplied by."""
+    """The factor by which the entries of ggml's codebook are multiplied."""
     usual_scale: float
-    """The best scale for normal weights of size one."""
+    """The best scale for normally distributed weights with an RMS of one."""
 
-    needs_calibration: ClassVar[bool] = True
-
-    @property
-    def run_width(self) -> int:
-        return RUN
+    needs_calibration = True
+    run_width = RUN
+    grid_parts: ClassVar[tuple[str, ...]] = ("scales", "steps")
 
     @property
     def code_bits(self) -> int:
         return self.top.bit_length()
 
     @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return "scales", "steps"
-
-    @property
     def table(self) -> Tensor:
-        """[entries, weights in an entry], in the file's order."""
+        """Returns the codebook as [entries, weights in an entry], in the file's order."""
         return _ggml_table(self.name) * self.unit
 
     @property
@@ -63,7 +57,7 @@ class LatticeBlocks(Blocks):
         return _lattice(self, device)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """With `importance` the scales are only a start, for compensation or AWQ, since a search is slow."""
+        """Fits an i-quant's scales. With `importance` it skips the slow search, as GPTQ or AWQ will refine them."""
         groups = self.grouped(weight)
         shares = self._weighting(weight, importance).sqrt()
         squares = groups.square()
@@ -73,7 +67,9 @@ class LatticeBlocks(Blocks):
         in_blocks = wanted.unflatten(1, (-1, SUPERBLOCK // groups.shape[2]))
         step = self.stored_scales(in_blocks.amax(-1) / (self.most_steps * _HEADROOM))
         counts = ((in_blocks / step.float()[..., None] - 1) / 2).round_().clamp_(0, self.most_steps // 2)
-        grid = self._completed({"scales": step, "steps": (2 * counts + 1).flatten(1).half()})
+        grid = {"scales": step, "steps": (2 * counts + 1).flatten(1).half()}
+        if "signs" in self.grid_parts:
+            grid["signs"] = torch.ones_like(grid["steps"])
         if importance is not None:
             return grid
         apart = {name: part.reshape(-1, 1) for name, part in grid.items()}
@@ -101,21 +97,14 @@ class LatticeBlocks(Blocks):
         return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        scales, offsets = self.scales_and_offsets(grid, len(codes))
-        values = on_device(self.sorted_levels, codes.device)[self.grouped(codes).int()]
-        return ungrouped(values.mul_(scales[..., None]).add_(offsets[..., None]), codes.shape[1])
-
-    def _completed(self, grid: Grid) -> Grid:
-        return grid
+        return super().decode(on_device(self.sorted_levels, codes.device)[codes.int()], grid)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftedGroups(LatticeBlocks):
-    """IQ1_S: every weight of a group is moved up, or down, by an eighth of its scale."""
+    """The IQ1_S format, in which all weights of a group are shifted up or down by an eighth of its scale."""
 
-    @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return "scales", "steps", "signs"
+    grid_parts = ("scales", "steps", "signs")
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = self._by_group(grid, "scales", "steps")
@@ -128,13 +117,10 @@ class ShiftedGroups(LatticeBlocks):
         scales = scales.repeat(1, 2)
         return Choices({"steps": parts["steps"].repeat(1, 2), "signs": signs}, scales, scales * signs * SHIFT)
 
-    def _completed(self, grid: Grid) -> Grid:
-        return grid | {"signs": torch.ones_like(grid["steps"])}
-
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftedRuns(LatticeBlocks):
-    """IQ1_M: each run has its own shift, so the table stands here twice, first moved up and then down."""
+    """The IQ1_M format. Each run has its own shift, so the codebook is listed twice: shifted up, then down."""
 
     @property
     def table(self) -> Tensor:

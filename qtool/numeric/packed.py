@@ -1,4 +1,4 @@
-"""A quantized matrix at its true size."""
+"""Holds a quantized matrix with its codes bit-packed."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from qtool.numeric.rowwise import Rowwise
 
 @dataclass(frozen=True)
 class Packed:
-    """`parts` holds "codes" and the grid. Codes and zero points are bit streams, one for each row."""
+    """A bit-packed matrix. `parts` holds "codes", "scales" and so on. Codes and zero points are packed by row."""
 
     format: Format
     columns: int
@@ -29,23 +29,22 @@ class Packed:
     @classmethod
     def empty(cls, format: Format, rows: int, columns: int, device: torch.device) -> "Packed":
         specs = part_specs(format, rows, columns).items()
-        return cls(
-            format, columns, {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
-        )
+        parts = {name: torch.empty(shape, dtype=dtype, device=device) for name, (dtype, shape) in specs}
+        return cls(format, columns, parts)
 
     @property
     def rows(self) -> int:
         return len(self.parts["codes"])
 
     def with_its_own_scale_dtype(self) -> "Packed":
-        """A config does not say which dtype a file's scales have."""
+        """Returns a copy whose format has the dtype of the loaded scales, which a config does not record."""
         return replace(self, format=replace(self.format, scale_dtype=self.parts["scales"].dtype))
 
     def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.unpack(rows).decode()
 
     def unpack(self, rows: Tensor | slice = slice(None)) -> Quantized:
-        """Only the rows asked for are touched."""
+        """Unpacks the given rows to one code for each weight, without touching the other rows."""
         format = self.format
         codes = self.parts["codes"]
         grid_rows = rows
@@ -62,18 +61,16 @@ class Packed:
 def part_specs(format: Format, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
     specs = {"codes": (torch.uint8, (rows, packed_bytes(columns, format.code_bits)))}
     for name in format.grid_parts:
-        grid = format.part_shape(name, rows, columns)
-        is_packed = name == "zeros"
-        specs[name] = (
-            (torch.uint8, (grid[0], packed_bytes(grid[1], format.code_bits)))
-            if is_packed
-            else (format.scale_dtype, grid)
-        )
+        height, width = format.part_shape(name, rows, columns)
+        if name == "zeros":
+            specs[name] = torch.uint8, (height, packed_bytes(width, format.code_bits))
+        else:
+            specs[name] = format.scale_dtype, (height, width)
     return specs
 
 
 def with_packed_scales(format: Format, weight_dtype: torch.dtype) -> Format:
-    """The format with the scale dtype that it has outside any stock layout."""
+    """Returns the format with the scale dtype that qtool's own packed modules use for weights of this dtype."""
     if isinstance(format, Rowwise):
         return format
     # A small float's scale is hundreds of times less than its weights, which fp16 holds poorly.

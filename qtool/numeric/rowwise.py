@@ -1,4 +1,4 @@
-"""Embedding rows as FBGEMM holds them: w = code * scale + minimum, with one scale and minimum for the row."""
+"""FBGEMM's row-wise formats for embedding tables: w = code * scale + minimum, with one of each for a row."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,7 @@ from qtool.numeric.format import Format, Grid
 
 @dataclass(frozen=True, kw_only=True)
 class Rowwise(Format):
-    @property
-    def grid_parts(self) -> tuple[str, ...]:
-        return "scales", "minimums"
+    grid_parts = ("scales", "minimums")
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         low, high = weight.aminmax(dim=1, keepdim=True)

@@ -1,11 +1,11 @@
-"""Small floats with the scales that servers' kernels take: one for a whole tensor, NVFP4's, and MX's powers of two.
+"""FP8 and FP4 formats for inference servers: per-tensor scales, NVFP4, and MX's power-of-two scales.
 
-Whatever the layout stores, a grid here holds the plain fp32 factor of each group.
+Whatever the checkpoint stores, the scales here are the plain fp32 factor of each group.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -23,64 +23,56 @@ _MANTISSA = (1 << 23) - 1
 
 @dataclass(frozen=True, kw_only=True)
 class TensorFloat(Minifloat):
-    """One scale for the matrix, and for those that a server joins to it."""
+    """A float format with one scale for the whole matrix, shared with the matrices that a server fuses with it."""
 
     scale: float | None = field(default=None, compare=False)
 
-    shares_a_scale: ClassVar[bool] = True
-    is_for_servers: ClassVar[bool] = True
+    shares_a_scale = True
+    is_for_servers = True
+    tuned_parts = ()
+    grouping = "one scale"
 
     @property
     def awaits_a_peak(self) -> bool:
         return self.scale is None
 
     def for_peak(self, peak: float) -> Self:
-        """With room above the peak, since GPTQ moves weights."""
+        """Fixes the per-tensor scale, with headroom above the largest weight since GPTQ moves weights."""
         return replace(self, scale=float(super().stored_scales(torch.tensor(1.25 * peak / self.largest))))
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         scale = self.scale or self.for_peak(float(weight.abs().max())).scale
         return {"scales": weight.new_full((len(weight), 1), scale or 0, dtype=self.scale_dtype)}
 
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def grouping(self) -> str:
-        return "one scale"
-
 
 @dataclass(frozen=True, kw_only=True)
 class PowerOfTwoBlocks(Minifloat):
-    """With DeepGEMM, vLLM rounds the weights again unless each block's scale is a power of two."""
+    """Block FP8 with power-of-two scales. With any others, vLLM's DeepGEMM would requantize the weights."""
+
+    tuned_parts = ()
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         # Rounds up through the bits, since MPS has no frexp.
         bits = scales.float().clamp(*self.scale_limits).view(torch.int32)
         return super().stored_scales(((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32))
 
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Searched(Minifloat):
-    """Each group takes the storable scale that loses least."""
+    """A float format in which each group takes the storable scale with the least error."""
 
-    is_for_servers: ClassVar[bool] = True
+    is_for_servers = True
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         groups = self.grouped(weight)
-        costs = (
-            1 if importance is None else self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
-        )
+        costs: Tensor | int = 1
+        if importance is not None:
+            costs = self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
         peaks = fusing.peaks_of(groups)
         best = peaks
         least = torch.full_like(peaks, torch.inf)
         for scales in self.candidates(peaks):
-            error = self._lost(groups, scales).square_().mul_(costs).sum(-1)
+            error = self._rounding_error(groups, scales).square_().mul_(costs).sum(-1)
             best = scales.where(error < least, best)
             least = torch.minimum(error, least)
         return {"scales": best}
@@ -92,30 +84,30 @@ class _Searched(Minifloat):
         return ({"scales": scales} for scales in self.candidates(fusing.peaks_of(self.grouped(weight))))
 
     def residual(self, weight: Tensor, grid: Grid) -> Tensor:
-        return ungrouped(self._lost(self.grouped(weight), grid["scales"]), weight.shape[1])
+        return ungrouped(self._rounding_error(self.grouped(weight), grid["scales"]), weight.shape[1])
 
-    def _lost(self, groups: Tensor, scales: Tensor) -> Tensor:
+    def _rounding_error(self, groups: Tensor, scales: Tensor) -> Tensor:
         return self.rounded(groups, scales).neg_().add_(groups)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Nvfp4(_Searched):
-    """A group's scale is an FP8 number, over a `global_scale` that joined matrices share."""
+    """NVFP4: each group's scale is an FP8 number, divided by a global scale that fused matrices share."""
 
     global_scale: float | None = field(default=None, compare=False)
 
-    shares_a_scale: ClassVar[bool] = True
+    shares_a_scale = True
 
     @property
     def awaits_a_peak(self) -> bool:
         return self.global_scale is None
 
     def for_peak(self, peak: float) -> Self:
-        """With room for the widest candidate in the group that has the peak."""
+        """Fixes NVFP4's global scale, with headroom for the largest candidate scale of the largest group."""
         return replace(self, global_scale=nvfp4_global_scale(1.75 * peak))
 
     def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
-        """From a peak that is clipped by a sixth to one that lands on the level 4, about an FP8 step apart."""
+        """Yields scales about an FP8 step apart, from clipping the absmax by a sixth to mapping it to level 4."""
         overall = self.global_scale or self.for_peak(float(peaks.max())).global_scale
         assert overall
         return (nvfp4_scales(peaks * (1.09**step / self.largest), overall) for step in range(-2, 7))
@@ -127,18 +119,16 @@ class Nvfp4(_Searched):
 
 @dataclass(frozen=True, kw_only=True)
 class Microscaled(_Searched):
-    """The OCP's MX formats, where a group's scale is a power of two."""
+    """The OCP's microscaling (MX) formats, in which a group's scale is a power of two."""
 
     shifts: tuple[int, ...]
-    """The exponents to try, from the one that servers give their inputs."""
+    """The offsets to try on a group's exponent, relative to the one that servers use for activations."""
+
+    tuned_parts = ()  # no small change of a power of two can be stored
 
     def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
         usual = mx_scales(peaks, self.largest)
         return (usual * 2.0**shift for shift in self.shifts)
-
-    @property
-    def tuned_parts(self) -> tuple[str, ...]:
-        return ()  # no small change of a power of two can be stored
 
 
 def nvfp4_global_scale(peak: float) -> float:
@@ -150,7 +140,7 @@ def nvfp4_scales(wanted: Tensor, global_scale: float) -> Tensor:
 
 
 def mx_scales(peaks: Tensor, largest: float) -> Tensor:
-    """The peak's power of two, or from a significand of 1.75 the next, over that of the largest level."""
+    """Returns MX scales: the absmax's power of two (the next one from 1.75 up), over that of the largest level."""
     pattern = peaks.clamp(min=_LEAST_PEAK).view(torch.int32).add_(_QUARTER_OF_A_MANTISSA)
     return (pattern & _EXPONENT_MASK).view(torch.float32) / 2 ** (int(largest).bit_length() - 1)
 

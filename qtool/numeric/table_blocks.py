@@ -14,27 +14,27 @@ _SHRINKS = (1.0, 0.97, 1.03, 0.94, 1.06, 0.91, 1.09, 0.88, 1.12, 0.84)
 
 @dataclass(frozen=True, kw_only=True)
 class TableBlocks(SignedBlocks):
-    """w = levels[q] * d"""
+    """A ggml format with non-uniform levels, IQ4_NL or IQ4_XS: w = levels[q] * d."""
 
     levels: tuple[int, ...]
-    """Rising. The first has the largest magnitude."""
+    """The format's levels in rising order. The first has the largest magnitude."""
 
     @property
     def sorted_levels(self) -> Tensor:
         return torch.tensor(self.levels, dtype=torch.float32)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
-        """Each sign gets its best scale, and the better of the two wins."""
+        """Fits the best positive and the best negative scale for each group, and keeps the better one."""
         groups = self.grouped(weight)
         weighting = self._weighting(weight, importance)
         levels = self.sorted_levels.to(weight.device) / -self.levels[0]
         found = []
         for sign in (1, -1):
-            upright = groups * sign
-            scales = level_rounding.search_scales(upright, weighting, levels, _SHRINKS)
-            steps = upright / as_divisors(scales)[..., None]
+            signed = groups * sign
+            scales = level_rounding.search_scales(signed, weighting, levels, _SHRINKS)
+            steps = signed / as_divisors(scales)[..., None]
             nearest = levels[torch.bucketize(steps, level_rounding.midpoints(levels))]
-            along, length = (torch.linalg.vecdot(nearest * weighting, other) for other in (upright, nearest))
+            along, length = (torch.linalg.vecdot(nearest * weighting, other) for other in (signed, nearest))
             found.append(torch.stack([along * along / length, along / length, torch.full_like(along, sign)]))
         _, scales, signs = found[0].where(found[0][0] >= found[1][0], found[1])
         return self._stored(scales.clamp(min=0) / -self.levels[0], "scales", "steps", least=1) | {"signs": signs.half()}
@@ -48,5 +48,5 @@ class TableBlocks(SignedBlocks):
         values = self.sorted_levels.to(codes.device)[self.grouped(codes).int()]
         return ungrouped(values.mul_(self.scales_and_offsets(grid, len(codes))[0][..., None]), codes.shape[1])
 
-    def _turned(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_signs(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         return scales * signs, torch.zeros_like(scales)

@@ -1,4 +1,4 @@
-"""The flags of each job, checked once for the command line and for Python."""
+"""Validates the options of each job, for both the command line and the Python API."""
 
 import re
 from datetime import timedelta
@@ -31,12 +31,12 @@ Text = Annotated[str, BeforeValidator(str)]
 def _mixes(given: object) -> list[str]:
     names = list(dict.fromkeys(map(mix_named, _comma_separated(given))))
     if given not in (None, [], ()) and not names:
-        raise ValueError("it names no type")
+        raise ValueError("it names no type; give one such as Q4_K_M")
     return names
 
 
 def _as_a_flag(mixes: list[str]) -> str | None:
-    """Q4_K is the spelling that 0.2 recorded."""
+    """Joins GGUF types with commas. Q4_K_M is written as Q4_K, the spelling that release 0.2 recorded."""
     return ",".join(mixes).replace("Q4_K_M", "Q4_K") or None
 
 
@@ -57,13 +57,13 @@ def _seconds(given: object) -> object:
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), PlainSerializer(lambda value: f"{value:.10g}s")]
 
 
-def _tokens(given: object) -> object:
-    """A context of 16k is 16,384 tokens."""
+def _token_count(given: object) -> object:
+    """Parses a token count with a binary suffix: "16k" is 16,384."""
     short = re.fullmatch(r"(\d{1,9}) *([km])", given.strip().lower()) if isinstance(given, str) else None
     return int(short[1]) * (1024 if short[2] == "k" else 1024**2) if short else given
 
 
-Tokens = Annotated[int, Field(ge=1, le=2**27), BeforeValidator(_tokens)]
+Tokens = Annotated[int, Field(ge=1, le=2**27), BeforeValidator(_token_count)]
 
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?P<unit>([kmgtp]i?)?b)?", re.IGNORECASE)
@@ -71,7 +71,7 @@ _LEAST_SIZE_WITHOUT_A_UNIT = 10**5
 
 
 def _whole_size(given: object) -> object:
-    """pydantic reads a size from the start of a text, and drops the rest."""
+    """Rejects text that is not exactly one size, since pydantic would parse its start and drop the rest."""
     found = _SIZE.fullmatch(text := str(given).strip())
     if not found or not (found["unit"] or float(found[1]) >= _LEAST_SIZE_WITHOUT_A_UNIT):
         raise ValueError(f"'{given}' is not one size with its unit, such as 500MB, 8.5GB or 8GiB")
@@ -143,16 +143,15 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     @property
     def calibrates_on_own_text(self) -> bool:
-        """A file or folder that is named `self` comes first."""
+        """True if --calib asks for text that the model generates: it is `self`, and no such path exists."""
         return self.calib is not None and str(self.calib).strip().lower() == OWN_TEXT and not self.calib.exists()
 
     @property
     def layout_name(self) -> str:
-        """Or "auto"."""
         return "gguf" if self.gguf_type or self.template else self.format
 
     def idle_flags(self) -> dict[str, str]:
-        """Those that were given and could not act, each with what it needs."""
+        """Returns the flags that were given but would have no effect, each with what it needs."""
         recipe = self.resolved_recipe()
         calibrates = recipe.transforms or recipe.rounding != "nearest" or recipe.has_static_scales
         needs = {
@@ -167,26 +166,21 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
 
     def check_every_flag_acts(self) -> None:
         for flag, needed in self.idle_flags().items():
-            raise InputError(
-                f"--{flag.replace('_', '-')} would have no effect: it needs {needed}. Drop it, or add that."
-            )
+            spelled = flag.replace("_", "-")
+            raise InputError(f"--{spelled} would have no effect: it needs {needed}. Drop it, or add that.")
 
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
-        if self.gguf_type and self.format not in ("auto", "gguf"):
-            raise ValueError("--gguf-type is for --format gguf; drop one of them")
-        if self.template and self.format not in ("auto", "gguf"):
-            raise ValueError("--template is for --format gguf; drop one of them")
+        if (self.gguf_type or self.template) and self.format not in ("auto", "gguf"):
+            raise ValueError(f"--{'gguf-type' if self.gguf_type else 'template'} is for --format gguf; drop either")
         if self.gguf_type and self.has_budget:
             raise ValueError("a size budget chooses each tensor's type; give --format gguf in place of --gguf-type")
         if self.no_eval and self.max_kl is not None:
             raise ValueError("--max-kl needs the evaluation that --no-eval turns off; drop one of them")
         if self.no_eval and (self.prompts or self.tasks):
             raise ValueError("--prompts and --tasks are part of the evaluation that --no-eval turns off; drop one")
-        if self.bits and self.max_size:
-            raise ValueError("give --bits or --max-size, not both")
-        if self.bits and self.fit:
-            raise ValueError("give --bits or --fit, not both")
+        if self.bits and (self.max_size or self.fit):
+            raise ValueError(f"give --bits or {'--max-size' if self.max_size else '--fit'}, not both")
         if self.fit and self.tensor_parallel > 1:
             raise ValueError("--fit is the memory of one device; drop --tensor-parallel, or give --max-size")
         return self
@@ -211,7 +205,5 @@ class VerifyOptions(CompareOptions):
     @model_validator(mode="after")
     def _gate_has_an_evaluation(self) -> Self:
         if self.quick and (self.eval or self.eval_samples or self.prompts or self.tasks):
-            raise ValueError(
-                "--quick runs no evaluation; drop it, or drop --eval, --eval-samples, --prompts and --tasks"
-            )
+            raise ValueError("--quick runs no evaluation; drop it, or --eval, --eval-samples, --prompts and --tasks")
         return self

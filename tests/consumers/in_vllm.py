@@ -107,10 +107,6 @@ def test_the_cache_gets_its_scales(name, method, family, vllm, tmp_path):
     assert stored and sorted(loaded(vllm, report)["cache_scales"]) == sorted(stored)
 
 
-def underestimated(name, reason):
-    return pytest.param(name, None, marks=pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-
-
 @pytest.mark.parametrize("context", [3000, 32768])
 @pytest.mark.parametrize(
     ("name", "kv_cache"),
@@ -118,9 +114,9 @@ def underestimated(name, reason):
         ("llama", None),
         ("llama", "fp8"),
         ("deepseek_v3", None),
-        underestimated("mistral", "vLLM keeps two batches past a sliding window, and the plan counts one"),
-        underestimated("gemma2", "vLLM keeps two batches past a sliding window, and the plan counts one"),
-        underestimated("qwen3_5", "vLLM enlarges its pages to hold a recurrent state"),
+        ("mistral", None),
+        ("gemma2", None),
+        ("qwen3_5", None),
     ],
 )
 def test_the_planned_kv_cache_is_what_vllm_needs_to_start(name, kv_cache, context, family, vllm, tmp_path):

@@ -1,8 +1,8 @@
-"""Quantize any `nn.Module` in memory."""
+"""Quantizes any `nn.Module` in memory."""
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -31,9 +31,9 @@ from qtool.schema.report import TensorEntry
 def quantize_module(
     module: nn.Module, method: str = "int4", *, calibration: Iterable[Any] | None = None, **flags: Any
 ) -> nn.Module:
-    """A copy of `module` with packed weights. Flags: `recipe`, `group_size`, `rounding`, `skip`, `seed`.
+    """Returns a copy of `module` with packed weights. Flags: `recipe`, `group_size`, `rounding`, `skip`, `seed`.
 
-    The copy's `qtool_tensors` says what became of each parameter. A matrix left float unasked gives a warning.
+    The copy's `qtool_tensors` says what became of each parameter. A matrix left float without `skip` gives a warning.
     """
     check_module(module, "module")
     options = validated(RecipeOptions, {"method": method, **flags}, "Bad option")
@@ -42,12 +42,12 @@ def quantize_module(
         raise InputError("The module is already quantized. Start from the float one.")
     block = as_block(module)
     layers = find_layers(module, getattr(module, "get_output_embeddings", lambda: None)())
-    leaders = _tied_layers(module, layers)
+    leaders = _embedding_by_tied_layer(module, layers)
     assignment = assign(layers, recipe, block.tensors, Scope(recipe.layers, _barred(module, layers, leaders)))
     if any(getattr(format, "double_quant", False) for format in assignment.formats.values()):
         raise InputError("Double quantization is for the bitsandbytes layout and `quantize_4bit`. Use nf4.")
     if recipe.kv_cache or any(format.inputs or format.is_for_servers for format in assignment.formats.values()):
-        raise InputError(f"{options.method_name} is for a server's kernels. Save the model, and use `quantize`.")
+        raise InputError(f"{options.method_name} is for a server such as vLLM. Save the model, and use `quantize`.")
     if owned := next((format for format in assignment.formats.values() if format.own_layout), None):
         raise InputError(f"{owned} is for --format {owned.own_layout}. Save the model, and use `quantize`.")
     weights = {name: block.tensors[layers[name].weight_key] for name in assignment.formats}
@@ -65,22 +65,20 @@ def quantize_module(
     for name in on_meta:
         packed[name] = Packed.empty(formats[name], layers[name].rows, layers[name].columns, weights[name].device)
 
-    heads = {name: leader for name, leader in leaders.items() if leader in packed and layers[name].kind != "embedding"}
+    heads = {name: leader for name, leader in leaders.items() if leader in packed}
     result = _assembled(block, state.block, layers, packed, heads)
-    entries = _entries(module, layers, packed, assignment.reasons, log)
+    entries = list(_entries(module, layers, packed, assignment.reasons, log))
     vars(result).update(qtool_tensors=entries, _qtool_rescaled=state.rescaled)
     forbid_saving(result)
     _warn_of_surprises(entries, recipe, log)
     return result
 
 
-def _tied_layers(module: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
-    """For each layer that shares its weight with an embedding, that embedding."""
-    owners = {
-        id(module.get_submodule(n).weight): n for n, layer in reversed(layers.items()) if layer.kind == "embedding"
-    }
-    found = {name: owners.get(id(module.get_submodule(name).weight), name) for name in layers}
-    return {name: owner for name, owner in found.items() if owner != name and layers[name].kind != "embedding"}
+def _embedding_by_tied_layer(module: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
+    addresses = {name: id(module.get_submodule(name).weight) for name in layers}
+    owners = {addresses[name]: name for name in reversed(layers) if layers[name].kind == "embedding"}
+    others = (name for name in layers if layers[name].kind != "embedding")
+    return {name: owners[addresses[name]] for name in others if addresses[name] in owners}
 
 
 def _barred(module: nn.Module, layers: dict[str, Layer], leaders: dict[str, str]) -> dict[str, str]:
@@ -116,8 +114,8 @@ def _assembled(
         layer = layers[name]
         dtype = original.tensors[layer.weight_key].dtype
         swaps[id(part)] = packed_module(part, layer, matrix, dtype, own_copy(qualified(name, "bias")))
-    for name, table in heads.items():
-        head = tied_head(swaps[id(module.get_submodule(table))], own_copy(qualified(name, "bias")))
+    for name, embedding in heads.items():
+        head = tied_head(swaps[id(module.get_submodule(embedding))], own_copy(qualified(name, "bias")))
         swaps[id(module.get_submodule(name))] = head
     result = copy.deepcopy(module, swaps)
     for key, tensor in tensors.items():
@@ -131,9 +129,8 @@ def _assembled(
 
 def _entries(
     module: nn.Module, layers: dict[str, Layer], packed: dict[str, Packed], reasons: dict[str, str], log: Log
-) -> list[TensorEntry]:
+) -> Iterator[TensorEntry]:
     layer_of = {layer.weight_key: name for name, layer in layers.items()}
-    entries = []
     for key, parameter in module.named_parameters():
         name = layer_of.get(key)
         kind = type(module.get_submodule(key.rpartition(".")[0])).__name__
@@ -141,17 +138,14 @@ def _entries(
         reason = "a norm or a bias" if parameter.dim() < 2 else f"qtool does not quantize this part of a {kind}"
         if name is not None:
             reason = reasons.get(name, "")
-        entries.append(
-            TensorEntry(
-                name=key,
-                shape=list(parameter.shape),
-                quantized=bool(scheme),
-                scheme=scheme,
-                reason=None if scheme else reason,
-                note=log.about(name),
-            )
+        yield TensorEntry(
+            name=key,
+            shape=list(parameter.shape),
+            quantized=bool(scheme),
+            scheme=scheme,
+            reason=None if scheme else reason,
+            note=log.about(name),
         )
-    return entries
 
 
 def _warn_of_surprises(entries: list[TensorEntry], recipe: Recipe, log: Log) -> None:

@@ -1,4 +1,4 @@
-"""Shard quantized embedding bags, from a module or a folder."""
+"""Shards quantized embedding bags across processes, from a module or a folder."""
 
 from functools import partial
 from pathlib import Path
@@ -14,13 +14,13 @@ from qtool.outputs.written import Written
 from qtool.runtime.embedding import PackedEmbeddingBag, Pooling
 from qtool.runtime.sharding import Catalog, ShardedBags, Table
 
-_TORCHREC_HOME = "embedding_bags"
+_TORCHREC_ATTRIBUTE = "embedding_bags"
 
 
 def shard_bags(
     bags: nn.Module | str | Path, group: Any = None, *, output: str = "float", mode: str | None = None
 ) -> ShardedBags:
-    """Shard over `group`, or the default group; with neither, unsharded.
+    """Shards embedding bags over `group`, or the default process group. With neither, they stay unsharded.
 
     `bags` is an `nn.ModuleDict` of quantized bags, a quantized TorchRec collection, or a folder that `qtool quantize`
     wrote. A folder does not say how its tables pool: `mode` does, and is "sum" by default.
@@ -28,7 +28,7 @@ def shard_bags(
     if output not in ("float", "int8"):
         raise InputError(f"`output` must be 'float' or 'int8', not {output!r}.")
     if mode is not None and (mode not in ("sum", "mean", "max") or not isinstance(bags, str | Path)):
-        raise InputError("`mode` is 'sum', 'mean' or 'max', and only for a folder: modules bring their own.")
+        raise InputError("`mode` must be 'sum', 'mean' or 'max'. Give it only with a folder: modules have their own.")
     catalog = _in_folder(Path(bags), Pooling(mode or "sum")) if isinstance(bags, str | Path) else _in_module(bags)
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
@@ -36,7 +36,7 @@ def shard_bags(
 
 
 def _in_module(bags: Any) -> Catalog:
-    holder = getattr(bags, _TORCHREC_HOME, bags)
+    holder = getattr(bags, _TORCHREC_ATTRIBUTE, bags)
     members: dict[str, Any] = dict(holder._modules) if isinstance(holder, nn.ModuleDict) else {}
     if not members:
         raise InputError("`bags` must be an nn.ModuleDict of bags, a TorchRec collection, or a folder, and not empty.")
@@ -54,14 +54,11 @@ def _in_folder(folder: Path, pooling: Pooling) -> Catalog:
     def read(stored: str, layer: Layer) -> PackedEmbeddingBag:
         return PackedEmbeddingBag(written.read_packed(stored), layer, torch.float32, None, pooling)
 
-    catalog: Catalog = {
-        layer.name.removeprefix(f"{_TORCHREC_HOME}."): (
-            Table(layer, format, pooling, torch.float32),
-            partial(read, stored, layer),
-        )
-        for stored, (layer, format) in written.packed.items()
-        if layer.kind == "embedding"
-    }
+    catalog: Catalog = {}
+    for stored, (layer, format) in written.packed.items():
+        if layer.kind == "embedding":
+            name = layer.name.removeprefix(f"{_TORCHREC_ATTRIBUTE}.")
+            catalog[name] = Table(layer, format, pooling, torch.float32), partial(read, stored, layer)
     if not catalog:
-        raise InputError(f"{folder} holds no quantized table. Write it with --method embedding-int8.")
+        raise InputError(f"{folder} holds no quantized embedding table. Write it with --method embedding-int8.")
     return catalog

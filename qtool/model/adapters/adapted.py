@@ -1,4 +1,4 @@
-"""A base model with an adapter, as one source. Each tensor is merged as it is read, so no merged copy is written."""
+"""Presents a base model and an adapter as one source. Tensors are merged as they are read, with no copy on disk."""
 
 import re
 import shutil
@@ -28,6 +28,7 @@ from qtool.storage.disk import checksum
 from qtool.storage.model_config import ModelConfig
 from qtool.storage.source import HoldsAdapter, Source, folder_files, open_source
 
+_TASK_HEADS = ("score.weight", "classifier.weight", "out_proj.weight")
 _CLASSES_BY_TASK = {
     "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
@@ -37,7 +38,7 @@ _CLASSES_BY_TASK = {
 
 @dataclass(frozen=True)
 class _Merged(Checkpoint):
-    """Its folder has the merged model's config, and its other files."""
+    """A checkpoint that merges an adapter into each tensor on read. Its folder has the config and other files."""
 
     base: Checkpoint
     merges: Mapping[str, Callable[[], Tensor]]
@@ -80,7 +81,7 @@ def open_model(
     included: Sequence[str] = (),
     trusted: bool = False,
 ) -> Source:
-    """A whole model, an adapter whose config names its base, or a base with an `adapter`."""
+    """Opens a full model, an adapter whose config names its base, or a base model with a separate `adapter`."""
     if adapter:
         lora = open_adapter(adapter, adapter_revision, included)
         return _adapted(open_source(name, revision, beside_an_adapter=True), lora, included, trusted)
@@ -88,13 +89,13 @@ def open_model(
         return open_source(name, revision, included)
     lora = open_adapter(str(name), revision, included)
     base_name = lora.config.get("base_model_name_or_path")
-    way_out = f"Give the base as the source, with --adapter {name}."
+    advice = f"Give the base as the source, with --adapter {name}."
     if not base_name:
-        raise InputError(f"The adapter {name} does not name its base model. {way_out}")
+        raise InputError(f"The adapter {name} does not name its base model. {advice}")
     try:
         base = open_source(base_name, None if Path(base_name).exists() else lora.config.get("revision"))
     except (InputError, MachineError) as error:
-        raise type(error)(f"The adapter's base, {base_name}, cannot be had. {error} {way_out}") from error
+        raise type(error)(f"Cannot open the adapter's base, {base_name}. {error} {advice}") from error
     return _adapted(base, lora, included, trusted)
 
 
@@ -139,7 +140,7 @@ def _note_on_the_merge(base: Source, lora: Adapter) -> str:
 def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged:
     changes = changes_of(lora)
     config = _merged_config(base, lora, changes, trusted)
-    write_json(folder / CONFIG_FILE, config)
+    write_json(folder / CONFIG_FILE, config.settings)
     model = read_model(folder, trusted=trusted)
     names = Names(model, unstack_experts(model))
     loaded = names.as_loaded(base.checkpoint)
@@ -154,7 +155,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
         if shared := stored.get(leader) or stored.get(follower):
             originals = {leader: shared, follower: shared} | originals
         if not _stay_tied(changes.get(leader), changes.get(follower)):
-            write_json(folder / CONFIG_FILE, _with_text_settings(config, tie_word_embeddings=False))
+            write_json(folder / CONFIG_FILE, config.with_text_settings(tie_word_embeddings=False).settings)
             for key in (leader, follower):
                 changes.setdefault(key, WeightUpdate(lora, key))
         elif leader in changes:  # one tensor serves both
@@ -175,7 +176,7 @@ def _merged(base: Source, lora: Adapter, folder: Path, trusted: bool) -> _Merged
 
 
 def _by_model_key(changes: dict[str, WeightUpdate], names: Names, model: Any, lora: Adapter) -> dict[str, WeightUpdate]:
-    """An adapter may be older than a renaming in transformers, or have been trained on a wrapper's text model alone."""
+    """Maps an adapter's keys to the model's, across renamings in transformers and multimodal wrappers."""
     keys = model.state_dict().keys()
     renamed = {old: key for key, old in names.stored([key for key in changes if key not in keys]).items()}
     decoder = next((name for name, module in model.named_modules() if module is model.get_decoder()), "")
@@ -188,10 +189,8 @@ def _by_model_key(changes: dict[str, WeightUpdate], names: Names, model: Any, lo
 
 
 def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bool:
-    """The model as it ran with its adapter counts. There, a change to the embedding or the head alone parts them."""
-    if (
-        leader and set(leader.parts) <= {"whole", "tokens"} and "tokens" in leader.parts
-    ):  # peft shares these with the head
+    """True if a tied embedding and head are still equal with the adapter. Updating only one unties them."""
+    if leader and set(leader.parts) - {"whole"} == {"tokens"}:  # peft shares trainable tokens with the head
         return follower is None or set(follower.parts) <= {"whole", "tokens"}
     if leader is None or follower is None:
         return leader is follower
@@ -201,28 +200,21 @@ def _stay_tied(leader: WeightUpdate | None, follower: WeightUpdate | None) -> bo
     return torch.equal(read(leader.parts["whole"]), read(follower.parts["whole"]))
 
 
-def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate], trusted: bool) -> dict[str, Any]:
-    """With the head of the adapter's task, and the tokens that it added."""
+def _merged_config(base: Source, lora: Adapter, changes: dict[str, WeightUpdate], trusted: bool) -> ModelConfig:
+    """Returns the merged model's config, with the adapter's task head and any enlarged vocabulary."""
     config = dict(ModelConfig.read(base.folder).without_quantization().settings)
     replaced = {key: change.shape("whole") for key, change in changes.items() if "whole" in change.parts}
     if classes := _CLASSES_BY_TASK.get(str(lora.config.get("task_type"))):
         if config.get("model_type") not in classes:
             raise lora.refusal(f"transformers has no {lora.config['task_type']} class for its base")
         config["architectures"] = [classes[config["model_type"]]]
-        heads = [
-            shape[0]
-            for key, shape in replaced.items()
-            if key.endswith(("score.weight", "classifier.weight", "out_proj.weight"))
-        ]
+        heads = [shape[0] for key, shape in replaced.items() if key.endswith(_TASK_HEADS)]
         if heads and min(heads) != len(config.get("id2label") or ()):
             labels = {str(index): f"LABEL_{index}" for index in range(min(heads))}
             config |= {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
     model = read_model(base.folder, trusted=trusted)
-    table = model.get_input_embeddings()
-    name = next((name for name, module in model.named_modules() if module is table), "").rpartition(".")[2]
+    embedding = model.get_input_embeddings()
+    name = next((name for name, module in model.named_modules() if module is embedding), "").rpartition(".")[2]
     rows = next((shape[0] for key, shape in replaced.items() if key.endswith(f"{name}.weight")), None) if name else None
-    return _with_text_settings(config, vocab_size=rows) if rows and rows != len(table.weight) else config
-
-
-def _with_text_settings(config: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    return dict(ModelConfig(config).with_text_settings(**settings).settings)
+    merged = ModelConfig(config)
+    return merged.with_text_settings(vocab_size=rows) if rows and rows != len(embedding.weight) else merged

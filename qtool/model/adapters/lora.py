@@ -1,4 +1,4 @@
-"""What an adapter does to each of a model's tensors."""
+"""Applies a PEFT adapter (LoRA, DoRA, trainable tokens, saved modules) to a model's tensors."""
 
 import re
 from collections.abc import Callable
@@ -13,6 +13,7 @@ _PREFIX = "base_model.model."
 _ROLES = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
+    "lora_B.bias": "bias",
     "lora_embedding_A": "embedding down",
     "lora_embedding_B": "embedding up",
     "lora_magnitude_vector": "magnitude",
@@ -24,7 +25,7 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)(?=\.)")
 
 @dataclass
 class WeightUpdate:
-    """To one tensor. `parts` names the adapter's tensors by their role; "whole" replaces the base's."""
+    """An adapter's change to one tensor. `parts` maps roles to its tensors; the role "whole" replaces the base."""
 
     adapter: Adapter
     module: str
@@ -44,7 +45,7 @@ class WeightUpdate:
         return len(down) == len(up) == 2 and down[0] == up[1] and stored == shape
 
     def apply(self, base: Callable[[], Tensor], *, transposed: bool) -> Tensor:
-        """In fp32. `transposed` is for a weight that is stored as [inputs, outputs]."""
+        """Returns the base tensor with the update merged in, in fp32. `transposed` means [inputs, outputs]."""
         parts = {role: self.adapter.checkpoint.read(name).float() for role, name in self.parts.items()}
         tensor = parts["whole"] if "whole" in parts else base().to(torch.float32, copy=True)
         if "tokens" in parts:
@@ -63,7 +64,6 @@ class WeightUpdate:
 
 
 def changes_of(adapter: Adapter) -> dict[str, WeightUpdate]:
-    """By the key of the tensor in the model."""
     changes: dict[str, WeightUpdate] = {}
     for name in adapter.checkpoint.specs:
         if ".original_module." in name:  # the frozen twin of a module in `modules_to_save`
@@ -72,12 +72,8 @@ def changes_of(adapter: Adapter) -> dict[str, WeightUpdate]:
         suffix = next((suffix for suffix in _ROLES if own.endswith(f".{suffix}")), None)
         if suffix:
             module = _WRAPPERS.sub("", own.removesuffix(suffix)).removesuffix(".")
-            key = f"{module}.weight"
             role = _ROLES[suffix]
-        elif own.endswith(".lora_B.bias"):
-            module = own.removesuffix(".lora_B.bias")
-            key = f"{module}.bias"
-            role = "bias"
+            key = f"{module}.bias" if role == "bias" else f"{module}.weight"
         else:
             key = _WRAPPERS.sub("", own)
             role = "whole"

@@ -1,4 +1,4 @@
-"""The parts of a transformers model that stay float, whatever the recipe says."""
+"""Finds the parts of a transformers model that stay float, whatever the recipe says."""
 
 import math
 from typing import TYPE_CHECKING
@@ -16,13 +16,12 @@ _SHARE_WORTH_A_NOTE = 0.1
 
 
 def barred_layers(skeleton: "Skeleton") -> dict[str, str]:
-    """Each with its reason."""
+    """Returns the layers that must not be quantized, each with the reason."""
     in_fp32 = skeleton.model._keep_in_fp32_modules or ()
     tied = {key for pair in skeleton.model.all_tied_weights_keys.items() for key in pair}
     outer = set(skeleton.outer_keys)
-    barred = dict.fromkeys(
-        routers(skeleton.model, skeleton.layers.__contains__), "a router, whose choices must not move"
-    )
+    router_names = routers(skeleton.model, skeleton.layers.__contains__)
+    barred = dict.fromkeys(router_names, "a router, whose choices must not move")
     for name, layer in skeleton.layers.items():
         if layer.kind == "linear" and layer.weight_key in outer:
             barred[name] = "outside the decoder's blocks" if skeleton.continues_text else "outside the blocks"
@@ -41,13 +40,11 @@ def notes_on_missing_towers(skeleton: "Skeleton", stored_config: ModelConfig) ->
     """Returns a warning where the config has a vision tower, and the checkpoint only the language model."""
     if not (skeleton.continues_text and stored_config.get("vision_config")) or skeleton.towers:
         return []
-    return [
-        "The config has a vision tower, and the checkpoint has no weights under its names, so this is a text model."
-    ]
+    return ["The config has a vision tower, but the checkpoint has no weights for it, so this is a text model."]
 
 
 def notes_on_float_tensors(skeleton: "Skeleton") -> list[str]:
-    """A warning where much of the blocks' weight is in no layer that qtool knows, such as a convolution."""
+    """Returns a warning if much of the blocks' weight is in layers that stay float, such as convolutions."""
     weights = {layer.weight_key for layer in skeleton.layers.values()}
     outer = set(skeleton.outer_keys)
     sizes = {key: math.prod(shape) for key, shape in skeleton.shapes.items() if key not in outer}
@@ -55,4 +52,4 @@ def notes_on_float_tensors(skeleton: "Skeleton") -> list[str]:
     share = sum(sizes[key] for key in others) / max(sum(sizes.values()), 1)
     if share <= _SHARE_WORTH_A_NOTE:
         return []
-    return [f"{share:.0%} of the blocks' weight stays float, being no linear layer: {abridged(others)}."]
+    return [f"{share:.0%} of the blocks' weight stays float, as it is in no linear layer: {abridged(others)}."]
