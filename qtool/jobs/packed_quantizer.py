@@ -52,7 +52,7 @@ def _packed_form(
         return None
 
     def parts(key: str) -> Tensor:
-        return getattr(module, key).detach().cpu()
+        return module.state_dict()[key].cpu()
 
     if module.weight_scale.is_meta or (format := layout.described_format(config, layer, parts)) is None:
         return None

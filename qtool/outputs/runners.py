@@ -87,7 +87,7 @@ class Vllm(Runner):
 
     def _cached_values(self, shape: RunningShape, context: int) -> int:
         tokens = _padded(context, self._PAGE) + self._PAGE  # one page is never handed out
-        tokens += 3 * self._PAGE if shape.recurrent_values else 0  # pages are enlarged to hold a recurrent state
+        tokens += self._PAGE if shape.recurrent_values else 0  # pages are enlarged to hold a recurrent state
         return shape.cached_values(tokens, 2 * self._BATCH + 2 * self._PAGE, keeps_latents=True)
 
     def overhead_bytes(self, shape: RunningShape, context: int) -> int:
