@@ -1,4 +1,4 @@
-"""What each command prints when it is done."""
+"""Prints each command's result in the terminal."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,11 +37,8 @@ def show_report(report: "Report") -> None:
         style = _GRADE_STYLES.get(report.evaluation.grade if report.evaluation else None, "yellow")
         console.print(plain(f"Wrote {report.output} in {report.run.seconds:.0f} s", f"bold {style}"))
     else:
-        cause = (
-            ""
-            if report.gate == "grade" and report.evaluation and report.evaluation.grade == "broken"
-            else f" {report.failure}"
-        )
+        grade_explains_it = report.gate == "grade" and report.evaluation and report.evaluation.grade == "broken"
+        cause = "" if grade_explains_it else f" {report.failure}"
         console.print(plain(f"{report.output} was kept, but fails the quality gate.{cause}", "bold red"))
     if report.variants:
         console.print(table(phrases.VARIANT_COLUMNS, phrases.variant_rows(report)), "", sep="\n")
@@ -63,32 +60,21 @@ def show_verdict(verdict: "Verdict") -> None:
     for label, text in _verdict_rows(alone):
         rows.add_row("", label.lower(), plain(text))
     console.print(rows)
-    skipped = list(dict.fromkeys(check.name for check in verdict.checks if check.status == "skipped"))
+    skipped = ", ".join(dict.fromkeys(check.name for check in verdict.checks if check.status == "skipped"))
     if not verdict.ok:
         console.print(plain(f"{verdict.folder} fails verification.", "bold red"))
     elif skipped:
-        console.print(
-            plain(f"{verdict.folder} passes, but these checks were not made: {', '.join(skipped)}.", "yellow")
-        )
+        console.print(plain(f"{verdict.folder} passes, but these checks were not made: {skipped}.", "yellow"))
     else:
         console.print(plain(f"{verdict.folder} passes every check.", "bold green"))
 
 
 def show_ranking(ranking: "Ranking") -> None:
-    rows = (
-        (
-            s.folder,
-            s.method or "",
-            f"{s.format}: {s.scheme}",
-            phrases.size(s.output_bytes),
-            f"{s.kl:.4g}",
-            f"{s.top1:.1%}",
-            str(s.grade),
-            "yes" if s.best_for_size else "",
-        )
-        for s in ranking.folders
-        if not s.error
-    )
+    rows = []
+    for each in (each for each in ranking.folders if not each.error):
+        described = each.folder, each.method or "", f"{each.format}: {each.scheme}", phrases.size(each.output_bytes)
+        scores = f"{each.kl:.4g}", f"{each.top1:.1%}", str(each.grade)
+        rows.append((*described, *scores, "yes" if each.best_for_size else ""))
     console = Console()
     console.print(table(("folder", "method", "format", "size", "KL", "top-1", "grade", "best for its size"), rows))
     for standing in ranking.folders:
@@ -103,17 +89,11 @@ def show_ranking(ranking: "Ranking") -> None:
 
 
 def show_batch(result: "BatchResult") -> None:
-    rows = (
-        (
-            j.status,
-            j.output,
-            j.method,
-            phrases.size(j.output_bytes) if j.output_bytes else "",
-            "" if j.kl is None else f"{j.kl:.4g}",
-            j.grade or "",
-        )
-        for j in result.jobs
-    )
+    rows = []
+    for job in result.jobs:
+        size = phrases.size(job.output_bytes) if job.output_bytes else ""
+        kl = "" if job.kl is None else f"{job.kl:.4g}"
+        rows.append((job.status, job.output, job.method, size, kl, job.grade or ""))
     console = Console()
     failed = [job for job in result.jobs if not job.ok]
     console.print(table(("status", "output", "method", "size", "KL", "grade"), rows))

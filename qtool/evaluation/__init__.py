@@ -1,1 +1,1 @@
-"""Every measure of how far a quantized model is from its float source."""
+"""Measures how far a quantized model is from its float source."""

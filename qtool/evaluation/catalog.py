@@ -1,4 +1,4 @@
-"""The evaluation's checks by name. Where several give the worst grade, the summary quotes the first."""
+"""The registry of evaluation checks. If several give the worst grade, the summary quotes the first."""
 
 from typing import TYPE_CHECKING
 

@@ -51,7 +51,7 @@ class WholeModelCost(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckContext:
-    """What a check can know before any weight is read."""
+    """The model, data and options that an evaluation check can use before any weight is read."""
 
     folder: Path
     """The folder with the model's config and tokenizer."""
@@ -82,12 +82,12 @@ class CheckContext:
 
 
 class Outputs(NamedTuple):
-    """What one model, float or quantized, gave for one check."""
+    """The predictions and generated text of one model, float or quantized, for one evaluation check."""
 
     predictions: list[list[Prediction]]
     """For each of the check's scripts, the model's prediction at each watched position."""
     generated: Any
-    """What the check's `generate` returned for this model, or None if it was not called."""
+    """The result of the check's `generate` for this model, or None if it was not called."""
 
 
 class EvalCheck:

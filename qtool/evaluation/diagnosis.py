@@ -1,4 +1,4 @@
-"""Whether a quantized matrix can have come from a float one by rounding."""
+"""Finds quantized layers whose weight error is too large to come from rounding."""
 
 from statistics import median
 
@@ -13,13 +13,12 @@ from qtool.outputs.written import Written
 
 _SAMPLED_ROWS = 1024
 _SUSPECT = 2.0
-"""Times the median layer's excess. Zero points that are one step off give over three times plain rounding's error."""
-_NEGLIGIBLE = 0.004
-"""What storing a rescaled weight in bf16 may lose."""
+"""A layer is suspect above this multiple of the median error. Zero points that are one off give over 3x RTN's error."""
+_NEGLIGIBLE = 0.004  # the relative error of storing a rescaled weight in bf16
 
 
-def weight_gaps(weight: Tensor, decoded: Tensor, format: Format) -> tuple[float, float]:
-    """How far `decoded` is from `weight`, and how far plain rounding would be, allowing gains on rows and columns."""
+def rounding_errors(weight: Tensor, decoded: Tensor, format: Format) -> tuple[float, float]:
+    """Returns the relative errors of `decoded` and of RTN against `weight`, allowing for row and column scales."""
     fitted = weight.float()
     for _ in range(4):
         fitted = without_gains(decoded, without_gains(decoded.T, fitted.T).T)
@@ -29,12 +28,12 @@ def weight_gaps(weight: Tensor, decoded: Tensor, format: Format) -> tuple[float,
 
 
 def suspect_layers(weights: Weights, written: Written) -> dict[str, float]:
-    """The layers that stand out, worst first, each with its error as a multiple of plain rounding's."""
+    """Returns the layers with outlying weight error, worst first, each with its error as a multiple of RTN's."""
     excesses = {}
     for layer, format in tracked("Diagnosing", list(written.packed.values())):
         rows = spread(layer.rows, _SAMPLED_ROWS) if format.group_rows == 1 else slice(None)
         weight, decoded = (layer.oriented(read(layer.weight_key))[rows] for read in (weights, written.weights))
-        found, plain = weight_gaps(weight, decoded, format)
+        found, plain = rounding_errors(weight, decoded, format)
         lost_altogether = bool(weight.any()) and not decoded.any()
         excesses[layer.name] = (1.0 if lost_altogether else found) / max(plain, _NEGLIGIBLE)
     limit = _SUSPECT * max(1.0, median(excesses.values()))

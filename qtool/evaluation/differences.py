@@ -1,4 +1,4 @@
-"""Where in the data two models differ: the spread of the KL, and the passages with most of it."""
+"""Shows where in the data two models differ: a histogram of the KL, and the passages with the highest KL."""
 
 import math
 
@@ -18,7 +18,7 @@ _LEAST_CONTEXT_TOKENS = 16
 
 
 def kl_histogram(kl: Tensor) -> list[Bin]:
-    """Of the finite values. The first bin has all the smaller ones too."""
+    """Returns a log-scale histogram of the finite KL values. The first bin also holds all smaller ones."""
     places = kl[kl.isfinite()].clamp(min=_LEAST_KL).log10().mul(_BINS_IN_A_DECADE).floor().long()
     first = int(places.min()) if len(places) else 0
     return [
@@ -28,7 +28,7 @@ def kl_histogram(kl: Tensor) -> list[Bin]:
 
 
 def worst_passages(scores: Scores, inputs: Inputs) -> list[Passage]:
-    """One at most from each sample."""
+    """Returns the passages with the highest KL, at most one from each sample."""
     if inputs.decode is None:
         return []
     samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]

@@ -14,7 +14,7 @@ from qtool.common.devices import return_freed_memory
 from qtool.evaluation.check import Outputs
 from qtool.evaluation.checks.replies import Replies, with_float_replies
 from qtool.evaluation.evaluate import evaluate, streamed_like
-from qtool.evaluation.grade import graded, is_settled
+from qtool.evaluation.grade import graded
 from qtool.evaluation.packed_model import packed_model
 from qtool.evaluation.suite import EvalSuite, check_text_only
 from qtool.evaluation.teacher_forcing import teacher_forced
@@ -40,19 +40,13 @@ class Evaluator:
     _scored: dict[int, tuple[Written[Skeleton], dict[str, Any]]] = field(default_factory=dict)
     """Caches the checks' results by each model's `id`. Holding the model keeps that id from being reused."""
 
-    def judge(self, models: Sequence[Written[Skeleton]], *, calibrated: bool | None) -> list[Evaluation]:
+    def judge(
+        self, models: Sequence[Written[Skeleton]], *, calibrated: bool | None, inputs: Inputs | None = None
+    ) -> list[Evaluation]:
+        """Evaluates and grades each model, on `inputs` if they are given, and otherwise on the suite's data."""
         if any(written.outline.lacks_its_towers for written in models):
             check_text_only(self.suite.inputs)
-        return self._judged(models, with_float_replies(self.suite.context, self._float_replies), calibrated)
-
-    def judge_briefly(
-        self, models: Sequence[Written[Skeleton]], few: Inputs, max_kl: float | None, *, calibrated: bool
-    ) -> list[Evaluation] | None:
-        """Evaluates on a `few` windows. Returns None unless those settle every model's grade and gate."""
-        found = self._judged(models, few, calibrated)
-        return found if all(is_settled(each, max_kl) for each in found) else None
-
-    def _judged(self, models: Sequence[Written[Skeleton]], inputs: Inputs, calibrated: bool | None) -> list[Evaluation]:
+        inputs = inputs or with_float_replies(self.suite.context, self._float_replies)
         found = evaluate(self.skeleton, self.weights, models, inputs, self.folder, self.device, self.new_store)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
 

@@ -8,10 +8,9 @@ from qtool.evaluation.checks.divergence import by_figures
 from qtool.schema.report import STEADY_PREDICTIONS, Domain, Evaluation, Grade
 
 STAND_IN_MAX_KL = 1.5
-"""The gate on random noise, which can show that a model is ruined and nothing finer."""
+"""The KL limit on random stand-in inputs, which can show that a model is ruined and nothing finer."""
 
-_STANDARD_ERRORS = 4
-"""With eight windows, the truth lies this far off about once in 200 times."""
+_STANDARD_ERRORS = 4  # with eight windows, the true KL is further off about once in 200 times
 _FEWEST_PREDICTIONS = {"next token": 16, "embeddings": 3}
 _DOMAIN_STANDARD_ERRORS = 3
 _MEANINGS = {
@@ -24,7 +23,7 @@ Figures = TypeVar("Figures", Evaluation, Domain)
 
 
 def graded(found: Evaluation, lacking: str | None, *, is_noise: bool, calibrated: bool | None) -> Evaluation:
-    """The worst of its figures decides. `calibrated` is None for another tool's model."""
+    """Returns the evaluation with the grade of its worst finding. `calibrated` is None for another tool's model."""
     findings = (finding for check in CHECKS.values() for finding in check.findings(found))
     worst = max(findings, key=lambda finding: GRADES.index(finding.grade))
     grade = worst.grade
@@ -39,14 +38,11 @@ def graded(found: Evaluation, lacking: str | None, *, is_noise: bool, calibrated
         grade = "unjudged"
         meaning = f"{found.tokens} predictions are too few to judge the model by."
         next_step = "Pass more data with --eval."
-    domains = {name: _graded_domain(domain) for name, domain in found.domains.items()}
+    domains = {name: domain.model_copy() for name, domain in found.domains.items()}
+    for domain in domains.values():
+        if domain.is_measured_well:
+            domain.grade = max((each.grade for each in by_figures(domain)), key=GRADES.index)
     return found.model_copy(update={"grade": grade, "meaning": meaning, "next_step": next_step, "domains": domains})
-
-
-def _graded_domain(domain: Domain) -> Domain:
-    if not domain.is_measured_well:
-        return domain
-    return domain.model_copy(update={"grade": max((each.grade for each in by_figures(domain)), key=GRADES.index)})
 
 
 def summary_lines(found: Evaluation) -> dict[str, str]:
@@ -57,7 +53,7 @@ def summary_lines(found: Evaluation) -> dict[str, str]:
 
 
 def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
-    """Why the model fails the quality gate, if it does. A user's limit takes the place of the grade."""
+    """Returns why the model fails the quality gate, or None. A user's `max_kl` takes the place of the grade."""
     if found.kl is None:
         return "The quantized model's outputs hold NaN or infinity."
     if max_kl is None and found.grade != "unjudged":
@@ -67,15 +63,14 @@ def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
 
 
 def is_settled(found: Evaluation, max_kl: float | None) -> bool:
-    """Whether more text would hardly change the grade or the gate: both hold with every error larger, or smaller."""
+    """True if more text would hardly change the grade or the gate: both hold within several standard errors."""
     if not (found.kl and found.kl_stderr is not None and found.kl_p99 and found.tokens >= STEADY_PREDICTIONS):
         return False
     outcomes = set()
     for direction in (-1, 1):
         moved = _moved(found, direction * _STANDARD_ERRORS)
-        moved.domains = {
-            name: _moved(each, direction * _DOMAIN_STANDARD_ERRORS) for name, each in found.domains.items()
-        }
+        in_a_domain = direction * _DOMAIN_STANDARD_ERRORS
+        moved.domains = {name: _moved(each, in_a_domain) for name, each in found.domains.items()}
         moved = graded(moved, None, is_noise=False, calibrated=None)
         outcomes.add((moved.grade, gate_failure(moved, max_kl) is None))
     return len(outcomes) == 1

@@ -13,10 +13,7 @@ _MOST_LOGITS = 4 * LOGITS_AT_ONCE
 
 
 class BoundedHarness(HFLM):  # type: ignore[misc]
-    """The harness computes the logits of every token of a batch, which takes gigabytes with a large vocabulary.
-
-    This computes those of the last positions alone, and batches only requests whose answers lie that near the end.
-    """
+    """An lm-eval model wrapper that computes only the last positions' logits, since all of them take gigabytes."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer=tokenizer, batch_size=_BATCH_SIZE)
@@ -32,12 +29,13 @@ class BoundedHarness(HFLM):  # type: ignore[misc]
         return [answers[index] for index in range(len(requests))]
 
     def _model_call(self, inps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The harness counts positions from the end, so it takes fewer logits than tokens."""
+        """Returns only the last positions' logits, which works since lm-eval counts positions from the end."""
         options = {"logits_to_keep": self._kept} if self.model._supports_logits_to_keep() else {}
         return self.model(inps, use_cache=False, **options).logits[:, -self._kept :]
 
     def _batches(self, requests: list[Any]) -> Iterator[list[int]]:
-        """Yields indices of requests. Those that differ only in their last token share a row."""
+        """Yields batches of request indices whose answers lie near the end of the longest."""
+        # Requests that differ only in their last token share a row.
         rows = [tuple(context + answer[:-1]) for _, context, answer in requests]
         batch: list[int] = []
         for index in sorted(range(len(requests)), key=lambda index: (-len(rows[index]), rows[index])):

@@ -1,4 +1,4 @@
-"""Greedy replies of a whole model, and the faults that quantization tends to put in them."""
+"""Generates greedy replies, and detects the faults that quantization tends to cause in them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +15,7 @@ from qtool.numeric.products import FastProducts
 from qtool.schema.report import Fault, Reply
 
 REPLY_TOKENS = 64
-TRANSCRIPT_TOKENS = 160
-"""Thirty seconds of speech are about 100."""
+TRANSCRIPT_TOKENS = 160  # thirty seconds of speech are about 100
 _PROMPTS_AT_ONCE = 8
 _LOOP_SPAN = 24
 _LOOP_RUN = 3
@@ -25,7 +24,7 @@ _LOOP_RUN = 3
 @dataclass(frozen=True)
 class Generated:
     ids: list[int]
-    """With the stop token, and for an encoder-decoder the tokens that start it."""
+    """The generated token ids, with the stop token and an encoder-decoder's start tokens."""
     text: str
     limit: int
     stopped: bool
@@ -44,7 +43,7 @@ def answer_prompts(model: Any, tokenizer: Any, prompts: Sequence[list[int]], lim
 
 @torch.no_grad()
 def answer(model: Any, tokenizer: Any, batch: Batch, limit: int) -> list[Generated]:
-    """For a model with no decoder, such as one that transcribes by CTC, its likeliest token at each place."""
+    """Generates a greedy reply for each row. A model with no decoder, such as a CTC one, gives its argmax tokens."""
     given = {name: cast_floats(part.to(model.device), model.dtype) for name, part in batch.items()}
     given.pop("decoder_input_ids", None)
     with FastProducts():
@@ -53,12 +52,10 @@ def answer(model: Any, tokenizer: Any, batch: Batch, limit: int) -> list[Generat
             return [Generated(ids, tokenizer.decode(ids), limit, stopped=True) for ids in rows]
         stops = _stop_tokens(model, tokenizer)
         greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-        ends = (
-            {"eos_token_id": stops, "pad_token_id": stops[0]} if stops and not model.config.is_encoder_decoder else {}
-        )
-        sequences: Tensor = model.generate(
-            **given, **greedy, **ends, max_new_tokens=limit, return_dict_in_generate=True
-        ).sequences
+        options: dict[str, Any] = {"max_new_tokens": limit, "return_dict_in_generate": True}
+        if stops and not model.config.is_encoder_decoder:
+            options |= {"eos_token_id": stops, "pad_token_id": stops[0]}
+        sequences: Tensor = model.generate(**given, **greedy, **options).sequences
     # A decoder's first token may be its stop token too.
     skipped, first_own = (0, 1) if model.config.is_encoder_decoder else (batch["input_ids"].shape[1], 0)
     found = []
@@ -70,7 +67,7 @@ def answer(model: Any, tokenizer: Any, batch: Batch, limit: int) -> list[Generat
 
 
 def thinking_tokens(reply: Generated, form: ChatForm) -> int | None:
-    """How long it thought before it answered. None if it did not do both."""
+    """Returns how many tokens a reply spent thinking before its answer, or None if it lacks either."""
     closing = form.thought.closing.strip() if form.thought else None
     said = form.decode(reply.ids[:-1] if reply.stopped else reply.ids)
     if not (closing and said.partition(closing)[2].strip()):
@@ -79,27 +76,26 @@ def thinking_tokens(reply: Generated, form: ChatForm) -> int | None:
 
 
 def side_by_side(prompt: str, expected: Generated, found: Generated, form: ChatForm | None = None) -> Reply:
-    thoughts = [count for each in (expected, found) if form and (count := thinking_tokens(each, form)) is not None]
-    float_thought = thinking_tokens(expected, form) if form else None
+    float_thought, thought = (thinking_tokens(each, form) if form else None for each in (expected, found))
     # A reply that is merely longer than the limit has not lost its stop token, so the float one must end well within.
     should_stop = expected.stopped and len(expected.ids) <= expected.limit // 2
     faults: dict[Fault, bool] = {
         "loop": _loops(found) and not _loops(expected),
         "empty": bool(expected.text) and not found.text,
         "no stop": should_stop and not found.stopped,
-        "no answer": float_thought is not None and float_thought <= expected.limit // 2 and len(thoughts) < 2,
+        "no answer": float_thought is not None and float_thought <= expected.limit // 2 and thought is None,
     }
     return Reply(
         prompt=prompt,
         float=expected.text,
         quantized=found.text,
         faults=[fault for fault, is_there in faults.items() if is_there],
-        thinking_tokens=thoughts if len(thoughts) == 2 else None,
+        thinking_tokens=None if float_thought is None or thought is None else [float_thought, thought],
     )
 
 
 def _loops(reply: Generated) -> bool:
-    """Whether it never ends, and its last tokens are mostly runs that it has written before."""
+    """True if a reply never stops, and its last tokens are mostly n-grams that it has written before."""
     runs = [tuple(reply.ids[place : place + _LOOP_RUN]) for place in range(len(reply.ids) - _LOOP_RUN + 1)]
     repeats = [run in runs[:place] for place, run in enumerate(runs)][-_LOOP_SPAN:]
     return not reply.stopped and sum(repeats) >= 0.8 * _LOOP_SPAN
@@ -112,7 +108,7 @@ def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 
 def word_error(replies: Sequence[Reply]) -> float | None:
-    """Letter case and punctuation aside. None where the float model heard no words."""
+    """Returns the word error rate, ignoring case and punctuation, or None if the float model heard no words."""
     import jiwer
 
     tidy = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveMultipleSpaces(), jiwer.Strip()])

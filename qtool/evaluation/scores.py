@@ -1,4 +1,4 @@
-"""How far two streams' final outputs are apart, by the measure that suits the model."""
+"""Scores the final outputs of a quantized model against the float model's: next tokens, logits or embeddings."""
 
 import math
 from collections.abc import Mapping
@@ -13,35 +13,37 @@ from qtool.common.progress import tracked
 from qtool.inputs.batches import Inputs
 from qtool.model.block import float_leaves
 from qtool.model.pooling import SentencePooling
-from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.streaming.stream import Stream
 
 _NEIGHBOURS = 10
-_SIMILARITY_SCALE = 20
-"""What sentence-transformers multiplies cosines by, to train on them as logits."""
+_SIMILARITY_SCALE = 20  # sentence-transformers multiplies cosines by this, to train on them as logits
 
 
 @dataclass(frozen=True)
 class Scores:
     measure: str
     kl: list[Tensor]
-    """For each sample, that of each of its predictions."""
+    """The KL of each prediction, in one tensor for each sample."""
     agrees: Tensor
     losses: tuple[Tensor, Tensor] | None = None
-    """The float model's and the quantized one's, where the right answers are known."""
+    """The cross-entropy losses of the float and the quantized model, if the right answers are known."""
     cosines: Tensor | None = None
     neighbour_overlap: float | None = None
     choices: list[Tensor] | None = None
-    """For each sample, each model's likeliest next token: [model, its log-probability or its id, place]."""
+    """Each model's most likely next token, for each sample as [model, log-probability or id, position]."""
 
 
 def token_kl(p: Tensor, q: Tensor) -> Tensor:
-    """From log-probabilities [tokens, vocabulary]; `q` is used up."""
+    """Returns each token's KL(p
+
+    q) from log-probabilities [tokens, vocabulary]. Overwrites `q`.
+    """
     # A token that both models rule out has -inf on both sides, and adds nothing.
     return q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp()).sum(-1)
 
 
-def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: Inputs, vocabulary: int) -> Scores:
-    at_once = max(1, LOGITS_AT_ONCE // vocabulary)
+def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: Inputs) -> Scores:
+    at_once = float_stream.tokens_at_once
     samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]
     targets = torch.cat([sample.roll(-1) for sample in samples]).to(float_stream.device)
     chunks = range(sum(math.ceil(batch["input_ids"].numel() / at_once) for batch in inputs.batches))
@@ -66,7 +68,7 @@ def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: In
 
 
 def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: SentencePooling) -> Scores:
-    """By its logits where a model has some, and otherwise by its embeddings."""
+    """Scores a model that does not continue text: by its logits if it has any, and otherwise by its embeddings."""
     kl: list[Tensor] = []
     agrees = []
     embeddings = []
@@ -84,18 +86,18 @@ def output_scores(float_stream: Stream, quantized_stream: Stream, pooling: Sente
 
 
 def _final_output(stream: Stream, batch: int) -> Mapping[str, Any]:
-    """A language model comes here only as an embedder, which pools what its head would be given."""
+    """Returns the model's output. For a language model used as an embedder, that is the input of its head."""
     return {"last_hidden_state": stream.call(batch).args[0]} if stream.has_head_apart else stream.final_output(batch)
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
-    """A single score, as a reranker gives, is the log-odds of yes."""
+    """Returns the log-softmax of logits. A single score, as a reranker gives, is read as the log-odds of yes."""
     logits = logits.float() if logits.dim() > 1 else logits.float()[:, None]
     return torch.nn.functional.pad(logits, (0, int(logits.shape[-1] == 1))).log_softmax(-1)
 
 
 def _embedding_scores(embeddings: Tensor) -> Scores:
-    """The KL, the agreement and the overlap are those of a search: each sample ranks the others."""
+    """Scores embeddings as a nearest-neighbour search, in which each sample ranks the others."""
     _check_float_model(embeddings[0])
     unit = torch.nn.functional.normalize(embeddings.double(), dim=-1)
     count = unit.shape[1]

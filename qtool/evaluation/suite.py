@@ -22,7 +22,7 @@ from qtool.schema.options import EvaluationOptions
 
 @dataclass(frozen=True)
 class EvalSuite:
-    """Everything that an evaluation runs on the float model and on the quantized ones."""
+    """The data and the checks that an evaluation runs on the float model and on the quantized ones."""
 
     context: CheckContext
     checks: dict[str, EvalCheck]
@@ -99,6 +99,4 @@ def _whole_model_cost(
 def check_text_only(inputs: Inputs) -> None:
     """Refuses images as evaluation data, for a model that was written without its vision tower."""
     if any("pixel_values" in batch for batch in inputs.batches):
-        raise InputError(
-            "This format is graded on text alone: its vision tower is float, or left out. Give --eval text."
-        )
+        raise InputError("This format is graded on text only: its vision tower is float or left out. Give --eval text.")

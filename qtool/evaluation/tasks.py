@@ -1,4 +1,4 @@
-"""Tasks of lm-evaluation-harness, scored on both models and compared sample by sample."""
+"""Runs tasks of lm-evaluation-harness on both models, and compares them sample by sample."""
 
 import io
 import math
@@ -25,14 +25,12 @@ _LEFT_OUT = ("perplexity", "bits_per_byte")
 class Answered(NamedTuple):
     """One model's result on one metric of a task or a group."""
 
-    score: float
-    """As the harness aggregates it."""
+    score: float  # as lm-eval aggregates it
     samples: dict[object, object]
     """Each sample's value. That is a number, or for a metric such as MCC a label with its prediction."""
 
 
-Answers = dict[tuple[str, str], Answered]
-"""By task and metric."""
+Answers = dict[tuple[str, str], Answered]  # by task and metric
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Tasks:
 
     @classmethod
     def of(cls, names: Sequence[str], limit: int | None) -> "Tasks":
-        """Each is the harness's name for a task, or a task's YAML file. Their data is loaded here, to fail early."""
+        """Finds lm-eval tasks by name or YAML file, and loads their data now so that errors show early."""
         try:
             from lm_eval.tasks import TaskManager
         except ImportError as error:
@@ -52,19 +50,19 @@ class Tasks:
         groups = {name: group for name in names if is_task_file(name) and (group := _group_in(Path(name).expanduser()))}
         folders = [str(Path(name).expanduser().parent) for name in groups]
         manager = TaskManager(include_path=folders or None, include_defaults=not all(map(is_task_file, names)))
+        known = {task.lower(): task for task in manager.all_tasks}
         specs = []
         for name in names:
-            spec = str(Path(name).expanduser().resolve()) if is_task_file(name) else name.lower()
-            if is_task_file(name) and not Path(spec).is_file():
-                raise InputError(f"There is no task file {name}. Check the path.")
-            if not is_task_file(name):
-                known = {task.lower(): task for task in manager.all_tasks}
-                if spec not in known:
-                    raise InputError(f"Unknown task '{name}'.{suggestion(spec, known)} `lm-eval ls tasks` lists them.")
-                spec = known[spec]
-            spec = groups.get(name, spec)
-            _check_loads(manager, spec)
-            specs.append(spec)
+            if is_task_file(name):
+                if not (file := Path(name).expanduser().resolve()).is_file():
+                    raise InputError(f"There is no task file {name}. Check the path.")
+                specs.append(groups.get(name, str(file)))
+            elif name.lower() in known:
+                specs.append(known[name.lower()])
+            else:
+                hint = suggestion(name.lower(), known)
+                raise InputError(f"Unknown task '{name}'.{hint} `lm-eval ls tasks` lists them.")
+            _check_loads(manager, specs[-1])
         return cls(manager, specs, limit)
 
     def answers(self, model: Any, tokenizer: Any) -> Answers:
@@ -111,10 +109,10 @@ def _samples(results: Any, name: str, metric: str, used_filter: str) -> dict[obj
     found: dict[object, object] = {}
     for member in results["group_subtasks"].get(name) or ():
         found |= _samples(results, member, metric, used_filter)
-    own = (
-        each for each in results["samples"].get(name, ()) if each["filter"] == used_filter and metric in each["metrics"]
-    )
-    return found | {(name, each["doc_id"]): each[metric] for each in own}
+    for each in results["samples"].get(name, ()):
+        if each["filter"] == used_filter and metric in each["metrics"]:
+            found[name, each["doc_id"]] = each[metric]
+    return found
 
 
 def is_task_file(name: str) -> bool:
@@ -122,23 +120,21 @@ def is_task_file(name: str) -> bool:
 
 
 def paired_scores(expected: Answers, found: Answers) -> list[TaskScore]:
-    scores = []
-    for (task, metric), before in expected.items():
-        after = found[task, metric]
-        pairs: list[Any] = [(value, after.samples[sample]) for sample, value in before.samples.items()]
-        changes = [float(new) - float(old) for old, new in pairs if isinstance(old, Real)]
-        scores.append(
-            TaskScore(
-                task=task,
-                metric=metric,
-                samples=len(pairs),
-                float=before.score,
-                quantized=after.score,
-                difference_stderr=stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None,
-                flipped=fmean(repr(old) != repr(new) for old, new in pairs),
-            )
-        )
-    return scores
+    return [_paired_score(task, metric, before, found[task, metric]) for (task, metric), before in expected.items()]
+
+
+def _paired_score(task: str, metric: str, before: Answered, after: Answered) -> TaskScore:
+    pairs: list[Any] = [(value, after.samples[sample]) for sample, value in before.samples.items()]
+    changes = [float(new) - float(old) for old, new in pairs if isinstance(old, Real)]
+    return TaskScore(
+        task=task,
+        metric=metric,
+        samples=len(pairs),
+        float=before.score,
+        quantized=after.score,
+        difference_stderr=stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None,
+        flipped=fmean(repr(old) != repr(new) for old, new in pairs),
+    )
 
 
 def _group_in(file: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""What a model would choose along written replies, from one pass with one block in memory.
+"""Teacher forcing: records a model's predictions along written replies, with one block in memory.
 
 Greedy decoding gives a reply exactly when each of its tokens is the model's first choice, so nothing need be generated.
 """
@@ -11,7 +11,7 @@ import torch
 from qtool.common.devices import return_freed_memory
 from qtool.inputs.chat_form import ChatForm
 from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS, Stream
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, Stream
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.sizes import Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -26,7 +26,7 @@ class Script(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """What a model predicts at one watched position of a script."""
+    """A model's prediction at one watched position of a teacher-forced sequence."""
 
     first_choice: int
     is_first: bool
@@ -36,7 +36,7 @@ class Prediction(NamedTuple):
 
 
 def continued(form: ChatForm, start: str, rest: str) -> list[int]:
-    """The tokens of `rest` as a model writes them after `start`. Alone, a text may get a space in front."""
+    """Returns the tokens of `rest` as they follow `start`. Encoded alone, a text may get a leading space."""
     before = form.encode(start)
     whole = form.encode(start + rest)
     return whole[len(before) :] if whole[: len(before)] == before else form.encode(rest)
@@ -60,13 +60,11 @@ def teacher_forced(
         length = len(scripts[group[0]].ids)
         # No token sees a later one, so padding on the right needs no mask.
         batches.append(torch.tensor([(scripts[index].ids * length)[:length] for index in group]))
-        places.append(
-            [row * length + place - 1 for row, index in enumerate(group) for place, _ in scripts[index].watched]
-        )
+        watched = ((row, place) for row, index in enumerate(group) for place, _ in scripts[index].watched)
+        places.append([row * length + place - 1 for row, place in watched])
     store = new_store()
     stream = Stream.start(skeleton.runnable(device, torch.float32), weights, batches, store)
-    stream.run_to_the_end("Checking replies")
-    chunks = stream.logits(max(1, LOGITS_AT_ONCE // skeleton.vocabulary), places=places)
+    chunks = stream.run_to_the_end("Checking replies").logits(places=places)
     rows = (row for logits in chunks for row in logits.float().softmax(-1).nan_to_num_(0).cpu())
     seen: list[list[Prediction]] = [[] for _ in scripts]
     for index in (index for group in groups for index in group):
@@ -82,7 +80,7 @@ def teacher_forcing_memory(sizes: Sizes) -> Memory:
 
 
 def _of_like_length(scripts: Sequence[Script]) -> list[list[int]]:
-    """Their indices in micro-batches, each with its longest first."""
+    """Groups the scripts' indices into micro-batches of similar length, each with its longest first."""
     groups: list[list[int]] = []
     for index in sorted(range(len(scripts)), key=lambda index: -len(scripts[index].ids)):
         if groups and (len(groups[-1]) + 1) * len(scripts[groups[-1][0]].ids) <= MICRO_BATCH_TOKENS:

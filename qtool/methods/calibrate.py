@@ -37,7 +37,7 @@ class CalibratedBlock:
     def source(self, stream: Flow | None, formats: Mapping[str, Format], *, is_last: bool) -> StatisticsSource:
         """Returns one model's statistics: of its quantized `stream` if it has one, and otherwise of the float model."""
         if self.record and stream:
-            return TwoStreams(self.start, formats, self.record, stream, frees_the_record=is_last)
+            return TwoStreams(self.start, formats, self.record, stream, is_last)
         return self.floats
 
 

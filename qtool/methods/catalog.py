@@ -1,4 +1,4 @@
-"""The stages by the names that recipes give them. A block gets its transforms, and then one rounding."""
+"""Registers transforms and roundings by their names in recipes. A block gets its transforms, then one rounding."""
 
 from typing import TYPE_CHECKING
 

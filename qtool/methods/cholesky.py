@@ -1,4 +1,4 @@
-"""The Cholesky factors of a stack of damped Hessians, with the columns in the order of their importance.
+"""Computes the Cholesky factors of a stack of damped Hessians, with the columns in act-order.
 
 The factorization and the solves go a block at a time, so that nearly all of their work is matrix products.
 """
@@ -15,7 +15,7 @@ from qtool.numeric.products import add_product, product
 
 BLOCK = 512
 PANEL = 128
-"""The columns that a CPU rounds before it pushes their errors onto the rest: GPTQ's block size."""
+"""GPTQ's block size: the number of columns that a CPU rounds before it pushes their errors onto the rest."""
 LEAST_DAMPING = 0.01
 _FLOOR = 0.1
 _RETRY_FACTOR = 5
@@ -25,20 +25,19 @@ _PERMUTED_AT_ONCE = 1 << 23
 
 @dataclass(frozen=True)
 class Factor:
-    """Each Hessian as L D Lᵀ, ready for rounding. Layers with the same input share one.
+    """The L D Lᵀ factorization of a stack of Hessians, ready for GPTQ. Layers with the same input share one.
 
     As in LDLQ (Chee et al.), the columns are rounded from the last to the first. L then does the work of GPTQ's factor
     of the inverse, and nothing is inverted.
     """
 
     order: Tensor
-    """[matrices, columns], the least important first. `lower` and `pivots` are in this order."""
+    """The act-order permutation [matrices, columns], least important first. `lower` and `pivots` are in this order."""
     lower: Tensor
-    """L, with ones on its diagonal. Above its diagonal blocks lies what is left of the Hessian, which nothing reads."""
-    pivots: Tensor
-    """The diagonal of D."""
+    """The unit lower-triangular L. Above its diagonal blocks lie remains of the Hessian, which nothing reads."""
+    pivots: Tensor  # the diagonal of D
     dampings: Sequence[float | None]
-    """None for a Hessian that is singular at every damping. Its factor is the identity."""
+    """Each Hessian's damping, or None if it is singular at every damping. Its factor is then the identity."""
     whole_groups: Collection[int] = ()
     """The widths of the groups that `order` keeps together."""
 
@@ -49,11 +48,11 @@ class Factor:
 
     @cached_property
     def importance(self) -> Tensor:
-        """What an error in each column costs once the columns that remain have made up for what they can."""
+        """The cost of an error in each column, after the remaining columns have compensated for what they can."""
         return self.pivots.gather(1, self.inverse_order)
 
     def apart(self) -> list["Factor"]:
-        """A stack of one for each matrix."""
+        """Splits the stack into one factor for each matrix."""
         parts = zip(self.order, self.lower, self.pivots, self.dampings, strict=True)
         return [
             Factor(order[None], lower[None], pivots[None], [damping], self.whole_groups)
@@ -61,14 +60,14 @@ class Factor:
         ]
 
     def ordered(self, stack: Tensor) -> Tensor:
-        """A copy of [matrices, rows, columns], with the columns in `order`."""
+        """Returns a copy of a [matrices, rows, columns] tensor, with the columns in act-order."""
         return _with_columns(stack, self.order)
 
     def unordered(self, stack: Tensor) -> Tensor:
         return _with_columns(stack, self.inverse_order)
 
     def solve(self, stack: Tensor) -> Tensor:
-        """Each matrix times the inverse of its damped Hessian."""
+        """Returns each matrix times the inverse of its damped Hessian."""
         rows = self.ordered(stack)
         blocks = spans(stack.shape[2], BLOCK)
         for block, inverse in zip(blocks, self._block_inverses, strict=True):
@@ -95,7 +94,7 @@ def factorize(
     energy: Tensor | None = None,
     overwrite: bool = False,
 ) -> Factor:
-    """Of one Hessian or a stack. One that is singular gets more damping. `formats` may then choose their grids.
+    """Factorizes one Hessian or a stack, with more damping for a singular one. The order keeps `formats`' groups whole.
 
     The damping is in proportion to each column's `energy`, which is the diagonal unless it is given.
     With `overwrite`, the factor takes the place of the Hessians, which are among the largest things in memory.
@@ -129,7 +128,7 @@ def spans(length: int, width: int, start: int = 0) -> list[slice]:
 
 
 def solve_lower(matrix: Tensor, values: Tensor, *, left: bool = True) -> Tensor:
-    """On MPS, torch 2.11 reads a slice from the start of its storage, and so solves another system."""
+    """Solves a lower-triangular system. On MPS it copies first, since torch 2.11 ignores a slice's offset there."""
     if matrix.is_mps:
         matrix = matrix.clone()
         values = values.clone()
@@ -164,13 +163,13 @@ def _with_columns(stack: Tensor, order: Tensor) -> Tensor:
 
 
 def _ridge(energy: Tensor) -> Tensor:
-    """In proportion to each column, since a few may be thousands of times the rest. The floor is for dead ones."""
+    """Returns a damping in proportion to each column, as a few may dwarf the rest, with a floor for dead columns."""
     median = energy.sort().values[:, (energy.shape[1] - 1) // 2, None]  # `median` is not repeatable on CUDA
     return energy + _FLOOR * torch.maximum(median, 1e-4 * energy.mean(1, keepdim=True))
 
 
 def _factorize_in_place(stack: Tensor, ridge: Tensor) -> Tensor:
-    """Whether each factor is sound."""
+    """Overwrites the damped Hessians with their Cholesky factors, and returns whether each one succeeded."""
     diagonal = stack.diagonal(0, 1, 2).add_(ridge)
     failures = []
     for block in spans(stack.shape[1], BLOCK):

@@ -1,7 +1,7 @@
-"""How far to trust a Hessian. A rule gives its damping, so that it is factorized only once.
+"""Chooses a Hessian's damping by a rule, so that it is factorized only once.
 
-Its errors grow with its columns for each token. They matter less where the columns explain much of each other, and a
-small sample of the columns shows how much.
+A Hessian's sampling error grows with its columns per token. That matters less where the columns are strongly
+correlated, which a small sample of the columns shows.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,24 +16,21 @@ from qtool.methods.token_weights import capping_weights
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
 
-_STRENGTH = 4
-"""Half or twice this changes a layer's error on unseen text by a few percent."""
+_STRENGTH = 4  # half or twice this changes a layer's error on unseen text by a few percent
 _SAMPLED_COLUMNS = 256
 _TOKENS_FOR_A_SAMPLED_COLUMN = 4
 _UNIFORM_TOKENS = 8
-"""A few tokens misjudge even which columns are large, so this many of one size in every column are added."""
+"""The number of uniform pseudo-tokens that are added, since a few real ones misjudge even which columns are large."""
 
 
 class ClippedHessianStats(NamedTuple):
-    """The parts of a Hessian that set its damping, without the few tokens that are far larger than the rest.
+    """The parts of a Hessian that set its damping, with massive activations clipped.
 
-    Such tokens, as a window's first, come again on any text. Damping in proportion to them would give up on them.
+    Such tokens, as the attention sink, come again on any text. Damping in proportion to them would give up on them.
     """
 
-    energy: Tensor
-    """The diagonal."""
-    corner: Tensor
-    """Among a sample of the columns."""
+    energy: Tensor  # the diagonal
+    corner: Tensor  # the Hessian of a sample of the columns
 
     @classmethod
     def of(cls, rows: Tensor) -> "ClippedHessianStats":
@@ -55,7 +52,7 @@ def damped_factor(
     formats: Iterable[Format] = (),
     least: float = LEAST_DAMPING,
 ) -> Factor:
-    """Of a stack of Hessians, each of so many tokens. It overwrites them."""
+    """Damps and factorizes a stack of Hessians in place, given the number of tokens behind each."""
     columns = hessians.shape[-1]
     diagonal = hessians.diagonal(0, 1, 2)
     energy, corners = map(torch.stack, zip(*clipped, strict=True))
@@ -64,13 +61,13 @@ def damped_factor(
     dampings = (_unexplained_shares(corners, counts) * (_STRENGTH * columns) / counts).clamp(min=least)
     uniform = energy.sort().values[:, columns // 2, None] * _UNIFORM_TOKENS / counts
     diagonal += uniform
-    # The least damping is still of the whole diagonal, since it covers the rounding errors of the sums.
+    # The least damping is still of the whole diagonal, since it covers the floating-point errors of the summation.
     energy = torch.maximum(energy + uniform, diagonal * LEAST_DAMPING / dampings)
     return factorize(hessians, dampings[:, 0], formats, energy=energy, overwrite=True)
 
 
 def _unexplained_shares(hessians: Tensor, tokens: Tensor) -> Tensor:
-    """Of a column's energy, by the columns before it, as a geometric mean over the later ones."""
+    """Returns the share of a column's energy that earlier columns do not explain, as a geometric mean of later ones."""
     scales = hessians.diagonal(0, 1, 2).clamp(min=SMALLEST_NORMAL).rsqrt()
     correlations = hessians * scales[:, None] * scales[:, :, None]
     correlations.diagonal(0, 1, 2).fill_(1 + LEAST_DAMPING)

@@ -6,8 +6,7 @@ from torch import Tensor
 from qtool.methods.cholesky import PANEL, solve_lower, spans
 from qtool.numeric.format import SMALLEST_NORMAL
 
-MAX_RANK = 128
-"""A higher rank gains nothing on text that differs from the calibration data."""
+MAX_RANK = 128  # a higher rank gains nothing on text that differs from the calibration data
 
 
 class LowRankGram:

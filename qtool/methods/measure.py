@@ -16,10 +16,9 @@ from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.methods.statistics.statistics import Level
 from qtool.model.layers import Layer
 from qtool.model.streaming.blocks import load_blocks
-from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch, Stream
-from qtool.model.streaming.tape import Tape
+from qtool.model.streaming.tape import NoGradient, Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_output, trace_graph
@@ -27,7 +26,7 @@ from qtool.model.trace import first_output, trace_graph
 
 @dataclass(frozen=True)
 class MeasureRequest:
-    """What to measure, and on which data."""
+    """The statistics to collect from the float model, and the data to collect them on."""
 
     batches: Sequence[Batch | Tensor] = ()
     """The micro-batches whose low-rank Hessians are collected."""
@@ -51,7 +50,7 @@ class Measurement(NamedTuple):
 def measure(
     skeleton: Skeleton, weights: Weights, request: MeasureRequest, new_store: Callable[[], ActivationStore]
 ) -> Measurement:
-    """Runs both passes. If the model's code cannot be differentiated, the sensitivities are rough estimates."""
+    """Runs the float model forward and backward. If it cannot be differentiated, sensitivities are rough estimates."""
     statistics = ModelStatistics(new_store())
     stores = new_store(), new_store()
     stream = Stream.start(skeleton, weights, request.batches, stores[0])
@@ -66,7 +65,7 @@ def measure(
     fisher = None
     with suppress(NoGradient):
         if request.gradient_batches and tape.has_head_apart:
-            fisher = _backward(skeleton, weights, request, tape, statistics, new_store())
+            fisher = _backward(tape, request, statistics, new_store())
     if request.sensitive_layers and not fisher:
         _guess_sensitivities(skeleton, weights, request.gradient_batches, statistics)
     for store in stores:
@@ -74,24 +73,19 @@ def measure(
     return Measurement(statistics, fisher)
 
 
-def _backward(
-    skeleton: Skeleton,
-    weights: Weights,
-    request: MeasureRequest,
-    tape: Tape,
-    statistics: ModelStatistics,
-    store: ActivationStore,
-) -> FisherGradients:
+def _backward(tape: Tape, request: MeasureRequest, found: ModelStatistics, store: ActivationStore) -> FisherGradients:
+    skeleton = tape.skeleton
     sizes = [len(batch) for batch in request.gradient_batches]
     fisher = FisherGradients(store, sum(sizes))
-    probe = SensitivityProbe(request.sensitive_layers, statistics, sum(map(torch.numel, request.gradient_batches)))
+    probe = SensitivityProbe(request.sensitive_layers, found, sum(map(torch.numel, request.gradient_batches)))
     with ExitStack() as hooks:
         head = tape.head()
         probe.watch(head, hooks)
         tape.back_from_logits(partial(fisher_probe, torch.Generator().manual_seed(request.seed)), {}, head)
         del head
     probe.finish("head")
-    for block in load_blocks(skeleton, weights, "Measuring gradients", skeleton.blocks[request.first_block :][::-1]):
+    names = skeleton.blocks[request.first_block :][::-1]
+    for block in load_blocks(skeleton, tape.weights, "Measuring gradients", names):
         block = tape.prepared(block)
         with ExitStack() as hooks:
             probe.watch(block, hooks)
@@ -118,9 +112,8 @@ def _guess_sensitivities(
         share = 1.0
         for group, seen in reversed(found.items()):
             if len(group) == 1 and group[0].rows == output.shape[-1]:  # earlier layers act through this one
-                share = float(
-                    group[0].oriented(block.tensors[group[0].weight_key]).float().square().sum(0) @ seen.diagonal
-                )
+                weight = group[0].oriented(block.tensors[group[0].weight_key]).float()
+                share = float(weight.square().sum(0) @ seen.diagonal)
             shares |= dict.fromkeys(group, share / energy)
         del block
     for layer in skeleton.layers.values():

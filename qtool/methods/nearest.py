@@ -1,4 +1,4 @@
-"""Round each weight to the nearest point of its group's grid."""
+"""RTN: rounds each weight to the nearest point of its group's grid."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qtool.methods.cholesky import LEAST_DAMPING, factorize
+from qtool.methods.cholesky import LEAST_DAMPING, factorize, spans
 from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack
@@ -16,7 +16,7 @@ from qtool.numeric.format import Format, Grid, Quantized
 
 
 class NearestRounding(Rounding):
-    """It needs no data, and clips each group's range by the data that other stages ask for."""
+    """RTN (round to nearest). It needs no data, but clips each group's range by any Hessians that are collected."""
 
     needs = Needs.NOTHING
 
@@ -30,7 +30,7 @@ class NearestRounding(Rounding):
 
 
 def round_nearest(weight: Tensor, hessian: Tensor | None, format: Format) -> Quantized:
-    """With a Hessian, each group's range is clipped to suit the layer's output and not its weights."""
+    """Rounds a matrix with RTN. With a Hessian, each group's range is clipped to minimize the layer's output error."""
     if hessian is None:
         return format.quantize(weight)
     weight = weight.float().contiguous()
@@ -43,7 +43,8 @@ def round_nearest(weight: Tensor, hessian: Tensor | None, format: Format) -> Qua
 
 def _best_clipping(weight: Tensor, hessian: Tensor, format: Format) -> Grid:
     width = format.group_width(weight.shape[1])
-    blocks = torch.stack([_diagonal_block(hessian, start, width) for start in range(0, len(hessian), width)])
+    on_diagonal = (hessian[span, span] for span in spans(len(hessian), width))
+    blocks = torch.stack([pad(block, (0, width - len(block)) * 2) for block in on_diagonal])
 
     def output_error(grid: Grid) -> Tensor:
         errors = format.grouped(format.residual(weight, grid)).transpose(0, 1)
@@ -57,8 +58,3 @@ def _best_clipping(weight: Tensor, hessian: Tensor, format: Format) -> Grid:
         least = error.where(better, least)
         best = {name: grid[name].where(better, kept) for name, kept in best.items()}
     return best
-
-
-def _diagonal_block(hessian: Tensor, start: int, width: int) -> Tensor:
-    block = hessian[start : start + width, start : start + width]
-    return pad(block, (0, width - len(block), 0, width - len(block)))

@@ -1,4 +1,4 @@
-"""A recipe's stages, and what they need together."""
+"""Combines a recipe's transforms and rounding, with the statistics and the memory that they need."""
 
 import operator
 from collections.abc import Sequence
@@ -8,10 +8,8 @@ from functools import reduce
 from qtool.methods.stage import Needs, Rounding, Stage, Transform
 from qtool.model.structure.sizes import Memory, Sizes
 
-_COPIES_OF_A_MATRIX = 3
-"""While it is rounded."""
-_RECORDED_HIDDEN_STATES = 8
-"""Outputs of the block and of its parts, as both streams have them."""
+_COPIES_OF_A_MATRIX = 3  # while it is rounded
+_RECORDED_HIDDEN_STATES = 8  # outputs of the block and of its parts, in both streams
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Pipeline:
         return self.rounding.compensates()
 
     def memory(self, sizes: Sizes) -> Memory:
-        """While it calibrates."""
+        """Estimates the peak memory while one block is calibrated and rounded."""
         peaks = [self._common_memory(sizes), *(stage.memory(sizes) for stage in self.stages)]
         return Memory(max(peak.working for peak in peaks), max(peak.stored for peak in peaks))
 
@@ -62,8 +60,8 @@ class Pipeline:
             return Memory(probed + weights + hessians + rounding, sizes.stream_bytes)
         # The block in floats, the block that runs, and the codes.
         held = (weights - scaled) * sizes.stored_dtype.itemsize + 4 * scaled + width * weights + weights
-        sums = max(4 * sizes.most_inputs**2, matrix) + matrix
+        accumulated = max(4 * sizes.most_inputs**2, matrix) + matrix
         probed_again = 4 * weights if width < 4 else 0
         layer_inputs = sum({layer.columns for layer in sizes.layers})
         recorded = sizes.total_tokens * (layer_inputs + _RECORDED_HIDDEN_STATES * sizes.hidden_size) * width
-        return Memory(max(probed, held + max(sums + rounding, probed_again)), 2 * sizes.stream_bytes + recorded)
+        return Memory(max(probed, held + max(accumulated + rounding, probed_again)), 2 * sizes.stream_bytes + recorded)

@@ -1,4 +1,4 @@
-"""What the program that will run the model asks of its scales."""
+"""The constraints that the inference engine puts on a model's scales."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -12,15 +12,15 @@ from qtool.numeric.format import Format
 
 class Server(NamedTuple):
     fused: Sequence[tuple[str, ...]] = ()
-    """Siblings that it joins into one matrix, by the last part of their names."""
+    """The sibling layers that the engine fuses into one matrix, by the last part of their names."""
     cached: Collection[str] = ()
-    """The attention modules whose keys and values it keeps in FP8."""
+    """The attention modules whose KV cache is in FP8."""
     scale_dtype: torch.dtype = torch.float32
     frozen: Collection[str] = ()
-    """The keys of tensors that its file holds in a form of its own, which a folded scale would not reach."""
+    """The keys of tensors that the output file stores in a form of its own, which a folded scale would not reach."""
 
     def with_shared_scales(self, formats: Mapping[str, Format], block: Block) -> dict[str, Format]:
-        """With the scale fixed that each set of joined layers shares, for the weights as `block` has them."""
+        """Returns the formats with one global scale fixed for each set of fused layers, from the weights in `block`."""
         held = (key.removesuffix(".weight") for key in block.tensors)
         sharing = [name for name in held if name in formats and formats[name].shares_a_scale]
         fixed = dict(formats)

@@ -1,4 +1,4 @@
-"""The unit that is rounded."""
+"""Stacks of weight matrices, which are the unit of rounding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ class Stack:
 
     names: Sequence[str]
     weights: Tensor
-    """[matrices, outputs, inputs], in the dtype that the block has them in. A stage must not change them in place."""
+    """The weights as [matrices, outputs, inputs], in the block's dtype. A stage must not change them in place."""
     formats: Sequence[Format]
-    """They have the same levels and the same groups."""
+    """Each matrix's number format. All have the same levels and the same groups."""
 
     @classmethod
     def of(cls, block: Block, layers: Sequence[Layer], formats: Mapping[str, Format]) -> "Stack":
@@ -27,10 +27,10 @@ class Stack:
         return cls([layer.name for layer in layers], stacked(matrices), [formats[layer.name] for layer in layers])
 
     def matrix(self, index: int) -> Tensor:
-        """In fp32, as `Format.fit` takes it."""
+        """Returns one matrix in fp32, as `Format.fit` takes it."""
         return self.weights[index].float().contiguous()
 
 
 def stacked(matrices: Sequence[Tensor]) -> Tensor:
-    """One alone is not copied."""
+    """Stacks matrices, without a copy if there is only one."""
     return matrices[0][None] if len(matrices) == 1 else torch.stack(list(matrices))

@@ -1,4 +1,4 @@
-"""The two kinds of stage. Each takes weights and statistics, and returns weights. None of them runs the data."""
+"""The interfaces of transforms and roundings. Each takes weights and statistics, returns weights, and runs no data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +27,7 @@ class Needs(Flag):
     HESSIANS = auto()
     """XᵀX of each layer's inputs in the float model, and the importance of its columns."""
     INPUT_SAMPLES = auto()
-    """Some of those inputs themselves. Only a transform can have them."""
+    """A sample of each layer's input vectors. Only a transform can ask for it."""
     QUANTIZED_INPUTS = auto()
     """XᵀX of the inputs as they come through the layers that are already rounded, and the error that they carry."""
 
@@ -36,7 +36,7 @@ class Stage:
     needs: ClassVar[Needs]
 
     def memory(self, sizes: Sizes) -> Memory:
-        """Its peak on the largest block. The plan counts the block, its statistics and one matrix's rounding anyway."""
+        """Estimates the stage's peak memory. The plan already counts a block, its statistics and rounding a matrix."""
         return Memory(0)
 
 
@@ -46,11 +46,11 @@ class BlockStatistics(NamedTuple):
     """A short input, for testing that the block still computes what it did."""
     seed: int
     importance: Mapping[str, Tensor]
-    """What an error in each of a layer's columns costs, with the rounding that follows."""
+    """The cost of an error in each of a layer's columns, like an imatrix, under the rounding that follows."""
     hessians: Mapping[str, Tensor]
-    """Empty where that rounding compensates: it makes up for what the columns have in common."""
+    """Each layer's XᵀX. It is empty before GPTQ, which compensates for correlations between columns itself."""
     input_samples: Mapping[str, Sample]
-    """By the first of the layers that read one input."""
+    """Sampled inputs, by the name of the first of the layers that share them."""
     frozen: Collection[str] = ()
     """The keys of the tensors that a transform must leave as they are."""
 
@@ -58,9 +58,9 @@ class BlockStatistics(NamedTuple):
 class Transformed(NamedTuple):
     block: Block
     input_divisors: Mapping[str, Tensor] = {}
-    """What the input channels are now divided by, for the first of the layers that read one input."""
+    """The divisors of the input channels, by the name of the first of the layers that share the input."""
     output_divisors: Mapping[str, Tensor] = {}
-    """The same for the output channels of a module."""
+    """The divisors of each module's output channels."""
 
 
 class Transform(Stage, ABC):
@@ -70,17 +70,17 @@ class Transform(Stage, ABC):
     def apply(
         self, block: Block, formats: Mapping[str, Format], statistics: BlockStatistics, log: Log
     ) -> Transformed | None:
-        """None leaves the block as it is. `formats` has the layers that will be rounded."""
+        """Returns the transformed block, or None for no change. `formats` has the layers that will be rounded."""
 
 
 class Rounding(Stage, ABC):
-    """Unless it needs nothing, it is given only the blocks' linear layers that the data reaches.
+    """Quantizes weight matrices. Unless it needs no data, it gets only the blocks' linear layers that the data reaches.
 
-    The others and the embeddings are rounded to nearest. With `QUANTIZED_INPUTS`, the head gets GPTQ.
+    The others and the embeddings get RTN. With `QUANTIZED_INPUTS`, the head gets GPTQ.
     """
 
     takes_output_factors: ClassVar[bool] = False
-    """Whether it can round with YAQA."""
+    """True if the rounding supports YAQA."""
 
     @classmethod
     def compensates(cls) -> bool:
@@ -88,7 +88,7 @@ class Rounding(Stage, ABC):
 
     @abstractmethod
     def round(self, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log) -> dict[str, Quantized]:
-        """Every matrix of the stacks, by name, as its format's `quantize` gives it.
+        """Returns every matrix of the stacks by name, as its format's `quantize` gives it.
 
         Matrix i of each stack reads the same input, as q, k and v do, and `statistics[i].hessian` is of that
         input. `statistics[i]` is None only for a rounding that needs nothing.
@@ -98,17 +98,17 @@ class Rounding(Stage, ABC):
 @dataclass(frozen=True)
 class RoundedBlock:
     block: Block
-    """In floats, as the transforms left it."""
+    """The float block, as the transforms left it."""
     layers: Mapping[str, Layer]
     rounded: Mapping[str, Quantized]
-    """Codes and grids by layer. They know no layout: writers pack them."""
+    """The codes and grids of each rounded layer. They are independent of the layout that will pack them."""
     serving: Serving
-    """What the server will round as the block runs, with the scales to store."""
+    """The inputs and KV caches that a server will round as the block runs, with the scales to store."""
     rescaled: bool = False
-    """Whether channels inside the block now differ from the float model's by a gain."""
+    """True if a transform has rescaled channels inside the block."""
 
     def decoded(self, names: Collection[str]) -> Block:
-        """The block as it will run, with the rounded values of these layers."""
+        """Returns the block as it will run, with the rounded values of these layers."""
         changed = {}
         for name in names:
             layer = self.layers[name]

@@ -1,8 +1,8 @@
-"""What one short run shows of a block's wiring."""
+"""Traces one short run of a block, to find which layers share an input and which add to the residual stream."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, groupby
@@ -16,31 +16,33 @@ from qtool.model.layers import Layer, is_within, qualified
 
 _MOST_PROJECTIONS = 16
 
+Watcher = Callable[[str, Any], None]
+
 
 class Tail(NamedTuple):
-    """The linear layer whose output a group of layers returns as its own."""
+    """The last linear layer of a submodule, whose output the submodule returns as its own."""
 
     layer: str
     nones: int | None
-    """How many Nones follow it in a tuple. None where the group returns no tuple."""
+    """The number of Nones that follow the output in a tuple, or None if the submodule returns no tuple."""
 
 
 @dataclass(frozen=True)
 class BlockGraph:
     order: list[str]
-    """The modules that have a weight of their own, as they first ran."""
+    """The modules that have a weight of their own, in the order in which they first ran."""
     input_groups: list[tuple[Layer, ...]]
     """The linear layers, in sets that read the same input. A layer that did not run is a set of its own."""
     residual_projections: dict[str, float]
-    """Where the block's output is its input plus some layers' outputs: those layers, each with its factor."""
+    """The layers whose outputs are added to the residual stream, each with its factor. It is empty if there is none."""
     finished_before: dict[str, list[str]]
-    """For each linear layer and experts module, the outermost groups of layers that run once, and end before it."""
+    """For each linear layer and MoE module, the outermost submodules that run once and end before it."""
     parts: list[str]
-    """The same, by the time that the block ends."""
+    """The outermost submodules that run once, such as the attention and the MLP."""
     tails: dict[str, Tail]
-    """By group, for those that have one."""
+    """The last linear layer of each submodule that returns that layer's output."""
     experts: dict[str, list[tuple[Layer, ...]]]
-    """For each experts module, its layers in sets that read the same input. The layers are in none of the above."""
+    """The layers of each MoE module, in sets that share an input. They are in none of the other fields."""
 
     @property
     def all_input_groups(self) -> list[tuple[Layer, ...]]:
@@ -59,21 +61,18 @@ def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call) -> Block
     modules = {name: module for name, module in block.submodules().items() if not name.startswith(within_experts)}
     linears = [name for name in modules if name in layers and layers[name].kind != "embedding"]
 
-    def begin(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs.setdefault(name, []).append(first_argument(args, kwargs))
+    def begin(name: str, given: Any) -> None:
+        inputs.setdefault(name, []).append(given)
         ended_before.setdefault(name, len(ended))
 
-    def end(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def end(name: str, output: Any) -> None:
         ended.append(name)
         returned[name] = output
         if (name in linears or name in experts) and isinstance(output, Tensor):
             outputs[name] = output.clone()
 
     probe = probe.to(torch.float32)
-    with ExitStack() as hooks:
-        for name, module in modules.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(begin, name), with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(partial(end, name)))
+    with hooked(modules, modules, before=begin, after=end):
         result = block.to(torch.float32).run(probe)
     input_group: dict[object, list[Layer]] = {}
     for name in dict.fromkeys([*inputs, *linears]):
@@ -85,17 +84,32 @@ def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call) -> Block
     candidates = [name for name in linears if name in once & outputs.keys()]
     is_intact = [_is_equal(returned[name], outputs[name]) for name in candidates]
     intact = list(compress(candidates, torch.stack(is_intact).tolist() if is_intact else []))
+    single_outputs = {name: output for name, output in outputs.items() if name in once}
     return BlockGraph(
         order=[name for name in inputs if qualified(name, "weight") in block.tensors],
         input_groups=[tuple(members) for members in input_group.values()],
-        residual_projections=_residual_projections(
-            first_argument(probe.args, probe.kwargs), result, {n: o for n, o in outputs.items() if n in once}
-        ),
+        residual_projections=_residual_projections(first_argument(probe.args, probe.kwargs), result, single_outputs),
         finished_before={name: _outermost(groups, ended[: ended_before.get(name, 0)]) for name in (*linears, *experts)},
         parts=_outermost(groups - {block.name}, ended),
         tails={group: tail for group in groups - {block.name} if (tail := _tail(group, intact, returned))},
         experts=experts,
     )
+
+
+@contextmanager
+def hooked(
+    modules: Mapping[str, nn.Module], names: Iterable[str], before: Watcher | None = None, after: Watcher | None = None
+) -> Iterator[None]:
+    """Calls `before(name, first argument)` and `after(name, output)` whenever one of the named modules runs."""
+    with ExitStack() as hooks:
+        for name in names:
+            if before:
+                hook = partial(lambda name, _, args, kwargs: before(name, first_argument(args, kwargs)), name)
+                hooks.enter_context(modules[name].register_forward_pre_hook(hook, with_kwargs=True))
+            if after:
+                hook = partial(lambda name, _, args, output: after(name, output), name)
+                hooks.enter_context(modules[name].register_forward_hook(hook))
+        yield
 
 
 def _expert_input_groups(layers: Iterable[Layer]) -> dict[str, list[tuple[Layer, ...]]]:
@@ -115,7 +129,7 @@ def first_output(output: Any) -> Any:
 
 
 def _is_equal(one: Tensor, other: Tensor) -> Tensor:
-    """With no wait for the device."""
+    """Compares two tensors without a device synchronization."""
     return (one == other).all() if one.shape == other.shape else one.new_zeros((), dtype=torch.bool)
 
 
@@ -137,7 +151,7 @@ def _tail(group: str, layers: list[str], returned: Mapping[str, Any]) -> Tail | 
 
 
 def _residual_projections(hidden: Any, result: Any, outputs: dict[str, Tensor]) -> dict[str, float]:
-    """By least squares: the sum either fits to rounding error, or the block has no plain residual stream."""
+    """Finds the layers that add to the residual stream, by least squares. Returns none unless the fit is exact."""
     result = first_output(result)
     if not (isinstance(hidden, Tensor) and isinstance(result, Tensor) and hidden.shape == result.shape):
         return {}
@@ -148,7 +162,7 @@ def _residual_projections(hidden: Any, result: Any, outputs: dict[str, Tensor]) 
     columns = torch.stack([*candidates.values(), (result - hidden).flatten()], 1).cpu().double()
     terms = columns[:, :-1]
     added = columns[:, -1]
-    if not (terms.isfinite().all() and added.isfinite().all()):
+    if not columns.isfinite().all():
         return {}
     factors = torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ added)
     if not (terms @ factors - added).norm() < 1e-3 * added.norm():

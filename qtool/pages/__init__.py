@@ -1,1 +1,1 @@
-"""What people read in an output folder, and the page of `compare`."""
+"""Renders the model card and the HTML report of an output folder, and the page of `qtool compare`."""

@@ -1,4 +1,4 @@
-"""The model card. It is meant for publishing, so it is made from the public report."""
+"""Renders the model card. It is meant for publishing, so it is made from the public report."""
 
 import re
 from collections.abc import Mapping
@@ -27,9 +27,10 @@ def model_card(
     is_blinded: bool,
     keeps_packed: str | None,
 ) -> str:
-    """`source_card` is a file beside this card. `commands` run the model from its own folder, by program.
+    """Returns the model card as Markdown. `commands` run the model from its own folder, by program.
 
-    A model `is_blinded` if the source takes images and the result does not. `keeps_packed` is a line of Python.
+    `source_card` is a file beside this card. `is_blinded` is true if the source takes images and the result does not.
+    `keeps_packed` is a line of Python that keeps the weights packed in transformers.
     """
     in_vllm = report.runs_on.get("vllm")
     served = [in_vllm.command] if in_vllm and in_vllm.command and in_vllm.claims[0].basis == "tested" else []

@@ -1,4 +1,4 @@
-"""A report's figures in words, for the terminal, the page and the card."""
+"""Puts a report's figures into words, for the terminal, the HTML report and the model card."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "tool calls", "grade",
 
 
 def printable(text: str) -> str:
-    """With its control characters spelt out, so that a name cannot steer a terminal or reorder a page."""
+    """Escapes control characters, so that a name cannot steer a terminal or reorder a page."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in redacted(text))
 
 
@@ -67,7 +67,7 @@ def schemes(report: "Report") -> list[str]:
 
 
 def left_float(report: "Report") -> dict[str, list[str]]:
-    """The tensors' names, by reason."""
+    """Returns the names of the tensors that stayed float, by reason."""
     return names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
 
 
@@ -150,7 +150,7 @@ def worst_layers(evaluation: "Evaluation", count: int) -> list[str]:
 
 
 def alike(names: Iterable[str]) -> list[tuple[str, int]]:
-    """Tensors that differ only in their block number, as one pattern and their count."""
+    """Groups tensor names that differ only in their block number, and returns each pattern with its count."""
     grouped = names_by((re.sub(r"\.\d+(?=\.)", ".*", name), name) for name in names)
     return [(each[0] if len(each) == 1 else pattern, len(each)) for pattern, each in grouped.items()]
 

@@ -1,4 +1,4 @@
-"""Charts as inline SVG, in the page's own colours. No user's text goes into one: points are named by the caller."""
+"""Draws charts as inline SVG, in the page's own colours. No user's text goes into one: the caller names the points."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -67,9 +67,8 @@ def _chart(draw: Callable[["Axes"], None]) -> Markup:
         figure = Figure(figsize=(4.6, 2.6), layout="constrained")
         drawn = io.StringIO()
         draw(figure.subplots())
-        figure.savefig(
-            drawn, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(drawn, format="svg", transparent=True, metadata=no_metadata)
     svg = drawn.getvalue()
     for stand_in, colour in _PAGE_COLOURS.items():
         svg = svg.replace(stand_in, colour)

@@ -1,4 +1,4 @@
-"""The templates. Whatever goes into one is escaped: as HTML for a page, and as Markdown for the card."""
+"""Renders the Jinja templates. Every value is escaped: as HTML for a page, and as Markdown for the model card."""
 
 import html
 import re
@@ -23,9 +23,8 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template(template).render(
-        say=phrases, summary_lines=summary_lines, version=VERSION, **values
-    )
+    environment.globals.update(say=phrases, summary_lines=summary_lines, version=VERSION)
+    return environment.get_template(template).render(**values)
 
 
 def _page_text(value: object) -> str:

@@ -1,4 +1,4 @@
-"""`qtool-report.html`, and the page of `compare`. Each is one file that needs no network and runs no script."""
+"""Renders `qtool-report.html` and the page of `qtool compare`. Each is one file that needs no network or script."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +17,13 @@ PAGE_FILE = "qtool-report.html"
 
 class HeatMap(NamedTuple):
     titles: dict[str, str]
-    """For each layer's name within its block."""
+    """The column title for each layer's name within its block."""
     rows: dict[str, dict[str, float | None]]
     largest: float
 
 
 def report_page(whole: Report) -> str:
-    """Of a set, it has a table of all the models, and the details of the first."""
+    """Returns the HTML report. For a set, it has a table of all the models, and the details of the first."""
     reports = whole.by_variant()
     report = next(iter(reports.values()))
     found = report.evaluation
@@ -56,14 +56,10 @@ def is_ranking_page(path: Path) -> bool:
 
 
 def _heat_map(evaluation: Evaluation) -> HeatMap:
-    rows = {
-        block.name: {
-            layer.name.removeprefix(f"{block.name}."): layer.error
-            for layer in evaluation.layers
-            if is_within(layer.name, block.name)
-        }
-        for block in evaluation.blocks
-    }
+    rows = {}
+    for block in evaluation.blocks:
+        within = (layer for layer in evaluation.layers if is_within(layer.name, block.name))
+        rows[block.name] = {layer.name.removeprefix(f"{block.name}."): layer.error for layer in within}
     roles = dict.fromkeys(role for row in rows.values() for role in row)
     leaves = phrases.names_by((role.rpartition(".")[2].removesuffix("_proj"), role) for role in roles)
     short = {names[0]: leaf for leaf, names in leaves.items() if len(names) == 1}

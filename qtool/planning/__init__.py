@@ -1,1 +1,1 @@
-"""What goes where, settled from headers alone. Whatever can be refused is refused here."""
+"""Plans a job's formats, layout, files and memory from headers alone, and refuses what cannot work."""

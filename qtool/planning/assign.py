@@ -14,8 +14,7 @@ from qtool.numeric.server_floats import FP8_TENSOR
 from qtool.outputs.request import Scope
 from qtool.schema.recipe import FIXED_GROUP_SIZES, Recipe, Scheme
 
-_NF4_GROUP_SIZES = (64, 32)
-"""bitsandbytes' own default comes first."""
+_NF4_GROUP_SIZES = (64, 32)  # bitsandbytes' own default comes first
 _BLOCK = 128
 _KINDS = {"linear": "a linear layer", "embedding": "an embedding", "head": "the output head"}
 
@@ -30,7 +29,7 @@ class Assignment:
 
 
 def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], scope: Scope) -> Assignment:
-    """`keys` are all the model's tensors."""
+    """Assigns each layer a number format by the recipe. `keys` are all the model's tensors."""
     _check_patterns(recipe, keys)
     result = Assignment()
     schemes: dict[str, Scheme] = {}
@@ -45,11 +44,8 @@ def assign(layers: Mapping[str, Layer], recipe: Recipe, keys: Collection[str], s
         causes = abridged(dict.fromkeys(result.reasons.values())) or "it has no layer of a kind that qtool quantizes"
         raise InputError(f"Nothing would be quantized ({causes}). Skip less, or use another method.")
     result.chosen_sizes = {name for name, scheme in schemes.items() if scheme.group_size}
-    open_sized = [
-        name
-        for name, s in schemes.items()
-        if s.grouping == "group" and not (s.group_size or s.type in FIXED_GROUP_SIZES)
-    ]
+    unsized = (name for name, scheme in schemes.items() if scheme.grouping == "group" and not scheme.group_size)
+    open_sized = [name for name in unsized if schemes[name].type not in FIXED_GROUP_SIZES]
     sizes = _NF4_GROUP_SIZES if any(schemes[name].type == "nf4" for name in open_sized) else scope.group_sizes
     widths = {scope.grouped_width(layers[name]) for name in open_sized}
     size = next((size for size in sizes if all(width % size == 0 for width in widths)), sizes[-1])

@@ -1,7 +1,8 @@
-"""A size budget: the bits and group size for each part of the model that lose least within it."""
+"""Mixed precision: chooses the bits and group size of each part of a model, for the least KL within a size budget."""
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from qtool.common.errors import InputError
 from qtool.methods.statistics.model_statistics import ModelStatistics
@@ -18,14 +19,14 @@ from qtool.planning.plan import Plan
 from qtool.schema.recipe import Recipe, Rule, Scheme
 
 _BITS = (2, 3, 4, 5, 6, 8)
+# Where packing an embedding shuts a loader out, it stays float unless it takes more than this share of the budget,
+# and leaves the other layers fewer than these bits.
 _SHARE_WORTH_PACKING = 1 / 3
 _BITS_WORTH_PACKING = 4
-"""Where packing an embedding shuts a loader out, it stays float unless it takes more of the budget, and leaves the
-other layers fewer bits."""
 
 
 class Budget:
-    """The choices open to a plan with `--bits`, `--max-size` or `--fit`. One that cannot be met is refused."""
+    """Allocates schemes for a plan with `--bits`, `--max-size` or `--fit`, and refuses a budget that cannot be met."""
 
     def __init__(self, plan: Plan) -> None:
         if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_tables is None:
@@ -35,27 +36,26 @@ class Budget:
             )
         if any(scheme.inputs for scheme in plan.recipe.schemes):
             raise InputError(
-                "A size budget mixes bit widths, which servers take only with float inputs. Use yaqa or int4."
+                "A size budget mixes bit widths, which servers take only with float inputs. Use --method yaqa or int4."
             )
         assert isinstance(plan.model.outline, Skeleton)
         self._skeleton = plan.model.outline
         self._running = Running.of(plan.manifest, plan.options) if plan.options.fit else None
         for_weights = self._running.room_for_weights(plan.options.fit or 0) if self._running else None
         self._max_size = min((each for each in (plan.options.max_size, for_weights) if each is not None), default=None)
-        self._recipe = _with_tables(plan, self._max_size)
-        has_its_tables = set(self._recipe.layers) <= set(plan.manifest.scope.kinds)
-        base = plan if has_its_tables else plan.with_recipe(self._recipe)
-        self._base = base
+        self._recipe = _with_embedding_and_head(plan, self._max_size)
+        has_all_kinds = set(self._recipe.layers) <= set(plan.manifest.scope.kinds)
+        self._base = plan if has_all_kinds else plan.with_recipe(self._recipe)
+        self._layout = self._base.manifest.layout
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
         ruled = plan.recipe.rules_for(layer.weight_key for layer in self._skeleton.layers.values())
         self._choices = {
             part: schemes
-            for part in _parts(base.manifest)
+            for part in _parts(self._base.manifest)
             if not any(layer.weight_key in ruled for layer in part) and (schemes := self._schemes(part))
         }
-        self._smallest = self._with(
-            {part: min(self._choices[part], key=lambda s: self._bytes(part, s)) for part in self._choices}
-        )
+        fewest_bytes = {part: min(schemes, key=partial(self._bytes, part)) for part, schemes in self._choices.items()}
+        self._smallest = self._with(fewest_bytes)
         self._spare = self._room(self._smallest)
         least = self._smallest.manifest.output_bytes
         if self._running and for_weights is not None and for_weights < least:
@@ -64,13 +64,12 @@ class Budget:
             raise InputError(f"The budget cannot be met. {_least_possible(self._smallest)}")
 
     def provisional(self) -> Plan:
-        """With no weights to measure, every weight counts alike."""
-        return self._allocated(
-            {part: [self._guessed_loss(part, scheme) for scheme in schemes] for part, schemes in self._choices.items()}
-        )
+        """Returns a plan that meets the budget without measuring, as if every weight were equally sensitive."""
+        losses = {part: [self._guessed_loss(part, each) for each in schemes] for part, schemes in self._choices.items()}
+        return self._allocated(losses)
 
     def _guessed_loss(self, part: Part, scheme: Scheme) -> float:
-        """Each bit takes three quarters of the error away. An expert's counts for as many tokens as it gets."""
+        """Guesses a part's loss. Each bit divides it by four, and an expert counts by its share of the tokens."""
         weights = sum(layer.rows * layer.columns for layer in part)
         experts = len(part) if part[0].expert else 1
         bits = 8 * self._bytes(part, scheme) / weights
@@ -97,40 +96,33 @@ class Budget:
         return self._smallest
 
     def _schemes(self, part: Part) -> list[Scheme]:
-        if (types := self._base.manifest.layout.budget_types(part[0].columns)) is not None:
+        layout = self._layout
+        if (types := layout.budget_types(part[0].columns)) is not None:
             named = (Scheme(type=name) for name in types)
             return [each for each in named if self._base.data.calibration or not scheme_format(each).needs_calibration]
         chosen = self._recipe.scheme.group_size
-        dividing = [
-            size
-            for size in GROUP_SIZES
-            if all(self._base.manifest.scope.grouped_width(layer) % size == 0 for layer in part)
-        ]
+        widths = {self._base.manifest.scope.grouped_width(layer) for layer in part}
+        dividing = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
         groupings: list[dict[str, object]] = [{"group_size": size} for size in dividing or GROUP_SIZES]
-        if self._base.manifest.layout.budgets_channels:  # a quarter of a bit less than groups of 64
+        if layout.budgets_channels:  # a quarter of a bit less than groups of 64
             groupings.append({"granularity": "channel"})
-        layout = self._base.manifest.layout
         is_symmetric = self._recipe.scheme.symmetric or (part[0].kind == "embedding" and layout.packs_tables_at_a_cost)
         schemes = [
             Scheme.model_validate({"type": f"int{bits}", "symmetric": bits == 8 or is_symmetric} | each)
             for bits in _BITS
             for each in ([{"group_size": chosen}] if chosen else groupings)
         ]
-        return [
-            each
-            for each in schemes
-            if (part[0].kind != "embedding" or not layout.objection(part[0], scheme_format(each)))
-            and (not self._running or layout.runs_for_certain(scheme_format(each)))
-        ]
+        if part[0].kind == "embedding":
+            schemes = [each for each in schemes if not layout.objection(part[0], scheme_format(each))]
+        return [each for each in schemes if not self._running or layout.runs_for_certain(scheme_format(each))]
 
     def _format(self, scheme: Scheme) -> Format:
-        return self._base.manifest.layout.stored(scheme_format(scheme))
+        return self._layout.stored(scheme_format(scheme))
 
     def _bytes(self, part: Part, scheme: Scheme) -> int:
         format = self._format(scheme)
-        layout = self._base.manifest.layout
         distinct, repeats = (part[:1], len(part)) if part[0].expert else (part, 1)
-        return repeats * sum(spec.nbytes for layer in distinct for spec in layout.specs(layer, format).values())
+        return repeats * sum(spec.nbytes for layer in distinct for spec in self._layout.specs(layer, format).values())
 
     def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
         names: dict[Scheme, list[str]] = {}
@@ -140,42 +132,41 @@ class Budget:
         return self._base.with_recipe(self._recipe.model_copy(update={"rules": [*self._recipe.rules, *rules]}))
 
     def _room(self, plan: Plan) -> int:
-        """The bytes that the budget has left."""
+        """Returns the bytes that the budget has left."""
         if self._max_size is not None:
             return self._max_size - plan.manifest.output_bytes
         return math.floor((plan.options.bits or 0) * plan.manifest.packed_weights / 8) - plan.manifest.packed_bytes
 
 
 def _parts(manifest: Manifest) -> list[Part]:
-    """The layers that take one scheme together. Experts are among them only where each stack may have its own."""
+    """Groups the layers that must share a scheme. Experts are included only if each stack of them may have its own."""
     layers = manifest.model.outline.layers
     dense, of_experts = manifest.model.outline.split_by_expert(manifest.formats)
     stacks: dict[str, list[str]] = {}
     if manifest.layout.budgets_experts:
         for name in of_experts:
             stacks.setdefault(layers[name].stack_pattern, []).append(name)
-    return [
-        tuple(layers[name] for name in names) for names in (*fused_sets(dense, manifest.scope.fused), *stacks.values())
-    ]
+    parts = (*fused_sets(dense, manifest.scope.fused), *stacks.values())
+    return [tuple(layers[name] for name in names) for names in parts]
 
 
-def _with_tables(plan: Plan, max_size: int | None) -> Recipe:
-    """Tables count towards a file's size, so under a limit on that they are candidates where the layout holds them."""
+def _with_embedding_and_head(plan: Plan, max_size: int | None) -> Recipe:
+    """Adds the embedding and the head to a recipe under a size limit, if the layout can quantize them."""
     recipe = plan.recipe
     layout = plan.manifest.layout
     outline = plan.model.outline
     kinds = [kind for kind in layout.budget_tables or () if max_size is not None and kind not in recipe.layers]
     if "embedding" in kinds and layout.packs_tables_at_a_cost:
-        tables = [layer for layer in outline.layers.values() if layer.kind == "embedding"]
-        packed = [table for table in tables if layout.packs_table(outline, table.name)]
-        as_floats = sum(plan.model.checkpoint.specs[outline.stored[table.weight_key]].nbytes for table in packed)
+        embeddings = [layer for layer in outline.layers.values() if layer.kind == "embedding"]
+        packed = [layer for layer in embeddings if layout.packs_table(outline, layer.name)]
+        as_floats = sum(plan.model.checkpoint.specs[outline.stored[layer.weight_key]].nbytes for layer in packed)
         others = sum(layer.rows * layer.columns for layer in outline.layers.values() if layer.kind == "linear")
         size = max_size or 0
         if as_floats < _SHARE_WORTH_PACKING * size or 8 * (size - as_floats) >= _BITS_WORTH_PACKING * others:
             kinds.remove("embedding")
         else:
-            rule = Rule(match=[table.name for table in packed], scheme=Scheme(type="int8", symmetric=True))
-            skip = [*recipe.skip, *(table.name for table in tables if table not in packed)]
+            rule = Rule(match=[layer.name for layer in packed], scheme=Scheme(type="int8", symmetric=True))
+            skip = [*recipe.skip, *(layer.name for layer in embeddings if layer not in packed)]
             recipe = recipe.model_copy(update={"skip": skip, "rules": [rule, *recipe.rules]})
     return recipe.model_copy(update={"layers": [*recipe.layers, *kinds]})
 
@@ -186,9 +177,6 @@ def _least_possible(smallest: Plan) -> str:
         return f"The least is --bits {math.ceil(800 * manifest.packed_bytes / manifest.packed_weights) / 100}."
     layers = smallest.model.outline.layers
     packs_embedding = all(name in manifest.formats for name in layers if layers[name].kind == "embedding")
-    hint = (
-        ""
-        if packs_embedding or not manifest.layout.packs_tables_at_a_cost
-        else " --format qtool can pack the embedding too."
-    )
+    stays_float = manifest.layout.packs_tables_at_a_cost and not packs_embedding
+    hint = " --format qtool can pack the embedding too." if stays_float else ""
     return f"The least is --max-size {math.ceil(manifest.output_bytes / 1e4) / 100}MB.{hint}"

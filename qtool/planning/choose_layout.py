@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
 from qtool.model.structure.outline import Outline
+from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format
+from qtool.outputs import vllm_ranks
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.layout import Layout
 from qtool.outputs.request import Request
@@ -17,15 +19,14 @@ OWN_LAYOUT = "qtool"
 
 
 def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tuple[Layout, dict[str, Format], list[str]]:
-    """The layout, its formats, and notes on the choice. `auto` is a stock layout if that is right, or else qtool's."""
+    """Returns the layout, its formats and notes on the choice. `auto` is a stock layout if it fits, or qtool's."""
     all_nf4 = all(format.name == "nf4" for format in assignment.formats.values())
     stock = NF4_LAYOUT if all_nf4 else DEFAULT_LAYOUT
     objections: dict[str, str] = {}
     for name in (stock, OWN_LAYOUT) if wanted == "auto" else (wanted,):
         layout, formats, notes = LAYOUTS[name].planned(request, assignment.formats)
-        objection = _serving_objection(layout, request, formats) or _objection(
-            layout, request.outline, formats, assignment.chosen_sizes
-        )
+        objection = _serving_objection(layout, request, formats)
+        objection = objection or _objection(layout, request.outline, formats, assignment.chosen_sizes)
         if objection is None:
             passed_over = [f"The {other} layout is wrong for this job: {why}." for other, why in objections.items()]
             return layout, formats, [*passed_over, *notes]
@@ -36,6 +37,19 @@ def choose_layout(wanted: str, request: Request, assignment: Assignment) -> tupl
     raise InputError(f"No layout suits this job. {causes} Use another method.")
 
 
+def check_tensor_parallel(layout: Layout, outline: Skeleton, formats: Mapping[str, Format], ranks: int) -> None:
+    """Refuses a result that vLLM could not split over `ranks` GPUs."""
+    if "vllm" not in layout.runs_on(outline, formats):
+        raise InputError("--tensor-parallel is for vLLM, which would not open this result. Plan without it to see why.")
+    if fault := vllm_ranks.fault(outline, formats, ranks):
+        counts = ", ".join(map(str, vllm_ranks.possible(outline, formats)))
+        sizes = ", ".join(map(str, vllm_ranks.group_sizes(outline, formats, ranks)))
+        with_groups = f" For {ranks}, --group-size may be {sizes}." if sizes else ""
+        raise InputError(
+            f"The model does not split over {ranks} GPUs: {fault}. --tensor-parallel may be {counts}.{with_groups}"
+        )
+
+
 def _serving_objection(layout: Layout, request: Request, formats: Mapping[str, Format]) -> str | None:
     if owned := next((format for format in formats.values() if format.own_layout not in (None, layout.name)), None):
         return f"{owned} is only for --format {owned.own_layout}"
@@ -43,9 +57,8 @@ def _serving_objection(layout: Layout, request: Request, formats: Mapping[str, F
         return None
     if request.kv_cache:
         return "it has no scales for a KV cache"
-    return next(
-        (f"it cannot hold {format}" for format in formats.values() if format.inputs or format.is_for_servers), None
-    )
+    unheld = (format for format in formats.values() if format.inputs or format.is_for_servers)
+    return next((f"it cannot hold {format}" for format in unheld), None)
 
 
 def _objection(layout: Layout, outline: Outline, formats: Mapping[str, Format], chosen_sizes: set[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""The command that makes a result again."""
+"""Builds the command line that reproduces a result."""
 
 import shlex
 
@@ -10,11 +10,11 @@ from qtool.storage.source import Source
 _PUBLIC_TEXTS = {
     "method", "rounding", "skip", "kv_cache", "device", "format", "gguf_type", "time_limit", "revision", "name",
 }  # fmt: skip
-"""Flags whose words are qtool's or the model's own, or were given to be published. Numbers and switches are too."""
+"""The flags whose text values are safe to publish. Numbers and switches are too."""
 
 
 def command_line(source: Source, options: QuantizeOptions, *, is_public: bool = False) -> str:
-    """With the revision pinned. The public one has a placeholder, such as CALIB, for each path and text."""
+    """Returns the command, with the revision pinned. A public one has placeholders, such as CALIB, for private text."""
     given: dict[str, object] = {"method": None if options.recipe else options.method}
     given |= options.model_dump(exclude_defaults=True, exclude={"method", "overwrite"})
     given["device"] = None if options.device in ("auto", "meta") else options.device

@@ -1,4 +1,4 @@
-"""The inputs that a job runs its model on."""
+"""Plans the calibration and evaluation data of a job."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -28,9 +28,14 @@ class Data:
     suite: EvalSuite | None = None
     notes: list[str] = field(default_factory=list)
     own_windows: int = 0
-    """How many of the last windows the model has yet to write. Until then, the first window stands in for them."""
+    """The number of last windows that the model has yet to generate. Until then, the first stands in for them."""
     first_look: Inputs | None = None
-    """Fewer windows than the exam's, at which the evaluation stops if they settle the grade."""
+    """A small part of the evaluation data. The evaluation stops there if that settles the grade."""
+
+    @property
+    def measured(self) -> Inputs | None:
+        """The data that the float model is measured on, for calibration or for a size budget."""
+        return self.calibration or self.sensitivity_data
 
     @property
     def evaluation(self) -> Inputs | None:
@@ -54,12 +59,11 @@ def plan_data(
     first_look = None
     notes = []
     own_windows = 0
-    own_text = recipe.own_text
     if options.calibrates_on_own_text and (calibrates or options.has_budget):
         if not skeleton.continues_text:
             raise InputError(f"--calib self is for language models, and this is a {type(skeleton.model).__name__}.")
         first = feeder.inputs("calibration", None, 1, options.seq_len)
-        own_windows = math.ceil((options.samples or DEFAULT_WINDOWS["calibration"]) * (1 + own_text))
+        own_windows = math.ceil((options.samples or DEFAULT_WINDOWS["calibration"]) * (1 + recipe.own_text))
         seen = replace(first.with_ids(first.ids.expand(own_windows, -1)), origin=OWN_TEXT, decode=None, notes=[])
         description = f"{own_windows} windows of {seen.length} tokens that the model writes itself"
         seen = replace(seen, description=description, tokens=seen.ids.numel())
@@ -67,8 +71,8 @@ def plan_data(
         own_feeder = Feeder(folder, skeleton, options.calib_column) if options.calib_column else feeder
         seen = own_feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
         seen = feeder.with_general_text(seen, recipe.general_text)
-        if own_text and skeleton.continues_text:
-            own_windows = math.ceil(own_text * (len(seen.ids) - seen.general_windows))
+        if recipe.own_text and skeleton.continues_text:
+            own_windows = math.ceil(recipe.own_text * (len(seen.ids) - seen.general_windows))
             seen = seen.with_ids(torch.cat([seen.ids, seen.ids[:1].expand(own_windows, -1)]))
             seen = replace(seen, description=f"{seen.description}, and {own_windows} that the model writes itself")
     elif options.calib or options.samples:
@@ -86,6 +90,5 @@ def plan_data(
     overlap = evaluation.share_within(seen) if seen and evaluation else 0
     if overlap > _OVERLAP_TOLERATED:
         notes.append(f"{overlap:.0%} of the evaluation data is calibration data too, which flatters the result.")
-    return Data(
-        seen if calibrates else None, seen if options.has_budget else None, suite, notes, own_windows, first_look
-    )
+    calibration = seen if calibrates else None
+    return Data(calibration, seen if options.has_budget else None, suite, notes, own_windows, first_look)

@@ -1,4 +1,4 @@
-"""Whether the output folder may be written."""
+"""Checks that the output folder may be written."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from qtool.storage.side_files import REPORT_FILE
 
 
 def earlier_result(source: str | Path, options: QuantizeOptions) -> Report | None:
-    """The report of qtool's earlier output at this place; None if the place is free. Anything else is refused."""
+    """Returns the report of an earlier result in the output folder, or None if it is free. Refuses anything else."""
     output = options.output.resolve()
     models = (Path(name).expanduser() for name in (source, options.adapter) if name)
     for path in filter(None, (*models, options.recipe, options.calib, options.eval, options.prompts, options.template)):
@@ -22,7 +22,7 @@ def earlier_result(source: str | Path, options: QuantizeOptions) -> Report | Non
         raise InputError(f"{existing} is a file, so {output} cannot be the output folder. Choose another with -o.")
     if Path.cwd().is_relative_to(output) or os.path.ismount(output):
         raise InputError(
-            f"{output} is the working directory, above it, or a mount point, so it cannot be swapped in whole. "
+            f"{output} is the working directory, above it, or a mount point, so it cannot be replaced by a rename. "
             "Choose a folder inside it with -o."
         )
     if not os.access(parent := nearest_existing(output.parent), os.W_OK):

@@ -1,4 +1,4 @@
-"""The time that a run is expected to take on this machine's CPU, from a timing of its own stages on one small layer."""
+"""Estimates how long a run takes on this machine's CPU, by timing its own stages on one small layer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,15 +22,13 @@ from qtool.planning.plan import Plan
 _WIDTH = 512
 _BATCH_TOKENS = 1024
 _FURTHER_BATCHES = 4
-_FACTORIZATIONS = 2
-"""For each Hessian, with the solves that go with them. Only in wide layers do they count."""
+_FACTORIZATIONS = 2  # for each Hessian, with its solves. They count only in wide layers
 SETUP_SECONDS = 2.5
-_MODEL_OVER_PRODUCTS = 2
-"""A model's forward pass, against its matrix products alone."""
+_MODEL_OVER_PRODUCTS = 2  # the time of a model's forward pass, over that of its matrix products alone
 
 
 def expected_seconds(plan: Plan) -> float | None:
-    """From the end of planning. None for a GPU, for tasks, and for what is not a language model."""
+    """Estimates a run's seconds after planning. Returns None for a GPU, for tasks, or without a language model."""
     skeleton = plan.model.outline
     asked = plan.execution.device
     device = resolve_device("auto") if asked.type == "meta" else asked
@@ -43,23 +41,23 @@ def expected_seconds(plan: Plan) -> float | None:
     # `sizes.layers` has one expert for all, and a token goes through a few.
     chosen = getattr(skeleton.model.config.get_text_config(), "num_experts_per_tok", 1)
     active = blocks * sum(layer.rows * layer.columns * (chosen if layer.expert else 1) for layer in sizes.layers)
-    piece = _Piece(plan, dtype)
-    seconds = SETUP_SECONDS + models * piece.for_each_weight * plan.manifest.packed_weights
+    timings = _Timings(plan, dtype)
+    seconds = SETUP_SECONDS + models * timings.for_each_weight * plan.manifest.packed_weights
     if plan.data.calibration:
-        seconds += models * piece.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
+        seconds += models * timings.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
     if plan.pipeline.compensates:
         widths = [skeleton.layers[name].columns for name in plan.manifest.formats]
-        seconds += piece.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
+        seconds += timings.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
     in_whole_passes = _tokens_in_whole_passes(plan)
-    return seconds + _MODEL_OVER_PRODUCTS * piece.forward * (active + sizes.table_weights) * in_whole_passes
+    return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.table_weights) * in_whole_passes
 
 
 def _tokens_in_whole_passes(plan: Plan) -> float:
-    """Through the whole model, outside the loop over the blocks. One with gradients counts as four."""
+    """Counts the tokens that pass through the whole model outside the block loop. One with gradients counts as four."""
     data = plan.data
     recipe = plan.running_recipe
     tokens = 0.0
-    if inputs := data.calibration or data.sensitivity_data:
+    if inputs := data.measured:
         steps = 1 if plan.options.time_limit else recipe.distillation_steps
         tokens += 4 * gradient_windows(recipe, data, inputs).numel()
         tokens += 4 * (data.own_windows * inputs.length + steps * max(STEP_TOKENS, inputs.length))
@@ -71,8 +69,8 @@ def _tokens_in_whole_passes(plan: Plan) -> float:
     return tokens
 
 
-class _Piece:
-    """A square layer behind a norm, with random weights. Like a block, it has as many weights as its Hessian has."""
+class _Timings:
+    """Times the recipe on a random square layer behind a norm. Like a block, it has as many weights as its Hessian."""
 
     def __init__(self, plan: Plan, dtype: torch.dtype) -> None:
         with torch.random.fork_rng([]):
@@ -96,5 +94,5 @@ class _Piece:
 
 
 def _least_seconds(work: Callable[[], object]) -> float:
-    """Of two runs, since the first loads the kernels."""
+    """Returns the faster time of two runs, since the first loads the kernels."""
     return min(repeat(work, number=1, repeat=2))

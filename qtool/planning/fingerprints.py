@@ -1,4 +1,4 @@
-"""Whether two runs are of one job. What decides the weights is kept apart, since the rest is cheap to do again."""
+"""Hashes a job's inputs, to recognize a finished result. The weights are hashed apart: the rest is cheap to redo."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
 
 
 def finishing_fingerprint(plan: Plan) -> str:
-    """Two digests: of the copied files, and of the evaluation with its gate."""
+    """Returns two digests: of the copied files, and of the evaluation with its gate."""
     source = plan.model.source
     suite = plan.data.suite
     options = plan.options
@@ -42,7 +42,7 @@ def has_these_weights(earlier: Report, plan: Plan, device_type: str | None = Non
 
 
 def is_finished_alike(earlier: Report, plan: Plan) -> bool:
-    """For a report with the plan's weights. --no-eval never wipes out an evaluation, nor a failed gate with it."""
+    """True if an earlier result has the plan's side files and evaluation. --no-eval keeps any evaluation or gate."""
     assert earlier.run
     if earlier.private_record is None or earlier.run.finishing_fingerprint is None:
         return False  # before 0.4, the report in the folder held paths and prompts, so it is written again

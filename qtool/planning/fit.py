@@ -1,4 +1,4 @@
-"""What it takes to run the result, apart from what it takes to make it."""
+"""Estimates the memory that the quantized model needs for inference."""
 
 import math
 from bisect import bisect_right
@@ -15,14 +15,13 @@ from qtool.schema.report import Fit
 from qtool.storage.checkpoint import main_dtype
 
 USUAL_CONTEXT = 8192
-_SPARE = 0.02
-"""Of all that is counted, for alignment and for gaps that an allocator leaves."""
+_SPARE = 0.02  # a share of the total, for alignment and fragmentation
 _SHORTEST_CONTEXT = 256
 
 
 @dataclass(frozen=True)
 class Running:
-    """One sequence, in the first loader of the format."""
+    """The memory model for running one sequence in the output format's main loader."""
 
     runner: Runner
     shape: RunningShape
@@ -31,7 +30,7 @@ class Running:
 
     @classmethod
     def of(cls, manifest: Manifest, options: QuantizeOptions) -> "Running | None":
-        """None for a model that does not continue text."""
+        """Returns the memory model of a planned output, or None for a model that does not continue text."""
         skeleton = manifest.model.outline
         if not (isinstance(skeleton, Skeleton) and skeleton.continues_text):
             return None
@@ -40,7 +39,7 @@ class Running:
         return cls(runner, running_shape(skeleton), options.context or usual, skeleton.max_positions)
 
     def fit(self, manifest: Manifest, weights: int) -> Fit:
-        """`weights` is the size of all the files that the model runs from."""
+        """Returns the memory for inference, in parts. `weights` is the size of all files that the model needs."""
         cache = self.runner.cache_bytes(self.shape, self.context)
         total = self.total_bytes(weights, self.context)
         return Fit(
@@ -60,12 +59,10 @@ class Running:
         return math.floor((memory - 1) / (1 + _SPARE)) - self._beside_the_weights(self.context)
 
     def refusal(self, memory: int, least_weights: int) -> InputError:
-        """It gives the longest context that would fit, and the least memory."""
+        """Returns the error for a model that cannot fit, with the longest context that would, and the least memory."""
         limit = min(self.context - 1, self.max_positions or self.context)
-        contexts = [
-            *range(_SHORTEST_CONTEXT, limit, _SHORTEST_CONTEXT),
-            *([limit] if limit == self.max_positions else []),
-        ]
+        contexts = list(range(_SHORTEST_CONTEXT, limit, _SHORTEST_CONTEXT))
+        contexts += [limit] if limit == self.max_positions else []
         fitting = bisect_right(contexts, memory, key=lambda context: self.total_bytes(least_weights, context))
         shorter = f"The longest context that fits is --context {contexts[fitting - 1]}" if fitting else ""
         beyond = f" The model takes at most {limit} tokens." if limit == self.max_positions else ""

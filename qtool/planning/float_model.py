@@ -1,4 +1,4 @@
-"""The model that a job starts from."""
+"""Opens the float model that a job starts from."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,12 @@ from qtool.storage.source import Source
 class FloatModel:
     source: Source
     checkpoint: Checkpoint
-    """The source's, with a tensor for each of the model's."""
+    """The source's checkpoint, with a tensor for each of the model's."""
     outline: Outline
 
     @classmethod
     def of(cls, source: Source, recipe: Recipe, *, trusted: bool, compare_ties: bool) -> "FloatModel":
-        """Only comparing tied tensors reads any weights."""
+        """Opens a source's float model from its headers. Weights are read only with `compare_ties`."""
         if source.is_bare:
             specs = source.checkpoint.specs
             layers = guess_layers(specs, "embedding" if recipe.layers == ["embedding"] else "linear")

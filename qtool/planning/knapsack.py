@@ -1,4 +1,4 @@
-"""One option from each menu, for the least total loss within a number of bytes."""
+"""Solves a multiple-choice knapsack: one option from each menu, for the least total loss within a number of bytes."""
 
 import heapq
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ class Option(NamedTuple):
 
 
 def least_loss(menus: Sequence[Sequence[Option]], spare: int) -> list[int]:
-    """Each menu's pick, given `spare` bytes beyond the smallest options.
+    """Returns the index of each menu's pick, given `spare` bytes beyond the smallest options.
 
     Greedy: again and again, the step that saves the most loss for each byte. Being best for its size at every step
     that fits, it can fall short of the optimum only by how it spends the last few bytes.
@@ -19,7 +19,7 @@ def least_loss(menus: Sequence[Sequence[Option]], spare: int) -> list[int]:
     picks = [min(range(len(menu)), key=menu.__getitem__) for menu in menus]
 
     def best_step(index: int) -> list[tuple[float, int, int]]:
-        """As the heap orders them, or none."""
+        """Returns a menu's best upgrade that fits, as a list of one heap entry or none."""
         now = menus[index][picks[index]]
         steps = (
             (-(now.loss - option.loss) / max(option.nbytes - now.nbytes, 0.5), index, pick)
@@ -32,7 +32,7 @@ def least_loss(menus: Sequence[Sequence[Option]], spare: int) -> list[int]:
     while heap:
         _, index, pick = heapq.heappop(heap)
         if (added := menus[index][pick].nbytes - menus[index][picks[index]].nbytes) <= spare:
-            spare = spare - added
+            spare -= added
             picks[index] = pick
         for step in best_step(index):
             heapq.heappush(heap, step)

@@ -29,12 +29,11 @@ _MIN_KL = 1e-9
 
 def layer_sensitivities(skeleton: Skeleton, statistics: ModelStatistics) -> dict[str, Tensor]:
     """Returns the sensitivity of each measured layer. A tied embedding gets that of the head too."""
-    by_tensor: dict[str, Tensor] = {}
-    for name, layer in skeleton.layers.items():
-        if (found := statistics.sensitivity(name, torch.device("cpu"))) is not None:
-            stored = skeleton.stored[layer.weight_key]
-            by_tensor[stored] = found + by_tensor.get(stored, 0)
     stored_names = {name: skeleton.stored[layer.weight_key] for name, layer in skeleton.layers.items()}
+    by_tensor: dict[str, Tensor] = {}
+    for name, stored in stored_names.items():
+        if (found := statistics.sensitivity(name, torch.device("cpu"))) is not None:
+            by_tensor[stored] = found + by_tensor.get(stored, 0)
     return {name: by_tensor[stored] for name, stored in stored_names.items() if stored in by_tensor}
 
 
@@ -56,9 +55,8 @@ def _losses(
     part: Part, weights: Weights, formats: Sequence[Format], sensitivities: Mapping[str, Tensor]
 ) -> list[float]:
     """Rounds sampled rows to each format. In a stack of experts, the most sensitive few stand for all."""
-    by_column = {
-        each: sensitivities.get(each.name, torch.zeros(each.columns)) + _MIN_KL / each.columns for each in part
-    }
+    measured = {layer: sensitivities.get(layer.name, torch.zeros(layer.columns)) for layer in part}
+    by_column = {layer: found + _MIN_KL / layer.columns for layer, found in measured.items()}
     totals = {layer: float(by_column[layer].sum()) for layer in part}
     sampled = sorted(totals, key=totals.__getitem__)[-_SAMPLED_LAYERS:]
     losses = torch.zeros(len(formats))

@@ -1,4 +1,4 @@
-"""Every tensor and file of the output, settled before any weight is read."""
+"""Plans every tensor and file of the output, before any weight is read."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,9 @@ from qtool.outputs.layout import Layout
 from qtool.outputs.request import Request, Scope
 from qtool.outputs.written import part_name
 from qtool.planning.assign import assign, scheme_format
-from qtool.planning.choose_layout import DEFAULT_LAYOUT, OWN_LAYOUT, choose_layout
+from qtool.planning.choose_layout import DEFAULT_LAYOUT, OWN_LAYOUT, check_tensor_parallel, choose_layout
 from qtool.planning.float_model import FloatModel
 from qtool.planning.stages import pipeline_of
-from qtool.planning.tensor_parallel import check_tensor_parallel
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
 from qtool.storage.checkpoint import Header
@@ -29,9 +28,8 @@ class Manifest:
     layout: Layout
     scope: Scope
     formats: dict[str, Format]
-    """By layer."""
     reasons: dict[str, str]
-    """Why each other layer stays float."""
+    """The reason why each layer without a format stays float."""
     notes: list[str]
     shard_bytes: int | None
 
@@ -41,7 +39,7 @@ class Manifest:
         return {self.model.outline.stored[self.model.outline.layers[name].weight_key]: name for name in self.formats}
 
     def specs_of(self, tensor: str) -> Header:
-        """What one of the source's tensors becomes."""
+        """Returns the specs of the output tensors that one source tensor becomes."""
         if (layer := self.packed_layers.get(tensor)) is None:
             return self.layout.float_specs(tensor, self.model.checkpoint.specs[tensor])
         parts = self.layout.specs(self.model.outline.layers[layer], self.formats[layer])
@@ -53,7 +51,7 @@ class Manifest:
         return self.layout.cached_modules(self.model.outline)
 
     def serving_name(self, module: str, part: str) -> str:
-        """Of a scale for a layer's inputs, or for an attention module's cache."""
+        """Returns the tensor name of a scale for a layer's inputs, or for an attention module's KV cache."""
         if module in self.cache_names:
             return f"{self.cache_names[module]}.{part}"
         return part_name(self.model.outline.stored[f"{module}.weight"], part)
@@ -97,7 +95,7 @@ class Manifest:
 
     @property
     def is_plain_floats(self) -> bool:
-        """Whether it only converts the weights to 16 bits, which calls for no stage."""
+        """True if the weights are only converted to 16 bits, which needs no calibration."""
         return all(format.bits == 16 for format in self.formats.values())
 
     @property
@@ -106,7 +104,7 @@ class Manifest:
 
 
 def plan_manifests(model: FloatModel, recipe: Recipe, options: QuantizeOptions) -> list[Manifest]:
-    """One for each model of a set."""
+    """Returns a manifest for each output model. Several GGUF types give several."""
     variants: Sequence[str | None] = options.gguf_type or [None]
     return [_manifest(model, recipe, options, variant) for variant in variants]
 

@@ -1,4 +1,4 @@
-"""Which calibration windows the measuring passes use, and the time and memory that they take."""
+"""Chooses the calibration windows of the measuring passes, and estimates their memory."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from qtool.inputs.batches import Inputs
-from qtool.methods.fisher.gradients import guided_length
 from qtool.model.structure.sizes import Sizes
 from qtool.numeric.sampling import evenly
 from qtool.planning.data import Data
@@ -14,15 +13,18 @@ from qtool.schema.recipe import Recipe
 
 _GRADIENT_WINDOWS = 8
 """Windows in the backward pass of a size budget whose recipe asks for no gradients itself."""
+_SAMPLED_WINDOW_TOKENS = 512
 _HESSIAN_WINDOWS = 16
 
 
 def gradient_windows(recipe: Recipe, data: Data, inputs: Inputs) -> Tensor:
     """Returns the token ids for the backward pass, taken from `inputs`. There are none if nothing needs gradients."""
-    count = recipe.guide_windows if recipe.is_guided else _GRADIENT_WINDOWS * bool(data.sensitivity_data)
+    count = recipe.guide_windows if recipe.uses_fisher else _GRADIENT_WINDOWS * bool(data.sensitivity_data)
     if not count:
         return torch.zeros(0, 1, dtype=torch.long)
-    return torch.stack(evenly(inputs.ids.unbind(), count))[:, : guided_length(count, *inputs.ids.shape)]
+    windows = torch.stack(evenly(inputs.ids.unbind(), count))
+    # A pass over every window keeps each one whole, so that it can weigh every token.
+    return windows if count >= len(inputs.ids) else windows[:, :_SAMPLED_WINDOW_TOKENS]
 
 
 def hessian_windows(inputs: Inputs) -> Tensor:

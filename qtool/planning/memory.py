@@ -1,4 +1,4 @@
-"""The memory that a run is expected to need."""
+"""Estimates the memory and the scratch space that a run needs."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,16 +27,12 @@ ACTIVATION_SHARE = 1 / 64
 ESTIMATE_MARGIN = 1.3
 """An estimate may be this many times the real peak."""
 
-_LIBRARIES = 620 * 10**6
-"""torch, transformers and numba, once imported and used."""
-_PACKING_BYTES = 5
-"""For each weight of a matrix: its codes, and the copies that packing them makes."""
-_DEVICE_SHARE = 0.7
-"""Of a GPU's memory. The rest is for the estimate's error and for other programs."""
-_ALLOCATOR_SLACK = 1.3
-"""Freed memory that the allocator keeps, as a factor on what is in use."""
+_LIBRARIES = 620 * 10**6  # torch, transformers and numba, once imported and used
+_PACKING_BYTES = 5  # for each weight of a matrix: its codes, and the copies that packing them makes
+_DEVICE_SHARE = 0.7  # of a GPU's memory. The rest is for the estimate's error and for other programs
+_ALLOCATOR_SLACK = 1.3  # freed memory that the allocator keeps, as a factor on what is in use
 _MOST_HOST_SLACK = 400 * 10**6
-"""On the host only small allocations are kept, as a mixture's experts are and a wide dense layer is not."""
+"""The host's allocator keeps only small freed allocations: those of MoE experts, but not of a wide dense layer."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +40,16 @@ class Footprint:
     peak_bytes: int
     spills: bool
     scratch_bytes: int = 0
-    """On disk: what grows with the model's depth, and the activations if they spill."""
+    """The disk space for data that grows with the model's depth, and for the activations if they spill."""
     working_bytes: int = 0
     """The part of the peak that must be on the device."""
     stays_on_device: bool = False
-    """Whether the activations do too, on a device with memory of its own."""
+    """True if the activations stay on a device that has memory of its own."""
     fits_in_files: bool = True
-    """False where the blocks return objects of their own, which only memory can hold."""
+    """False if the blocks return custom objects, which cannot be stored on disk."""
 
     def in_processes(self, count: int) -> "Footprint":
-        """They divide the activations among them, but each has its own block and libraries."""
+        """Returns the footprint of several processes, which split the activations but not the block or libraries."""
         return replace(self, peak_bytes=self.peak_bytes + (count - 1) * (_LIBRARIES + self.working_bytes))
 
 
@@ -66,22 +62,23 @@ def footprint(
     compute: torch.dtype,
     manifests: list[Manifest],
 ) -> Footprint:
-    """The largest of the phases, each of which states its own needs."""
+    """Estimates a run's peak memory, as the largest need of any of its phases."""
     sizes = Sizes.of(skeleton, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
     variants = len(manifests)
     layers = skeleton.layers
-    packs_a_table = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
-    table_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_a_table)
+    packs_an_embedding = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
+    embedding_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_an_embedding)
     rounding_bytes = ROUNDING_BYTES if device.type in ("cuda", "mps") else _PACKING_BYTES  # a CPU goes in small bands
-    phases = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(table_bytes)]
+    phases = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(embedding_bytes)]
     scratch = 0
     if data.calibration:
-        looking_up = Memory(table_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
+        looking_up = Memory(embedding_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
         phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, variants - 1)]
-    if (inputs := data.calibration or data.sensitivity_data) and skeleton.continues_text:
+    if (inputs := data.measured) and skeleton.continues_text:
         running = running_sizes(sizes, inputs, compute)
-        working, scratch = _whole_model_passes(recipe, running, gradient_windows(recipe, data, inputs), skeleton)
+        windows = gradient_windows(recipe, data, inputs)
+        working, scratch = _whole_model_passes(recipe, running, windows, len(skeleton.blocks))
         phases += [Memory(working), Memory(hessian_pass_bytes(inputs, running) if data.sensitivity_data else 0)]
     if data.own_windows:
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
@@ -105,35 +102,31 @@ def footprint(
     return Footprint(_LIBRARIES + in_use + slack, spills, scratch, working, stays)
 
 
-def _whole_model_passes(recipe: Recipe, sizes: Sizes, windows: torch.Tensor, skeleton: Skeleton) -> tuple[int, int]:
+def _whole_model_passes(recipe: Recipe, sizes: Sizes, windows: torch.Tensor, blocks: int) -> tuple[int, int]:
     """Returns the memory and the disk space that distillation and a backward pass over `windows` take."""
-    guide_window = windows.shape[1]
-    guided = windows.numel()
-    blocks = len(skeleton.blocks)
+    length = windows.shape[1]
+    total = windows.numel()
     step = max(STEP_TOKENS, sizes.window_tokens) if recipe.distillation_steps else 0
-    if not (tokens := min(max(step, min(guided, max(guide_window, MICRO_BATCH_TOKENS))), sizes.total_tokens)):
+    if not (tokens := min(max(step, min(total, max(length, MICRO_BATCH_TOKENS))), sizes.total_tokens)):
         return 0, 0
     one_batch = replace(sizes, batch_tokens=tokens)
     width = sizes.compute_dtype.itemsize
-    kept = min(guided, MOST_KEPT_WINDOWS * guide_window) if recipe.is_guided else 0
+    kept = min(total, MOST_KEPT_WINDOWS * length) if recipe.uses_fisher else 0
     gradients = 2 * kept * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
     in_a_block = (12 if step else 2 + width) * sizes.block_weights + one_batch.graph_bytes + gradients
     at_the_head = (2 + width) * sizes.table_weights + 6 * 4 * LOGITS_AT_ONCE
-    return max(in_a_block, at_the_head), blocks * (gradients + width * sizes.hidden_size * max(guided, step))
+    return max(in_a_block, at_the_head), blocks * (gradients + width * sizes.hidden_size * max(total, step))
 
 
 def _with_more_streams(memory: Memory, sizes: Sizes, count: int) -> Memory:
-    """Each further model of a set keeps its activations, and the embeddings that it looked up."""
+    """Adds the activations and looked-up embeddings of `count` more models of a set."""
     return Memory(memory.working, memory.stored + 2 * count * sizes.stream_bytes)
 
 
 def running_sizes(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
-    batch_tokens = max(inputs.positions)
-    total_tokens = sum(inputs.positions)
-    window_tokens = min(inputs.length, batch_tokens)
-    return replace(
-        sizes, window_tokens=window_tokens, batch_tokens=batch_tokens, total_tokens=total_tokens, compute_dtype=dtype
-    )
+    most = max(inputs.positions)
+    sizes = replace(sizes, compute_dtype=dtype)
+    return replace(sizes, window_tokens=min(inputs.length, most), batch_tokens=most, total_tokens=sum(inputs.positions))
 
 
 def bare_footprint(specs: Header) -> Footprint:

@@ -1,7 +1,8 @@
-"""The plan of a whole job on a checkpoint."""
+"""Plans a whole quantization job on a checkpoint."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,21 +42,25 @@ class Plan:
     recipe: Recipe
     model: FloatModel
     manifests: list[Manifest]
-    """One, or one for each model of a set."""
+    """The manifest of each output model. Only a set of GGUF types has several."""
     data: Data
     execution: Execution
     notes: list[str]
 
     def with_recipe(self, recipe: Recipe) -> "Plan":
-        """For a recipe that differs only in its schemes and the layers that they apply to."""
+        """Returns the plan for a recipe that differs only in its schemes and the layers that they apply to."""
         return replace(self, recipe=recipe, manifests=plan_manifests(self.model, recipe, self.options))
 
-    def calibrating_in(self, dtype: torch.dtype) -> "Plan":
-        return replace(self, execution=replace(self.execution, calibration_dtype=dtype))
+    def with_execution(self, **changes: Any) -> "Plan":
+        return replace(self, execution=replace(self.execution, **changes))
+
+    def runnable_skeleton(self) -> Skeleton:
+        assert isinstance(self.model.outline, Skeleton)
+        return self.model.outline.runnable(self.execution.device, self.execution.calibration_dtype)
 
     @property
     def manifest(self) -> Manifest:
-        """The first."""
+        """The first output model's manifest."""
         return self.manifests[0]
 
     @property
@@ -63,7 +68,7 @@ class Plan:
         return [file for manifest in self.manifests for file in manifest.files]
 
     def running_bytes(self, manifest: Manifest) -> int:
-        """The weights that one model needs to run, with the files that it shares with the first of its set."""
+        """Returns the size of one model's weight files, with those that it shares with the first model of its set."""
         shared = (shard for shard in self.manifest.shards if shard.file in manifest.layout.shared_files)
         return manifest.output_bytes + sum(shard.nbytes for shard in shared if shard.file not in manifest.files)
 
@@ -81,13 +86,13 @@ class Plan:
 
     @property
     def chooses_its_recipe(self) -> bool:
-        """Whether the run settles a part of it: the schemes of a budget, or the steps that a time limit allows."""
+        """True if the run decides part of the recipe: a budget's schemes, or the steps that a time limit allows."""
         return self.options.has_budget or self.options.time_limit is not None
 
     @property
     def private_notes(self) -> set[str]:
-        """Those that may name the user's files, columns or roles."""
-        own_data = (each for each in (self.data.calibration, self.data.sensitivity_data, self.data.evaluation) if each)
+        """The notes that may name the user's files, columns or roles, and so must not be published."""
+        own_data = (each for each in (self.data.measured, self.data.evaluation) if each)
         of_data = (note for inputs in own_data if inputs.origin for note in inputs.notes)
         return {*self.model.source.private_notes, *of_data, *(self.data.suite.notes if self.data.suite else ())}
 
@@ -97,7 +102,7 @@ class Plan:
 
     @property
     def max_kl(self) -> float | None:
-        """The user's own limit, by flag or recipe. With none, the grade decides."""
+        """The user's limit on the KL, from a flag or the recipe. With none, the grade decides the quality gate."""
         return self.recipe.max_kl if self.options.max_kl is None else self.options.max_kl
 
 
@@ -120,7 +125,7 @@ def make_plan(
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
     if options.has_budget and not model.outline.continues_text:
         raise InputError(
-            "--bits, --max-size and --fit are for language models that continue text. Give this one a recipe's rules."
+            "--bits, --max-size and --fit are for language models that continue text. Use `rules` in a --recipe."
         )
     manifests = plan_manifests(model, recipe, options)
     rounded = sum(not manifest.is_plain_floats for manifest in manifests)
@@ -142,9 +147,8 @@ def make_plan(
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
         notes += notes_on_missing_towers(skeleton, ModelConfig.read(source.folder))
     notes += context_notes(manifests[0], options)
-    processes = min(
-        len(devices_from(device, options.processes)), len(data.calibration.batches) if data.calibration else 1
-    )
+    batches = len(data.calibration.batches) if data.calibration else 1
+    processes = min(len(devices_from(device, options.processes)), batches)
     if processes < options.processes:
         cause = "more windows (--samples)" if data.calibration else "a method that calibrates"
         notes.append(f"The run takes {processes} of the {options.processes} processes. More need {cause}.")
@@ -159,8 +163,7 @@ def _check_bare_job(source: Source, options: QuantizeOptions, *, calibrates: boo
     cause = f"{source.name} is a bare weights file, with no model to run"
     needs_a_model = options.eval or options.prompts or options.tasks or options.has_budget
     if calibrates or needs_a_model or options.max_kl is not None:
-        raise InputError(
-            f"{cause} on text. Give the model's folder, or a data-free --method with no gate, text or budget."
-        )
+        way_out = "use a data-free --method without --eval, --prompts, --tasks, --max-kl or a size budget"
+        raise InputError(f"{cause} on text. Give the model's folder, or {way_out}.")
     if options.layout_name not in ("auto", OWN_LAYOUT):
         raise InputError(f"{cause}, so no stock loader could open the result. Use --format auto.")

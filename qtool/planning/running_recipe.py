@@ -1,4 +1,4 @@
-"""A recipe, less the steps that cannot act on this model and this data. The plan runs, and reports, what is left."""
+"""Removes the steps of a recipe that cannot act on this model and data. The plan runs, and reports, what is left."""
 
 from typing import Any
 
@@ -9,24 +9,23 @@ from qtool.schema.recipe import Recipe
 
 
 def running_recipe(recipe: Recipe, outline: Outline, data: Data) -> tuple[Recipe, list[str]]:
-    """With a note on each step that is left out."""
+    """Returns the recipe without the steps that cannot run, and a note on each of them."""
     inputs = data.calibration
     changes = dict[str, Any]()
     notes = []
     has_a_head_apart = inputs is not None and isinstance(outline, Skeleton) and outline.loads_tables_apart
-    if recipe.guide_windows and not (recipe.is_guided and has_a_head_apart):
+    if recipe.guide_windows and not (recipe.uses_fisher and has_a_head_apart):
         changes["guide_windows"] = 0
-        notes.append("The guide is left out: it needs a language model, and compensated rounding.")
+        notes.append("The backward pass (`guide_windows`) is left out: it needs a language model, and GPTQ rounding.")
     if recipe.own_text and not data.own_windows:
         changes["own_text"] = 0
         notes.append("The model writes no text of its own: that needs a language model, and a method that calibrates.")
     if recipe.distillation_steps and not (inputs and has_a_head_apart and len(inputs.ids) > 1):
         changes["distillation_steps"] = 0
         notes.append("Distillation is left out: it needs a language model, and at least two windows of text.")
-    is_guided = recipe.is_guided and "guide_windows" not in changes
-    if recipe.two_sided and not is_guided:
+    if recipe.two_sided and not (recipe.uses_fisher and has_a_head_apart):
         changes["two_sided"] = False
-        notes.append("YAQA is left out: it needs the guide, which `guide_windows` asks for.")
+        notes.append("YAQA is left out: it needs the Fisher gradients, which `guide_windows` asks for.")
     if recipe.removed_keys:
         notes.append(f"Block tuning is no longer done. Remove {' and '.join(recipe.removed_keys)} from the recipe.")
-    return recipe.model_copy(update=changes), notes if inputs or not recipe.is_guided else []
+    return recipe.model_copy(update=changes), notes if inputs or not recipe.uses_fisher else []

@@ -1,4 +1,4 @@
-"""Whether the machine has the disk and the memory for a plan."""
+"""Checks that the machine has enough disk space and memory for a plan."""
 
 from qtool.common.devices import device_bytes, machine_bytes
 from qtool.planning.memory import ESTIMATE_MARGIN
@@ -22,7 +22,7 @@ def _of_disk(plan: Plan) -> str | None:
 
 
 def _of_memory(plan: Plan) -> str | None:
-    """Only beyond the estimate's own error. What counts is the memory in which the work is done."""
+    """Describes a lack of memory on the working device, if it exceeds the estimate's own error."""
     device = plan.execution.device
     memory = plan.execution.memory
     own = device_bytes(device)

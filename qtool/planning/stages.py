@@ -1,4 +1,4 @@
-"""The stages that a recipe names."""
+"""Builds the transforms and the rounding that a recipe names."""
 
 from qtool.methods.catalog import ROUNDINGS, TRANSFORMS
 from qtool.methods.pipeline import Pipeline

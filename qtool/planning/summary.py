@@ -1,8 +1,8 @@
-"""A plan as the first part of a report."""
+"""Builds the part of a report that is known from the plan."""
 
 import math
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from qtool.evaluation.checks.divergence import KL
@@ -18,7 +18,7 @@ from qtool.schema.report import Claim, Report, RunsOn, TensorEntry, TextEntry
 
 
 def joined_report(plan: Plan, reports: list[Report]) -> Report:
-    """From one for each of the plan's manifests."""
+    """Joins the reports of a plan's output models into one."""
     if len(reports) == 1:
         return reports[0]
     return Report.of_a_set(reports, {str(manifest.layout.variant): manifest.files for manifest in plan.manifests})
@@ -27,9 +27,6 @@ def joined_report(plan: Plan, reports: list[Report]) -> Report:
 def plan_report(plan: Plan, manifest: Manifest) -> Report:
     source = plan.model.source
     suite = plan.data.suite
-    outline = plan.model.outline
-    layout = manifest.layout
-    formats = manifest.formats
     recipe = plan.running_recipe
     left_out = [check.left_out for check in suite.checks.values() if check.left_out] if suite else []
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
@@ -39,7 +36,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         adapter=source.adapter,
         adapter_revision=source.adapter_revision,
         method=plan.options.method_name,
-        format=layout.name,
+        format=manifest.layout.name,
         source_bytes=source.weight_bytes,
         output_bytes=manifest.output_bytes,
         bits_per_weight=math.floor(8e4 * manifest.packed_bytes / manifest.packed_weights) / 1e4,
@@ -47,13 +44,11 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         max_kl=max_kl,
         gate="grade" if plan.max_kl is None else "max_kl",
         seed=plan.options.seed,
-        in_memory=_in_memory(plan, layout.runs_on(outline, formats)),
+        in_memory=_in_memory(plan, manifest.layout.runs_on(plan.model.outline, manifest.formats)),
         command=command_line(source, plan.options),
         notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
         recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa},
-        calibration_text=text_entry(
-            plan.data.calibration or plan.data.sensitivity_data, plan.options.calib_column or plan.options.text_column
-        ),
+        calibration_text=text_entry(plan.data.measured, plan.options.calib_column or plan.options.text_column),
         evaluation_text=text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(manifest),
@@ -62,7 +57,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
 
 
 def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
-    """The keys of a report that say how to open the result, where it lies in `folder`."""
+    """Returns the report keys that say how to load and run the result in `folder`."""
     layout = manifest.layout
     outline = plan.model.outline
     formats = manifest.formats
@@ -83,7 +78,7 @@ def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
 
 
 def running_commands(plan: Plan, manifest: Manifest, folder: str) -> dict[str, str]:
-    """By program. The one that the memory was worked out for carries the context, if the user gave either."""
+    """Returns each program's command for running the result. The main one sets the context with --fit or --context."""
     options = plan.options
     commands = manifest.layout.commands(folder, manifest.files)
     for name, loader in manifest.layout.runs_on(plan.model.outline, manifest.formats).items():
@@ -133,7 +128,7 @@ def text_entry(inputs: Inputs | None, column: str | None) -> TextEntry | None:
 
 
 def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
-    """One for each tensor of the source, in the model's order."""
+    """Returns a report entry for each tensor of the source, in the model's order."""
     own = _own_entries(manifest)
     checkpoint = manifest.model.checkpoint
     places = {name: place for place, name in enumerate(own)}
@@ -144,15 +139,9 @@ def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
             entry = parts[0]
         else:
             scheme = next((part.scheme for part in parts if part.scheme), None)
-            reason = (
-                None
-                if scheme
-                else next((part.reason for part in parts), "part of the source's own quantization, and decoded")
-            )
-            shape = list(spec.shape)
-            entry = TensorEntry(
-                name=name, shape=shape, quantized=bool(scheme), scheme=scheme, reason=reason, parts=parts
-            )
+            reason = parts[0].reason if parts else "part of the source's own quantization, and decoded"
+            entry = _entry(name, spec.shape, scheme, None if scheme else reason)
+            entry.parts = parts
         placed.append((min((places[part.name] for part in parts), default=len(own)), entry))
     return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
 
@@ -160,26 +149,26 @@ def _tensor_entries(manifest: Manifest) -> list[TensorEntry]:
 def _own_entries(manifest: Manifest) -> dict[str, TensorEntry]:
     outline = manifest.model.outline
     specs = manifest.model.checkpoint.specs
-    reasons = {
-        n: f"the model does not load it; {'copied as it is' if n in manifest.specs else 'left out'}" for n in specs
-    }
+    reasons = dict.fromkeys(specs, "the model does not load it; left out")
+    reasons |= {name: "the model does not load it; copied as it is" for name in specs if name in manifest.specs}
     for name in outline.stored.values():
         reasons[name] = "a norm or a bias" if len(specs[name].shape) < 2 else "not a linear layer's weight"
-    # In reverse, so that a tied table keeps the embedding's reason and not the head's.
-    reasons |= {
-        outline.stored[outline.layers[name].weight_key]: why for name, why in reversed(manifest.reasons.items())
-    }
+    # In reverse, so that a tied tensor keeps the embedding's reason and not the head's.
+    for name, why in reversed(manifest.reasons.items()):
+        reasons[outline.stored[outline.layers[name].weight_key]] = why
     if manifest.layout.leaves_out_parts:
         absent = (name for name in outline.stored.values() if not manifest.specs_of(name))
         in_a_tower = "no part of the language model; kept in the file for images, or else left out"
-        reasons |= dict.fromkeys(
-            absent, in_a_tower if manifest.layout.keeps_images else "its loader has no use for it; left out"
-        )
+        unused = "its loader has no use for it; left out"
+        reasons |= dict.fromkeys(absent, in_a_tower if manifest.layout.keeps_images else unused)
     reasons |= {name: f"tied to {leader}, and stored once" for name, leader in outline.duplicates.items()}
     entries = {}
     for name in dict.fromkeys([*outline.stored.values(), *specs]):
         layer = manifest.packed_layers.get(name)
         scheme, reason = (None, reasons[name]) if layer is None else (str(manifest.formats[layer]), None)
-        shape = list(specs[name].shape)
-        entries[name] = TensorEntry(name=name, shape=shape, quantized=bool(scheme), scheme=scheme, reason=reason)
+        entries[name] = _entry(name, specs[name].shape, scheme, reason)
     return entries
+
+
+def _entry(name: str, shape: Sequence[int], scheme: str | None, reason: str | None) -> TensorEntry:
+    return TensorEntry(name=name, shape=list(shape), quantized=bool(scheme), scheme=scheme, reason=reason)

@@ -37,11 +37,11 @@ class Scheme(Strict):
     type: Annotated[str, AnyCase, one_of(FORMATS, *GGML_GROUP_SIZES)]
     granularity: Annotated[Literal["group", "channel", "block", "tensor"], AnyCase] = "group"
     group_size: Annotated[int, Field(ge=2)] | None = None
-    """None lets the plan choose one that fits the model."""
+    """The number of weights that share a scale. None lets the plan choose one that fits the model."""
     symmetric: bool = False
     double_quant: bool = False
     inputs: Annotated[str, AnyCase, one_of(INPUT_FORMATS)] | None = None
-    """What a server rounds the layer's inputs to."""
+    """The number format to which a server rounds the layer's input activations."""
 
     @model_validator(mode="after")
     def _settings_suit_the_type(self) -> Self:
@@ -85,17 +85,17 @@ class Recipe(Strict):
     transforms: Annotated[list[Annotated[str, AnyCase, one_of(TRANSFORMS)]], OneOrMany] = Field(default_factory=list)
     rounding: Rounding = "nearest"
     two_sided: bool | None = Field(None, validation_alias=AliasChoices("two_sided", "yaqa"))
-    """YAQA: compensate across rows as well as columns. By default it runs where there is a guide."""
+    """Turns on YAQA, which compensates across rows as well as columns. By default it runs with `guide_windows`."""
     guide_windows: int = Field(0, ge=0, le=1024)
-    """Calibration windows on which a language model's own gradients show which errors matter."""
+    """The number of calibration windows in the backward pass, whose Fisher gradients show which errors matter."""
     error_correction: bool = True
     """With compensated rounding, calibrate each layer through the rounded layers before it, and correct their error."""
     distillation_steps: int = Field(0, ge=0, le=1_000_000)
     """The most steps of gradient descent on the whole of a language model, towards the float one's predictions."""
     own_text: float = Field(0, ge=0, le=100)
-    """Windows that a language model writes itself, for each one of the calibration text."""
+    """The number of windows that a language model generates itself, for each window of the calibration text."""
     general_text: float = Field(GENERAL_TEXT, ge=0, le=100)
-    """Windows of the built-in text that a language model calibrates on, for each one of the user's own data."""
+    """The number of built-in text windows that a language model calibrates on, for each window of the user's data."""
     kv_cache: KvCache | None = None
     max_kl: Annotated[float, Field(gt=0)] | None = None
     """The user's own limit on the KL, which takes the grade's place in the quality gate."""
@@ -112,13 +112,13 @@ class Recipe(Strict):
         return self
 
     @property
-    def is_guided(self) -> bool:
-        """Only a rounding that compensates has a use for a guide."""
+    def uses_fisher(self) -> bool:
+        """True if rounding uses Fisher gradients, which needs `guide_windows` and a rounding that compensates."""
         return self.guide_windows > 0 and ROUNDINGS[self.rounding].compensates()
 
     @property
     def uses_yaqa(self) -> bool:
-        by_default = self.is_guided and ROUNDINGS[self.rounding].takes_output_factors
+        by_default = self.uses_fisher and ROUNDINGS[self.rounding].takes_output_factors
         return by_default if self.two_sided is None else self.two_sided
 
     @property
@@ -134,14 +134,14 @@ class Recipe(Strict):
         return [*self.skip, *(pattern for rule in self.rules for pattern in rule.match)]
 
     def rules_for(self, names: Iterable[str]) -> dict[str, Rule]:
-        """Of those that one matches."""
+        """Returns the last matching rule for each name that any rule matches."""
         last_rule = {pattern: place for place, rule in enumerate(self.rules) for pattern in rule.match}
         patterns = PatternSet(last_rule)
         found = ((name, patterns.matching(name)) for name in names)
         return {name: self.rules[max(map(last_rule.__getitem__, own))] for name, own in found if own}
 
     def to_yaml(self) -> str:
-        """With every top-level key, so that it means the same if a default changes."""
+        """Returns the recipe as YAML with every top-level key, so that it means the same if a default changes."""
         schemes = self.model_dump(include={"scheme", "rules"}, exclude_defaults=True)
         content = self.model_dump(exclude_none=True) | schemes
         return yaml.safe_dump(with_yaqa_by_name(content), sort_keys=False)

@@ -1,4 +1,4 @@
-"""What a run planned, measured and wrote, and what `verify` found. The field names are the JSON keys."""
+"""The schemas of the reports of `quantize`, `verify` and `compare`. The field names are the JSON keys."""
 
 import builtins
 import hashlib
@@ -17,10 +17,10 @@ from qtool.storage.side_files import REPORT_FILE
 
 SCHEMA = 1
 PRIVATE = "(private)"
-"""In the folder's own copy of a report, it stands for a local path."""
+"""The placeholder for a local path in the output folder's copy of a report."""
 
 STEADY_PREDICTIONS = 500
-"""With fewer, a share or a percentile hangs on a handful of them."""
+"""The fewest predictions from which a share or a percentile is reliable."""
 
 _BLANK_SEAL = "0" * 64
 
@@ -33,7 +33,7 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    """What a command prints with --json."""
+    """The base of every result that a command prints with --json."""
 
     ok: bool = True
     schema_version: int = Field(default=SCHEMA, alias="schema")
@@ -45,31 +45,31 @@ class TensorEntry(Record):
     quantized: bool
     scheme: str | None
     reason: str | None
-    """Why it stayed float."""
+    """The reason why the tensor stayed float."""
     note: str | None = None
-    """What the method did to it."""
+    """A note on what the method did to the tensor."""
     weight_error: float | None = None
-    """Relative. Measured for a bare weights file, which has no outputs to compare."""
+    """The relative weight error. It is measured only for a bare weights file, which has no outputs to compare."""
     parts: list["TensorEntry"] = Field(default_factory=list)
     """The model's own tensors, where transformers splits, joins or unstacks this one."""
 
 
 class TextEntry(Record):
     file: str | None
-    """None for the built-in text."""
+    """The data's path or name, or None for the built-in text."""
     tokens: int
     windows: int
     length: int
     sha256: str
-    """Of the windows' token ids."""
+    """The SHA-256 of the windows' token ids."""
     general_windows: int = 0
-    """Of the built-in text, beside the user's `windows`."""
+    """The number of windows of built-in text, beside the user's `windows`."""
     rows: int | None = None
-    """Of a table, or the files of a folder."""
+    """The number of rows in a tabular data file, or of files in a folder."""
     column: str | None = None
     description: str | None = None
     first_sample: str | None = None
-    """Its start, as the model sees it. Only in a plan: a finished report is published, and the data may be private."""
+    """The start of the data, as the model sees it. Only a plan has it, since a finished report is published."""
 
 
 class ErrorEntry(Record):
@@ -92,10 +92,10 @@ class Choice(Record):
 class Passage(Record):
     text: str
     continuation: str
-    """How the text really goes on from where the models differ."""
+    """The text that really follows the position where the models differ."""
     kl: float
     choices: list[Choice]
-    """What the float model and the quantized one most expect next, for a model that continues text."""
+    """The most likely next token of the float and of the quantized model, for a model that continues text."""
 
 
 Grade = Literal["lossless", "close", "degraded", "broken", "unjudged"]
@@ -103,15 +103,15 @@ Fault = Literal["loop", "empty", "no stop", "no answer"]
 
 
 class Reply(Record):
-    """Greedy. For a model that takes sound, `prompt` names the file and the replies are transcripts."""
+    """Both models' greedy replies to one prompt. For sound, `prompt` names the file and the replies are transcripts."""
 
     prompt: str
     float: str
     quantized: str
     faults: list[Fault] = Field(default_factory=list)
-    """Of the quantized model's reply, where the float model's is free of them."""
+    """The faults that the quantized model's reply has, and the float model's does not."""
     thinking_tokens: list[int] | None = None
-    """The float model's and the quantized one's, where both thought and then answered."""
+    """The lengths of the float and the quantized model's thinking, if both thought and then answered."""
 
 
 class Domain(Record):
@@ -128,27 +128,27 @@ class Domain(Record):
 
 
 class ToolCalls(Record):
-    """Counts of right replies to the built-in requests."""
+    """Counts of both models' right replies to the built-in tool-call requests."""
 
     cases: int
     float: int
     quantized: int
     float_calls: int
-    """Among the requests that need a tool."""
+    """The float model's right replies among the requests that need a tool."""
     quantized_calls: int
     failure: Reply | None = None
     """One request that only the float model got right."""
 
 
 class Thoughts(Record):
-    """What one model does along the built-in written thoughts."""
+    """One model's behaviour along the built-in reasoning traces, under teacher forcing."""
 
     ends: float
-    """The mean chance that it has stopped thinking by a thought's end."""
+    """The mean probability that the model has stopped thinking by a thought's end."""
     tokens: float
-    """The mean length at which it stops, or else the thought's whole length."""
+    """The mean number of tokens after which the model stops thinking, or else the thought's whole length."""
     answers: int
-    """How often it then gives the thought's result."""
+    """The number of thoughts after which the model gives the right answer."""
 
 
 class Thinking(Record):
@@ -164,7 +164,7 @@ class TaskScore(Record):
     float: builtins.float
     quantized: builtins.float
     difference_stderr: builtins.float | None
-    """Of the paired differences."""
+    """The standard error of the paired differences between both models' scores."""
     flipped: builtins.float
     """The share of samples whose score changed, either way."""
 
@@ -175,12 +175,12 @@ class TaskScore(Record):
 
 
 class Evaluation(Record):
-    """How far a quantized model is from its float source. A figure that is not finite is None."""
+    """The measured distance of a quantized model from its float source. A figure that is not finite is None."""
 
     model_config = ConfigDict(extra="allow")  # an added check brings its own keys
 
     measure: str = "next token"
-    """What the KL and the agreement are taken over: that, "logits" or "embeddings"."""
+    """The outputs over which the KL and the agreement are taken: "next token", "logits" or "embeddings"."""
     kl: float | None
     kl_stderr: float | None
     kl_median: float | None
@@ -196,18 +196,18 @@ class Evaluation(Record):
     passages: list[Passage] = Field(default_factory=list)
     neighbour_overlap: float | None = None
     word_error: float | None = None
-    """Against the float model's transcripts."""
+    """The word error rate against the float model's transcripts."""
     grade: Grade | None = None
-    """None only in a report of 0.1 or 0.2."""
+    """The quality grade, which is None only in a report of qtool 0.1 or 0.2."""
     meaning: str | None = None
     next_step: str | None = None
     replies: list[Reply] = Field(default_factory=list)
     reply_faults: dict[Fault, int] = Field(default_factory=dict)
     replies_left_out: str | None = None
-    """Why there are none."""
+    """The reason why no replies were generated."""
     tasks: list[TaskScore] = Field(default_factory=list)
     domains: dict[str, Domain] = Field(default_factory=dict)
-    """Where the built-in text was used."""
+    """The figures for each domain of the built-in text, if that was used."""
     tool_calls: ToolCalls | None = None
     thinking: Thinking | None = None
     checked: list[str] = Field(default_factory=list)
@@ -224,21 +224,21 @@ class Run(Record):
     seconds: float
     versions: dict[str, str]
     fingerprint: str
-    """Of all that decides the weights."""
+    """A hash of all the inputs that decide the weights."""
     finishing_fingerprint: str | None = None
-    """Of the rest: the evaluation, the gate and the copied files."""
+    """A hash of the inputs that do not affect the weights: the evaluation, the gate and the copied files."""
     notes: list[str] = Field(default_factory=list)
-    """Those of the report's notes that tell of the rounding, and so outlive a new evaluation."""
+    """The report's notes about the rounding, which are kept when the weights are evaluated again."""
     distillation_steps: int | None = None
-    """As taken."""
+    """The number of distillation steps that were taken."""
     least_expert_tokens: int | None = None
-    """For a mixture, the calibration tokens that reached its least-used expert."""
+    """The number of calibration tokens that reached a MoE model's least-used expert."""
 
 
 class Claim(Record):
     text: str
     basis: Literal["tested", "source"]
-    """Whether one of qtool's tests covers it, or it was read from the loader's source."""
+    """The evidence for a claim about a loader: one of qtool's tests, or a reading of the loader's source."""
 
 
 class RunsOn(Record):
@@ -259,7 +259,7 @@ class Fit(Record):
     overhead_bytes: int
     total_bytes: int
     experts_bytes: int | None = None
-    """The part of a mixture's weights that is its routed experts."""
+    """The size of a MoE model's routed experts."""
     experts_on_cpu_command: str | None = None
 
 
@@ -296,19 +296,19 @@ class Report(Versioned):
     bits_per_weight: float
     expected_peak_memory_bytes: int
     expected_seconds: int | None = None
-    """In a plan, for a dense language model on this machine's CPU."""
+    """A plan's estimate of the run time, for a language model on this machine's CPU."""
     max_kl: float
     gate: Literal["grade", "max_kl"] = "max_kl"
-    """What decides `ok`. With "grade", `max_kl` is the KL above which a model is broken."""
+    """The criterion that decides `ok`. With "grade", `max_kl` is the KL above which a model is broken."""
     seed: int
     loading_code: str
     running_command: str | None = None
     in_memory: dict[str, str] = Field(default_factory=dict)
-    """For each loader, whether it keeps the weights packed."""
+    """Says for each loader whether it keeps the weights packed."""
     runs_on: dict[str, RunsOn] = Field(default_factory=dict)
-    """By each loader that opens the result."""
+    """The command, the limits and the claims for each loader that opens the result."""
     fit: Fit | None = None
-    """For a language model that continues text."""
+    """The memory for inference, for a language model that continues text."""
     command: str | None = None
     page: str | None = None
     """The HTML page that has everything: the folder's own, or a private one where that leaves something out."""
@@ -320,7 +320,7 @@ class Report(Versioned):
     evaluation_text: TextEntry | None
     evaluation: Evaluation | None = None
     run: Run | None = None
-    """None in a plan."""
+    """The details of the finished run, or None in a plan."""
     files: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of every other file in the folder."""
     seal: str | None = None
@@ -328,12 +328,12 @@ class Report(Versioned):
     left_out: dict[str, str]
     """Files of the source that were not copied, and why."""
     variants: list[Variant] = Field(default_factory=list)
-    """Of a set. `ok` and `output_bytes` then cover them all, and the other keys are the first one's."""
+    """The models of a set. `ok` and `output_bytes` then cover them all, and the other keys are the first one's."""
     tensors: list[TensorEntry]
 
     @classmethod
     def of_a_set(cls, reports: Sequence["Report"], files: Mapping[str, list[str]]) -> "Report":
-        """`files` has the weight files of each variant, by its name."""
+        """Joins several models' reports into the report of a set. `files` has each variant's weight files, by name."""
         variants = [
             Variant(name=name, files=own_files, **{key: getattr(report, key) for key in _OWN_TO_A_VARIANT})
             for report, (name, own_files) in zip(reports, files.items(), strict=True)
@@ -348,7 +348,7 @@ class Report(Versioned):
         return reports[0].model_copy(update=whole)
 
     def by_variant(self) -> dict[str | None, "Report"]:
-        """The report that each model of a set would have alone. A single model has no name here."""
+        """Returns the report that each model of a set would have alone, by name. A single model's name is None."""
         alone: dict[str | None, Report] = {
             each.name: self.model_copy(update={key: getattr(each, key) for key in _OWN_TO_A_VARIANT} | {"variants": []})
             for each in self.variants
@@ -357,7 +357,7 @@ class Report(Versioned):
 
     @property
     def stored_tensors(self) -> list[TensorEntry]:
-        """As the output has them."""
+        """The entries of the tensors as the output stores them, after any splitting or joining."""
         return list({part.name: part for entry in self.tensors for part in entry.parts or [entry]}.values())
 
 
@@ -378,7 +378,7 @@ class Verdict(Versioned):
 class Standing(Record):
     folder: str
     error: str | None = None
-    """Why it could not be scored."""
+    """The reason why the model could not be scored."""
     format: str | None = None
     scheme: str | None = None
     """The type of a GGUF file, or else the number format of most layers."""
@@ -395,7 +395,7 @@ class Standing(Record):
     domains: dict[str, Domain] = Field(default_factory=dict)
     tool_calls: ToolCalls | None = None
     best_for_size: bool = False
-    """No other folder is both as small and as close to the float model."""
+    """True if no other folder is both as small and as close to the float model."""
 
 
 class Ranking(Versioned):

@@ -9,6 +9,7 @@ import qtool
 from qtool.inputs.builtin import builtin_text
 from qtool.methods.nearest import round_nearest
 from qtool.model.folds import find_folds
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_graph
@@ -46,8 +47,8 @@ FOLDS = {
 def folds_by_block(folder):
     skeleton, weights = opened(folder)
     stream = Stream.start(skeleton, weights, [token_ids(1)], ActivationStore())
-    for _ in skeleton.blocks:
-        block, probe = stream.load_next(), stream.call(0)
+    for block in load_blocks(skeleton, weights, ""):
+        probe = stream.call(0)
         yield block, find_folds(block, trace_graph(block, skeleton.layers, probe), probe, seed=0)
         stream.advance(block)
 

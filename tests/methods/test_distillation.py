@@ -50,8 +50,7 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
     whole = AutoModelForCausalLM.from_pretrained(source_of(model_type))
     whole(ids).logits.sin().sum().backward()
     tape = Tape.start(skeleton, weights, ids.split(1), ActivationStore())
-    for _ in skeleton.blocks:
-        tape.advance(tape.load_next())
+    tape.run_to_the_end("")
     tape.back_from_logits(lambda batch, tokens, logits: logits.sin().sum(), {}, tape.head())
     for name in reversed(skeleton.blocks):
         block = skeleton.load_block(name, weights, tape.device)
@@ -62,7 +61,7 @@ def test_going_back_a_block_at_a_time_gives_the_gradients_of_the_whole_model(mod
             assert (tensor.grad - expected).norm() <= 1e-3 * expected.norm() + 1e-3, key
 
 
-def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
+def test_a_backward_pass_over_every_window_weighs_each_token_by_its_own_gradient(source_of, tmp_path, monkeypatch):
     """Against an ordinary backward pass, over one whole micro-batch and one short one."""
     monkeypatch.setattr(
         "qtool.methods.measure.fisher_probe", lambda generator, batch, tokens, logits: logits.sin().sum()
@@ -88,7 +87,7 @@ def test_a_guide_of_every_window_weighs_each_token_by_its_own_gradient(source_of
     torch.testing.assert_close(torch.cat(seen[:2]).view_as(expected)[:, 1:], expected[:, 1:], rtol=1e-3, atol=1e-4)
 
 
-def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tmp_path, monkeypatch):
+def test_the_backward_pass_skips_a_layer_whose_tokens_a_router_picks(source_of, tmp_path, monkeypatch):
     forward = LlamaMLP.forward
 
     def routed(self, x):
@@ -101,7 +100,7 @@ def test_the_guide_passes_over_a_layer_whose_tokens_a_router_picks(source_of, tm
     assert not any("no gradient" in note for note in report.notes)
 
 
-def test_the_guide_foretells_the_kl_of_a_small_error(source_of, monkeypatch):
+def test_the_fisher_gradients_foretell_the_kl_of_a_small_error(source_of, monkeypatch):
     monkeypatch.setattr("qtool.methods.fisher.gradients.MOST_KEPT_WINDOWS", 64)
     ids, (skeleton, weights) = token_ids(64), opened(source_of())
     fisher = measure(skeleton, weights, MeasureRequest((), [ids], keeps_gradients=True), ActivationStore).fisher
@@ -222,7 +221,7 @@ def test_a_model_with_no_gradient_is_rounded_and_the_report_says_what_it_lost(so
     ],
     ids=["detached", "in place", "numpy", "no derivative"],
 )
-def test_whatever_stops_autograd_costs_only_the_guide(last_step, source_of, tmp_path, monkeypatch):
+def test_whatever_stops_autograd_costs_only_the_fisher_gradients(last_step, source_of, tmp_path, monkeypatch):
     forward = LlamaDecoderLayer.forward
     monkeypatch.setattr(LlamaDecoderLayer, "forward", lambda *args, **kwargs: last_step(forward(*args, **kwargs)))
     report = qtool.quantize(source_of(), "awq", tmp_path / "out", **JOB)

@@ -10,12 +10,13 @@ from transformers import AutoModelForCausalLM
 import qtool
 from qtool.methods.gptq.rounding import GptqRounding
 from qtool.model.folds import find_folds
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_graph
 
 
-def mixture(experts=4):
+def moe_model(experts=4):
     sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "intermediate_size": 128}
     model = build("qwen2_moe", num_experts=experts, num_experts_per_tok=2, num_key_value_heads=2, **sizes)
     for layer in model.model.layers:
@@ -27,7 +28,7 @@ def mixture(experts=4):
 @pytest.mark.parametrize("method", ["int4", "awq", pytest.param("best", marks=pytest.mark.slow)])
 @pytest.mark.mostly_slow
 def test_experts_are_quantized_and_routers_are_not(method, stacked, tmp_path):
-    source = save(mixture(), tmp_path / "source", save_original_format=not stacked)
+    source = save(moe_model(), tmp_path / "source", save_original_format=not stacked)
     assert any(tensor.dim() == 3 for tensor in load_file(source / "model.safetensors").values()) == stacked
     report = qtool.quantize(source, method, tmp_path / "out", samples=4, **QUICK)
     assert report.format == "compressed-tensors"
@@ -41,12 +42,12 @@ def test_experts_are_quantized_and_routers_are_not(method, stacked, tmp_path):
 
 
 def test_scaling_leaves_the_routers_logits_alone(tmp_path):
-    model = mixture()
+    model = moe_model()
     expected = model(token_ids(), output_router_logits=True)
     skeleton, weights = opened(save(model, tmp_path))
     stream = Stream.start(skeleton, weights, [token_ids(1)], ActivationStore())
-    for _ in skeleton.blocks:
-        block, probe = stream.load_next(), stream.call(0)
+    for block in load_blocks(skeleton, weights, ""):
+        probe = stream.call(0)
         stream.advance(block)
         folds = find_folds(block, trace_graph(block, skeleton.layers, probe), probe, seed=0)
         assert len(folds) == 3
@@ -60,7 +61,7 @@ def test_scaling_leaves_the_routers_logits_alone(tmp_path):
 @pytest.mark.parametrize("rounding", ["nearest", "compensated"])
 @pytest.mark.mostly_slow
 def test_experts_that_no_token_reaches_are_calibrated_on_the_layers_tokens_and_are_reported(rounding, tmp_path):
-    source = save(mixture(16), tmp_path / "source")
+    source = save(moe_model(16), tmp_path / "source")
     report = qtool.quantize(source, "awq", tmp_path / "out", rounding=rounding, samples=1, seq_len=8, no_eval=True)
     entries = [entry for entry in report.tensors if re.search(r"layers\.0.*experts.*down_proj", entry.name)]
     tokens = [int(re.match(r"\d+", entry.note)[0]) for entry in entries]
@@ -73,7 +74,7 @@ def test_experts_that_no_token_reaches_are_calibrated_on_the_layers_tokens_and_a
 @pytest.mark.parametrize("flags", [{"method": "nf4"}, {"method": "fp8"}, {"method": "int4", "skip": "experts.1"}])
 @pytest.mark.mostly_slow
 def test_experts_that_transformers_would_get_wrong_go_to_qtools_layout(flags, tmp_path):
-    model = mixture()
+    model = moe_model()
     report = qtool.quantize(save(model, tmp_path / "source"), output=tmp_path / "out", **flags, **QUICK)
     assert report.format == "qtool"
     expected = model(token_ids()).logits
@@ -109,7 +110,7 @@ def test_an_expert_that_saw_no_token_gets_the_hessian_of_its_layer(tmp_path, mon
         return round_stacks(self, stacks, statistics, log)
 
     monkeypatch.setattr(GptqRounding, "round", watched)
-    source = save(mixture(16), tmp_path / "source")
+    source = save(moe_model(16), tmp_path / "source")
     report = qtool.quantize(source, "gptq", tmp_path / "out", samples=1, seq_len=8, no_eval=True)
     unreached = [entry.name for entry in report.tensors if (entry.note or "").startswith("0 calibration tokens")]
     first = next(name for name in unreached if "layers.0" in name and "gate_proj" in name).removesuffix(".weight")

@@ -15,6 +15,7 @@ from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack
 from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.model.intercept import returning
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
 from qtool.model.trace import trace_graph
@@ -37,11 +38,11 @@ def output_error(inputs, weight, quantized):
 
 
 def by_the_stage(weight, inputs, log, errors=None):
-    sums = HessianAccumulator(inputs.shape[1], inputs.device)
+    accumulator = HessianAccumulator(inputs.shape[1], inputs.device)
     if errors is not None:
-        sums.track_errors(1, {"w": len(weight)})
-    sums.add(inputs, None, {} if errors is None else {"w": errors})
-    return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [sums.statistics("w")], log)["w"]
+        accumulator.track_errors(1, {"w": len(weight)})
+    accumulator.add(inputs, None, {} if errors is None else {"w": errors})
+    return GptqRounding().round([Stack(["w"], weight[None], [INT4])], [accumulator.statistics("w")], log)["w"]
 
 
 def damped_hessian(factor, index=0):
@@ -163,7 +164,7 @@ def test_a_hessian_that_is_not_positive_gets_more_damping_and_then_nearest_round
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_a_hessian_that_is_not_finite_gets_the_identity(fault, monkeypatch):
-    """As the guide's gradients may give, which nothing checks before."""
+    """As the Fisher gradients may give, which nothing checks before."""
     attempts, in_place = iter(range(10)), cholesky._factorize_in_place
     monkeypatch.setattr(cholesky, "_factorize_in_place", lambda *given: (next(attempts), in_place(*given))[1])
     factor = factorize(torch.full((4, 4), fault), 0.01)
@@ -224,7 +225,7 @@ def test_each_hessian_is_factorized_once(source_of, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes", "writers"),
+    ("model_type", "changes", "projections"),
     [
         ("llama", {}, {"o_proj": 1, "down_proj": 1}),
         ("granite", {"intermediate_size": 256, "residual_multiplier": 0.25}, {"o_proj": 0.25, "down_proj": 0.25}),
@@ -233,11 +234,12 @@ def test_each_hessian_is_factorized_once(source_of, tmp_path, monkeypatch):
         ("gemma2", {}, {}),
     ],
 )
-def test_the_layers_that_add_to_the_residual_stream_are_found(model_type, changes, writers, source_of):
+def test_the_layers_that_add_to_the_residual_stream_are_found(model_type, changes, projections, source_of):
     skeleton, weights = opened(source_of(model_type, **changes))
     stream = Stream.start(skeleton, weights, [token_ids(1)], ActivationStore())
-    found = trace_graph(stream.load_next(), skeleton.layers, stream.call(0)).residual_projections
-    assert {name.rpartition(".")[2]: factor for name, factor in found.items()} == writers
+    block = next(load_blocks(skeleton, weights, ""))
+    found = trace_graph(block, skeleton.layers, stream.call(0)).residual_projections
+    assert {name.rpartition(".")[2]: factor for name, factor in found.items()} == projections
 
 
 @pytest.mark.parametrize("rows_at_once", [4000, 1])
@@ -270,7 +272,7 @@ def test_whole_models_gain(model_type, source_of, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("onednn", [False, True])
 def test_every_machine_s_products_reach_the_same_gain(onednn, dtype, tmp_path, monkeypatch):
-    """Whatever instructions this one has. A mixture has both kinds of layer."""
+    """Whatever instructions this one has. A MoE model has both kinds of layer."""
     model = build("mixtral", **DENSE | {"num_hidden_layers": 1}, num_local_experts=3)
     source = save(model, tmp_path / "source")
     monkeypatch.setattr("qtool.numeric.products.uses_onednn", lambda device: onednn and device.type == "cpu")

@@ -18,7 +18,7 @@ from qtool.planning.losses import layer_sensitivities
 NOISE, DRAWS = 0.01, 16
 
 
-def prices_of(model, folder, ids, calibration=None):
+def sensitivities_of(model, folder, ids, calibration=None):
     skeleton, weights = opened(save(model, folder))
     request = MeasureRequest(
         [] if calibration is None else calibration.split(16), ids.split(16), skeleton.layers.values()
@@ -54,30 +54,30 @@ def keys_that_only_later_blocks_use():
     ],
     ids=["llama", "shared keys"],
 )
-def test_a_price_foretells_the_kl_of_noise_in_the_weights(make, names, tmp_path):
+def test_a_sensitivity_foretells_the_kl_of_noise_in_the_weights(make, names, tmp_path):
     model, ids = make(), token_ids(48)
-    # One price varies by up to an eighth with the random signs. In another order, the windows meet other signs.
-    draws = [prices_of(model, tmp_path / str(shift), ids.roll(shift, 0)) for shift in range(4)]
+    # One sensitivity varies by up to an eighth with the random signs. In another order, the windows meet other signs.
+    draws = [sensitivities_of(model, tmp_path / str(shift), ids.roll(shift, 0)) for shift in range(4)]
     for name in (f"model.layers.{name}" for name in names):
-        price = sum(float(prices[name].sum()) for prices in draws) / len(draws)
-        assert price == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
+        sensitivity = sum(float(sensitivities[name].sum()) for sensitivities in draws) / len(draws)
+        assert sensitivity == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
 
 
 def test_so_it_does_for_a_transposed_weight(tmp_path):
     model, ids, name = build("gpt2"), token_ids(48), "transformer.h.0.mlp.c_fc"
     expected = kl_of_noise(model, f"{name}.weight", ids, inputs_axis=0)
-    assert float(prices_of(model, tmp_path, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
+    assert float(sensitivities_of(model, tmp_path, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
 
 
 def test_a_stack_of_experts_costs_what_its_used_experts_do(tmp_path):
     model, ids = family_model("mixtral"), token_ids(48)
-    prices = prices_of(model, tmp_path, ids)
-    stack = [each for name, each in prices.items() if ".layers.1." in name and name.endswith("down_proj")]
+    sensitivities = sensitivities_of(model, tmp_path, ids)
+    stack = [each for name, each in sensitivities.items() if ".layers.1." in name and name.endswith("down_proj")]
     expected = kl_of_noise(model, "model.layers.1.mlp.experts.down_proj", ids)
     assert sum(float(each.sum()) for each in stack) == pytest.approx(expected, rel=0.3)
 
 
-def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tmp_path, monkeypatch):
+def test_with_calibration_the_sensitivity_is_that_of_noise_which_gptq_has_passed_on(tmp_path, monkeypatch):
     monkeypatch.setattr("qtool.methods.statistics.accumulator._OUTPUTS_PER_RANK", 8)
     model, ids, name, seen = build(), token_ids(48), "model.layers.0.self_attn.v_proj", []
     model.get_input_embeddings().weight.data @= torch.randn(128, 8) @ torch.randn(8, 128) / 32 + torch.eye(128) / 8
@@ -90,7 +90,7 @@ def test_with_calibration_the_price_is_that_of_noise_which_gptq_has_passed_on(tm
     passed_on = (upper / upper.diag()[:, None])[order.argsort()][:, order.argsort()]
     expected = kl_of_noise(model, f"{name}.weight", ids, shaped=lambda noise: noise @ passed_on)
     assert expected < 0.4 * kl_of_noise(model, f"{name}.weight", ids)
-    assert float(prices_of(model, tmp_path, ids, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
+    assert float(sensitivities_of(model, tmp_path, ids, ids)[name].sum()) == pytest.approx(expected, rel=0.3)
 
 
 def test_a_budget_still_tells_layers_apart_where_no_gradient_passes(tmp_path, monkeypatch):
@@ -107,12 +107,12 @@ def test_a_budget_still_tells_layers_apart_where_no_gradient_passes(tmp_path, mo
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_embedding_and_the_head_get_theirs_from_the_same_pass(tied, tmp_path):
     model, ids = build(tie_word_embeddings=tied), token_ids(48)
-    prices = prices_of(model, tmp_path, ids)
+    sensitivities = sensitivities_of(model, tmp_path, ids)
     for name in ("model.embed_tokens", "lm_head"):
-        assert float(prices[name].sum()) == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
+        assert float(sensitivities[name].sum()) == pytest.approx(kl_of_noise(model, f"{name}.weight", ids), rel=0.3)
 
 
-def test_a_guided_run_with_a_budget_makes_one_backward_pass(source_of, tmp_path, monkeypatch):
+def test_a_yaqa_run_with_a_budget_makes_one_backward_pass(source_of, tmp_path, monkeypatch):
     passes, back = [], Tape.back_from_logits
     monkeypatch.setattr(Tape, "back_from_logits", lambda *given: passes.append(back(*given)))
     report = qtool.quantize(source_of(), output=tmp_path, bits=4, samples=4, seq_len=32, no_eval=True)

@@ -6,6 +6,7 @@ from laptop_models import family_model
 from small_models import QUICK, opened, quick_windows, save, token_ids
 
 import qtool
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.halving import halved
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
@@ -16,14 +17,14 @@ def test_a_stream_gives_the_model_s_logits_though_it_is_saved_and_halved_on_the_
     model, batches = family_model("gemma4"), [{"input_ids": token_ids(4, 16)}]
     skeleton, weights = opened(save(model, tmp_path / "source"))
     stream = Stream.start(skeleton, weights, batches, ActivationStore())
-    for _ in range(2):
-        stream.advance(stream.load_next())
+    for block in load_blocks(skeleton, weights, "", skeleton.blocks[:2]):
+        stream.advance(block)
     stream.save(tmp_path / "saved")
     stream = Stream.start(skeleton, weights, halved(batches, 1), ActivationStore())
     stream.restore(tmp_path / "saved")
     stream.halve(batches, 1)
-    for _ in range(2):
-        stream.advance(stream.load_next())
+    for block in load_blocks(skeleton, weights, "", skeleton.blocks[2:4]):
+        stream.advance(block)
     torch.testing.assert_close(torch.cat(list(stream.logits(64))), model(**batches[0]).logits.flatten(0, 1))
 
 

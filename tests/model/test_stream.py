@@ -18,9 +18,13 @@ from qtool.model.streaming.streamable import streamable
 from qtool.model.structure.skeleton import Skeleton
 
 
+def next_block(stream):
+    return stream.skeleton.load_block(stream.skeleton.blocks[stream.finished], stream.weights, CPU)
+
+
 def finish(stream, skeleton):
     while stream.finished < len(skeleton.blocks):
-        stream.advance(stream.load_next())
+        stream.advance(next_block(stream))
     return torch.cat(list(stream.logits(tokens_at_once=20)))
 
 
@@ -48,8 +52,8 @@ def test_blocks_that_share_keys_and_values_give_the_ordinary_logits(tmp_path):
 def test_a_block_runs_again_and_with_the_gradients_of_the_real_model(source_of):
     skeleton, weights = opened(source_of())
     stream = Stream.start(skeleton, weights, [token_ids()], ActivationStore())
-    stream.advance(stream.load_next())
-    block, call = stream.load_next(), stream.call(0)
+    stream.advance(next_block(stream))
+    block, call = next_block(stream), stream.call(0)
     assert torch.equal(block.run(call), block.run(call))
 
     key = "model.layers.1.self_attn.v_proj.weight"
@@ -67,7 +71,7 @@ def test_a_new_process_carries_on_from_a_store_on_disk(source_of, tmp_path):
     folder = source_of("gemma2")
     skeleton, weights = opened(folder)
     on_disk = Stream.start(skeleton, weights, token_ids().split(1), ActivationStore())
-    on_disk.advance(on_disk.load_next())
+    on_disk.advance(next_block(on_disk))
     on_disk.save(tmp_path / "store")
     program = f"""
 import torch, test_stream as t
@@ -134,7 +138,7 @@ def test_blocks_that_talk_through_their_arguments_are_run_together(method, sourc
     assert qtool.verify(tmp_path / "out").ok
 
 
-def test_blocks_that_return_their_own_objects_are_guided_in_memory(tmp_path):
+def test_blocks_that_return_their_own_objects_get_their_gradients_in_memory(tmp_path):
     source = save(tiny_model("reformer"), tmp_path / "source")
     assert qtool.quantize(source, "awq", tmp_path / "out", samples=2, max_kl=1e6, **QUICK).ok
 
@@ -142,7 +146,7 @@ def test_blocks_that_return_their_own_objects_are_guided_in_memory(tmp_path):
 def test_attention_weights_that_a_block_returns_are_not_stored(tmp_path):
     skeleton, weights = opened(save(build("bloom"), tmp_path))
     stream = Stream.start(skeleton, weights, [token_ids()], ActivationStore())
-    stream.advance(stream.load_next())
+    stream.advance(next_block(stream))
     assert [leaf.shape for leaf in stream.output(0) if leaf is not None] == [(2, 32, 128)]
 
 

@@ -16,7 +16,7 @@ from qtool.methods.gptq import rounding
 from qtool.methods.statistics.accumulator import HessianAccumulator
 
 JOB = {"samples": 8, "seq_len": 64, "no_eval": True}
-GUIDED = "scheme: {type: int4}\nrounding: compensated\nguide_windows: 8\n"
+WITH_FISHER = "scheme: {type: int4}\nrounding: compensated\nguide_windows: 8\n"
 
 
 def with_recipe(text, source, folder, **flags):
@@ -28,12 +28,12 @@ def with_recipe(text, source, folder, **flags):
 def test_yaqa_runs_exactly_where_the_report_says_so(key, runs, source_of, tmp_path, monkeypatch):
     calls, round_yaqa = [], rounding.round_yaqa
     monkeypatch.setattr(rounding, "round_yaqa", lambda *given: calls.append(1) or round_yaqa(*given))
-    report = with_recipe(GUIDED + key, source_of(), tmp_path / "out")
+    report = with_recipe(WITH_FISHER + key, source_of(), tmp_path / "out")
     assert (bool(calls), report.recipe["two_sided"]) == (runs, runs)
 
 
-def test_yaqa_without_a_guide_is_left_out_and_the_report_says_so(source_of, tmp_path):
-    report = with_recipe(GUIDED.replace("guide_windows: 8", "yaqa: true"), source_of(), tmp_path / "out")
+def test_yaqa_without_a_backward_pass_is_left_out_and_the_report_says_so(source_of, tmp_path):
+    report = with_recipe(WITH_FISHER.replace("guide_windows: 8", "yaqa: true"), source_of(), tmp_path / "out")
     assert report.recipe["two_sided"] is False and any("YAQA is left out" in note for note in report.notes)
     assert not any("YAQA" in (entry.note or "") for entry in report.tensors)
 
@@ -41,20 +41,20 @@ def test_yaqa_without_a_guide_is_left_out_and_the_report_says_so(source_of, tmp_
 def test_a_recipe_that_0_3_saved_still_runs_yaqa_and_a_new_one_keeps_it_off(source_of, tmp_path):
     saved = "layers: [linear]\nskip: []\ntwo_sided: false\nrefinements: []\nown_text: 0.0\n"
     for name, text in (("default", ""), ("saved", saved)):
-        with_recipe(GUIDED + text, source_of(), tmp_path / name)
+        with_recipe(WITH_FISHER + text, source_of(), tmp_path / name)
     assert weight_bytes(tmp_path / "saved") == weight_bytes(tmp_path / "default")
-    with_recipe(GUIDED + "yaqa: false", source_of(), tmp_path / "budget", bits=4.5)
+    with_recipe(WITH_FISHER + "yaqa: false", source_of(), tmp_path / "budget", bits=4.5)
     again = with_recipe((tmp_path / "budget/qtool-recipe.yaml").read_text(), source_of(), tmp_path / "again")
     assert again.recipe["two_sided"] is False and weight_bytes(tmp_path / "again") == weight_bytes(tmp_path / "budget")
 
 
-def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, tmp_path, monkeypatch):
+def test_a_backward_pass_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, tmp_path, monkeypatch):
     norms, add = [], HessianAccumulator.add
     monkeypatch.setattr(
         HessianAccumulator, "add", lambda self, x, *rest: norms.append(x.norm(dim=1)) or add(self, x, *rest)
     )
     source = source_of(max_position_embeddings=640)
-    for name, text in (("guided", GUIDED), ("plain", GUIDED.replace("8", "0"))):
+    for name, text in (("guided", WITH_FISHER), ("plain", WITH_FISHER.replace("8", "0"))):
         first = len(norms)
         with_recipe(text, source, tmp_path / name, seq_len=640, samples=1)
     weights = (norms[0] / norms[first]).float()
@@ -64,13 +64,15 @@ def test_a_guide_on_every_window_weighs_the_tokens_of_long_ones_too(source_of, t
 def test_steps_that_cannot_run_are_not_reported(source_of, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     encoder = save(transformers.BertModel(transformers.BertConfig(vocab_size=512, **sizes)), tmp_path / "bert")
-    planned = with_recipe(GUIDED + "own_text: 1", encoder, tmp_path / "out", device="meta")
+    planned = with_recipe(WITH_FISHER + "own_text: 1", encoder, tmp_path / "out", device="meta")
     assert [planned.recipe[key] for key in ("guide_windows", "two_sided", "own_text")] == [0, False, 0]
 
 
 @pytest.mark.parametrize("key", ["tuning_steps: 56", "refinements: [Tuning]"])
 def test_a_stored_recipe_that_asks_for_tuning_runs_without_it_and_says_so(key, source_of, tmp_path):
-    stored, _ = (with_recipe(GUIDED + text, source_of(), tmp_path / name) for name, text in (("old", key), ("new", "")))
+    stored, _ = (
+        with_recipe(WITH_FISHER + text, source_of(), tmp_path / name) for name, text in (("old", key), ("new", ""))
+    )
     assert not {"tuning_steps", "refinements"} & stored.recipe.keys()
     assert any("no longer done" in note for note in stored.notes)
     assert weight_bytes(tmp_path / "old") == weight_bytes(tmp_path / "new")

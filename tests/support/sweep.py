@@ -32,6 +32,7 @@ import qtool
 from qtool.common.errors import first_line
 from qtool.inputs.builtin import builtin_text
 from qtool.model.folds import find_folds
+from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Stream
 from qtool.model.streaming.streamable import streamable
@@ -126,8 +127,7 @@ def _logits(model):
 
 def _streamed(skeleton, weights):
     stream = Stream.start(skeleton.runnable(CPU, torch.float32), weights, [token_ids()], ActivationStore())
-    for _ in skeleton.blocks:
-        stream.advance(stream.load_next())
+    stream.run_to_the_end("")
     return torch.cat(list(stream.logits(tokens_at_once=20)))
 
 
@@ -135,8 +135,8 @@ def _scaled_at_random(skeleton, weights, report):
     """Every fold that qtool would use, with scales that it never tried."""
     stream = Stream.start(skeleton.runnable(CPU, torch.float32), weights, [token_ids(3)[2:]], ActivationStore())
     changed, quantized = {}, {entry.name for entry in report.stored_tensors if entry.quantized}
-    for _ in skeleton.blocks:
-        scaled = block = stream.load_next()
+    for block in load_blocks(stream.skeleton, weights, ""):
+        scaled = block
         probe = stream.call(0)
         for fold in find_folds(block, trace_graph(block, skeleton.layers, probe), probe, seed=0):
             if any(skeleton.stored[layer.weight_key] in quantized for layer in fold.consumers):

@@ -38,9 +38,8 @@ class DivergenceCheck(EvalCheck):
         if evaluation.measure == "embeddings" and evaluation.kl is not None:
             cosine = evaluation.cosine or 0
             overlap = evaluation.neighbour_overlap
-            yield Finding(
-                COSINE_DISTANCE.grade(1 - cosine), f"the mean cosine between their embeddings is {cosine:.4f}"
-            )
+            evidence = f"the mean cosine between their embeddings is {cosine:.4f}"
+            yield Finding(COSINE_DISTANCE.grade(1 - cosine), evidence)
             if overlap is not None and evaluation.tokens >= STEADY_PREDICTIONS / 10:
                 evidence = f"a search keeps {overlap:.0%} of its nearest neighbours"
                 yield Finding(NEIGHBOUR_MISSES.grade(1 - overlap), evidence)

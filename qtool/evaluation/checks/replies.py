@@ -22,8 +22,7 @@ from qtool.schema.report import Evaluation, Fault
 _THINKING_TOKENS = 1024
 """The longest reply of a model that thinks, if the user asked for replies or a GPU writes them."""
 _MAX_WEIGHTS_FOR_UNASKED_REPLIES = 10**9
-_STARTING_TOKENS = 8
-"""Room for the tokens that tell a speech model's decoder its language and task."""
+_STARTING_TOKENS = 8  # tokens that tell a speech model's decoder its language and task
 
 
 class Replies(NamedTuple):
@@ -42,9 +41,8 @@ class ReplyCheck(EvalCheck):
         self._prompts: list[tuple[str, list[int]]] = []
         self.left_out = self._reason_to_leave_out()
         if context.options.prompts:
-            self._prompts = self._encoded(
-                read_prompts(context.options.prompts, context.options.text_column, self.notes)
-            )
+            prompts = read_prompts(context.options.prompts, context.options.text_column, self.notes)
+            self._prompts = self._encoded(prompts)
         elif self._takes_builtin_prompts and not self.left_out:
             try:
                 self._prompts = self._encoded(builtin_prompts(context.tokenizer))
@@ -72,10 +70,12 @@ class ReplyCheck(EvalCheck):
             return Replies(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
 
     def score(self, expected: Outputs, found: Outputs) -> dict[str, Any]:
+        if not self.generates:
+            return {"replies_left_out": self.left_out}
         before = expected.generated
         after = found.generated
-        if not self.generates or before.failure or after.failure:
-            return {"replies_left_out": before.failure or after.failure if self.generates else self.left_out}
+        if failure := before.failure or after.failure:
+            return {"replies_left_out": failure}
         labels = [*(self.context.inputs.labels if before.to_inputs else ()), *(text for text, _ in self._prompts)]
         both = zip(labels, before.to_inputs + before.to_prompts, after.to_inputs + after.to_prompts, strict=True)
         pairs = [replies.side_by_side(*each, self.context.chat_form) for each in both]
@@ -119,9 +119,9 @@ class ReplyCheck(EvalCheck):
         if context.options.prompts or cost.holds_floats or not self._takes_builtin_prompts:
             return None
         if cost.nbytes > cost.at_no_cost or context.device.type == "cuda":
-            return f"Replies need {cost}. Pass --prompts to have them all the same."
+            return f"Replies need {cost}. Pass --prompts to generate them anyway."
         if whole_bytes(context.skeleton, torch.uint8) > _MAX_WEIGHTS_FOR_UNASKED_REPLIES:
-            return "A model of this size replies slowly without a GPU. Pass --prompts to have replies all the same."
+            return "A model of this size replies slowly without a GPU. Pass --prompts to generate replies anyway."
         return None
 
     def _encoded(self, prompts: Sequence[str | Chat]) -> list[tuple[str, list[int]]]:
@@ -157,9 +157,6 @@ def with_float_replies(context: CheckContext, answers: Replies) -> Inputs:
 def _continued(batch: Batch, reply: torch.Tensor) -> Batch:
     """Appends a reply to a batch, as plain and visible text in every tensor that has a value for each token."""
     added = {"input_ids": reply, "attention_mask": torch.ones_like(reply)}
-    return {
-        name: torch.cat([part, added.get(name, torch.zeros_like(reply)).to(part.dtype)], 1)
-        if part.shape == batch["input_ids"].shape
-        else part
-        for name, part in batch.items()
-    }
+    by_token = {name: part for name, part in batch.items() if part.shape == batch["input_ids"].shape}
+    appended = {name: added.get(name, torch.zeros_like(reply)).to(part.dtype) for name, part in by_token.items()}
+    return batch | {name: torch.cat([batch[name], more], 1) for name, more in appended.items()}

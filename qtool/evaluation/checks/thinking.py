@@ -1,4 +1,4 @@
-"""Whether a model that thinks still ends its thinking and answers, seen along model-written thoughts.
+"""Checks with teacher forcing that a reasoning model still ends its thinking and answers.
 
 Each thought has its result after one paragraph, and then only checks it. So the model may end after any paragraph.
 """
@@ -6,7 +6,7 @@ Each thought has its result after one paragraph, and then only checks it. So the
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -55,16 +55,16 @@ _PROBLEMS = (
         "Thursday",
     ),
 )
-"""A question, the paragraphs of a thought, and the answer."""
+"""The built-in, model-written problems. Each has a question, the paragraphs of a thought, and the answer."""
 _GOING_ON = "\n\nWait"
 _BEFORE_THE_ANSWER = "The answer is"
 
 
-class _Case(NamedTuple):
+class _ThinkingCase(NamedTuple):
     script: Script
-    """It watches the first token of an ending after each paragraph, the rest of the last ending, and the answer."""
+    """The script that watches the first token of each possible ending, the rest of the last one, and the answer."""
     lengths: list[int]
-    """Of the thought, after each paragraph."""
+    """The thought's length in tokens after each paragraph."""
     answer_tokens: int
 
     def outcome(self, seen: list[Prediction]) -> tuple[float, float, bool]:
@@ -73,11 +73,9 @@ class _Case(NamedTuple):
         closes = math.prod(each.probability for each in closing)
         has_ended = 0.0
         tokens = 0.0
-        earlier = 0
-        for turn, length in zip(turns, self.lengths, strict=True):
-            tokens += (1 - has_ended) * (length - earlier)
-            has_ended = has_ended + (1 - has_ended) * turn.probability * closes
-            earlier = length
+        for turn, (start, end) in zip(turns, pairwise([0, *self.lengths]), strict=True):
+            tokens += (1 - has_ended) * (end - start)
+            has_ended += (1 - has_ended) * turn.probability * closes
         return has_ended, tokens, all(each.is_first for each in seen[-self.answer_tokens :])
 
 
@@ -86,11 +84,10 @@ class ThinkingCheck(EvalCheck):
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
-        form = context.chat_form
-        self._applies = context.is_language_model and bool(form.thought)
-        self.cases: list[_Case] = []
+        self._applies = context.is_language_model and bool(context.chat_form.thought)
+        self.cases: list[_ThinkingCase] = []
         with suppress(TemplateError):
-            self.cases = [_case(form, *problem) for problem in _PROBLEMS if self._applies]
+            self.cases = [_case(context.chat_form, *problem) for problem in _PROBLEMS if self._applies]
         scripts = [case.script for case in self.cases]
         self.scripts = scripts if context.can_run(scripts) else []
 
@@ -130,19 +127,17 @@ class ThinkingCheck(EvalCheck):
             )
         if lengths := [reply.thinking_tokens for reply in evaluation.replies if reply.thinking_tokens]:
             float_mean, mean = map(fmean, zip(*lengths, strict=True))
-            parts.append(
-                f"in its own replies it thinks for {mean:.0f} tokens, and the float model for {float_mean:.0f}"
-            )
+            parts.append(f"its own replies think for {mean:.0f} tokens, and the float model's for {float_mean:.0f}")
         return {"Thinking": "; ".join(parts)}
 
     def _thoughts(self, seen: list[list[Prediction]]) -> Thoughts:
-        ends, tokens, answers = zip(*map(_Case.outcome, self.cases, seen), strict=True)
+        ends, tokens, answers = zip(*map(_ThinkingCase.outcome, self.cases, seen), strict=True)
         return Thoughts(ends=fmean(ends), tokens=fmean(tokens), answers=sum(answers))
 
 
-def _case(form: ChatForm, question: str, *parts: str) -> _Case:
+def _case(form: ChatForm, question: str, *parts: str) -> _ThinkingCase:
     assert form.thought
-    (*paragraphs, answer) = parts
+    *paragraphs, answer = parts
     closing = form.thought.closing
     prompt = form.before_a_thought(Chat([{"role": "user", "content": question}]))
     texts = [prompt + thought for thought in accumulate(paragraphs, lambda before, more: f"{before}\n\n{more}")]
@@ -156,4 +151,4 @@ def _case(form: ChatForm, question: str, *parts: str) -> _Case:
     ids = form.encode(lead + answer)
     of_the_answer = list(enumerate(ids))[shared_start(ids, form.encode(lead)) :]
     start = len(form.encode(prompt))
-    return _Case(Script(ids, watched + of_the_answer), [fork - start for fork in forks], len(of_the_answer))
+    return _ThinkingCase(Script(ids, watched + of_the_answer), [fork - start for fork in forks], len(of_the_answer))

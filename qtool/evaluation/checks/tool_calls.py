@@ -1,4 +1,4 @@
-"""Whether a model makes the right call for each built-in request, in its chat template's own form."""
+"""Checks with teacher forcing that a model makes the right tool calls, as its chat template writes them."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,25 +13,24 @@ from qtool.inputs.shapes import Chat
 from qtool.model.text_interface import stop_tokens
 from qtool.schema.report import Evaluation, Reply, ToolCalls
 
-_FEWEST_CALLS = 6
-"""A float model that makes fewer right calls than this leaves too few to lose."""
+_FEWEST_CALLS = 6  # a float model with fewer right calls leaves too few to lose
 _SHARE_LOST = GradeLimits(0, 0.1, 0.5)
 _LOST_BY_CHANCE = 2
 _FAILED_CALL_TOKENS = 40
 
 
-class Case(NamedTuple):
+class ToolCase(NamedTuple):
     request: ToolRequest
     prompt: list[int]
     call: list[int]
-    """For a request that needs no tool, just the start that every call has."""
+    """The tokens of the right call. If the request needs no tool, they are only the start that every call has."""
 
     ending: list[int]
-    """What the template writes after a call, up to the token that ends the turn."""
+    """The tokens that the chat template writes after a call, up to the one that ends the turn."""
     stops: frozenset[int]
 
     def is_right(self, seen: list[Prediction]) -> bool:
-        """A call is right only if the turn then ends, at the template's own stop token or at another."""
+        """True if the model makes the expected call and then ends its turn, or makes none where none is needed."""
         makes_the_call = all(each.is_first for each in seen[: len(self.call)])
         if self.request.values is None:
             return not makes_the_call
@@ -40,8 +39,9 @@ class Case(NamedTuple):
         return makes_the_call and (last is None or last.first_choice in self.stops)
 
     @property
-    def reply(self) -> list[int]:
-        return self.call + self.ending
+    def script(self) -> Script:
+        reply = self.call + self.ending
+        return Script(self.prompt + reply, list(enumerate(reply, len(self.prompt))))
 
 
 class ToolCallCheck(EvalCheck):
@@ -51,12 +51,10 @@ class ToolCallCheck(EvalCheck):
         super().__init__(context)
         self.form = context.chat_form
         self._applies = context.is_language_model and self.form.takes_tools
-        self.cases: list[Case] = []
+        self.cases: list[ToolCase] = []
         if self._applies:
             self.cases = tool_cases(self.form, {*stop_tokens(context.folder), context.tokenizer.eos_token_id} - {None})
-        scripts = [
-            Script(each.prompt + each.reply, list(enumerate(each.reply, len(each.prompt)))) for each in self.cases
-        ]
+        scripts = [case.script for case in self.cases]
         self.scripts = scripts if context.can_run(scripts) else []
 
     def score(self, expected: Outputs, found: Outputs) -> dict[str, Any]:
@@ -106,19 +104,18 @@ class ToolCallCheck(EvalCheck):
     def lines(evaluation: Evaluation) -> dict[str, str]:
         if (counts := evaluation.tool_calls) is None:
             return {}
-        return {
-            "Tool calls": f"{counts.quantized} of {counts.cases} requests right; the float model has {counts.float}"
-        }
+        right = f"{counts.quantized} of {counts.cases} requests right"
+        return {"Tool calls": f"{right}; the float model has {counts.float}"}
 
-    def _side_by_side(self, case: Case, seen: list[Prediction]) -> Reply:
-        """The quantized model's reply is known up to the token with which it leaves the written one."""
+    def _side_by_side(self, case: ToolCase, seen: list[Prediction]) -> Reply:
+        """Pairs the right reply with the quantized model's, which is known up to its first differing token."""
         kept = next((place for place, each in enumerate(seen) if not each.is_first), len(seen) - 1)
         start = self.form.decode([each.first_choice for each in seen[: kept + 1]])
         right = "(a reply with no call)" if case.request.values is None else self.form.decode(case.call)
         return Reply(prompt=case.request.text, float=right, quantized=f"{start} ...")
 
 
-def tool_cases(form: ChatForm, stops: Collection[int]) -> list[Case]:
+def tool_cases(form: ChatForm, stops: Collection[int]) -> list[ToolCase]:
     """Returns a case for each built-in request, or none if the chat template does not show how a call is written."""
     try:
         return [_case(form, index, frozenset(stops)) for index in range(len(REQUESTS))]
@@ -126,7 +123,7 @@ def tool_cases(form: ChatForm, stops: Collection[int]) -> list[Case]:
         return []
 
 
-def _case(form: ChatForm, index: int, stops: frozenset[int]) -> Case:
+def _case(form: ChatForm, index: int, stops: frozenset[int]) -> ToolCase:
     request = REQUESTS[index]
     chat = Chat([{"role": "user", "content": request.text}], offered_tools(index))
     prompt, call = form.with_a_call(chat, request.tool, request.arguments)
@@ -136,10 +133,10 @@ def _case(form: ChatForm, index: int, stops: frozenset[int]) -> Case:
         # Up to the tool's name, since any tool would be wrong. Where the name comes first, only this tool counts.
         before_name = call.partition(request.tool)[0]
         shared = sum(before_name.startswith(form.decode(ids[: count + 1])) for count in range(len(ids)))
-        return Case(request, prompt_ids, ids[: max(1, shared)], [], stops)
+        return ToolCase(request, prompt_ids, ids[: max(1, shared)], [], stops)
     if ids[-1] in stops:  # the template ends a call with a token of its own
-        return Case(request, prompt_ids, ids, [], stops)
+        return ToolCase(request, prompt_ids, ids, [], stops)
     written = continued(form, prompt + call, form.end_of_turn(chat))
     ends = (count for count, token in enumerate(written, 1) if token in stops or token in form.special_ids)
     ending = written[:count] if (count := next(ends, 0)) else sorted(stops)[:1]
-    return Case(request, prompt_ids, ids, ending, stops | set(ending[-1:]))
+    return ToolCase(request, prompt_ids, ids, ending, stops | set(ending[-1:]))

@@ -1,4 +1,4 @@
-"""The built-in requests for tools. They are model-written, and share no tool with the calibration text.
+"""The built-in requests of the tool-call check. They are model-written, and share no tool with the calibration text.
 
 Each has one right call: every argument is required, and is stated in the request in the schema's order.
 """
@@ -29,7 +29,7 @@ class ToolRequest(NamedTuple):
     text: str
     tool: str
     values: tuple[Any, ...] | None
-    """Of the tool's arguments. None where the tool is offered, but the right reply calls none."""
+    """The values of the tool's arguments, or None if the tool is offered but the right reply calls none."""
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ REQUESTS = (
 
 
 def offered_tools(index: int) -> list[dict[str, Any]]:
-    """For the request at `index`: its own tool and another, with its own first every other time."""
+    """Returns the tool schemas for a built-in request: its own tool and another, in alternating order."""
     names = list(_TOOLS)
     own = REQUESTS[index].tool
     other = names[(names.index(own) + 1 + index % 5) % len(names)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qtool.common.errors import InputError, QtoolWarning, abridged
-from qtool.evaluation.diagnosis import weight_gaps
+from qtool.evaluation.diagnosis import rounding_errors
 from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running
@@ -124,4 +124,4 @@ def _gaps(weight: Tensor | None, part: PackedWeight) -> tuple[float, float]:
     if weight is None or weight.shape != (packed.rows, packed.columns):
         return math.inf, 0
     rows = spread(packed.rows, _SAMPLED_ROWS)
-    return weight_gaps(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)
+    return rounding_errors(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)

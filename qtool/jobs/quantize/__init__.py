@@ -1,1 +1,1 @@
-"""Quantizing a checkpoint. `run.py` shows the order of the work."""
+"""Quantizes a checkpoint. `run.py` shows the order of the steps."""

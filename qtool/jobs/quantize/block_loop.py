@@ -1,4 +1,4 @@
-"""The one loop over the blocks. It alone moves the activations on, and records and reports the progress."""
+"""The loop that quantizes a model block by block. It alone advances the activations and records the progress."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,27 +38,27 @@ class CalibrationData(NamedTuple):
     fisher: FisherGradients | None
     seed: int
     halvings: int
-    """How often each micro-batch is to be halved, since the device has run out of memory."""
+    """The number of times to halve each micro-batch, once for each OOM so far."""
     recorded_halvings: int
-    """How often they had been when the finished blocks' outputs were saved."""
+    """The number of halvings that applied when the finished blocks' outputs were saved."""
 
 
 class Work(NamedTuple):
-    """The same for every process of a job."""
+    """The settings and data for quantizing the blocks, which are the same in every process of a job."""
 
     pipeline: Pipeline
     server: Server
     formats: Sequence[Mapping[str, Format]]
-    """Of each model to round."""
+    """Each layer's number format, for each model that is rounded."""
     finished_blocks: int
     data: CalibrationData | None
 
 
 @dataclass(frozen=True)
 class BlockSink:
-    """Where the results go. This one, of a further process, keeps only its activations.
+    """Receives rounded blocks. This base class, for ranks above 0, saves only activations.
 
-    `model` is an index into `Work.formats`.
+    The `model` arguments are indices into `Work.formats`.
     """
 
     process_group: ProcessGroup
@@ -67,7 +67,7 @@ class BlockSink:
         return Log()
 
     def unwritten(self, keys: list[str], device: torch.device) -> Iterator[Block]:
-        """Loads those of these tensors that are not written yet, as few at a time as can be rounded together."""
+        """Loads the tensors among `keys` that are not written yet, as few at a time as can be rounded together."""
         return iter(())
 
     def write_layer(self, model: int, name: str, quantized: Quantized) -> None:
@@ -85,8 +85,7 @@ class BlockSink:
 
 @dataclass(frozen=True)
 class BlockLoop:
-    skeleton: Skeleton
-    """Runnable, if there is data."""
+    skeleton: Skeleton  # runnable, if there is calibration data
     checkpoint: Checkpoint
     work: Work
     sink: BlockSink
@@ -128,7 +127,7 @@ class BlockLoop:
         return self.skeleton.weights_in(self.checkpoint)
 
     def _streams(self, data: CalibrationData) -> dict[str, Stream]:
-        """A short probe, the float model's data, and each quantized model's, all before the first unfinished block."""
+        """Starts or restores the activations of a short probe, of the float model, and of each quantized model."""
         probe = Stream.start(self.skeleton, self._weights, [data.probe], ActivationStore(self.stores.execution.device))
         streams = {"float": self._stream(data, self._weights)}
         if self.work.pipeline.corrects_errors:
@@ -146,17 +145,17 @@ class BlockLoop:
         return Stream.start(self.skeleton, weights, batches, self.stores.new())
 
     def _quantized_streams(self, data: CalibrationData) -> dict[str, Stream]:
-        """Each starts from its rounded embeddings, which are written here. A resumed run rounds them again, alike."""
+        """Rounds and writes each model's embeddings, and starts its stream from them. A resumed run repeats this."""
         process_group = self.sink.process_group
         streams = {}
-        all_tables = Embeddings(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
+        embeddings = Embeddings(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
         for model, formats in enumerate(self.work.formats):
             log = Log() if self.work.finished_blocks else self.sink.log(model)
-            tables = process_group.broadcast(None if process_group.rank else all_tables.rounded(formats, log))
-            for name in tables:
-                self.sink.write_layer(model, name, tables[name])
-            streams[f"quantized-{model}"] = self._stream(data, with_embeddings(self.skeleton, self._weights, tables))
-            tables.clear()
+            rounded = process_group.broadcast(None if process_group.rank else embeddings.rounded(formats, log))
+            for name in rounded:
+                self.sink.write_layer(model, name, rounded[name])
+            streams[f"quantized-{model}"] = self._stream(data, with_embeddings(self.skeleton, self._weights, rounded))
+            rounded.clear()
         return streams
 
     def _round_heads(self, streams: Mapping[str, Stream]) -> None:

@@ -1,4 +1,4 @@
-"""What the output folder holds already, and what a run may do about it."""
+"""Decides whether a run can reuse or replace what the output folder already holds."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from qtool.storage.workspace import Workspace
 
 
 class Destination:
-    """It refuses a job that would lose something there, or that the machine has no room for."""
+    """A job's output folder. It refuses a job that would lose files there, or that the machine has no room for."""
 
     def __init__(self, plan: Plan, expected: Plan, *, repairs: bool) -> None:
         self._plan = plan
@@ -38,7 +38,7 @@ class Destination:
             raise MachineError(lack)
 
     def finished_report(self) -> Report:
-        """With what the folder's own copy leaves out, and for the place where the folder is now."""
+        """Returns the finished result's report, with its private parts, and with paths for where the folder is now."""
         plan = self._plan
         whole = self._whole_report
         folder = str(self._plan.options.output)
@@ -51,7 +51,7 @@ class Destination:
         return report
 
     def carry_weights_over(self, workspace: Workspace) -> tuple[Plan, list[Report]]:
-        """For a job that only has other side files, or another evaluation. With a report for each model."""
+        """Reuses the folder's weights if only side files or the evaluation differ. Returns the plan and its reports."""
         assert self._earlier
         self._plan.model.source.fetch_weights()
         plan = settled(self._plan)
@@ -82,9 +82,7 @@ class Destination:
         for file, name in edited.items():
             report.notes.append(f"{file} had changed since qtool wrote it, so that version is kept as {name}.")
         if replaced:
-            report.notes.append(
-                f"Your own {abridged(replaced)} is kept, so qtool wrote none. Check that it still fits."
-            )
+            report.notes.append(f"Your own {abridged(replaced)} is kept, and not replaced. Check that it still fits.")
         self._note_strays(report)
         return report
 
@@ -102,18 +100,17 @@ class Destination:
 
 
 def users_own_files(earlier: Report, plan: Plan) -> list[str]:
-    """The job is refused if it would write over one."""
+    """Returns the files that the user added to the output folder. Refuses a job that would overwrite one."""
     added = added_files(plan.output, earlier)
     check_names_are_free(plan.output, added, output_files(plan))
     return added
 
 
 def finished_result(plan: Plan, device: str) -> Report | None:
-    """The report, if the output holds this job's result intact. The plan may be on meta, and the job for `device`."""
+    """Returns the report if the output holds this job's result for `device` intact. The plan may be on meta."""
     earlier = earlier_result(plan.model.source.name, plan.options)
-    return (
-        earlier if earlier and has_intact_weights(earlier, plan, device) and is_finished_alike(earlier, plan) else None
-    )
+    is_finished = earlier and has_intact_weights(earlier, plan, device) and is_finished_alike(earlier, plan)
+    return earlier if is_finished else None
 
 
 def has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
@@ -123,7 +120,7 @@ def has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
 
 
 def _keeps_its_weights(earlier: Report, plan: Plan, repairs: bool) -> bool:
-    """Whether the earlier result has this job's weights, intact. Where it has not, it must be free to replace."""
+    """True if the earlier result has this job's weights intact. Otherwise it raises, unless they may be replaced."""
     options = plan.options
     if options.overwrite and not repairs:
         return False

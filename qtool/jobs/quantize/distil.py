@@ -1,4 +1,4 @@
-"""Distils each model of a plan from its draft, and then writes its weight files."""
+"""Distils each rounded model of a plan towards the float model, and then writes its weight files."""
 
 from collections.abc import Callable
 from statistics import median
@@ -7,15 +7,15 @@ from time import monotonic
 import torch
 
 from qtool.common.progress import tracked
-from qtool.jobs.quantize.journal import Journal, Output
+from qtool.jobs.quantize.journal import Journal
 from qtool.jobs.quantize.writing import write_layer
 from qtool.methods.distillation.student import Student
 from qtool.methods.distillation.teacher import Teacher
 from qtool.methods.distillation.training import STEP_TOKENS, Distillation, DistillationState, split_windows
 from qtool.methods.log import Fallback
-from qtool.model.streaming.gradients import NoGradient
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import micro_batches
+from qtool.model.streaming.tape import NoGradient
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Quantized
 from qtool.outputs.written import Written
@@ -28,27 +28,20 @@ from qtool.storage.shards import ShardWriter
 def distil(
     plan: Plan, journal: Journal, on_disk: Callable[[], ActivationStore], deadline: float
 ) -> dict[int, DistillationState]:
-    """By the index of each output. The models of a set take their steps in turn, so they stop at the same one."""
-    assert plan.data.calibration and isinstance(plan.model.outline, Skeleton)
-    skeleton = plan.model.outline.runnable(plan.execution.device, plan.execution.calibration_dtype)
+    """Distils the models in lockstep, so that all stop at the same step. Returns each outcome by output index."""
+    assert plan.data.calibration
+    skeleton = plan.runnable_skeleton()
     windows = split_windows(plan.data.calibration.ids)
     teacher, judge = (
         Teacher(skeleton, plan.model.weights, micro_batches(part, STEP_TOKENS), on_disk()) for part in windows
     )
     drafts = [Checkpoint.open(output.writer.folder) for output in journal.outputs]
-    runs = {
-        index: Distillation(
-            _student(output.manifest, drafts[index], plan.execution),
-            median(format.bits for format in output.manifest.formats.values()),
-            teacher,
-            judge,
-            on_disk(),
-            on_disk(),
-            plan.options.seed,
-        )
-        for index, output in enumerate(journal.outputs)
-        if not output.manifest.is_plain_floats
-    }
+    runs = {}
+    for index, (manifest, _, _) in enumerate(journal.outputs):
+        if not manifest.is_plain_floats:
+            student = _student(manifest, drafts[index], plan.execution)
+            bits = median(format.bits for format in manifest.formats.values())
+            runs[index] = Distillation(student, bits, teacher, judge, on_disk(), on_disk(), plan.options.seed)
     _take_steps(journal, runs, plan.recipe.distillation_steps, deadline)
     for index, output in enumerate(journal.outputs):
         writer = journal.final_writer(output.manifest)
@@ -72,19 +65,16 @@ def _take_steps(journal: Journal, runs: dict[int, Distillation], most: int, dead
         if is_late or all(run.progress.is_over for run in runs.values()):
             break
         for index, run in runs.items():
-            _step(run, journal.outputs[index])
+            try:
+                run.step()
+            except NoGradient as error:
+                manifest, _, log = journal.outputs[index]
+                log.fall_back(manifest.formats, Fallback.NO_DISTILLATION, str(error))
+                run.end()
         journal.record(journal.progress.blocks, states)
     for run in runs.values():
         run.end()
     journal.record(journal.progress.blocks, states)
-
-
-def _step(run: Distillation, output: Output) -> None:
-    try:
-        run.step()
-    except NoGradient as error:
-        output.log.fall_back(output.manifest.formats, Fallback.NO_DISTILLATION, str(error))
-        run.end()
 
 
 def _student(manifest: Manifest, draft: Checkpoint, execution: Execution) -> Student:
@@ -100,9 +90,8 @@ def _student(manifest: Manifest, draft: Checkpoint, execution: Execution) -> Stu
     def floats(key: str) -> torch.Tensor:
         return draft.read(outline.stored[key]) if outline.stored[key] in draft.specs else manifest.model.weights(key)
 
-    return Student(
-        written.outline.runnable(device, execution.calibration_dtype), rounded, floats, manifest.scope.frozen
-    )
+    runnable = written.outline.runnable(device, execution.calibration_dtype)
+    return Student(runnable, rounded, floats, manifest.scope.frozen)
 
 
 def _write_distilled(manifest: Manifest, run: Distillation, writer: ShardWriter) -> None:

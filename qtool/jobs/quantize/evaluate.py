@@ -2,18 +2,16 @@
 
 from qtool.evaluation.evaluate import weight_errors
 from qtool.evaluation.evaluator import Evaluator
-from qtool.evaluation.grade import gate_failure
+from qtool.evaluation.grade import gate_failure, is_settled
 from qtool.jobs.quantize.stores import Stores
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.written import Written
 from qtool.planning.plan import Plan
 from qtool.planning.summary import text_entry
 from qtool.schema.report import Report
-from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.workspace import Workspace
 
-_NEAR_CHANCE = 0.1
-"""Of the vocabulary's size, which is the perplexity of guessing."""
+_NEAR_CHANCE = 0.1  # as a share of the vocabulary size, which is the perplexity of guessing
 
 
 def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
@@ -21,24 +19,27 @@ def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
     if plan.options.no_eval:
         return
     trusted = plan.options.trust_remote_code
-    outline = plan.model.outline
+    model = plan.model
     models = [Written.open(workspace.folder, trusted=trusted, variant=each.layout.variant) for each in plan.manifests]
-    if isinstance(outline, Skeleton) and plan.data.suite:
-        new_store = Stores(plan.execution, workspace.scratch).new
-        folder = plan.model.source.folder
-        device = plan.execution.device
-        _grade(
-            plan, Evaluator(outline, plan.model.weights, folder, plan.data.suite, device, new_store), models, reports
-        )
+    if isinstance(model.outline, Skeleton) and (suite := plan.data.suite):
+        stores = Stores(plan.execution, workspace.scratch)
+        float_model = model.outline, model.weights, model.source.folder
+        _grade(plan, Evaluator(*float_model, suite, plan.execution.device, stores.new), models, reports)
     else:
         for written, report in zip(models, reports, strict=True):
-            _compare_weights(plan.model.checkpoint, written, report)
+            errors = weight_errors(model.checkpoint, written)
+            for entry in report.tensors:
+                entry.weight_error = errors.get(entry.name)
+            report.failure = "The quantized weights hold NaN or infinity." if None in errors.values() else None
+    for report in reports:
+        report.ok = report.failure is None
 
 
 def _grade(plan: Plan, evaluator: Evaluator, models: list[Written], reports: list[Report]) -> None:
     few = plan.data.first_look
     calibrated = plan.recipe.rounding != "nearest"
-    if few and (evaluations := evaluator.judge_briefly(models, few, plan.max_kl, calibrated=calibrated)):
+    evaluations = evaluator.judge(models, calibrated=calibrated, inputs=few) if few else []
+    if evaluations and all(is_settled(each, plan.max_kl) for each in evaluations):
         for report in reports:
             report.evaluation_text = text_entry(few, plan.options.text_column)
     else:
@@ -46,18 +47,8 @@ def _grade(plan: Plan, evaluator: Evaluator, models: list[Written], reports: lis
     for report, evaluation in zip(reports, evaluations, strict=True):
         report.evaluation = evaluation
         report.failure = gate_failure(evaluation, plan.max_kl)
-        report.ok = report.failure is None
     float_ppl = evaluations[0].float_ppl
     if float_ppl and float_ppl > _NEAR_CHANCE * evaluator.skeleton.vocabulary:
         warning = f"The float model is itself near chance on the evaluation text: its perplexity is {float_ppl:,.0f}."
-        reports[0].notes.insert(
-            0, f"{warning} Check the source and its tokenizer, since the grade only compares the two."
-        )
-
-
-def _compare_weights(source: Checkpoint, written: Written, report: Report) -> None:
-    errors = weight_errors(source, written)
-    for entry in report.tensors:
-        entry.weight_error = errors.get(entry.name)
-    report.failure = "The quantized weights hold NaN or infinity." if None in errors.values() else None
-    report.ok = report.failure is None
+        advice = "Check the source and its tokenizer, since the grade only compares the two."
+        reports[0].notes.insert(0, f"{warning} {advice}")

@@ -1,4 +1,4 @@
-"""A plan as the report that `qtool plan` prints."""
+"""Builds the report that `qtool plan` prints."""
 
 import math
 import time
@@ -14,17 +14,14 @@ from qtool.schema.report import Report
 
 
 def forecast(plan: Plan, expected: Plan, started: float) -> Report:
-    """`expected` is the plan with a guess at the schemes that a size budget will choose."""
+    """Returns a plan's report. `expected` is the plan with a guess at the schemes that a size budget will choose."""
     options = plan.options
     planning_seconds = time.monotonic() - started
     earlier = earlier_result(plan.model.source.name, options)
     report = joined_report(expected, [plan_report(expected, manifest) for manifest in expected.manifests])
     if (seconds := expected_seconds(expected)) is not None:
         report.expected_seconds = math.ceil(planning_seconds + seconds)
-    shown = (
-        (report.calibration_text, plan.data.calibration or plan.data.sensitivity_data),
-        (report.evaluation_text, plan.data.evaluation),
-    )
+    shown = (report.calibration_text, plan.data.measured), (report.evaluation_text, plan.data.evaluation)
     for entry, inputs in shown:
         if entry and inputs:
             entry.first_sample = inputs.first_sample

@@ -1,4 +1,4 @@
-"""A further process of a job, as a program. It reads its orders from standard input, and writes no weights."""
+"""The worker program for ranks above 0. It reads its orders from standard input, and writes no weights."""
 
 import os
 import pickle
@@ -25,7 +25,7 @@ def _work(orders: Orders, replies: BinaryIO) -> None:
     trusted = options.trust_remote_code
     source = open_model(orders.source, orders.revision, adapter=orders.adapter, trusted=trusted)
     if source.identity != orders.identity:
-        raise InputError(f"{orders.source} changed during the run. Run again once it is at rest.")
+        raise InputError(f"{orders.source} changed during the run. Run again when nothing is writing to it.")
     model = FloatModel.of(source, options.resolved_recipe(), trusted=trusted, compare_ties=True)
     assert orders.work.data and isinstance(model.outline, Skeleton)
     skeleton = streamable(model.outline, model.weights, orders.work.data.probe, execution.device)
@@ -36,25 +36,18 @@ def _work(orders: Orders, replies: BinaryIO) -> None:
 
 
 def main() -> None:
-    """It replies None once it is ready, and with any error that the first process should raise."""
+    """Runs a worker. It sends None on standard output once it is ready, and any error that rank 0 should raise."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
     set_up_libraries()
     orders: Orders = pickle.load(sys.stdin.buffer)
     end_with_the_parent()
+    device = orders.stores.execution.device
     try:
-        with using_threads(orders.threads), repeatable(orders.stores.execution.device), suppress(ProcessGroupBroken):
+        with machine_faults(), using_threads(orders.threads), repeatable(device), suppress(ProcessGroupBroken):
             _work(orders, replies)
-    except Exception as error:
-        pickle.dump(MemoryError() if is_out_of_memory(error) else _as_qtools_own(error), replies)
-
-
-def _as_qtools_own(error: Exception) -> QtoolError:
-    try:
-        with machine_faults():
-            raise error
-    except QtoolError as known:
-        return known
+    except QtoolError as error:
+        pickle.dump(MemoryError() if is_out_of_memory(error) else error, replies)
 
 
 if __name__ == "__main__":

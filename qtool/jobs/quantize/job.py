@@ -12,7 +12,7 @@ from qtool.jobs.quantize.journal import Journal
 from qtool.jobs.quantize.processes import process_group_for
 from qtool.jobs.quantize.reports import rounding_report
 from qtool.jobs.quantize.stores import Stores
-from qtool.jobs.quantize.writing import Writer, server_of, write_what_is_left
+from qtool.jobs.quantize.writing import DiskSink, server_of, write_what_is_left
 from qtool.methods.distillation.training import DistillationState, split_windows
 from qtool.methods.fisher.gradients import FisherGradients
 from qtool.methods.log import Fallback
@@ -29,7 +29,7 @@ from qtool.storage.workspace import Workspace
 
 @dataclass
 class QuantizeRun:
-    """A plan in progress. Call its steps in the order in which they are defined."""
+    """A quantization run in progress. Call its steps in the order in which they are defined."""
 
     plan: Plan
     journal: Journal
@@ -43,17 +43,17 @@ class QuantizeRun:
         plan = self.plan
         inputs = self._inputs
         needs_sensitivities = plan.options.has_budget and not self.journal.outputs
-        is_guided = plan.running_recipe.is_guided
-        if not (inputs and self._has_blocks_left and (is_guided or needs_sensitivities)):
+        recipe = plan.running_recipe
+        if not (inputs and self._has_blocks_left and (recipe.uses_fisher or needs_sensitivities)):
             return
-        skeleton = self._runnable_skeleton
+        skeleton = plan.runnable_skeleton()
         at_once = self._micro_batch_tokens
         needs_hessians = needs_sensitivities and plan.pipeline.compensates
         request = MeasureRequest(
             batches=micro_batches(hessian_windows(inputs), at_once) if needs_hessians else (),
-            gradient_batches=micro_batches(gradient_windows(plan.running_recipe, plan.data, inputs), at_once),
+            gradient_batches=micro_batches(gradient_windows(recipe, plan.data, inputs), at_once),
             sensitive_layers=list(skeleton.layers.values()) if needs_sensitivities else (),
-            keeps_gradients=is_guided,
+            keeps_gradients=recipe.uses_fisher,
             first_block=self.journal.progress.blocks,
             seed=plan.options.seed,
         )
@@ -82,7 +82,7 @@ class QuantizeRun:
         data = None
         assert isinstance(skeleton, Skeleton), "bare weights have no blocks"
         if plan.data.calibration and (inputs := self._inputs):
-            skeleton = self._runnable_skeleton
+            skeleton = plan.runnable_skeleton()
             halvings = progress.halvings, progress.recorded_halvings
             data = CalibrationData(inputs.probe, inputs.batches, self._fisher(inputs), plan.options.seed, *halvings)
             # The smallest model of a set has the most at stake, so the searches that they share are made for it.
@@ -91,7 +91,7 @@ class QuantizeRun:
         formats = [output.manifest.formats for output in outputs]
         work = Work(plan.pipeline, server_of(plan.manifest), formats, progress.blocks, data)
         with process_group_for(plan.model.source, plan.options, self._stores, work) as process_group:
-            sink = Writer(process_group, outputs, self.journal)
+            sink = DiskSink(process_group, outputs, self.journal)
             BlockLoop(skeleton, plan.model.checkpoint, work, sink, self._stores).run()
         self.measurement = None
 
@@ -130,7 +130,7 @@ class QuantizeRun:
             execution = self.plan.execution
             halvings = self.journal.progress.halvings
             off_the_device = replace(execution.memory, stays_on_device=False)
-            self.plan = replace(self.plan, execution=replace(execution, memory=off_the_device))
+            self.plan = self.plan.with_execution(memory=off_the_device)
             self.measurement = None
             if self.journal.outputs:
                 self.journal.go_back_to_the_last_record()
@@ -155,13 +155,8 @@ class QuantizeRun:
     @property
     def _inputs(self) -> Inputs | None:
         """The calibration data, without the windows that distillation holds aside."""
-        inputs = self.plan.data.calibration or self.plan.data.sensitivity_data
+        inputs = self.plan.data.measured
         return inputs.with_ids(split_windows(inputs.ids)[0]) if inputs and self.plan.distils else inputs
-
-    @property
-    def _runnable_skeleton(self) -> Skeleton:
-        assert isinstance(self.plan.model.outline, Skeleton)
-        return self.plan.model.outline.runnable(self.plan.execution.device, self.plan.execution.calibration_dtype)
 
     @property
     def _stores(self) -> Stores:
@@ -178,10 +173,10 @@ class QuantizeRun:
         """Returns the gradients for rounding. They weigh every token if the backward pass saw every one."""
         recipe = self.plan.running_recipe
         progress = self.journal.progress
-        fisher = self.measurement.fisher if self.measurement and recipe.is_guided else None
-        if recipe.is_guided and not (fisher or progress.blocks):  # a resumed run's logs have this already
+        fisher = self.measurement.fisher if self.measurement and recipe.uses_fisher else None
+        if recipe.uses_fisher and not (fisher or progress.blocks):  # a resumed run's logs have this already
             for manifest, _, log in self.journal.outputs:
-                log.fall_back(manifest.formats, Fallback.NO_GUIDE)
+                log.fall_back(manifest.formats, Fallback.NO_FISHER)
         is_plain_text = all(len(batch) == 1 for batch in inputs.batches)
         if fisher and is_plain_text and gradient_windows(recipe, self.plan.data, inputs).shape == inputs.ids.shape:
             sizes = [len(batch["input_ids"]) for batch in inputs.batches]

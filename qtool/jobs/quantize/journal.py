@@ -1,11 +1,10 @@
-"""What a run has finished, kept on disk so that the same command can go on from there to the same bytes."""
+"""Checkpoints a run's progress on disk, so that the same command can resume and write the same bytes."""
 
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,15 +22,18 @@ from qtool.storage.shards import ShardWriter, lay_out
 from qtool.storage.workspace import Workspace
 from qtool.version import VERSION
 
+Saved = Mapping[str, Stream | ActivationStore]
+"""The activations or optimizer states that are saved with a record, by name."""
+
 
 class ModelProgress(BaseModel):
     tensors: dict[str, int] = Field(default_factory=dict)
-    """With their checksums."""
+    """The checksum of each tensor that is written, by name."""
     log: Log = Field(default_factory=Log)
 
 
 class Output(NamedTuple):
-    """One model on its way to the disk."""
+    """One output model, with its manifest, its shard writer and its log."""
 
     manifest: Manifest
     writer: ShardWriter
@@ -45,36 +47,33 @@ class Output(NamedTuple):
 class Progress(BaseModel):
     fingerprint: str
     version: str = VERSION
-    recipe: Recipe
-    """With the schemes that a size budget chose."""
+    recipe: Recipe  # with the schemes that a size budget chose
     threads: int
     calibration_dtype: str
     halvings: int = 0
-    """How often the micro-batches have been halved, each time that the device ran out of memory."""
+    """The number of times that the micro-batches have been halved, once for each OOM."""
     recorded_halvings: int = 0
-    """The same, for the saved activations."""
+    """The number of halvings that applied to the saved activations."""
     processes: int = 1
     blocks: int = 0
     records: int = 0
     models: list[ModelProgress] = Field(default_factory=list)
     activations: dict[str, str] = Field(default_factory=dict)
-    """With their checksums."""
+    """The checksum of each file of saved activations, by path."""
 
 
 class Journal:
-    progress: Progress
-
-    def __init__(self, workspace: Workspace, fingerprint: str) -> None:
+    def __init__(self, workspace: Workspace, progress: Progress) -> None:
         self._workspace = workspace
-        self.fingerprint = fingerprint
+        self.progress = progress
         self.outputs: list[Output] = []
-        """Empty until the files have been created, or an interrupted run's taken up."""
+        """The models being written. It is empty until their files are created, or reopened on resuming."""
         self.notes: list[str] = []
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread = ThreadPoolExecutor(1)
         self._recording: Future[None] | None = None
 
-    def unfinished(self, processes: int) -> Progress | None:
-        """The record of an earlier run of this same command."""
+    def unfinished(self) -> Progress | None:
+        """Returns the saved progress of an interrupted run of the same command, or None."""
         if not self._workspace.progress_file.exists():
             return None
         try:
@@ -82,9 +81,9 @@ class Journal:
         except ValueError:
             cause = "is damaged"
         else:
-            if (found.fingerprint, found.version) != (self.fingerprint, VERSION):
+            if (found.fingerprint, found.version) != (self.progress.fingerprint, VERSION):
                 cause = "was for another source, recipe, text or version of qtool"
-            elif found.processes != processes:
+            elif found.processes != self.progress.processes:
                 cause = f"was for --processes {found.processes}"
             else:
                 return found
@@ -92,11 +91,13 @@ class Journal:
         return None
 
     def resume(self, progress: Progress, manifests: Sequence[Manifest], *, as_drafts: bool) -> bool:
-        """False unless all that the record speaks of is intact. Drafts are for distillation to read."""
+        """Reopens an interrupted run's files. Returns False if any is damaged. Drafts are for distillation to read."""
+        before = self.progress
         self._open(progress, manifests, as_drafts)
         kept = (output.writer.keep(model.tensors) for output, model in zip(self.outputs, progress.models, strict=True))
         if not all(kept) or _checksums(self._activations) != progress.activations:
             self.note("Started afresh: the unfinished work for this output is damaged.")
+            self.progress = before
             self.outputs = []
             return False
         weight_files = {file for manifest in manifests for file in manifest.files}
@@ -114,12 +115,12 @@ class Journal:
         self._await_record()
         remove(self._workspace.scratch)
         manifests = [output.manifest for output in self.outputs]
-        found = self.unfinished(self.progress.processes)
+        found = self.unfinished()
         if not (found and self.resume(found, manifests, as_drafts=self._as_drafts)):
             self.begin(manifests, as_drafts=self._as_drafts)
 
     def adopt_shards(self) -> None:
-        delivered = self._workspace.delivered / self.fingerprint
+        delivered = self._workspace.delivered / self.progress.fingerprint
         if files := [file for file in self.outputs[0].manifest.files if (delivered / file).exists()]:
             for file in files:
                 self.outputs[0].writer.adopt(delivered / file)
@@ -127,36 +128,27 @@ class Journal:
             self.note(f"{len(files)} weight files were written by separate workers.")
         remove(self._workspace.delivered)
 
-    def record(
-        self, blocks: int, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup = SINGLE_PROCESS
-    ) -> None:
-        """The record changes by one rename, once all that it speaks of is on the disk."""
+    def record(self, blocks: int, streams: Saved, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+        """Saves a checkpoint in the background. One rename commits it, once all of its data is on disk."""
         self._await_record()
         earlier = self._activations
         self.progress.blocks = blocks
-        self.progress.records = self.progress.records + 1
+        self.progress.records += 1
         self.progress.recorded_halvings = self.progress.halvings
         remove(self._activations)
         save_streams(self._activations, streams, process_group)
         for output, model in zip(self.outputs, self.progress.models, strict=True):
             model.tensors = dict(output.writer.checksums)
         weights = [path for output in self.outputs for path in output.writer.take_unflushed()]
-        commit = partial(self._commit, self.progress.model_dump(mode="json"), weights, self._activations, earlier)
-        if self._thread:
-            self._recording = self._thread.submit(commit)
-        else:
-            commit()
+        progress = self.progress.model_dump(mode="json")
+        self._recording = self._thread.submit(self._commit, progress, weights, self._activations, earlier)
 
     @contextmanager
     def recording_behind(self) -> Iterator[None]:
-        """Inside, a record goes to the disk as the work goes on. The next one, or the end, raises its errors."""
-        try:
-            with ThreadPoolExecutor(1) as self._thread:
-                yield
-                self._await_record()
-        finally:
-            self._thread = None
-            self._recording = None
+        """Waits on exit for the checkpoint that is being written. Its errors are raised then, or by the next one."""
+        with self._thread:
+            yield
+            self._await_record()
 
     def _await_record(self) -> None:
         if self._recording:
@@ -173,9 +165,7 @@ class Journal:
         flush(progress_file.parent)
         remove(earlier)
 
-    def restore(
-        self, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup = SINGLE_PROCESS
-    ) -> None:
+    def restore(self, streams: Saved, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
         if self.progress.blocks:
             restore_streams(self._activations, streams, process_group)
 
@@ -195,7 +185,7 @@ class Journal:
         ]
 
     def _draft(self, index: int, manifest: Manifest) -> ShardWriter:
-        """The same tensors in one safetensors file, whatever the layout, for distillation to read."""
+        """Returns a writer of one temporary safetensors file, whatever the layout, for distillation to read."""
         (folder := self._workspace.root / f"draft-{index}").mkdir(exist_ok=True)
         return ShardWriter(folder, manifest.specs, lay_out(manifest.specs, sys.maxsize))
 
@@ -204,26 +194,22 @@ class Journal:
         self.notes.append(text)
 
 
-def save_streams(
-    folder: Path | None, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup
-) -> None:
-    """Each process saves its own, in the first one's `folder`."""
-    place = process_group.broadcast(folder)
-    for name, stream in streams.items():
-        stream.save(place / _own_name(name, process_group))
+def save_streams(folder: Path | None, streams: Saved, process_group: ProcessGroup) -> None:
+    """Saves each process's streams in the `folder` that rank 0 gives."""
+    for name, place in _places(folder, streams, process_group).items():
+        streams[name].save(place)
     process_group.wait()
 
 
-def restore_streams(
-    folder: Path | None, streams: Mapping[str, Stream | ActivationStore], process_group: ProcessGroup
-) -> None:
-    place = process_group.broadcast(folder)
-    for name, stream in streams.items():
-        stream.restore(place / _own_name(name, process_group))
+def restore_streams(folder: Path | None, streams: Saved, process_group: ProcessGroup) -> None:
+    for name, place in _places(folder, streams, process_group).items():
+        streams[name].restore(place)
 
 
-def _own_name(stream: str, process_group: ProcessGroup) -> str:
-    return f"{stream}-of-process-{process_group.rank}" if process_group.rank else stream
+def _places(folder: Path | None, streams: Saved, process_group: ProcessGroup) -> dict[str, Path]:
+    shared = process_group.broadcast(folder)
+    suffix = f"-of-process-{process_group.rank}" if process_group.rank else ""
+    return {name: shared / f"{name}{suffix}" for name in streams}
 
 
 def _checksums(folder: Path) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Starts a run: checks what only the weights can show, and takes up an interrupted run's work."""
+"""Starts a run: checks what only the weights can show, and resumes an interrupted run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,44 +18,39 @@ from qtool.storage.workspace import Workspace
 
 @contextmanager
 def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
-    """Any error inside leaves the finished blocks in the workspace, for the next run to go on from."""
+    """Yields a new or resumed run. After an error, the finished blocks stay in the workspace for the next run."""
     source = planned.model.source
     fingerprint = weights_fingerprint(planned)
     with source.fetching_weights():
         # Settling runs the whole model, which a job that needs no data need not wait for.
-        needs_data = planned.data.calibration or planned.data.sensitivity_data
-        settles_late = source.downloads and source.downloads.is_unfinished and not needs_data
+        settles_late = source.downloads and source.downloads.is_unfinished and not planned.data.measured
         plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
-        journal = Journal(workspace, fingerprint)
-        job = QuantizeRun(_resumed(plan, journal) or _begun(plan, journal), journal, workspace)
-        # The number of threads decides the order of sums.
+        fresh = Progress(
+            fingerprint=fingerprint,
+            recipe=plan.recipe,
+            threads=torch.get_num_threads(),
+            calibration_dtype=dtype_name(plan.execution.calibration_dtype),
+            processes=plan.execution.processes,
+        )
+        journal = Journal(workspace, fresh)
+        job = QuantizeRun(_resumed(plan, journal) or plan, journal, workspace)
+        # The number of threads decides the order of summation.
         with using_threads(journal.progress.threads), journal.recording_behind():
             yield job
     if weights_fingerprint(planned) != fingerprint:
-        advice = "Run again once it is at rest."
+        advice = "Run again when nothing is writing to the model folder."
         raise InputError(f"The weights or the config of {source.name} changed during the run. {advice}")
     if settles_late:
         job.plan = settled(job.plan)
 
 
 def _resumed(plan: Plan, journal: Journal) -> Plan | None:
-    """The plan as an interrupted run of the same command had settled it, if its work is sound."""
-    if (progress := journal.unfinished(plan.execution.processes)) is None:
+    """Returns the plan of an interrupted run of the same command, or None if there is no intact one."""
+    if (progress := journal.unfinished()) is None:
         return None
     recipe = progress.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
-    plan = plan.with_recipe(recipe).calibrating_in(getattr(torch, progress.calibration_dtype))
+    plan = plan.with_recipe(recipe).with_execution(calibration_dtype=getattr(torch, progress.calibration_dtype))
     if not journal.resume(progress, plan.manifests, as_drafts=plan.distils):
         return None
     journal.note(f"Resumed an interrupted run, after {progress.blocks} of {len(plan.model.outline.blocks)} blocks.")
-    return plan
-
-
-def _begun(plan: Plan, journal: Journal) -> Plan:
-    journal.progress = Progress(
-        fingerprint=journal.fingerprint,
-        recipe=plan.recipe,
-        threads=torch.get_num_threads(),
-        calibration_dtype=dtype_name(plan.execution.calibration_dtype),
-        processes=plan.execution.processes,
-    )
     return plan

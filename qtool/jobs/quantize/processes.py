@@ -1,4 +1,4 @@
-"""Starts and ends the further processes of a job that has several."""
+"""Starts and stops the worker processes of a job with `--processes`."""
 
 import pickle
 import subprocess
@@ -39,27 +39,29 @@ class Orders:
 
 @contextmanager
 def process_group_for(source: Source, options: QuantizeOptions, stores: Stores, work: Work) -> Iterator[ProcessGroup]:
-    """This process is its first. An error in any other is raised here."""
+    """Starts the workers and yields their process group, with this process as rank 0. Raises any worker's error."""
     size = min(stores.execution.processes, len(work.data.batches)) if work.data else 1
     if size == 1:
         yield SINGLE_PROCESS
         return
     devices = devices_from(stores.execution.device, size)
     threads = max(1, torch.get_num_threads() // size)
+    command = [sys.executable, "-P", "-m", "qtool.jobs.quantize.helper"]  # -P: import nothing from the working folder
     helpers = []
     with ExitStack() as stack:
         meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory()), "addresses")
         for _ in range(1, size):
-            # -P: import nothing from the working directory.
-            command = [sys.executable, "-P", "-m", "qtool.jobs.quantize.helper"]
-            helpers.append(
-                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-            )
-            stack.callback(helpers[-1].kill)
+            helper = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            stack.callback(helper.kill)
+            helpers.append(helper)
         for rank, helper in enumerate(helpers, 1):
             own_stores = replace(stores, execution=replace(stores.execution, device=devices[rank]))
             model = source.name, source.revision, source.adapter, source.identity
-            _send(helper, Orders(*model, options, work, own_stores, meeting_place, devices, threads, rank))
+            orders = Orders(*model, options, work, own_stores, meeting_place, devices, threads, rank)
+            assert helper.stdin
+            with suppress(BrokenPipeError):  # its reply will say that it has ended
+                helper.stdin.write(pickle.dumps(orders))
+                helper.stdin.flush()
         for helper in helpers:
             if error := _reply(helper):
                 raise error
@@ -68,13 +70,6 @@ def process_group_for(source: Source, options: QuantizeOptions, stores: Stores, 
                 yield ProcessGroup.joined(meeting_place, 0, devices)
         except ProcessGroupBroken as broken:
             raise _first_fault(helpers) or broken from None
-
-
-def _send(helper: "subprocess.Popen[bytes]", orders: Orders) -> None:
-    assert helper.stdin
-    with suppress(BrokenPipeError):  # its reply will say that it has ended
-        helper.stdin.write(pickle.dumps(orders))
-        helper.stdin.flush()
 
 
 def _reply(helper: "subprocess.Popen[bytes]") -> Exception | None:

@@ -1,4 +1,4 @@
-"""The report as the output folder has it. People upload that folder, so it has no local path and no user's text."""
+"""Builds the output folder's report. People upload that folder, so the report has no local path or user's text."""
 
 from qtool.evaluation.catalog import CHECKS
 from qtool.evaluation.tasks import is_task_file
@@ -42,7 +42,7 @@ def public_report(report: Report, plan: Plan, manifest: Manifest) -> Report:
     )
     if report.evaluation:
         public.evaluation = _evaluation(report.evaluation, report.evaluation_text)
-        _rename_own_tasks(public, [task.lower() for task in plan.options.tasks if not is_task_file(task)])
+        _rename_own_tasks(public.evaluation, [task.lower() for task in plan.options.tasks if not is_task_file(task)])
     return public
 
 
@@ -71,10 +71,8 @@ def _evaluation(found: Evaluation, text: TextEntry | None) -> Evaluation:
     return public
 
 
-def _rename_own_tasks(public: Report, known: list[str]) -> None:
-    """A task file names its task as its author likes. The tasks of a group begin with the group's name."""
-    found = public.evaluation
-    assert found
+def _rename_own_tasks(found: Evaluation, known: list[str]) -> None:
+    """Hides the names of tasks from the user's own files. A known group's tasks start with its name, and are kept."""
     own = dict.fromkeys(score.task for score in found.tasks if not score.task.lower().startswith(tuple(known)))
     names = {task: f"private task {number}" for number, task in enumerate(own, 1)}
     for score in found.tasks:

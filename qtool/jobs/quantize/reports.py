@@ -1,4 +1,4 @@
-"""The report on a run: how each model was rounded, and at the end the files that hold it."""
+"""Builds and writes a run's reports: how each model was rounded, and which files hold it."""
 
 import time
 import uuid
@@ -34,7 +34,7 @@ def rounding_report(
         entry.note = log.about(output.manifest.packed_layers.get(entry.name))
     if fallen := abridged(log.layers_with(Fallback.UNREACHED, Fallback.SINGULAR)):
         notes.append(f"Nearest rounding was the fallback for {fallen}. The report says why.")
-    notes += log.warnings(Fallback.NO_GUIDE, Fallback.NO_DISTILLATION)
+    notes += log.warnings(Fallback.NO_FISHER, Fallback.NO_DISTILLATION)
     if distilled and distilled.steps:
         notes.append(_distillation_note(distilled, output.manifest.layout.variant))
     report.notes += [*notes, *journal.notes]
@@ -68,7 +68,7 @@ def kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: st
     how_rounded = {entry.name: entry.note for entry in earlier.stored_tensors}
     for entry in report.stored_tensors:
         entry.note = how_rounded.get(entry.name)
-    report.notes += [*earlier.run.notes, "The weights were kept, and the rest made again."]
+    report.notes += [*earlier.run.notes, "The weights were kept, and the other files were written again."]
     if plan.data.own_windows:
         report.calibration_text = earlier.calibration_text
     report.run = earlier.run.model_copy(update={"fingerprint": fingerprint})
@@ -80,7 +80,7 @@ def kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: st
 
 
 def write_reports(plan: Plan, reports: list[Report], folder: Path, started: float) -> Report:
-    """The public one goes into the folder, and the whole one is kept apart and returned."""
+    """Writes the public report into `folder`. Keeps the full report elsewhere, and returns it."""
     record = uuid.uuid4().hex
     finishing = finishing_fingerprint(plan)
     for report in reports:
@@ -97,9 +97,6 @@ def write_reports(plan: Plan, reports: list[Report], folder: Path, started: floa
     whole.files = public.files
     whole.seal = public.seal
     whole.page = str(plan.options.output / PAGE_FILE)
-    keep_private_record(whole, plan.output, with_a_page=_dumped(whole) != _dumped(public))
+    hides_something = whole.model_dump(include={"evaluation"}) != public.model_dump(include={"evaluation"})
+    keep_private_record(whole, plan.output, with_a_page=hides_something)
     return whole
-
-
-def _dumped(report: Report) -> object:
-    return report.evaluation and report.evaluation.model_dump()

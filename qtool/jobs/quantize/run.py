@@ -1,4 +1,4 @@
-"""Quantize a checkpoint: plan, measure, allocate, quantize, evaluate, publish."""
+"""Quantizes a checkpoint: plan, measure, allocate, quantize, evaluate, publish."""
 
 import time
 from pathlib import Path
@@ -35,7 +35,7 @@ def quantize(source: str | Path, method: str = DEFAULT_METHOD, output: str | Pat
 def run_job(
     source: str | Path, options: QuantizeOptions, *, plan_only: bool = False, repairs: bool = False, wait: float = 0
 ) -> tuple[Report, bool]:
-    """The report, and whether the output held the result already.
+    """Runs a quantization job. Returns its report, and whether the output already held the result.
 
     With `repairs`, the job replaces its own result if the weights are damaged. It may `wait` some seconds for the lock.
     """

@@ -1,4 +1,4 @@
-"""A plan, amended by what only the weights can tell."""
+"""Updates a plan with what only the weights can tell, such as whether tied tensors are equal."""
 
 from dataclasses import replace
 
@@ -25,12 +25,12 @@ def settled(plan: Plan) -> Plan:
     plan = with_ties_compared(plan)
     model = plan.model
     execution = plan.execution
-    inputs = plan.data.calibration or plan.data.sensitivity_data or plan.data.evaluation
+    inputs = plan.data.measured or plan.data.evaluation
     if not (inputs and isinstance(model.outline, Skeleton)):
         return plan
     skeleton = streamable(model.outline, model.weights, inputs.probe, execution.device)
     narrow = execution.calibration_dtype
-    risky = (plan.data.calibration or plan.data.sensitivity_data) and narrow != torch.float32
+    risky = plan.data.measured and narrow != torch.float32
     sample = shortest_piece(inputs.batches[-1])  # so that a device that is short of memory gets to the blocks
     if risky and not runs_in(narrow, skeleton, model.weights, sample, execution.device):
         execution = replace(execution, calibration_dtype=torch.float32)
@@ -45,19 +45,17 @@ def settled(plan: Plan) -> Plan:
 
 
 def with_own_text(plan: Plan) -> Plan:
-    """With the windows that the model writes, spread evenly among the others."""
+    """Returns the plan with calibration windows that the model generates, spread evenly among the others."""
     data = plan.data
     model = plan.model
     execution = plan.execution
-    planned = data.calibration or data.sensitivity_data
+    planned = data.measured
     if not (planned and data.own_windows and isinstance(model.outline, Skeleton)):
         return plan
-    skeleton = model.outline
-    source = model.source
     given = planned.ids[: -data.own_windows]
-    facts = source.folder, source.identity, execution.device, execution.calibration_dtype, plan.options.seed
+    facts = model.source.folder, model.source.identity, execution.device, execution.calibration_dtype, plan.options.seed
     try:
-        own = Author(skeleton, model.weights, *facts).windows(data.own_windows, given.shape[1])
+        own = Author(model.outline, model.weights, *facts).windows(data.own_windows, given.shape[1])
     except CannotWrite as error:
         if not len(given):
             raise InputError(f"{error} Give --calib a file of text.") from error
@@ -65,7 +63,5 @@ def with_own_text(plan: Plan) -> Plan:
         plan.notes.append(f"{error} It wrote no text of its own, and only the given text was used.")
     positions = torch.cat([torch.arange(len(part)) / max(1, len(part)) for part in (given, own)])
     inputs = planned.with_ids(torch.cat([given, own])[positions.argsort(stable=True)])
-    return replace(
-        plan,
-        data=replace(data, calibration=data.calibration and inputs, sensitivity_data=data.sensitivity_data and inputs),
-    )
+    data = replace(data, calibration=data.calibration and inputs, sensitivity_data=data.sensitivity_data and inputs)
+    return replace(plan, data=data)

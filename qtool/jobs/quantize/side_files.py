@@ -1,4 +1,4 @@
-"""The files that go with the weights: the config, the source's own, the card and the page."""
+"""Writes the files that go with the weights: the config, copied files, the model card and the HTML report."""
 
 import itertools
 import shutil
@@ -21,7 +21,7 @@ from qtool.storage.source import Source
 
 
 def output_files(plan: Plan) -> list[str]:
-    """Every file that the job writes."""
+    """Lists every file that the job writes."""
     manifest = plan.manifest
     files = [*plan.files, CONFIG_FILE, CARD_FILE, PAGE_FILE, REPORT_FILE]
     if manifest.layout.index(manifest.specs, manifest.shard_bytes):
@@ -32,7 +32,7 @@ def output_files(plan: Plan) -> list[str]:
 
 
 def write_side_files(plan: Plan, folder: Path) -> None:
-    """After the weights, so that nothing can open a folder that lacks some."""
+    """Writes the config, the index and the copied files. Call it after the weights, so no partial folder can load."""
     source = plan.model.source
     outline = plan.model.outline
     manifest = plan.manifest
@@ -64,7 +64,7 @@ def _loader_files(plan: Plan) -> dict[str, str]:
 
 
 def _quantization_config(plan: Plan) -> dict[str, Any]:
-    """The first model's. In a set, each variant then states where its own differs."""
+    """Returns the first model's `quantization_config`. In a set, each variant adds the keys in which it differs."""
     configs = [manifest.layout.describe(manifest.formats, plan.model.outline) for manifest in plan.manifests]
     differing = [key for key in configs[0] if any(config[key] != configs[0][key] for config in configs)]
     variants = {config["variant"]: {key: config[key] for key in differing} for config in configs if differing}
@@ -87,7 +87,7 @@ def write_pages(plan: Plan, public: Report, folder: Path) -> None:
 
 
 def _copies(source: Source) -> dict[str, str]:
-    """The name of each side file's copy. One that was removed during the run is no reason to lose the run."""
+    """Maps each of the source's side files to the name of its copy. One that was removed during the run is skipped."""
     names_for_the_card = ("SOURCE_" * count + CARD_FILE for count in itertools.count(1))
     renamed = {source_card(source): next(name for name in names_for_the_card if name not in source.side_files)}
     return {file: renamed.get(file, file) for file in source.side_files if (source.folder / file).exists()}

@@ -1,4 +1,4 @@
-"""Where a job keeps its activations."""
+"""Creates a job's activation stores: on the device, in host memory or on disk."""
 
 import tempfile
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ class Stores:
     scratch: Path
 
     def new(self) -> ActivationStore:
-        """Wherever the plan found room."""
+        """Returns a store on the device, in host memory or on disk, wherever the plan found room."""
         if self.execution.memory.stays_on_device:
             return ActivationStore(device=self.execution.device)
         return self.on_disk() if self.execution.memory.spills else ActivationStore()
 
     def on_disk(self) -> ActivationStore:
-        """For what grows with the model's depth."""
+        """Returns a store on disk if possible, for data that grows with the model's depth."""
         if not self.execution.memory.fits_in_files:
             return ActivationStore()
         self.scratch.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The files in an earlier result that qtool did not write. A new result takes all of them over."""
+"""Finds the files that a user added to an earlier result, or edited there. A new result keeps all of them."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from qtool.storage.side_files import REPORT_FILE, is_for_editing
 
 
 def added_files(folder: Path, earlier: Report) -> list[str]:
-    """At any depth, hidden ones and empty folders too. A link to a folder counts as one file."""
+    """Lists the files that qtool did not write, with hidden ones and empty folders. A link to a folder is one file."""
     found = []
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]
@@ -26,7 +26,7 @@ def added_files(folder: Path, earlier: Report) -> list[str]:
 
 
 def check_names_are_free(folder: Path, added: Collection[str], written: Collection[str]) -> None:
-    """Some file systems ignore letter case, so the disk is asked which names are one."""
+    """Refuses to overwrite a user's file. Some file systems ignore case, so the disk decides which names collide."""
     files = [folder / file for file in written if not is_for_editing(file)]
     folders = {folder / parent for file in written for parent in Path(file).parents[:-1]}
 
@@ -47,9 +47,8 @@ def check_names_are_free(folder: Path, added: Collection[str], written: Collecti
 
 
 def edited_files(folder: Path, earlier: Report) -> dict[str, str]:
-    """Each file that differs from what qtool wrote, with a free name to keep it under. An edit looks like damage."""
-    changed = (file for file in damage(folder, earlier) if (folder / file).is_file())
-    return {file: _free_name(folder, file) for file in changed}
+    """Maps each file that was edited or damaged, which look alike, to a free name under which to keep it."""
+    return {file: _free_name(folder, file) for file in damage(folder, earlier) if (folder / file).is_file()}
 
 
 def _free_name(folder: Path, file: str) -> str:

@@ -1,4 +1,4 @@
-"""One weight file of a data-free job, written apart from the run that will take it in."""
+"""Lets a separate worker write one weight file of a data-free job, which the main run then adopts."""
 
 import tempfile
 from pathlib import Path
@@ -18,7 +18,7 @@ from qtool.storage.workspace import Workspace
 
 @machine_faults()
 def write_shard(source: str, options: QuantizeOptions, index: int) -> None:
-    """It needs no lock: the file appears by a rename, under the fingerprint of its job."""
+    """Writes one shard. It needs no lock: the file appears by a rename, under the fingerprint of its job."""
     earlier = earlier_result(source, options)
     planned = plan_job(source, options)
     fingerprint = weights_fingerprint(planned)

@@ -1,4 +1,4 @@
-"""Hands rounded layers and float tensors to a layout's files. Whatever the writer has already is passed over."""
+"""Packs rounded layers and float tensors into a layout's files. Tensors that are written already are skipped."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ from qtool.storage.shards import ShardWriter
 
 
 @dataclass(frozen=True)
-class Writer(BlockSink):
+class DiskSink(BlockSink):
     """Writes results to disk. Used by rank 0 only."""
 
     outputs: list[Output]
@@ -50,7 +50,22 @@ class Writer(BlockSink):
         write_layer(self.outputs[model].manifest, name, quantized, self.outputs[model].writer)
 
     def write_block(self, model: int, result: RoundedBlock) -> None:
-        _write_block(self.outputs[model].manifest, result, self.outputs[model].writer)
+        manifest, writer, _ = self.outputs[model]
+        packed: dict[str, Tensor] = {}
+        for layer, quantized in result.rounded.items():
+            packed |= _packed(manifest, layer, quantized)
+        for module, rounding in result.serving.items():
+            parts = manifest.layout.pack_serving(rounding)
+            packed |= {manifest.serving_name(module, part): tensor for part, tensor in parts.items()}
+        stored = manifest.model.outline.stored
+        floats = {stored[key]: tensor for key, tensor in result.block.tensors.items() if stored[key] not in packed}
+        floats = {name: tensor for name, tensor in floats.items() if name in writer.awaited}
+        tensors = packed | {name: tensor.to(manifest.specs[name].dtype) for name, tensor in floats.items()}
+        on_host = dict(zip(tensors, to_host(list(tensors.values())), strict=True))
+        for name, tensor in floats.items():
+            if tensor.dtype != on_host[name].dtype and not all_finite(on_host[name]):
+                raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
+        _write(on_host, writer)
 
     def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
         assert self.journal
@@ -65,7 +80,7 @@ def write_what_is_left(output: Output, pipeline: Pipeline, device: torch.device)
     """Writes every tensor that a model still lacks, one at a time and with no calibration data."""
     manifest, writer, _ = output
     outline = manifest.model.outline
-    sink = Writer(SINGLE_PROCESS, [output])
+    sink = DiskSink(SINGLE_PROCESS, [output])
     work = Work(pipeline, server_of(manifest), [manifest.formats], 0, None)
     without_data = partial(CalibratedBlock.without_data, layers=outline.layers)
     quantize_blocks(sink.unwritten(held_keys(outline.stored), device), without_data, work, sink, {})
@@ -78,11 +93,9 @@ def write_what_is_left(output: Output, pipeline: Pipeline, device: torch.device)
 
 
 def _rounded_together(manifest: Manifest, keys: list[str]) -> list[list[str]]:
-    """Each tensor alone, but for the layers that share a scale."""
-    layers = {key.removesuffix(".weight"): key for key in keys}
-    sharing = {
-        name: key for name, key in layers.items() if name in manifest.formats and manifest.formats[name].shares_a_scale
-    }
+    """Splits tensor keys into the sets that are rounded together: each alone, except layers that share a scale."""
+    layers = {name: key for key in keys if (name := key.removesuffix(".weight")) in manifest.formats}
+    sharing = {name: key for name, key in layers.items() if manifest.formats[name].shares_a_scale}
     joined = [[sharing[name] for name in names] for names in fused_sets(sharing, manifest.scope.fused)]
     return joined + [[key] for key in keys if key.removesuffix(".weight") not in sharing]
 
@@ -100,24 +113,6 @@ def _packed(manifest: Manifest, layer: str, quantized: Quantized) -> dict[str, T
     outline = manifest.model.outline
     stored = outline.stored[outline.layers[layer].weight_key]
     return {part_name(stored, part): tensor for part, tensor in manifest.layout.pack(quantized).items()}
-
-
-def _write_block(manifest: Manifest, result: RoundedBlock, writer: ShardWriter) -> None:
-    packed: dict[str, Tensor] = {}
-    for layer, quantized in result.rounded.items():
-        packed |= _packed(manifest, layer, quantized)
-    for module, rounding in result.serving.items():
-        parts = manifest.layout.pack_serving(rounding)
-        packed |= {manifest.serving_name(module, part): tensor for part, tensor in parts.items()}
-    stored = manifest.model.outline.stored
-    floats = {stored[key]: tensor for key, tensor in result.block.tensors.items() if stored[key] not in packed}
-    floats = {name: tensor for name, tensor in floats.items() if name in writer.awaited}
-    tensors = packed | {name: tensor.to(manifest.specs[name].dtype) for name, tensor in floats.items()}
-    on_host = dict(zip(tensors, to_host(list(tensors.values())), strict=True))
-    for name, tensor in floats.items():
-        if tensor.dtype != on_host[name].dtype and not all_finite(on_host[name]):
-            raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
-    _write(on_host, writer)
 
 
 def _write(tensors: Mapping[str, Tensor], writer: ShardWriter) -> None:

@@ -1,1 +1,1 @@
-"""Checking and comparing finished results."""
+"""Verifies and compares finished results."""

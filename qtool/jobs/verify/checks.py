@@ -1,4 +1,4 @@
-"""The checks behind `verify`. Each returns what it found, or raises one of the two exceptions here."""
+"""The checks of `qtool verify`. Each returns what it found, or raises `CheckFailed` or `CannotCheck`."""
 
 import io
 from collections.abc import Iterator
@@ -25,7 +25,6 @@ from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.gguf.agreement.settings import check_settings
 from qtool.outputs.gguf.agreement.tokenizer import TokenizerCheck
 from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
-from qtool.outputs.gguf.template.matching import check_nothing_is_left_out
 from qtool.outputs.written import Written
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Evaluation, Report, TextEntry
@@ -33,7 +32,7 @@ from qtool.storage.checkpoint import Checkpoint, all_finite, is_a_mask
 
 _SHARE = 0.02
 _MARGIN = 2e-5
-"""Two evaluations agree within this share, plus this margin: devices sum in different orders."""
+"""Two evaluations agree within this absolute margin plus a relative one, since devices sum in different orders."""
 
 
 class CheckFailed(Exception):
@@ -46,7 +45,7 @@ class CannotCheck(Exception):
 
 @contextmanager
 def as_failure() -> Iterator[None]:
-    """What would be bad input to another job is a finding here."""
+    """Turns an `InputError` into a failed check."""
     try:
         yield
     except InputError as error:
@@ -112,7 +111,7 @@ def loads(written: Written) -> str:
 
 
 def evaluation_inputs(folder: Path, reference: Reference, earlier: TextEntry | None, options: VerifyOptions) -> Inputs:
-    """The report's own, unless the flags say otherwise or they are gone. `folder` has the tokenizer."""
+    """Returns the report's evaluation data, unless flags override it or it is gone. `folder` has the tokenizer."""
     origin = options.eval
     count = options.eval_samples
     column = options.text_column
@@ -140,7 +139,7 @@ def same_matrices(checkpoint: Checkpoint, written: Written) -> None:
 
 
 def compare_weights_again(checkpoint: Checkpoint, written: Written, report: Report) -> str:
-    """The evaluation of a bare weights file."""
+    """Evaluates a bare weights file, by checking each tensor's weight error against the report's."""
     errors = weight_errors(checkpoint, written)
     reported = {entry.name: entry.weight_error for entry in report.tensors}
     if faulty := [name for name, error in errors.items() if not _agrees(error, reported[name] or error)]:
@@ -163,14 +162,14 @@ def agreement(found: Evaluation, reported: Evaluation | None) -> str:
 
 
 def quality(found: Evaluation | None, report: Report | None, max_kl: float | None) -> str:
-    """A folder keeps the gate that it recorded, unless the user gives a limit."""
+    """Applies the quality gate that the folder recorded, or the user's `max_kl` if one is given."""
     if report and not report.ok:
         way_out = "To judge it by another limit, run its `qtool quantize` command with --max-kl."
         raise CheckFailed(f"The folder failed its gate when it was made. {report.failure} {way_out}")
     evaluation = found or (report.evaluation if report else None)
     if evaluation is None:
         if max_kl is not None:
-            raise CheckFailed("--max-kl was given, but there is no evaluation to hold to it.")
+            raise CheckFailed("--max-kl was given, but there is no evaluation to apply it to.")
         raise CannotCheck("No KL has been measured, so there is none to judge.")
     limit = report.max_kl if max_kl is None and report and report.gate == "max_kl" else max_kl
     if failure := gate_failure(evaluation, limit):
@@ -181,7 +180,7 @@ def quality(found: Evaluation | None, report: Report | None, max_kl: float | Non
 
 
 def text_handling(written: Written[Skeleton], source: Path | None, *, trusted: bool) -> str | None:
-    """Against the float model's `source` folder, where one is given. None for a model that takes no text."""
+    """Checks the tokenizer, against the float model's `source` if given. Returns None if the model takes no text."""
     config = written.outline.model.config
     folder = written.checkpoint.folder
     expected = None
@@ -200,16 +199,11 @@ def text_handling(written: Written[Skeleton], source: Path | None, *, trusted: b
     return "The vocabulary, a probe text's ids, the chat template and the stop tokens are the float model's."
 
 
-def whole_file(checkpoint: GgufCheckpoint, skeleton: Skeleton) -> None:
-    with as_failure():
-        check_nothing_is_left_out(checkpoint, skeleton)
-
-
 def same_settings(file: GgufModel, skeleton: Skeleton, folder: Path) -> str:
-    """`skeleton` is the float model's, and `folder` has its config."""
+    """Checks a GGUF file's hyperparameters against the float model's `skeleton`, whose config is in `folder`."""
     with as_failure():
         check_settings(file, skeleton, folder)
-    return "Its sizes, rotary settings and multipliers are the float model's."
+    return "Its sizes, RoPE settings and multipliers are the float model's."
 
 
 def same_tokens(file: GgufModel, skeleton: Skeleton, folder: Path, report: Report | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Several quantized forms of one model, scored on the same inputs."""
+"""Ranks several quantized versions of one model by their KL on the same inputs."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,20 +28,23 @@ from qtool.storage.side_files import REPORT_FILE
 class _Entry(NamedTuple):
     path: Path
     written: Written | None
-    """None for a GGUF file, which can be read only beside its float model."""
+    """The opened model, or None for a GGUF file, which can be read only with its float model."""
     report: Report | None
 
 
 @machine_faults()
 def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
-    """Least KL first. A folder that cannot be scored comes last, with the reason."""
+    """Scores the models and sorts them by KL, lowest first. One that cannot be scored comes last, with the reason."""
     device = resolve_device(options.device)
     trusted = options.trust_remote_code
     if device.type == "meta":
         raise InputError("Nothing can be compared on meta. Use another --device.")
     if absent := [str(path) for path in paths if not (path.is_dir() or is_gguf_file(path))]:
         raise InputError(f"There is no folder {abridged(absent)}. Give quantized models' folders, or .gguf files.")
-    _check_page(page)
+    if not page.parent.is_dir() or page.is_dir():
+        raise InputError(f"{page} cannot be a file. Give --html a file's name, in a folder that exists.")
+    if page.exists() and not is_ranking_page(page):
+        raise InputError(f"{page} is not an earlier chart of qtool's, so it stays. Give another name with --html.")
     entries: list[_Entry] = []
     scored: list[Standing] = []
     failed: list[Standing] = []
@@ -51,10 +54,11 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     name = _float_name([entry.report for entry in entries if entry.report], options)
     checkpoint = name.checkpoint(trusted=trusted)
     evaluator: Evaluator | None = None
-    for path, own, report in entries:
+    for entry in entries:
+        path, _, report = entry
         written = None
         with _noting_failure(path, failed):
-            reference, written = _with_reference(path, own, checkpoint, trusted)
+            reference, written = _with_reference(entry, checkpoint, trusted)
         if written is None:
             continue
         if evaluator is None:
@@ -78,22 +82,14 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     for place, standing in enumerate(scored):
         standing.best_for_size = all(better.output_bytes > standing.output_bytes for better in scored[:place])
     description = evaluator.suite.inputs.description if evaluator else None
-    ranking = Ranking(
-        ok=not failed, against=name.adapter or name.source, measured_on=description, folders=[*scored, *failed]
-    )
+    against = name.adapter or name.source
+    ranking = Ranking(ok=not failed, against=against, measured_on=description, folders=[*scored, *failed])
     if os.access(page.parent, os.W_OK):
         page.write_text(ranking_page(ranking), encoding="utf-8")
         ranking.page = str(page)
     else:
         announce(f"There is no permission to write {page}. Give another place with --html.")
     return ranking
-
-
-def _check_page(page: Path) -> None:
-    if not page.parent.is_dir() or page.is_dir():
-        raise InputError(f"{page} cannot be a file. Give --html a file's name, in a folder that exists.")
-    if page.exists() and not is_ranking_page(page):
-        raise InputError(f"{page} is not an earlier chart of qtool's, so it stays. Give another name with --html.")
 
 
 @contextmanager
@@ -106,7 +102,7 @@ def _noting_failure(path: Path, failed: list[Standing]) -> Iterator[None]:
 
 
 def _entries(path: Path, trusted: bool) -> list[_Entry]:
-    """Each model of a set is one."""
+    """Returns an entry for each model in a folder, or one for a GGUF file."""
     if is_gguf_file(path):
         return [_Entry(path, None, report_of_file(path))]
     report = located_report(path) if (path / REPORT_FILE).exists() else None
@@ -121,9 +117,8 @@ def _entries(path: Path, trusted: bool) -> list[_Entry]:
     return entries
 
 
-def _with_reference(
-    path: Path, written: Written | None, checkpoint: Checkpoint, trusted: bool
-) -> tuple[Reference, Written]:
+def _with_reference(entry: _Entry, checkpoint: Checkpoint, trusted: bool) -> tuple[Reference, Written]:
+    path, written, _ = entry
     if written is None:
         reference = Reference.alone(checkpoint, trusted=trusted)
         written = reference.gguf_file(path)

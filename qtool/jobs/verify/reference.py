@@ -1,4 +1,4 @@
-"""The float model that a finished folder is measured against."""
+"""Opens the float model that a finished folder is measured against."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -31,7 +31,7 @@ OTHER_LAYERS = "The float model has other layers than the quantized one. Give th
 
 
 class FloatName(NamedTuple):
-    """What it takes to open a float model again."""
+    """The source, adapter and revisions that identify a float model."""
 
     source: str
     revision: str | None = None
@@ -44,7 +44,7 @@ class FloatName(NamedTuple):
 
     @classmethod
     def given(cls, source: str, adapter: str | None, reports: Iterable[Report]) -> "FloatName":
-        """At the revisions that a report pins, where it names the same model."""
+        """Names the float model that the user gave, at the revisions that a report on the same model pins."""
         recorded = (cls.of(report) for report in reports if (report.source, report.adapter) == (source, adapter))
         return next(recorded, cls(source, adapter=adapter))
 
@@ -81,13 +81,13 @@ class Reference:
         return self.skeleton.weights_in(self.checkpoint)
 
     def unexplained(self, written: Written[Skeleton]) -> list[str]:
-        """Tensors that a quantizer added, and whose effect an evaluation here would miss."""
+        """Lists the tensors that a quantizer added, and whose effect an evaluation here would miss."""
         known = {*written.outline.stored.values(), *self.checkpoint.specs, *self.checkpoint.stored_specs}
         return [name for name in written.float_names if name not in known]
 
     @classmethod
     def alone(cls, stored: Checkpoint, *, trusted: bool) -> "Reference":
-        """For a file that does not say which of transformers' classes it is."""
+        """Opens the float model by its own config, for a quantized file that names no transformers class."""
         return cls(*float_skeleton(stored, compare_ties=True, trusted=trusted))
 
     def gguf_file(self, path: Path) -> Written:
@@ -117,7 +117,7 @@ def is_gguf_file(path: Path) -> bool:
 
 
 def report_of_file(path: Path) -> Report | None:
-    """The report beside a file, if it has the file's checksum."""
+    """Returns the qtool report beside a file, if it has the file's checksum."""
     with suppress(InputError):
         report = located_report(path.parent)
         return report if checksum(path) in report.files.values() else None

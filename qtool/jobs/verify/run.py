@@ -1,7 +1,8 @@
-"""Check a quantized folder, and say which checks could not be made."""
+"""Verifies a quantized folder or GGUF file, and says which checks could not be made."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from qtool.jobs.verify.reference import FloatName, Reference, is_gguf_file, repo
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.tokenizer import CannotFeed
 from qtool.outputs.gguf.reading import GgufCheckpoint, GgufModel
+from qtool.outputs.gguf.template.matching import check_nothing_is_left_out
 from qtool.outputs.written import Written, has_model
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
@@ -31,12 +33,15 @@ _LATER_CHECKS = ("structure", "finite", "loads", "evaluation", "quality")
 
 @machine_faults()
 def verify(folder: str | Path, **flags: Any) -> Verdict:
-    """Flags are the command line's, with underscores. A damaged folder is a verdict with `ok` false, not an error."""
+    """Verify a quantized folder or GGUF file. Flags are the command line's, with underscores.
+
+    A damaged folder gives a verdict with `ok` false, not an error.
+    """
     options = validated(VerifyOptions, flags, "Bad option")
     device = resolve_device(options.device)
     path = Path(folder).expanduser()
     if device.type == "meta":
-        raise InputError("Nothing can be verified on meta. Use --quick to leave out the evaluation.")
+        raise InputError("Nothing can be verified on --device meta. Use --quick to leave out the evaluation.")
     if is_gguf_file(path):
         inspections: list[_Inspection] = [_FileInspection(path, options, device)]
     elif path.is_dir():
@@ -58,23 +63,24 @@ def _variants(folder: Path) -> list[str | None]:
     return [None]
 
 
+@dataclass
 class _Inspection:
-    written: Written
+    """Runs the checks of `verify` on one model of a folder."""
 
-    def __init__(self, folder: Path, options: VerifyOptions, device: torch.device, variant: str | None = None) -> None:
-        self.folder = folder
-        self.options = options
-        self.device = device
-        self.variant = variant
-        self.is_intact = False
-        self.checks: list[Check] = []
-        self.report: Report | None = None
-        """None for another tool's folder."""
-        self.reference: Reference | None = None
-        self.evaluation: Evaluation | None = None
+    folder: Path
+    options: VerifyOptions
+    device: torch.device
+    variant: str | None = None
+    is_intact: bool = False
+    checks: list[Check] = field(default_factory=list)
+    report: Report | None = None
+    """qtool's report, or None for another tool's folder."""
+    reference: Reference | None = None
+    evaluation: Evaluation | None = None
+    written: Written = field(init=False)
 
     def run(self, first: "_Inspection") -> None:
-        """The `first` of a set checks what they all share."""
+        """Runs every check. The `first` inspection of a set also checks the files that all its models share."""
         if self is not first:
             self.report = located_report(self.folder)
             self.is_intact = first.is_intact
@@ -93,13 +99,11 @@ class _Inspection:
 
     def _skip(self, *names: str) -> None:
         made = {check.name for check in self.checks}
-        self.checks += [
-            Check(name=n, status="skipped", detail="An earlier check failed.") for n in names if n not in made
-        ]
+        missing = (name for name in names if name not in made)
+        self.checks += [Check(name=name, status="skipped", detail="An earlier check failed.") for name in missing]
 
     def _run_until_a_failure(self) -> None:
-        """Or rather, until one that leaves the later checks with nothing sound to work on."""
-        intact = self.is_intact
+        """Runs the checks in order, and stops at a failure that leaves the later ones nothing sound to work on."""
         if not self._check("structure", self._open):
             return
         finite = self._check("finite", lambda: checks.finite_values(self.written))
@@ -108,28 +112,24 @@ class _Inspection:
             self._check("settings", lambda: checks.same_settings(checkpoint.model, *self._described_model()))
         if has_model(self.written):
             self._check("tokenizer", self._compare_text_handling)
-        if not (finite and loads and (intact or self.options.against)):
+        if not (finite and loads and (self.is_intact or self.options.against)):
             return
         self._check("evaluation", self._evaluate)
-        reference = self.reference
-        if reference and not (self.report and intact):
+        if (reference := self.reference) and not (self.report and self.is_intact):
             self._check("layers", lambda: checks.sound_layers(reference, self.written))
         self._check("quality", lambda: checks.quality(self.evaluation, self.report, self.options.max_kl))
 
     def _check(self, name: str, make: Callable[[], str | None]) -> bool:
-        """A check that finds nothing to apply to gives None, and is not listed."""
+        """Runs one check, and returns False if it failed. A check that does not apply gives None, and is not listed."""
         try:
             if (detail := make()) is None:
                 return True
             self.checks.append(Check(name=name, status="passed", detail=detail))
-        except CannotCheck as reason:
-            raise_if_out_of_memory(reason)
-            # With no checksums, the evaluation is all that can vouch for a folder.
-            vital = name == "evaluation" and self.report is None
-            self.checks.append(Check(name=name, status="failed" if vital else "skipped", detail=str(reason)))
-        except CheckFailed as fault:
+        except (CannotCheck, CheckFailed) as fault:
             raise_if_out_of_memory(fault)
-            self.checks.append(Check(name=name, status="failed", detail=str(fault)))
+            # With no checksums, the evaluation is all that can vouch for a folder.
+            fails = isinstance(fault, CheckFailed) or (name == "evaluation" and self.report is None)
+            self.checks.append(Check(name=name, status="failed" if fails else "skipped", detail=str(fault)))
         return self.checks[-1].status != "failed"
 
     def _read_report(self) -> str:
@@ -156,14 +156,14 @@ class _Inspection:
     def _open(self) -> str:
         with checks.as_failure():
             self.written = Written.open(self.folder, trusted=self.options.trust_remote_code, variant=self.variant)
-        if self.report:
-            checks.matches_report(self.written, self.report)
-        if isinstance(self.written.checkpoint, GgufCheckpoint):
-            checks.whole_file(self.written.checkpoint, self.written.outline)
+            if self.report:
+                checks.matches_report(self.written, self.report)
+            if isinstance(self.written.checkpoint, GgufCheckpoint):
+                check_nothing_is_left_out(self.written.checkpoint, self.written.outline)
         return f"Index, config and {len(self.written.checkpoint.specs)} tensors agree."
 
     def _compare_text_handling(self) -> str | None:
-        """Without --against, the checksums vouch that these files are the source's as they were."""
+        """Checks the tokenizer. Without --against, the checksums vouch that its files are the source's."""
         trusted = self.options.trust_remote_code
         source = self._float_name().open(trusted=trusted) if self.options.against else None
         found = checks.text_handling(self.written, source.folder if source else None, trusted=trusted)
@@ -207,46 +207,45 @@ class _Inspection:
         if added := abridged(reference.unexplained(written)):
             raise CheckFailed(f"qtool cannot tell what {added} would do to the model, so it cannot score it.")
         earlier = report.evaluation_text if report else None
+        with_tokenizer = self.folder if report else checkpoint.folder
         try:
-            inputs = checks.evaluation_inputs(self.folder if report else checkpoint.folder, reference, earlier, options)
+            inputs = checks.evaluation_inputs(with_tokenizer, reference, earlier, options)
         except CannotFeed as error:
             if options.eval:
                 raise
             raise CannotCheck(f"The model was not evaluated. {error}") from error
-        with_tokenizer = self.folder if report else checkpoint.folder
         suite = plan_suite(with_tokenizer, reference.skeleton, inputs, options, self.device, written.weight_bytes)
         self.reference = reference
         (self.evaluation,) = reference.evaluator(suite, self.device).judge([written], calibrated=was_calibrated(report))
-        # 0.2 had a decoder read unrelated text, and not the float model's transcript.
-        measured_alike = not suite.context.answers_inputs or (
-            report and report.evaluation and report.evaluation.replies
-        )
-        comparable = earlier and earlier.sha256 == inputs.digest and measured_alike
-        if report and report.evaluation and report.evaluation.grade is None and self.evaluation.measure == "embeddings":
-            comparable = False  # it pooled more simply, too
-        return checks.agreement(self.evaluation, report.evaluation if report and comparable else None)
+        reported = report.evaluation if report and earlier and earlier.sha256 == inputs.digest else None
+        # 0.2 had a decoder read unrelated text, not the float model's transcript, and pooled embeddings differently.
+        if reported and suite.context.answers_inputs and not reported.replies:
+            reported = None
+        if reported and reported.grade is None and self.evaluation.measure == "embeddings":
+            reported = None
+        return checks.agreement(self.evaluation, reported)
 
     @contextmanager
     def _float_source(self) -> Iterator[Checkpoint]:
-        """A source that the user named must serve. The report's own may be gone, or have changed."""
+        """Opens the float checkpoint. If that fails, it is an error with --against, and otherwise a skipped check."""
         try:
             yield self._float_name().checkpoint(trusted=self.options.trust_remote_code)
         except QtoolError as error:
             if self.options.against:
                 raise
-            raise CannotCheck(f"The float source cannot be had; give it with --against. {error}") from error
+            raise CannotCheck(f"The float model cannot be opened; give it with --against. {error}") from error
 
 
 class _FileInspection(_Inspection):
-    """Of one GGUF file, whoever made it. All that it is checked against is the float model."""
+    """Runs the checks of `verify` on one GGUF file from any tool, against the float model alone."""
 
     def run(self, first: _Inspection) -> None:
         if self.options.quick:
             raise InputError("A GGUF file has no checksums, so only the evaluation can vouch for it. Drop --quick.")
-        self.reference = self._float_model
+        reference = self._float_model
         if self._check("structure", self._open):
             file = GgufModel.open(self.folder)
-            described = self.reference.skeleton, self.reference.checkpoint.folder
+            described = reference.skeleton, reference.checkpoint.folder
             if isinstance(self.written.checkpoint, GgufCheckpoint):
                 self._check("finite", lambda: checks.finite_values(self.written))
             self._check("settings", lambda: checks.same_settings(file, *described))
@@ -263,15 +262,13 @@ class _FileInspection(_Inspection):
         raise InputError(f"Nothing says which float model {self.folder} was made from. Give it with --against.")
 
     def _open(self) -> str:
-        assert self.reference
         with checks.as_failure():
-            self.written = self.reference.gguf_file(self.folder)
+            self.written = self._float_model.gguf_file(self.folder)
         return f"Its type is {self.written.scheme}, and its tensors fit the float model."
 
     def _evaluate(self) -> str:
-        assert self.reference
-        reference = self.reference
-        folder = self.reference.checkpoint.folder
+        reference = self._float_model
+        folder = reference.checkpoint.folder
         inputs = checks.evaluation_inputs(folder, reference, None, self.options)
         suite = plan_suite(folder, reference.skeleton, inputs, self.options, self.device, self.folder.stat().st_size)
         (self.evaluation,) = reference.evaluator(suite, self.device).judge([self.written], calibrated=None)

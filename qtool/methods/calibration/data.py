@@ -1,4 +1,4 @@
-"""The data that flows into a block."""
+"""The calibration inputs of one block."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,6 @@ class Calibration:
     scratch: ActivationStore
     seed: int
     fisher: FisherGradients | None = None
-    """Only a language model can have one."""
+    """The Fisher gradients from the backward pass, which only a language model can have."""
     process_group: ProcessGroup = SINGLE_PROCESS
-    """The streams carry only this process's part of the data."""
+    """The job's processes. The streams carry only this process's share of the data."""

@@ -1,4 +1,4 @@
-"""The tokens that a router sends to each expert."""
+"""Collects the Hessians of MoE experts, each from the tokens that the router sends to it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -25,19 +25,18 @@ from qtool.numeric.sampling import spread
 
 _PRIOR_TOKENS_FOR_A_COLUMN = 0.5
 _BORROWED_TOKENS = 256
-_WORTH_OF_A_TOKEN = 0.5
-"""Against one of a dense layer's, for the damping: an expert's tokens resemble each other."""
+_WORTH_OF_A_TOKEN = 0.5  # of a dense layer's token, for the damping: an expert's tokens resemble each other
 
 
 class RoutedTokens:
-    """The block runs once, up to its experts. After that each expert runs alone, on its own tokens.
+    """Stores a MoE module's routed tokens, so that the block runs once and each expert then runs on its own tokens.
 
     Each token is multiplied by the weight that the router gives the expert. The module's tokens as a whole are every
     expert's prior, so one that saw few or none is still rounded for such inputs as it will get.
     """
 
-    def __init__(self, block: Block, layer: Layer, data: Calibration) -> None:
-        """`layer` is one that reads the module's input."""
+    def __init__(self, block: Block, input_groups: Sequence[InputGroup], data: Calibration) -> None:
+        layer = input_groups[0][0]
         self._modules = block.submodules()
         self._process_group = data.process_group
         self._first = layer
@@ -48,19 +47,20 @@ class RoutedTokens:
             for kind in ("routes", "shares", "errors")
         )
         self._starts: dict[int, list[int]] = {}
-        """By micro-batch, where each expert's tokens start among its routes."""
+        """The offset at which each expert's tokens start in the sorted routes, by micro-batch."""
         self._batches = data.process_group.total(len(data.float_stream.batches))
         self.has_errors = False
+        self._expert_count = sum(isinstance(module, Expert) for module in self._experts.children())
         self._all_tokens = HessianAccumulator(layer.columns, self._device, data.process_group)
         self._own_sample: list[tuple[Tensor, Tensor]] = []
 
     def add(self, batch: int, call: Call, weigh: Callable[[Tensor], Tensor | None]) -> None:
-        """With the module's arguments. `weigh` gives how much an error counts at each of some tokens."""
+        """Routes one micro-batch, given the MoE module's arguments. `weigh` returns each token's weight."""
         hidden, choices, shares = self._experts.routing(*call.args, **call.kwargs)
         by_token = weigh(hidden)
         weights = (shares if by_token is None else shares * by_token).to(hidden.dtype)
         experts, places = choices.flatten().sort(stable=True)
-        ends = torch.arange(len(self._expert_modules) + 1, device=self._device)
+        ends = torch.arange(self._expert_count + 1, device=self._device)
         self._starts[batch] = torch.searchsorted(experts, ends.to(experts.dtype)).tolist()
         self._routes.put(batch, (hidden, places // choices.shape[1], weights.flatten()[places, None]))
         self._total_shares.put(batch, shares.sum(1, keepdim=True))
@@ -72,7 +72,7 @@ class RoutedTokens:
         self._own_sample.append((hidden[step // 2 :: step].clone(), usual[step // 2 :: step].clone()))
 
     def add_errors(self, errors: Iterable[tuple[int, Tensor]]) -> None:
-        """For the last layers to make up for. Each of a token's experts takes on its own share of the error."""
+        """Stores the output errors for the down projections to correct. Each of a token's experts takes its share."""
         self.has_errors = True
         for batch, error in errors:
             if batch in self._starts:
@@ -85,25 +85,26 @@ class RoutedTokens:
         log.expert_tokens.append(min(counts))
         if not self._shared.tokens:
             return []
-        sums = [HessianAccumulator(layer.columns, self._device, self._process_group) for layer in layers]
-        for group, count, own_sums in zip(groups, counts, sums, strict=True):
+        accumulators = [HessianAccumulator(layer.columns, self._device, self._process_group) for layer in layers]
+        for group, count, accumulator in zip(groups, counts, accumulators, strict=True):
             log.note([layer.name for layer in group], f"{count} calibration tokens reached this expert")
             if self.has_errors:
-                own_sums.track_errors(self._batches, {group[0].name: group[0].rows})
+                accumulator.track_errors(self._batches, {group[0].name: group[0].rows})
         experts = [running.part(layer.name.rpartition(".")[0]).with_serving(running.serving) for layer in layers]
         for batch, starts in self._starts.items():
             hidden, tokens, weights = self._routes[batch]
             errors = self._errors[batch] if self.has_errors else None
-            for layer, expert, own_sums in zip(layers, experts, sums, strict=True):
+            for layer, expert, accumulator in zip(layers, experts, accumulators, strict=True):
                 own = slice(starts[_index(layer)], starts[_index(layer) + 1])
                 if own.start < own.stop:
                     own_errors = {} if errors is None else {layer.name: errors[tokens[own]] * weights[own]}
-                    own_sums.add(self._inputs(expert, layer, hidden[tokens[own]]) * weights[own], None, own_errors)
-        each = zip(layers, experts, sums, strict=True)
+                    accumulator.add(self._inputs(expert, layer, hidden[tokens[own]]) * weights[own], None, own_errors)
+        each = zip(layers, experts, accumulators, strict=True)
         return [self._with_prior(expert, layer, own.statistics(layer.name)) for layer, expert, own in each]
 
     def _with_prior(self, expert: Block, layer: Layer, own: Statistics) -> Statistics:
-        """The last layer's inputs differ from expert to expert, so each runs on a sample of the module's tokens."""
+        """Adds the prior from all the module's tokens to an expert's Hessian."""
+        # A down projection's inputs differ from expert to expert, so each runs on a sample of those tokens.
         assert own.clipped and self._shared.clipped
         if layer.ends_an_expert:
             hidden, weights = self._sample
@@ -124,10 +125,6 @@ class RoutedTokens:
         return run_until(expert, Call((hidden, self._experts)), self._modules[layer.name]).args[0]
 
     @cached_property
-    def _expert_modules(self) -> list[Expert]:
-        return [module for module in self._experts.children() if isinstance(module, Expert)]
-
-    @cached_property
     def _shared(self) -> Statistics:
         return self._all_tokens.statistics(self._first.name)
 
@@ -139,9 +136,7 @@ class RoutedTokens:
     @cached_property
     def _counts(self) -> list[int]:
         every = list(chain(*self._process_group.all_gather(list(self._starts.values()))))
-        return [
-            sum(starts[index + 1] - starts[index] for starts in every) for index in range(len(self._expert_modules))
-        ]
+        return [sum(starts[index + 1] - starts[index] for starts in every) for index in range(self._expert_count)]
 
 
 def _index(layer: Layer) -> int:

@@ -1,4 +1,4 @@
-"""The passes of the float model's activations through one block."""
+"""Runs the float model's activations through one block, and collects statistics."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -23,8 +23,7 @@ from qtool.model.trace import trace_graph
 from qtool.numeric.format import Quantized
 from qtool.numeric.sampling import evenly, spread
 
-_SAMPLED_BATCHES = 4
-"""Micro-batches that are enough for a transform's search over scales."""
+_SAMPLED_BATCHES = 4  # enough for a transform's search over scales
 _BATCHES_FOR_IMPORTANCE = 2
 
 
@@ -57,10 +56,8 @@ class FloatStream(StatisticsSource):
         self.importance = {name: hessian.diagonal() for name, hessian in self.hessians.items()}
 
     def measure_importance(self, wanted: Collection[str]) -> None:
-        """Estimates what an error in each column costs after GPTQ's compensation, from the Hessian's diagonal blocks.
-
-        Massive activations are clipped. GPTQ looks after them, and scales that were made for them would ruin groups.
-        """
+        """Estimates each column's error cost after GPTQ's compensation, from the Hessian's diagonal blocks."""
+        # Massive activations are clipped: GPTQ handles them, and scales that were made for them would ruin groups.
         run = partial(self._run_some, _BATCHES_FOR_IMPORTANCE)
         found = collect(self.block, self._groups_with(wanted), Level.BLOCK_DIAGONAL, run, self.process_group)
         blocks = [each.hessian.div_(each.tokens) for each in found.values()]
@@ -101,7 +98,7 @@ class FloatStream(StatisticsSource):
 
     def _routed_tokens(self, module: str, running: Block) -> RoutedTokens:
         if module not in self._routed:
-            self._routed[module] = RoutedTokens(self.block, self.graph.experts[module][0][0], self.calibration)
+            self._routed[module] = RoutedTokens(self.block, self.graph.experts[module], self.calibration)
             for batch in self._flow.batches:
                 with suppress(NotReached):
                     reached = run_until(running, self._flow.call(batch), running.submodules()[module])

@@ -1,7 +1,8 @@
-"""GPTQ runs a block up to each set of layers in turn. With what it keeps here, each layer still runs only once."""
+"""Caches submodule outputs, so that each layer runs only once although GPTQ reruns the block for each layer group."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,31 +13,31 @@ from torch.utils._pytree import tree_leaves
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.intercept import replaced_forwards, returning
 from qtool.model.streaming.store import ActivationStore, PerBatch
-from qtool.model.trace import BlockGraph, Tail
+from qtool.model.trace import BlockGraph, Tail, hooked
 
 QUANTIZED = "quantized-"
-"""Begins the name of all that is kept of a quantized stream."""
+"""The prefix of every store key that holds data of a quantized stream."""
 
 
+@dataclass
 class Reuse:
-    """A finished part of the block, such as its attention, runs from its last layer's input, and then not at all."""
+    """Skips finished parts of a block, such as its attention: first all but the last layer, and then the whole part."""
 
-    def __init__(self, graph: BlockGraph, modules: Mapping[str, nn.Module], probe: Call, device: torch.device) -> None:
-        self._graph = graph
-        self._modules = modules
-        self._probe = probe
-        self._device = device
-        self._finished: list[str] = []
-        self._still_valid: set[str] | None = None
+    _graph: BlockGraph
+    _modules: Mapping[str, nn.Module]
+    _probe: Call
+    _device: torch.device
+    _finished: list[str] = field(default_factory=list)
+    _still_valid: set[str] | None = None
 
     def finish(self, block: Block, parts: list[str]) -> None:
-        """These parts have their final weights."""
+        """Marks these parts as having their final weights, so that later runs may skip them."""
         parts = [part for part in parts if self._still_valid is None or part in self._still_valid]
         if parts != self._finished:
             self._finished = parts if self._can_bypass(block, parts) else []
 
     def keep_only(self, parts: Collection[str]) -> None:
-        """For when what comes after these parts is to change again."""
+        """Stops reusing all but these parts, since the weights that come after them will change again."""
         self._still_valid = set(parts) if self._still_valid is None else self._still_valid & set(parts)
         self._finished = [part for part in self._finished if part in self._still_valid]
 
@@ -44,7 +45,7 @@ class Reuse:
     def running(
         self, store: ActivationStore, batch: int, up_to: Collection[str] = (), *, is_last: bool = False
     ) -> Iterator[None]:
-        """Around one run of the block. `up_to` are layers whose inputs are final by now."""
+        """Wraps one run of the block, to cache and replay outputs. `up_to` are layers whose inputs are final by now."""
         kept = (*self._finished, *self._graph.residual_projections)
         outputs = {name: quantized_outputs(store, name, self._device) for name in kept}
         known = [name for name in self._finished if batch in outputs[name]]
@@ -59,8 +60,8 @@ class Reuse:
                     forwards[self._modules[part]] = partial(self._from_tail, tail, tail_inputs, batch)
             stack.enter_context(replaced_forwards(forwards))
             if not is_last:
-                for name in outputs.keys() - known:
-                    stack.enter_context(self._modules[name].register_forward_hook(output_keeper(outputs[name], batch)))
+                keep = output_keeper(outputs, batch)
+                stack.enter_context(hooked(self._modules, outputs.keys() - known, after=keep))
             yield
 
     def _from_tail(self, tail: Tail, inputs: PerBatch, batch: int, /, *ignored: Any, **also_ignored: Any) -> Any:
@@ -69,7 +70,7 @@ class Reuse:
         return output if tail.nones is None else (output, *[None] * tail.nones)
 
     def _can_bypass(self, block: Block, parts: list[str]) -> bool:
-        """By a trial of both ways, since a part may do more than return its output."""
+        """True if skipping these parts leaves the output unchanged. It is tried, as a part may have side effects."""
         block = block.to(torch.float32)
         probe = self._probe.to(torch.float32)
         store = ActivationStore(self._device)
@@ -93,8 +94,8 @@ def quantized_outputs(store: ActivationStore, module: str, device: torch.device)
     return PerBatch(store, QUANTIZED + module, device)
 
 
-def output_keeper(outputs: PerBatch, batch: int) -> Callable[..., None]:
-    return lambda module, args, output: outputs.put(batch, output, copy=True)
+def output_keeper(outputs: Mapping[str, PerBatch], batch: int) -> Callable[[str, Any], None]:
+    return lambda name, output: outputs[name].put(batch, output, copy=True)
 
 
 def _keep_inputs(inputs: PerBatch, batch: int, module: nn.Module, args: Any, kwargs: Any) -> None:

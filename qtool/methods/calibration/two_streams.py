@@ -1,13 +1,13 @@
 """Compares two streams inside a block: the float model's, and the one through everything rounded so far."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qtool.methods.calibration.experts import RoutedTokens
 from qtool.methods.calibration.float_stream import FloatStream
@@ -17,19 +17,19 @@ from qtool.methods.stage import RoundedBlock
 from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.methods.statistics.source import Flow, InputGroup, StatisticsSource
 from qtool.methods.statistics.statistics import Statistics
-from qtool.methods.token_weights import weights_by_size, with_first_tokens
+from qtool.methods.token_weights import weights_by_size, with_attention_sink
 from qtool.model.block import Block, Call
 from qtool.model.experts import mixes_plainly
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
 from qtool.model.streaming.store import PerBatch
-from qtool.model.trace import BlockGraph, first_argument, first_output
-from qtool.numeric.format import Format, Quantized
+from qtool.model.trace import BlockGraph, first_argument, first_output, hooked
+from qtool.numeric.format import Quantized
 from qtool.numeric.products import linear
 
 
 class FloatRecord:
-    """The float stream runs through the block once, and leaves what the quantized streams are compared with."""
+    """Runs the float activations through a block once, and stores what the quantized streams are compared with."""
 
     def __init__(self, floats: FloatStream) -> None:
         graph = floats.graph
@@ -46,16 +46,14 @@ class FloatRecord:
         flow.keep_outputs(partial(self._run, flow.prepared(floats.block)))
 
     def _run(self, block: Block, batch: int, call: Call) -> Any:
-        def keep_input(inputs: PerBatch, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if batch not in inputs:
-                inputs.put(batch, first_argument(args, kwargs), copy=True)
+        def keep_input(name: str, inputs: Tensor) -> None:
+            if batch not in self.layer_inputs[name]:
+                self.layer_inputs[name].put(batch, inputs, copy=True)
 
-        with ExitStack() as hooks:
-            for name, inputs in self.layer_inputs.items():
-                hook = partial(keep_input, inputs)
-                hooks.enter_context(self.modules[name].register_forward_pre_hook(hook, with_kwargs=True))
-            for name, outputs in self.projection_outputs.items():
-                hooks.enter_context(self.modules[name].register_forward_hook(output_keeper(outputs, batch)))
+        with (
+            hooked(self.modules, self.layer_inputs, before=keep_input),
+            hooked(self.modules, self.projection_outputs, after=output_keeper(self.projection_outputs, batch)),
+        ):
             output = block.run(call)
         if self.floats.graph.residual_projections:
             self.block_inputs.put(batch, first_argument(call.args, call.kwargs))
@@ -67,18 +65,13 @@ class TwoStreams(StatisticsSource):
     """Supplies statistics of the inputs as they come through the rounded layers, and of their error against float."""
 
     def __init__(
-        self,
-        start: RoundedBlock,
-        formats: Mapping[str, Format],
-        record: FloatRecord,
-        quantized: Flow,
-        frees_the_record: bool,
+        self, start: RoundedBlock, formats: Collection[str], record: FloatRecord, quantized: Flow, is_last: bool
     ) -> None:
         self._start = start
         self._formats = formats
         self._record = record
         self._quantized = quantized
-        self._frees_the_record = frees_the_record
+        self._frees_the_record = is_last
         self._data = record.floats.calibration
         self._graph = record.floats.graph
         self.input_groups = record.floats.input_groups
@@ -118,7 +111,7 @@ class TwoStreams(StatisticsSource):
         module = layer.experts_module
         if module not in self._routed:
             self._reuse.keep_only(self._graph.finished_before[module])  # the experts change after later layers do
-            self._routed[module] = RoutedTokens(self._start.block, self._graph.experts[module][0][0], self._data)
+            self._routed[module] = RoutedTokens(self._start.block, self._graph.experts[module], self._data)
             weigh = self._token_weights([module])
             for batch, call, reached in self._calls_of(module):
                 self._routed[module].add(batch, reached, partial(weigh, batch, call))
@@ -137,8 +130,8 @@ class TwoStreams(StatisticsSource):
         has_input_error = not by_output and sum(map(len, weights.values())) > first.columns
         residual_projections = [name for name in weights if name in self._graph.residual_projections]
         rows = {name: len(weights[name]) for name in (residual_projections if has_input_error else weights)}
-        sums = HessianAccumulator(first.columns, self._record.device, self.process_group)
-        sums.track_errors(self.process_group.total(len(self._quantized.batches)), rows, has_input_error)
+        accumulator = HessianAccumulator(first.columns, self._record.device, self.process_group)
+        accumulator.track_errors(self.process_group.total(len(self._quantized.batches)), rows, has_input_error)
         weigh = self._token_weights(weights)
         for batch, call, reached in self._calls_of(first.name):
             inputs = first_argument(reached.args, reached.kwargs).reshape(-1, first.columns)
@@ -158,33 +151,33 @@ class TwoStreams(StatisticsSource):
                 input_error = None if input_error is None else input_error.mul_(by_token)
                 errors = {name: error.mul_(by_token) for name, error in errors.items()}
             del call, reached
-            sums.add(inputs, input_error, errors)
+            accumulator.add(inputs, input_error, errors)
             del inputs, input_error, errors  # before the next micro-batch runs
-        return sums.statistics(first.name)
+        return accumulator.statistics(first.name)
 
     def _calls_of(self, module: str) -> Iterator[tuple[int, Call, Call]]:
-        """Each micro-batch that reaches a layer or an experts module, with the block's arguments and the module's."""
+        """Yields each micro-batch that reaches a layer or MoE module, with the block's arguments and the module's."""
         self._reuse.finish(self._running, self._graph.finished_before[module])
         for batch in self._quantized.batches:
             with suppress(NotReached):
                 yield batch, *self._reach(module, batch)
 
     def _token_weights(self, modules: Collection[str]) -> Callable[[int, Call, Tensor], Tensor | None]:
-        """Gives how much an error in these modules counts at each of the rows that a micro-batch brings them."""
+        """Returns a function that gives each token of a micro-batch its weight for errors in these modules."""
         fisher = self._data.fisher
-        first_weight = fisher.first_token_weight(modules) if fisher else None
-        guided = fisher.token_weights(modules, self._record.device, self.process_group) if fisher else ()
+        sink_weight = fisher.attention_sink_weight(modules) if fisher else None
+        by_gradient = fisher.token_weights(modules, self._record.device, self.process_group) if fisher else ()
 
         def weigh(batch: int, call: Call, rows: Tensor) -> Tensor | None:
             by_token = self._record.token_weights[batch] if self._graph.residual_projections.keys() & modules else None
-            if guided and len(guided[batch]) == len(rows):
-                by_token = guided[batch].to(rows.dtype, copy=True)
-            return with_first_tokens(by_token, first_weight, call, rows)
+            if by_gradient and len(by_gradient[batch]) == len(rows):
+                by_token = by_gradient[batch].to(rows.dtype, copy=True)
+            return with_attention_sink(by_token, sink_weight, call, rows)
 
         return weigh
 
     def _errors_after(self, projection: str) -> Iterator[tuple[int, Tensor]]:
-        """The error in the block's output for each micro-batch, in the units of this writer's output."""
+        """Yields the error in the block's output for each micro-batch, in the units of this projection's output."""
         for batch in self._quantized.batches:
             call = self._quantized.call(batch)
             with self._reuse.running(self._data.scratch, batch):
@@ -197,7 +190,7 @@ class TwoStreams(StatisticsSource):
             return call, run_until(self._running, call, self._record.modules[module])
 
     def _input_error(self, name: str, batch: int, inputs: Tensor) -> Tensor:
-        """X_float - X. Zero where a router has sent the two streams different numbers of tokens."""
+        """Returns X_float - X_quantized, or zeros if a router sent the two streams different numbers of tokens."""
         recorded = self._record.layer_inputs[name]
         if batch in recorded:
             float_inputs = recorded[batch].reshape(-1, inputs.shape[1])
@@ -208,12 +201,12 @@ class TwoStreams(StatisticsSource):
         return torch.zeros_like(inputs)
 
     def _output_error(self, layer: Block, batch: int, call: Call) -> Tensor:
-        """The float stream's output of the layer, less what its float weights give on this one."""
+        """Returns the layer's output in the float model, minus what its float weights give on the quantized inputs."""
         float_output = self._record.projection_outputs[layer.name][batch]
         return float_output.sub_(layer.run_once(call)).reshape(-1, float_output.shape[-1])
 
     def _residual_error(self, batch: int, call: Call, projection: str | None = None) -> Tensor:
-        """The error in the residual stream where `projection` adds to it, or else at the block's end."""
+        """Returns the error in the residual stream where `projection` adds to it, or else at the block's end."""
         hidden = first_argument(call.args, call.kwargs)
         input_error = self._record.block_inputs[batch].sub_(hidden).reshape(-1, hidden.shape[-1])
         for name, factor in self._graph.residual_projections.items():
@@ -226,5 +219,5 @@ class TwoStreams(StatisticsSource):
 
 
 def _is_a_lone_projection(input_group: tuple[Layer, ...], graph: BlockGraph) -> bool:
-    """Its output is recorded anyway, and is narrower than its input as a rule."""
+    """True for a single residual projection, whose output is recorded anyway and is usually narrower than its input."""
     return len(input_group) == 1 and input_group[0].name in graph.residual_projections

@@ -1,1 +1,1 @@
-"""Gradient descent on a whole model that is already rounded, towards the float model's predictions."""
+"""Distillation: gradient descent on a whole rounded model, towards the float model's predictions."""

@@ -1,4 +1,4 @@
-"""A rounded model with a gain on each value that its layout stores freely: scales, minimums, norms and biases."""
+"""The distillation student: a rounded model with trainable gains on its scales, minimums, norms and biases."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -11,22 +11,22 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Grid, Quantized
 
 Gains = dict[str, Tensor]
-"""Zero changes nothing. A vector's is under its key, and a matrix's under its key and the name of a part."""
+"""Relative changes, of which zero is none. A vector's is under its key, and a matrix's under "key:part"."""
 
 
 @dataclass(frozen=True)
 class Student:
     skeleton: Skeleton
-    """Runnable, and rounding what a server would."""
+    """The runnable model, which rounds inputs and the KV cache as a server would."""
     rounded: Callable[[str], Quantized | None]
-    """By the key of a weight, or of one that is tied to it."""
+    """Reads a quantized matrix by the key of its weight, or of one that is tied to it."""
     floats: Weights
-    """Every other tensor, as it is stored."""
+    """Reads every tensor that is not quantized, as it is stored."""
     frozen: frozenset[str] = frozenset()
-    """The keys of tensors whose values the file cannot take changes to."""
+    """The keys of the tensors that must not change, since the output file could not store the change."""
 
     def keys_of(self, part: str | None) -> list[str]:
-        """The tensors that may be tuned in a block, or with None outside the blocks. Tables and tied ones are not."""
+        """Lists a block's tunable tensors, or with None the vectors outside the blocks. Tied tensors are excluded."""
         skeleton = self.skeleton
         keys = skeleton.outer_keys if part is None else skeleton.keys_of(part)
         dimensions = (1,) if part is None else (1, 2)
@@ -45,7 +45,7 @@ class Student:
         return gains
 
     def weights(self, gains: Mapping[str, Tensor]) -> Weights:
-        """With the values that would be stored. The gradient passes straight through their rounding."""
+        """Returns a reader of the weights as they would be stored, with a straight-through gradient for the gains."""
 
         def read(key: str) -> Tensor:
             if (quantized := self.rounded(key)) is None:
@@ -72,7 +72,8 @@ class Student:
 
 
 def _scaled_parts(key: str, quantized: Quantized, gains: Mapping[str, Tensor]) -> Grid:
-    """A minimum follows its scale, so that one gain stretches a group and the other moves it."""
+    """Applies the gains to a matrix's scales and minimums."""
+    # A minimum follows its scale, so that one gain stretches a group and the other moves it.
     if f"{key}:scales" not in gains:
         return {}
     shared = 1 + gains[f"{key}:scales"] + gains[f"{key}:rows"]

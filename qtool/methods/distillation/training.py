@@ -6,7 +6,7 @@ rate, the result is an average of the later steps.
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,14 +17,13 @@ from qtool.methods.distillation.student import Gains, Student
 from qtool.methods.distillation.teacher import Teacher, summed_kl
 from qtool.model.block import Block, cast_floats
 from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.streaming.stream import Stream
 from qtool.model.streaming.tape import Tape
 
 STEP_TOKENS = 1024
 _HELD_ASIDE_TOKENS = 2048
 _HELD_ASIDE_SHARE = 16
-_RATE_AT_4_BITS = 2.5e-4
-"""On SmolLM2-135M, four times this raised the KL."""
+_RATE_AT_4_BITS = 2.5e-4  # on SmolLM2-135M, four times this raised the KL
 _STEPS_BETWEEN_CHECKS = 16
 _PATIENCE = 2
 
@@ -32,7 +31,7 @@ AnyStream = TypeVar("AnyStream", bound=Stream)
 
 
 def split_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
-    """Those to fit on, and those that no stage fits on, by which distillation is judged."""
+    """Splits calibration windows into those to train on, and held-out ones by which distillation is judged."""
     count = max(1, min(_HELD_ASIDE_TOKENS // windows.shape[1], len(windows) // _HELD_ASIDE_SHARE))
     is_held = torch.zeros(len(windows), dtype=torch.bool)
     is_held[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)] = True
@@ -43,7 +42,7 @@ def split_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
 class DistillationState:
     kl_before: float
     kl: float
-    """The least so far, on the held-aside windows."""
+    """The lowest KL so far on the held-out windows."""
     steps: int = 0
     best_step: int = 0
     checked_step: int = 0
@@ -54,12 +53,12 @@ class DistillationState:
 class Distillation:
     student: Student
     bits: float
-    """Of most of its weights. The fewer, the farther its scales are from their best."""
+    """The bit width of most weights. The fewer bits, the farther the scales are from their best."""
     teacher: Teacher
     judge: Teacher
-    """On the held-aside windows."""
+    """The float model's predictions on the held-out windows."""
     state: ActivationStore
-    """All that a later run needs to go on."""
+    """The gains and the optimizer's state: all that a later run needs to resume."""
     scratch: ActivationStore
     seed: int
 
@@ -83,8 +82,8 @@ class Distillation:
         epoch, place = divmod(progress.steps, count)
         batch = int(torch.randperm(count, generator=torch.Generator().manual_seed(self.seed + epoch))[place])
         predictions = self.teacher.predictions(batch)
-        progress.steps = progress.steps + 1
-        tape = self._forward(Tape, [self.teacher.batches[batch]], "gains")
+        progress.steps += 1
+        tape = self._forward(Tape, self.teacher.batches[batch], "gains")
         for index in reversed(range(len(self._parts))):
             gains = {key: gain.requires_grad_() for key, gain in self._read("gains", index).items()}
             with torch.enable_grad():
@@ -101,16 +100,13 @@ class Distillation:
     def end(self) -> None:
         if self.progress.steps > self.progress.checked_step:
             self._check()
-        progress = self.progress
-        progress.is_over = True
-        self._record(progress)
+        self._record(replace(self.progress, is_over=True))
 
     def best_gains(self) -> Iterator[tuple[list[str], Gains]]:
-        """A block at a time: the keys of its tensors, and their gains."""
-        if not self.progress.best_step:
-            return
-        for index, part in enumerate(self._parts):
-            yield self.student.keys_of(part), self._read("best", index)
+        """Yields the tensor keys and the best gains of each block, or nothing if no step helped."""
+        if self.progress.best_step:
+            for index, part in enumerate(self._parts):
+                yield self.student.keys_of(part), self._read("best", index)
 
     def _update(self, index: int, gains: Gains, step: int) -> None:
         momentum, variance, average = (self._read(kind, index) for kind in ("momentum", "variance", "average"))
@@ -138,20 +134,21 @@ class Distillation:
         self._record(progress)
 
     def _held_aside_kl(self) -> float:
-        at_once = max(1, LOGITS_AT_ONCE // self.student.skeleton.vocabulary)
         total = 0.0
         for batch, ids in enumerate(self.judge.batches):
             predictions = self.judge.predictions(batch)
-            for place, logits in enumerate(self._forward(Stream, [ids], "average").logits(at_once)):
-                total += float(summed_kl(predictions, slice(place * at_once, (place + 1) * at_once), logits.float()))
+            start = 0
+            for logits in self._forward(Stream, ids, "average").logits():
+                total += float(summed_kl(predictions, slice(start, start + len(logits)), logits.float()))
+                start += len(logits)
         return total / sum(ids.numel() for ids in self.judge.batches)
 
     @torch.no_grad()
-    def _forward(self, kind: type[AnyStream], batches: list[Tensor], gains: str) -> AnyStream:
+    def _forward(self, kind: type[AnyStream], ids: Tensor, gains: str) -> AnyStream:
         skeleton = self.student.skeleton
         self.scratch.clear()
         outside = self.student.weights(self._read(gains, len(skeleton.blocks)))
-        stream = kind.start(skeleton, outside, batches, self.scratch)
+        stream = kind.start(skeleton, outside, [ids], self.scratch)
         for index, name in enumerate(skeleton.blocks):
             stream.advance(self._block(name, self._read(gains, index)))
         return stream
@@ -167,7 +164,7 @@ class Distillation:
 
     @property
     def _parts(self) -> list[str | None]:
-        """The blocks, and what lies outside them."""
+        """The names of the blocks, and then None for the tensors outside them."""
         return [*self.student.skeleton.blocks, None]
 
     @property

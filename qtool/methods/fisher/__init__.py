@@ -1,1 +1,1 @@
-"""Which errors move the model's predictions, from the gradients of the whole model."""
+"""Uses the whole model's gradients to find which rounding errors move its predictions."""

@@ -1,4 +1,4 @@
-"""YAQA's Hessian over each layer's outputs: the covariance of the guide's gradients there."""
+"""Builds YAQA's Hessian over each layer's outputs: the covariance of the Fisher gradients there."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,6 @@ from qtool.methods.damping import ClippedHessianStats, damped_factor
 from qtool.methods.fisher.gradients import FisherGradients, tempered
 from qtool.methods.stack import stacked
 from qtool.model.block import Block
-from qtool.model.layers import Layer
 from qtool.model.trace import BlockGraph
 from qtool.numeric.format import Format
 from qtool.numeric.products import Gram
@@ -22,11 +21,12 @@ def output_factors(
     formats: Mapping[str, Format],
     divisors: Mapping[str, Tensor],
 ) -> dict[str, Factor]:
-    """By layer. `divisors` are what the transforms have divided a layer's outputs by."""
+    """Returns each layer's factorized output Hessian. `divisors` are what the transforms divided its outputs by."""
     sharing = {layer.name: [layer] for input_group in graph.input_groups for layer in input_group}
     for module, sets in graph.experts.items():  # its experts' last layers all add to its output
         sharing[module] = [input_group[0] for input_group in sets if input_group[0].ends_an_expert]
-    rounded = {module: [layer for layer in layers if _takes_yaqa(layer, formats)] for module, layers in sharing.items()}
+    by_row = {name for name, format in formats.items() if format.group_rows == 1}
+    rounded = {module: [layer for layer in layers if layer.name in by_row] for module, layers in sharing.items()}
     by_width: dict[int, list[str]] = {}
     for module, layers in rounded.items():
         if layers and fisher.has_gradients(module):
@@ -39,10 +39,6 @@ def output_factors(
         for module, factor in zip(modules, damped_factor(stacked(hessians), tokens, clipped).apart(), strict=True):
             factors |= {layer.name: factor for layer in rounded[module] if factor.dampings[0]}
     return factors
-
-
-def _takes_yaqa(layer: Layer, formats: Mapping[str, Format]) -> bool:
-    return layer.name in formats and formats[layer.name].group_rows == 1
 
 
 def _gram(gradients: Tensor, divisors: Tensor | int) -> tuple[Tensor, int, ClippedHessianStats]:

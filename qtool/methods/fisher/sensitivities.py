@@ -2,7 +2,7 @@
 
 With G the gradient of a Fisher probe at a layer's weight, independent errors E in its rows cost half the sum of
 (G[row] · E[row])² for each token. GPTQ leaves E = noise · L⁻¹, so the noise of a column costs the square of that column
-of G · L⁻ᵀ. A few random sums of G's rows have the same squares on average, and take the place of G.
+of G · L⁻ᵀ. A sketch of a few random sums of G's rows has the same squares on average, and takes the place of G.
 """
 
 from collections.abc import Collection
@@ -19,9 +19,9 @@ from qtool.model.block import Block
 from qtool.model.layers import Layer
 from qtool.model.trace import first_argument
 
-_SUMS = 64
-_SUMS_FOR_AN_EXPERT = 4
-"""Random sums for one expert's layer. A budget adds up a whole stack of experts, which evens out their noise."""
+_SKETCH_SIZE = 64
+_EXPERT_SKETCH_SIZE = 4
+"""The sketch size for one expert's layer. A budget adds up a whole stack of experts, which evens out their noise."""
 _DAMPING = 0.1
 
 
@@ -32,8 +32,8 @@ class SensitivityProbe:
         self._layers = layers
         self._statistics = statistics
         self._tokens = tokens
-        self._generator = torch.Generator().manual_seed(0)
-        self._sums: dict[Layer, Tensor] = {}
+        self._signs = partial(random_signs, torch.Generator().manual_seed(0))
+        self._sketches: dict[Layer, Tensor] = {}
         self._row_mixers: dict[Layer, Tensor] = {}
 
     def watch(self, block: Block, hooks: ExitStack) -> None:
@@ -42,7 +42,7 @@ class SensitivityProbe:
         for layer in (each for each in self._layers if each.kind != "embedding" and each.weight_key in block.tensors):
             # Rounding errors are in proportion to the weights, so each row counts by its norm.
             row_norms = layer.oriented(block.tensors[layer.weight_key]).norm(dim=1, keepdim=True, dtype=torch.float32)
-            signs = self._signs((layer.rows, _SUMS_FOR_AN_EXPERT if layer.expert else _SUMS), row_norms)
+            signs = self._signs((layer.rows, _EXPERT_SKETCH_SIZE if layer.expert else _SKETCH_SIZE), row_norms)
             self._row_mixers[layer] = signs * row_norms / (signs.shape[1] * layer.columns) ** 0.5
             hook = partial(self._on_linear, layer)
             hooks.enter_context(modules[layer.name].register_forward_hook(hook, with_kwargs=True))
@@ -54,12 +54,12 @@ class SensitivityProbe:
 
     def finish(self, kind: str) -> None:
         """Stores the sensitivity of each watched layer of this kind. With a low-rank Hessian, it is that under GPTQ."""
-        for layer in [each for each in self._sums if each.kind == kind]:
-            sums = self._sums.pop(layer)
-            seen = self._statistics.get(layer.name, sums.device)
+        for layer in [each for each in self._sketches if each.kind == kind]:
+            sketch = self._sketches.pop(layer)
+            seen = self._statistics.get(layer.name, sketch.device)
             if seen and seen.low_rank is not None and seen.low_rank.numel() and kind == "linear":
-                sums = whitened(sums, seen.diagonal, seen.low_rank, _DAMPING)
-            self._statistics.add_sensitivity(layer.name, sums.square().sum(0) / (2 * self._tokens))
+                sketch = whitened(sketch, seen.diagonal, seen.low_rank, _DAMPING)
+            self._statistics.add_sensitivity(layer.name, sketch.square().sum(0) / (2 * self._tokens))
         self._row_mixers.clear()
 
     def _on_linear(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -77,7 +77,9 @@ class SensitivityProbe:
         def add(gradient: Tensor) -> None:
             used, rows = ids.unique(return_inverse=True)
             sizes = output.detach().float().square().mean(-1, keepdim=True).sqrt()
-            self._add(layer, self._signs((len(used), _SUMS), sizes)[rows] * sizes / _SUMS**0.5, gradient.float())
+            self._add(
+                layer, self._signs((len(used), _SKETCH_SIZE), sizes)[rows] * sizes / _SKETCH_SIZE**0.5, gradient.float()
+            )
 
         leaf = output.detach().requires_grad_()
         leaf.register_hook(add)
@@ -87,11 +89,8 @@ class SensitivityProbe:
         by_window = mixed.flatten(1, -2) if mixed.dim() > 2 else mixed[None]
         # Each window has its own signs, so that what windows add to each other by chance cancels.
         signed = (by_window * self._signs((len(by_window), 1, mixed.shape[-1]), mixed)).flatten(0, 1)
-        self._sums[layer] = signed.T @ by_column.reshape(-1, layer.columns) + self._sums.get(layer, 0)
-
-    def _signs(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        return random_signs(shape, self._generator, like)
+        self._sketches[layer] = signed.T @ by_column.reshape(-1, layer.columns) + self._sketches.get(layer, 0)
 
 
-def random_signs(shape: tuple[int, ...], generator: torch.Generator, like: Tensor) -> Tensor:
+def random_signs(generator: torch.Generator, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.randint(2, shape, generator=generator).mul_(2).sub_(1).to(like)

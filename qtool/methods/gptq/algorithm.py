@@ -1,9 +1,9 @@
-"""GPTQ (Frantar et al.) on a stack of matrices. Recipes call it compensated rounding.
+"""GPTQ (Frantar et al.) with act-order, on a stack of matrices. Recipes call it compensated rounding.
 
 Columns are rounded one by one, and each error is pushed onto the columns that remain. Groups stay contiguous in the
 result, so the layouts need no column order. Most formats fix every group's grid first. In those with short groups, a
 grid fits well largely by luck, which is lost once GPTQ moves the weights. So they are rounded a group at a time, and
-each group tries several grids when its turn comes. A lattice format rounds a run of columns at once.
+each group tries several grids when its turn comes. An i-quant rounds a run of columns at once.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from qtool.numeric.products import add_product, product
 
 
 def round_gptq(targets: Tensor, factor: Factor, formats: Sequence[Format]) -> list[Quantized]:
-    """`targets` is [matrices, rows, columns] in fp32. The formats must agree in their levels and their groups."""
+    """Rounds fp32 [matrices, rows, columns] with GPTQ. The formats must agree in their levels and their groups."""
     grids = fit_grids(targets, factor, formats)
     errors = factor.ordered(targets)
     Sweep(factor, formats, grids, targets.shape[1]).round(errors)
@@ -40,7 +40,7 @@ def encoded(rounded: Tensor, formats: Sequence[Format], grids: Sequence[Grid]) -
 
 
 class Sweep:
-    """The pass over the columns. Where a format has choices, `grids` take what each group chooses."""
+    """GPTQ's pass over the columns. If a format offers several grids for a group, the best is written to `grids`."""
 
     def __init__(self, factor: Factor, formats: Sequence[Format], grids: Sequence[Grid], rows: int) -> None:
         self._factor = factor
@@ -54,11 +54,11 @@ class Sweep:
         self._scales, self._offsets = map(torch.stack, zip(*pairs, strict=True))
         self._levels = on_device(formats[0].sorted_levels, factor.order.device)
         self._thresholds = level_rounding.midpoints(self._levels)
-        self._lattice = formats[0].lattice(factor.order.device) if formats[0].run_width > 1 else None
-        assert self._chooses or self._lattice is None, "the factor was not made for this format"
+        self._codebook = formats[0].lattice(factor.order.device) if formats[0].run_width > 1 else None
+        assert self._chooses or self._codebook is None, "the factor was not made for this format"
 
     def round(self, weights: Tensor, rows: slice = slice(None)) -> None:
-        """`weights` are these rows of the matrices, with the columns in the factor's order. W becomes W - Q."""
+        """Rounds these rows of the matrices, whose columns are in act-order, and overwrites W with the error W - Q."""
         lower = self._factor.lower
         columns = weights.shape[2]
         # On a CPU a product is the faster way to push errors on. On a GPU it is the launches that cost.
@@ -73,7 +73,7 @@ class Sweep:
                 for group in spans(panel.stop, self._width, panel.start)[::-1]:
                     _add_feedback(feedback, block.start, weights, lower, slice(group.stop, panel.stop), group)
                     self._choose(weights[..., group], feedback[..., _within(group, block.start)], group, rows)
-                    if self._lattice is None:
+                    if self._codebook is None:
                         self._round_span(weights, feedback, block.start, group, rows)
 
     def _round_span(self, weights: Tensor, feedback: Tensor, block_start: int, span: slice, rows: slice) -> None:
@@ -82,18 +82,17 @@ class Sweep:
         level_rounding.round_panel(weights, feedback, self._factor.lower, *grids, *places)
 
     def _choose(self, weights: Tensor, feedback: Tensor, span: slice, rows: slice) -> None:
-        """Each row's grid for this group. On a lattice the choice has rounded the group too."""
+        """Picks each row's best grid for one group. For an i-quant, that rounds the group too."""
         for index, (format, whole_grid) in enumerate(zip(self._formats, self._grids, strict=True)):
             group = self._host_groups[index][span.start // self._width]
             grid = {name: part[rows] for name, part in whole_grid.items()}
             choices = format.choices(grid, group)
             factor = self._factor.lower[index, span, span], self._factor.pivots[index, span]
-            if self._lattice is None:
-                best = level_rounding.best_choices(weights[index], feedback[index], *factor, choices, self._levels)
+            problem = weights[index], feedback[index], *factor, choices
+            if self._codebook is None:
+                best = level_rounding.best_choices(*problem, self._levels)
             else:
-                values, best = iquant_rounding.round_group(
-                    weights[index], feedback[index], *factor, choices, self._lattice
-                )
+                values, best = iquant_rounding.round_group(*problem, self._codebook)
                 weights[index] -= values
             for name, part in choices.parts.items():
                 grid[name][:, format.place_of_group(group)] = part.gather(1, best)[:, 0]
@@ -102,7 +101,7 @@ class Sweep:
 
 
 def _add_feedback(feedback: Tensor, block_start: int, errors: Tensor, lower: Tensor, done: slice, span: slice) -> None:
-    """What the errors of the columns that are `done` ask of those in `span`."""
+    """Adds the compensation for the errors of the `done` columns to the feedback of the columns in `span`."""
     if done.start < done.stop:
         add_product(feedback[..., _within(span, block_start)], errors[..., done], lower[:, done, span])
 

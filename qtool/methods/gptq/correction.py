@@ -20,7 +20,7 @@ _SAMPLED_ROWS = 512
 
 
 class Correction:
-    """For the stacks that share this factor and these statistics."""
+    """Corrects weights for the error of earlier layers, for the stacks that share one Hessian factor."""
 
     def __init__(self, factor: Factor, statistics: Sequence[Statistics]) -> None:
         self._factor = factor
@@ -28,7 +28,7 @@ class Correction:
         self.is_known = bool(self._errors)
 
     def corrected(self, stack: Stack) -> Tensor:
-        """In fp32."""
+        """Returns the stack's corrected weights, in fp32."""
         weights = stack.weights.float().contiguous()
         if not self.is_known:
             return weights
@@ -43,21 +43,19 @@ class Correction:
             return product(weights, self._input_error_regression)
         products = [seen.error_products[name] for name, seen in zip(names, self._errors, strict=True)]
         changes = self._factor.solve(stacked(products))
-        return (
-            changes
-            if self._input_error_regression is None
-            else add_product(changes, weights, self._input_error_regression)
-        )
+        if self._input_error_regression is not None:
+            add_product(changes, weights, self._input_error_regression)
+        return changes
 
     @cached_property
     def _input_error_regression(self) -> Tensor | None:
-        """The regression of the inputs' own error on them, which serves every layer that reads them."""
+        """The regression of the input error on the inputs, which serves every layer that shares them."""
         products = [seen.input_error_product for seen in self._errors if seen.input_error_product is not None]
         return self._factor.solve(stacked(products)) if products else None
 
 
 def _best_share(name: str, weight: Tensor, change: Tensor, held_out: Tokens) -> Tensor:
-    """From 0 to 1, by least squares on some of the rows. It is 0 where no token was held out."""
+    """Returns the share of a correction, 0 to 1, that best fits held-out tokens on sampled rows, or 0 with none."""
     rows = spread(len(weight), _SAMPLED_ROWS)
     predicted = linear(held_out.inputs.float(), change[rows])
     errors = held_out.errors[name][:, rows].float() if name in held_out.errors else torch.zeros_like(predicted)

@@ -1,6 +1,7 @@
-"""Embedding tables are rounded before the first block, so that the blocks can make up for their error."""
+"""Rounds embeddings before the first block, so that the blocks can correct their error."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
@@ -17,22 +18,19 @@ from qtool.numeric.sampling import evenly
 _SAMPLED_BATCHES = 8
 
 
+@dataclass(frozen=True)
 class Embeddings:
-    """The models of a set share the float pass, and a table that they round to one format."""
+    """Rounds each model's embeddings. The models of a set share the float pass, and results in the same format."""
 
-    def __init__(
-        self, skeleton: Skeleton, weights: Weights, batches: Sequence[Batch], new_store: Callable[[], ActivationStore]
-    ) -> None:
-        self._skeleton = skeleton
-        self._weights = weights
-        self._batches = batches
-        self._new_store = new_store
-        self._latest: dict[str, Quantized] = {}
+    skeleton: Skeleton
+    weights: Weights
+    batches: Sequence[Batch]
+    new_store: Callable[[], ActivationStore]
+    _latest: dict[str, Quantized] = field(default_factory=dict)
 
     def rounded(self, formats: Mapping[str, Format], log: Log) -> dict[str, Quantized]:
-        """By layer."""
-        layers = self._skeleton.layers
-        outer = set(self._skeleton.outer_keys)
+        layers = self.skeleton.layers
+        outer = set(self.skeleton.outer_keys)
         names = [name for name in formats if layers[name].kind == "embedding" and layers[name].weight_key in outer]
         for name in names:
             if name not in self._latest or self._latest[name].format != formats[name]:
@@ -40,26 +38,26 @@ class Embeddings:
         return {name: self._latest[name] for name in names}
 
     def _round(self, name: str, format: Format, log: Log) -> Quantized:
-        layer = self._skeleton.layers[name]
-        device = self._skeleton.model.device
-        if name != self._skeleton.output_table:
-            return format.quantize(self._weights(layer.weight_key).to(device))
+        layer = self.skeleton.layers[name]
+        device = self.skeleton.model.device
+        if name != self.skeleton.output_table:
+            return format.quantize(self.weights(layer.weight_key).to(device))
         stream = self._at_the_head
-        return round_head(layer, self._weights(layer.weight_key).to(device), format, stream, log)
+        return round_head(layer, self.weights(layer.weight_key).to(device), format, stream, log)
 
     @cached_property
     def _at_the_head(self) -> Stream:
-        """A table that is the head too needs the head's inputs."""
-        batches = evenly(self._batches, _SAMPLED_BATCHES)
-        stream = Stream.start(self._skeleton, self._weights, batches, self._new_store())
+        """The float activations after the last block, which GPTQ needs for an embedding that is tied to the head."""
+        batches = evenly(self.batches, _SAMPLED_BATCHES)
+        stream = Stream.start(self.skeleton, self.weights, batches, self.new_store())
         return stream.run_to_the_end("Measuring the head's inputs")
 
 
-def with_embeddings(skeleton: Skeleton, weights: Weights, tables: Mapping[str, Quantized]) -> Weights:
-    """`weights`, with the rounded values of each table for as long as `tables` holds it."""
+def with_embeddings(skeleton: Skeleton, weights: Weights, embeddings: Mapping[str, Quantized]) -> Weights:
+    """Returns a weight reader that gives the rounded values of each embedding while `embeddings` holds it."""
 
     def read(key: str) -> Tensor:
-        for name, quantized in tables.items():
+        for name, quantized in embeddings.items():
             if skeleton.stored[skeleton.layers[name].weight_key] == skeleton.stored[key]:
                 return quantized.decode()
         return weights(key)

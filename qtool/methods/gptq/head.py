@@ -1,4 +1,4 @@
-"""GPTQ for a language model's head, or the table that it is tied to, from the activations that leave the last block."""
+"""GPTQ for a language model's head or tied embedding, from the activations that leave the last block."""
 
 from functools import partial
 
@@ -17,20 +17,20 @@ from qtool.numeric.format import Format, Quantized
 
 _BAND_WEIGHTS = 1 << 23
 _TIED_DAMPING = 1.0
-"""A tied table is looked up too, and there all columns count alike. With less damping that side pays for the other."""
+"""The least damping for a tied embedding. In a lookup all columns count alike, and less damping would harm that."""
 
 
 def round_head(
     layer: Layer, weight: Tensor, format: Format, flow: Flow, log: Log, process_group: ProcessGroup = SINGLE_PROCESS
 ) -> Quantized:
-    """`layer` is the head, or the embedding that it is tied to. It is not corrected for earlier layers' errors."""
+    """Rounds the head, or its tied embedding, with GPTQ. It is not corrected for earlier layers' errors."""
     weight = layer.oriented(weight)
-    sums = HessianAccumulator(layer.columns, weight.device, process_group)
+    accumulator = HessianAccumulator(layer.columns, weight.device, process_group)
     for batch in flow.batches:
         call = flow.call(batch)
-        sums.add(first_argument(call.args, call.kwargs).flatten(0, -2))
+        accumulator.add(first_argument(call.args, call.kwargs).flatten(0, -2))
     least = _TIED_DAMPING if layer.kind == "embedding" else LEAST_DAMPING
-    factor = factor_of([sums.statistics(layer.name)], [format], least)
+    factor = factor_of([accumulator.statistics(layer.name)], [format], least)
     note_dampings([layer.name], factor, log)
     rounding = partial(round_matrix, factor=factor, format=format)
     return rounding(weight.float()) if format.spans_rows else format.in_bands(weight, rounding, _BAND_WEIGHTS)

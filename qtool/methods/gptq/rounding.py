@@ -37,7 +37,7 @@ class GptqRounding(Rounding):
 
 
 def factor_of(statistics: Sequence[Statistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
-    """It overwrites their Hessians."""
+    """Damps and factorizes the Hessians of these statistics, and overwrites them."""
     hessians = stacked([each.hessian for each in statistics])
     tokens = [each.tokens for each in statistics]
     return damped_factor(hessians, tokens, [each.clipped for each in statistics if each.clipped], formats, least)

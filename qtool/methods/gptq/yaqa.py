@@ -14,12 +14,11 @@ from qtool.methods.gptq.algorithm import Sweep, encoded, fit_grids
 from qtool.numeric.format import Format, Grid, Quantized
 from qtool.numeric.products import product
 
-_BANDS = 16
-"""The rows of a band are rounded together, and cannot make up for each other."""
+_BANDS = 16  # the rows of a band are rounded together, and cannot compensate for each other
 
 
 def round_yaqa(targets: Tensor, inputs: Factor, outputs: Factor, formats: Sequence[Format]) -> list[Quantized]:
-    """As `round_gptq`. The matrices share the one factor in `outputs`."""
+    """Rounds as GPTQ does, and also compensates across rows. The matrices share the one factor in `outputs`."""
     order = outputs.order[0]
     in_order = outputs.inverse_order[0]
     lower = outputs.lower[0]

@@ -1,1 +1,1 @@
-"""Scales for channels and for inputs, chosen before any weight is rounded."""
+"""Chooses scales for channels and for inputs, before any weight is rounded."""

@@ -21,15 +21,13 @@ from qtool.numeric.sampling import spread
 _STEPS = 20
 _COARSE_STRIDE = 3
 _NEAR = (-1, 1)
-_SAMPLED_ROWS = 256
-"""One exponent is at stake, and this many rows of a layer settle it."""
+_SAMPLED_ROWS = 256  # rows sampled for the search over alpha
 _OUTLIER_OVER_USUAL_PEAK = 2
 _WEIGHTS_THAT_AN_OUTLIER_COARSENS = 16
-_BITS_THAT_BEAR_AN_OUTLIER = 4
-"""From here up, holding back the columns with huge weights raised the KL."""
+_BITS_THAT_BEAR_AN_OUTLIER = 4  # from here up, holding back the columns with outlier weights raised the KL
 
 Samples = list[tuple[Tensor, int, Format]]
-"""For each consumer: some of its rows, how many rows each stands for, and its format."""
+"""For each layer that a scale applies to: sampled rows, the number of rows that each stands for, and its format."""
 
 
 class AwqScaling(Transform):
@@ -66,7 +64,7 @@ class AwqScaling(Transform):
         return Transformed(scaled, {names[0]: scales for names, scales in applied.items()}, divisors) if holds else None
 
     def search(self, block: Block, fold: Fold, samples: Samples, statistics: BlockStatistics) -> tuple[Tensor, Tensor]:
-        """The scales, and the figure for `wording`, which is 0 if none help."""
+        """Returns the best channel scales, and the figure for the report's note, which is 0 if no scales help."""
         name = fold.consumers[0].name
         importance = statistics.importance[name]
         hessian = statistics.hessians.get(name)
@@ -75,29 +73,27 @@ class AwqScaling(Transform):
             return error.square_().sum(0) @ importance if hessian is None else linear(error, hessian).mul_(error).sum()
 
         is_coarse = any(format.bits < _BITS_THAT_BEAR_AN_OUTLIER for _, _, format in samples)
-        energy = importance / _price_of_widening(block, fold) if is_coarse else importance
+        energy = importance / _cost_of_widening(block, fold) if is_coarse else importance
         return _search(fold.shared(energy), samples, importance, cost)
 
 
-def _price_of_widening(block: Block, fold: Fold) -> Tensor:
-    """For each column, against an ordinary one's. A huge weight sets the step of its whole group.
-
-    Such weights are in a few rows, which the search's sample would miss.
-    """
-    prices = []
+def _cost_of_widening(block: Block, fold: Fold) -> Tensor:
+    """Returns the cost of scaling up each column, relative to a typical one: an outlier sets its whole group's step."""
+    # Outlier weights are in a few rows, which the search's sample would miss.
+    costs = []
     for layer in fold.consumers:
         weight = layer.oriented(block.tensors[layer.weight_key])
         peaks = torch.maximum(weight.amax(0), -weight.amin(0)).float()
         excess = (peaks.square() - (_OUTLIER_OVER_USUAL_PEAK * peaks.sort().values[len(peaks) // 2]) ** 2).clamp(min=0)
         column_energy = torch.linalg.vector_norm(weight, dtype=torch.float32) ** 2 / len(peaks)
-        prices.append(1 + _WEIGHTS_THAT_AN_OUTLIER_COARSENS * excess / column_energy.clamp(min=SMALLEST_NORMAL))
-    return torch.stack(prices).mean(0)
+        costs.append(1 + _WEIGHTS_THAT_AN_OUTLIER_COARSENS * excess / column_energy.clamp(min=SMALLEST_NORMAL))
+    return torch.stack(costs).mean(0)
 
 
 def _search(
     energy: Tensor, samples: Samples, importance: Tensor, cost: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The power of `energy` whose scales cost least, and its exponent: 0 where no scaling beats none."""
+    """Returns the power of `energy` whose scales cost least, and its exponent, which is 0 if scaling does not help."""
     # The floor keeps a dead channel from stretching the range of the scales.
     floor = torch.maximum(energy.median() * 1e-2, energy.max() * 1e-8).clamp(min=SMALLEST_NORMAL)
     sizes = energy.maximum(floor).sqrt()

@@ -20,8 +20,7 @@ from qtool.numeric.products import linear
 
 _STEPS = 40
 _RATE = 0.25
-_FARTHEST = 5.0
-"""In natural logarithms. A dead channel would otherwise run off."""
+_FARTHEST = 5.0  # bounds the natural log of a scale, or a dead channel's would diverge
 _STRENGTHS = (0.5, 0.75, 1.0)
 _WORTHWHILE = 0.98
 
@@ -54,7 +53,7 @@ class _Part:
 
     true: Callable[[Tensor], float]
     model: Callable[[Tensor], Tensor]
-    """In proportion to it, about, and differentiable. Both take the scales."""
+    """A differentiable estimate that is roughly proportional to the true error. Both are functions of the scales."""
 
 
 def _descend(fold: Fold, parts: list[_Part], fractions: list[float], ones: Tensor) -> Tensor:
@@ -78,7 +77,7 @@ def _descend(fold: Fold, parts: list[_Part], fractions: list[float], ones: Tenso
 
 
 def _weight_error(weights: Samples, importance: Tensor) -> _Part:
-    """An error in a column costs its `importance`."""
+    """Models the output error from rounding the weights, where an error in a column costs its `importance`."""
     sizes = [(rows.abs(), stride, format.group_width(rows.shape[1])) for rows, stride, format in weights]
 
     def true(scales: Tensor) -> float:
@@ -91,15 +90,14 @@ def _weight_error(weights: Samples, importance: Tensor) -> _Part:
 
     def model(scales: Tensor) -> Tensor:
         costs = importance / scales.square()
-        return torch.stack(
-            [stride * _peak_costs(rows, scales, costs, width).sum() for rows, stride, width in sizes]
-        ).sum()
+        by_layer = [stride * _peak_costs(rows, scales, costs, width).sum() for rows, stride, width in sizes]
+        return torch.stack(by_layer).sum()
 
     return _Part(true, model)
 
 
 def _input_error(format: InputFormat, rows: Tensor, row_weights: Tensor, weights: Samples) -> _Part:
-    """An error in an input costs the energy of the column of weights that it meets."""
+    """Models the output error from rounding the inputs, where each costs the energy of its column of weights."""
     matrix = torch.cat([sampled * stride**0.5 for sampled, stride, _ in weights])
     energy = matrix.square().sum(0)
     sizes = rows.abs()
@@ -116,7 +114,7 @@ def _input_error(format: InputFormat, rows: Tensor, row_weights: Tensor, weights
 
 
 def _peak_costs(sizes: Tensor, gains: Tensor, costs: Tensor, width: int) -> Tensor:
-    """For each row of `sizes * gains`: the square of each group's peak, times the cost of that group's columns."""
+    """Sums, for each row of `sizes * gains`, each group's squared peak times the cost of that group's columns."""
     sizes, gains, costs = (
         torch.nn.functional.pad(each, (0, -each.shape[-1] % width)).unflatten(-1, (-1, width))
         for each in (sizes, gains, costs)

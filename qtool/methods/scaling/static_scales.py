@@ -1,4 +1,4 @@
-"""The stored scales of layers' inputs and of the KV cache, searched on the calibration data."""
+"""Searches the static scales of layers' inputs and of the KV cache, on the calibration data."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -21,9 +21,9 @@ from qtool.numeric.format import Format, InputFormat
 from qtool.numeric.input_formats import FP8_STATIC
 
 _REACHES = (2.0, 1.5, 1.25, 1.0, 0.7, 0.5, 0.25, 0.125)
-"""The largest value that a scale can hold, as a multiple of the largest that was seen."""
+"""The candidate ranges of a scale, as multiples of the largest value that was seen."""
 _TOLERANCE = 1.03
-"""Other data will have other peaks, so the widest reach wins whose error is within this factor of the least."""
+"""The widest range wins whose error is within this factor of the least, since other data will have other peaks."""
 _PEAK_IF_UNREACHED = 448.0
 
 
@@ -61,10 +61,8 @@ def static_scales(
 def _sharing_a_scale(
     graph: BlockGraph, formats: Mapping[str, Format]
 ) -> Iterator[tuple[list[Layer], list[str], InputFormat]]:
-    """Each set's layers, those whose inputs to sample, and its format.
-
-    A set has one input, or else is all of a module's experts, to which vLLM would give their largest scale anyway.
-    """
+    """Yields the layers that share an input scale, the ones whose inputs to sample, and their input format."""
+    # A set has one input, or is all of a module's experts, to which vLLM would give their largest scale anyway.
     sets = [[input_group] for input_group in graph.input_groups]
     for input_groups in graph.experts.values():
         sets += [input_groups[::2], input_groups[1::2]]  # the inward layers, and the down projections

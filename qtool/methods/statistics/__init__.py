@@ -1,1 +1,1 @@
-"""What the stages are told of the calibration data: Hessians, and samples of inputs."""
+"""Calibration statistics for the transforms and roundings: Hessians, and samples of inputs."""

@@ -1,14 +1,12 @@
-"""The one collector of Hessians, at every level."""
+"""Collects Hessians, from the diagonal alone (an imatrix) to the full matrix."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
@@ -18,14 +16,13 @@ from qtool.methods.statistics.statistics import EarlierErrors, Level, Statistics
 from qtool.methods.token_weights import capping_weights
 from qtool.model.block import Block
 from qtool.model.layers import Layer
-from qtool.model.trace import first_argument
+from qtool.model.trace import hooked
 from qtool.numeric.products import BlockGram, Gram, add_cross, laid_out_for_sums
 
 _HELD_OUT_SHARE = 1 / 32
 _MAX_HELD_OUT = 1024
 _MIN_ROWS_TO_SPLIT = 32
-_MIN_ROWS_TO_SUM = 1024
-"""Fewer rows than this, as one expert gets, are buffered: a product of few rows is mostly memory traffic."""
+_MIN_ROWS_TO_SUM = 1024  # fewer rows, as an expert gets, are buffered: their product is mostly memory traffic
 _OUTPUTS_PER_RANK = 24
 """Bounds a low-rank factor by the layers' number of outputs, so that it stays small beside their weights."""
 
@@ -78,7 +75,7 @@ class HessianAccumulator:
         self._sum_up()
 
     def statistics(self, layer: str) -> Statistics:
-        """Returns the sums over all processes. If they are not finite, the error names `layer`."""
+        """Returns the statistics, summed over all processes. If they are not finite, the error names `layer`."""
         self.flush()
         total = self._gram.total()
         if isinstance(self._gram, LowRankGram):
@@ -133,23 +130,20 @@ def collect(
 ) -> dict[tuple[Layer, ...], Statistics]:
     """Calls `run`, which runs the block, and returns the statistics of each group of layers that the data reached."""
 
-    def add(layer: Layer, accumulator: HessianAccumulator, module: nn.Module, args: Any, kwargs: Any) -> None:
-        accumulator.add(first_argument(args, kwargs).reshape(-1, layer.columns))
-        if not layer.expert:  # an expert's rows are its own copy, and may wait
-            accumulator.flush()
+    def add(name: str, inputs: Tensor) -> None:
+        accumulators[name].add(inputs.reshape(-1, groups[name][0].columns))
+        if not groups[name][0].expert:  # an expert's rows are its own copy, and may wait
+            accumulators[name].flush()
 
-    modules = block.submodules()
-    accumulators = {}
-    with ExitStack() as hooks:
-        for group in input_groups:
-            first = group[0]
-            rank = min(MAX_RANK, sum(layer.rows for layer in group) // _OUTPUTS_PER_RANK)
-            device = block.tensors[first.weight_key].device
-            accumulators[group] = HessianAccumulator(first.columns, device, process_group, level, rank)
-            hook = partial(add, first, accumulators[group])
-            hooks.enter_context(modules[first.name].register_forward_pre_hook(hook, with_kwargs=True))
+    groups = {group[0].name: group for group in input_groups}
+    accumulators: dict[str, HessianAccumulator] = {}
+    for name, group in groups.items():
+        rank = min(MAX_RANK, sum(layer.rows for layer in group) // _OUTPUTS_PER_RANK)
+        device = block.tensors[group[0].weight_key].device
+        accumulators[name] = HessianAccumulator(group[0].columns, device, process_group, level, rank)
+    with hooked(block.submodules(), groups, before=add):
         run()
-    found = {group: accumulator.statistics(group[0].name) for group, accumulator in accumulators.items()}
+    found = {group: accumulators[name].statistics(name) for name, group in groups.items()}
     return {group: statistics for group, statistics in found.items() if statistics.tokens}
 
 

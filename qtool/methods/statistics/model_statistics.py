@@ -26,11 +26,11 @@ class ModelStatistics:
         self.store.put(f"{layer}.sensitivity", sensitivity)
 
     def sensitivity(self, layer: str, device: torch.device) -> Tensor | None:
+        """Returns each input column's KL if its squared rounding errors equal its rows' mean squared weight."""
         return self.store.get(key, device) if (key := f"{layer}.sensitivity") in self.store else None
 
     def get(self, layer: str, device: torch.device) -> Statistics | None:
         """Returns a layer's statistics, or None if no calibration token reached it."""
         if layer not in self.first_of_group:
             return None
-        tokens, diagonal, low_rank = self.store.get(f"{self.first_of_group[layer]}.inputs", device)
-        return Statistics(tokens, diagonal, low_rank, sensitivity=self.sensitivity(layer, device))
+        return Statistics(*self.store.get(f"{self.first_of_group[layer]}.inputs", device))

@@ -1,32 +1,29 @@
-"""A few of the vectors that reach a layer, standing for all of them."""
+"""Samples the input vectors of a layer."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qtool.common.process_group import ProcessGroup
 from qtool.methods.statistics.accumulator import check_finite
 from qtool.methods.statistics.source import Flow
 from qtool.methods.token_weights import weights_by_size
 from qtool.model.block import Block
-from qtool.model.trace import first_argument, first_output
+from qtool.model.trace import first_output, hooked
 from qtool.numeric.format import SMALLEST_NORMAL
 
 _ROWS = 1024
 _LARGEST_SIZE = 4
-"""A few tokens are thousands of times the rest. Where a norm shrinks them, none counts as over this many medians."""
+"""A token counts as at most this many median norms, since a norm layer shrinks massive activations."""
 
 
 class Sample:
-    """Evenly spread rows of each batch, and the one with its peak."""
+    """A sample of a layer's input rows: evenly spread ones from each batch, and the one with the batch's peak."""
 
     def __init__(self, additions: int) -> None:
-        """`additions` is about how often `add` will be called."""
+        """Starts an empty sample, to which `add` will be called about `additions` times."""
         self._wanted = max(2, _ROWS // additions)
         self._rows: list[Tensor] = []
         self._counts: list[Tensor] = []
@@ -48,21 +45,19 @@ class Sample:
             self._latest = len(rows), places
 
     def end_batch(self, weights: Tensor) -> None:
-        """With how much each token's error counts in the block's output.
-
-        The last blocks cancel the huge activations that earlier ones made. Nothing shrinks the errors made in that.
-        """
+        """Sets a floor under the last batch's row weights, from how much each token counts in the block's output."""
+        # The last blocks cancel the massive activations that earlier ones made, and nothing shrinks errors in that.
         if self._latest and self._latest[0] == len(weights):
             self._least_weights[-1] = weights[self._latest[1], 0].float().clamp(max=1)
         self._latest = None
 
     def pool(self, process_group: ProcessGroup) -> None:
-        """With what the other processes saw."""
+        """Merges the samples of all processes."""
         parts = process_group.all_gather((self._rows, self._counts, self._least_weights))
         self._rows, self._counts, self._least_weights = (list(chain(*each)) for each in zip(*parts, strict=True))
 
     def weighted(self, name: str) -> tuple[Tensor, Tensor]:
-        """The rows, and how much the squared error of each counts towards a mean. `name` is for an error."""
+        """Returns the rows, and the weight of each one's squared error in a mean. `name` is for an error message."""
         rows = torch.cat(self._rows)
         counts = torch.cat(self._counts)
         sizes = rows.norm(dim=1).clamp(min=SMALLEST_NORMAL)
@@ -73,15 +68,8 @@ class Sample:
 
 def sample_inputs(block: Block, flow: Flow, batches: Iterable[int], samples: Mapping[str, Sample]) -> None:
     """Runs the block, and adds each named layer's inputs to its sample."""
-
-    def add(sample: Sample, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        sample.add(first_argument(args, kwargs))
-
-    modules = block.submodules()
     running = flow.prepared(block)
-    with ExitStack() as hooks:
-        for name, sample in samples.items():
-            hooks.enter_context(modules[name].register_forward_pre_hook(partial(add, sample), with_kwargs=True))
+    with hooked(block.submodules(), samples, before=lambda name, inputs: samples[name].add(inputs)):
         for batch in batches:
             output = first_output(running.run(flow.call(batch)))
             if isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1:

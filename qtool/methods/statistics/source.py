@@ -1,4 +1,4 @@
-"""Where rounding gets its statistics from."""
+"""The interfaces through which rounding gets its activations and statistics."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ InputGroup = tuple[Layer, ...]
 
 
 class Flow(Protocol):
-    """Micro-batches waiting at a block. Only the loop over the blocks can move them on."""
+    """The micro-batches that wait at a block's input. Only the loop over the blocks can advance them."""
 
     @property
     def batches(self) -> range: ...
@@ -23,17 +23,17 @@ class Flow(Protocol):
     def call(self, batch: int) -> Call: ...
 
     def prepared(self, block: Block) -> Block:
-        """The block in the dtype of the calls."""
+        """Returns the block in the dtype of the calls."""
 
     def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:
-        """What `run` gives for each micro-batch is the block's output."""
+        """Calls `run` on each micro-batch, and stores the result as the block's output."""
 
 
 class StatisticsSource:
     """Supplies the statistics for rounding one block of one model. This base class has none, as in a data-free run."""
 
     input_groups: Sequence[InputGroup] = ()
-    """The layers that it may have statistics for, in the order of the data flow."""
+    """The groups of layers that the source may have statistics for, in the order of the data flow."""
     process_group: ProcessGroup = SINGLE_PROCESS
 
     def statistics(self, groups: Sequence[InputGroup], rounded: Mapping[str, Quantized], log: Log) -> list[Statistics]:

@@ -13,7 +13,7 @@ from qtool.methods.damping import ClippedHessianStats
 
 
 class Level(IntEnum):
-    """How much of the Hessian XᵀX is collected."""
+    """The part of the Hessian XᵀX that is collected."""
 
     DIAGONAL = auto()
     """Only the diagonal, which is llama.cpp's imatrix."""
@@ -41,25 +41,24 @@ class Tokens(NamedTuple):
             return parts[0]
         input_errors = [part.input_error for part in parts if part.input_error is not None]
         errors = {name: torch.cat([part.errors[name] for part in parts]) for name in parts[0].errors}
-        return cls(
-            torch.cat([part.inputs for part in parts]), torch.cat(input_errors) if input_errors else None, errors
-        )
+        inputs = torch.cat([part.inputs for part in parts])
+        return cls(inputs, torch.cat(input_errors) if input_errors else None, errors)
 
 
 class EarlierErrors(NamedTuple):
-    """How the error of the layers that are already rounded correlates with a layer's inputs X."""
+    """The correlation between a layer's inputs X and the error of the layers that are already rounded."""
 
     input_error_product: Tensor | None
     """(X_float - X)ᵀ X."""
     error_products: Mapping[str, Tensor]
     """For each layer, its output error transposed, times X."""
     held_out: Tokens
-    """Tokens that were left out of the sums, to validate a correction on."""
+    """Tokens that were left out of the Hessian, to validate a correction on."""
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What calibration shows of the layers that share an input X. The Hessian is XᵀX, up to a constant factor."""
+    """The calibration statistics of the layers that share an input X. The Hessian is XᵀX, up to a constant factor."""
 
     tokens: float
     diagonal: Tensor
@@ -68,8 +67,6 @@ class Statistics:
     matrix: Tensor | None = None
     """The full Hessian, or the stack of its diagonal blocks. GPTQ overwrites it with its Cholesky factor."""
     clipped: ClippedHessianStats | None = None
-    sensitivity: Tensor | None = None
-    """For each input column, the KL that it adds if its squared rounding errors equal its rows' mean squared weight."""
     earlier_errors: EarlierErrors | None = None
     output_factors: Mapping[str, Factor] = field(default_factory=dict)
     """YAQA's factorized Hessian over each layer's outputs, if the recipe uses YAQA."""

@@ -1,1 +1,1 @@
-"""Running a model with one block in memory."""
+"""Runs a model with one block in memory."""

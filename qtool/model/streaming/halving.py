@@ -1,6 +1,7 @@
-"""Smaller micro-batches, for a device that has run out of memory: first fewer windows, and then shorter ones."""
+"""Halves micro-batches after an OOM: first into fewer windows, and then into shorter ones."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 _SHORTEST_WINDOW = 128
 
 Piece = tuple[slice, slice]
-"""Of a micro-batch: its windows, and their tokens."""
+"""A part of a micro-batch, as a slice of its windows and a slice of their tokens."""
 
 
 def pieces(windows: int, length: int, halvings: int) -> list[Piece]:
@@ -28,15 +29,12 @@ def shortest_piece(batch: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def cut_like(batch: dict[str, Tensor], value: Any, halvings: int) -> list[Any]:
-    """`value`, which was computed from `batch`, for each of its pieces. Only windows of plain text are ever cut."""
+    """Splits `value`, which was computed from `batch`, as the batch is halved. Only plain text is ever split."""
     if list(batch) != ["input_ids"]:
         return [value]
     windows, length = batch["input_ids"].shape
-
-    def cut(piece: Piece) -> Any:
-        return tree_map_only(Tensor, lambda tensor: _part_of(tensor, (windows, length), piece), value)
-
-    return [cut(piece) for piece in pieces(windows, length, halvings)]
+    cuts = (partial(_part_of, shape=(windows, length), piece=piece) for piece in pieces(windows, length, halvings))
+    return [tree_map_only(Tensor, cut, value) for cut in cuts]
 
 
 def _halves(windows: slice, tokens: slice) -> list[Piece]:
@@ -50,7 +48,7 @@ def _halves(windows: slice, tokens: slice) -> list[Piece]:
 
 
 def _part_of(tensor: Tensor, shape: tuple[int, int], piece: Piece) -> Tensor:
-    """Some blocks return several streams, stacked before the windows. Keys and values have their heads between."""
+    """Slices a tensor's window and token axes. Stacked streams come before them, and a KV cache has heads between."""
     first = next((dim for dim in range(tensor.dim() - 1) if tensor.shape[dim : dim + 2] == shape), None)
     if first is None and tensor.dim() == 4 and tensor.shape[::2] == shape:
         return tensor[piece[0], :, piece[1]].contiguous()

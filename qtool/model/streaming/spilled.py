@@ -1,4 +1,4 @@
-"""Activations that only this run will read, in one file whose space is used again and again.
+"""Spills this run's activations to one scratch file, whose space is reused.
 
 Writing over pages that the system's cache already holds is about as fast as a copy in memory. A new file for each
 tensor is several times slower.
@@ -17,7 +17,7 @@ from qtool.model.streaming.store import ActivationStore
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Extent:
     start: int
     nbytes: int
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class SpilledStore(ActivationStore):
         self._file = file
         self._end = 0
         self._free_starts: defaultdict[int, list[int]] = defaultdict(list)
-        """By size in bytes. Every block asks for the sizes that the last one gave back."""
+        """The offsets of free space, by size in bytes. Every block asks for the sizes that the last one freed."""
         file.write_bytes(b"")
 
     def put(self, key: str, value: Any, *, copy: bool = False) -> None:
@@ -42,26 +42,23 @@ class SpilledStore(ActivationStore):
 
     def get(self, key: str, device: torch.device) -> Any:
         leaves, nest = self._held[key]
-        values = [self._read(leaf).to(device) if isinstance(leaf, _Slot) else leaf for leaf in leaves]
+        values = [self._read(leaf).to(device) if isinstance(leaf, _Extent) else leaf for leaf in leaves]
         return tree_unflatten(values, nest)
 
     def drop(self, key: str) -> None:
         leaves, _ = self._held.pop(key)
-        for slot in (leaf for leaf in leaves if isinstance(leaf, _Slot)):
-            self._free_starts[slot.nbytes].append(slot.start)
+        for extent in (leaf for leaf in leaves if isinstance(leaf, _Extent)):
+            self._free_starts[extent.nbytes].append(extent.start)
         if not self._held:  # so that sizes which never come again, as a router's, do not pile up
             self._free_starts.clear()
             self._end = 0
 
     def clear(self) -> None:
-        """It gives the space back to the disk."""
+        """Drops everything, and truncates the file."""
         super().clear()
         self._file.write_bytes(b"")
 
-    def fork(self) -> ActivationStore:
-        raise TypeError("Only a store in memory can fork.")
-
-    def _write(self, tensor: Tensor) -> _Slot:
+    def _write(self, tensor: Tensor) -> _Extent:
         tensor = tensor.detach().cpu()
         if torch.empty_like(tensor, device="meta").stride() != tensor.stride():  # a view with gaps or repeats
             tensor = tensor.clone()
@@ -69,18 +66,18 @@ class SpilledStore(ActivationStore):
             start = free.pop()
         else:
             start = self._end
-            self._end = self._end + tensor.nbytes
+            self._end += tensor.nbytes
         with self._file.open("r+b") as file:
             file.seek(start)
             file.write(_bytes_of(tensor))
-        return _Slot(start, tensor.nbytes, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return _Extent(start, tensor.nbytes, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
-    def _read(self, slot: _Slot) -> Tensor:
-        tensor = torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device="cpu")
+    def _read(self, extent: _Extent) -> Tensor:
+        tensor = torch.empty_strided(extent.shape, extent.strides, dtype=extent.dtype, device="cpu")
         with self._file.open("rb") as file:
-            file.seek(slot.start)
-            if file.readinto(_bytes_of(tensor)) != slot.nbytes:
-                raise OSError(f"Something has cut short the scratch file {self._file}")
+            file.seek(extent.start)
+            if file.readinto(_bytes_of(tensor)) != extent.nbytes:
+                raise OSError(f"The scratch file {self._file} was truncated during the run")
         return tensor
 
 

@@ -1,4 +1,4 @@
-"""The activations between blocks: all the state that a stream has."""
+"""Stores the activations between blocks, which are all the state that a stream has."""
 
 import io
 from collections.abc import Iterable
@@ -15,30 +15,25 @@ _CPU = torch.device("cpu")
 
 
 class ActivationStore:
-    """Tensors, or nests of them, by key."""
+    """Stores tensors, or nested containers of them, by key."""
 
     def __init__(self, device: torch.device = _CPU) -> None:
         self._device = device
         self._held: dict[str, Any] = {}
 
     def put(self, key: str, value: Any, *, copy: bool = False) -> None:
-        """`copy` is for a value that the model may yet change in place."""
+        """Stores a value. Pass `copy` if the model may yet change it in place."""
         self._held[key] = tree_map_only(Tensor, lambda tensor: tensor.detach().to(self._device, copy=copy), value)
 
     def get(self, key: str, device: torch.device) -> Any:
-        """A copy, which the model is free to change in place."""
+        """Returns a copy, which the model is free to change in place."""
         return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), self._held[key])
 
     def drop(self, key: str) -> None:
         del self._held[key]
 
-    def fork(self) -> "ActivationStore":
-        twin = ActivationStore(self._device)
-        twin._held = dict(self._held)
-        return twin
-
     def save(self, folder: Path, keys: Iterable[str] | None = None) -> None:
-        """A file for each of these keys, or of all, which a later process can `restore`."""
+        """Writes a file for each of these keys, or for all, which a later process can `restore`."""
         folder.mkdir(parents=True, exist_ok=True)
         for key in self.keys if keys is None else keys:
             content = io.BytesIO()  # on a file, torch.save would turn a full disk into a RuntimeError
@@ -56,7 +51,7 @@ class ActivationStore:
                 self.drop(key)
 
     def clear(self) -> None:
-        """For a store that will not be filled again soon."""
+        """Drops everything and frees its space, for a store that will not be filled again soon."""
         self.drop_all()
 
     @property
@@ -69,7 +64,7 @@ class ActivationStore:
 
 @dataclass(frozen=True)
 class PerBatch:
-    """One thing that is kept in a store, with a value for each micro-batch."""
+    """A view of a store that holds one named value for each micro-batch."""
 
     store: ActivationStore
     name: str

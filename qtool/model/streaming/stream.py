@@ -1,6 +1,6 @@
 """Carries inputs through a model, one block at a time.
 
-Masks, rotary tables and the like differ from block to block, so each block's arguments come from the model's own
+Masks, RoPE embeddings and the like differ from block to block, so each block's arguments come from the model's own
 forward: earlier blocks are bypassed with the stored activations, and the pass is stopped at the block in question.
 """
 
@@ -8,6 +8,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,21 +33,21 @@ Batch = dict[str, Tensor]
 
 
 class Stream:
-    """Takes up whatever `store` holds; `Stream.start` fills a new one. The skeleton must be `runnable`."""
+    """A model's activations between two blocks, kept in `store`. Create one with `start`, from a runnable skeleton."""
 
     def __init__(self, skeleton: Skeleton, weights: Weights, store: ActivationStore) -> None:
-        self._skeleton = skeleton
-        self._weights = weights
+        self.skeleton = skeleton
+        self.weights = weights
         self._store = store
         model = skeleton.model
         self.device = model.device
         self.dtype = model.dtype
         self._blocks = [model.get_submodule(name) for name in skeleton.blocks]
-        # A language model's tables are large, so each is loaded only while it is needed.
+        # A language model's embedding and head are large, so each is loaded only while it is needed.
         self._embedding = model.get_input_embeddings() if skeleton.loads_tables_apart else None
         self._head = model.get_output_embeddings() if skeleton.loads_tables_apart else None
-        tables = {key for module in (self._embedding, self._head) for key in self._outer_keys_of(module)}
-        outer_keys = [key for key in skeleton.outer_keys if key not in tables]
+        on_demand = {key for module in (self._embedding, self._head) for key in self._outer_keys_of(module)}
+        outer_keys = [key for key in skeleton.outer_keys if key not in on_demand]
         self._served_outside = {
             name: each for name, each in skeleton.serving.items() if f"{name}.weight" in skeleton.outer_keys
         }
@@ -54,7 +55,7 @@ class Stream:
         caches = skeleton.continues_text or "use_cache" in inspect.signature(model.forward).parameters
         self._switches = {"return_dict": True} | ({"use_cache": False} if caches else {})
         self._tower_outputs: dict[int, dict[nn.Module, list[Any]]] = {}
-        """By batch. A tower lies before the first block, and would otherwise run again for every block."""
+        """The cached outputs of vision or audio towers, by batch. A tower would otherwise run again for every block."""
         lists = [name.rpartition(".")[0] for name in skeleton.blocks]
         self._list_ends = {count for count in range(1, len(lists)) if lists[count - 1] != lists[count]}
 
@@ -63,13 +64,12 @@ class Stream:
     def start(
         cls, skeleton: Skeleton, weights: Weights, batches: Sequence[Batch | Tensor], store: ActivationStore
     ) -> Self:
-        """A bare tensor is token ids."""
+        """Returns a stream that stands before the first block. A batch that is a bare tensor is token ids."""
         stream = cls(skeleton, weights, store)
-        outer = stream._with_table(stream._embedding)
+        outer = stream._outer_with(stream._embedding)
         looked_up = []
-        with (stream._embedding or nn.Module()).register_forward_hook(
-            lambda _, args, out: looked_up.append(out.clone())
-        ):
+        embedding = stream._embedding or nn.Module()
+        with embedding.register_forward_hook(lambda module, args, output: looked_up.append(output.clone())):
             for index, given in enumerate(batches):
                 batch = {"input_ids": given} if isinstance(given, Tensor) else given
                 if stream._embedding:
@@ -82,7 +82,7 @@ class Stream:
 
     @property
     def finished(self) -> int:
-        """How many blocks the stream has passed."""
+        """The number of blocks that the stream has passed."""
         return self._store.get("position", self.device)[0]
 
     @property
@@ -90,22 +90,23 @@ class Stream:
         return range(self._store.get("position", self.device)[1])
 
     @property
+    def tokens_at_once(self) -> int:
+        """The number of tokens whose logits are computed together."""
+        return max(1, LOGITS_AT_ONCE // self.skeleton.vocabulary)
+
+    @property
     def has_head_apart(self) -> bool:
         return self._head is not None
 
-    def load_next(self) -> Block:
-        """The next block, with its tensors as they are stored."""
-        return self._skeleton.load_block(self._skeleton.blocks[self.finished], self._weights, self.device)
-
     @torch.no_grad()
     def call(self, batch: int) -> Call:
-        """The arguments that the model gives the next block, or after the last one its head."""
+        """Returns the arguments that the model gives the next block, or its head after the last block."""
         with self._bypassed(batch) as inputs:
             target: Any = [*self._blocks, self._head][self.finished]
             return self._with_shared(run_until(self._outer, inputs, target), batch)
 
     def _with_shared(self, call: Call, batch: int) -> Call:
-        """With what the blocks that were bypassed had left for later ones."""
+        """Adds to a call what the bypassed blocks had left for later ones, such as shared keys and values."""
         if (key := f"after-{self.finished}-shared{batch}") in self._store:
             for name, entries in self._store.get(key, self.device).items():
                 call.kwargs.get(name, {}).update(entries)
@@ -115,7 +116,7 @@ class Stream:
         return block.to(self.dtype)
 
     def advance(self, block: Block) -> None:
-        """Run every micro-batch through the next block, and move on."""
+        """Runs every micro-batch through the next block, and moves on."""
         self.run_through(block)
         self.move_on()
 
@@ -126,14 +127,14 @@ class Stream:
 
     def run_to_the_end(self, title: str) -> Self:
         """Runs every micro-batch through all the blocks."""
-        for block in load_blocks(self._skeleton, self._weights, title):
+        for block in load_blocks(self.skeleton, self.weights, title):
             self.advance(block)
             del block
         return self
 
     @torch.no_grad()
     def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:
-        """What `run` gives for each micro-batch is the next block's output. The stream stays before that block."""
+        """Stores what `run` returns for each micro-batch as the next block's output, without moving on."""
         for batch in self.batches:
             call = self.call(batch)
             after = f"after-{self.finished + 1}"
@@ -143,41 +144,35 @@ class Stream:
             del call  # before the next is made
 
     def move_on(self) -> None:
-        """Past the block whose outputs have been kept."""
+        """Moves past the block whose outputs have been stored."""
         finished = self.finished
         self._store.put("position", (finished + 1, len(self.batches)))
         self._forget(finished)
 
     def _forget(self, finished: int) -> None:
-        """The outputs of so many blocks. An encoder's last output stays, for the decoder to read."""
+        """Drops the outputs of block number `finished`. An encoder's last output stays, for the decoder to read."""
         if finished and finished not in self._list_ends:
             self._store.drop_all(f"after-{finished}-")
 
     def output(self, batch: int) -> Any:
-        """What the last finished block returned."""
+        """Returns the last finished block's output for a micro-batch."""
         return self._store.get(f"after-{self.finished}-{batch}", self.device)
-
-    def fork(self) -> "Stream":
-        """A stream that goes its own way from here. Only one that is in memory can fork."""
-        twin = copy.copy(self)
-        twin._store = self._store.fork()
-        return twin
 
     @property
     def can_be_saved(self) -> bool:
-        """Only plain values are ever read back from a disk."""
+        """True if the blocks' outputs are plain values, which alone are ever read back from disk."""
         leaves = tree_leaves(self.output(0), lambda part: type(part) not in (tuple, list, dict))
         return all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves)
 
     def save(self, folder: Path) -> None:
-        """All but the inputs, which `start` makes again."""
+        """Saves everything but the inputs, which `start` makes again."""
         self._store.save(folder, [key for key in self._store.keys if not key.startswith("inputs-")])
 
     def restore(self, folder: Path) -> None:
         self._store.restore(folder)
 
     def halve(self, batches: Sequence[Batch], halvings: int) -> None:
-        """For a stream that was started on the halves of these `batches`, and restored from one that had them whole."""
+        """Splits restored activations that were saved for whole `batches`, in a stream that was started on halves."""
         finished = self.finished
         cpu = torch.device("cpu")
         count = len(halved(batches, halvings))
@@ -193,17 +188,16 @@ class Stream:
         self._store.put("position", (finished, count))
 
     def head(self) -> Block:
-        """The model outside its blocks, with the head loaded."""
-        return self._with_table(self._head).with_serving(self._served_outside)
+        """Returns the model outside its blocks, with the head loaded."""
+        return self._outer_with(self._head).with_serving(self._served_outside)
 
-    def logits(
-        self, tokens_at_once: int, head: Block | None = None, places: Sequence[list[int]] | None = None
-    ) -> Iterator[Tensor]:
-        """After the last block: the logits [tokens, vocabulary] of every window in turn, a few tokens at a time.
+    def logits(self, tokens_at_once: int = 0, places: Sequence[list[int]] | None = None) -> Iterator[Tensor]:
+        """Yields the logits [tokens, vocabulary] of every window after the last block, a few tokens at a time.
 
         `places` picks some tokens of each micro-batch, which are counted across its windows.
         """
-        outer = head or self.head()
+        outer = self.head()
+        tokens_at_once = tokens_at_once or self.tokens_at_once
         for batch in self.batches:
             picked = places[batch] if places else slice(None)
             if self._head is None:
@@ -215,7 +209,7 @@ class Stream:
                 yield logits
 
     def _logits_of(self, batch: int, hidden: Tensor, head: Block) -> Tensor:
-        """Through the model's forward, since some scale or cap what the head returns."""
+        """Computes logits through the model's own forward, since some models scale or cap the head's output."""
         assert self._head
         with (
             self._bypassed(batch) as inputs,
@@ -225,16 +219,16 @@ class Stream:
 
     @torch.no_grad()
     def final_output(self, batch: int) -> Any:
-        """After the last block: all that the model returns."""
+        """Returns the model's whole output, once the stream has passed the last block."""
         with self._bypassed(batch) as inputs:
             return self.head().run(inputs)
 
     @torch.no_grad()
-    def ordinary_output(self, batch: Batch) -> Any:
-        """Of one unbroken forward pass, with each block and table loaded just while it runs."""
-        tables = (table for table in (self._embedding, self._head) if table and self._outer_keys_of(table))
-        names = [*self._skeleton.blocks, *map(self._skeleton.name_of, tables)]
-        with loading_as_they_run(self._skeleton, names, self._weights):
+    def unstreamed_output(self, batch: Batch) -> Any:
+        """Runs one unbroken forward pass, with each block, the embedding and the head loaded only while they run."""
+        on_demand = (module for module in (self._embedding, self._head) if module and self._outer_keys_of(module))
+        names = [*self.skeleton.blocks, *map(self.skeleton.name_of, on_demand)]
+        with loading_as_they_run(self.skeleton, names, self.weights):
             return self._outer.run(self._inputs(batch))
 
     @contextmanager
@@ -246,13 +240,13 @@ class Stream:
             outputs.setdefault(tower, []).append(copy.copy(output))  # the wrapper may set its fields afterwards
 
         with ExitStack() as hooks:
-            for tower in self._skeleton.towers:
+            for tower in self.skeleton.towers:
                 hooks.enter_context(tower.register_forward_hook(keep))
             yield
 
     @contextmanager
     def _bypassed(self, batch: int, latest: Any = None) -> Iterator[Call]:
-        """`latest` takes the place of the last finished block's stored output."""
+        """Yields the model's inputs while finished blocks replay their outputs. `latest` replaces the last one's."""
         inputs, looked_up = self._store.get(f"inputs-{batch}", self.device)
         finished = self.finished
         start = 0
@@ -271,48 +265,39 @@ class Stream:
             yield self._inputs(inputs)
 
     def _worth_keeping(self, output: Any) -> Any:
-        """Some decoders' blocks also return their attention weights, which nothing reads and which dwarf the rest."""
-        if not (self._skeleton.continues_text and type(output) is tuple and isinstance(output[0], Tensor)):
+        """Drops the attention weights that some blocks return, which nothing reads and which dwarf the rest."""
+        if not (self.skeleton.continues_text and type(output) is tuple and isinstance(output[0], Tensor)):
             return output
         square = (output[0].shape[-2],) * 2
-        return (
-            output[0],
-            *(None if isinstance(part, Tensor) and part.shape[2:] == square else part for part in output[1:]),
-        )
+        rest = (None if isinstance(part, Tensor) and part.shape[2:] == square else part for part in output[1:])
+        return output[0], *rest
 
     def _inputs(self, batch: Batch) -> Call:
         tensors = {name: cast_floats(tensor.to(self.device), self.dtype) for name, tensor in batch.items()}
         return Call((), tensors | self._switches)
 
     def _outer_keys_of(self, module: nn.Module | None) -> list[str]:
-        keys = self._skeleton.keys_of(self._skeleton.name_of(module)) if module else []
-        return [key for key in keys if key in self._skeleton.outer_keys]
+        keys = self.skeleton.keys_of(self.skeleton.name_of(module)) if module else []
+        return [key for key in keys if key in self.skeleton.outer_keys]
 
-    def _with_table(self, module: nn.Module | None) -> Block:
+    def _outer_with(self, module: nn.Module | None) -> Block:
         return self._outer.with_tensors(self._read(self._outer_keys_of(module)))
 
     def _read(self, keys: Sequence[str]) -> dict[str, Tensor]:
-        return {key: cast_floats(self._weights(key).to(self.device), self.dtype) for key in keys}
+        return {key: cast_floats(self.weights(key).to(self.device), self.dtype) for key in keys}
 
 
 @contextmanager
 def loading_as_they_run(skeleton: Skeleton, names: Iterable[str], weights: Weights) -> Iterator[None]:
-    """Each of these modules of the skeleton's model has its weights only while it runs."""
-    device = skeleton.model.device
-    dtype = skeleton.model.dtype
+    """Makes each named module of the model load its weights when it is called, and drop them afterwards."""
 
-    def loading(name: str, module: nn.Module) -> Callable[..., Any]:
-        own_forward = module.forward
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            block = skeleton.load_block(name, weights, device).to(dtype)
-            with replaced_forwards({module: own_forward}):
-                return block.run_once(Call(args, kwargs))
-
-        return forward
+    def run(name: str, own_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        block = skeleton.load_block(name, weights, skeleton.model.device).to(skeleton.model.dtype)
+        with replaced_forwards({block.module: own_forward}):
+            return block.run_once(Call(args, kwargs))
 
     modules = {name: skeleton.model.get_submodule(name) for name in names}
-    with replaced_forwards({module: loading(name, module) for name, module in modules.items()}):
+    with replaced_forwards({module: partial(run, name, module.forward) for name, module in modules.items()}):
         yield
 
 
@@ -321,6 +306,6 @@ def micro_batches(windows: Tensor, tokens: int = MICRO_BATCH_TOKENS) -> Sequence
 
 
 def first_sample(batch: Batch) -> Batch:
-    """A batch of one stays whole: its images may be stored as many patches."""
+    """Returns a batch's first sample. A batch of one stays whole, since its images may be stored as many patches."""
     is_single = len(next(iter(batch.values()))) == 1
     return batch if is_single else {name: part[:1] for name, part in batch.items()}

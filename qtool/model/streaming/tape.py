@@ -1,4 +1,4 @@
-"""Gradients of a whole language model, with one block in memory: each block runs again from its stored input."""
+"""Backpropagates through a whole language model with one block in memory, as gradient checkpointing does."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,34 +8,38 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from qtool.common.devices import repeatable_gradients
+from qtool.common.errors import first_line, is_out_of_memory
 from qtool.model.block import Block, Call, float_leaves
 from qtool.model.intercept import run_until
-from qtool.model.streaming.gradients import differentiating
-from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.streaming.stream import Stream
 
 Objective = Callable[[int, slice, Tensor], Tensor]
-"""The loss of some tokens of a batch, from their logits."""
+"""A function that returns the loss of some tokens of a batch, from their logits."""
+
+
+class NoGradient(Exception):
+    """Raised if a model's code cannot be differentiated. The steps that need gradients are then skipped."""
 
 
 class Tape(Stream):
-    """A stream that keeps every block's output. Take it through all the blocks, and then back."""
+    """A stream that keeps every block's output, so that it can backpropagate after it has passed all the blocks."""
 
     def back_from_logits(self, objective: Objective, watched: Mapping[str, Tensor], head: Block) -> None:
         """Backpropagates from the logits to the last block's output. `watched` tensors replace those of `head`."""
-        at_once = max(1, LOGITS_AT_ONCE // self._skeleton.vocabulary)
         for batch in self.batches:
             with self._differentiated_call(batch, self._outer.with_tensors(watched), self._head) as call:
                 hidden = call.args[0].flatten(0, -2)
                 gradients = []
-                for start in range(0, len(hidden), at_once):
-                    tokens = slice(start, start + at_once)
+                for start in range(0, len(hidden), self.tokens_at_once):
+                    tokens = slice(start, start + self.tokens_at_once)
                     part = hidden[tokens].detach().requires_grad_()
                     loss = objective(batch, tokens, self._logits_of(batch, part, head).float())
                     gradients += torch.autograd.grad(loss, part)
                 hidden.backward(torch.cat(gradients))
 
     def back_through(self, run: Callable[[Call], Any]) -> None:
-        """Through the last block that is not yet undone, which `run` runs."""
+        """Backpropagates through one more block, from the end. `run` runs that block."""
         left = self.finished - 1
         self._store.put("position", (left, len(self.batches)))
         for batch in self.batches:
@@ -51,14 +55,19 @@ class Tape(Stream):
 
     @contextmanager
     def _differentiated_call(self, batch: int, outer: Block, target: Any) -> Iterator[Call]:
-        """Afterwards, the gradients are stored: at the last finished block's output, and at what blocks share."""
+        """Yields a call's arguments with autograd on, then stores the gradients at them and at what blocks share."""
         latest = self.output(batch) if self.finished else None
         leaves = [leaf.requires_grad_() for leaf in float_leaves(latest)]
-        with differentiating():
-            with self._bypassed(batch, tree_map_only(Tensor, Tensor.clone, latest)) as inputs:
-                call = self._with_shared(run_until(outer, inputs, target), batch)
-            if not leaves and (given := float_leaves((call.args, call.kwargs))):
-                given[0].requires_grad_()  # the first block, too, must have a gradient to give
-            leaves += [leaf.requires_grad_() for leaf in float_leaves(call.shared)]
-            yield call
+        try:
+            with repeatable_gradients(), torch.enable_grad():
+                with self._bypassed(batch, tree_map_only(Tensor, Tensor.clone, latest)) as inputs:
+                    call = self._with_shared(run_until(outer, inputs, target), batch)
+                if not leaves and (given := float_leaves((call.args, call.kwargs))):
+                    given[0].requires_grad_()  # the first block, too, must have a gradient to give
+                leaves += [leaf.requires_grad_() for leaf in float_leaves(call.shared)]
+                yield call
+        except RuntimeError as error:  # the same pass has run without gradients, so autograd is to blame
+            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                raise
+            raise NoGradient(first_line(error)) from error
         self._store.put(f"gradients-{batch}", [leaf.grad for leaf in leaves])

@@ -1,4 +1,4 @@
-"""A whole model in memory, for what cannot be done a block at a time: generating, and tasks."""
+"""Builds a whole model in memory, for what cannot be done a block at a time: generation, and lm-eval tasks."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from qtool.model.structure.skeleton import Skeleton
 
 
 def whole_dtype(device: torch.device) -> torch.dtype:
-    """For replies and tasks. A card holds the model in bf16 where it computes in that, which halves its memory."""
+    """Returns the dtype for generation and tasks: fp32, or on CUDA the calibration dtype, as bf16 halves the memory."""
     return calibration_dtype(device) if device.type == "cuda" else torch.float32
 
 
@@ -34,7 +34,7 @@ def whole_bytes(skeleton: Skeleton, dtype: torch.dtype) -> int:
 def model_for_generating(
     skeleton: Skeleton, weights: Weights, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Any]:
-    """Whole on a GPU that has room for it. Elsewhere each block is read again for every token."""
+    """Yields a model that can generate: whole on a GPU with room for it, or else reloading blocks for each token."""
     if whole_bytes(skeleton, dtype) < (device_bytes(device) or 0) / 2:
         yield whole_model(skeleton, weights, folder, device, dtype)
         return
@@ -47,18 +47,23 @@ def model_for_generating(
 def whole_model(
     skeleton: Skeleton, weights: Weights, folder: Path, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Any:
-    """`folder` has its generation config, if it has one."""
+    """Loads a whole model onto a device. `folder` has its generation config, if it has one."""
     return_freed_memory()
+    model = filled_twin(skeleton, lambda key: cast_floats(weights(key), dtype).to(device), folder, dtype)
+    mark_absent(model, dtype, device)
+    serve(model, skeleton.serving)
+    return model.to(device)
+
+
+def filled_twin(skeleton: Skeleton, weights: Weights, folder: Path, dtype: torch.dtype) -> Any:
+    """Builds a model that holds the skeleton's tensors, with the generation config in `folder` if there is one."""
     model = empty_twin(skeleton.model, dtype)
     held: dict[str, torch.Tensor] = {}  # by stored name, which keeps tied tensors tied
     for key, name in skeleton.stored.items():
         if name not in held:
-            tensor = cast_floats(weights(key), dtype).to(device)
-            held[name] = nn.Parameter(tensor, requires_grad=False) if key in skeleton.shapes else tensor
+            held[name] = nn.Parameter(weights(key), requires_grad=False) if key in skeleton.shapes else weights(key)
         owner, _, attribute = key.rpartition(".")
         setattr(model.get_submodule(owner), attribute, held[name])
-    mark_absent(model, dtype, device)
-    serve(model, skeleton.serving)
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model.to(device)
+    return model
