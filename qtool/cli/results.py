@@ -120,7 +120,7 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Quantized", "\n".join(phrases.schemes(report))
     yield "Size", phrases.sizes(report)
     if report.fit:
-        yield "To run", "\n".join(phrases.to_run(report))
+        yield "To run", "\n".join(phrases.to_run(report.fit))
     if report.fit and report.fit.experts_on_cpu_command:
         yield "Experts on CPU", report.fit.experts_on_cpu_command
     if report.run is None:

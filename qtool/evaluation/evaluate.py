@@ -39,15 +39,13 @@ def evaluate(
     models: Sequence[Written[Skeleton]],
     inputs: Inputs,
     folder: Path,
-    device: torch.device,
-    new_store: Callable[[], ActivationStore] = ActivationStore,
+    new_store: Callable[[], ActivationStore],
 ) -> list[Evaluation]:
-    """Compares each of `models` with the float model in `folder`, which runs only once for all of them."""
+    """Compares each of `models` with the float model of `folder`, which must be runnable in fp32 and runs once."""
     return_freed_memory()
-    runnable = skeleton.runnable(device, torch.float32)
-    float_stream = Stream.start(runnable, weights, inputs.batches, new_store())
-    runs = [_QuantizedPass(written, runnable, inputs, new_store()) for written in models]
-    for float_block in load_blocks(runnable, weights, "Evaluating"):
+    float_stream = Stream.start(skeleton, weights, inputs.batches, new_store())
+    runs = [_QuantizedPass(written, skeleton, inputs, new_store()) for written in models]
+    for float_block in load_blocks(skeleton, weights, "Evaluating"):
         float_block = float_block.to(torch.float32)
         first_call = float_stream.call(0)
         float_stream.advance(float_block)

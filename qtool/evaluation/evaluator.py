@@ -47,7 +47,8 @@ class Evaluator:
         if any(written.outline.lacks_its_towers for written in models):
             check_text_only(self.suite.inputs)
         inputs = inputs or with_float_replies(self.suite.context, self._float_replies)
-        found = evaluate(self.skeleton, self.weights, models, inputs, self.folder, self.device, self.new_store)
+        runnable = self.skeleton.runnable(self.device, torch.float32)
+        found = evaluate(runnable, self.weights, models, inputs, self.folder, self.new_store)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
 
     def _graded(

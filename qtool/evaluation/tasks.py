@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from statistics import fmean, stdev
@@ -33,14 +32,8 @@ class Answered(NamedTuple):
 Answers = dict[tuple[str, str], Answered]  # by task and metric
 
 
-@dataclass(frozen=True)
 class Tasks:
-    manager: Any
-    specs: list[Any]
-    limit: int | None
-
-    @classmethod
-    def of(cls, names: Sequence[str], limit: int | None) -> "Tasks":
+    def __init__(self, names: Sequence[str], limit: int | None) -> None:
         """Finds lm-eval tasks by name or YAML file, and loads their data now so that errors show early."""
         try:
             from lm_eval.tasks import TaskManager
@@ -63,7 +56,9 @@ class Tasks:
                 hint = suggestion(name.lower(), known)
                 raise InputError(f"Unknown task '{name}'.{hint} `lm-eval ls tasks` lists them.")
             _check_loads(manager, specs[-1])
-        return cls(manager, specs, limit)
+        self.manager = manager
+        self.specs = specs
+        self.limit = limit
 
     def answers(self, model: Any, tokenizer: Any) -> Answers:
         from lm_eval import evaluate

@@ -1,7 +1,4 @@
-"""Teacher forcing: records a model's predictions along written replies, with one block in memory.
-
-Greedy decoding gives a reply exactly when each of its tokens is the model's first choice, so nothing need be generated.
-"""
+"""Teacher forcing: records a model's predictions along written replies, with one block in memory."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -30,7 +27,7 @@ class Prediction(NamedTuple):
 
     first_choice: int
     is_first: bool
-    """True if the watched token is the model's most likely one."""
+    """True if the watched token is the most likely one. Greedy decoding gives a reply exactly if all its tokens are."""
     probability: float
     """The probability that the model gives the watched token."""
 

@@ -1,7 +1,4 @@
-"""Computes the Cholesky factors of a stack of damped Hessians, with the columns in act-order.
-
-The factorization and the solves go a block at a time, so that nearly all of their work is matrix products.
-"""
+"""Computes the Cholesky factors of a stack of damped Hessians, with the columns in act-order."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +10,7 @@ from torch import Tensor
 from qtool.numeric.format import Format
 from qtool.numeric.products import add_product, product
 
-BLOCK = 512
+BLOCK = 512  # the factorization and the solves go in blocks, so that nearly all of their work is matrix products
 PANEL = 128
 """GPTQ's block size: the number of columns that a CPU rounds before it pushes their errors onto the rest."""
 LEAST_DAMPING = 0.01

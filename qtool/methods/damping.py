@@ -24,17 +24,14 @@ _UNIFORM_TOKENS = 8
 
 
 class ClippedHessianStats(NamedTuple):
-    """The parts of a Hessian that set its damping, with massive activations clipped.
-
-    Such tokens, as the attention sink, come again on any text. Damping in proportion to them would give up on them.
-    """
+    """The parts of a Hessian that set its damping, with massive activations clipped."""
 
     energy: Tensor  # the diagonal
     corner: Tensor  # the Hessian of a sample of the columns
 
     @classmethod
     def of(cls, rows: Tensor) -> "ClippedHessianStats":
-        if len(rows):
+        if len(rows):  # an attention sink recurs on any text, and damping in proportion to it would give up on it
             rows = rows * capping_weights(rows).square().to(rows.dtype)
         sample = rows[:, spread(rows.shape[1], _SAMPLED_COLUMNS)].float().contiguous()
         corner = sample.T @ sample

@@ -10,10 +10,7 @@ MAX_RANK = 128  # a higher rank gains nothing on text that differs from the cali
 
 
 class LowRankGram:
-    """Approximates XᵀX by U Uᵀ in one pass, by streaming PCA: each batch is one step of subspace iteration.
-
-    Each step is a Nyström approximation, which never exceeds the true matrix, so D is never negative.
-    """
+    """Approximates XᵀX by U Uᵀ in one pass, by streaming PCA: each batch is one step of subspace iteration."""
 
     def __init__(self, width: int, rank: int, device: torch.device) -> None:
         self._factor = torch.zeros(width, min(rank, width), device=device)
@@ -27,6 +24,7 @@ class LowRankGram:
         for _ in range((1 if self.rows else 2) if earlier.shape[1] else 0):  # the first basis is random
             basis = self._basis.to(rows.dtype)
             sketch = (rows.T @ (rows @ basis)).float() + earlier @ (earlier.T @ basis.float())
+            # A Nyström approximation never exceeds the true matrix, so D is never negative.
             self._factor = sketch @ _inverse_root(basis.float().T @ sketch)
             self._basis = torch.linalg.qr(sketch).Q
         self.rows += len(rows)

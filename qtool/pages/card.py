@@ -34,7 +34,6 @@ def model_card(
     """
     in_vllm = report.runs_on.get("vllm")
     served = [in_vllm.command] if in_vllm and in_vllm.command and in_vllm.claims[0].basis == "tested" else []
-    texts = {"Calibrated on": report.calibration_text, "Measured on": report.evaluation_text}
     return render(
         "card.md",
         report=report,
@@ -45,7 +44,6 @@ def model_card(
         has_licence="license" in origin.stated,
         code=Markup(report.loading_code.replace("; ", "\n\n", 1)),
         keeps_packed=keeps_packed and Markup(keeps_packed),
-        data={label: entry.description for label, entry in texts.items() if entry},
     )
 
 

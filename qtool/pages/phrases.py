@@ -8,7 +8,7 @@ from qtool.common.loader_titles import loader_title
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
-    from qtool.schema.report import Evaluation, Report
+    from qtool.schema.report import Evaluation, Fit, Report
 
 Key = TypeVar("Key")
 VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "tool calls", "grade", "file")
@@ -118,9 +118,7 @@ def in_memory(report: "Report") -> list[str]:
     return [f"in {' and '.join(names)}, the model {fate}" for fate, names in loaders.items()]
 
 
-def to_run(report: "Report") -> list[str]:
-    if (fit := report.fit) is None:
-        return []
+def to_run(fit: "Fit") -> list[str]:
     parts = f"weights {size(fit.weights_bytes)}, cache {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
     loader = loader_title(fit.loader)
     lines = [f"about {size(fit.total_bytes)} in {loader}, with a context of {fit.context:,} tokens ({parts})"]

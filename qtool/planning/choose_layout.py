@@ -1,6 +1,6 @@
 """Picks the on-disk layout, and refuses one whose loader would get the model wrong."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from qtool.common.errors import InputError, abridged
 from qtool.model.layers import Layer
@@ -75,7 +75,7 @@ def _objection(layout: Layout, outline: Outline, formats: Mapping[str, Format], 
     if chosen := [name for name in ragged if name in chosen_sizes]:
         raise InputError(
             f"Groups of {formats[chosen[0]].group_size} do not divide the inputs of {_with_widths(chosen, layers)}, "
-            f"as the {layout.name} layout requires. {_sizes_that_fit(layers[name].columns for name in formats)}"
+            f"as the {layout.name} layout requires. {_sizes_that_fit({layers[name].columns for name in formats})}"
         )
     return f"no usual group size divides the inputs of {_with_widths(ragged, layers)}"
 
@@ -84,8 +84,7 @@ def _with_widths(names: list[str], layers: Mapping[str, Layer]) -> str:
     return abridged(f"{name} ({layers[name].columns})" for name in names)
 
 
-def _sizes_that_fit(widths: Iterable[int]) -> str:
-    distinct = set(widths)
-    sizes = [str(size) for size in (256, 128, 64, 32, 16, 8) if all(width % size == 0 for width in distinct)]
+def _sizes_that_fit(widths: set[int]) -> str:
+    sizes = [str(size) for size in (256, 128, 64, 32, 16, 8) if all(width % size == 0 for width in widths)]
     fitting = f"Sizes that fit: {', '.join(sizes)}. " if sizes else ""
     return f"{fitting}--format qtool takes any size."

@@ -11,11 +11,9 @@ class Option(NamedTuple):
 
 
 def least_loss(menus: Sequence[Sequence[Option]], spare: int) -> list[int]:
-    """Returns the index of each menu's pick, given `spare` bytes beyond the smallest options.
-
-    Greedy: again and again, the step that saves the most loss for each byte. Being best for its size at every step
-    that fits, it can fall short of the optimum only by how it spends the last few bytes.
-    """
+    """Returns the index of each menu's pick, given `spare` bytes beyond the smallest options."""
+    # Greedy: each step saves the most loss for each byte. The result is best for its size at every step that fits, so
+    # it can fall short of the optimum only by how it spends the last few bytes.
     picks = [min(range(len(menu)), key=menu.__getitem__) for menu in menus]
 
     def best_step(index: int) -> list[tuple[float, int, int]]:

@@ -20,7 +20,7 @@ from qtool.planning.manifest import Manifest
 from qtool.planning.measuring import gradient_windows, hessian_pass_bytes
 from qtool.planning.stages import pipeline_of
 from qtool.schema.recipe import Recipe
-from qtool.storage.checkpoint import Header
+from qtool.storage.checkpoint import main_dtype
 
 ACTIVATION_SHARE = 1 / 64
 """Stored activations beyond this share of the machine's memory go to disk, where its cache still serves them."""
@@ -54,17 +54,16 @@ class Footprint:
 
 
 def footprint(
-    skeleton: Skeleton,
-    stored_dtype: torch.dtype,
-    recipe: Recipe,
-    data: Data,
-    device: torch.device,
-    compute: torch.dtype,
-    manifests: list[Manifest],
+    manifests: list[Manifest], recipe: Recipe, data: Data, device: torch.device, compute: torch.dtype
 ) -> Footprint:
     """Estimates a run's peak memory, as the largest need of any of its phases."""
+    skeleton = manifests[0].model.outline
+    specs = manifests[0].model.checkpoint.specs
+    if not isinstance(skeleton, Skeleton):
+        largest = max(math.prod(spec.shape) * (spec.dtype.itemsize + ROUNDING_BYTES) for spec in specs.values())
+        return Footprint(_LIBRARIES + largest, spills=False)
+    stored_dtype = main_dtype(specs)
     sizes = Sizes.of(skeleton, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
-    variants = len(manifests)
     layers = skeleton.layers
     packs_an_embedding = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
     embedding_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_an_embedding)
@@ -74,7 +73,7 @@ def footprint(
     if data.calibration:
         looking_up = Memory(embedding_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
-        phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, variants - 1)]
+        phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, len(manifests))]
     if (inputs := data.measured) and skeleton.continues_text:
         running = running_sizes(sizes, inputs, compute)
         windows = gradient_windows(recipe, data, inputs)
@@ -84,7 +83,7 @@ def footprint(
         phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
     if data.evaluation:
         running = running_sizes(sizes, data.evaluation, torch.float32)
-        phases.append(_with_more_streams(evaluation_memory(running), running, variants - 1))
+        phases.append(_with_more_streams(evaluation_memory(running), running, len(manifests)))
     if data.suite and (lengths := [len(script.ids) for script in data.suite.scripts]):
         running = replace(sizes, window_tokens=max(lengths), batch_tokens=MICRO_BATCH_TOKENS, total_tokens=sum(lengths))
         phases.append(teacher_forcing_memory(running))
@@ -118,17 +117,12 @@ def _whole_model_passes(recipe: Recipe, sizes: Sizes, windows: torch.Tensor, blo
     return max(in_a_block, at_the_head), blocks * (gradients + width * sizes.hidden_size * max(total, step))
 
 
-def _with_more_streams(memory: Memory, sizes: Sizes, count: int) -> Memory:
-    """Adds the activations and looked-up embeddings of `count` more models of a set."""
-    return Memory(memory.working, memory.stored + 2 * count * sizes.stream_bytes)
+def _with_more_streams(memory: Memory, sizes: Sizes, models: int) -> Memory:
+    """Adds the activations and looked-up embeddings of every model of a set but the first."""
+    return Memory(memory.working, memory.stored + 2 * (models - 1) * sizes.stream_bytes)
 
 
 def running_sizes(sizes: Sizes, inputs: Inputs, dtype: torch.dtype) -> Sizes:
     most = max(inputs.positions)
     sizes = replace(sizes, compute_dtype=dtype)
     return replace(sizes, window_tokens=min(inputs.length, most), batch_tokens=most, total_tokens=sum(inputs.positions))
-
-
-def bare_footprint(specs: Header) -> Footprint:
-    largest = max(math.prod(spec.shape) * (spec.dtype.itemsize + ROUNDING_BYTES) for spec in specs.values())
-    return Footprint(_LIBRARIES + largest, spills=False)

@@ -18,12 +18,11 @@ from qtool.planning.data import Data, plan_data
 from qtool.planning.fit import context_notes
 from qtool.planning.float_model import FloatModel
 from qtool.planning.manifest import Manifest, plan_manifests
-from qtool.planning.memory import Footprint, bare_footprint, footprint
+from qtool.planning.memory import Footprint, footprint
 from qtool.planning.running_recipe import running_recipe
 from qtool.planning.stages import pipeline_of
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
-from qtool.storage.checkpoint import main_dtype
 from qtool.storage.model_config import ModelConfig
 from qtool.storage.source import Source
 
@@ -119,7 +118,6 @@ def make_plan(
     source: Source, recipe: Recipe, options: QuantizeOptions, device: torch.device, *, compare_ties: bool = False
 ) -> Plan:
     pipeline = pipeline_of(recipe)
-    compute = calibration_dtype(device)
     if source.is_bare:
         _check_bare_job(source, options, calibrates=pipeline.needs_data)
     model = FloatModel.of(source, recipe, trusted=options.trust_remote_code, compare_ties=compare_ties)
@@ -128,14 +126,12 @@ def make_plan(
             "--bits, --max-size and --fit are for language models that continue text. Use `rules` in a --recipe."
         )
     manifests = plan_manifests(model, recipe, options)
-    rounded = sum(not manifest.is_plain_floats for manifest in manifests)
     skeleton = model.outline
-    if not isinstance(skeleton, Skeleton):
-        data = Data()
-        memory = bare_footprint(model.checkpoint.specs)
-        notes = []
-    else:
-        calibrates = pipeline.needs_data and rounded > 0
+    data = Data()
+    running = recipe
+    notes = []
+    if isinstance(skeleton, Skeleton):
+        calibrates = pipeline.needs_data and not all(manifest.is_plain_floats for manifest in manifests)
         largest = max(manifest.output_bytes for manifest in manifests)
         data = plan_data(
             source.folder, skeleton, options, device, calibrates=calibrates, recipe=recipe, packed_bytes=largest
@@ -143,7 +139,6 @@ def make_plan(
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
         running, left_out = running_recipe(recipe, skeleton, data)
-        memory = footprint(skeleton, main_dtype(model.checkpoint.specs), running, data, device, compute, manifests)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
         notes += notes_on_missing_towers(skeleton, ModelConfig.read(source.folder))
     notes += context_notes(manifests[0], options)
@@ -152,7 +147,8 @@ def make_plan(
     if processes < options.processes:
         cause = "more windows (--samples)" if data.calibration else "a method that calibrates"
         notes.append(f"The run takes {processes} of the {options.processes} processes. More need {cause}.")
-    memory = memory.in_processes(processes)
+    compute = calibration_dtype(device)
+    memory = footprint(manifests, running, data, device, compute).in_processes(processes)
     plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory, processes), notes)
     if options.time_limit and not plan.distils:
         raise InputError("--time-limit ends distillation, which needs a language model and two windows. Drop it.")

@@ -23,9 +23,8 @@ def _of_disk(plan: Plan) -> str | None:
 
 def _of_memory(plan: Plan) -> str | None:
     """Describes a lack of memory on the working device, if it exceeds the estimate's own error."""
-    device = plan.execution.device
     memory = plan.execution.memory
-    own = device_bytes(device)
+    own = device_bytes(plan.execution.device)
     needed, held = (memory.working_bytes, own) if own else (memory.peak_bytes, machine_bytes())
     if needed <= ESTIMATE_MARGIN * held:
         return None
@@ -36,5 +35,5 @@ def _of_memory(plan: Plan) -> str | None:
         "use another --device" if own else "use a larger machine": True,
     }
     ways = ", or ".join(way for way, helps in options.items() if helps)
-    place = f" on {device}" if own else ""
+    place = f" on {plan.execution.device}" if own else ""
     return f"The run needs about {needed / 1e9:.1f} GB of memory{place}, and there are {held / 1e9:.1f} GB: {ways}."

@@ -103,7 +103,7 @@ def test_a_task_that_samples_flips_nothing_between_equal_models(task, source):
         task[0], "sampled", output_type="generate_until", generation_kwargs=sampling, metric_list=metrics
     )
     file.write_text(f"{file.read_text()}process_results: !function scoring.score\n")
-    tasks, model = Tasks.of([str(file)], None), AutoModelForCausalLM.from_pretrained(source)
+    tasks, model = Tasks([str(file)], None), AutoModelForCausalLM.from_pretrained(source)
     (score,) = paired_scores(*(tasks.answers(model, tokenizer()) for _ in range(2)))
     assert 0 < score.float < 1 and score.flipped == 0
 
@@ -128,5 +128,5 @@ def test_a_task_computes_few_logits_at_once_with_a_large_vocabulary(task):
     model = build(vocab_size=152_000, hidden_size=64)
     sizes = []
     model.lm_head.register_forward_hook(lambda module, inputs, logits: sizes.append(logits.nbytes))
-    Tasks.of([str(file)], 16).answers(model, tokenizer())
+    Tasks([str(file)], 16).answers(model, tokenizer())
     assert 0 < max(sizes) <= 140e6

@@ -85,10 +85,7 @@ def test_a_card_s_estimate_has_fp32_attention_scores_and_replies_in_bf16(source_
     card, length = torch.device("cuda"), 2048
     options = QuantizeOptions(method="int4", device="cpu", seq_len=length, eval_samples=1)
     plan = plan_job(source_of(max_position_embeddings=length, num_attention_heads=32), options)
-    on_cpu, on_card = (
-        footprint(plan.model.outline, torch.float32, plan.recipe, plan.data, each, torch.bfloat16, plan.manifests)
-        for each in (CPU, card)
-    )
+    on_cpu, on_card = (footprint(plan.manifests, plan.recipe, plan.data, each, torch.bfloat16) for each in (CPU, card))
     assert on_card.working_bytes > 32 * length**2 * 4 > on_cpu.working_bytes
     assert (device_bytes(card), whole_dtype(card)) == (3 * 10**10, torch.bfloat16)
 

@@ -14,7 +14,7 @@ class TaskCheck(EvalCheck):
         super().__init__(context)
         self.generates = bool(context.options.tasks)
         if self.generates:
-            self._tasks = Tasks.of(context.options.tasks, context.options.task_samples)
+            self._tasks = Tasks(context.options.tasks, context.options.task_samples)
 
     def generate(self, model: Any) -> Answers:
         announce("Running the tasks.")

@@ -1,7 +1,4 @@
-"""Checks with teacher forcing that a reasoning model still ends its thinking and answers.
-
-Each thought has its result after one paragraph, and then only checks it. So the model may end after any paragraph.
-"""
+"""Checks with teacher forcing that a reasoning model still ends its thinking and answers."""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +15,7 @@ from qtool.schema.report import Evaluation, Thinking, Thoughts
 
 _MIN_CHANCE_OF_ENDING = 0.25
 _ENDING_LOST = GradeLimits(0.1, 0.4, 0.8)
+# Each thought has its result after one paragraph, and then only checks it. So the model may end after any paragraph.
 _PROBLEMS = (
     (
         "What is 17 + 26?",

@@ -1,7 +1,4 @@
-"""The built-in requests of the tool-call check. They are model-written, and share no tool with the calibration text.
-
-Each has one right call: every argument is required, and is stated in the request in the schema's order.
-"""
+"""The built-in requests for tool calls. They are model-written, and share no tool with the calibration text."""
 
 from typing import Any, NamedTuple
 
@@ -36,6 +33,7 @@ class ToolRequest(NamedTuple):
         return dict(zip(_TOOLS[self.tool][1], self.values or (), strict=False))
 
 
+# Each has one right call: every argument is required, and is stated in the request in the schema's order.
 REQUESTS = (
     ToolRequest("What is the weather like in Lisbon right now?", "get_weather", ("Lisbon",)),
     ToolRequest("I'm about to go out in Oslo. Check the weather for me.", "get_weather", ("Oslo",)),

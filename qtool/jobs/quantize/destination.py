@@ -41,7 +41,7 @@ class Destination:
         """Returns the finished result's report, with its private parts, and with paths for where the folder is now."""
         plan = self._plan
         whole = self._whole_report
-        folder = str(self._plan.options.output)
+        folder = str(plan.options.output)
         pairs = zip(whole.by_variant().values(), plan.manifests, strict=True)
         report = joined_report(plan, [each.model_copy(update=usage_keys(plan, own, folder)) for each, own in pairs])
         if whole.page == str(Path(whole.output, PAGE_FILE)):

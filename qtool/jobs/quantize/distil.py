@@ -79,18 +79,17 @@ def _take_steps(journal: Journal, runs: dict[int, Distillation], most: int, dead
 
 def _student(manifest: Manifest, draft: Checkpoint, execution: Execution) -> Student:
     outline = manifest.model.outline
-    device = execution.device
     assert isinstance(outline, Skeleton)
     packed = {name: (outline.layers[layer], manifest.formats[layer]) for name, layer in manifest.packed_layers.items()}
     written = Written(draft, manifest.layout, outline, packed).with_serving()
 
     def rounded(key: str) -> Quantized | None:
-        return written.quantized(outline.stored[key]).to(device) if outline.stored[key] in packed else None
+        return written.quantized(outline.stored[key]).to(execution.device) if outline.stored[key] in packed else None
 
     def floats(key: str) -> torch.Tensor:
         return draft.read(outline.stored[key]) if outline.stored[key] in draft.specs else manifest.model.weights(key)
 
-    runnable = written.outline.runnable(device, execution.calibration_dtype)
+    runnable = written.outline.runnable(execution.device, execution.calibration_dtype)
     return Student(runnable, rounded, floats, manifest.scope.frozen)
 
 

@@ -36,11 +36,11 @@ _MARGIN = 2e-5
 
 
 class CheckFailed(Exception):
-    pass
+    """Raised when a check of `qtool verify` finds a fault."""
 
 
 class CannotCheck(Exception):
-    pass
+    """Raised when a check of `qtool verify` has to be skipped."""
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
     if not page.parent.is_dir() or page.is_dir():
         raise InputError(f"{page} cannot be a file. Give --html a file's name, in a folder that exists.")
     if page.exists() and not is_ranking_page(page):
-        raise InputError(f"{page} is not an earlier chart of qtool's, so it stays. Give another name with --html.")
+        raise InputError(f"{page} is not a chart by qtool, so it is not replaced. Give --html another name.")
     entries: list[_Entry] = []
     scored: list[Standing] = []
     failed: list[Standing] = []

@@ -77,9 +77,8 @@ class SensitivityProbe:
         def add(gradient: Tensor) -> None:
             used, rows = ids.unique(return_inverse=True)
             sizes = output.detach().float().square().mean(-1, keepdim=True).sqrt()
-            self._add(
-                layer, self._signs((len(used), _SKETCH_SIZE), sizes)[rows] * sizes / _SKETCH_SIZE**0.5, gradient.float()
-            )
+            signs = self._signs((len(used), _SKETCH_SIZE), sizes)[rows]
+            self._add(layer, signs * sizes / _SKETCH_SIZE**0.5, gradient.float())
 
         leaf = output.detach().requires_grad_()
         leaf.register_hook(add)

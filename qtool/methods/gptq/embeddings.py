@@ -42,7 +42,7 @@ class Embeddings:
         device = self.skeleton.model.device
         if name != self.skeleton.output_table:
             return format.quantize(self.weights(layer.weight_key).to(device))
-        stream = self._at_the_head
+        stream = self._at_the_head  # before the weight is loaded
         return round_head(layer, self.weights(layer.weight_key).to(device), format, stream, log)
 
     @cached_property

@@ -1,8 +1,4 @@
-"""Spills this run's activations to one scratch file, whose space is reused.
-
-Writing over pages that the system's cache already holds is about as fast as a copy in memory. A new file for each
-tensor is several times slower.
-"""
+"""Spills this run's activations to one scratch file, whose space is reused."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -67,6 +63,7 @@ class SpilledStore(ActivationStore):
         else:
             start = self._end
             self._end += tensor.nbytes
+        # Overwriting cached pages is about as fast as a copy in memory. A new file each time is several times slower.
         with self._file.open("r+b") as file:
             file.seek(start)
             file.write(_bytes_of(tensor))

@@ -7,7 +7,7 @@ forward: earlier blocks are bypassed with the stored activations, and the pass i
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +23,7 @@ from qtool.model.streaming.halving import cut_like, halved
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
+from qtool.model.trace import hooked
 
 MICRO_BATCH_TOKENS = 2048
 PROBE_TOKENS = 32
@@ -145,9 +146,8 @@ class Stream:
 
     def move_on(self) -> None:
         """Moves past the block whose outputs have been stored."""
-        finished = self.finished
-        self._store.put("position", (finished + 1, len(self.batches)))
-        self._forget(finished)
+        self._forget(self.finished)
+        self._store.put("position", (self.finished + 1, len(self.batches)))
 
     def _forget(self, finished: int) -> None:
         """Drops the outputs of block number `finished`. An encoder's last output stays, for the decoder to read."""
@@ -231,18 +231,14 @@ class Stream:
         with loading_as_they_run(self.skeleton, names, self.weights):
             return self._outer.run(self._inputs(batch))
 
-    @contextmanager
-    def _recording_towers(self, batch: int) -> Iterator[None]:
-        outputs: dict[nn.Module, list[Any]] = {}
-        self._tower_outputs[batch] = outputs
+    def _recording_towers(self, batch: int) -> AbstractContextManager[None]:
+        towers = {self.skeleton.name_of(tower): tower for tower in self.skeleton.towers}
+        outputs = self._tower_outputs.setdefault(batch, {})
 
-        def keep(tower: nn.Module, args: Any, output: Any) -> None:
-            outputs.setdefault(tower, []).append(copy.copy(output))  # the wrapper may set its fields afterwards
+        def keep(name: str, output: Any) -> None:
+            outputs.setdefault(towers[name], []).append(copy.copy(output))  # the wrapper may set its fields afterwards
 
-        with ExitStack() as hooks:
-            for tower in self.skeleton.towers:
-                hooks.enter_context(tower.register_forward_hook(keep))
-            yield
+        return hooked(towers, towers, after=keep)
 
     @contextmanager
     def _bypassed(self, batch: int, latest: Any = None) -> Iterator[Call]:
