@@ -48,7 +48,7 @@ def test_bands_of_rows_are_rounded_as_the_whole_is(source_of, tmp_path, monkeypa
     assert whole.ok and (one - other).norm() < 1e-3 * one.norm()
 
 
-@pytest.mark.parametrize(("tied", "step"), [(False, "round_head"), (True, "BlockLoop._round_head")])
+@pytest.mark.parametrize(("tied", "step"), [(False, "round_head"), (True, "BlockLoop._round_heads")])
 @pytest.mark.slow
 def test_a_run_that_stops_at_the_head_goes_on_to_the_same_bytes(tied, step, source_of, tmp_path, monkeypatch):
     def interrupt(*arguments):

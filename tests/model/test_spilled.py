@@ -58,5 +58,5 @@ def test_a_file_cut_short_is_an_error(tmp_path):
     store.put("key", torch.ones(4))
     (tmp_path / "file").write_bytes(b"abc")
 
-    with pytest.raises(OSError, match="cut short"):
+    with pytest.raises(OSError, match="was truncated"):
         store.get("key", CPU)
