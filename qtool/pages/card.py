@@ -1,4 +1,4 @@
-"""The model card. It is meant for publishing, so it is made from the public report."""
+"""Renders the model card. It is meant for publishing, so it is made from the public report."""
 
 import re
 from collections.abc import Mapping
@@ -27,13 +27,13 @@ def model_card(
     is_blinded: bool,
     keeps_packed: str | None,
 ) -> str:
-    """`source_card` is a file beside this card. `commands` run the model from its own folder, by program.
+    """Returns the model card as Markdown. `commands` run the model from its own folder, by program.
 
-    A model `is_blinded` if the source takes images and the result does not. `keeps_packed` is a line of Python.
+    `source_card` is a file beside this card. `is_blinded` is true if the source takes images and the result does not.
+    `keeps_packed` is a line of Python that keeps the weights packed in transformers.
     """
     in_vllm = report.runs_on.get("vllm")
     served = [in_vllm.command] if in_vllm and in_vllm.command and in_vllm.claims[0].basis == "tested" else []
-    texts = {"Calibrated on": report.calibration_text, "Measured on": report.evaluation_text}
     return render(
         "card.md",
         report=report,
@@ -44,7 +44,6 @@ def model_card(
         has_licence="license" in origin.stated,
         code=Markup(report.loading_code.replace("; ", "\n\n", 1)),
         keeps_packed=keeps_packed and Markup(keeps_packed),
-        data={label: entry.description for label, entry in texts.items() if entry},
     )
 
 

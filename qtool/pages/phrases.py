@@ -1,4 +1,4 @@
-"""A report's figures in words, for the terminal, the page and the card."""
+"""Puts a report's figures into words, for the terminal, the HTML report and the model card."""
 
 import re
 from collections.abc import Iterable
@@ -8,14 +8,14 @@ from qtool.common.loader_titles import loader_title
 from qtool.common.redaction import redacted
 
 if TYPE_CHECKING:
-    from qtool.schema.report import Evaluation, Report
+    from qtool.schema.report import Evaluation, Fit, Report
 
 Key = TypeVar("Key")
 VARIANT_COLUMNS = ("type", "size", "bits", "KL", "top-1", "tool calls", "grade", "file")
 
 
 def printable(text: str) -> str:
-    """With its control characters spelt out, so that a name cannot steer a terminal or reorder a page."""
+    """Escapes control characters, so that a name cannot steer a terminal or reorder a page."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in redacted(text))
 
 
@@ -67,7 +67,7 @@ def schemes(report: "Report") -> list[str]:
 
 
 def left_float(report: "Report") -> dict[str, list[str]]:
-    """The tensors' names, by reason."""
+    """Returns the names of the tensors that stayed float, by reason."""
     return names_by((entry.reason, entry.name) for entry in report.tensors if entry.reason)
 
 
@@ -118,9 +118,7 @@ def in_memory(report: "Report") -> list[str]:
     return [f"in {' and '.join(names)}, the model {fate}" for fate, names in loaders.items()]
 
 
-def to_run(report: "Report") -> list[str]:
-    if (fit := report.fit) is None:
-        return []
+def to_run(fit: "Fit") -> list[str]:
     parts = f"weights {size(fit.weights_bytes)}, cache {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
     loader = loader_title(fit.loader)
     lines = [f"about {size(fit.total_bytes)} in {loader}, with a context of {fit.context:,} tokens ({parts})"]
@@ -150,7 +148,7 @@ def worst_layers(evaluation: "Evaluation", count: int) -> list[str]:
 
 
 def alike(names: Iterable[str]) -> list[tuple[str, int]]:
-    """Tensors that differ only in their block number, as one pattern and their count."""
+    """Groups tensor names that differ only in their block number, and returns each pattern with its count."""
     grouped = names_by((re.sub(r"\.\d+(?=\.)", ".*", name), name) for name in names)
     return [(each[0] if len(each) == 1 else pattern, len(each)) for pattern, each in grouped.items()]
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.errors import InputError, QtoolWarning, abridged
-from qtool.evaluation.diagnosis import weight_gaps
 from qtool.model.block import float_leaves
+from qtool.evaluation.diagnosis import rounding_errors
 from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running
@@ -119,4 +119,4 @@ def _gaps(weight: Tensor | None, part: PackedWeight) -> tuple[float, float]:
     if weight is None or weight.shape != (packed.rows, packed.columns):
         return math.inf, 0
     rows = spread(packed.rows, _SAMPLED_ROWS)
-    return weight_gaps(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)
+    return rounding_errors(weight[rows].cpu(), packed.decode(rows).cpu(), packed.format)
