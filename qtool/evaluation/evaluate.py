@@ -65,7 +65,7 @@ def evaluate(
 
 def streamed_like(written: Written[Skeleton], skeleton: Skeleton) -> Skeleton:
     """Returns the written model's skeleton, split into the same blocks as the float model's."""
-    return replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+    return replace(written.outline, blocks=skeleton.blocks, shares_embeddings=skeleton.shares_embeddings)
 
 
 class _QuantizedPass:
@@ -96,7 +96,7 @@ def evaluation_memory(sizes: Sizes) -> Memory:
 
 
 def scoring_bytes(sizes: Sizes) -> int:
-    return sizes.table_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
+    return sizes.embedding_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
 
 
 def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:

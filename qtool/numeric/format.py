@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from qtool.numeric.lattice import Lattice
+from qtool.numeric.lattice import IQuantCodebook
 
 Grid = dict[str, Tensor]
 """A quantized matrix's parameters by name, such as "scales" and "zeros", each [rows, groups]."""
@@ -147,7 +147,7 @@ class Format(ABC):
         """Returns how many columns are vector-quantized together: 8 for IQ1 to IQ3, and otherwise 1."""
         return 1
 
-    def lattice(self, device: torch.device) -> Lattice:
+    def codebook(self, device: torch.device) -> IQuantCodebook:
         raise NotImplementedError
 
     def quantize(self, weight: Tensor, grid: Grid | None = None) -> "Quantized":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qtool.numeric.format import SMALLEST_NORMAL, Choices
 from qtool.numeric.kernels import fusing
-from qtool.numeric.lattice import RUN, Lattice, Signs
+from qtool.numeric.lattice import RUN, IQuantCodebook, Signs
 
 _COSTS_AT_ONCE = 1 << 26
 
@@ -23,7 +23,7 @@ class Rounded(NamedTuple):
 
 
 def round_group(
-    group: Tensor, feedback: Tensor, lower: Tensor, pivots: Tensor, choices: Choices, lattice: Lattice
+    group: Tensor, feedback: Tensor, lower: Tensor, pivots: Tensor, choices: Choices, codebook: IQuantCodebook
 ) -> Rounded:
     """Runs GPTQ over one i-quant group, last run first, with each candidate scale, and keeps each row's best.
 
@@ -34,26 +34,26 @@ def round_group(
     lower = lower.tril(-1)
     # An error also moves the columns of its own run, which are rounded with it and cannot answer.
     importance = costs + lower.square().where(own_run == own_run[:, None], 0) @ costs
-    lengths = importance.view(-1, len(lattice.entries)) @ lattice.entries.square()
-    shared = lower, costs, importance, lengths, lattice.entries
+    lengths = importance.view(-1, len(codebook.entries)) @ codebook.entries.square()
+    shared = lower, costs, importance, lengths, codebook.entries
     by_row = group, feedback, choices.scales, choices.offsets
     if fusing.is_fused(group):
         found = group.new_empty(len(group), group.shape[1] + 1)
-        unrolled = (0,) * len(lattice.entries)
-        fusing.fused("round_runs", found, *by_row, *shared, unrolled, int(lattice.signs), module="iquants_on_cpu")
+        unrolled = (0,) * len(codebook.entries)
+        fusing.fused("round_runs", found, *by_row, *shared, unrolled, int(codebook.signs), module="iquants_on_cpu")
         return Rounded(found[:, :-1], found[:, -1:].long())
-    height = max(1, _COSTS_AT_ONCE // (choices.scales.shape[1] * RUN * lattice.entries.shape[1]))
+    height = max(1, _COSTS_AT_ONCE // (choices.scales.shape[1] * RUN * codebook.entries.shape[1]))
     bands = zip(*(each.split(height) for each in by_row), strict=True)
     rounded = [
-        _round_in_torch(own, fed, scales, offsets, *shared, lattice.signs) for own, fed, scales, offsets in bands
+        _round_in_torch(own, fed, scales, offsets, *shared, codebook.signs) for own, fed, scales, offsets in bands
     ]
     return Rounded(*map(torch.cat, zip(*rounded, strict=True)))
 
 
-def round_nearest(groups: Tensor, choices: Choices, lattice: Lattice) -> Rounded:
+def round_nearest(groups: Tensor, choices: Choices, codebook: IQuantCodebook) -> Rounded:
     """Rounds groups to their nearest codebook entries (RTN), with no error feedback and no importance weights."""
     identity = torch.eye(groups.shape[1], device=groups.device)
-    return round_group(groups, torch.zeros_like(groups), identity, identity.diagonal(), choices, lattice)
+    return round_group(groups, torch.zeros_like(groups), identity, identity.diagonal(), choices, codebook)
 
 
 def _round_in_torch(

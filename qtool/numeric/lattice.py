@@ -17,7 +17,7 @@ class Signs(IntEnum):
 
 
 @dataclass(frozen=True)
-class Lattice:
+class IQuantCodebook:
     entries: Tensor
     """The codebook as [8, entries], or as [4, entries] if each half of a run of eight weights takes one entry."""
     signs: Signs

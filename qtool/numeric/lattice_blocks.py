@@ -14,7 +14,7 @@ from qtool.numeric import iquant_rounding
 from qtool.numeric.blocks import SUPERBLOCK, Blocks
 from qtool.numeric.constants import constants, on_device
 from qtool.numeric.format import Choices, Grid
-from qtool.numeric.lattice import RUN, Lattice, Signs
+from qtool.numeric.lattice import RUN, IQuantCodebook, Signs
 from qtool.numeric.level_rounding import midpoints
 
 SHIFT = 0.125
@@ -53,8 +53,8 @@ class LatticeBlocks(Blocks):
     def sorted_levels(self) -> Tensor:
         return _levels(self)
 
-    def lattice(self, device: torch.device) -> Lattice:
-        return _lattice(self, device)
+    def codebook(self, device: torch.device) -> IQuantCodebook:
+        return _codebook(self, device)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         """Fits an i-quant's scales. With `importance` it skips the slow search, as GPTQ or AWQ will refine them."""
@@ -75,7 +75,7 @@ class LatticeBlocks(Blocks):
         apart = {name: part.reshape(-1, 1) for name, part in grid.items()}
         apart["scales"] = step.repeat_interleave(in_blocks.shape[2], 1).view(-1, 1)
         choices = self.choices(apart, 0)
-        best = iquant_rounding.round_nearest(groups.flatten(0, 1), choices, self.lattice(weight.device)).choice
+        best = iquant_rounding.round_nearest(groups.flatten(0, 1), choices, self.codebook(weight.device)).choice
         return grid | {name: part.gather(1, best).view_as(wanted).half() for name, part in choices.parts.items()}
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
@@ -91,8 +91,8 @@ class LatticeBlocks(Blocks):
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         scales, offsets = (each.reshape(-1, 1) for each in self.scales_and_offsets(grid, len(weight)))
         groups = self.grouped(weight).flatten(0, 1)
-        lattice = self.lattice(weight.device)
-        values = iquant_rounding.round_nearest(groups, Choices({}, scales, offsets), lattice).values
+        codebook = self.codebook(weight.device)
+        values = iquant_rounding.round_nearest(groups, Choices({}, scales, offsets), codebook).values
         thresholds = midpoints(on_device(self.sorted_levels, weight.device))
         return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
 
@@ -143,5 +143,5 @@ def _levels(format: LatticeBlocks) -> Tensor:
 
 
 @cache
-def _lattice(format: LatticeBlocks, device: torch.device) -> Lattice:
-    return Lattice(format.table.T.contiguous().to(device), format.signs)
+def _codebook(format: LatticeBlocks, device: torch.device) -> IQuantCodebook:
+    return IQuantCodebook(format.table.T.contiguous().to(device), format.signs)

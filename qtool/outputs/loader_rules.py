@@ -38,9 +38,9 @@ class LoaderRules(ABC, Generic[AnyOutline]):
     """True if a size budget may give each stack of MoE experts its own bit width."""
     budgets_channels: ClassVar[bool] = False
     """True if a size budget may give a layer one scale for each output channel."""
-    budget_tables: ClassVar[tuple[str, ...] | None] = None
+    budget_embeddings: ClassVar[tuple[str, ...] | None] = None
     """Which of "head" and "embedding" a size budget may quantize too. None if the layout cannot mix bit widths."""
-    packs_tables_at_a_cost: ClassVar[bool] = False
+    packs_embeddings_at_a_cost: ClassVar[bool] = False
     """True if only some of the layout's loaders accept a quantized embedding, and only in symmetric integers."""
 
     @classmethod
@@ -60,8 +60,8 @@ class LoaderRules(ABC, Generic[AnyOutline]):
         """Returns the nearest formats that this layout's loaders accept, and notes on what was changed."""
         return dict(formats), []
 
-    def packs_table(self, outline: AnyOutline, name: str) -> bool:
-        """Returns whether any loader accepts this embedding quantized. It is asked only if `packs_tables_at_a_cost`."""
+    def packs_embedding(self, outline: AnyOutline, name: str) -> bool:
+        """Returns whether any loader accepts this embedding quantized. See `packs_embeddings_at_a_cost`."""
         return True
 
     def budget_types(self, width: int) -> list[str] | None:

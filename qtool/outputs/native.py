@@ -28,7 +28,7 @@ class Native(Layout[Outline]):
     loading_code = OWN_LOADING
     loader_package = None
     library_name = None
-    budget_tables = ("head", "embedding")
+    budget_embeddings = ("head", "embedding")
     budgets_channels = True
 
     def stored(self, format: Format) -> Format:

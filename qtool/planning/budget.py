@@ -29,7 +29,7 @@ class Budget:
     """Allocates schemes for a plan with `--bits`, `--max-size` or `--fit`, and refuses a budget that cannot be met."""
 
     def __init__(self, plan: Plan) -> None:
-        if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_tables is None:
+        if not plan.recipe.scheme.type.startswith("int") or plan.manifest.layout.budget_embeddings is None:
             raise InputError(
                 "A size budget mixes bit widths, which needs an integer --method, such as the default or int4, "
                 "and --format auto, compressed-tensors, gguf, mlx or qtool."
@@ -106,7 +106,9 @@ class Budget:
         groupings: list[dict[str, object]] = [{"group_size": size} for size in dividing or GROUP_SIZES]
         if layout.budgets_channels:  # a quarter of a bit less than groups of 64
             groupings.append({"granularity": "channel"})
-        is_symmetric = self._recipe.scheme.symmetric or (part[0].kind == "embedding" and layout.packs_tables_at_a_cost)
+        is_symmetric = self._recipe.scheme.symmetric or (
+            part[0].kind == "embedding" and layout.packs_embeddings_at_a_cost
+        )
         schemes = [
             Scheme.model_validate({"type": f"int{bits}", "symmetric": bits == 8 or is_symmetric} | each)
             for bits in _BITS
@@ -155,10 +157,10 @@ def _with_embedding_and_head(plan: Plan, max_size: int | None) -> Recipe:
     recipe = plan.recipe
     layout = plan.manifest.layout
     outline = plan.model.outline
-    kinds = [kind for kind in layout.budget_tables or () if max_size is not None and kind not in recipe.layers]
-    if "embedding" in kinds and layout.packs_tables_at_a_cost:
+    kinds = [kind for kind in layout.budget_embeddings or () if max_size is not None and kind not in recipe.layers]
+    if "embedding" in kinds and layout.packs_embeddings_at_a_cost:
         embeddings = [layer for layer in outline.layers.values() if layer.kind == "embedding"]
-        packed = [layer for layer in embeddings if layout.packs_table(outline, layer.name)]
+        packed = [layer for layer in embeddings if layout.packs_embedding(outline, layer.name)]
         as_floats = sum(plan.model.checkpoint.specs[outline.stored[layer.weight_key]].nbytes for layer in packed)
         others = sum(layer.rows * layer.columns for layer in outline.layers.values() if layer.kind == "linear")
         size = max_size or 0
@@ -177,6 +179,6 @@ def _least_possible(smallest: Plan) -> str:
         return f"The least is --bits {math.ceil(800 * manifest.packed_bytes / manifest.packed_weights) / 100}."
     layers = smallest.model.outline.layers
     packs_embedding = all(name in manifest.formats for name in layers if layers[name].kind == "embedding")
-    stays_float = manifest.layout.packs_tables_at_a_cost and not packs_embedding
+    stays_float = manifest.layout.packs_embeddings_at_a_cost and not packs_embedding
     hint = " --format qtool can pack the embedding too." if stays_float else ""
     return f"The least is --max-size {math.ceil(manifest.output_bytes / 1e4) / 100}MB.{hint}"

@@ -14,6 +14,7 @@ from qtool.methods.in_memory import round_module
 from qtool.model.block import Call
 from qtool.model.layers import commonest, find_layers
 from qtool.model.plain import as_block
+from qtool.model.structure.running_shape import experts_per_token
 from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.measuring import gradient_windows, hessian_windows
@@ -39,7 +40,7 @@ def expected_seconds(plan: Plan) -> float | None:
     sizes = Sizes.of(skeleton, dtype)
     blocks = len(skeleton.blocks)
     # `sizes.layers` has one expert for all, and a token goes through a few.
-    chosen = getattr(skeleton.model.config.get_text_config(), "num_experts_per_tok", 1)
+    chosen = experts_per_token(skeleton.model.config) or 1
     active = blocks * sum(layer.rows * layer.columns * (chosen if layer.expert else 1) for layer in sizes.layers)
     timings = _Timings(plan, dtype)
     seconds = SETUP_SECONDS + models * timings.for_each_weight * plan.manifest.packed_weights
@@ -49,7 +50,7 @@ def expected_seconds(plan: Plan) -> float | None:
         widths = [skeleton.layers[name].columns for name in plan.manifest.formats]
         seconds += timings.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
     in_whole_passes = _tokens_in_whole_passes(plan)
-    return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.table_weights) * in_whole_passes
+    return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.embedding_weights) * in_whole_passes
 
 
 def _tokens_in_whole_passes(plan: Plan) -> float:

@@ -66,12 +66,12 @@ def footprint(
     sizes = Sizes.of(skeleton, stored_dtype, on_an_accelerator=device.type in ("cuda", "mps"))
     layers = skeleton.layers
     packs_an_embedding = any(layers[name].kind != "linear" for manifest in manifests for name in manifest.formats)
-    embedding_bytes = sizes.table_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_an_embedding)
+    embedding_bytes = sizes.embedding_weights * (stored_dtype.itemsize + _PACKING_BYTES * packs_an_embedding)
     rounding_bytes = ROUNDING_BYTES if device.type in ("cuda", "mps") else _PACKING_BYTES  # a CPU goes in small bands
     phases = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(embedding_bytes)]
     scratch = 0
     if data.calibration:
-        looking_up = Memory(embedding_bytes + 5 * sizes.table_weights)  # as codes and in fp32 too
+        looking_up = Memory(embedding_bytes + 5 * sizes.embedding_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
         phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, len(manifests))]
     if (inputs := data.measured) and skeleton.continues_text:
@@ -80,7 +80,9 @@ def footprint(
         working, scratch = _whole_model_passes(recipe, running, windows, len(skeleton.blocks))
         phases += [Memory(working), Memory(hessian_pass_bytes(inputs, running) if data.sensitivity_data else 0)]
     if data.own_windows:
-        phases.append(Memory(2 * compute.itemsize * (sizes.table_weights + sizes.block_weights) + cache_bytes(sizes)))
+        phases.append(
+            Memory(2 * compute.itemsize * (sizes.embedding_weights + sizes.block_weights) + cache_bytes(sizes))
+        )
     if data.evaluation:
         running = running_sizes(sizes, data.evaluation, torch.float32)
         phases.append(_with_more_streams(evaluation_memory(running), running, len(manifests)))
@@ -88,7 +90,7 @@ def footprint(
         running = replace(sizes, window_tokens=max(lengths), batch_tokens=MICRO_BATCH_TOKENS, total_tokens=sum(lengths))
         phases.append(teacher_forcing_memory(running))
     if data.suite and data.suite.generates:
-        phases.append(Memory(data.suite.context.whole_model.nbytes + sizes.table_weights * stored_dtype.itemsize))
+        phases.append(Memory(data.suite.context.whole_model.nbytes + sizes.embedding_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)
     # A whole decoder's output is a transformers object, which only memory can hold.
     spills = skeleton.blocks != skeleton.as_one_block().blocks and most_stored > ACTIVATION_SHARE * machine_bytes()
@@ -113,7 +115,7 @@ def _whole_model_passes(recipe: Recipe, sizes: Sizes, windows: torch.Tensor, blo
     kept = min(total, MOST_KEPT_WINDOWS * length) if recipe.uses_fisher else 0
     gradients = 2 * kept * sum(layer.rows for layer in sizes.layers if keeps_gradients(layer))
     in_a_block = (12 if step else 2 + width) * sizes.block_weights + one_batch.graph_bytes + gradients
-    at_the_head = (2 + width) * sizes.table_weights + 6 * 4 * LOGITS_AT_ONCE
+    at_the_head = (2 + width) * sizes.embedding_weights + 6 * 4 * LOGITS_AT_ONCE
     return max(in_a_block, at_the_head), blocks * (gradients + width * sizes.hidden_size * max(total, step))
 
 

@@ -13,7 +13,7 @@ def running_recipe(recipe: Recipe, outline: Outline, data: Data) -> tuple[Recipe
     inputs = data.calibration
     changes = dict[str, Any]()
     notes = []
-    has_a_head_apart = inputs is not None and isinstance(outline, Skeleton) and outline.loads_tables_apart
+    has_a_head_apart = inputs is not None and isinstance(outline, Skeleton) and outline.loads_embeddings_apart
     if recipe.guide_windows and not (recipe.uses_fisher and has_a_head_apart):
         changes["guide_windows"] = 0
         notes.append("The backward pass (`guide_windows`) is left out: it needs a language model, and GPTQ rounding.")

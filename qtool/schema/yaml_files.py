@@ -17,7 +17,7 @@ LIMIT_VALUES = 200_000
 def read_yaml(path: Path, what: str) -> Any:
     text = read_text(path, what, LIMIT_BYTES)
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{what.capitalize()} {path}{line}: {error.problem}. Fix the YAML.") from error
@@ -25,7 +25,7 @@ def read_yaml(path: Path, what: str) -> Any:
         raise InputError(f"{what.capitalize()} {path}: {first_line(error)}. Fix the YAML.") from error
 
 
-class _Loader(yaml.SafeLoader):
+class _StrictLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = 0

@@ -164,7 +164,7 @@ def _hand_to_loader(skeleton, report):
     """Leaves the evaluated logits for the fresh process, if transformers is to open the folder."""
     output = Path(report.output)
     written = Written.open(output)
-    twin = replace(written.outline, blocks=skeleton.blocks, shares_tables=skeleton.shares_tables)
+    twin = replace(written.outline, blocks=skeleton.blocks, shares_embeddings=skeleton.shares_embeddings)
     evaluated = _streamed(twin, written.weights)
     if _needs_own_loader(report):
         assert close(_logits(qtool.load(output)), evaluated), "C: qtool.load"

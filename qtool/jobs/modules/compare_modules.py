@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from qtool.common.errors import InputError, QtoolWarning, abridged
-from qtool.model.block import float_leaves
 from qtool.evaluation.diagnosis import rounding_errors
+from qtool.model.block import float_leaves
 from qtool.model.folds import without_gains
 from qtool.model.layers import find_layers
 from qtool.model.plain import as_call, check_module, running

@@ -160,7 +160,7 @@ class BlockLoop:
 
     def _round_heads(self, streams: Mapping[str, Stream]) -> None:
         """Rounds each model's head with GPTQ. A tied embedding that a quantized stream started from is done already."""
-        layer = self.skeleton.layers.get(self.skeleton.output_table or "")
+        layer = self.skeleton.layers.get(self.skeleton.output_embedding or "")
         pipeline = self.work.pipeline
         if not (streams and layer and pipeline.compensates) or (layer.kind != "head" and pipeline.corrects_errors):
             return

@@ -54,7 +54,7 @@ class Sweep:
         self._scales, self._offsets = map(torch.stack, zip(*pairs, strict=True))
         self._levels = on_device(formats[0].sorted_levels, factor.order.device)
         self._thresholds = level_rounding.midpoints(self._levels)
-        self._codebook = formats[0].lattice(factor.order.device) if formats[0].run_width > 1 else None
+        self._codebook = formats[0].codebook(factor.order.device) if formats[0].run_width > 1 else None
         assert self._chooses or self._codebook is None, "the factor was not made for this format"
 
     def round(self, weights: Tensor, rows: slice = slice(None)) -> None:

@@ -40,7 +40,7 @@ class Embeddings:
     def _round(self, name: str, format: Format, log: Log) -> Quantized:
         layer = self.skeleton.layers[name]
         device = self.skeleton.model.device
-        if name != self.skeleton.output_table:
+        if name != self.skeleton.output_embedding:
             return format.quantize(self.weights(layer.weight_key).to(device))
         stream = self._at_the_head  # before the weight is loaded
         return round_head(layer, self.weights(layer.weight_key).to(device), format, stream, log)

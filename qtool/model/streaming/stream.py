@@ -45,8 +45,8 @@ class Stream:
         self.dtype = model.dtype
         self._blocks = [model.get_submodule(name) for name in skeleton.blocks]
         # A language model's embedding and head are large, so each is loaded only while it is needed.
-        self._embedding = model.get_input_embeddings() if skeleton.loads_tables_apart else None
-        self._head = model.get_output_embeddings() if skeleton.loads_tables_apart else None
+        self._embedding = model.get_input_embeddings() if skeleton.loads_embeddings_apart else None
+        self._head = model.get_output_embeddings() if skeleton.loads_embeddings_apart else None
         on_demand = {key for module in (self._embedding, self._head) for key in self._outer_keys_of(module)}
         outer_keys = [key for key in skeleton.outer_keys if key not in on_demand]
         self._served_outside = {

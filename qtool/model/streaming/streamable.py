@@ -19,7 +19,7 @@ _MASKED = 1e30  # logits beyond this are a model's way to rule a token out
 def streamable(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch.device) -> Skeleton:
     """Returns `skeleton` if it streams correctly, or else a form of it that holds more in memory and does."""
     whole = skeleton.as_one_block()
-    candidates = [skeleton, whole, *(replace(each, shares_tables=True) for each in (skeleton, whole))]
+    candidates = [skeleton, whole, *(replace(each, shares_embeddings=True) for each in (skeleton, whole))]
     cause = "gives NaN, or different outputs for the same input"
     failure = None
     for candidate in candidates[: 4 if skeleton.continues_text else 2]:
@@ -59,7 +59,7 @@ def _streams_faithfully(skeleton: Skeleton, weights: Weights, probe: Batch) -> b
     stream = Stream.start(skeleton, weights, [probe], ActivationStore())
     expected = stream.unstreamed_output(probe)
     stream.run_to_the_end("Checking the blocks")
-    if skeleton.loads_tables_apart:
+    if skeleton.loads_embeddings_apart:
         return _agree(torch.cat(list(stream.logits(PROBE_TOKENS - 1))), expected.logits.flatten(0, 1))
     return _agree(flat_output(stream.final_output(0)), flat_output(expected))
 

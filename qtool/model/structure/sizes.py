@@ -43,7 +43,7 @@ class Sizes:
     layers: list[Layer]
     """The layers of the largest block. One MoE expert stands for all, since they are rounded in turn."""
     block_weights: int
-    table_weights: int
+    embedding_weights: int
     """The number of weights in the largest tensor outside the blocks, which is usually the embedding."""
     stored_dtype: torch.dtype
     score_copies: int = 0

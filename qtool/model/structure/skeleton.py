@@ -32,7 +32,7 @@ class Skeleton(Outline):
     """True if the model's remote code may run (`trust_remote_code`)."""
     loader_stacks_experts: bool
     """True if transformers can load the model's MoE experts from separate per-expert tensors."""
-    shares_tables: bool = False
+    shares_embeddings: bool = False
     """True if the model uses its embedding or its head in any other way than by calling each once."""
     serving: Serving = field(default_factory=dict)
 
@@ -71,13 +71,13 @@ class Skeleton(Outline):
         return self.continues_text and getattr(self.model.config, "vision_config", None) is not None
 
     @property
-    def loads_tables_apart(self) -> bool:
-        return self.continues_text and not self.shares_tables
+    def loads_embeddings_apart(self) -> bool:
+        return self.continues_text and not self.shares_embeddings
 
     @cached_property
-    def output_table(self) -> str | None:
+    def output_embedding(self) -> str | None:
         """Returns the layer with the head's weights (the embedding, if tied), or None if it cannot run alone."""
-        head = f"{self.name_of(self.model.get_output_embeddings())}.weight" if self.loads_tables_apart else None
+        head = f"{self.name_of(self.model.get_output_embeddings())}.weight" if self.loads_embeddings_apart else None
         keys = (key for key, name in self.stored.items() if head and name == self.stored.get(head))
         return next((key.removesuffix(".weight") for key in keys if key in self.outer_keys), None)
 

@@ -39,10 +39,10 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
     loader_package = "compressed_tensors"
     in_memory: ClassVar = {"transformers": WIDENED, "vLLM": PACKED}
     is_for_servers = True
-    budget_tables = ("head", "embedding")
-    packs_tables_at_a_cost = True
+    budget_embeddings = ("head", "embedding")
+    packs_embeddings_at_a_cost = True
     budgets_channels = True
-    packs_table = staticmethod(vllm.takes_packed_embedding)
+    packs_embedding = staticmethod(vllm.takes_packed_embedding)
     runs_for_certain = staticmethod(vllm.is_tested)
     unreadable = staticmethod(schemes.unreadable)
 
@@ -92,7 +92,7 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
 
     def model_objection(self, outline: Skeleton, formats: Mapping[str, Format]) -> str | None:
         for name in formats:
-            if outline.layers[name].kind == "embedding" and not self.packs_table(outline, name):
+            if outline.layers[name].kind == "embedding" and not self.packs_embedding(outline, name):
                 return f"its loaders take {name} only as floats, because it is tied or because of the architecture"
         adapted, _ = self.adapted(outline, formats)
         if objection := in_transformers.objection(outline, adapted):

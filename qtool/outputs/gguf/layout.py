@@ -69,7 +69,7 @@ class Gguf(Layout[Skeleton]):
     weight_suffix = ".gguf"
     shared_files = (PROJECTOR_FILE,)
     hides_scales = True
-    budget_tables = ("head", "embedding")
+    budget_embeddings = ("head", "embedding")
     budgets_experts = True
 
     @classmethod

@@ -52,7 +52,7 @@ class Mlx(Layout[Skeleton]):
     loading_code = OWN_LOADING
     in_memory: ClassVar = {"MLX": PACKED}
     library_name = "mlx"
-    budget_tables = ("head", "embedding")
+    budget_embeddings = ("head", "embedding")
     budgets_experts = True
 
     @classmethod

@@ -47,7 +47,7 @@ def wrongly_mapped(
 
 def may_be_left_out(key: str, skeleton: Skeleton, weights: Weights, template: GgufModel, *, embeds: bool) -> bool:
     """True if llama.cpp computes the model correctly from a file that has no tensor for this key."""
-    if embeds and (key.startswith("pooler.") or key == f"{skeleton.output_table}.weight" == "lm_head.weight"):
+    if embeds and (key.startswith("pooler.") or key == f"{skeleton.output_embedding}.weight" == "lm_head.weight"):
         return True
     values = weights(key)
     if of_xielu := _XIELU_KEY.search(key):  # these are in the metadata
@@ -61,10 +61,10 @@ def may_be_left_out(key: str, skeleton: Skeleton, weights: Weights, template: Gg
 def is_taken_from_the_head(name: str, skeleton: Skeleton, weights: Weights, template: GgufModel) -> bool:
     """True if a tensor holds the LM head's rows for "yes" and "no", which the converter adds to Qwen3's rerankers."""
     tokens = template.value("tokenizer.ggml.tokens") or []
-    if name != SCORE_TENSOR or not skeleton.output_table or not {"yes", "no"} <= set(tokens):
+    if name != SCORE_TENSOR or not skeleton.output_embedding or not {"yes", "no"} <= set(tokens):
         return False
     held = template.whole_tensor(name)
-    rows = weights(f"{skeleton.output_table}.weight")[[tokens.index("yes"), tokens.index("no")]]
+    rows = weights(f"{skeleton.output_embedding}.weight")[[tokens.index("yes"), tokens.index("no")]]
     return torch.equal(held, rows.to(held.dtype))
 
 
