@@ -98,7 +98,7 @@ class EvalCheck:
     """
 
     public_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys from `score` that may be published with the model. They must hold no text or path of the user's."""
+    """The keys from `score` that reach the output folder's report, page and card. They must hold no user's text."""
 
     def __init__(self, context: CheckContext) -> None:
         self.context = context

@@ -13,7 +13,7 @@ from qtool.inputs.shapes import COLUMNS_ADVICE, Chat, Reading, read_record
 from qtool.numeric.sampling import evenly
 
 SAMPLE_CHARACTERS = 1 << 20
-"""The characters sampled from data that is over twice this long. Tokenizing them takes about 200 MB."""
+"""The least number of characters sampled from data over twice this long. Tokenizing them takes about 200 MB."""
 DATA_SET = "hf:"
 _DATA_SET_CHARACTERS = 4 << 20
 """The characters read from the start of a streamed dataset, which may be endless."""

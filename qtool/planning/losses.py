@@ -45,7 +45,7 @@ def predicted_losses(
         found = _losses(part, plan.model.weights, formats[part], sensitivities)
         if not all(map(math.isfinite, found)):
             raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
-        is_head = part[0].name == getattr(plan.model.outline, "output_table", None)
+        is_head = part[0].name == getattr(plan.model.outline, "output_embedding", None)
         is_helped = (is_head and plan.pipeline.compensates) or (part[0].kind == "linear" and plan.data.calibration)
         losses[part] = [loss * (_LEFT_BY_CALIBRATION if is_helped else 1) for loss in found]
     return losses

@@ -28,7 +28,7 @@ from qtool.storage.side_files import REPORT_FILE
 class _Entry(NamedTuple):
     path: Path
     written: Written | None
-    """The opened model, or None for a GGUF file, which can be read only with its float model."""
+    """The result's checkpoint, with only its headers read. None for a GGUF file, which needs its float model first."""
     report: Report | None
 
 

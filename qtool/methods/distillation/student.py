@@ -45,7 +45,7 @@ class Student:
         return gains
 
     def weights(self, gains: Mapping[str, Tensor]) -> Weights:
-        """Returns a reader of the weights as they would be stored, with a straight-through gradient for the gains."""
+        """Returns a reader of the weights as they would be stored, with their scales moved by the trainable `gains`."""
 
         def read(key: str) -> Tensor:
             if (quantized := self.rounded(key)) is None:

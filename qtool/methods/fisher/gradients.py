@@ -48,7 +48,7 @@ class FisherGradients:
         return self.store.get(f"gradients-{layer}", device)
 
     def token_weights(self, layers: Iterable[str], device: torch.device, process_group: ProcessGroup) -> list[Tensor]:
-        """Returns each token's weight [tokens, 1] for errors in these layers, by micro-batch, or none if unknown."""
+        """Returns each token's weight [tokens, 1] for errors in these layers, by micro-batch. Empty if unknown."""
         if not self.batch_sizes or (energy := self._energy(layers)) is None:
             return []
         if not 0 < (usual := float(energy[:, 1:].mean())) < torch.inf:

@@ -1,4 +1,4 @@
-"""The one iterator that loads a model's blocks, for every pass over the model."""
+"""Iterates over a model's blocks with prefetching, for every pass over the model."""
 
 from collections.abc import Iterator, Sequence
 

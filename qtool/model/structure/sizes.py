@@ -51,7 +51,7 @@ class Sizes:
     state_width: int = 0
     """How many numbers a state-space or linear-attention layer holds at once for each token."""
     fp32_score_copies: int = 0
-    """The extra attention values per token pair in fp32, where accelerators have no fused kernel for GQA."""
+    """The extra attention scores per token pair that an accelerator holds when it computes GQA in fp32, unfused."""
     window_tokens: int = 0
     batch_tokens: int = 0
     total_tokens: int = 0
