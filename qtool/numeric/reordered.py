@@ -25,7 +25,7 @@ class Reordered(Format):
     sorted_levels = _from_inner("sorted_levels")
     code_bits = _from_inner("code_bits")
     run_width = _from_inner("run_width")
-    codebook = _from_inner("lattice")
+    codebook = _from_inner("codebook")
     has_choices = _from_inner("has_choices")
     part_shape = _from_inner("part_shape")
     with_scales = _from_inner("with_scales")

@@ -151,7 +151,7 @@ def test_on_ray_a_killed_worker_s_job_resumes_and_shards_are_shared_out(two_node
     (tmp_path / "jobs.yaml").write_text(yaml.safe_dump(content))
     batch = start_batch(tmp_path, "--ray", two_nodes.address)
     wait_for((tmp_path / "out/.0.qtool-partial/progress.json").exists, batch)
-    workers = (child for child in two_nodes.children(recursive=True) if "_finish" in " ".join(child.cmdline()))
+    workers = (child for child in two_nodes.children(recursive=True) if "_finish" in child.name())
     next(w for w in workers if any(file.path.endswith(".0.qtool-lock") for file in w.open_files())).kill()
     assert statuses(batch) == ["done", "failed", *["done"] * others]
     notes = [(tmp_path / f"out/{index}/qtool-report.json").read_text() for index in (0, 2)]

@@ -180,7 +180,9 @@ def test_gptq_sees_the_rounded_inputs(source_of, tmp_path, monkeypatch):
         HessianAccumulator, "add", lambda self, inputs, *rest: seen.append(inputs) or add(self, inputs, *rest)
     )
     qtool.quantize(source_of(), "nvfp4", tmp_path, samples=4, seq_len=32, no_eval=True)
-    assert all(len(group.abs().unique()) <= 8 for inputs in seen for group in inputs[0].view(-1, 16)) and len(seen) == 8
+    assert len(seen) == 16
+    seen = seen[4:8] + seen[12:]  # in each block, smoothing first measures the four float inputs
+    assert all(len(group.abs().unique()) <= 8 for inputs in seen for group in inputs[0].view(-1, 16))
 
 
 @pytest.mark.parametrize("method", ["w8a8", "fp8-static", "nvfp4", "mxfp8", "mxfp4", "fp8-dynamic"])
