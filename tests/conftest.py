@@ -34,6 +34,16 @@ def own_assets(tmp_path_factory):
     """Private records stay out of the user's cache, in this process and in those that it starts."""
     place = str(tmp_path_factory.mktemp("assets"))
     os.environ["HF_ASSETS_CACHE"] = _cache_assets.HF_ASSETS_CACHE = place
+    os.environ["QTOOL_CACHE_SIZE"] = "0"  # so that no test depends on which ran before it
+
+
+@pytest.fixture
+def measurement_cache(tmp_path, monkeypatch):
+    """Turns on an empty cache of measurements, and returns its folder."""
+    monkeypatch.setenv("QTOOL_CACHE_SIZE", "1GB")
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return _cache_assets.cached_assets_path("qtool", "measurements")
 
 
 @pytest.fixture(autouse=True)
