@@ -8,6 +8,7 @@ from qtool.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from qtool.jobs.load import load
+    from qtool.jobs.measure import measure
     from qtool.jobs.modules.compare_modules import Comparison, compare
     from qtool.jobs.modules.quantize_module import quantize_module
     from qtool.jobs.modules.shard_bags import shard_bags
@@ -31,6 +32,7 @@ __all__ = [
     "awq_gemm",
     "compare",
     "load",
+    "measure",
     "quantize",
     "quantize_4bit",
     "quantize_module",
@@ -47,6 +49,7 @@ _HOMES = {
     "awq_gemm": "runtime.awq_product",
     "compare": "jobs.modules.compare_modules",
     "load": "jobs.load",
+    "measure": "jobs.measure",
     "quantize": "jobs.quantize.run",
     "quantize_4bit": "numeric.bnb",
     "quantize_module": "jobs.modules.quantize_module",

@@ -118,7 +118,7 @@ def _job_needs(job: Job) -> JobNeeds | Outcome:
             return Outcome.of(job, finished, reused=True)
     except QtoolError as error:
         return Outcome.failure(job, str(error))
-    is_whole = plan.data.calibration or job.has_budget or job.device == "meta" or len(plan.manifests) > 1
+    is_whole = plan.data.is_calibrated or job.has_budget or job.device == "meta" or len(plan.manifests) > 1
     splits = len(plan.manifest.shards) > 1 and not is_whole
     return JobNeeds(plan.execution.memory.peak_bytes, len(plan.manifest.shards) if splits else 0)
 

@@ -19,6 +19,7 @@ from qtool.cli.flags import EvaluationFlags, JsonFlag, QuantizeFlags, VerbosityF
 from qtool.common.errors import InputError, QtoolError, machine_faults
 from qtool.common.libraries import loading_libraries, set_up_libraries
 from qtool.common.redaction import redacted
+from qtool.schema.measure_flags import MEASURE_FLAGS
 
 if TYPE_CHECKING:
     from qtool.schema.report import Versioned
@@ -78,6 +79,29 @@ def quantize(
 
         report, _ = run_job(source, options, plan_only=call.info_name == "plan")
     _finish(call, report, show_report, is_the_answer=report.run is None)
+
+
+@app.command(
+    help="Run the float model once, and save its statistics. `quantize --stats` then makes any size or format.",
+    epilog=_examples("measure MODEL -o model.stats", "measure MODEL -o model.stats --imatrix-out imatrix.gguf"),
+)
+@with_flags(flags.some_flags(MEASURE_FLAGS, QuantizeFlags, EvaluationFlags), JsonFlag, VerbosityFlags)
+def measure(
+    call: typer.Context,
+    source: Annotated[str, Argument(help="A model or a PEFT adapter, as a hub id or a folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The statistics file to write.")],
+    imatrix_out: Annotated[Path | None, Option(help="Also write an importance matrix for llama-quantize.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace those files if they exist.")] = False,
+    **_: Any,
+) -> None:
+    from qtool.cli.results import show_measured
+
+    with _working(call):
+        with loading_libraries():
+            from qtool.jobs.measure import measure as measure_model
+
+        measured = measure_model(source, **_job_flags(call, "source"))
+    _finish(call, measured, show_measured)
 
 
 @app.command(

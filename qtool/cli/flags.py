@@ -1,7 +1,7 @@
 """The command line's flags, with their help. `schema/options.py` checks their values."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, make_dataclass
 from functools import partial
 from inspect import Signature, signature
 from pathlib import Path
@@ -34,6 +34,12 @@ def with_flags(*groups: type) -> Callable[[Any], Any]:
         return command
 
     return decorate
+
+
+def some_flags(names: Collection[str], *groups: type) -> type:
+    """Returns a group with only the named flags of these groups."""
+    chosen = (each for group in groups for each in fields(group) if each.name in names)
+    return make_dataclass("SomeFlags", [(each.name, each.type, each.default) for each in chosen])
 
 
 def _methods(incomplete: str) -> list[str]:
@@ -88,6 +94,8 @@ class QuantizeFlags:
     calib: Annotated[Path | None, _data(help=_CALIB_HELP)] = None
     calib_column: Annotated[str | None, _data(help="The column of --calib to read.")] = None
     samples: Annotated[int | None, _data(help="Calibration samples, each of --seq-len tokens. Default: 64.")] = None
+    stats: Annotated[Path | None, _data(help="A file from `qtool measure`, in place of calibration data.")] = None
+    imatrix: Annotated[Path | None, _data(help="llama.cpp's importance matrix, in place of calibration data.")] = None
     no_eval: Annotated[bool, _data("--no-eval", help="Do not evaluate.")] = False
     max_kl: MaxKl = None
     revision: Annotated[str | None, _source(help="A branch, tag or commit of a hub id.")] = None

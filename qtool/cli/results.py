@@ -1,5 +1,6 @@
 """Prints each command's result in the terminal."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +14,16 @@ from qtool.pages import phrases
 
 if TYPE_CHECKING:
     from qtool.batch.results import BatchResult
-    from qtool.schema.report import Evaluation, Ranking, Report, Verdict
+    from qtool.schema.report import Evaluation, Measured, Ranking, Report, Verdict
 
 _GRADE_STYLES: dict[str | None, str] = {"lossless": "green", "close": "green", "broken": "red"}
 _NAMED_FILES = 24
 _ROWS_OF_ONE_MODEL = ("Quantized", "Size", "Quality", "To run", "Experts on CPU")
+_METHOD_TRADE_OFFS = {
+    "fast": "one pass, and further sizes reuse it",
+    "yaqa": "the default, with a lower KL",
+    "best": "the lowest KL",
+}
 _STATUS_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
@@ -47,6 +53,17 @@ def show_report(report: "Report") -> None:
     if report.run and report.ok:
         console.print("\nRun it with:" if report.running_command else "\nLoad it with:")
         console.print(plain(report.running_command or report.loading_code), soft_wrap=True)
+
+
+def show_measured(measured: "Measured") -> None:
+    console = Console()
+    console.print(plain(f"Wrote {measured.output} in {measured.seconds:.0f} s", "bold green"))
+    share = measured.output_bytes / measured.source_bytes
+    rows = [("Size", f"{phrases.size(measured.output_bytes)}, {share:.1%} of the model")]
+    rows += [("Measured on", str(measured.calibration_text.description))] if measured.calibration_text else []
+    rows += [("imatrix", measured.imatrix)] if measured.imatrix else []
+    console.print(grid([*rows, *(("Note", note) for note in measured.notes)]), "\nQuantize with:", sep="\n")
+    console.print(plain(shlex.join(["qtool", "quantize", measured.source, "--stats", measured.output])), soft_wrap=True)
 
 
 def show_verdict(verdict: "Verdict") -> None:
@@ -127,6 +144,8 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Memory", f"about {phrases.size(report.expected_peak_memory_bytes)} at the peak, while quantizing"
         if report.expected_seconds:
             yield "Time", f"about {phrases.duration(report.expected_seconds)} on this CPU, downloads aside"
+        for method, seconds in report.expected_seconds_by_method.items():
+            yield f"  --method {method}", f"about {phrases.duration(seconds)}: {_METHOD_TRADE_OFFS[method]}"
         for label, text in (("Calibration", report.calibration_text), ("Evaluation", report.evaluation_text)):
             if text:
                 yield label, str(text.description)

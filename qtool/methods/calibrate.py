@@ -1,7 +1,7 @@
 """Calibrates one block: runs the float model's activations through it, and applies the recipe's transforms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from qtool.methods.pipeline import Pipeline
 from qtool.methods.scaling.static_scales import static_scales
 from qtool.methods.server import Server
 from qtool.methods.stage import BlockStatistics, Needs, RoundedBlock
+from qtool.methods.statistics.model_statistics import ModelStatistics, StoredStatistics
 from qtool.methods.statistics.source import Flow, StatisticsSource
 from qtool.model.block import Block
 from qtool.model.layers import Layer
@@ -33,6 +34,12 @@ class CalibratedBlock:
     @classmethod
     def without_data(cls, block: Block, layers: Mapping[str, Layer]) -> "CalibratedBlock":
         return cls(RoundedBlock(block, layers, {}, {}), Log(), StatisticsSource())
+
+    def with_statistics(self, statistics: ModelStatistics | None) -> "CalibratedBlock":
+        """Returns the block set to be rounded from the whole float model's statistics, if there are any."""
+        if statistics is None:
+            return self
+        return replace(self, floats=StoredStatistics(statistics, self.start.block, self.start.layers))
 
     def source(self, stream: Flow | None, formats: Mapping[str, Format], *, is_last: bool) -> StatisticsSource:
         """Returns one model's statistics: of its quantized `stream` if it has one, and otherwise of the float model."""

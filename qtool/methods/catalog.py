@@ -14,5 +14,6 @@ ROUNDINGS: "Registry[type[Rounding]]" = Registry(
     {
         "nearest": "qtool.methods.nearest:NearestRounding",
         "compensated": "qtool.methods.gptq.rounding:GptqRounding",
+        "low-rank": "qtool.methods.gptq.low_rank_rounding:LowRankRounding",
     }
 )

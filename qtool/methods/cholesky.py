@@ -1,58 +1,66 @@
 """Computes the Cholesky factors of a stack of damped Hessians, with the columns in act-order."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from qtool.common.devices import calibration_dtype
+from qtool.methods.factor import Factor, act_order, spans
 from qtool.numeric.format import Format
 from qtool.numeric.products import add_product, product
 
 BLOCK = 512  # the factorization and the solves go in blocks, so that nearly all of their work is matrix products
-PANEL = 128
-"""GPTQ's block size: the number of columns that a CPU rounds before it pushes their errors onto the rest."""
 LEAST_DAMPING = 0.01
+_COLUMNS_WORTH_BF16 = 1024
 _FLOOR = 0.1
 _RETRY_FACTOR = 5
 _LAST_RETRY = 5.0
 _PERMUTED_AT_ONCE = 1 << 23
 
 
-@dataclass(frozen=True)
-class Factor:
-    """The L D Lᵀ factorization of a stack of Hessians, ready for GPTQ. Layers with the same input share one.
+@dataclass(frozen=True, kw_only=True)
+class DenseFactor(Factor):
+    """A full Hessian's factorization, which can also solve systems."""
 
-    As in LDLQ (Chee et al.), the columns are rounded from the last to the first. L then does the work of GPTQ's factor
-    of the inverse, and nothing is inverted.
-    """
-
-    order: Tensor
-    """The act-order permutation [matrices, columns], least important first. `lower` and `pivots` are in this order."""
     lower: Tensor
     """The unit lower-triangular L. Above its diagonal blocks lie remains of the Hessian, which nothing reads."""
-    pivots: Tensor  # the diagonal of D
-    dampings: Sequence[float | None]
-    """Each Hessian's damping, or None if it is singular at every damping. Its factor is then the identity."""
-    whole_groups: Collection[int] = ()
-    """The widths of the groups that `order` keeps together."""
+
+    @property
+    def panels(self) -> list[slice]:
+        # On a CPU a product is the faster way to push errors on. On a GPU it is the launches that cost.
+        return super().panels if self.lower.is_cpu else spans(self.order.shape[1], BLOCK)
+
+    def corner(self, panel: slice) -> Tensor:
+        return self.lower[:, panel, panel]
+
+    def no_errors(self, rows: int) -> Tensor:
+        return self.lower.new_empty(*self.order.shape, rows, dtype=self._feedback_dtype)
+
+    def feedback(self, errors: Tensor, panel: slice) -> Tensor:
+        return torch.bmm(self._shares[panel.start], errors[:, panel.stop :]).float()
+
+    def add_errors(self, errors: Tensor, panel: slice, new: Tensor) -> None:
+        if panel.start:
+            errors[:, panel] = new
 
     @cached_property
-    def inverse_order(self) -> Tensor:
-        """The position of each column in `order`."""
-        return self.order.argsort()
+    def _feedback_dtype(self) -> torch.dtype:
+        """bf16 for a wide layer on a CPU that has it. Its noise is far below the error that the damping leaves."""
+        is_worth_it = self.lower.is_cpu and self.order.shape[1] >= _COLUMNS_WORTH_BF16
+        return calibration_dtype(self.lower.device) if is_worth_it else torch.float32
 
     @cached_property
-    def importance(self) -> Tensor:
-        """The cost of an error in each column, after the remaining columns have compensated for what they can."""
-        return self.pivots.gather(1, self.inverse_order)
+    def _shares(self) -> dict[int, Tensor]:
+        return {panel.start: self.lower[:, panel.stop :, panel].to(self._feedback_dtype).mT for panel in self.panels}
 
-    def apart(self) -> list["Factor"]:
+    def apart(self) -> list["DenseFactor"]:
         """Splits the stack into one factor for each matrix."""
-        parts = zip(self.order, self.lower, self.pivots, self.dampings, strict=True)
+        parts = zip(self.order[:, None], self.lower[:, None], self.pivots[:, None], self.dampings, strict=True)
         return [
-            Factor(order[None], lower[None], pivots[None], [damping], self.whole_groups)
+            replace(self, order=order, lower=lower, pivots=pivots, dampings=[damping])
             for order, lower, pivots, damping in parts
         ]
 
@@ -90,15 +98,15 @@ def factorize(
     *,
     energy: Tensor | None = None,
     overwrite: bool = False,
-) -> Factor:
+) -> DenseFactor:
     """Factorizes one Hessian or a stack, with more damping for a singular one. The order keeps `formats`' groups whole.
 
     The damping is in proportion to each column's `energy`, which is the diagonal unless it is given.
     With `overwrite`, the factor takes the place of the Hessians, which are among the largest things in memory.
     """
     stack = (hessians if overwrite else hessians.clone()).contiguous().view(-1, *hessians.shape[-2:])
-    order, whole_groups = _order(stack.diagonal(0, 1, 2), formats)
-    ridge = _ridge((stack.diagonal(0, 1, 2) if energy is None else energy).gather(1, order))
+    order, whole_groups = act_order(stack.diagonal(0, 1, 2), formats)
+    ridge = damping_ridge((stack.diagonal(0, 1, 2) if energy is None else energy).gather(1, order))
     _permute(stack, order)
     levels = stack.new_ones(len(stack)) * dampings
     blocks = spans(stack.shape[1], BLOCK)
@@ -117,11 +125,9 @@ def factorize(
             if not level:
                 matrix.zero_().diagonal().fill_(1)
     roots = stack.diagonal(0, 1, 2).clone()
-    return Factor(order, stack.div_(roots[:, None]), roots.square(), [level or None for level in used], whole_groups)
-
-
-def spans(length: int, width: int, start: int = 0) -> list[slice]:
-    return [slice(first, min(first + width, length)) for first in range(start, length, width)]
+    lower = stack.div_(roots[:, None])
+    used = [level or None for level in used]
+    return DenseFactor(order=order, lower=lower, pivots=roots.square(), dampings=used, whole_groups=whole_groups)
 
 
 def solve_lower(matrix: Tensor, values: Tensor, *, left: bool = True) -> Tensor:
@@ -130,20 +136,6 @@ def solve_lower(matrix: Tensor, values: Tensor, *, left: bool = True) -> Tensor:
         matrix = matrix.clone()
         values = values.clone()
     return torch.linalg.solve_triangular(matrix, values, upper=False, left=left)
-
-
-def _order(energy: Tensor, formats: Iterable[Format]) -> tuple[Tensor, list[int]]:
-    formats = list(formats)
-    columns = energy.shape[1]
-    order = energy.argsort(dim=1, descending=True, stable=True).flip(1)
-    if (run := max((format.run_width for format in formats), default=1)) > 1:  # a run keeps its own order
-        order = energy.unflatten(1, (-1, run)).mean(2).repeat_interleave(run, 1).argsort(dim=1, stable=True)
-    widths = {format.group_width(columns) for format in formats if format.has_choices}
-    whole_groups = sorted(width for width in widths if columns % width == PANEL % width == 0)
-    for width in whole_groups:
-        ranks = energy.unflatten(1, (-1, width)).mean(2).argsort(dim=1, stable=True).argsort()
-        order = order.gather(1, ranks.gather(1, order // width).argsort(dim=1, stable=True))
-    return order, whole_groups
 
 
 def _permute(stack: Tensor, order: Tensor) -> None:
@@ -159,7 +151,7 @@ def _with_columns(stack: Tensor, order: Tensor) -> Tensor:
     return stack.gather(2, order[:, None].expand_as(stack))
 
 
-def _ridge(energy: Tensor) -> Tensor:
+def damping_ridge(energy: Tensor) -> Tensor:
     """Returns a damping in proportion to each column, as a few may dwarf the rest, with a floor for dead columns."""
     median = energy.sort().values[:, (energy.shape[1] - 1) // 2, None]  # `median` is not repeatable on CUDA
     return energy + _FLOOR * torch.maximum(median, 1e-4 * energy.mean(1, keepdim=True))

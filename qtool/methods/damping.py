@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qtool.common.devices import to_device
-from qtool.methods.cholesky import LEAST_DAMPING, Factor, factorize
+from qtool.methods.cholesky import LEAST_DAMPING, DenseFactor, factorize
 from qtool.methods.token_weights import capping_weights
 from qtool.numeric.format import SMALLEST_NORMAL, Format
 from qtool.numeric.sampling import spread
@@ -19,8 +19,10 @@ from qtool.numeric.sampling import spread
 _STRENGTH = 4  # half or twice this changes a layer's error on unseen text by a few percent
 _SAMPLED_COLUMNS = 256
 _TOKENS_FOR_A_SAMPLED_COLUMN = 4
-_UNIFORM_TOKENS = 8
+UNIFORM_TOKENS = 8
 """The number of uniform pseudo-tokens that are added, since a few real ones misjudge even which columns are large."""
+TIED_DAMPING = 1.0
+"""The least damping for a tied embedding. In a lookup all columns count alike, and less damping would harm that."""
 
 
 class ClippedHessianStats(NamedTuple):
@@ -48,7 +50,7 @@ def damped_factor(
     clipped: Sequence[ClippedHessianStats],
     formats: Iterable[Format] = (),
     least: float = LEAST_DAMPING,
-) -> Factor:
+) -> DenseFactor:
     """Damps and factorizes a stack of Hessians in place, given the number of tokens behind each."""
     columns = hessians.shape[-1]
     diagonal = hessians.diagonal(0, 1, 2)
@@ -56,7 +58,7 @@ def damped_factor(
     counts = torch.tensor([[max(1, each)] for each in tokens], dtype=hessians.dtype, device="cpu")
     counts = to_device(counts, hessians.device)
     dampings = (_unexplained_shares(corners, counts) * (_STRENGTH * columns) / counts).clamp(min=least)
-    uniform = energy.sort().values[:, columns // 2, None] * _UNIFORM_TOKENS / counts
+    uniform = energy.sort().values[:, columns // 2, None] * UNIFORM_TOKENS / counts
     diagonal += uniform
     # The least damping is still of the whole diagonal, since it covers the floating-point errors of the summation.
     energy = torch.maximum(energy + uniform, diagonal * LEAST_DAMPING / dampings)

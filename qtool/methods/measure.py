@@ -1,6 +1,6 @@
 """Measures the float model before any rounding, with one forward pass and at most one backward pass."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from qtool.methods.fisher.gradients import FisherGradients, fisher_probe
 from qtool.methods.fisher.sensitivities import SensitivityProbe
-from qtool.methods.statistics.accumulator import collect
+from qtool.methods.low_rank import MAX_RANK
 from qtool.methods.statistics.model_statistics import ModelStatistics
-from qtool.methods.statistics.statistics import Level
+from qtool.methods.statistics.sketch import Sketch, sketch_inputs
+from qtool.model.block import Block, Call
 from qtool.model.layers import Layer
 from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
@@ -21,14 +22,16 @@ from qtool.model.streaming.stream import Batch, Stream
 from qtool.model.streaming.tape import NoGradient, Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
-from qtool.model.trace import first_output, trace_graph
+from qtool.model.trace import first_argument, first_output, trace_graph
 
 
 @dataclass(frozen=True)
 class MeasureRequest:
     """The statistics to collect from the float model, and the data to collect them on."""
 
-    batches: Sequence[Batch | Tensor] = ()
+    probe: Batch
+    """One short sample, on which each block is traced."""
+    batches: Sequence[Batch] = ()
     """The micro-batches whose low-rank Hessians are collected."""
     gradient_batches: Sequence[Tensor] = ()
     """The micro-batches of the backward pass."""
@@ -48,20 +51,32 @@ class Measurement(NamedTuple):
 
 @torch.no_grad()
 def measure(
-    skeleton: Skeleton, weights: Weights, request: MeasureRequest, new_store: Callable[[], ActivationStore]
-) -> Measurement:
-    """Runs the float model forward and backward. If it cannot be differentiated, sensitivities are rough estimates."""
-    statistics = ModelStatistics(new_store())
+    skeleton: Skeleton,
+    weights: Weights,
+    request: MeasureRequest,
+    statistics: ModelStatistics,
+    new_store: Callable[[], ActivationStore],
+) -> FisherGradients | None:
+    """Runs the float model forward and backward, and adds what it finds to `statistics`.
+
+    If the model cannot be differentiated, there are no gradients, and the sensitivities are rough estimates.
+    """
     stores = new_store(), new_store()
+    probe = Stream.start(skeleton, weights, [request.probe] if request.batches else [], ActivationStore())
     stream = Stream.start(skeleton, weights, request.batches, stores[0])
     tape = Tape.start(skeleton, weights, request.gradient_batches, stores[1])
     for block in load_blocks(skeleton, weights, "Running the float model"):
         block = stream.prepared(block)
-        groups = trace_graph(block, skeleton.layers, stream.call(0)).all_input_groups if request.batches else []
-        for group, found in collect(block, groups, Level.LOW_RANK, partial(stream.advance, block)).items():
-            statistics.add([layer.name for layer in group], found)
+        if request.batches:
+            sketch_block(block, skeleton.layers, probe.call(0), partial(stream.advance, block), statistics)
+            probe.advance(block)
         tape.advance(block)
         del block
+    if request.batches and stream.has_head_apart and (head := skeleton.layers.get(skeleton.output_embedding or "")):
+        sketch = Sketch((head,), stream.device, MAX_RANK)
+        for call in map(stream.call, stream.batches):
+            sketch.add(first_argument(call.args, call.kwargs))
+        statistics.add([head.name], sketch.statistics())
     fisher = None
     with suppress(NoGradient):
         if request.gradient_batches and tape.has_head_apart:
@@ -70,7 +85,16 @@ def measure(
         _guess_sensitivities(skeleton, weights, request.gradient_batches, statistics)
     for store in stores:
         store.clear()
-    return Measurement(statistics, fisher)
+    return fisher
+
+
+def sketch_block(
+    block: Block, layers: Mapping[str, Layer], probe: Call, run: Callable[[], object], statistics: ModelStatistics
+) -> None:
+    """Calls `run`, which runs the block on the calibration data, and adds its low-rank Hessians to `statistics`."""
+    groups = trace_graph(block, layers, probe, dtype=None).all_input_groups
+    for group, found in sketch_inputs(block, groups, run).items():
+        statistics.add([layer.name for layer in group], found)
 
 
 def _backward(tape: Tape, request: MeasureRequest, found: ModelStatistics, store: ActivationStore) -> FisherGradients:
@@ -106,7 +130,7 @@ def _guess_sensitivities(
     shares: dict[Layer, float] = {}
     for block in load_blocks(skeleton, weights, "Measuring the layers"):
         groups = trace_graph(block, skeleton.layers, stream.call(0)).all_input_groups
-        found = collect(block, groups, Level.DIAGONAL, partial(stream.advance, block))
+        found = sketch_inputs(block, groups, partial(stream.advance, block), max_rank=0)
         output = first_output(stream.output(0)).float()
         energy = float(output.square().sum(-1).median()) * sum(map(torch.numel, batches))
         share = 1.0

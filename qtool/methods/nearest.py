@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qtool.methods.cholesky import LEAST_DAMPING, factorize, spans
+from qtool.methods.cholesky import LEAST_DAMPING, factorize
+from qtool.methods.factor import spans
 from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.log import Log
 from qtool.methods.stack import Stack

@@ -39,6 +39,15 @@ class Pipeline:
         return self.needs != Needs.NOTHING
 
     @property
+    def uses_model_statistics(self) -> bool:
+        return Needs.MODEL_STATISTICS in self.needs
+
+    @property
+    def runs_blocks(self) -> bool:
+        """True if calibration data runs through each block as it is rounded."""
+        return bool(self.needs & ~Needs.MODEL_STATISTICS)
+
+    @property
     def compensates(self) -> bool:
         return self.rounding.compensates()
 

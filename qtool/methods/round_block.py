@@ -31,7 +31,8 @@ def round_block(
     def round_alone(name: str) -> None:
         rounded.update(_round(data_free, [Stack.of(start.block, [layers[name]], formats)], [None], log))
 
-    for name in (name for name in names if layers[name].kind == "embedding"):
+    measured = {layer.name for group in source.input_groups for layer in group}
+    for name in (name for name in names if layers[name].kind == "embedding" and name not in measured):
         round_alone(name)  # first, so that later layers can correct its error
     for groups in _rounding_order(source.input_groups, formats, process_group.size):
         statistics = process_group.shard(source.statistics(groups, rounded, log))
@@ -44,7 +45,7 @@ def round_block(
         del stacks, statistics  # before the next are collected
     for name in [name for name in names if name not in rounded]:
         round_alone(name)
-        if source.input_groups:
+        if source.has_data:
             log.fall_back([name], Fallback.UNREACHED)
     return replace(start, rounded=rounded)
 

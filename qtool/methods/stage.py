@@ -30,6 +30,8 @@ class Needs(Flag):
     """A sample of each layer's input vectors. Only a transform can ask for it."""
     QUANTIZED_INPUTS = auto()
     """XᵀX of the inputs as they come through the layers that are already rounded, and the error that they carry."""
+    MODEL_STATISTICS = auto()
+    """The float model's low-rank Hessians, which are measured before any rounding or come from a file."""
 
 
 class Stage:
@@ -76,7 +78,8 @@ class Transform(Stage, ABC):
 class Rounding(Stage, ABC):
     """Quantizes weight matrices. Unless it needs no data, it gets only the blocks' linear layers that the data reaches.
 
-    The others and the embeddings get RTN. With `QUANTIZED_INPUTS`, the head gets GPTQ.
+    The others and the embeddings get RTN. With `QUANTIZED_INPUTS` the head gets GPTQ, and with
+    `MODEL_STATISTICS` it gets this rounding.
     """
 
     takes_output_factors: ClassVar[bool] = False

@@ -14,10 +14,14 @@ _OVER_THE_MEDIAN = 30
 
 def capping_weights(rows: Tensor) -> Tensor:
     """Returns fp32 weights that scale massive activations down to large normal ones, and are 1 for other tokens."""
-    sizes = rows.norm(dim=1, keepdim=True, dtype=torch.float32).clamp(min=SMALLEST_NORMAL)
+    return capping_weights_of_norms(rows.norm(dim=1, keepdim=True, dtype=torch.float32))
+
+
+def capping_weights_of_norms(norms: Tensor) -> Tensor:
+    sizes = norms.clamp(min=SMALLEST_NORMAL)
     ranked = sizes.sort(0).values
-    most = ranked[int(0.95 * (len(rows) - 1))]
-    median = ranked[(len(rows) - 1) // 2]
+    most = ranked[int(0.95 * (len(sizes) - 1))]
+    median = ranked[(len(sizes) - 1) // 2]
     limit = torch.minimum(_OVER_MOST_TOKENS * most, _OVER_THE_MEDIAN * median)
     return (limit / sizes).clamp(max=1)
 

@@ -50,7 +50,8 @@ class BlockGraph:
 
 
 @torch.no_grad()
-def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call) -> BlockGraph:
+def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call, dtype: torch.dtype | None = torch.float32) -> BlockGraph:
+    """Runs the block in `dtype`, or as it is for None. Residual projections can be found only in fp32."""
     inputs: dict[str, list[Any]] = {}  # kept alive, so that no two get the same id
     outputs: dict[str, Tensor] = {}
     returned: dict[str, Any] = {}
@@ -71,9 +72,11 @@ def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call) -> Block
         if (name in linears or name in experts) and isinstance(output, Tensor):
             outputs[name] = output.clone()
 
-    probe = probe.to(torch.float32)
+    if dtype:
+        probe = probe.to(dtype)
+        block = block.to(dtype)
     with hooked(modules, modules, before=begin, after=end):
-        result = block.to(torch.float32).run(probe)
+        result = block.run(probe)
     input_group: dict[object, list[Layer]] = {}
     for name in dict.fromkeys([*inputs, *linears]):
         if name in linears:

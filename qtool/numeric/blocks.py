@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from qtool.numeric import counts, ranges
-from qtool.numeric.constants import constants
-from qtool.numeric.format import SMALLEST_NORMAL, Choices, Format, Grid, ungrouped
+from qtool.numeric.format import SMALLEST_NORMAL, Format, Grid, Quantized, ungrouped
+from qtool.numeric.kernels import fusing
+from qtool.numeric.scale_search import ScaleLimits, ScaleSearch
 
 SUPERBLOCK = 256
 _CLIPS = (0.0, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
@@ -20,13 +21,19 @@ _MARGINS = tuple((below, above) for below in (-0.3, 0.0, 0.35) for above in (-0.
 _SIGNED_MOVES = tuple((scale, 0) for scale in sorted(range(-7, 25), key=abs))
 _OFFSET_MOVES = tuple(product(sorted(range(-7, 9), key=abs), sorted(range(-4, 5), key=abs)))
 """The (scale, minimum) changes tried on a K-quant's integers, zero first. Without data they gain too little."""
-_SIGNED_CHOICES = tuple(product(sorted(range(-6, 10), key=abs), (1, -1)))
-_OFFSET_CHOICES = tuple(product(sorted(range(-3, 5), key=abs), sorted(range(-3, 5), key=abs)))
-"""The changes that GPTQ tries on reaching a group: one to its scale, with a sign flip or one to its minimum."""
+_SIGNED_CANDIDATES = tuple(product(range(-9, 7), (1, -1)))
+_FINE_SIGNED_CANDIDATES = tuple(product(range(-10, 18), (1, -1)))
+_OFFSET_CANDIDATES = tuple(product(range(-7, 5), range(-3, 4)))
+_COARSE_OFFSET_CANDIDATES = tuple(product(range(-4, 3), range(-3, 4)))
+"""The moves that GPTQ tries from a group's full range: one of its scale, with a sign or with one of its minimum."""
 _SCALE_MOVE = 0.02
-"""The relative size of one change tried on a float scale, for a format with 16 levels."""
-_MINIMUM_MOVE = 0.2
-"""The size of one change tried on a float minimum, in quantization steps."""
+"""The relative size of one move of a scale, for a format with 16 levels."""
+_MINIMUM_MOVE = 0.15
+"""The size of one move of a minimum, in quantization steps."""
+_HEADROOM = 1.1
+"""Room above a super-block's largest scale, since GPTQ moves weights. At 2 bits, finer steps gain more."""
+_LEAST_FLOAT_STEP = 2.0**-50
+_MOST_FLOAT_COUNT = 2.0**60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +46,6 @@ class Blocks(Format):
     scale_dtype: torch.dtype = torch.float16
 
     own_layout = "gguf"
-
-    @property
-    def has_choices(self) -> bool:
-        return self.bits < 8
 
     @property
     def block_width(self) -> int:
@@ -90,17 +93,35 @@ class Blocks(Format):
     def _by_group(self, grid: Grid, part: str, steps: str) -> Tensor:
         return torch.mul(*self._counts_and_steps(grid, part, steps)) if self.most_steps else grid[part].float()
 
-    def _moved_scales(self, grid: Grid, group: int, moves: Tensor) -> tuple[Grid, Tensor]:
-        """Returns one group's candidate scales, one for each change in `moves`, both as stored and in fp32."""
-        if not self.most_steps:
-            factors = 1 + moves * (_SCALE_MOVE * min(2, 16 / (self.top + 1)))
-            scales = self.stored_scales(grid["scales"][:, group, None].float() * factors)
-            return {"scales": scales}, scales.float()
-        counts = (grid["steps"][:, group, None].float() + moves).clamp_(1, self.most_steps)
-        return {"steps": counts}, counts * self._step_of(grid, "scales", group)
+    @property
+    def _scale_limits(self) -> ScaleLimits:
+        pace = _SCALE_MOVE * min(2, 16 / (self.top + 1))
+        if self.most_steps:
+            return ScaleLimits(float(self.most_steps), 1.0, pace)
+        stored = torch.finfo(self.scale_dtype)
+        splitter = stored.eps / torch.finfo(torch.float32).eps
+        most_count = min(stored.max / self._float_step, _MOST_FLOAT_COUNT)
+        return ScaleLimits(most_count, splitter + (splitter > 1), pace)
 
-    def _step_of(self, grid: Grid, part: str, group: int) -> Tensor:
-        return grid[part][:, group * self.group_width(SUPERBLOCK) // SUPERBLOCK, None].float()
+    @property
+    def _float_step(self) -> float:
+        """A step of which the float scales that matter are whole multiples."""
+        return max(self.scale_limits[0], _LEAST_FLOAT_STEP)
+
+    def _steps_for(self, values: Tensor) -> Tensor:
+        """Returns the step that each group's scale or minimum counts in, given about how large those will be."""
+        if not self.most_steps:
+            return torch.full_like(values, self._float_step)
+        shared = values.unflatten(1, (-1, SUPERBLOCK // self.group_width(SUPERBLOCK)))
+        headroom = _HEADROOM if self.bits > 2 else 1
+        step = self.stored_scales(shared.amax(-1, keepdim=True) * (headroom / self.most_steps))
+        return step.float().expand_as(shared).flatten(1)
+
+    def _counted(self, values: Tensor, step: Tensor, part: str, steps: str) -> Grid:
+        """Returns the stored form of per-group scales or minimums that are whole multiples of their step."""
+        if not self.most_steps:
+            return {part: values.to(self.scale_dtype)}
+        return {part: step[:, :: SUPERBLOCK // self.group_width(SUPERBLOCK)].half(), steps: (values / step).round_().half()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,11 +158,23 @@ class SignedBlocks(Blocks):
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         return self._with_signs(self._by_group(grid, "scales", "steps"), grid["signs"])
 
-    def choices(self, grid: Grid, group: int) -> Choices:
-        moves, flips = constants(_SIGNED_CHOICES, grid["signs"].device).T
-        parts, scales = self._moved_scales(grid, group, moves)
-        signs = grid["signs"][:, group, None].float() * flips
-        return Choices(parts | {"signs": signs}, *self._with_signs(scales, signs))
+    @property
+    def scale_search(self) -> ScaleSearch | None:
+        limits = self._scale_limits._replace(zero=self._zero_level)
+        moves = _SIGNED_CANDIDATES if self.bits < 6 else _FINE_SIGNED_CANDIDATES
+        return ScaleSearch(moves, limits) if self.bits < 8 else None
+
+    def start_search(self, weight: Tensor, importance: Tensor) -> Tensor:
+        longer_side = self._zero_level - float(self.sorted_levels[0])
+        return self._steps_for(fusing.peaks_of(self.grouped(weight)) / longer_side).expand(4, -1, -1)
+
+    def end_search(self, rounded: Tensor, grids: Tensor) -> Quantized:
+        grid = self._counted(grids[0].abs(), grids[2], "scales", "steps")
+        return self.quantize(rounded, grid | {"signs": grids[0].sign().half()})
+
+    @property
+    def _zero_level(self) -> float:
+        return float(self.middle)
 
     def _with_signs(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         return scales, scales * torch.where(signs > 0, -self.middle, self.middle - self.top)
@@ -196,16 +229,16 @@ class OffsetBlocks(Blocks):
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         return self._by_group(grid, "scales", "steps"), -self._by_group(grid, "minimums", "minimum_steps")
 
-    def choices(self, grid: Grid, group: int) -> Choices:
-        """Returns candidate scales and minimums for a group. The minimum follows the scale, to keep the centre."""
-        moves, minimum_moves = constants(_OFFSET_CHOICES, grid["scales"].device).T
-        parts, scales = self._moved_scales(grid, group, moves)
-        slides = (scales - scales[:, :1]) * (self.top / 2)
-        if not self.most_steps:
-            moved = grid["minimums"][:, group, None].float() + slides + minimum_moves * _MINIMUM_MOVE * scales
-            minimums = self.stored_scales(moved)
-            return Choices(parts | {"minimums": minimums}, scales, -minimums.float())
-        step = self._step_of(grid, "minimums", group)
-        counts = (grid["minimum_steps"][:, group, None].float() + slides / step).round_().add_(minimum_moves)
-        counts.clamp_(0, self.most_steps)
-        return Choices(parts | {"minimum_steps": counts}, scales, -counts * step)
+    @property
+    def scale_search(self) -> ScaleSearch | None:
+        limits = self._scale_limits._replace(has_minimum=True, minimum_pace=_MINIMUM_MOVE)
+        moves = _OFFSET_CANDIDATES if self.bits > 2 else _COARSE_OFFSET_CANDIDATES
+        return ScaleSearch(moves, limits) if self.bits < 8 else None
+
+    def start_search(self, weight: Tensor, importance: Tensor) -> Tensor:
+        low, high = fusing.ranges_of(self.grouped(weight))
+        return torch.stack([self._steps_for((high - low) / self.top), self._steps_for(-low)] * 2)
+
+    def end_search(self, rounded: Tensor, grids: Tensor) -> Quantized:
+        grid = self._counted(grids[0], grids[2], "scales", "steps")
+        return self.quantize(rounded, grid | self._counted(grids[1].abs(), grids[3], "minimums", "minimum_steps"))

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from qtool.numeric.lattice import IQuantCodebook
+from qtool.numeric.scale_search import ScaleSearch
 
 Grid = dict[str, Tensor]
 """A quantized matrix's parameters by name, such as "scales" and "zeros", each [rows, groups]."""
@@ -19,15 +20,6 @@ GROUP_SIZES = (128, 64, 32)
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _BAND_WEIGHTS = 1 << 20
 _BAND_WEIGHTS_ON_A_GPU = 1 << 26
-
-
-class Choices(NamedTuple):
-    """Candidate scales and offsets for one group of columns, each [rows, choices]. The first is the current one."""
-
-    parts: Grid
-    """The stored parameters in which the candidates differ, by name."""
-    scales: Tensor
-    offsets: Tensor
 
 
 @dataclass(frozen=True)
@@ -131,16 +123,17 @@ class Format(ABC):
         yield from ()
 
     @property
-    def has_choices(self) -> bool:
-        """True if GPTQ should try alternative scales for each group when it reaches that group."""
-        return False
+    def scale_search(self) -> ScaleSearch | None:
+        """Returns the scales that GPTQ tries for each group when it reaches that group, or None for a fixed grid."""
+        return None
 
-    def choices(self, grid: Grid, group: int) -> Choices:
+    def start_search(self, weight: Tensor, importance: Tensor) -> Tensor:
+        """Returns [4, rows, groups]: each group's first scale and offset, and the steps that those are stored in."""
         raise NotImplementedError
 
-    def place_of_group(self, group: int) -> int:
-        """Maps the index of a group of weight columns to the index of its scales."""
-        return group
+    def end_search(self, rounded: Tensor, grids: Tensor) -> "Quantized":
+        """Encodes rounded weights, given the tensor from `start_search` with the chosen scales and offsets in it."""
+        raise NotImplementedError
 
     @property
     def run_width(self) -> int:

@@ -1,7 +1,7 @@
 """Describes an i-quant's codebook, onto whose entries runs of eight weights are rounded."""
 
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,8 +16,7 @@ class Signs(IntEnum):
     """Each run of eight weights must have an even number of minus signs."""
 
 
-@dataclass(frozen=True)
-class IQuantCodebook:
+class IQuantCodebook(NamedTuple):
     entries: Tensor
-    """The codebook as [8, entries], or as [4, entries] if each half of a run of eight weights takes one entry."""
+    """The codebook as [entries, 8], or as [entries, 4] if each half of a run of eight weights takes one entry."""
     signs: Signs

@@ -5,20 +5,22 @@ A code is still the index of one weight's level. Only the file holds the codeboo
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from qtool.numeric import iquant_rounding
 from qtool.numeric.blocks import SUPERBLOCK, Blocks
-from qtool.numeric.constants import constants, on_device
-from qtool.numeric.format import Choices, Grid
+from qtool.numeric.constants import on_device
+from qtool.numeric.format import Grid, Quantized
 from qtool.numeric.lattice import RUN, IQuantCodebook, Signs
 from qtool.numeric.level_rounding import midpoints
+from qtool.numeric.panel_rounding import round_groups
+from qtool.numeric.scale_search import ScaleLimits, ScaleSearch
 
 SHIFT = 0.125
-_MOVES = (0, 1, -1, 2, -2, 3, -3)
+_MOVES = (0, 2, -2, 4, -4, 6, -6)
 """The changes tried on a group's integer scale. Types with fewer bits try only the first few."""
 _USUAL_PEAK = 3
 """A group's typical absmax, in units of its RMS. Beyond it, the scale follows the largest weight."""
@@ -72,29 +74,43 @@ class LatticeBlocks(Blocks):
             grid["signs"] = torch.ones_like(grid["steps"])
         if importance is not None:
             return grid
-        apart = {name: part.reshape(-1, 1) for name, part in grid.items()}
-        apart["scales"] = step.repeat_interleave(in_blocks.shape[2], 1).view(-1, 1)
-        choices = self.choices(apart, 0)
-        best = iquant_rounding.round_nearest(groups.flatten(0, 1), choices, self.codebook(weight.device)).choice
-        return grid | {name: part.gather(1, best).view_as(wanted).half() for name, part in choices.parts.items()}
+        grids = self._search_from(grid)
+        round_groups(groups.flatten(0, 1), grids, self, self.scale_search)
+        return self._grid_of(grids)
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = self._by_group(grid, "scales", "steps")
         return scales, torch.zeros_like(scales)
 
-    def choices(self, grid: Grid, group: int) -> Choices:
-        moves = constants(_MOVES[: 2 * self.bits + 1], grid["steps"].device)
-        steps = (grid["steps"][:, group, None].float() + 2 * moves).clamp_(1, self.most_steps)
-        scales = steps * self._step_of(grid, "scales", group)
-        return Choices({"steps": steps}, scales, torch.zeros_like(scales))
+    @property
+    def scale_search(self) -> ScaleSearch:
+        shifts = (1, -1) if "signs" in self.grid_parts else (1,)
+        return ScaleSearch(tuple(product(_MOVES[: 2 * self.bits + 1], shifts)), ScaleLimits(float(self.most_steps)))
+
+    def start_search(self, weight: Tensor, importance: Tensor) -> Tensor:
+        return self._search_from(self.fit(weight, importance))
+
+    def end_search(self, rounded: Tensor, grids: Tensor) -> Quantized:
+        return Quantized(self, self._codes_of(rounded, grids), self._grid_of(grids))
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
-        scales, offsets = (each.reshape(-1, 1) for each in self.scales_and_offsets(grid, len(weight)))
-        groups = self.grouped(weight).flatten(0, 1)
-        codebook = self.codebook(weight.device)
-        values = iquant_rounding.round_nearest(groups, Choices({}, scales, offsets), codebook).values
-        thresholds = midpoints(on_device(self.sorted_levels, weight.device))
-        return torch.bucketize((values - offsets) / scales, thresholds, out_int32=True).to(torch.uint8).view_as(weight)
+        grids = self._search_from(grid)
+        unmoved = self.scale_search._replace(moves=((0, 1),))
+        rounded = round_groups(self.grouped(weight).flatten(0, 1), grids, self, unmoved)
+        return self._codes_of(rounded.view(weight.shape), grids)
+
+    def _search_from(self, grid: Grid) -> Tensor:
+        _, steps = self._counts_and_steps(grid, "scales", "steps")
+        return torch.stack([*self.scales_and_offsets(grid, len(steps)), steps, steps])
+
+    def _grid_of(self, grids: Tensor) -> Grid:
+        grid = self._counted(grids[0], grids[2], "scales", "steps")
+        return grid | {"signs": grids[1].sign().half()} if "signs" in self.grid_parts else grid
+
+    def _codes_of(self, rounded: Tensor, grids: Tensor) -> Tensor:
+        levels = (self.grouped(rounded) - grids[1, ..., None]).div_(grids[0, ..., None])
+        thresholds = midpoints(on_device(self.sorted_levels, rounded.device))
+        return torch.bucketize(levels, thresholds, out_int32=True).to(torch.uint8).flatten(1)
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         return super().decode(on_device(self.sorted_levels, codes.device)[codes.int()], grid)
@@ -109,13 +125,6 @@ class ShiftedGroups(LatticeBlocks):
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales = self._by_group(grid, "scales", "steps")
         return scales, scales * grid["signs"].float() * SHIFT
-
-    def choices(self, grid: Grid, group: int) -> Choices:
-        parts, scales, _ = super().choices(grid, group)
-        own = grid["signs"][:, group, None].float().expand_as(scales)
-        signs = torch.cat([own, -own], 1)
-        scales = scales.repeat(1, 2)
-        return Choices({"steps": parts["steps"].repeat(1, 2), "signs": signs}, scales, scales * signs * SHIFT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,4 +153,4 @@ def _levels(format: LatticeBlocks) -> Tensor:
 
 @cache
 def _codebook(format: LatticeBlocks, device: torch.device) -> IQuantCodebook:
-    return IQuantCodebook(format.table.T.contiguous().to(device), format.signs)
+    return IQuantCodebook(format.table.contiguous().to(device), format.signs)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.numeric.format import Choices, Format, Grid
+from qtool.numeric.format import Format, Grid, Quantized
 
 
 def _from_inner(name: str) -> Any:
@@ -26,7 +26,7 @@ class Reordered(Format):
     code_bits = _from_inner("code_bits")
     run_width = _from_inner("run_width")
     codebook = _from_inner("codebook")
-    has_choices = _from_inner("has_choices")
+    scale_search = _from_inner("scale_search")
     part_shape = _from_inner("part_shape")
     with_scales = _from_inner("with_scales")
 
@@ -35,12 +35,13 @@ class Reordered(Format):
         shared = {key: getattr(inner, key) for key in ("name", "bits", "group_size", "scale_dtype")}
         return cls(inner=inner, order=tuple(order.tolist()), **shared)
 
-    def choices(self, grid: Grid, group: int) -> Choices:
-        return self.inner.choices(grid, self.place_of_group(group))
+    def start_search(self, weight: Tensor, importance: Tensor) -> Tensor:
+        order = self._order(weight)
+        return self.inner.start_search(weight[:, order], importance[order])[..., self._group_order(weight).argsort()]
 
-    def place_of_group(self, group: int) -> int:
-        width = self.group_width(len(self.order))
-        return self.order[::width].index(group * width)
+    def end_search(self, rounded: Tensor, grids: Tensor) -> Quantized:
+        found = self.inner.end_search(rounded[:, self._order(rounded)], grids[..., self._group_order(rounded)])
+        return Quantized(self, found.codes, found.grid)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Grid:
         order = self._order(weight)
@@ -54,11 +55,15 @@ class Reordered(Format):
 
     def scales_and_offsets(self, grid: Grid, rows: int) -> tuple[Tensor, Tensor]:
         scales, offsets = self.inner.scales_and_offsets(grid, rows)
-        places = self._order(scales)[:: self.group_width(len(self.order))].argsort()
+        places = self._group_order(scales).argsort()
         return scales[:, places], offsets[:, places]
 
     def _order(self, beside: Tensor) -> Tensor:
         return torch.tensor(self.order, device=beside.device)
+
+    def _group_order(self, beside: Tensor) -> Tensor:
+        width = self.group_width(len(self.order))
+        return self._order(beside)[::width] // width
 
     def __str__(self) -> str:
         return str(self.inner)

@@ -48,5 +48,9 @@ class TableBlocks(SignedBlocks):
         values = self.sorted_levels.to(codes.device)[self.grouped(codes).int()]
         return ungrouped(values.mul_(self.scales_and_offsets(grid, len(codes))[0][..., None]), codes.shape[1])
 
+    @property
+    def _zero_level(self) -> float:
+        return 0.0
+
     def _with_signs(self, scales: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
         return scales * signs, torch.zeros_like(scales)

@@ -46,6 +46,7 @@ class Budget:
         self._recipe = _with_embedding_and_head(plan, self._max_size)
         has_all_kinds = set(self._recipe.layers) <= set(plan.manifest.scope.kinds)
         self._base = plan if has_all_kinds else plan.with_recipe(self._recipe)
+        self._is_calibrated = plan.pipeline.needs_data and plan.data.is_calibrated
         self._layout = self._base.manifest.layout
         # A layer that one of the recipe's rules names is the user's choice, and stays as it is.
         ruled = plan.recipe.rules_for(layer.weight_key for layer in self._skeleton.layers.values())
@@ -99,7 +100,7 @@ class Budget:
         layout = self._layout
         if (types := layout.budget_types(part[0].columns)) is not None:
             named = (Scheme(type=name) for name in types)
-            return [each for each in named if self._base.data.calibration or not scheme_format(each).needs_calibration]
+            return [each for each in named if self._is_calibrated or not scheme_format(each).needs_calibration]
         chosen = self._recipe.scheme.group_size
         widths = {self._base.manifest.scope.grouped_width(layer) for layer in part}
         dividing = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]

@@ -13,6 +13,7 @@ from qtool.inputs.feeder import Feeder
 from qtool.inputs.text import DEFAULT_WINDOWS
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.skeleton import Skeleton
+from qtool.planning.given_statistics import GivenStatistics
 from qtool.schema.options import OWN_TEXT, QuantizeOptions
 from qtool.schema.recipe import Recipe
 
@@ -31,6 +32,12 @@ class Data:
     """The number of last windows that the model has yet to generate. Until then, the first stands in for them."""
     first_look: Inputs | None = None
     """A small part of the evaluation data. The evaluation stops there if that settles the grade."""
+    statistics: GivenStatistics | None = None
+
+    @property
+    def is_calibrated(self) -> bool:
+        """True if there is calibration data, or a file of statistics in its place."""
+        return bool(self.calibration or self.statistics)
 
     @property
     def measured(self) -> Inputs | None:
@@ -51,6 +58,7 @@ def plan_data(
     calibrates: bool,
     recipe: Recipe,
     packed_bytes: int,
+    statistics: GivenStatistics | None,
 ) -> Data:
     feeder = Feeder(folder, skeleton, options.text_column)
     seen = None
@@ -59,7 +67,8 @@ def plan_data(
     first_look = None
     notes = []
     own_windows = 0
-    if options.calibrates_on_own_text and (calibrates or options.has_budget):
+    measures_layers = options.has_budget and not (statistics and statistics.has_sensitivities)
+    if options.calibrates_on_own_text and (calibrates or measures_layers):
         if not skeleton.continues_text:
             raise InputError(f"--calib self is for language models, and this is a {type(skeleton.model).__name__}.")
         first = feeder.inputs("calibration", None, 1, options.seq_len)
@@ -67,7 +76,7 @@ def plan_data(
         seen = replace(first.with_ids(first.ids.expand(own_windows, -1)), origin=OWN_TEXT, decode=None, notes=[])
         description = f"{own_windows} windows of {seen.length} tokens that the model writes itself"
         seen = replace(seen, description=description, tokens=seen.ids.numel())
-    elif calibrates or options.has_budget:
+    elif calibrates or measures_layers:
         own_feeder = Feeder(folder, skeleton, options.calib_column) if options.calib_column else feeder
         seen = own_feeder.inputs("calibration", options.calib, options.samples, options.seq_len)
         seen = feeder.with_general_text(seen, recipe.general_text)
@@ -75,6 +84,8 @@ def plan_data(
             own_windows = math.ceil(recipe.own_text * (len(seen.ids) - seen.general_windows))
             seen = seen.with_ids(torch.cat([seen.ids, seen.ids[:1].expand(own_windows, -1)]))
             seen = replace(seen, description=f"{seen.description}, and {own_windows} that the model writes itself")
+    elif statistics and (options.calib or options.samples):
+        raise InputError("The given statistics take the place of calibration data. Drop --calib and --samples.")
     elif options.calib or options.samples:
         notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
     if not options.no_eval:
@@ -91,4 +102,4 @@ def plan_data(
     if overlap > _OVERLAP_TOLERATED:
         notes.append(f"{overlap:.0%} of the evaluation data is calibration data too, which flatters the result.")
     calibration = seen if calibrates else None
-    return Data(calibration, seen if options.has_budget else None, suite, notes, own_windows, first_look)
+    return Data(calibration, seen if measures_layers else None, suite, notes, own_windows, first_look, statistics)

@@ -14,7 +14,8 @@ def earlier_result(source: str | Path, options: QuantizeOptions) -> Report | Non
     """Returns the report of an earlier result in the output folder, or None if it is free. Refuses anything else."""
     output = options.output.resolve()
     models = (Path(name).expanduser() for name in (source, options.adapter) if name)
-    for path in filter(None, (*models, options.recipe, options.calib, options.eval, options.prompts, options.template)):
+    given = options.template, options.stats, options.imatrix
+    for path in filter(None, (*models, options.recipe, options.calib, options.eval, options.prompts, *given)):
         if path.exists() and path.resolve().is_relative_to(output):
             raise InputError(f"The output {output} is, or holds, the input {path}. Choose another folder with -o.")
     existing = nearest_existing(output)

@@ -18,6 +18,7 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
     settings += [data.own_windows, options.time_limit if plan.distils else None]
     settings += [options.fit, options.context] if options.fit else []
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.sensitivity_data)]
+    texts += [data.statistics.entry.sha256] if data.statistics else []
     # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
     headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
     device = device_type or plan.execution.device.type

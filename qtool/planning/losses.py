@@ -46,7 +46,8 @@ def predicted_losses(
         if not all(map(math.isfinite, found)):
             raise InputError(f"Rounding {part[0].name} makes the outputs NaN. Leave it float with --skip.")
         is_head = part[0].name == getattr(plan.model.outline, "output_embedding", None)
-        is_helped = (is_head and plan.pipeline.compensates) or (part[0].kind == "linear" and plan.data.calibration)
+        feeds_errors_back = plan.pipeline.compensates or plan.pipeline.uses_model_statistics
+        is_helped = (is_head and feeds_errors_back) or (part[0].kind == "linear" and plan.pipeline.needs_data)
         losses[part] = [loss * (_LEFT_BY_CALIBRATION if is_helped else 1) for loss in found]
     return losses
 

@@ -17,6 +17,7 @@ from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
 from qtool.planning.fit import context_notes
 from qtool.planning.float_model import FloatModel
+from qtool.planning.given_statistics import given_statistics
 from qtool.planning.manifest import Manifest, plan_manifests
 from qtool.planning.memory import Footprint, footprint
 from qtool.planning.running_recipe import running_recipe
@@ -133,21 +134,26 @@ def make_plan(
     running = recipe
     notes = []
     if isinstance(skeleton, Skeleton):
-        calibrates = pipeline.needs_data and not all(manifest.is_plain_floats for manifest in manifests)
+        statistics = given_statistics(options, model)
+        needs_data = pipeline.runs_blocks if statistics else pipeline.needs_data
+        calibrates = needs_data and not all(manifest.is_plain_floats for manifest in manifests)
         largest = max(manifest.output_bytes for manifest in manifests)
         data = plan_data(
-            source.folder, skeleton, options, device, calibrates=calibrates, recipe=recipe, packed_bytes=largest
+            source.folder, skeleton, options, device, calibrates=calibrates, recipe=recipe, packed_bytes=largest, statistics=statistics
         )
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)
         running, left_out = running_recipe(recipe, skeleton, data)
         notes = [*notes_on_float_tensors(skeleton), *source.notes, *source.private_notes, *data.notes, *left_out]
         notes += notes_on_missing_towers(skeleton, ModelConfig.read(source.folder))
+        if statistics and pipeline.uses_model_statistics:
+            notes += statistics.notes(model, {name for manifest in manifests for name in manifest.formats})
     notes += context_notes(manifests[0], options)
-    batches = len(data.calibration.batches) if data.calibration else 1
+    batches = len(data.calibration.batches) if data.calibration and not pipeline.uses_model_statistics else 1
     processes = min(len(devices_from(device, options.processes)), batches)
     if processes < options.processes:
         cause = "more windows (--samples)" if data.calibration else "a method that calibrates"
+        cause = "another method" if pipeline.uses_model_statistics else cause
         notes.append(f"The run takes {processes} of the {options.processes} processes. More need {cause}.")
     compute = calibration_dtype(device)
     memory = footprint(manifests, running, data, device, compute).in_processes(processes)

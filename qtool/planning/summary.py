@@ -29,6 +29,8 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
     suite = plan.data.suite
     recipe = plan.running_recipe
     left_out = [check.left_out for check in suite.checks.values() if check.left_out] if suite else []
+    given = plan.data.statistics
+    column = plan.options.calib_column or plan.options.text_column
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
     return Report(
         source=source.name,
@@ -48,7 +50,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         command=command_line(source, plan.options),
         notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
         recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa},
-        calibration_text=text_entry(plan.data.measured, plan.options.calib_column or plan.options.text_column),
+        calibration_text=given.entry if given else text_entry(plan.data.measured, column),
         evaluation_text=text_entry(plan.data.evaluation, plan.options.text_column),
         left_out=source.left_out,
         tensors=_tensor_entries(manifest),

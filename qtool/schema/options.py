@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, model_validator
 
@@ -128,6 +128,8 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     calib: UserPath | None = None
     calib_column: str | None = None
     samples: Count | None = None
+    stats: UserPath | None = None
+    imatrix: UserPath | None = None
     time_limit: Duration | None = None
     processes: Annotated[int, Field(ge=1, le=64)] = 1
     max_kl: Limit | None = None
@@ -154,9 +156,12 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
         """Returns the flags that were given but would have no effect, each with what it needs."""
         recipe = self.resolved_recipe()
         calibrates = recipe.transforms or recipe.rounding != "nearest" or recipe.has_static_scales
+        takes_statistics = recipe.rounding == "low-rank"
         needs = {
             "time_limit": (recipe.distillation_steps, "a method that distils, such as best"),
             "processes": (calibrates, "a method that calibrates, such as the default"),
+            "stats": (takes_statistics or self.has_budget, "--method fast, or a size budget"),
+            "imatrix": (takes_statistics, "--method fast"),
             "task_samples": (self.tasks, "--tasks"),
             "calib_column": (self.calib, "--calib"),
             "text_column": (self.calib or self.eval or self.prompts, "--calib, --eval or --prompts"),
@@ -169,8 +174,19 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
             spelled = flag.replace("_", "-")
             raise InputError(f"--{spelled} would have no effect: it needs {needed}. Drop it, or add that.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_method(cls, given: Any) -> Any:
+        """Makes `fast` the default method for a file of statistics."""
+        if not isinstance(given, dict) or given.get("method") is not None:
+            return given
+        others = {key: value for key, value in given.items() if key != "method"}
+        return others | {"method": "fast"} if given.get("stats") or given.get("imatrix") else others
+
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
+        if self.stats and self.imatrix:
+            raise ValueError("give --stats or --imatrix, not both")
         if (self.gguf_type or self.template) and self.format not in ("auto", "gguf"):
             raise ValueError(f"--{'gguf-type' if self.gguf_type else 'template'} is for --format gguf; drop either")
         if self.gguf_type and self.has_budget:
@@ -184,6 +200,12 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
         if self.fit and self.tensor_parallel > 1:
             raise ValueError("--fit is the memory of one device; drop --tensor-parallel, or give --max-size")
         return self
+
+
+class MeasureOptions(Strict):
+    output: UserPath
+    imatrix_out: UserPath | None = None
+    overwrite: bool = False
 
 
 class CompareOptions(EvaluationOptions):

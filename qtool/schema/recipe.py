@@ -104,6 +104,8 @@ class Recipe(Strict):
 
     @model_validator(mode="after")
     def _rounding_suits_the_other_steps(self) -> Self:
+        if self.rounding == "low-rank" and self.transforms:
+            raise ValueError("low-rank rounding folds no scales; drop `transforms`, or use another method")
         if self.rounding == "compensated" or not (self.two_sided or self.distillation_steps):
             return self  # without loading the stage, and torch with it
         stage = ROUNDINGS[self.rounding]
@@ -152,7 +154,7 @@ class Recipe(Strict):
         content = self.model_dump()
         content["removed_keys"] = self.removed_keys
         content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding, kv_cache=kv_cache or self.kv_cache)
-        if rounding == "nearest":  # the way to ask for a server's scheme without calibration
+        if rounding in ("nearest", "low-rank"):  # the way to ask for a server's scheme with less calibration
             content["transforms"] = [name for name in self.transforms if name != "smoothing"]
             content["guide_windows"] = 0
         if group_size:

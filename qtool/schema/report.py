@@ -72,6 +72,19 @@ class TextEntry(Record):
     """The start of the data, as the model sees it. Only a plan has it, since a finished report is published."""
 
 
+class Measured(Versioned):
+    """The result of `qtool measure`."""
+
+    source: str
+    output: str
+    output_bytes: int
+    source_bytes: int
+    imatrix: str | None
+    calibration_text: TextEntry | None
+    seconds: float
+    notes: list[str]
+
+
 class ErrorEntry(Record):
     name: str
     error: float | None
@@ -297,6 +310,8 @@ class Report(Versioned):
     expected_peak_memory_bytes: int
     expected_seconds: int | None = None
     """A plan's estimate of the run time, for a language model on this machine's CPU."""
+    expected_seconds_by_method: dict[str, int] = {}
+    """The same estimate for the job with each of the main methods."""
     max_kl: float
     gate: Literal["grade", "max_kl"] = "max_kl"
     """The criterion that decides `ok`. With "grade", `max_kl` is the KL above which a model is broken."""

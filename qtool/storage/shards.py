@@ -42,12 +42,12 @@ def lay_out(specs: Header, limit: float | None = None) -> list[Shard]:
         parts[-1][name] = spec
         filled += spec.nbytes
     if len(parts) == 1:
-        return [_shard(SINGLE_FILE, specs)]
-    return [_shard(f"model-{i:05}-of-{len(parts):05}.safetensors", part) for i, part in enumerate(parts, 1)]
+        return [one_shard(SINGLE_FILE, specs)]
+    return [one_shard(f"model-{i:05}-of-{len(parts):05}.safetensors", part) for i, part in enumerate(parts, 1)]
 
 
-def _shard(file: str, specs: Header) -> Shard:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def one_shard(file: str, specs: Header, metadata: Mapping[str, str] = {}) -> Shard:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     starts = {}
     end = 0
     # Wide types first: every tensor is then aligned, with no gaps, which the format forbids.

@@ -21,6 +21,7 @@ from qtool.methods.pipeline import Pipeline
 from qtool.methods.round_block import round_block
 from qtool.methods.server import Server
 from qtool.methods.stage import RoundedBlock
+from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.block import Block
 from qtool.model.streaming.blocks import prefetched
 from qtool.model.streaming.halving import halved
@@ -52,6 +53,8 @@ class Work(NamedTuple):
     """Each layer's number format, for each model that is rounded."""
     finished_blocks: int
     data: CalibrationData | None
+    statistics: ModelStatistics | None = None
+    """The float model's statistics, if the rounding works from those."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,9 @@ class BlockLoop:
         load = partial(skeleton.load_block, weights=self._weights, device=device)
         names = prefetched(skeleton, self._weights, skeleton.blocks, "Quantizing", self.work.finished_blocks)
         for count, name in enumerate(names, self.work.finished_blocks + 1):
-            # Without calibration data no block has to run, so its tensors are loaded one at a time.
-            parts = map(load, [name]) if data else self.sink.unwritten(skeleton.keys_of(name), device)
+            # A data-free rounding shares nothing between a block's tensors, so they are loaded one at a time.
+            is_whole = data or self.work.statistics
+            parts = map(load, [name]) if is_whole else self.sink.unwritten(skeleton.keys_of(name), device)
             quantize_blocks(parts, partial(self._calibrate, streams, scratch), self.work, self.sink, streams)
             scratch.drop_all()
             for stream in streams.values():
@@ -162,6 +166,10 @@ class BlockLoop:
         """Rounds each model's head with GPTQ. A tied embedding that a quantized stream started from is done already."""
         layer = self.skeleton.layers.get(self.skeleton.output_embedding or "")
         pipeline = self.work.pipeline
+        if layer and self.work.statistics and any(layer.name in formats for formats in self.work.formats):
+            heads = self.sink.unwritten([layer.weight_key], self.stores.execution.device)
+            without_data = partial(CalibratedBlock.without_data, layers=self.skeleton.layers)
+            quantize_blocks(heads, without_data, self.work, self.sink, {})
         if not (streams and layer and pipeline.compensates) or (layer.kind != "head" and pipeline.corrects_errors):
             return
         for model, formats in enumerate(self.work.formats):
@@ -182,6 +190,7 @@ def quantize_blocks(
 ) -> None:
     """Calibrates each block once, and then rounds, propagates and writes it for each model of the set."""
     for calibrated in map(calibrate_block, blocks):
+        calibrated = calibrated.with_statistics(work.statistics)
         for model, planned in enumerate(work.formats):
             formats = work.server.with_shared_scales(planned, calibrated.start.block)
             log = sink.log(model)

@@ -9,6 +9,7 @@ from qtool.inputs.batches import Inputs
 from qtool.jobs.quantize.block_loop import BlockLoop, CalibrationData, Work
 from qtool.jobs.quantize.distil import distil
 from qtool.jobs.quantize.journal import Journal
+from qtool.jobs.quantize.measuring import measure_model
 from qtool.jobs.quantize.processes import process_group_for
 from qtool.jobs.quantize.reports import rounding_report
 from qtool.jobs.quantize.stores import Stores
@@ -16,12 +17,12 @@ from qtool.jobs.quantize.writing import DiskSink, server_of, write_what_is_left
 from qtool.methods.distillation.training import DistillationState, split_windows
 from qtool.methods.fisher.gradients import FisherGradients
 from qtool.methods.log import Fallback
-from qtool.methods.measure import Measurement, MeasureRequest, measure
+from qtool.methods.measure import Measurement
 from qtool.model.streaming.halving import halved
-from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, micro_batches
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.budget import Budget
-from qtool.planning.measuring import gradient_windows, hessian_windows
+from qtool.planning.measuring import gradient_windows
 from qtool.planning.plan import Plan
 from qtool.schema.report import Report
 from qtool.storage.workspace import Workspace
@@ -39,25 +40,20 @@ class QuantizeRun:
     """The outcome of distillation, by the index of each model that was distilled."""
 
     def measure(self) -> None:
-        """Runs the float model forward and backward, if the recipe or a size budget needs its gradients."""
+        """Gets the float model's statistics and gradients, if the recipe or a size budget needs them."""
         plan = self.plan
-        inputs = self._inputs
+        progress = self.journal.progress
         needs_sensitivities = plan.options.has_budget and not self.journal.outputs
-        recipe = plan.running_recipe
-        if not (inputs and self._has_blocks_left and (recipe.uses_fisher or needs_sensitivities)):
-            return
-        skeleton = plan.runnable_skeleton()
-        at_once = self._micro_batch_tokens
-        needs_hessians = needs_sensitivities and plan.pipeline.compensates
-        request = MeasureRequest(
-            batches=micro_batches(hessian_windows(inputs), at_once) if needs_hessians else (),
-            gradient_batches=micro_batches(gradient_windows(recipe, plan.data, inputs), at_once),
-            sensitive_layers=list(skeleton.layers.values()) if needs_sensitivities else (),
-            keeps_gradients=recipe.uses_fisher,
-            first_block=self.journal.progress.blocks,
-            seed=plan.options.seed,
-        )
-        self.measurement = measure(skeleton, plan.model.weights, request, self._stores.on_disk)
+        is_rounded_from_them = plan.pipeline.uses_model_statistics and plan.data.is_calibrated
+        if self._has_blocks_left and (needs_sensitivities or is_rounded_from_them or plan.running_recipe.uses_fisher):
+            self.measurement = measure_model(
+                plan,
+                self._inputs,
+                self._stores,
+                needs_sensitivities=needs_sensitivities,
+                first_block=progress.blocks,
+                halvings=progress.halvings,
+            )
 
     def allocate(self) -> None:
         """Chooses each layer's scheme under a size budget, and creates the output files. A resumed run has both."""
@@ -81,15 +77,17 @@ class QuantizeRun:
         skeleton = plan.model.outline
         data = None
         assert isinstance(skeleton, Skeleton), "bare weights have no blocks"
-        if plan.data.calibration and (inputs := self._inputs):
+        statistics = self.measurement.statistics if self.measurement and plan.pipeline.uses_model_statistics else None
+        if plan.pipeline.runs_blocks and plan.data.calibration and (inputs := self._inputs):
             skeleton = plan.runnable_skeleton()
             halvings = progress.halvings, progress.recorded_halvings
             data = CalibrationData(inputs.probe, inputs.batches, self._fisher(inputs), plan.options.seed, *halvings)
+        if data or statistics:
             # The smallest model of a set has the most at stake, so the searches that they share are made for it.
             rounded = (output for output in outputs if not output.manifest.is_plain_floats)
             outputs = sorted(rounded, key=lambda output: output.manifest.packed_bytes)
         formats = [output.manifest.formats for output in outputs]
-        work = Work(plan.pipeline, server_of(plan.manifest), formats, progress.blocks, data)
+        work = Work(plan.pipeline, server_of(plan.manifest), formats, progress.blocks, data, statistics)
         with process_group_for(plan.model.source, plan.options, self._stores, work) as process_group:
             sink = DiskSink(process_group, outputs, self.journal)
             BlockLoop(skeleton, plan.model.checkpoint, work, sink, self._stores).run()

@@ -17,14 +17,15 @@ from qtool.jobs.quantize.side_files import write_side_files
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
 from qtool.planning.plan import plan_job
-from qtool.schema.options import DEFAULT_METHOD, QuantizeOptions
+from qtool.schema.options import QuantizeOptions
 from qtool.schema.report import Report
 from qtool.storage.workspace import Workspace
 
 
-def quantize(source: str | Path, method: str = DEFAULT_METHOD, output: str | Path = "out", **flags: Any) -> Report:
+def quantize(source: str | Path, method: str | None = None, output: str | Path = "out", **flags: Any) -> Report:
     """Quantize the model at `source` into `output`. Flags are the command line's, with underscores.
 
+    The default method is `yaqa`, or `fast` with `stats` or `imatrix`.
     With `device="meta"`, only plans. A result that fails the quality gate is kept, and its report has `ok` false.
     """
     options = validated(QuantizeOptions, {"method": method, "output": output, **flags}, "Bad option")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qtool.methods.calibration.data import Calibration
 from qtool.methods.calibration.experts import RoutedTokens
-from qtool.methods.cholesky import LEAST_DAMPING, Factor, factorize
+from qtool.methods.cholesky import LEAST_DAMPING, DenseFactor, factorize
 from qtool.methods.log import Log
 from qtool.methods.statistics.accumulator import collect
 from qtool.methods.statistics.samples import Sample, sample_inputs
@@ -39,7 +39,7 @@ class FloatStream(StatisticsSource):
         self.process_group = calibration.process_group
         self.hessians: dict[str, Tensor] = {}
         self.importance: dict[str, Tensor] = {}
-        self.output_factors: Mapping[str, Factor] = {}
+        self.output_factors: Mapping[str, DenseFactor] = {}
         self._collected: dict[InputGroup, Statistics] = {}
         self._routed: dict[str, RoutedTokens] = {}
         self._flow = calibration.float_stream

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor
+from qtool.methods.cholesky import DenseFactor
 from qtool.methods.damping import ClippedHessianStats, damped_factor
 from qtool.methods.fisher.gradients import FisherGradients, tempered
 from qtool.methods.stack import stacked
@@ -20,7 +20,7 @@ def output_factors(
     graph: BlockGraph,
     formats: Mapping[str, Format],
     divisors: Mapping[str, Tensor],
-) -> dict[str, Factor]:
+) -> dict[str, DenseFactor]:
     """Returns each layer's factorized output Hessian. `divisors` are what the transforms divided its outputs by."""
     sharing = {layer.name: [layer] for input_group in graph.input_groups for layer in input_group}
     for module, sets in graph.experts.items():  # its experts' last layers all add to its output
@@ -31,7 +31,7 @@ def output_factors(
     for module, layers in rounded.items():
         if layers and fisher.has_gradients(module):
             by_width.setdefault(layers[0].rows, []).append(module)
-    factors: dict[str, Factor] = {}
+    factors: dict[str, DenseFactor] = {}
     for modules in by_width.values():
         device = block.tensors[rounded[modules[0]][0].weight_key].device
         grams = (_gram(fisher.gradients(module, device), divisors.get(module, 1)) for module in modules)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.methods.low_rank import whitened
+from qtool.methods.gptq.low_rank_rounding import low_rank_factor
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.block import Block
 from qtool.model.layers import Layer
@@ -22,7 +22,6 @@ from qtool.model.trace import first_argument
 _SKETCH_SIZE = 64
 _EXPERT_SKETCH_SIZE = 4
 """The sketch size for one expert's layer. A budget adds up a whole stack of experts, which evens out their noise."""
-_DAMPING = 0.1
 
 
 class SensitivityProbe:
@@ -55,10 +54,10 @@ class SensitivityProbe:
     def finish(self, kind: str) -> None:
         """Stores the sensitivity of each watched layer of this kind. With a low-rank Hessian, it is that under GPTQ."""
         for layer in [each for each in self._sketches if each.kind == kind]:
-            sketch = self._sketches.pop(layer)
+            sketch = self._sketches.pop(layer).cpu()
             seen = self._statistics.get(layer.name, sketch.device)
-            if seen and seen.low_rank is not None and seen.low_rank.numel() and kind == "linear":
-                sketch = whitened(sketch, seen.diagonal, seen.low_rank, _DAMPING)
+            if seen and seen.low_rank is not None and kind == "linear":
+                sketch = low_rank_factor([seen]).whitened(sketch)
             self._statistics.add_sensitivity(layer.name, sketch.square().sum(0) / (2 * self._tokens))
         self._row_mixers.clear()
 

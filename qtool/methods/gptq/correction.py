@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor
+from qtool.methods.cholesky import DenseFactor
 from qtool.methods.stack import Stack, stacked
 from qtool.methods.statistics.statistics import Statistics, Tokens
 from qtool.numeric.products import add_product, linear, product
@@ -22,7 +22,7 @@ _SAMPLED_ROWS = 512
 class Correction:
     """Corrects weights for the error of earlier layers, for the stacks that share one Hessian factor."""
 
-    def __init__(self, factor: Factor, statistics: Sequence[Statistics]) -> None:
+    def __init__(self, factor: DenseFactor, statistics: Sequence[Statistics]) -> None:
         self._factor = factor
         self._errors = [each.earlier_errors for each in statistics if each.earlier_errors]
         self.is_known = bool(self._errors)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.methods.cholesky import LEAST_DAMPING
+from qtool.methods.damping import TIED_DAMPING
 from qtool.methods.gptq.algorithm import round_matrix
 from qtool.methods.gptq.rounding import factor_of, note_dampings
 from qtool.methods.log import Log
@@ -16,8 +17,6 @@ from qtool.model.trace import first_argument
 from qtool.numeric.format import Format, Quantized
 
 _BAND_WEIGHTS = 1 << 23
-_TIED_DAMPING = 1.0
-"""The least damping for a tied embedding. In a lookup all columns count alike, and less damping would harm that."""
 
 
 def round_head(
@@ -29,7 +28,7 @@ def round_head(
     for batch in flow.batches:
         call = flow.call(batch)
         accumulator.add(first_argument(call.args, call.kwargs).flatten(0, -2))
-    least = _TIED_DAMPING if layer.kind == "embedding" else LEAST_DAMPING
+    least = TIED_DAMPING if layer.kind == "embedding" else LEAST_DAMPING
     factor = factor_of([accumulator.statistics(layer.name)], [format], least)
     note_dampings([layer.name], factor, log)
     rounding = partial(round_matrix, factor=factor, format=format)

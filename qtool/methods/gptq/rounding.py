@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qtool.methods.cholesky import LEAST_DAMPING, Factor
+from qtool.methods.cholesky import LEAST_DAMPING, DenseFactor
 from qtool.methods.damping import damped_factor
 from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.gptq.correction import Correction
@@ -36,14 +36,14 @@ class GptqRounding(Rounding):
         return rounded
 
 
-def factor_of(statistics: Sequence[Statistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
+def factor_of(statistics: Sequence[Statistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> DenseFactor:
     """Damps and factorizes the Hessians of these statistics, and overwrites them."""
     hessians = stacked([each.hessian for each in statistics])
     tokens = [each.tokens for each in statistics]
     return damped_factor(hessians, tokens, [each.clipped for each in statistics if each.clipped], formats, least)
 
 
-def note_dampings(names: Sequence[str], factor: Factor, log: Log) -> None:
+def note_dampings(names: Sequence[str], factor: DenseFactor, log: Log) -> None:
     for name, damping in zip(names, factor.dampings, strict=True):
         if damping:
             log.note([name], f"GPTQ with damping {damping:.2f}")

@@ -9,33 +9,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor, solve_lower, spans
-from qtool.methods.gptq.algorithm import Sweep, encoded, fit_grids
-from qtool.numeric.format import Format, Grid, Quantized
-from qtool.numeric.products import product
+from qtool.methods.cholesky import DenseFactor, solve_lower
+from qtool.methods.factor import Factor, spans
+from qtool.methods.gptq.algorithm import Sweep
+from qtool.numeric.format import Format, Quantized
 
 _BANDS = 16  # the rows of a band are rounded together, and cannot compensate for each other
 
 
-def round_yaqa(targets: Tensor, inputs: Factor, outputs: Factor, formats: Sequence[Format]) -> list[Quantized]:
+def round_yaqa(targets: Tensor, inputs: Factor, outputs: DenseFactor, formats: Sequence[Format]) -> list[Quantized]:
     """Rounds as GPTQ does, and also compensates across rows. The matrices share the one factor in `outputs`."""
-    order = outputs.order[0]
-    in_order = outputs.inverse_order[0]
     lower = outputs.lower[0]
     rows = targets.shape[1]
-    grids = [_with_rows(grid, order) for grid in fit_grids(targets, inputs, formats)]
-    sweep = Sweep(inputs, formats, grids, rows)
-    errors = inputs.ordered(targets[:, order])
+    sweep = Sweep(targets, inputs, formats)
+    sweep.order_rows(outputs.order[0])
+    errors = targets[:, outputs.order[0]]
     for band in spans(rows, -(-rows // _BANDS))[::-1]:
         shares = solve_lower(lower[band, band], lower[band.stop :, band], left=False)
-        feedback = product(shares.T.expand(len(targets), -1, -1), errors[:, band.stop :])
-        moved = (errors[:, band] + feedback).contiguous()
-        sweep.round(moved, band)
-        torch.sub(moved, feedback, out=errors[:, band])
-    errors = inputs.unordered(errors)
-    errors = errors[:, in_order]
-    return encoded(errors.neg_().add_(targets), formats, [_with_rows(grid, in_order) for grid in grids])
-
-
-def _with_rows(grid: Grid, rows: Tensor) -> Grid:
-    return {name: part[rows] for name, part in grid.items()}
+        moved = torch.baddbmm(errors[:, band], shares.T.expand(len(targets), -1, -1), errors[:, band.stop :])
+        sweep.round(moved, range(band.start, band.stop))
+        errors[:, band].sub_(moved)
+    sweep.order_rows(outputs.inverse_order[0])
+    return sweep.encoded(errors[:, outputs.inverse_order[0]].neg_().add_(targets))

@@ -1,4 +1,4 @@
-"""Collects Hessians, from the diagonal alone (an imatrix) to the full matrix."""
+"""Collects full Hessians, or their diagonal blocks."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,6 @@ from torch import Tensor
 from qtool.common.errors import InputError
 from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.methods.damping import ClippedHessianStats
-from qtool.methods.low_rank import MAX_RANK, LowRankGram
 from qtool.methods.statistics.statistics import EarlierErrors, Level, Statistics, Tokens
 from qtool.methods.token_weights import capping_weights
 from qtool.model.block import Block
@@ -23,12 +22,10 @@ _HELD_OUT_SHARE = 1 / 32
 _MAX_HELD_OUT = 1024
 _MIN_ROWS_TO_SPLIT = 32
 _MIN_ROWS_TO_SUM = 1024  # fewer rows, as an expert gets, are buffered: their product is mostly memory traffic
-_OUTPUTS_PER_RANK = 24
-"""Bounds a low-rank factor by the layers' number of outputs, so that it stays small beside their weights."""
 
 
 class HessianAccumulator:
-    """Sums XᵀX over micro-batches, for layers that share an input X. Lower levels clip massive activations."""
+    """Sums XᵀX over micro-batches, for layers that share an input X. Diagonal blocks clip massive activations."""
 
     def __init__(
         self,
@@ -36,15 +33,10 @@ class HessianAccumulator:
         device: torch.device,
         process_group: ProcessGroup = SINGLE_PROCESS,
         level: Level = Level.FULL,
-        rank: int = MAX_RANK,
     ) -> None:
         self._process_group = process_group
         self._level = level
-        self._gram: Gram | BlockGram | LowRankGram
-        if level in (Level.DIAGONAL, Level.LOW_RANK):
-            self._gram = LowRankGram(width, rank if level == Level.LOW_RANK else 0, device)
-        else:
-            self._gram = (Gram if level == Level.FULL else BlockGram)(width, device)
+        self._gram = (Gram if level == Level.FULL else BlockGram)(width, device)
         self._zeros = partial(torch.zeros, dtype=torch.float32, device=device)
         self._width = width
         self._clipped = ClippedHessianStats.of(self._zeros(0, width))
@@ -78,9 +70,6 @@ class HessianAccumulator:
         """Returns the statistics, summed over all processes. If they are not finite, the error names `layer`."""
         self.flush()
         total = self._gram.total()
-        if isinstance(self._gram, LowRankGram):
-            check_finite(layer, self._gram.diagonal)
-            return Statistics(self._gram.rows, self._gram.diagonal, total)
         products = [each for each in (self._input_error_product, *self._error_products.values()) if each is not None]
         self._process_group.all_reduce([total, *self._clipped, *products])
         diagonal = total.diagonal(0, -2, -1).flatten()
@@ -138,9 +127,8 @@ def collect(
     groups = {group[0].name: group for group in input_groups}
     accumulators: dict[str, HessianAccumulator] = {}
     for name, group in groups.items():
-        rank = min(MAX_RANK, sum(layer.rows for layer in group) // _OUTPUTS_PER_RANK)
         device = block.tensors[group[0].weight_key].device
-        accumulators[name] = HessianAccumulator(group[0].columns, device, process_group, level, rank)
+        accumulators[name] = HessianAccumulator(group[0].columns, device, process_group, level)
     with hooked(block.submodules(), groups, before=add):
         run()
     found = {group: accumulators[name].statistics(name) for name, group in groups.items()}

@@ -36,6 +36,11 @@ class StatisticsSource:
     """The groups of layers that the source may have statistics for, in the order of the data flow."""
     process_group: ProcessGroup = SINGLE_PROCESS
 
+    @property
+    def has_data(self) -> bool:
+        """True if a layer without statistics is one that the calibration data missed."""
+        return bool(self.input_groups)
+
     def statistics(self, groups: Sequence[InputGroup], rounded: Mapping[str, Quantized], log: Log) -> list[Statistics]:
         """Returns statistics for each group, or an empty list if no data reached them.
 

@@ -8,18 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import Factor
+from qtool.methods.cholesky import DenseFactor
 from qtool.methods.damping import ClippedHessianStats
 
 
 class Level(IntEnum):
-    """The part of the Hessian XᵀX that is collected."""
+    """The part of the Hessian XᵀX that is summed exactly. `sketch.py` collects the diagonal and a low-rank part."""
 
-    DIAGONAL = auto()
-    """Only the diagonal, which is llama.cpp's imatrix."""
     BLOCK_DIAGONAL = auto()
-    LOW_RANK = auto()
-    """The diagonal, and a low-rank approximation of the whole."""
     FULL = auto()
 
 
@@ -64,11 +60,16 @@ class Statistics:
     diagonal: Tensor
     low_rank: Tensor | None = None
     """U of shape [columns, rank]. The Hessian is about U Uᵀ off its diagonal."""
+    sinks: Tensor | None = None
+    """S of shape [columns, a few]. Attention sinks add S Sᵀ to the Hessian, and are left out of its damping."""
+    imatrix: Tensor | None = None
+    """Each column's plain sum of squares, as llama.cpp collects it. In `diagonal`, massive activations are clipped."""
     matrix: Tensor | None = None
     """The full Hessian, or the stack of its diagonal blocks. GPTQ overwrites it with its Cholesky factor."""
+    least_damping: float = 0
     clipped: ClippedHessianStats | None = None
     earlier_errors: EarlierErrors | None = None
-    output_factors: Mapping[str, Factor] = field(default_factory=dict)
+    output_factors: Mapping[str, DenseFactor] = field(default_factory=dict)
     """YAQA's factorized Hessian over each layer's outputs, if the recipe uses YAQA."""
 
     @property

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from qtool.common.errors import first_line, raise_if_out_of_memory
 from qtool.common.progress import announce
 
+_INEXACT = ("round_runs",)
+"""The kernels that add in another order than their twins, so that a few rows may break a near tie differently."""
+_UNEQUAL_SHARE = 0.002
 _is_sound: dict[tuple[object, ...], bool] = {}
-"""Whether each Triton kernel matched torch, by kernel, device and arguments, as each variant is compiled apart."""
+"""Whether each Triton kernel matched its twin, by kernel, device and arguments, as each variant is compiled apart."""
 
 
 def is_fused(tensor: Tensor) -> bool:
@@ -28,21 +32,30 @@ def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu
     return result
 
 
-def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: Any) -> Tensor:
-    """Runs a Triton kernel if it can, and otherwise its torch equivalent `twin`. Either may overwrite `first`.
+def on_the_cpu(kernel: str, module: str, *arguments: Any) -> tuple[Tensor, ...]:
+    """Runs a CPU kernel that overwrites its first three tensors, which may be on any device, and returns those."""
+    local = [each.cpu() if isinstance(each, Tensor) else each for each in arguments]
+    *others, last = (each.start if isinstance(each, range) else each for each in local)
+    fused(kernel, last, *others, module=module)
+    return tuple(output.copy_(result) for output, result in zip(arguments[:3], local, strict=False))
 
-    On its first call a kernel must match torch bit for bit, or it is not used again.
+
+def on_a_gpu(kernel: str, twin: Callable[..., Any], *arguments: Any, outputs: int = 1) -> Any:
+    """Runs a Triton kernel if it can, and otherwise its equivalent `twin`. Both may overwrite `outputs` arguments.
+
+    On its first call a kernel must agree with its twin, or it is not used again.
     """
-    key = kernel, first.device, *map(_variant, (first, *others))
-    if not (takes_triton(first) and _is_sound.get(key, True)):
-        return twin(first, *others)
+    if not takes_triton(arguments[0]):
+        return twin(*arguments)
+    key = kernel, arguments[0].device, *map(_variant, arguments)
     if key in _is_sound:
-        return _by_triton(kernel, first, *others)
-    untouched = first.clone()
-    expected = twin(first, *others)
+        return _by_triton(kernel, *arguments) if _is_sound[key] else twin(*arguments)
+    untouched = [each.clone() for each in arguments[:outputs]]
+    expected = twin(*arguments)
     try:
-        is_equal = torch.equal(_by_triton(kernel, untouched, *others), expected)
-        fault = None if is_equal else "its result differs from torch's"
+        found = _by_triton(kernel, *untouched, *arguments[outputs:])
+        agree = _nearly_equal if kernel in _INEXACT else torch.equal
+        fault = None if all(map(agree, tree_leaves(found), tree_leaves(expected))) else "its result is wrong"
     except Exception as error:  # no Triton, no C compiler for it, or a GPU that it does not know
         raise_if_out_of_memory(error)
         fault = first_line(error)[:160]
@@ -50,6 +63,10 @@ def on_a_gpu(kernel: str, twin: Callable[..., Tensor], first: Tensor, *others: A
     if fault:
         announce(f"The Triton kernel {kernel} is not used ({fault}). The result is the same, but takes longer.")
     return expected
+
+
+def _nearly_equal(found: Tensor, expected: Tensor) -> bool:
+    return int((found != expected).sum()) <= _UNEQUAL_SHARE * found.numel()
 
 
 def _variant(argument: Any) -> object:
@@ -63,7 +80,7 @@ def takes_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.numel() > 0 and os.environ.get("QTOOL_TRITON") != "0"
 
 
-def _by_triton(kernel: str, first: Tensor, *others: Any) -> Tensor:
+def _by_triton(kernel: str, first: Tensor, *others: Any) -> Any:
     from qtool.numeric.kernels import in_triton
 
     with torch.cuda.device_of(first):  # Triton launches on the current GPU, wherever its tensors are
@@ -75,3 +92,11 @@ def peaks_of(groups: Tensor) -> Tensor:
     return (
         fused("find_peaks", groups.new_empty(groups.shape[:2]), groups) if is_fused(groups) else groups.abs().amax(-1)
     )
+
+
+def ranges_of(groups: Tensor) -> Tensor:
+    """Returns the minimum and the maximum of each group and zero, as [2, rows, groups]."""
+    if is_fused(groups):
+        return fused("find_ranges", groups.new_empty(2, *groups.shape[:2]), groups)
+    low, high = groups.aminmax(dim=-1)
+    return torch.stack([low.clamp_(max=0), high.clamp_(min=0)])

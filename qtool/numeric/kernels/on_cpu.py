@@ -18,8 +18,6 @@ Codes = NDArray[np.integer[Any]]
 
 _SMALLEST = float32(SMALLEST_NORMAL)
 _CAP = float32(ERROR_CAP)
-_ABREAST = 64
-_FEW_LEVELS = 32
 _RUN = 128
 """The number of capped errors whose sum fits in 32 bits, which vectorise twice as well as 64."""
 
@@ -184,178 +182,6 @@ def rounding_residual(groups: Floats, scales: Floats, zeros: Floats, top: int, l
                 out[j] = values[j] - _nearest_step(values[j] * inverse, -zero, float32(top) - zero) * scale
 
 
-@numba.njit(inline="always")
-def _level_index(thresholds: Floats, steps: Any) -> Any:
-    """Counts the sorted thresholds below `steps`, by a branchless binary search."""
-    base = 0
-    span = thresholds.size
-    while span > 1:
-        half = span // 2
-        base += half * (thresholds[base + half - 1] < steps)
-        span -= half
-    return base + (thresholds[base] < steps)
-
-
-@numba.njit(inline="always")
-def _as_divisor(scale: Any) -> Any:
-    return scale if abs(scale) > _SMALLEST else _SMALLEST
-
-
-@numba.njit(inline="always")
-def _add_shares(values: Floats, errors: Floats, shares: Floats, j: int) -> None:
-    """Adds to column j the GPTQ error feedback from all later columns, starting with the last."""
-    last = len(errors) - 1
-    left_over = (len(errors) - 1 - j) % 4
-    for k in range(last, j + left_over, -4):  # four at a time, to spare the stores
-        s0 = shares[k, j]
-        s1 = shares[k - 1, j]
-        s2 = shares[k - 2, j]
-        s3 = shares[k - 3, j]
-        e0 = errors[k]
-        e1 = errors[k - 1]
-        e2 = errors[k - 2]
-        e3 = errors[k - 3]
-        for c in range(values.size):
-            values[c] = values[c] + e0[c] * s0 + e1[c] * s1 + e2[c] * s2 + e3[c] * s3
-    for k in range(j + left_over, j, -1):
-        share = shares[k, j]
-        error = errors[k]
-        for c in range(values.size):
-            values[c] += error[c] * share
-
-
-@kernel
-def weigh_choices(
-    group: Floats,
-    feedback: Floats,
-    shares: Floats,
-    costs: Floats,
-    scales: Floats,
-    offsets: Floats,
-    levels: Floats,
-    totals: Floats,
-) -> None:
-    """Computes a group's GPTQ loss for each candidate scale and offset, vectorised over the candidates."""
-    (rows, width) = group.shape
-    count = scales.shape[1]
-    last = float32(levels.size - 1)
-    is_even = levels[0] == 0 and levels[-1] == last
-    for row in numba.prange(rows):
-        scale = scales[row]
-        offset = offsets[row]
-        total = totals[row]
-        errors = np.empty((width, count), float32)
-        inverse = np.empty(count, float32)
-        values = np.empty(count, float32)
-        steps = np.empty(count, float32)
-        nearest = np.empty(count, float32)
-        for c in range(count):
-            inverse[c] = float32(1) / _as_divisor(scale[c])
-            total[c] = 0
-        for j in range(width - 1, -1, -1):
-            weight = group[row, j]
-            moved = group[row, j] + feedback[row, j]
-            cost = costs[j]
-            error = errors[j]
-            for c in range(count):
-                values[c] = moved
-            _add_shares(values, errors, shares, j)
-            if is_even:
-                for c in range(count):
-                    nearest[c] = _nearest_step((values[c] - offset[c]) * inverse[c], float32(0), last)
-            else:
-                for c in range(count):
-                    steps[c] = (values[c] - offset[c]) * inverse[c]
-                    nearest[c] = levels[0]
-                for index in range(1, levels.size):
-                    threshold = (levels[index - 1] + levels[index]) / float32(2)
-                    level = levels[index]
-                    for c in range(count):
-                        nearest[c] = level if threshold < steps[c] else nearest[c]
-            for c in range(count):
-                rounded = nearest[c] * scale[c] + offset[c]
-                miss = values[c] - rounded
-                error[c] = weight - rounded
-                total[c] += miss * miss * cost
-
-
-@numba.njit(inline="always")
-def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats, is_even: bool, nearest: Floats) -> None:
-    """Rounds values to the nearest of the sorted levels. A tie goes to the lower, as with `torch.bucketize`."""
-    if is_even:
-        for i in range(steps.size):
-            nearest[i] = _nearest_step(np.ceil(steps[i] - float32(0.5)), float32(0), float32(thresholds.size))
-    elif thresholds.size < _FEW_LEVELS:
-        nearest[:] = levels[0]
-        for index in range(thresholds.size):
-            threshold = thresholds[index]
-            level = levels[index + 1]
-            for i in range(steps.size):
-                nearest[i] = level if threshold < steps[i] else nearest[i]
-    else:
-        for i in range(steps.size):
-            nearest[i] = levels[_level_index(thresholds, steps[i])]
-
-
-@kernel
-def round_columns(
-    feedback: Floats,
-    lower: Floats,
-    scales: Floats,
-    offsets: Floats,
-    groups: Codes,
-    levels: Floats,
-    thresholds: Floats,
-    start: int,
-    fed_start: int,
-    width: int,
-    weights: Floats,
-) -> None:
-    """Runs GPTQ over a panel of columns. It is vectorised over rows, since a row's columns depend on each other."""
-    rows = weights.shape[1]
-    is_even = levels[0] == 0 and levels[-1] == thresholds.size
-    bundles = (rows + _ABREAST - 1) // _ABREAST
-    for task in numba.prange(len(weights) * bundles):
-        matrix = np.int64(task) // bundles
-        first = np.int64(task) % bundles * _ABREAST
-        count = min(_ABREAST, rows - first)
-        shares = np.empty((width, width), float32)
-        errors = np.empty((width, count), float32)
-        moved = np.empty((width, count), float32)
-        scale = np.empty(count, float32)
-        offset = np.empty(count, float32)
-        steps = np.empty(count, float32)
-        nearest = np.empty(count, float32)
-        for k in range(width):
-            source = lower[matrix, start + k, start:]
-            copy = shares[k]
-            for j in range(k):
-                copy[j] = source[j]
-        for i in range(count):
-            own = weights[matrix, first + i, start:]
-            fed = feedback[matrix, first + i, fed_start:]
-            for j in range(width):
-                errors[j, i] = own[j]
-                moved[j, i] = own[j] + fed[j]
-        for j in range(width - 1, -1, -1):
-            values = moved[j]
-            error = errors[j]
-            group = groups[matrix, start + j]
-            for i in range(count):
-                scale[i] = scales[matrix, first + i, group]
-                offset[i] = offsets[matrix, first + i, group]
-            _add_shares(values, errors, shares, j)
-            for i in range(count):
-                steps[i] = (values[i] - offset[i]) / _as_divisor(scale[i])
-            _nearest_levels(steps, levels, thresholds, is_even, nearest)
-            for i in range(count):
-                error[i] -= nearest[i] * scale[i] + offset[i]
-        for i in range(count):
-            own = weights[matrix, first + i, start:]
-            for j in range(width):
-                own[j] = errors[j, i]
-
-
 @kernel
 def search_level_scales(
     groups: Floats, costs: Floats, levels: Floats, thresholds: Floats, shrinks: Floats, scales: Floats
@@ -398,6 +224,13 @@ def find_peaks(groups: Floats, peaks: Floats) -> None:
             for j in range(values.size):
                 most = max(most, np.int32(float32(values[j]).view(np.int32) & 0x7FFFFFFF))
             peaks[row, group] = np.int32(most).view(float32)
+
+
+@kernel
+def find_ranges(groups: Floats, found: Floats) -> None:
+    for row in numba.prange(groups.shape[0]):
+        for group in range(groups.shape[1]):
+            found[0, row, group], found[1, row, group] = _extremes(groups[row, group])
 
 
 @kernel

@@ -1,0 +1,67 @@
+"""GPTQ on the float model's diagonal-plus-low-rank Hessians, as a stage. It is the rounding of `--method fast`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qtool.methods.cholesky import LEAST_DAMPING, damping_ridge
+from qtool.methods.damping import UNIFORM_TOKENS
+from qtool.methods.gptq.algorithm import round_gptq, round_matrix
+from qtool.methods.log import Log
+from qtool.methods.low_rank import LowRankFactor, factorize_low_rank
+from qtool.methods.stack import Stack
+from qtool.methods.stage import Needs, Rounding
+from qtool.methods.statistics.statistics import Statistics
+from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
+
+import os
+_DAMPING = float(os.environ.get("DP", 0.1))
+_DAMPING_PER_RANK = 4
+"""The damping for a rank equal to the number of tokens, where the low-rank part explains all of them by chance."""
+_BAND_WEIGHTS = 1 << 24
+_BAND_WEIGHTS_ON_A_GPU = 1 << 27
+
+
+class LowRankRounding(Rounding):
+    needs = Needs.MODEL_STATISTICS
+
+    def round(self, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log) -> dict[str, Quantized]:
+        factor = low_rank_factor([each for each in statistics if each], [stack.formats[0] for stack in stacks])
+        rank = factor.low_rank.shape[2]
+        rounded = dict[str, Quantized]()
+        for stack in stacks:
+            log.note(stack.names, f"GPTQ on a Hessian of rank {rank}" if rank else "scales searched with an imatrix")
+            rounded |= zip(stack.names, _round_stack(stack, factor), strict=True)
+        return rounded
+
+
+def _round_stack(stack: Stack, factor: LowRankFactor) -> list[Quantized]:
+    format = stack.formats[0]
+    if len(stack.names) > 1 or format.spans_rows:
+        return round_gptq(stack.weights.float().contiguous(), factor, stack.formats)
+    band_weights = _BAND_WEIGHTS if stack.weights.is_cpu else _BAND_WEIGHTS_ON_A_GPU
+    return [format.in_bands(stack.weights[0], partial(round_matrix, factor=factor, format=format), band_weights)]
+
+
+def low_rank_factor(statistics: Sequence[Statistics], formats: Iterable[Format] = ()) -> LowRankFactor:
+    """Damps and factorizes the low-rank Hessians of layers with one shape."""
+    diagonals, low_ranks, dampings = zip(*map(_damped, statistics), strict=True)
+    return factorize_low_rank(torch.stack(diagonals), torch.stack(low_ranks), dampings, formats)
+
+
+def _damped(statistics: Statistics) -> tuple[Tensor, Tensor, float]:
+    """Returns D and U of the damped Hessian D + U Uᵀ, in units of its mean column, with the damping."""
+    unit = statistics.diagonal.mean().clamp(min=SMALLEST_NORMAL)
+    energy = statistics.diagonal / unit
+    nothing = energy.new_zeros(len(energy), 0)
+    low_rank, sinks = (nothing if each is None else each / unit.sqrt() for each in (statistics.low_rank, statistics.sinks))
+    sinks = sinks * float(os.environ.get("SS", 1))
+    tokens = max(1, statistics.tokens)
+    damping = max(_DAMPING, statistics.least_damping, _DAMPING_PER_RANK * low_rank.shape[1] / tokens)
+    rest = (energy - low_rank.square().sum(1)).clamp(min=0) + damping * damping_ridge(energy[None])[0]
+    rest += energy.sort().values[len(energy) // 2] * UNIFORM_TOKENS / tokens + 1e-12
+    # A sink recurs on any text, so it gets only the damping that its own imprecision calls for.
+    rest += LEAST_DAMPING**2 * sinks.square().sum(1)
+    return rest, torch.cat([low_rank, sinks], 1), damping
