@@ -1,7 +1,5 @@
 """Chooses the calibration windows of the measuring passes, and estimates their memory."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ _GRADIENT_WINDOWS = 8
 """Windows in the backward pass of a size budget whose recipe asks for no gradients itself."""
 _SAMPLED_WINDOW_TOKENS = 512
 _HESSIAN_WINDOWS = 16
+_BLOCK_OVER_EXPERT_SKETCHES = 2  # each expert has two sketches in fp32, and tokens that wait for them
 
 
 def gradient_windows(recipe: Recipe, data: Data, inputs: Inputs) -> Tensor:
@@ -32,7 +31,8 @@ def hessian_windows(inputs: Inputs) -> Tensor:
     return torch.stack(evenly(inputs.ids.flip(0).unbind(), _HESSIAN_WINDOWS))
 
 
-def hessian_pass_bytes(inputs: Inputs, sizes: Sizes) -> int:
-    running = replace(sizes, total_tokens=hessian_windows(inputs).numel())
-    block = sizes.stored_block_bytes + 8 * sizes.block_weights  # tracing runs it in fp32
-    return block + running.running_bytes + running.stream_bytes
+def hessian_pass_bytes(sizes: Sizes) -> int:
+    """Returns the working memory of the pass that sketches the Hessians."""
+    cast = sizes.compute_dtype.itemsize * sizes.block_weights * (sizes.compute_dtype != sizes.stored_dtype)
+    sketches = sizes.stored_block_bytes // _BLOCK_OVER_EXPERT_SKETCHES * any(layer.expert for layer in sizes.layers)
+    return sizes.stored_block_bytes + cast + sketches + sizes.running_bytes

@@ -70,15 +70,21 @@ def footprint(
     rounding_bytes = ROUNDING_BYTES if device.type in ("cuda", "mps") else _PACKING_BYTES  # a CPU goes in small bands
     phases = [Memory(sizes.largest_matrix * (stored_dtype.itemsize + rounding_bytes)), Memory(embedding_bytes)]
     scratch = 0
-    if data.calibration:
+    pipeline = pipeline_of(recipe)
+    if pipeline.uses_model_statistics:
+        phases.append(pipeline.rounding.memory(sizes))
+    if (inputs := data.measured) and (data.sensitivity_data or pipeline.uses_model_statistics):
+        running = running_sizes(sizes, inputs, compute)
+        phases.append(Memory(hessian_pass_bytes(running), running.stream_bytes))
+    if data.calibration and pipeline.runs_blocks:
         looking_up = Memory(embedding_bytes + 5 * sizes.embedding_weights)  # as codes and in fp32 too
         running = running_sizes(sizes, data.calibration, compute)
-        phases += [looking_up, _with_more_streams(pipeline_of(recipe).memory(running), running, len(manifests))]
+        phases += [looking_up, _with_more_streams(pipeline.memory(running), running, len(manifests))]
     if (inputs := data.measured) and skeleton.continues_text:
         running = running_sizes(sizes, inputs, compute)
         windows = gradient_windows(recipe, data, inputs)
         working, scratch = _whole_model_passes(recipe, running, windows, len(skeleton.blocks))
-        phases += [Memory(working), Memory(hessian_pass_bytes(inputs, running) if data.sensitivity_data else 0)]
+        phases.append(Memory(working))
     if data.own_windows:
         phases.append(
             Memory(2 * compute.itemsize * (sizes.embedding_weights + sizes.block_weights) + cache_bytes(sizes))

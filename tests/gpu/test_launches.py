@@ -3,15 +3,24 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from qtool.common.devices import to_host
-from qtool.methods.cholesky import Factor
+from qtool.methods.cholesky import DenseFactor
 from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.gptq.yaqa import round_yaqa
-from qtool.numeric.catalog import named_format
+from qtool.methods.low_rank import factorize_low_rank
+from qtool.numeric.affine import Affine
+from qtool.numeric.catalog import FORMATS, named_format
+from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.numeric.kernels import fusing
 
-INT4 = named_format("int4", group_size=128)
+PLAIN = [named_format(name, group_size=FORMATS[name].group_size or 128) for name in FORMATS if "row" not in name]
+EVERY_FORMAT = [
+    *(format.for_peak(1.0) for format in PLAIN),
+    *(format for format in GGML_TYPES.values() if format.bits < 16),
+    Affine.of(4, 64, torch.bfloat16),
+]
 
 
 class Launches(TorchDispatchMode):
@@ -20,31 +29,45 @@ class Launches(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.count += not operation.is_view and "empty" not in operation.name()
-        return operation(*args, **kwargs or {})
+        result = operation(*args, **kwargs or {})
+        is_on_the_device = any(each.is_meta for each in tree_leaves(result) if torch.is_tensor(each))
+        self.count += is_on_the_device and not operation.is_view and "empty" not in operation.name()
+        return result
 
-    def kernel(self, name, twin, first, *others):
+    def kernel(self, name, twin, first, *others, outputs=1):
         self.count += 1 + sum(not each.is_contiguous() for each in (first, *others) if isinstance(each, torch.Tensor))
-        return first if name == "round_columns" else first.new_empty(2, *first.shape[:2])
+        return first if name.startswith("round_") else first.new_empty(2, *first.shape[:2])
 
 
-def launches_for_a_column(rounding, matrices, width, monkeypatch):
-    def factor(count):
-        with torch.device("meta"):
-            parts = torch.empty(count, width, dtype=torch.int64), torch.empty(count, width, width)
-            return Factor(*parts, torch.empty(count, width), [0.1] * count)
+def dense_factor(count, width):
+    with torch.device("meta"):
+        order = torch.empty(count, width, dtype=torch.int64)
+        parts = {"order": order, "lower": torch.empty(count, width, width), "pivots": torch.empty(count, width)}
+    return DenseFactor(**parts, dampings=[0.1] * count, whole_groups=(16, 32, 64))
 
-    factors = (factor(matrices), factor(1)) if rounding is round_yaqa else (factor(matrices),)
+
+def gptq(weights, formats):
+    return round_gptq(weights, dense_factor(*weights.shape[:2]), formats)
+
+
+def yaqa(weights, formats):
+    return round_yaqa(weights, dense_factor(*weights.shape[:2]), dense_factor(1, weights.shape[1]), formats)
+
+
+def fast(weights, formats):
+    factor = factorize_low_rank(weights[:, 0], weights[..., :128], [0.1] * len(weights), formats)
+    return round_gptq(weights, factor, formats)
+
+
+@pytest.mark.parametrize("rounding", [gptq, yaqa, fast])
+@pytest.mark.parametrize(("matrices", "width"), [(1, 1024), (1, 4096), (8, 768)])
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=str)
+@pytest.mark.mostly_slow
+def test_rounding_makes_few_launches(format, rounding, matrices, width, monkeypatch):
     with Launches() as launches:
         monkeypatch.setattr(fusing, "on_a_gpu", launches.kernel)
-        rounding(torch.empty(matrices, width, width, device="meta"), *factors, [INT4] * matrices)
-    return launches.count / (matrices * width)
-
-
-@pytest.mark.parametrize("rounding", [round_gptq, round_yaqa])
-@pytest.mark.parametrize(("matrices", "width"), [(1, 512), (1, 4096), (8, 768)])
-def test_rounding_makes_few_launches(rounding, matrices, width, monkeypatch):
-    assert launches_for_a_column(rounding, matrices, width, monkeypatch) <= 0.3
+        rounding(torch.empty(matrices, width, width, device="meta"), [format] * matrices)
+    assert 0 < launches.count / (matrices * width) <= 0.3
 
 
 def test_tensors_of_any_dtype_come_to_the_host_together_and_whole(monkeypatch):

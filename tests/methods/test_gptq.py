@@ -119,8 +119,7 @@ def test_a_stack_is_rounded_as_its_matrices_are_alone(format, with_yaqa):
 @pytest.mark.parametrize("panel", [16, 64], ids=["as on a CPU", "as on a GPU"])
 def test_the_column_loop_is_optimal_brain_quantization(panel, monkeypatch):
     """Against the textbook form, which solves for the remaining columns afresh at each step."""
-    monkeypatch.setattr("qtool.methods.gptq.algorithm.BLOCK", 64)
-    monkeypatch.setattr("qtool.methods.gptq.algorithm.PANEL", panel)
+    monkeypatch.setattr("qtool.methods.factor.PANEL", panel)
     torch.manual_seed(0)
     inputs, weight = correlated(2000), torch.randn(6, 150)
     factor = factorize(inputs.T @ inputs, 0.01)

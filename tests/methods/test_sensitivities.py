@@ -9,8 +9,8 @@ from small_models import QUICK, build, opened, save, token_ids
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import qtool
-from qtool.methods.low_rank import LowRankGram
 from qtool.methods.measure import MeasureRequest, measure
+from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.tape import Tape
 from qtool.planning.losses import layer_sensitivities
@@ -20,10 +20,10 @@ NOISE, DRAWS = 0.01, 16
 
 def sensitivities_of(model, folder, ids, calibration=None):
     skeleton, weights = opened(save(model, folder))
-    request = MeasureRequest(
-        [] if calibration is None else calibration.split(16), ids.split(16), skeleton.layers.values()
-    )
-    return layer_sensitivities(skeleton, measure(skeleton, weights, request, ActivationStore).statistics)
+    batches = [] if calibration is None else [{"input_ids": part} for part in calibration.split(16)]
+    request = MeasureRequest({"input_ids": ids[:1]}, batches, ids.split(16), skeleton.layers.values())
+    measure(skeleton, weights, request, statistics := ModelStatistics(ActivationStore()), ActivationStore)
+    return layer_sensitivities(skeleton, statistics)
 
 
 @torch.no_grad()
@@ -117,13 +117,3 @@ def test_a_yaqa_run_with_a_budget_makes_one_backward_pass(source_of, tmp_path, m
     monkeypatch.setattr(Tape, "back_from_logits", lambda *given: passes.append(back(*given)))
     report = qtool.quantize(source_of(), output=tmp_path, bits=4, samples=4, seq_len=32, no_eval=True)
     assert len(passes) == 1 and any("YAQA" in (entry.note or "") for entry in report.tensors)
-
-
-def test_the_sketch_is_close_to_the_best_approximation_of_its_rank():
-    inputs = torch.randn(8192, 8) @ torch.randn(8, 256) + torch.randn(8192, 256)
-    sketch = LowRankGram(256, 16, inputs.device)
-    for batch in inputs.split(1024):
-        sketch.add(batch)
-    hessian = (inputs.T @ inputs).double()
-    rest = torch.linalg.eigvalsh(hessian - sketch.total().double() @ sketch.total().double().T)
-    assert -1e-5 * hessian.norm() < rest[0] and rest[-1] < 1.5 * torch.linalg.eigvalsh(hessian)[-17]

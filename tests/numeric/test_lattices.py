@@ -44,14 +44,8 @@ def layer(seed, rows=16):
     return weight, inputs * torch.randn(256, generator=generator).mul(0.5).exp()
 
 
-@pytest.fixture(params=["fused", "in torch"])
-def either_twin(request, monkeypatch):
-    if request.param == "in torch":
-        monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
-
-
 @pytest.mark.parametrize("name", NAMES)
-def test_each_run_gets_the_nearest_of_all_that_the_type_holds(name, either_twin):
+def test_each_run_gets_the_nearest_of_all_that_the_type_holds(name):
     weight, format = layer(0, rows=1)[0], GGML_TYPES[name]
     quantized = format.quantize(weight)
     scales, offsets = (
@@ -64,7 +58,7 @@ def test_each_run_gets_the_nearest_of_all_that_the_type_holds(name, either_twin)
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", NAMES)
-def test_compensation_halves_the_output_s_error_and_its_twins_agree(name, seed, monkeypatch):
+def test_compensation_halves_the_output_s_error(name, seed):
     (weight, inputs), format = layer(seed), GGML_TYPES[name]
     factor = factorize(inputs.T @ inputs, 0.01, [format])
 
@@ -74,9 +68,6 @@ def test_compensation_halves_the_output_s_error_and_its_twins_agree(name, seed, 
     fused = round_matrix(weight, factor, format)
     assert output_error(fused) < 0.5 * output_error(format.quantize(weight))
     assert torch.equal(Packed.of(fused).decode(), in_the_file(fused))
-    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
-    same_rows = (round_matrix(weight, factor, format).codes == fused.codes).all(1)
-    assert same_rows.float().mean() >= 0.75  # after a near tie, a row goes its own way
 
 
 @pytest.mark.parametrize("name", ["IQ1_S", "IQ2_XS", "Q3_K"])

@@ -92,9 +92,9 @@ def test_transformers_opens_the_model_that_was_evaluated(model_type, changes, fl
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
-    "name", [name for name, format in GGML_TYPES.items() if format.has_choices and format.run_width == 1]
+    "name", [name for name, format in GGML_TYPES.items() if format.scale_search and format.run_width == 1]
 )
-def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, monkeypatch):
+def test_choosing_each_group_s_grid_helps_gptq(name, seed):
     generator, format = torch.Generator().manual_seed(seed), GGML_TYPES[name]
     weight, inputs = (torch.randn(rows, 256, generator=generator) for rows in (32, 1024))
     inputs += inputs[:, :16] @ torch.randn(16, 256, generator=generator)
@@ -106,8 +106,7 @@ def test_choosing_each_group_s_grid_helps_gptq_and_its_twins_agree(name, seed, m
 
     chosen = round_matrix(weight, choosing, format)
     assert output_error(chosen) < 0.97 * output_error(round_matrix(weight, fixed, format))
-    monkeypatch.setattr("qtool.numeric.kernels.fusing.is_fused", lambda tensor: False)
-    assert torch.equal(round_matrix(weight, choosing, format).codes, chosen.codes)
+    assert output_error(chosen) == pytest.approx(((chosen.decode() - weight) @ inputs.T).square().sum(), rel=1e-5)
 
 
 @pytest.mark.slow

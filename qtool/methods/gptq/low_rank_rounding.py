@@ -1,5 +1,6 @@
 """GPTQ on the float model's diagonal-plus-low-rank Hessians, as a stage. It is the rounding of `--method fast`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -14,6 +15,7 @@ from qtool.methods.low_rank import LowRankFactor, factorize_low_rank
 from qtool.methods.stack import Stack
 from qtool.methods.stage import Needs, Rounding
 from qtool.methods.statistics.statistics import Statistics
+from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
 
 import os
@@ -21,7 +23,6 @@ _DAMPING = float(os.environ.get("DP", 0.1))
 _DAMPING_PER_RANK = 4
 """The damping for a rank equal to the number of tokens, where the low-rank part explains all of them by chance."""
 _BAND_WEIGHTS = 1 << 24
-_BAND_WEIGHTS_ON_A_GPU = 1 << 27
 
 
 class LowRankRounding(Rounding):
@@ -36,13 +37,18 @@ class LowRankRounding(Rounding):
             rounded |= zip(stack.names, _round_stack(stack, factor), strict=True)
         return rounded
 
+    def memory(self, sizes: Sizes) -> Memory:
+        has_experts = any(layer.expert for layer in sizes.layers)
+        at_once = min(sizes.largest_matrix, math.inf if has_experts else _BAND_WEIGHTS)
+        codes = 2 * sizes.block_weights  # and their packed form
+        return Memory(sizes.stored_block_bytes + codes + ROUNDING_BYTES * int(at_once))
+
 
 def _round_stack(stack: Stack, factor: LowRankFactor) -> list[Quantized]:
     format = stack.formats[0]
     if len(stack.names) > 1 or format.spans_rows:
         return round_gptq(stack.weights.float().contiguous(), factor, stack.formats)
-    band_weights = _BAND_WEIGHTS if stack.weights.is_cpu else _BAND_WEIGHTS_ON_A_GPU
-    return [format.in_bands(stack.weights[0], partial(round_matrix, factor=factor, format=format), band_weights)]
+    return [format.in_bands(stack.weights[0], partial(round_matrix, factor=factor, format=format), _BAND_WEIGHTS)]
 
 
 def low_rank_factor(statistics: Sequence[Statistics], formats: Iterable[Format] = ()) -> LowRankFactor:

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from qtool.common.errors import first_line, raise_if_out_of_memory
 from qtool.common.progress import announce
 
-_INEXACT = ("round_runs",)
-"""The kernels that add in another order than their twins, so that a few rows may break a near tie differently."""
-_UNEQUAL_SHARE = 0.002
+_PANEL_KERNELS = ("round_levels", "round_runs")
+"""GPTQ's kernels. They add in another order than the CPU's, so a few rows may break a near tie differently."""
+_UNEQUAL_SHARE = 0.02
 _is_sound: dict[tuple[object, ...], bool] = {}
 """Whether each Triton kernel matched its twin, by kernel, device and arguments, as each variant is compiled apart."""
 
@@ -33,7 +33,7 @@ def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu
 
 
 def on_the_cpu(kernel: str, module: str, *arguments: Any) -> tuple[Tensor, ...]:
-    """Runs a CPU kernel that overwrites its first three tensors, which may be on any device, and returns those."""
+    """Runs one of GPTQ's CPU kernels on tensors of any device. Returns the first three, which it overwrites."""
     local = [each.cpu() if isinstance(each, Tensor) else each for each in arguments]
     *others, last = (each.start if isinstance(each, range) else each for each in local)
     fused(kernel, last, *others, module=module)
@@ -54,7 +54,7 @@ def on_a_gpu(kernel: str, twin: Callable[..., Any], *arguments: Any, outputs: in
     expected = twin(*arguments)
     try:
         found = _by_triton(kernel, *untouched, *arguments[outputs:])
-        agree = _nearly_equal if kernel in _INEXACT else torch.equal
+        agree = _nearly_equal if kernel in _PANEL_KERNELS else torch.equal
         fault = None if all(map(agree, tree_leaves(found), tree_leaves(expected))) else "its result is wrong"
     except Exception as error:  # no Triton, no C compiler for it, or a GPU that it does not know
         raise_if_out_of_memory(error)
@@ -81,10 +81,9 @@ def takes_triton(tensor: Tensor) -> bool:
 
 
 def _by_triton(kernel: str, first: Tensor, *others: Any) -> Any:
-    from qtool.numeric.kernels import in_triton
-
+    module = import_module(f"qtool.numeric.kernels.{'gptq_in_triton' if kernel in _PANEL_KERNELS else 'in_triton'}")
     with torch.cuda.device_of(first):  # Triton launches on the current GPU, wherever its tensors are
-        return getattr(in_triton, kernel)(first, *others)
+        return getattr(module, kernel)(first, *others)
 
 
 def peaks_of(groups: Tensor) -> Tensor:

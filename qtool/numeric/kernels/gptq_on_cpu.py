@@ -44,6 +44,14 @@ def write_columns(tile: Floats, columns: Codes, rows: Floats) -> None:
 
 
 @device_function
+def rows_in_use(rows: int, scratch: Floats) -> Lanes:
+    """Returns a mask that is false for the lanes past a matrix's last row."""
+    for lane in range(LANES):
+        scratch[0, lane] = lane
+    return load(scratch, 0) < rows
+
+
+@device_function
 def with_feedback(value: Lanes, errors: Floats, upper: Floats, column: int, start: int, stop: int) -> Lanes:
     """Adds to a column the compensation for the errors of the columns from `stop - 1` down to `start`."""
     for later in range(stop - 1, start - 1, -1):
@@ -187,6 +195,7 @@ def round_levels(
         # Before a search, the two tiles hold the steps that its scales and its minimums count in.
         read_columns(own_grids[2 if len(moves) else 0], groups, scales)
         read_columns(own_grids[3 if len(moves) else 1], groups, offsets)
+        is_a_row = rows_in_use(len(rows), scratch)
         fed = feedback[matrix, :, first:]
         shares = upper[matrix]
         for group in range(len(groups) - 1, -1, -1):
@@ -210,7 +219,7 @@ def round_levels(
                 rounded = _nearest_level((value - offset) * inverse, levels, scratch) * scale + offset
                 error = load(tile, column) - rounded
                 store(errors, column, error)
-                store(fed, column, error)
+                store(fed, column, where(is_a_row, error, 0))
                 store(tile, column, rounded)
         write_columns(tile, columns[matrix], rows)
         if len(moves):

@@ -9,48 +9,12 @@ from torch import Tensor
 
 from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP
-from qtool.numeric.format import SMALLEST_NORMAL
 
 _TILE = 2048
 """The approximate number of values that one Triton program holds."""
-_SMALLEST = tl.constexpr(SMALLEST_NORMAL)
 _CAP = tl.constexpr(ERROR_CAP)
 _WHOLE = tl.constexpr(1.5 * 2**23)
 """Adding this to a small float and subtracting it again rounds to the nearest integer, with ties to even."""
-
-
-def round_columns(
-    weights: Tensor,
-    feedback: Tensor,
-    lower: Tensor,
-    scales: Tensor,
-    offsets: Tensor,
-    groups: Tensor,
-    levels: Tensor,
-    thresholds: Tensor,
-    columns: range,
-    fed: range,
-) -> Tensor:
-    (matrices, rows, all_columns) = weights.shape
-    (tile_rows, tile_width) = _tile(len(columns))
-    tensors = weights, feedback, lower, scales, offsets, groups, levels, thresholds
-    places = rows, all_columns, columns.start, feedback.shape[2], fed.start, scales.shape[2], len(thresholds)
-    sizes = len(columns), tile_rows, tile_width, len(thresholds).bit_length()
-    launch(_round_columns, matrices * triton.cdiv(rows, tile_rows), *tensors, *places, *sizes)
-    return weights
-
-
-def weigh_choices(
-    group: Tensor, feedback: Tensor, shares: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor, levels: Tensor
-) -> Tensor:
-    width = group.shape[1]
-    totals = group.new_empty(scales.shape)
-    (tile_rows, tile_width) = _tile(width)
-    thresholds = (levels[:-1] + levels[1:]) / 2
-    tensors = group, feedback, shares, costs, scales, offsets, levels, thresholds, totals
-    sizes = totals.numel(), scales.shape[1], len(thresholds), width, tile_rows, tile_width, len(thresholds).bit_length()
-    launch(_weigh_choices, triton.cdiv(totals.numel(), tile_rows), *tensors, *sizes)
-    return totals
 
 
 def search_ranges(groups: Tensor, costs: Tensor, shrinks: Tensor, space: Any) -> Tensor:
@@ -80,115 +44,6 @@ def launch(kernel: Any, programs: int, *arguments: Any) -> None:
 def _tile(width: int) -> tuple[int, int]:
     tile_width = triton.next_power_of_2(width)
     return max(1, _TILE // tile_width), tile_width
-
-
-@triton.jit
-def _nearest_level(
-    steps: tl.tensor, levels: tl.tensor, thresholds: tl.tensor, count: int, halvings: tl.constexpr
-) -> tl.tensor:
-    index = tl.zeros(steps.shape, tl.int32)
-    for halving in tl.static_range(halvings):
-        higher = index + (1 << (halvings - 1 - halving))
-        index = tl.where(tl.load(thresholds + higher - 1, higher <= count, float("inf")) < steps, higher, index)
-    return tl.load(levels + index)
-
-
-@triton.jit
-def _as_divisor(scale: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(scale) > _SMALLEST, scale, _SMALLEST)
-
-
-@triton.jit
-def _round_columns(
-    weights: tl.tensor,
-    feedback: tl.tensor,
-    lower: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
-    groups: tl.tensor,
-    levels: tl.tensor,
-    thresholds: tl.tensor,
-    rows: int,
-    columns: int,
-    start: int,
-    fed_columns: int,
-    fed_start: int,
-    group_count: int,
-    threshold_count: int,
-    width: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_width: tl.constexpr,
-    halvings: tl.constexpr,
-) -> None:
-    """Runs GPTQ over a panel of columns, from last to first. Each program keeps a few rows in registers."""
-    program = tl.program_id(0).to(tl.int64)
-    bundles = (rows + tile_rows - 1) // tile_rows
-    matrix = program // bundles
-    own_row = program % bundles * tile_rows + tl.arange(0, tile_rows)
-    row = matrix * rows + own_row
-    live = own_row < rows
-    column = tl.arange(0, tile_width)
-    places = row[:, None] * columns + start + column[None, :]
-    inside = live[:, None] & (column[None, :] < width)
-    errors = tl.load(weights + places, inside, 0.0)
-    tile = errors + tl.load(feedback + row[:, None] * fed_columns + fed_start + column[None, :], inside, 0.0)
-    for step in range(width):
-        j = width - 1 - step
-        is_here = column[None, :] == j
-        in_order = matrix * columns + start + j
-        value = tl.sum(tl.where(is_here, tile, 0.0), 1)
-        weight = tl.sum(tl.where(is_here, errors, 0.0), 1)
-        place = row * group_count + tl.load(groups + in_order)
-        scale = tl.load(scales + place, live, 1.0)
-        offset = tl.load(offsets + place, live, 0.0)
-        steps = tl.div_rn(value - offset, _as_divisor(scale))
-        error = weight - (_nearest_level(steps, levels, thresholds, threshold_count, halvings) * scale + offset)
-        errors = tl.where(is_here, error[:, None], errors)
-        tile += error[:, None] * tl.load(lower + in_order * columns + start + column, column < j, 0.0)[None, :]
-    tl.store(weights + places, errors, inside)
-
-
-@triton.jit
-def _weigh_choices(
-    group: tl.tensor,
-    feedback: tl.tensor,
-    shares: tl.tensor,
-    costs: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
-    levels: tl.tensor,
-    thresholds: tl.tensor,
-    totals: tl.tensor,
-    count: int,
-    choices: int,
-    threshold_count: int,
-    width: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_width: tl.constexpr,
-    halvings: tl.constexpr,
-) -> None:
-    """Computes a group's GPTQ loss for each candidate scale. A row of the tile is one candidate for one row."""
-    place = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
-    column = tl.arange(0, tile_width)
-    live = place < count
-    row = place // choices
-    places = row[:, None] * width + column[None, :]
-    inside = live[:, None] & (column[None, :] < width)
-    tile = tl.load(group + places, inside, 0.0) + tl.load(feedback + places, inside, 0.0)
-    scale = tl.load(scales + place, live, 1.0)
-    offset = tl.load(offsets + place, live, 0.0)
-    inverse = tl.div_rn(1.0, _as_divisor(scale))
-    total = tl.zeros_like(scale)
-    for step in range(width):
-        j = width - 1 - step
-        value = tl.sum(tl.where(column[None, :] == j, tile, 0.0), 1)
-        nearest = _nearest_level((value - offset) * inverse, levels, thresholds, threshold_count, halvings)
-        rounded = nearest * scale + offset
-        miss = value - rounded
-        error = tl.load(group + row * width + j, live, 0.0) - rounded
-        total += miss * miss * tl.load(costs + j)
-        tile += error[:, None] * tl.load(shares + j * width + column, column < j, 0.0)[None, :]
-    tl.store(totals + place, total, live)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from qtool.numeric.kernels.gptq_on_cpu import device_function, new_tile, read_columns, with_feedback, write_columns
+from qtool.numeric.kernels.gptq_on_cpu import device_function, new_tile, read_columns, rows_in_use, with_feedback, write_columns
 from qtool.numeric.kernels.lanes import Lanes, absolute, load, maximum, minimum, multiply_add, rint, splat, store, where
 from qtool.numeric.kernels.on_cpu import Codes, Floats, kernel
 from qtool.numeric.lattice import RUN, Signs
@@ -148,6 +148,7 @@ def round_runs(
         read_columns(own_grids[0], groups, scales)
         read_columns(own_grids[1], groups, offsets)
         read_columns(own_grids[2], groups, steps)
+        is_a_row = rows_in_use(len(rows), scratch)
         fed = feedback[matrix, :, first:]
         shares = upper[matrix]
         for group in range(len(groups) - 1, -1, -1):
@@ -188,7 +189,7 @@ def round_runs(
             for column in range(start, stop):
                 error = load(tile, column) - load(best, column - start)
                 store(errors, column, error)
-                store(fed, column, error)
+                store(fed, column, where(is_a_row, error, 0))
                 store(tile, column, load(best, column - start))
         write_columns(tile, columns[matrix], rows)
         write_columns(scales, groups, own_grids[0])

@@ -1,0 +1,106 @@
+"""The low-rank Hessian: its sketch, its factor, and what GPTQ gains with it."""
+
+import gguf
+import pytest
+import torch
+from torch import nn
+
+import qtool
+from qtool.methods.cholesky import factorize
+from qtool.methods.gptq.algorithm import round_gptq, round_matrix
+from qtool.methods.gptq.low_rank_rounding import low_rank_factor
+from qtool.methods.low_rank import LowRankGram, factorize_low_rank
+from qtool.methods.statistics.sketch import Sketch
+from qtool.model.layers import Layer
+from qtool.numeric.catalog import named_format
+from qtool.numeric.ggml_types import GGML_TYPES
+from qtool.outputs.gguf.block_bytes import pack_blocks
+
+INT4 = named_format("int4", group_size=32)
+WIDTH = 512
+
+
+def tokens(count, seed):
+    """Inputs with 16 strong directions in common, and columns of uneven size."""
+    shared = torch.Generator().manual_seed(99)
+    directions, sizes = torch.randn(16, WIDTH, generator=shared), torch.randn(WIDTH, generator=shared).mul(0.3).exp()
+    noise = torch.randn(count, WIDTH + 16, generator=torch.Generator().manual_seed(seed))
+    return (noise[:, :WIDTH] + noise[:, WIDTH:] @ directions) * sizes
+
+
+def sketched(batches, outputs=None):
+    sketch = Sketch((Layer("w", "linear", 384, WIDTH),), torch.device("cpu"), 128)
+    for batch in batches:
+        sketch.add(batch)
+        sketch.end_batch(outputs)
+    return sketch.statistics()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("width", "rank"), [(1, 1), (100, 0), (128, 5), (300, 40)])
+def test_the_factor_is_that_of_the_dense_matrix(width, rank, seed):
+    torch.manual_seed(seed)
+    diagonal, low_rank = torch.randn(2, width).exp(), torch.randn(2, width, rank) * torch.logspace(1, -1, rank)
+    factor = factorize_low_rank(diagonal, low_rank, [0.1] * 2)
+    order = factor.order[0]
+    root = torch.linalg.cholesky((diagonal[0].diag() + low_rank[0].double() @ low_rank[0].double().T)[order][:, order])
+    torch.testing.assert_close(factor.pivots[0].double(), root.diagonal().square(), rtol=1e-4, atol=0)
+    rows = torch.randn(3, width)
+    expected = torch.linalg.solve_triangular(root / root.diagonal(), rows.double().T[order], upper=False)
+    torch.testing.assert_close(factor.whitened(rows).T[order].double(), expected, rtol=1e-3, atol=1e-3)
+
+    weights = torch.randn(2, 5, width)
+    dense = factorize(diagonal.diag_embed() + low_rank @ low_rank.mT, 1e-9)
+    for found, wanted in zip(*(round_gptq(weights, each, [INT4] * 2) for each in (factor, dense)), strict=True):
+        assert (found.codes == wanted.codes).float().mean() > 0.97  # after a near tie, a row goes its own way
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e6])
+def test_the_sketch_finds_the_strongest_directions(dtype, scale):
+    inputs = (tokens(2048, 0) * scale).to(dtype)
+    gram = LowRankGram(WIDTH, 32, inputs.device)
+    for batch in inputs.split(512):
+        gram.add(batch, torch.ones(512, 1))
+    exact = inputs.double().T @ inputs.double()
+    rest = torch.linalg.eigvalsh(exact - gram.factor.double() @ gram.factor.double().T)
+    assert rest.abs().max() < 3 * torch.linalg.eigvalsh(exact)[-17]
+
+
+@pytest.mark.parametrize("inputs", [torch.zeros(40, WIDTH), torch.ones(40, WIDTH), tokens(1, 0), tokens(20, 0)])
+def test_degenerate_inputs_do_about_as_well_as_nearest_rounding(inputs):
+    weight, unseen = torch.randn(64, WIDTH), torch.randn(2000, WIDTH)
+    rounded = round_matrix(weight, low_rank_factor([sketched([inputs])], [INT4]), INT4)
+    found, nearest = (((each.decode() - weight) @ unseen.T).norm() for each in (rounded, INT4.quantize(weight)))
+    assert found < 1.1 * nearest
+
+
+@pytest.mark.parametrize("name", [name for name, format in GGML_TYPES.items() if format.bits < 16])
+def test_every_ggml_type_gains_as_the_gguf_package_reads_it(name):
+    weight, format, unseen = torch.randn(40, WIDTH) / 50, GGML_TYPES[name], tokens(1000, 1)
+    factor = low_rank_factor([sketched(tokens(2048, 0).split(1024))], [format])
+
+    def output_error(quantized):
+        stored = gguf.dequantize(pack_blocks(quantized).numpy(), gguf.GGMLQuantizationType[name])
+        return ((torch.from_numpy(stored) - weight) @ unseen.T).square().sum()
+
+    assert output_error(round_matrix(weight, factor, format)) < 0.5 * output_error(format.quantize(weight))
+
+
+def test_an_attention_sink_that_the_block_cancels_is_rounded_for():
+    """Clipped like other massive activations, it would count as one large token."""
+    weight, sink = torch.randn(64, WIDTH), 300 * torch.randn(WIDTH)
+    windows = torch.randn(4, 512, WIDTH)
+    windows[:, 0] = sink
+    errors = []
+    for outputs in (None, torch.ones(4, 512, 8)):
+        rounded = round_matrix(weight, low_rank_factor([sketched([windows], outputs)], [INT4]), INT4)
+        errors.append(((rounded.decode() - weight) @ sink).norm())
+    assert errors[1] < 0.2 * errors[0]
+
+
+def test_a_module_in_memory_gains():
+    module = nn.Sequential(nn.Linear(WIDTH, 384))
+    fast = qtool.quantize_module(module, "fast", calibration=list(tokens(2048, 0).split(512)))
+    nearest = qtool.quantize_module(module, "int4")
+    assert qtool.compare(module, fast, tokens(500, 1)).mse < 0.5 * qtool.compare(module, nearest, tokens(500, 1)).mse
