@@ -56,7 +56,7 @@ def measure(source: str | Path, output: str | Path, **flags: Any) -> Measured:
             statistics = _measured(plan, Path(scratch))
             description = _description(plan)
         write_statistics(Path(scratch, "statistics"), statistics, description, statistics.store.keys)
-        os.replace(Path(scratch, "statistics"), own.output)
+        Path(scratch, "statistics").replace(own.output)
         if own.imatrix_out and write_imatrix:
             own.imatrix_out.parent.mkdir(parents=True, exist_ok=True)
             write_imatrix(own.imatrix_out, _importance(statistics), description.windows, description.length)

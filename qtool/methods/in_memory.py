@@ -35,7 +35,9 @@ def round_module(
     if calls and pipeline.uses_model_statistics:
         statistics = ModelStatistics(ActivationStore())
         running = samples.prepared(block)
-        sketch_block(running, layers, calls[0], partial(samples.keep_outputs, lambda _, call: running.run(call)), statistics)
+        sketch_block(
+            running, layers, calls[0], partial(samples.keep_outputs, lambda _, call: running.run(call)), statistics
+        )
     if calls and pipeline.runs_blocks:
         floats = FloatStream(block, layers, Calibration(calls[0], samples, ActivationStore(), seed))
         calibrated = calibrate(pipeline, floats, formats, Server())

@@ -50,7 +50,9 @@ class BlockGraph:
 
 
 @torch.no_grad()
-def trace_graph(block: Block, layers: Mapping[str, Layer], probe: Call, dtype: torch.dtype | None = torch.float32) -> BlockGraph:
+def trace_graph(
+    block: Block, layers: Mapping[str, Layer], probe: Call, dtype: torch.dtype | None = torch.float32
+) -> BlockGraph:
     """Runs the block in `dtype`, or as it is for None. Residual projections can be found only in fp32."""
     inputs: dict[str, list[Any]] = {}  # kept alive, so that no two get the same id
     outputs: dict[str, Tensor] = {}

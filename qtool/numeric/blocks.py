@@ -121,7 +121,10 @@ class Blocks(Format):
         """Returns the stored form of per-group scales or minimums that are whole multiples of their step."""
         if not self.most_steps:
             return {part: values.to(self.scale_dtype)}
-        return {part: step[:, :: SUPERBLOCK // self.group_width(SUPERBLOCK)].half(), steps: (values / step).round_().half()}
+        return {
+            part: step[:, :: SUPERBLOCK // self.group_width(SUPERBLOCK)].half(),
+            steps: (values / step).round_().half(),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,8 @@
 """Estimates how long a run takes on this machine's CPU, by timing its own stages on one small layer."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from timeit import repeat, timeit
 
@@ -11,6 +13,10 @@ from qtool.common.devices import calibration_dtype, resolve_device
 from qtool.methods.cholesky import LEAST_DAMPING, factorize
 from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.in_memory import round_module
+from qtool.methods.log import Log
+from qtool.methods.low_rank import MAX_RANK
+from qtool.methods.stack import Stack
+from qtool.methods.statistics.statistics import Statistics
 from qtool.model.block import Call
 from qtool.model.layers import commonest, find_layers
 from qtool.model.plain import as_block
@@ -19,8 +25,12 @@ from qtool.model.structure.sizes import Sizes
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.measuring import gradient_windows, hessian_windows
 from qtool.planning.plan import Plan
+from qtool.schema.options import DEFAULT_METHOD
+from qtool.schema.recipe import Recipe, read_recipe, shipped_recipe
 
+_MAIN_METHODS = ("fast", DEFAULT_METHOD, "best")
 _WIDTH = 512
+_TALL_ROWS = 4096
 _BATCH_TOKENS = 1024
 _FURTHER_BATCHES = 4
 _FACTORIZATIONS = 2  # for each Hessian, with its solves. They count only in wide layers
@@ -45,12 +55,31 @@ def expected_seconds(plan: Plan) -> float | None:
     timings = _Timings(plan, dtype)
     seconds = SETUP_SECONDS + models * timings.for_each_weight * plan.manifest.packed_weights
     if plan.data.calibration:
-        seconds += models * timings.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
+        passes = 1 if plan.pipeline.uses_model_statistics else models
+        seconds += passes * timings.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
     if plan.pipeline.compensates:
         widths = [skeleton.layers[name].columns for name in plan.manifest.formats]
         seconds += timings.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
     in_whole_passes = _tokens_in_whole_passes(plan)
     return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.embedding_weights) * in_whole_passes
+
+
+def seconds_by_method(plan: Plan) -> dict[str, float]:
+    """Estimates the same job's seconds with each main method. Empty if the plan does not calibrate on text."""
+    inputs = plan.data.calibration
+    if not inputs or plan.data.own_windows > len(inputs.ids) - 1 or not plan.model.outline.continues_text:
+        return {}
+    given = inputs.ids[: len(inputs.ids) - plan.data.own_windows]
+    estimates = {}
+    for method in _MAIN_METHODS:
+        formats = plan.recipe.model_dump(include={"layers", "scheme", "rules", "skip", "kv_cache"})
+        recipe = Recipe.model_validate(read_recipe(shipped_recipe(method)).model_dump() | formats)
+        own_windows = math.ceil(recipe.own_text * (len(given) - inputs.general_windows))
+        windows = inputs.with_ids(torch.cat([given, given[:1].expand(own_windows, -1)]))
+        data = replace(plan.data, calibration=windows, own_windows=own_windows)
+        if (seconds := expected_seconds(replace(plan, recipe=recipe, data=data))) is not None:
+            estimates[method] = seconds
+    return estimates
 
 
 def _tokens_in_whole_passes(plan: Plan) -> float:
@@ -84,12 +113,20 @@ class _Timings:
         def rounding(batches: int) -> None:
             round_module(plan.pipeline, block, layers, formats, [batch] * batches if plan.data.calibration else [], 0)
 
-        one = _least_seconds(partial(rounding, 1))
-        more = timeit(partial(rounding, 1 + _FURTHER_BATCHES), number=1)
-        for_a_batch = max(0, more - one) / _FURTHER_BATCHES
-        self.for_each_weight = max(0, one - for_a_batch) / _WIDTH**2
-        self.for_each_weight_and_token = for_a_batch / _WIDTH**2 / _BATCH_TOKENS
         self.forward = _least_seconds(partial(block.run, batch)) / _WIDTH**2 / _BATCH_TOKENS
+        if plan.pipeline.uses_model_statistics:
+            # Its fixed costs would swamp a square layer, and its one pass costs little more than the model's own.
+            stack = Stack(["1"], batch.args[0].repeat(1, _TALL_ROWS // _BATCH_TOKENS, 1), [formats["1"]])
+            statistics = Statistics(_BATCH_TOKENS, torch.full((_WIDTH,), 2.0 * MAX_RANK), stack.matrix(0)[:MAX_RANK].T)
+            seconds = _least_seconds(partial(plan.pipeline.rounding.round, [stack], [statistics], Log()))
+            self.for_each_weight = seconds / stack.weights.numel()
+            self.for_each_weight_and_token = self.forward
+        else:
+            one = _least_seconds(partial(rounding, 1))
+            more = timeit(partial(rounding, 1 + _FURTHER_BATCHES), number=1)
+            for_a_batch = max(0, more - one) / _FURTHER_BATCHES
+            self.for_each_weight = max(0, one - for_a_batch) / _WIDTH**2
+            self.for_each_weight_and_token = for_a_batch / _WIDTH**2 / _BATCH_TOKENS
         factorizing = _least_seconds(partial(factorize, torch.eye(3 * _WIDTH), LEAST_DAMPING))
         self.for_each_cubed_column = _FACTORIZATIONS * factorizing / (3 * _WIDTH) ** 3
 

@@ -139,7 +139,14 @@ def make_plan(
         calibrates = needs_data and not all(manifest.is_plain_floats for manifest in manifests)
         largest = max(manifest.output_bytes for manifest in manifests)
         data = plan_data(
-            source.folder, skeleton, options, device, calibrates=calibrates, recipe=recipe, packed_bytes=largest, statistics=statistics
+            source.folder,
+            skeleton,
+            options,
+            device,
+            calibrates=calibrates,
+            recipe=recipe,
+            packed_bytes=largest,
+            statistics=statistics,
         )
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)

@@ -51,7 +51,7 @@ def keep(key: str, file: Path) -> None:
             descriptor, partial = tempfile.mkstemp(dir=folder)
             os.close(descriptor)
             shutil.copyfile(file, partial)
-            os.replace(partial, folder / f"{key}.{checksum(file)}")
+            Path(partial).replace(folder / f"{key}.{checksum(file)}")
 
 
 def _shrink(folder: Path, limit: int) -> None:

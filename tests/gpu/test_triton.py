@@ -39,7 +39,10 @@ def moved(factor, device):
 
 def rounded(format, rows, width, device, low_rank=False):
     torch.manual_seed(0)
-    weight, inputs = torch.randn(rows, width) * torch.logspace(0, -5 if format.scale_search else -7, rows)[:, None], torch.randn(64, width)
+    weight, inputs = (
+        torch.randn(rows, width) * torch.logspace(0, -5 if format.scale_search else -7, rows)[:, None],
+        torch.randn(64, width),
+    )
     weight[1:2] = 0
     factor = factorize(inputs.T @ inputs, 0.05, [format])
     if low_rank:

@@ -78,7 +78,9 @@ def test_another_method_s_budget_takes_the_sensitivities(stats, source, tmp_path
 
 def test_the_file_holds_no_path_and_no_text(source, tmp_path, command):
     (tmp_path / "secret.txt").write_text("The password is swordfish. " * 400)
-    done = command("measure", source, "-o", "a/b.stats", "--calib", "secret.txt", "--seq-len=32", "--samples=4", "--json")
+    done = command(
+        "measure", source, "-o", "a/b.stats", "--calib", "secret.txt", "--seq-len=32", "--samples=4", "--json"
+    )
     content = (tmp_path / "a/b.stats").read_bytes()
     assert (done.code, done.json["output_bytes"]) == (0, len(content))
     assert not any(word.encode() in content for word in ("swordfish", "secret", tmp_path.name, "source"))

@@ -13,8 +13,8 @@ from qtool.methods.distillation import training as distillation
 from qtool.methods.distillation.teacher import Teacher, summed_kl
 from qtool.methods.fisher.gradients import FisherGradients
 from qtool.methods.measure import MeasureRequest, measure
-from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.methods.statistics.accumulator import HessianAccumulator
+from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.tape import Tape
 from qtool.planning.plan import plan_job
@@ -104,7 +104,13 @@ def test_the_backward_pass_skips_a_layer_whose_tokens_a_router_picks(source_of, 
 def test_the_fisher_gradients_foretell_the_kl_of_a_small_error(source_of, monkeypatch):
     monkeypatch.setattr("qtool.methods.fisher.gradients.MOST_KEPT_WINDOWS", 64)
     ids, (skeleton, weights) = token_ids(64), opened(source_of())
-    fisher = measure(skeleton, weights, MeasureRequest({}, (), [ids], keeps_gradients=True), ModelStatistics(ActivationStore()), ActivationStore)
+    fisher = measure(
+        skeleton,
+        weights,
+        MeasureRequest({}, (), [ids], keeps_gradients=True),
+        ModelStatistics(ActivationStore()),
+        ActivationStore,
+    )
     whole, name = AutoModelForCausalLM.from_pretrained(source_of()), "model.layers.0.self_attn.o_proj"
     noise = 1e-3 * torch.randn(64, 32, 128)
     with torch.no_grad():

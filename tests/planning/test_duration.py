@@ -63,3 +63,12 @@ def test_a_plan_prints_the_time_of_the_method_s_own_stages(method, fixed_clock, 
     arguments = ("plan", source_of(), "--method", method, "--device", "cpu")
     assert command(*arguments, "--json").json["expected_seconds"] == seconds
     assert f"about {phrases.duration(seconds)} on this CPU" in command(*arguments).out
+
+
+def test_a_plan_offers_the_three_methods_at_the_times_of_their_own_plans(fixed_clock, command, source_of):
+    arguments = ("plan", source_of(), "--device", "cpu", "--no-eval", "--samples", "4", "--seq-len", "32")
+    offered = command(*arguments, "--method", "best", "--json").json["expected_seconds_by_method"]
+    assert list(offered) == ["fast", "yaqa", "best"]
+    for method, seconds in offered.items():
+        assert command(*arguments, "--method", method, "--json").json["expected_seconds"] == seconds
+    assert f"about {phrases.duration(offered['fast'])}: one pass" in command(*arguments).out

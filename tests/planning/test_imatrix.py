@@ -1,7 +1,8 @@
 """llama.cpp's importance matrix, in and out, against llama-imatrix, llama-quantize and hooks on the stock model."""
 
 import struct
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from types import SimpleNamespace
 
 import gguf
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from small_models import WIDE, build, save, tokenizer
 from templates import with_own_template
 
+import qtool
 from qtool.common.errors import InputError
 from qtool.inputs.builtin import builtin_text
 from qtool.planning.float_model import FloatModel
@@ -243,3 +245,31 @@ def test_statistics_that_are_not_finite_leave_an_earlier_file_as_it_is(tmp_path)
     with pytest.raises(InputError, match=r"attn_output\.weight are not finite"):
         imatrix_writer(model)(file, importance, CHUNKS, CHUNK)
     assert file.read_bytes() == before
+
+
+@needs_llama_cpp
+def test_measure_writes_the_float_model_s_own_sums_and_quantize_takes_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.planning.plan.calibration_dtype", lambda device: torch.float32)
+    model, source, floats = with_own_template("qwen3_moe", tmp_path)
+    ids = torch.tensor(tokenizer()(TEXT).input_ids[: CHUNK * CHUNKS]).view(CHUNKS, CHUNK)
+    monkeypatch.setattr("qtool.jobs.measure.with_own_text", partial(calibrating_on, ids))
+    matrix = tmp_path / "imatrix.gguf"
+    qtool.measure(source, tmp_path / "stats", imatrix_out=matrix, device="cpu", samples=CHUNKS, seq_len=CHUNK)
+    found, expected = read_imatrix(matrix, opened(source)), hooked(model)
+    assert {name for name in expected if name.endswith("_proj")} <= set(found)
+    for name in found.keys() & expected.keys():
+        torch.testing.assert_close(found[name], expected[name], rtol=0.01, atol=0)  # it is stored in bf16
+    run("llama-quantize", "--imatrix", matrix, floats, tmp_path / "theirs.gguf", "IQ2_XXS")
+
+    lacking = "model.layers.1.self_attn.o_proj"
+    del found[lacking]
+    imatrix_writer(opened(source))(matrix, found, CHUNKS, CHUNK)
+    report = qtool.quantize(source, output=tmp_path / "out", imatrix=matrix, gguf_type="IQ3_S", no_eval=True)
+    notes = {entry.name: entry.note for entry in report.stored_tensors}
+    assert "imatrix" in notes["model.layers.0.self_attn.o_proj.weight"]
+    assert "without data" in notes[f"{lacking}.weight"]
+    assert any("statistics lack" in note and lacking in note for note in report.notes)
+
+
+def calibrating_on(ids, plan):
+    return replace(plan, data=replace(plan.data, calibration=plan.data.calibration.with_ids(ids)))

@@ -5,7 +5,7 @@ import time
 
 from qtool.jobs.quantize.destination import has_intact_weights, users_own_files
 from qtool.planning.destination import earlier_result
-from qtool.planning.duration import expected_seconds
+from qtool.planning.duration import expected_seconds, seconds_by_method
 from qtool.planning.fingerprints import is_finished_alike
 from qtool.planning.plan import Plan
 from qtool.planning.shortages import shortage
@@ -21,6 +21,12 @@ def forecast(plan: Plan, expected: Plan, started: float) -> Report:
     report = joined_report(expected, [plan_report(expected, manifest) for manifest in expected.manifests])
     if (seconds := expected_seconds(expected)) is not None:
         report.expected_seconds = math.ceil(planning_seconds + seconds)
+        by_method = seconds_by_method(expected)
+        if options.method_name in by_method and not options.recipe:
+            by_method[options.method_name] = seconds
+        report.expected_seconds_by_method = {
+            name: math.ceil(planning_seconds + each) for name, each in by_method.items()
+        }
     shown = (report.calibration_text, plan.data.measured), (report.evaluation_text, plan.data.evaluation)
     for entry, inputs in shown:
         if entry and inputs:

@@ -19,7 +19,13 @@ from qtool.storage import cache
 
 
 def measure_model(
-    plan: Plan, inputs: Inputs | None, stores: Stores, *, needs_sensitivities: bool, first_block: int = 0, halvings: int = 0
+    plan: Plan,
+    inputs: Inputs | None,
+    stores: Stores,
+    *,
+    needs_sensitivities: bool,
+    first_block: int = 0,
+    halvings: int = 0,
 ) -> Measurement:
     """Returns what the plan's rounding and its size budget need to know of the float model."""
     statistics = ModelStatistics(stores.on_disk())

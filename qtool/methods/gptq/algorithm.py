@@ -71,6 +71,7 @@ class Sweep:
     def encoded(self, rounded: Tensor) -> list[Quantized]:
         """Returns the codes and scales of the matrices, given all their rounded rows."""
         if self._fixed:
-            return [format.quantize(*each) for format, *each in zip(self._formats, rounded, self._fixed, strict=True)]
+            matrices = zip(self._formats, rounded, self._fixed, strict=True)
+            return [format.quantize(matrix, grid) for format, matrix, grid in matrices]
         grids = self._grids.unbind(1)
         return [format.end_search(*each) for format, *each in zip(self._formats, rounded, grids, strict=True)]

@@ -1,6 +1,7 @@
 """GPTQ on the float model's diagonal-plus-low-rank Hessians, as a stage. It is the rounding of `--method fast`."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -18,7 +19,6 @@ from qtool.methods.statistics.statistics import Statistics
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
 
-import os
 _DAMPING = float(os.environ.get("DP", 0.1))
 _DAMPING_PER_RANK = 4
 """The damping for a rank equal to the number of tokens, where the low-rank part explains all of them by chance."""
@@ -62,7 +62,9 @@ def _damped(statistics: Statistics) -> tuple[Tensor, Tensor, float]:
     unit = statistics.diagonal.mean().clamp(min=SMALLEST_NORMAL)
     energy = statistics.diagonal / unit
     nothing = energy.new_zeros(len(energy), 0)
-    low_rank, sinks = (nothing if each is None else each / unit.sqrt() for each in (statistics.low_rank, statistics.sinks))
+    low_rank, sinks = (
+        nothing if each is None else each / unit.sqrt() for each in (statistics.low_rank, statistics.sinks)
+    )
     sinks = sinks * float(os.environ.get("SS", 1))
     tokens = max(1, statistics.tokens)
     damping = max(_DAMPING, statistics.least_damping, _DAMPING_PER_RANK * low_rank.shape[1] / tokens)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import xxhash
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -30,8 +30,8 @@ class Description(BaseModel):
     """The `weights_digest` of the float model."""
     model: str | None = None
     """The model's hub id and revision, if it has them."""
-    windows: int = Field(0, ge=0)
-    length: int = Field(0, ge=0)
+    windows: NonNegativeInt = 0
+    length: NonNegativeInt = 0
     inputs: list[SharedInput] = []
     checksum: str = ""
     """A digest of the tensors and of the other fields."""
@@ -123,5 +123,5 @@ def _checksum(description: Description, digests: Mapping[str, str]) -> str:
 
 def _digest(tensor: Tensor) -> str:
     digest = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+    digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

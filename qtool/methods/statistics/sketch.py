@@ -1,5 +1,6 @@
 """Collects each layer's Hessian as a diagonal plus a low-rank part, in one pass and in time linear in its width."""
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +15,6 @@ from qtool.methods.token_weights import capping_weights_of_norms, weights_by_siz
 from qtool.model.block import Block
 from qtool.model.trace import first_output, hooked
 
-import os
 SINK_RANK = 4
 _SINK_WEIGHT = float(os.environ.get("SW", 4))
 """The factor on an attention sink's inputs. Every later token reads its keys and values."""
@@ -65,7 +65,8 @@ class Sketch:
             return
         # The last blocks cancel the massive activations that earlier ones made, and nothing shrinks errors in that.
         weights = weights_by_size(output).float().clamp(max=1).maximum(clipping)
-        if not _SINK_WEIGHT: return
+        if not _SINK_WEIGHT:
+            return
         weights[:: output.shape[1]] *= _SINK_WEIGHT
         self._sinks.add(rows.float(), (weights.square() - clipping.square())[places])
 

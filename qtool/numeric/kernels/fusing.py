@@ -24,19 +24,21 @@ def is_fused(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu") -> Tensor:
+def fused(kernel: str, result: Tensor, *arguments: object) -> Tensor:
     """Runs the named CPU kernel, which fills `result`, and returns that."""
     from qtool.numeric.kernels import on_cpu
 
-    on_cpu.launch(getattr(import_module(f"qtool.numeric.kernels.{module}"), kernel), *arguments, result)
+    on_cpu.launch(getattr(on_cpu, kernel), *arguments, result)
     return result
 
 
 def on_the_cpu(kernel: str, module: str, *arguments: Any) -> tuple[Tensor, ...]:
     """Runs one of GPTQ's CPU kernels on tensors of any device. Returns the first three, which it overwrites."""
+    from qtool.numeric.kernels import on_cpu
+
     local = [each.cpu() if isinstance(each, Tensor) else each for each in arguments]
-    *others, last = (each.start if isinstance(each, range) else each for each in local)
-    fused(kernel, last, *others, module=module)
+    compiled = getattr(import_module(f"qtool.numeric.kernels.{module}"), kernel)
+    on_cpu.launch(compiled, *(each.start if isinstance(each, range) else each for each in local))
     return tuple(output.copy_(result) for output, result in zip(arguments[:3], local, strict=False))
 
 

@@ -111,7 +111,9 @@ def _nearest_level(steps: tl.tensor, levels: tl.tensor, last: int, halvings: tl.
         index = tl.zeros(steps.shape, tl.int32)
         for halving in tl.static_range(halvings):
             higher = index + (1 << (halvings - 1 - halving))
-            threshold = tl.load(levels + higher - 1, higher <= last, _INFINITY) + tl.load(levels + higher, higher <= last, 0.0)
+            threshold = tl.load(levels + higher - 1, higher <= last, _INFINITY) + tl.load(
+                levels + higher, higher <= last, 0.0
+            )
             index = tl.where(threshold * 0.5 < steps, higher, index)
         nearest = tl.load(levels + index)
     return nearest
@@ -213,7 +215,15 @@ def _round_levels(
             bottom = tl.load(levels) - tl.load(limits + 3)
             top = tl.load(levels + last) - tl.load(limits + 3)
             scales, offsets = _candidates(
-                values, step, tl.load(grid + 3 * grid_size), tl.load(moves + move), tl.load(moves + move + 1), bottom, top, limits, has_minimum
+                values,
+                step,
+                tl.load(grid + 3 * grid_size),
+                tl.load(moves + move),
+                tl.load(moves + move + 1),
+                bottom,
+                top,
+                limits,
+                has_minimum,
             )
             inverses = _reciprocal(scales)
             tile = tl.broadcast_to(values[:, None], (span, tile_moves))
@@ -224,7 +234,9 @@ def _round_levels(
                 level = _nearest_level(steps, levels, last, halvings)
                 losses += (level - steps) * (level - steps) * tl.load(costs + matrix * width + start + j)
                 if with_feedback:
-                    errors = tl.load(weights + tl.load(columns + matrix * width + start + j)) - (level * scales + offsets)
+                    errors = tl.load(weights + tl.load(columns + matrix * width + start + j)) - (
+                        level * scales + offsets
+                    )
                     tile += errors[None, :] * _shares(upper, width, start, j, span)
             relative = tl.div_rn(scales, step)
             is_best = tl.arange(0, tile_moves) == tl.argmin(losses * relative * relative, 0)
@@ -290,7 +302,9 @@ def _nearest_run(
     picks = tl.zeros(targets.shape, tl.int32)
     flipped_picks = picks
     for part in tl.static_range(_RUN // size):
-        best, flipped, added = _best_entries(pulls, part * size, lengths + part * entry_count, entries, entry_count, size)
+        best, flipped, added = _best_entries(
+            pulls, part * size, lengths + part * entry_count, entries, entry_count, size
+        )
         picks = tl.where(place // size == part, best[None, :], picks)
         flipped_picks = tl.where(place // size == part, flipped[None, :], flipped_picks)
         flipped_part = tl.where(added < least_added, part, flipped_part)

@@ -83,7 +83,7 @@ def _nearest_level(steps: Lanes, levels: Floats, scratch: Floats) -> Lanes:
 
 @device_function
 def _reciprocal(scale: Lanes) -> Lanes:
-    return 1 / where(SMALLEST_NORMAL < absolute(scale), scale, SMALLEST_NORMAL)
+    return 1 / where(absolute(scale) > SMALLEST_NORMAL, scale, SMALLEST_NORMAL)
 
 
 @device_function
@@ -91,7 +91,7 @@ def _stored(count: Lanes, least: int, limits: ScaleLimits) -> Lanes:
     """Rounds a number of steps to one that the format can store."""
     count = minimum(maximum(count, least), limits.most_count)
     spread = count * limits.splitter
-    return rint(where(1 < splat(limits.splitter), spread - (spread - count), count))
+    return rint(where(splat(limits.splitter) > 1, spread - (spread - count), count))
 
 
 @device_function
@@ -209,7 +209,16 @@ def round_levels(
             if len(moves):
                 own = slice(start, stop)
                 scale, offset = _best_candidate(
-                    tile[own], errors[own], shares[own, own], costs[matrix, own], scale, offset, moves, levels, limits, scratch
+                    tile[own],
+                    errors[own],
+                    shares[own, own],
+                    costs[matrix, own],
+                    scale,
+                    offset,
+                    moves,
+                    levels,
+                    limits,
+                    scratch,
                 )
                 store(scales, group, scale)
                 store(offsets, group, offset)

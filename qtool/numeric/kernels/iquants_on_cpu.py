@@ -8,7 +8,14 @@ from typing import Any
 import numba
 import numpy as np
 
-from qtool.numeric.kernels.gptq_on_cpu import device_function, new_tile, read_columns, rows_in_use, with_feedback, write_columns
+from qtool.numeric.kernels.gptq_on_cpu import (
+    device_function,
+    new_tile,
+    read_columns,
+    rows_in_use,
+    with_feedback,
+    write_columns,
+)
 from qtool.numeric.kernels.lanes import Lanes, absolute, load, maximum, minimum, multiply_add, rint, splat, store, where
 from qtool.numeric.kernels.on_cpu import Codes, Floats, kernel
 from qtool.numeric.lattice import RUN, Signs

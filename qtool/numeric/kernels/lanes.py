@@ -55,7 +55,9 @@ def _emit(result: _VectorType, build: Callable[..., Any], *kinds: Any) -> Any:
 def _llvm_function(name: str) -> Callable[..., Any]:
     def build(builder: Any, *values: Any) -> Any:
         signature = ir.FunctionType(_FLOATS, [_FLOATS] * len(values))
-        return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32"), values)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32"), values
+        )
 
     return build
 
@@ -85,6 +87,7 @@ _define(operator.sub, _binary(ir.IRBuilder.fsub))
 _define(operator.mul, _binary(ir.IRBuilder.fmul))
 _define(operator.truediv, _binary(ir.IRBuilder.fdiv))
 _define(operator.lt, _binary(lambda builder, left, right: builder.fcmp_ordered("<", left, right), _MASK))
+_define(operator.gt, _binary(lambda builder, left, right: builder.fcmp_ordered(">", left, right), _MASK))
 
 splat = _unary(lambda builder, value: value)
 rint = _unary(_llvm_function("rint"))
