@@ -1,7 +1,6 @@
 """GPTQ on the float model's diagonal-plus-low-rank Hessians, as a stage. It is the rounding of `--method fast`."""
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -19,7 +18,7 @@ from qtool.methods.statistics.statistics import Statistics
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
 
-_DAMPING = float(os.environ.get("DP", 0.1))
+_DAMPING = 0.1
 _DAMPING_PER_RANK = 4
 """The damping for a rank equal to the number of tokens, where the low-rank part explains all of them by chance."""
 _BAND_WEIGHTS = 1 << 24
@@ -65,7 +64,6 @@ def _damped(statistics: Statistics) -> tuple[Tensor, Tensor, float]:
     low_rank, sinks = (
         nothing if each is None else each / unit.sqrt() for each in (statistics.low_rank, statistics.sinks)
     )
-    sinks = sinks * float(os.environ.get("SS", 1))
     tokens = max(1, statistics.tokens)
     damping = max(_DAMPING, statistics.least_damping, _DAMPING_PER_RANK * low_rank.shape[1] / tokens)
     rest = (energy - low_rank.square().sum(1)).clamp(min=0) + damping * damping_ridge(energy[None])[0]

@@ -1,6 +1,5 @@
 """Collects each layer's Hessian as a diagonal plus a low-rank part, in one pass and in time linear in its width."""
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ from qtool.model.block import Block
 from qtool.model.trace import first_output, hooked
 
 SINK_RANK = 4
-_SINK_WEIGHT = float(os.environ.get("SW", 4))
+_SINK_WEIGHT = 8
 """The factor on an attention sink's inputs. Every later token reads its keys and values."""
 _OUTLIERS_IN_A_WINDOW = 3
 _MIN_EXPERT_ROWS = 512  # fewer are buffered, since each step of the sketch has a fixed cost
@@ -65,8 +64,6 @@ class Sketch:
             return
         # The last blocks cancel the massive activations that earlier ones made, and nothing shrinks errors in that.
         weights = weights_by_size(output).float().clamp(max=1).maximum(clipping)
-        if not _SINK_WEIGHT:
-            return
         weights[:: output.shape[1]] *= _SINK_WEIGHT
         self._sinks.add(rows.float(), (weights.square() - clipping.square())[places])
 
