@@ -89,7 +89,7 @@ def calibrate(
     if pipeline.compensates:
         floats.block = start.block  # so that the weights as they were stored can be freed
     if pipeline.corrects_errors:
-        return CalibratedBlock(start, log, floats, FloatRecord(floats))
+        return CalibratedBlock(start, log, floats, FloatRecord(floats, may_sketch=pipeline.rounding.takes_sketches))
     if pipeline.compensates:
         floats.measure_hessians(formats, on_every_batch=True)
     floats.keep_outputs()

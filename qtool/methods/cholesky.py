@@ -23,7 +23,7 @@ _PERMUTED_AT_ONCE = 1 << 23
 
 @dataclass(frozen=True, kw_only=True)
 class DenseFactor(Factor):
-    """A full Hessian's factorization, which can also solve systems."""
+    """A full Hessian's factorization."""
 
     lower: Tensor
     """The unit lower-triangular L. Above its diagonal blocks lie remains of the Hessian, which nothing reads."""
@@ -72,7 +72,6 @@ class DenseFactor(Factor):
         return _with_columns(stack, self.inverse_order)
 
     def solve(self, stack: Tensor) -> Tensor:
-        """Returns each matrix times the inverse of its damped Hessian."""
         rows = self.ordered(stack)
         blocks = spans(stack.shape[2], BLOCK)
         for block, inverse in zip(blocks, self._block_inverses, strict=True):

@@ -48,6 +48,10 @@ class Factor(ABC):
         return spans(self.order.shape[1], PANEL)
 
     @abstractmethod
+    def solve(self, stack: Tensor) -> Tensor:
+        """Returns each matrix times the inverse of its damped Hessian."""
+
+    @abstractmethod
     def corner(self, panel: slice) -> Tensor:
         """Returns a panel's diagonal block of L."""
 

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from qtool.methods.cholesky import solve_lower
 from qtool.methods.factor import PANEL, Factor, act_order
 from qtool.numeric.format import SMALLEST_NORMAL, Format
+from qtool.numeric.products import linear
 
 MAX_RANK = 128  # a higher rank gains nothing on text that differs from the calibration data
 _NOISE = 1e-4
@@ -37,17 +38,19 @@ class LowRankGram:
             projected = (rows @ basis).float()
             weighted = projected * squared_weights
             known = earlier.T @ basis.float()
-            sketch = (weighted.to(rows.dtype).T @ rows).T.float().addmm_(earlier, known)
+            sketch = (rows.T @ weighted.to(rows.dtype)).float().addmm_(earlier, known)
             # A Nyström approximation never exceeds the true matrix, so D is never negative.
             core = (projected.T @ weighted).addmm_(known.T, known)
-            self.factor = solve_lower(_damped_root(core), sketch.T).T
-            self._basis = solve_lower(_damped_root(self.factor.T @ self.factor), self.factor.T).T
+            self.factor = linear(sketch, _inverse_root(core))
+            self._basis = linear(self.factor, _inverse_root(self.factor.T @ self.factor))
 
 
 @dataclass(frozen=True, kw_only=True)
 class LowRankFactor(Factor):
     """The factorization of D + U Uᵀ. Below its diagonal blocks L is U Gᵀ, so GPTQ carries only Uᵀ times its errors."""
 
+    diagonal: Tensor
+    """D, as [matrices, columns] in the model's order."""
     low_rank: Tensor
     gains: Tensor
     """G, as [matrices, columns, rank] in act-order, like U."""
@@ -55,6 +58,14 @@ class LowRankFactor(Factor):
     """The diagonal blocks of L, as [matrices, panels, PANEL, PANEL]."""
 
     has_local_feedback = False
+
+    def solve(self, stack: Tensor) -> Tensor:
+        low_rank = self.low_rank.take_along_dim(self.inverse_order[..., None], 1)
+        scaled = low_rank / self.diagonal[..., None]
+        core = low_rank.double().mT @ scaled.double()
+        core.diagonal(0, 1, 2).add_(1)
+        along = torch.cholesky_solve((stack @ scaled).double().mT, torch.linalg.cholesky_ex(core).L).mT.float()
+        return (stack / self.diagonal[:, None]).baddbmm_(along, scaled.mT, alpha=-1)  # by Woodbury's identity
 
     def corner(self, panel: slice) -> Tensor:
         width = panel.stop - panel.start
@@ -105,17 +116,18 @@ def factorize_low_rank(
         pivots=pivot_roots.square().flatten(1)[:, :columns].float(),
         dampings=dampings,
         whole_groups=whole_groups,
+        diagonal=diagonal,
         low_rank=low_rank,
         gains=(gains / pivot_roots[..., None]).flatten(1, 2)[:, :columns].float(),
         corners=(corners * roots[..., None] / pivot_roots[:, :, None]).float(),
     )
 
 
-def _damped_root(gram: Tensor) -> Tensor:
-    """Returns the Cholesky factor of a small Gram matrix. Directions too weak to rise above its noise are damped."""
+def _inverse_root(gram: Tensor) -> Tensor:
+    """Returns the inverse Cholesky factor of a small Gram matrix. Directions as weak as its noise are damped."""
     diagonal = gram.diagonal()
     diagonal += _NOISE * diagonal + _NOISE**2 * diagonal.max() + SMALLEST_NORMAL
-    return torch.linalg.cholesky_ex(gram).L
+    return solve_lower(torch.linalg.cholesky_ex(gram).L, torch.eye(len(gram), device=gram.device))
 
 
 @lru_cache(maxsize=8)

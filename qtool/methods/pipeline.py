@@ -69,7 +69,7 @@ class Pipeline:
             return Memory(probed + weights + hessians + rounding, sizes.stream_bytes)
         # The block in floats, the block that runs, and the codes.
         held = (weights - scaled) * sizes.stored_dtype.itemsize + 4 * scaled + width * weights + weights
-        accumulated = max(4 * sizes.most_inputs**2, matrix) + matrix
+        accumulated = max(4 * sizes.widest_full_hessian**2, matrix) + matrix
         probed_again = 4 * weights if width < 4 else 0
         layer_inputs = sum({layer.columns for layer in sizes.layers})
         recorded = sizes.total_tokens * (layer_inputs + _RECORDED_HIDDEN_STATES * sizes.hidden_size) * width

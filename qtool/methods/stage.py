@@ -84,6 +84,8 @@ class Rounding(Stage, ABC):
 
     takes_output_factors: ClassVar[bool] = False
     """True if the rounding supports YAQA."""
+    takes_sketches: ClassVar[bool] = False
+    """True if the widest layers' statistics may have a low-rank Hessian in place of the full one."""
 
     @classmethod
     def compensates(cls) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qtool.common.devices import return_freed_memory
+from qtool.common.devices import calibration_dtype, return_freed_memory
 
 _GRAM_PANEL = 256
 _GRAM_BLOCK = 64
@@ -58,6 +58,13 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if not uses_onednn(left.device):
         return torch.mm(left, right) if left.dim() == 2 else torch.bmm(left, right)
     return add_product(left.new_zeros(*left.shape[:-1], right.shape[-1]), left, right)
+
+
+def rough_product(left: Tensor, right: Tensor) -> Tensor:
+    """Returns `left @ right` in fp32, but multiplies large matrices in bf16 where the device has that."""
+    if calibration_dtype(left.device) != torch.bfloat16 or left.shape[-1] < _ROWS_WORTH_BF16:
+        return product(left, right)
+    return (left.bfloat16() @ right.bfloat16()).float()
 
 
 def _matrices(stack: Tensor) -> Sequence[Tensor]:
@@ -123,6 +130,7 @@ class Gram:
 
     On a CPU, a batch in bf16 is multiplied in bf16, at twice the speed, once it is a small share of the sum. A sum
     that is rounded as a whole is not positive definite, but the errors of many batches average out below the damping.
+    CUDA's tensor cores multiply bf16 exactly and return fp32, so they take every batch.
     """
 
     def __init__(self, width: int, device: torch.device) -> None:
@@ -135,6 +143,10 @@ class Gram:
         rows = batch.reshape(-1, width)
         is_a_small_share = _ROWS_WORTH_BF16 <= len(rows) <= self.rows / 2
         in_bf16 = rows.is_cpu and rows.dtype == torch.bfloat16 and is_a_small_share
+        if rows.is_cuda and rows.dtype == torch.bfloat16:
+            self._lower += torch.mm(rows.T, rows, out_dtype=torch.float32)
+            self.rows += len(rows)
+            return
         columns = rows.T.contiguous() if uses_onednn(rows.device) else rows.T
         columns = columns if in_bf16 else columns.float()
         self.rows += len(rows)

@@ -21,7 +21,7 @@ from qtool.model.block import Call
 from qtool.model.layers import commonest, find_layers
 from qtool.model.plain import as_block
 from qtool.model.structure.running_shape import experts_per_token
-from qtool.model.structure.sizes import Sizes
+from qtool.model.structure.sizes import Sizes, is_sketched
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.measuring import gradient_windows, hessian_windows
 from qtool.planning.plan import Plan
@@ -58,7 +58,8 @@ def expected_seconds(plan: Plan) -> float | None:
         passes = 1 if plan.pipeline.uses_model_statistics else models
         seconds += passes * timings.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
     if plan.pipeline.compensates:
-        widths = [skeleton.layers[name].columns for name in plan.manifest.formats]
+        layers = (skeleton.layers[name] for name in plan.manifest.formats)
+        widths = [layer.columns for layer in layers if layer.expert or not is_sketched(layer.columns, layer.rows)]
         seconds += timings.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
     in_whole_passes = _tokens_in_whole_passes(plan)
     return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.embedding_weights) * in_whole_passes

@@ -146,6 +146,8 @@ def all_finite(tensor: Tensor) -> bool:
         return not bool(((tensor.view(torch.uint8) & 0x7F) == 0x7F).any())
     if tensor.dtype not in (*FLOAT_DTYPES, torch.float64) or not tensor.numel():
         return True
+    if math.isfinite(tensor.sum()):  # several times as fast as the extremes, but it may overflow
+        return True
     return all(math.isfinite(extreme) for extreme in tensor.aminmax())
 
 

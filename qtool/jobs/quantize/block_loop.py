@@ -152,7 +152,8 @@ class BlockLoop:
         """Rounds and writes each model's embeddings, and starts its stream from them. A resumed run repeats this."""
         process_group = self.sink.process_group
         streams = {}
-        embeddings = Embeddings(self.skeleton, self._weights, halved(data.batches, data.halvings), self.stores.new)
+        batches = halved(data.batches, data.halvings)
+        embeddings = Embeddings(self.skeleton, self._weights, batches, self.stores.new, data.fisher)
         for model, formats in enumerate(self.work.formats):
             log = Log() if self.work.finished_blocks else self.sink.log(model)
             rounded = process_group.broadcast(None if process_group.rank else embeddings.rounded(formats, log))

@@ -16,13 +16,14 @@ from qtool.methods.log import Log
 from qtool.methods.stage import RoundedBlock
 from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.methods.statistics.source import Flow, InputGroup, StatisticsSource
-from qtool.methods.statistics.statistics import Statistics
+from qtool.methods.statistics.statistics import Level, Statistics
 from qtool.methods.token_weights import weights_by_size, with_attention_sink
 from qtool.model.block import Block, Call
 from qtool.model.experts import mixes_plainly
 from qtool.model.intercept import NotReached, run_until
 from qtool.model.layers import Layer
 from qtool.model.streaming.store import PerBatch
+from qtool.model.structure.sizes import is_sketched
 from qtool.model.trace import BlockGraph, first_argument, first_output, hooked
 from qtool.numeric.format import Quantized
 from qtool.numeric.products import linear
@@ -31,9 +32,10 @@ from qtool.numeric.products import linear
 class FloatRecord:
     """Runs the float activations through a block once, and stores what the quantized streams are compared with."""
 
-    def __init__(self, floats: FloatStream) -> None:
+    def __init__(self, floats: FloatStream, *, may_sketch: bool) -> None:
         graph = floats.graph
         self.floats = floats
+        self.may_sketch = may_sketch
         self.device = next(iter(floats.block.tensors.values())).device
         self.modules = floats.block.submodules()
         kept = partial(PerBatch, floats.calibration.scratch, device=self.device)
@@ -130,7 +132,9 @@ class TwoStreams(StatisticsSource):
         has_input_error = not by_output and sum(map(len, weights.values())) > first.columns
         residual_projections = [name for name in weights if name in self._graph.residual_projections]
         rows = {name: len(weights[name]) for name in (residual_projections if has_input_error else weights)}
-        accumulator = HessianAccumulator(first.columns, self._record.device, self.process_group)
+        is_wide = is_sketched(first.columns, sum(map(len, weights.values())))
+        level = Level.LOW_RANK if is_wide and self._record.may_sketch else Level.FULL
+        accumulator = HessianAccumulator(first.columns, self._record.device, self.process_group, level)
         accumulator.track_errors(self.process_group.total(len(self._quantized.batches)), rows, has_input_error)
         weigh = self._token_weights(weights)
         for batch, call, reached in self._calls_of(first.name):

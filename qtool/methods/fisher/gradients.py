@@ -25,6 +25,8 @@ from qtool.numeric.sampling import evenly
 
 MOST_KEPT_WINDOWS = 32
 """The most windows whose full gradients are stored. Of the others, only each token's gradient norm is."""
+HEAD_BATCHES = 8
+"""The most micro-batches whose inputs to the head serve to round a tied embedding."""
 _TOKEN_POWER = 0.3
 _TOKEN_LIMITS = (0.2, 4.0)
 """Bounds on a token's weight. Its gradient is one noisy draw, so the power is also below the exact 0.5."""
@@ -39,6 +41,13 @@ class FisherGradients:
     """The number of windows in each calibration micro-batch, if the backward pass saw every one of their tokens."""
     halvings: int = 0
     """The number of times that the calibration micro-batches are halved."""
+
+    def keep_head_inputs(self, batches: list[Tensor]) -> None:
+        self.store.put("head-inputs", batches)
+
+    def head_inputs(self, device: torch.device) -> list[Tensor]:
+        """Returns the float model's last hidden states on some of the micro-batches of the backward pass."""
+        return self.store.get("head-inputs", device)
 
     def has_gradients(self, layer: str) -> bool:
         return f"gradients-{layer}" in self.store

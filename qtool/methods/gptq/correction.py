@@ -10,10 +10,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from qtool.methods.cholesky import DenseFactor
+from qtool.methods.factor import Factor
 from qtool.methods.stack import Stack, stacked
 from qtool.methods.statistics.statistics import Statistics, Tokens
-from qtool.numeric.products import add_product, linear, product
+from qtool.numeric.products import linear, rough_product
 from qtool.numeric.sampling import spread
 
 _SAMPLED_ROWS = 512
@@ -22,7 +22,7 @@ _SAMPLED_ROWS = 512
 class Correction:
     """Corrects weights for the error of earlier layers, for the stacks that share one Hessian factor."""
 
-    def __init__(self, factor: DenseFactor, statistics: Sequence[Statistics]) -> None:
+    def __init__(self, factor: Factor, statistics: Sequence[Statistics]) -> None:
         self._factor = factor
         self._errors = [each.earlier_errors for each in statistics if each.earlier_errors]
         self.is_known = bool(self._errors)
@@ -40,11 +40,11 @@ class Correction:
     def _changes(self, names: Sequence[str], weights: Tensor) -> Tensor:
         if names[0] not in self._errors[0].error_products:
             assert self._input_error_regression is not None
-            return product(weights, self._input_error_regression)
+            return rough_product(weights, self._input_error_regression)
         products = [seen.error_products[name] for name, seen in zip(names, self._errors, strict=True)]
         changes = self._factor.solve(stacked(products))
         if self._input_error_regression is not None:
-            add_product(changes, weights, self._input_error_regression)
+            changes += rough_product(weights, self._input_error_regression)
         return changes
 
     @cached_property

@@ -6,16 +6,18 @@ from functools import cached_property
 
 from torch import Tensor
 
+from qtool.methods.fisher.gradients import HEAD_BATCHES, FisherGradients
 from qtool.methods.gptq.head import round_head
 from qtool.methods.log import Log
+from qtool.methods.statistics.source import Flow
+from qtool.model.block import Call
+from qtool.model.plain import Samples
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch, Stream
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.sampling import evenly
-
-_SAMPLED_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Embeddings:
     weights: Weights
     batches: Sequence[Batch]
     new_store: Callable[[], ActivationStore]
+    fisher: FisherGradients | None
     _latest: dict[str, Quantized] = field(default_factory=dict)
 
     def rounded(self, formats: Mapping[str, Format], log: Log) -> dict[str, Quantized]:
@@ -46,9 +49,11 @@ class Embeddings:
         return round_head(layer, self.weights(layer.weight_key).to(device), format, stream, log)
 
     @cached_property
-    def _at_the_head(self) -> Stream:
+    def _at_the_head(self) -> Flow:
         """The float activations after the last block, which GPTQ needs for an embedding that is tied to the head."""
-        batches = evenly(self.batches, _SAMPLED_BATCHES)
+        if self.fisher:
+            return Samples([Call((hidden,)) for hidden in self.fisher.head_inputs(self.skeleton.model.device)], {})
+        batches = evenly(self.batches, HEAD_BATCHES)
         stream = Stream.start(self.skeleton, self.weights, batches, self.new_store())
         return stream.run_to_the_end("Measuring the head's inputs")
 

@@ -16,11 +16,13 @@ from qtool.methods.stack import Stack
 from qtool.methods.stage import Needs, Rounding
 from qtool.methods.statistics.statistics import Statistics
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
-from qtool.numeric.format import SMALLEST_NORMAL, Format, Quantized
+from qtool.numeric.format import Format, Quantized
 
 _DAMPING = 0.1
 _DAMPING_PER_RANK = 4
 """The damping for a rank equal to the number of tokens, where the low-rank part explains all of them by chance."""
+_SINK_DAMPING = 1e-4
+_LEAST_ENERGY = 1e-30
 _BAND_WEIGHTS = 1 << 24
 
 
@@ -57,17 +59,14 @@ def low_rank_factor(statistics: Sequence[Statistics], formats: Iterable[Format] 
 
 
 def _damped(statistics: Statistics) -> tuple[Tensor, Tensor, float]:
-    """Returns D and U of the damped Hessian D + U Uᵀ, in units of its mean column, with the damping."""
-    unit = statistics.diagonal.mean().clamp(min=SMALLEST_NORMAL)
-    energy = statistics.diagonal / unit
+    """Returns D and U of the damped Hessian D + U Uᵀ, with the damping."""
+    energy = statistics.diagonal
     nothing = energy.new_zeros(len(energy), 0)
-    low_rank, sinks = (
-        nothing if each is None else each / unit.sqrt() for each in (statistics.low_rank, statistics.sinks)
-    )
+    low_rank, sinks = (nothing if each is None else each for each in (statistics.low_rank, statistics.sinks))
     tokens = max(1, statistics.tokens)
     damping = max(_DAMPING, statistics.least_damping, _DAMPING_PER_RANK * low_rank.shape[1] / tokens)
     rest = (energy - low_rank.square().sum(1)).clamp(min=0) + damping * damping_ridge(energy[None])[0]
-    rest += energy.sort().values[len(energy) // 2] * UNIFORM_TOKENS / tokens + 1e-12
-    # A sink recurs on any text, so it gets only the damping that its own imprecision calls for.
-    rest += LEAST_DAMPING**2 * sinks.square().sum(1)
+    rest += energy.sort().values[len(energy) // 2] * UNIFORM_TOKENS / tokens + _LEAST_ENERGY
+    # A sink recurs on any text, so it is damped only for rounding errors. Those of a correction's sums are larger.
+    rest += (LEAST_DAMPING if statistics.earlier_errors else _SINK_DAMPING) * sinks.square().sum(1)
     return rest, torch.cat([low_rank, sinks], 1), damping

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from qtool.methods.cholesky import LEAST_DAMPING, DenseFactor
+from qtool.methods.cholesky import LEAST_DAMPING
 from qtool.methods.damping import damped_factor
+from qtool.methods.factor import Factor
 from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.gptq.correction import Correction
+from qtool.methods.gptq.low_rank_rounding import low_rank_factor
 from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack, stacked
@@ -17,6 +19,7 @@ from qtool.numeric.format import Format, Quantized
 class GptqRounding(Rounding):
     needs = Needs.QUANTIZED_INPUTS
     takes_output_factors = True
+    takes_sketches = True
 
     def round(self, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log) -> dict[str, Quantized]:
         seen = [each for each in statistics if each]
@@ -36,14 +39,16 @@ class GptqRounding(Rounding):
         return rounded
 
 
-def factor_of(statistics: Sequence[Statistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> DenseFactor:
+def factor_of(statistics: Sequence[Statistics], formats: Sequence[Format], least: float = LEAST_DAMPING) -> Factor:
     """Damps and factorizes the Hessians of these statistics, and overwrites them."""
+    if statistics[0].matrix is None:
+        return low_rank_factor(statistics, formats)
     hessians = stacked([each.hessian for each in statistics])
     tokens = [each.tokens for each in statistics]
     return damped_factor(hessians, tokens, [each.clipped for each in statistics if each.clipped], formats, least)
 
 
-def note_dampings(names: Sequence[str], factor: DenseFactor, log: Log) -> None:
+def note_dampings(names: Sequence[str], factor: Factor, log: Log) -> None:
     for name, damping in zip(names, factor.dampings, strict=True):
         if damping:
             log.note([name], f"GPTQ with damping {damping:.2f}")

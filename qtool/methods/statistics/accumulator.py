@@ -1,23 +1,27 @@
-"""Collects full Hessians, or their diagonal blocks."""
+"""Collects Hessians, with the products that correct the errors of earlier layers."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from qtool.common.errors import InputError
 from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.methods.damping import ClippedHessianStats
-from qtool.methods.statistics.statistics import EarlierErrors, Level, Statistics, Tokens
+from qtool.methods.statistics.sketch import Sketch
+from qtool.methods.statistics.statistics import EarlierErrors, Level, Statistics, Tokens, check_finite
 from qtool.methods.token_weights import capping_weights
 from qtool.model.block import Block
 from qtool.model.layers import Layer
 from qtool.model.trace import hooked
 from qtool.numeric.products import BlockGram, Gram, add_cross, laid_out_for_sums
 
+_RANK = 256
+_SINK_RANK = 16
+"""The ranks of a sketch that is not stored. A correction needs the massive activations in it almost exactly."""
 _HELD_OUT_SHARE = 1 / 32
 _MAX_HELD_OUT = 1024
 _MIN_ROWS_TO_SPLIT = 32
@@ -36,7 +40,11 @@ class HessianAccumulator:
     ) -> None:
         self._process_group = process_group
         self._level = level
-        self._gram = (Gram if level == Level.FULL else BlockGram)(width, device)
+        self._gram: Gram | BlockGram | Sketch
+        if level == Level.LOW_RANK:
+            self._gram = Sketch(width, device, _RANK, _SINK_RANK)
+        else:
+            self._gram = (Gram if level == Level.FULL else BlockGram)(width, device)
         self._zeros = partial(torch.zeros, dtype=torch.float32, device=device)
         self._width = width
         self._clipped = ClippedHessianStats.of(self._zeros(0, width))
@@ -69,17 +77,22 @@ class HessianAccumulator:
     def statistics(self, layer: str) -> Statistics:
         """Returns the statistics, summed over all processes. If they are not finite, the error names `layer`."""
         self.flush()
-        total = self._gram.total()
         products = [each for each in (self._input_error_product, *self._error_products.values()) if each is not None]
-        self._process_group.all_reduce([total, *self._clipped, *products])
-        diagonal = total.diagonal(0, -2, -1).flatten()
-        check_finite(layer, diagonal)
-        errors = None
-        if self._held_out:
-            held_out = Tokens.joined(list(chain(*self._process_group.all_gather(self._held_out))))
-            errors = EarlierErrors(self._input_error_product, self._error_products, held_out)
-        tokens = self._process_group.total(self._gram.rows)
-        return Statistics(tokens, diagonal, matrix=total, clipped=self._clipped, earlier_errors=errors)
+        if isinstance(self._gram, Sketch):
+            self._process_group.all_reduce(products)
+            found = self._gram.statistics(layer, self._process_group)
+        else:
+            total = self._gram.total()
+            self._process_group.all_reduce([total, *self._clipped, *products])
+            diagonal = total.diagonal(0, -2, -1).flatten()
+            check_finite(layer, diagonal)
+            found = Statistics(
+                self._process_group.total(self._gram.rows), diagonal, matrix=total, clipped=self._clipped
+            )
+        if not self._held_out:
+            return found
+        held_out = Tokens.joined(list(chain(*self._process_group.all_gather(self._held_out))))
+        return replace(found, earlier_errors=EarlierErrors(self._input_error_product, self._error_products, held_out))
 
     def _split(self) -> None:
         if not self._to_split:
@@ -102,8 +115,11 @@ class HessianAccumulator:
             return
         inputs, input_error, errors = Tokens.joined(self._to_sum)
         self._to_sum = []
-        inputs = laid_out_for_sums(inputs) if self._level == Level.FULL else inputs * capping_weights(inputs)
-        self._gram.add(inputs)
+        if isinstance(self._gram, Sketch):
+            self._gram.add_weighted(inputs)
+        else:
+            inputs = laid_out_for_sums(inputs) if self._level == Level.FULL else inputs * capping_weights(inputs)
+            self._gram.add(inputs)
         if self._input_error_product is not None and input_error is not None:
             add_cross(self._input_error_product, input_error, inputs)
         for name, total in self._error_products.items():
@@ -133,14 +149,6 @@ def collect(
         run()
     found = {group: accumulators[name].statistics(name) for name, group in groups.items()}
     return {group: statistics for group, statistics in found.items() if statistics.tokens}
-
-
-def check_finite(layer: str, values: Tensor) -> None:
-    if not values.isfinite().all():
-        raise InputError(
-            f"The model feeds NaN or infinity to {layer} on the calibration data. "
-            "Check the model and the data, or use a data-free method."
-        )
 
 
 def _row_count(parts: Sequence[Tokens]) -> int:

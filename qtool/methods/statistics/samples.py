@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qtool.common.process_group import ProcessGroup
-from qtool.methods.statistics.accumulator import check_finite
 from qtool.methods.statistics.source import Flow
+from qtool.methods.statistics.statistics import check_finite
 from qtool.methods.token_weights import weights_by_size
 from qtool.model.block import Block
 from qtool.model.trace import first_output, hooked

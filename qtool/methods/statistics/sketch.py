@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.methods.low_rank import MAX_RANK, LowRankGram
-from qtool.methods.statistics.accumulator import check_finite
 from qtool.methods.statistics.source import InputGroup
-from qtool.methods.statistics.statistics import Statistics
+from qtool.methods.statistics.statistics import Statistics, check_finite
 from qtool.methods.token_weights import capping_weights_of_norms, weights_by_size
 from qtool.model.block import Block
 from qtool.model.trace import first_output, hooked
 
-SINK_RANK = 4
+_SINK_RANK = 4
 _SINK_WEIGHT = 8
 """The factor on an attention sink's inputs. Every later token reads its keys and values."""
 _OUTLIERS_IN_A_WINDOW = 3
+_TOKENS_FOR_AN_OUTLIER = 32
 _MIN_EXPERT_ROWS = 512  # fewer are buffered, since each step of the sketch has a fixed cost
 _OUTPUTS_PER_RANK = 12
 _EXPERT_OUTPUTS_PER_RANK = 24
@@ -27,20 +28,38 @@ _EXPERT_OUTPUTS_PER_RANK = 24
 class Sketch:
     """Accumulates the statistics of the layers that share an input. Massive activations are clipped, and kept apart."""
 
-    def __init__(self, group: InputGroup, device: torch.device, max_rank: int) -> None:
-        self._layer = group[0]
-        width = group[0].columns
-        outputs_per_rank = _EXPERT_OUTPUTS_PER_RANK if group[0].expert else _OUTPUTS_PER_RANK
-        self._gram = LowRankGram(width, min(max_rank, sum(layer.rows for layer in group) // outputs_per_rank), device)
-        self._sinks = LowRankGram(width, 0 if group[0].expert else min(max_rank, SINK_RANK), device)
+    def __init__(
+        self, width: int, device: torch.device, rank: int, sink_rank: int, *, is_buffered: bool = False
+    ) -> None:
+        self._width = width
+        self._is_buffered = is_buffered
+        self._gram = LowRankGram(width, rank, device)
+        self._sinks = LowRankGram(width, sink_rank, device)
         self._squares = torch.zeros(2, width, device=device)
         self._tokens = 0
         self._waiting: list[Tensor] = []
         self._outliers: tuple[Tensor, Tensor, Tensor] | None = None
 
+    @classmethod
+    def to_store(cls, group: InputGroup, device: torch.device, max_rank: int = MAX_RANK) -> "Sketch":
+        """Returns a sketch whose size suits a statistics file."""
+        outputs = sum(layer.rows for layer in group)
+        if group[0].expert:  # its rows are its own copy, and may wait
+            return cls(
+                group[0].columns, device, min(max_rank, outputs // _EXPERT_OUTPUTS_PER_RANK), 0, is_buffered=True
+            )
+        return cls(group[0].columns, device, min(max_rank, outputs // _OUTPUTS_PER_RANK), min(max_rank, _SINK_RANK))
+
+    def add_weighted(self, rows: Tensor) -> None:
+        """Adds rows [tokens, width] that have their token weights already, so massive activations count in full."""
+        clipping = self._sum_up(rows)
+        places = clipping[:, 0].topk(-(-len(rows) // _TOKENS_FOR_AN_OUTLIER), largest=False).indices
+        self._sinks.add(rows[places].float(), 1 - clipping[places].square())
+
     def add(self, inputs: Tensor) -> None:
-        rows = inputs.reshape(-1, self._layer.columns)
-        if self._layer.expert:  # its rows are its own copy, and may wait
+        """Adds a micro-batch of a layer's inputs. Its attention sinks wait for `end_batch`."""
+        rows = inputs.reshape(-1, self._width)
+        if self._is_buffered:
             self._waiting.append(rows)
             if sum(map(len, self._waiting)) >= _MIN_EXPERT_ROWS:
                 self._flush()
@@ -67,10 +86,14 @@ class Sketch:
         weights[:: output.shape[1]] *= _SINK_WEIGHT
         self._sinks.add(rows.float(), (weights.square() - clipping.square())[places])
 
-    def statistics(self) -> Statistics:
+    def statistics(self, layer: str, process_group: ProcessGroup = SINGLE_PROCESS) -> Statistics:
+        """Returns the statistics, summed over all processes. If they are not finite, the error names `layer`."""
         self._flush()
-        check_finite(self._layer.name, self._squares)
-        return Statistics(self._tokens, self._squares[0], self._gram.factor, self._sinks.factor, self._squares[1])
+        process_group.all_reduce([self._squares])
+        check_finite(layer, self._squares)
+        factors = process_group.all_gather((self._gram.factor, self._sinks.factor))
+        low_rank, sinks = (torch.cat(parts, 1) for parts in zip(*factors, strict=True))
+        return Statistics(process_group.total(self._tokens), self._squares[0], low_rank, sinks, self._squares[1])
 
     def _flush(self) -> None:
         if self._waiting:
@@ -98,12 +121,12 @@ def sketch_inputs(
 
     groups = {group[0].name: group for group in input_groups}
     device = next(iter(block.tensors.values())).device
-    sketches = {name: Sketch(group, device, max_rank) for name, group in groups.items()}
+    sketches = {name: Sketch.to_store(group, device, max_rank) for name, group in groups.items()}
     modules = block.submodules()
     with (
         hooked(modules, groups, before=lambda name, inputs: sketches[name].add(inputs)),
         hooked(modules, [block.name], after=end_batch),
     ):
         run()
-    found = {group: sketches[name].statistics() for name, group in groups.items()}
+    found = {group: sketches[name].statistics(name) for name, group in groups.items()}
     return {group: statistics for group, statistics in found.items() if statistics.tokens}

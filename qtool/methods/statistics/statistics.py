@@ -8,14 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtool.common.errors import InputError
 from qtool.methods.cholesky import DenseFactor
 from qtool.methods.damping import ClippedHessianStats
 
 
 class Level(IntEnum):
-    """The part of the Hessian XᵀX that is summed exactly. `sketch.py` collects the diagonal and a low-rank part."""
+    """The part of the Hessian XᵀX that is collected."""
 
     BLOCK_DIAGONAL = auto()
+    LOW_RANK = auto()
+    """The diagonal, and a low-rank approximation of the whole."""
     FULL = auto()
 
 
@@ -76,3 +79,11 @@ class Statistics:
     def hessian(self) -> Tensor:
         assert self.matrix is not None, "these statistics were collected without the full Hessian"
         return self.matrix
+
+
+def check_finite(layer: str, values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise InputError(
+            f"The model feeds NaN or infinity to {layer} on the calibration data. "
+            "Check the model and the data, or use a data-free method."
+        )

@@ -14,6 +14,7 @@ from qtool.model.structure.skeleton import Skeleton
 
 ROUNDING_BYTES = 16
 """The bytes of working memory for each weight of the matrix being rounded."""
+WIDEST_FULL_HESSIAN = 4096
 STACK_BYTES = 1 << 27
 """The memory limit for the weights and Hessians of the MoE experts that are rounded in one batch."""
 _COPIES_IN_A_STREAM = 3
@@ -21,6 +22,11 @@ _COPIES_IN_A_STREAM = 3
 _COPIES_OF_SCORES = 3
 """The score matrices that eager attention holds: the products, the masked scores, and their softmax."""
 _COPIES_OF_A_MASK = 2
+
+
+def is_sketched(columns: int, rows: int) -> bool:
+    """True if a dense layer's full Hessian would cost more than it gains: it is wide, and larger than the weights."""
+    return columns > max(WIDEST_FULL_HESSIAN, rows)
 
 
 def experts_at_once(input_group: Sequence[Layer]) -> int:
@@ -90,8 +96,9 @@ class Sizes:
         return median_low([layer.columns for layer in self.layers] or [0])
 
     @property
-    def most_inputs(self) -> int:
-        return max((layer.columns for layer in self.layers), default=0)
+    def widest_full_hessian(self) -> int:
+        full = (layer for layer in self.layers if layer.expert or not is_sketched(layer.columns, layer.rows))
+        return max([self.hidden_size, *(layer.columns for layer in full)])
 
     @property
     def widest(self) -> int:

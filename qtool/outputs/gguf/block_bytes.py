@@ -55,7 +55,9 @@ def _mirrored(codes: Tensor, format: Format, grid: Grid) -> Tensor:
     if not isinstance(format, SignedBlocks) or isinstance(format, TableBlocks):
         return codes
     groups = format.grouped(codes)
-    return groups.where(grid["signs"][..., None] > 0, format.top - groups).flatten(1)
+    is_mirrored = (grid["signs"][..., None] < 0).to(torch.uint8)
+    # In uint8, multiplying by 255 negates. `where` is several times slower.
+    return (groups * (1 + 254 * is_mirrored)).add_(format.top * is_mirrored).flatten(1)
 
 
 def _short_blocks(bits: int, *, has_minimum: bool) -> BlockCodec:

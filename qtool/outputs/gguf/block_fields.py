@@ -23,7 +23,7 @@ def pack_bits(codes: Tensor, bits: int, run: int) -> Tensor:
     layers = codes.reshape(len(codes), -1, 8 // bits, run).unbind(2)
     result = layers[0].clone()
     for index, layer in enumerate(layers[1:], 1):
-        result |= layer << index * bits
+        result.add_(layer, alpha=1 << index * bits)  # torch's shifts are several times slower on short runs
     return result.flatten(1)
 
 
