@@ -81,6 +81,9 @@ class Budget:
         formats = {part: list(map(self._format, schemes)) for part, schemes in self._choices.items()}
         return self._allocated(predicted_losses(self._base, formats, sensitivities))
 
+    def is_met_by(self, plan: Plan) -> bool:
+        return self._room(plan) >= 0
+
     def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
         menus = [
             [Option(self._bytes(part, scheme), loss) for scheme, loss in zip(schemes, losses[part], strict=True)]

@@ -2,15 +2,35 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from qtool.evaluation.tasks import is_task_file
+from qtool.planning.data import Data
 from qtool.planning.plan import Plan
 from qtool.schema.report import Report
 from qtool.storage.disk import checksum
 
 
 def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
+    # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
+    headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
+    return _with_inputs(plan, headers, device_type)
+
+
+def model_fingerprints(plan: Plan, device_type: str | None = None) -> list[str]:
+    """Returns a hash for each model's tensors. Its name, its files' names and the rest of its set do not count."""
+    shared = [shard for shard in plan.manifest.shards if shard.file in plan.manifest.layout.shared_files]
+    fingerprints = []
+    for manifest in plan.manifests:
+        own = [shard for shard in manifest.shards if shard.file not in manifest.layout.shared_files]
+        headers = [shard.nameless_digest or hashlib.sha256(shard.head).hexdigest() for shard in (*own, *shared)]
+        inputs = replace(plan, data=Data()) if manifest.is_plain_floats else plan
+        fingerprints.append(_with_inputs(inputs, headers, device_type))
+    return fingerprints
+
+
+def _with_inputs(plan: Plan, headers: list[str], device_type: str | None) -> str:
     options = plan.options
     data = plan.data
     recipe = plan.recipe.model_dump(exclude={"description", "max_kl"}, exclude_defaults=True)
@@ -18,10 +38,13 @@ def weights_fingerprint(plan: Plan, device_type: str | None = None) -> str:
     settings += [data.own_windows, options.time_limit if plan.distils else None]
     settings += [options.fit, options.context] if options.fit else []
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.sensitivity_data)]
-    # A header has every tensor's shape, and in GGUF the types and the tokenizer too.
-    headers = [hashlib.sha256(shard.head).hexdigest() for manifest in plan.manifests for shard in manifest.shards]
     device = device_type or plan.execution.device.type
     return _digest([plan.model.source.identity, plan.manifest.layout.name, settings, texts, headers, device])
+
+
+def evaluation_fingerprint(plan: Plan) -> str:
+    """Returns a hash of all that decides a verdict on given weights, which a model's name does not."""
+    return _digest(finishing_fingerprint(replace(plan, options=plan.options.model_copy(update={"name": None}))))
 
 
 def finishing_fingerprint(plan: Plan) -> str:
@@ -39,6 +62,15 @@ def finishing_fingerprint(plan: Plan) -> str:
 
 def has_these_weights(earlier: Report, plan: Plan, device_type: str | None = None) -> bool:
     return earlier.run is not None and earlier.run.fingerprint == weights_fingerprint(plan, device_type)
+
+
+def places_in_plan(earlier: Report, plan: Plan, device_type: str | None = None) -> list[int | None]:
+    """Returns, for each model of an earlier result, the index of the plan's model with the same tensors, or None."""
+    if has_these_weights(earlier, plan, device_type):  # a result of 0.4 has no other fingerprint
+        return list(range(len(plan.manifests)))
+    places = {fingerprint: place for place, fingerprint in enumerate(model_fingerprints(plan, device_type))}
+    runs = (report.run for report in earlier.by_variant().values())
+    return [places.get(run.model_fingerprint or "") if run else None for run in runs]
 
 
 def is_finished_alike(earlier: Report, plan: Plan) -> bool:

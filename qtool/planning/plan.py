@@ -1,5 +1,6 @@
 """Plans a whole quantization job on a checkpoint."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,14 @@ class Plan:
     def with_recipe(self, recipe: Recipe) -> "Plan":
         """Returns the plan for a recipe that differs only in its schemes and the layers that they apply to."""
         return replace(self, recipe=recipe, manifests=plan_manifests(self.model, recipe, self.options))
+
+    def without(self, variants: Collection[str | None]) -> "Plan":
+        """Returns the plan for the other models of a set. It has no calibration data if they are all plain floats."""
+        if not variants:
+            return self
+        manifests = [manifest for manifest in self.manifests if manifest.layout.variant not in variants]
+        rounds = not all(manifest.is_plain_floats for manifest in manifests)
+        return replace(self, manifests=manifests, data=self.data if rounds else Data(suite=self.data.suite))
 
     def with_execution(self, **changes: Any) -> "Plan":
         return replace(self, execution=replace(self.execution, **changes))

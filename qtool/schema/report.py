@@ -227,8 +227,16 @@ class Run(Record):
     """A hash of all the inputs that decide the weights."""
     finishing_fingerprint: str | None = None
     """A hash of the inputs that do not affect the weights: the evaluation, the gate and the copied files."""
+    model_fingerprint: str | None = None
+    """A hash of the inputs that decide this model's tensors, whatever its name and the other models of its set."""
+    evaluation_fingerprint: str | None = None
+    """A hash of the inputs that decide the verdict on those tensors."""
+    weight_files: list[str] = Field(default_factory=list)
+    """The files that hold those tensors, in order."""
     notes: list[str] = Field(default_factory=list)
     """The report's notes about the rounding, which are kept when the weights are evaluated again."""
+    evaluation_notes: list[str] = Field(default_factory=list)
+    """The report's notes about the evaluation, which are kept with the verdict."""
     distillation_steps: int | None = None
     """The number of distillation steps that were taken."""
     least_expert_tokens: int | None = None
@@ -276,6 +284,7 @@ class Variant(Record):
     runs_on: dict[str, RunsOn]
     fit: Fit | None = None
     evaluation: Evaluation | None
+    run: Run | None = None
     tensors: list[TensorEntry]
 
 
@@ -350,7 +359,10 @@ class Report(Versioned):
     def by_variant(self) -> dict[str | None, "Report"]:
         """Returns the report that each model of a set would have alone, by name. A single model's name is None."""
         alone: dict[str | None, Report] = {
-            each.name: self.model_copy(update={key: getattr(each, key) for key in _OWN_TO_A_VARIANT} | {"variants": []})
+            each.name: self.model_copy(
+                update={key: getattr(each, key) for key in _OWN_TO_A_VARIANT}
+                | {"variants": [], "run": each.run or self.run}  # in a report of 0.4, a set has one run
+            )
             for each in self.variants
         }
         return alone or {None: self}

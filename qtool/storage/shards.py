@@ -30,6 +30,8 @@ class Shard:
     """The function to apply before writing, for each tensor that the file holds reordered or with other values."""
     spans: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """The (offset, length) ranges in the file, for each tensor that is not written as one range of its own size."""
+    nameless_digest: str | None = None
+    """A hash of the header without the model's name, if it has one. Headers with equal hashes fit the same data."""
 
 
 def lay_out(specs: Header, limit: float | None = None) -> list[Shard]:

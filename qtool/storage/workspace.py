@@ -61,14 +61,12 @@ class Workspace:
             self.root.chmod(stat.S_IMODE(self.output.stat().st_mode) | stat.S_IRWXU)
         self.folder.mkdir()
 
-    def start_from(self, files: Mapping[str, str]) -> None:
-        """Starts a new output with links to some current files, keyed by new name. The current one is untouched."""
-        self.start_afresh()
-        for file, present in files.items():
-            if (self.output / present).is_symlink():  # a relative one would lead nowhere from here
-                (self.folder / file).symlink_to((self.output / present).resolve())
-            else:
-                _link(self.output / present, self.folder / file)
+    def link(self, present: str, file: str) -> None:
+        """Links a file of the current output into the new one, under the name `file`. The current one is untouched."""
+        if (self.output / present).is_symlink():  # a relative one would lead nowhere from here
+            (self.folder / file).symlink_to((self.output / present).resolve())
+        else:
+            _link(self.output / present, self.folder / file)
 
     def publish(self, kept: Mapping[str, str]) -> None:
         """Moves the new output into place. `kept` maps the user's own files in the old output to their new names."""

@@ -5,19 +5,17 @@ from pathlib import Path
 import torch
 
 from qtool.common.errors import InputError, MachineError, abridged
-from qtool.jobs.integrity import damage, renamed_files, strays
+from qtool.jobs.integrity import damage, strays
 from qtool.jobs.private_record import private_record, remove_private_record
-from qtool.jobs.quantize.reports import kept_report
-from qtool.jobs.quantize.settle import settled
+from qtool.jobs.quantize.reuse import Reuse
 from qtool.jobs.quantize.side_files import output_files
 from qtool.jobs.quantize.users_files import added_files, check_names_are_free, edited_files
 from qtool.pages.report_page import PAGE_FILE
 from qtool.planning.destination import earlier_result
-from qtool.planning.fingerprints import has_these_weights, is_finished_alike, weights_fingerprint
+from qtool.planning.fingerprints import has_these_weights, is_finished_alike, places_in_plan
 from qtool.planning.plan import Plan
 from qtool.planning.shortages import shortage
 from qtool.planning.summary import joined_report, usage_keys
-from qtool.schema.recipe import Recipe
 from qtool.schema.report import Report
 from qtool.storage.workspace import Workspace
 
@@ -30,11 +28,12 @@ class Destination:
         self._folder = plan.output
         earlier = earlier_result(plan.model.source.name, plan.options)
         self._earlier = earlier
-        self.keeps_weights = earlier is not None and _keeps_its_weights(earlier, plan, repairs)
-        self.is_finished = earlier is not None and self.keeps_weights and is_finished_alike(earlier, plan)
-        self._added = users_own_files(earlier, expected) if earlier and not self.is_finished else []
-        self._renamed: dict[str, str] = {}
-        if not self.keeps_weights and (lack := shortage(expected)):
+        kept = earlier if earlier and _keeps_its_weights(earlier, plan, repairs) else None
+        self._keeps_weights = kept is not None
+        self.reuse = Reuse(plan, kept)
+        self.is_finished = kept is not None and is_finished(kept, plan)
+        self._added = users_own_files(earlier, expected, self.reuse) if earlier and not self.is_finished else []
+        if not self.reuse.is_complete and (lack := shortage(expected.without(self.reuse.variants))):
             raise MachineError(lack)
 
     def finished_report(self) -> Report:
@@ -50,30 +49,16 @@ class Destination:
         report.notes.append(f"{folder} already holds this result, intact, so nothing was done.")
         return report
 
-    def carry_weights_over(self, workspace: Workspace) -> tuple[Plan, list[Report]]:
-        """Reuses the folder's weights if only side files or the evaluation differ. Returns the plan and its reports."""
-        assert self._earlier
-        self._plan.model.source.fetch_weights()
-        plan = settled(self._plan)
-        recorded = self._earlier.recipe
-        if plan.chooses_its_recipe:
-            chosen = {key: recorded[key] for key in ("layers", "rules", "distillation_steps") if key in recorded}
-            plan = plan.with_recipe(Recipe.model_validate(plan.recipe.model_dump() | chosen))
-        pairs = zip(plan.manifests, self._whole_report.by_variant().values(), strict=True)
-        fingerprint = weights_fingerprint(self._plan)
-        reports = [kept_report(plan, *pair, fingerprint) for pair in pairs]
-        self._renamed = renamed_files(self._folder, self._earlier)
-        workspace.start_from({file: self._renamed.get(file, file) for file in plan.files})
-        return plan, reports
-
     def publish(self, workspace: Workspace, report: Report) -> Report:
-        links = [file for file in report.files if (workspace.folder / file).is_symlink() and file not in self._renamed]
+        linked = self.reuse.linked
+        renamed = [file for file, present in linked.items() if present in self._added]
+        links = [file for file in linked if (workspace.folder / file).is_symlink() and file not in renamed]
         replaced = [file for file in self._added if file in report.files]
-        for file in (*self._renamed, *links, *replaced):  # these are carried over as the user left them
+        for file in (*renamed, *links, *replaced):  # these are carried over as the user left them
             (workspace.folder / file).unlink()
-        edited = edited_files(self._folder, self._earlier) if self._earlier and not self.keeps_weights else {}
+        edited = edited_files(self._folder, self._earlier) if self._earlier and not self._keeps_weights else {}
         try:
-            workspace.publish({file: file for file in (*self._added, *links)} | edited)
+            workspace.publish({file: file for file in self._added} | {linked[file]: file for file in links} | edited)
         except OSError:
             remove_private_record(report, self._folder)
             raise
@@ -99,9 +84,11 @@ class Destination:
             )
 
 
-def users_own_files(earlier: Report, plan: Plan) -> list[str]:
+def users_own_files(earlier: Report, plan: Plan, reuse: Reuse | None = None) -> list[str]:
     """Returns the files that the user added to the output folder. Refuses a job that would overwrite one."""
-    added = added_files(plan.output, earlier)
+    # A weight file that the user has given the name that it now gets is not in the way.
+    in_place = [file for file, present in reuse.present_names(plan).items() if file == present] if reuse else []
+    added = [file for file in added_files(plan.output, earlier) if file not in in_place]
     check_names_are_free(plan.output, added, output_files(plan))
     return added
 
@@ -109,23 +96,42 @@ def users_own_files(earlier: Report, plan: Plan) -> list[str]:
 def finished_result(plan: Plan, device: str) -> Report | None:
     """Returns the report if the output holds this job's result for `device` intact. The plan may be on meta."""
     earlier = earlier_result(plan.model.source.name, plan.options)
-    is_finished = earlier and has_intact_weights(earlier, plan, device) and is_finished_alike(earlier, plan)
-    return earlier if is_finished else None
+    return earlier if earlier and is_finished(earlier, plan) and foreseen_reuse(earlier, plan, device) else None
 
 
-def has_intact_weights(earlier: Report, plan: Plan, device: str) -> bool:
-    made_on = torch.device(earlier.run.device).type if earlier.run else None
-    same_job = device.partition(":")[0] in ("auto", "meta", made_on) and has_these_weights(earlier, plan, made_on)
-    return same_job and not damage(plan.output, earlier)
+def is_finished(earlier: Report, plan: Plan) -> bool:
+    """True if an earlier result has the plan's weights, side files and evaluation. It may yet be damaged."""
+    return has_these_weights(earlier, plan, _made_on(earlier)) and is_finished_alike(earlier, plan)
+
+
+def foreseen_reuse(earlier: Report, plan: Plan, device: str) -> Reuse | None:
+    """Returns what a run on `device` would keep, or None unless it keeps every model. The plan may be on meta."""
+    made_on = _made_on(earlier)
+    if device.partition(":")[0] not in ("auto", "meta", made_on) or None in places_in_plan(earlier, plan, made_on):
+        return None
+    return None if damage(plan.output, earlier) else Reuse(plan, earlier, made_on)
+
+
+def _made_on(earlier: Report) -> str | None:
+    return torch.device(earlier.run.device).type if earlier.run else None
 
 
 def _keeps_its_weights(earlier: Report, plan: Plan, repairs: bool) -> bool:
-    """True if the earlier result has this job's weights intact. Otherwise it raises, unless they may be replaced."""
+    """True if the earlier result is intact, and the job has all its models. Else raises, unless it may go."""
     options = plan.options
     if options.overwrite and not repairs:
         return False
-    if not has_these_weights(earlier, plan):
-        cause = "the result of another source, recipe or text"
+    places = dict(zip(earlier.by_variant(), places_in_plan(earlier, plan), strict=True))
+    advice = ""
+    if dropped := [str(variant) for variant, place in places.items() if place is None]:
+        is_in_part = len(dropped) < len(places)
+        cause = (
+            f"{abridged(dropped)}, which this run would drop"
+            if is_in_part
+            else "the result of another source, recipe or text"
+        )
+        if options.gguf_type and earlier.format == plan.manifest.layout.name:
+            advice = " To add a type, give --gguf-type the folder's types too, and keep the other flags."
     elif faults := damage(plan.output, earlier):
         cause = f"a damaged result ({next(iter(faults.values()))})"
         # A user may have edited a config or the card on purpose.
@@ -136,4 +142,6 @@ def _keeps_its_weights(earlier: Report, plan: Plan, repairs: bool) -> bool:
         return True
     if options.overwrite:
         return False
-    raise InputError(f"{options.output} holds {cause}. Pass --overwrite to replace it, or choose another with -o.")
+    raise InputError(
+        f"{options.output} holds {cause}. Pass --overwrite to replace it, or choose another with -o.{advice}"
+    )

@@ -3,10 +3,9 @@
 import math
 import time
 
-from qtool.jobs.quantize.destination import has_intact_weights, users_own_files
+from qtool.jobs.quantize.destination import foreseen_reuse, is_finished, users_own_files
 from qtool.planning.destination import earlier_result
 from qtool.planning.duration import expected_seconds
-from qtool.planning.fingerprints import is_finished_alike
 from qtool.planning.plan import Plan
 from qtool.planning.shortages import shortage
 from qtool.planning.summary import joined_report, plan_report
@@ -19,6 +18,9 @@ def forecast(plan: Plan, expected: Plan, started: float) -> Report:
     planning_seconds = time.monotonic() - started
     earlier = earlier_result(plan.model.source.name, options)
     report = joined_report(expected, [plan_report(expected, manifest) for manifest in expected.manifests])
+    reuse = foreseen_reuse(earlier, plan, options.device) if earlier and not options.overwrite else None
+    if reuse and not reuse.is_complete:
+        expected = expected.without(reuse.variants)
     if (seconds := expected_seconds(expected)) is not None:
         report.expected_seconds = math.ceil(planning_seconds + seconds)
     shown = (report.calibration_text, plan.data.measured), (report.evaluation_text, plan.data.evaluation)
@@ -27,11 +29,17 @@ def forecast(plan: Plan, expected: Plan, started: float) -> Report:
             entry.first_sample = inputs.first_sample
     if options.has_budget:
         report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
-    if earlier and not options.overwrite and has_intact_weights(earlier, plan, options.device):
-        left = "there is nothing to do" if is_finished_alike(earlier, plan) else "they would only be evaluated again"
+    if earlier and reuse and reuse.is_complete:
+        left = (
+            "there is nothing to do" if is_finished(earlier, plan) else "they would only be renamed or evaluated again"
+        )
         report.notes.append(f"{options.output} already holds these weights, so {left}.")
         return report
-    if earlier:
+    if earlier and reuse:
+        users_own_files(earlier, plan, reuse)
+        kept = ", ".join(map(str, reuse.variants))
+        report.notes.append(f"{options.output} already holds {kept}, so only the other types would be made.")
+    elif earlier:
         users_own_files(earlier, expected)
         report.notes.append(f"{options.output} holds an earlier result; replacing it needs --overwrite.")
     if lack := shortage(expected):

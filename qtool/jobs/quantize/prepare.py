@@ -1,6 +1,6 @@
 """Starts a run: checks what only the weights can show, and resumes an interrupted run."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -17,14 +17,15 @@ from qtool.storage.workspace import Workspace
 
 
 @contextmanager
-def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
-    """Yields a new or resumed run. After an error, the finished blocks stay in the workspace for the next run."""
+def prepared(planned: Plan, workspace: Workspace, kept: Collection[str | None] = ()) -> Iterator[QuantizeRun]:
+    """Yields a new or resumed run of all but the `kept` variants. After an error, its finished blocks stay on disk."""
+    planned = planned.without(kept)
     source = planned.model.source
     fingerprint = weights_fingerprint(planned)
     with source.fetching_weights():
         # Settling runs the whole model, which a job that needs no data need not wait for.
         settles_late = source.downloads and source.downloads.is_unfinished and not planned.data.measured
-        plan = with_ties_compared(planned) if settles_late else with_own_text(settled(planned))
+        plan = with_own_text((with_ties_compared(planned) if settles_late else settled(planned)).without(kept))
         fresh = Progress(
             fingerprint=fingerprint,
             recipe=plan.recipe,
@@ -33,7 +34,7 @@ def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
             processes=plan.execution.processes,
         )
         journal = Journal(workspace, fresh)
-        job = QuantizeRun(_resumed(plan, journal) or plan, journal, workspace)
+        job = QuantizeRun(_resumed(plan, journal, kept) or plan, journal, workspace)
         # The number of threads decides the order of summation.
         with using_threads(journal.progress.threads), journal.recording_behind():
             yield job
@@ -41,15 +42,16 @@ def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
         advice = "Run again when nothing is writing to the model folder."
         raise InputError(f"The weights or the config of {source.name} changed during the run. {advice}")
     if settles_late:
-        job.plan = settled(job.plan)
+        job.plan = settled(job.plan).without(kept)
 
 
-def _resumed(plan: Plan, journal: Journal) -> Plan | None:
+def _resumed(plan: Plan, journal: Journal, kept: Collection[str | None]) -> Plan | None:
     """Returns the plan of an interrupted run of the same command, or None if there is no intact one."""
     if (progress := journal.unfinished()) is None:
         return None
     recipe = progress.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
-    plan = plan.with_recipe(recipe).with_execution(calibration_dtype=getattr(torch, progress.calibration_dtype))
+    plan = plan.with_recipe(recipe).without(kept)
+    plan = plan.with_execution(calibration_dtype=getattr(torch, progress.calibration_dtype))
     if not journal.resume(progress, plan.manifests, as_drafts=plan.distils):
         return None
     journal.note(f"Resumed an interrupted run, after {progress.blocks} of {len(plan.model.outline.blocks)} blocks.")

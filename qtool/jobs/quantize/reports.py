@@ -15,7 +15,7 @@ from qtool.methods.distillation.training import DistillationState
 from qtool.methods.log import Fallback
 from qtool.numeric.products import cpu_path
 from qtool.pages.report_page import PAGE_FILE
-from qtool.planning.fingerprints import finishing_fingerprint
+from qtool.planning.fingerprints import evaluation_fingerprint, finishing_fingerprint
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.planning.summary import joined_report, plan_report
@@ -62,31 +62,34 @@ def _distillation_note(progress: DistillationState, variant: str | None) -> str:
     return f"{start} took the KL on held-aside text from {progress.kl_before:.3g} to {progress.kl:.3g}."
 
 
-def kept_report(plan: Plan, manifest: Manifest, earlier: Report, fingerprint: str) -> Report:
+def kept_report(plan: Plan, manifest: Manifest, earlier: Report, *, is_joined: bool) -> Report:
+    """Returns a kept model's report, with no verdict. `is_joined` says that the run has added others to its set."""
     assert earlier.run
     report = plan_report(plan, manifest)
     how_rounded = {entry.name: entry.note for entry in earlier.stored_tensors}
     for entry in report.stored_tensors:
         entry.note = how_rounded.get(entry.name)
-    report.notes += [*earlier.run.notes, "The weights were kept, and the other files were written again."]
+    report.notes += earlier.run.notes
+    if is_joined:
+        report.notes.append(f"The weights of {manifest.layout.variant} were kept from an earlier run.")
+    else:
+        report.notes.append("The weights were kept, and the other files were written again.")
     if plan.data.own_windows:
         report.calibration_text = earlier.calibration_text
-    report.run = earlier.run.model_copy(update={"fingerprint": fingerprint})
-    if not plan.options.no_eval:
-        return report
-    # Only the copied files have changed, so the verdict stands.
-    verdict = ("ok", "failure", "max_kl", "gate", "evaluation", "evaluation_text")
-    return report.model_copy(update={key: getattr(earlier, key) for key in verdict})
+    report.run = earlier.run.model_copy()
+    return report
 
 
 def write_reports(plan: Plan, reports: list[Report], folder: Path, started: float) -> Report:
     """Writes the public report into `folder`. Keeps the full report elsewhere, and returns it."""
     record = uuid.uuid4().hex
     finishing = finishing_fingerprint(plan)
+    judging = evaluation_fingerprint(plan)
     for report in reports:
         assert report.run
         report.private_record = record
         report.run.finishing_fingerprint = finishing
+        report.run.evaluation_fingerprint = judging
         report.run.seconds = round(time.monotonic() - started, 1)
     pairs = zip(reports, plan.manifests, strict=True)
     public = joined_report(plan, [public_report(report, plan, manifest) for report, manifest in pairs])

@@ -9,7 +9,6 @@ from qtool.common.errors import machine_faults
 from qtool.common.libraries import keeping_garbage
 from qtool.common.validation import validated
 from qtool.jobs.quantize.destination import Destination
-from qtool.jobs.quantize.evaluate import evaluate
 from qtool.jobs.quantize.forecast import forecast
 from qtool.jobs.quantize.prepare import prepared
 from qtool.jobs.quantize.reports import write_reports
@@ -54,20 +53,21 @@ def run_job(
         destination = Destination(plan, expected, repairs=repairs)
         if destination.is_finished:
             return destination.finished_report(), True
-        if destination.keeps_weights:
-            plan, reports = destination.carry_weights_over(workspace)
+        reuse = destination.reuse
+        if reuse.is_complete:
+            plan, reports = reuse.carry_over(workspace)
         else:
-            with prepared(plan, workspace) as run:
+            with prepared(plan, workspace, reuse.variants) as run:
                 run.retry_on_oom(run.measure)
                 run.allocate()
                 run.retry_on_oom(run.quantize_blocks)
                 run.write_other_tensors()
                 run.distil(started)
-            plan, reports = run.outcome()
+            plan, reports = reuse.carry_over(workspace, run)
 
         # Evaluate: the bytes that were written, against the float model.
         write_side_files(plan, workspace.folder)
-        evaluate(plan, reports, workspace)
+        reuse.evaluate(plan, reports, workspace)
         # Publish: by one rename.
         report = write_reports(plan, reports, workspace.folder, started)
         return destination.publish(workspace, report), False

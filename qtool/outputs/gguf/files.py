@@ -1,6 +1,7 @@
 """Lays out GGUF files: builds their headers, and assigns each of the source's tensors its byte ranges."""
 
 import copy
+import hashlib
 import math
 import struct
 import tempfile
@@ -97,7 +98,9 @@ def _shard(file: str, writer: gguf.GGUFWriter, contents: Contents, tensors: Mapp
     for name, tensor in tensors.items():
         writer.add_tensor_info(name, tensor.shape, any_dtype, tensor.nbytes, gguf.GGMLQuantizationType[tensor.kind])
     header = _head_of(writer, contents.copied_metadata)
-    head = b"".join(map(_padded, [header, *(added.numpy().tobytes() for added in contents.added_tensors.values())]))
+    added_data = b"".join(_padded(added.numpy().tobytes()) for added in contents.added_tensors.values())
+    head = _padded(header) + added_data
+    nameless = hashlib.sha256(_without_name(header, writer) + added_data).hexdigest()
     starts = {}
     end = len(head)
     for name, tensor in tensors.items():
@@ -110,7 +113,15 @@ def _shard(file: str, writer: gguf.GGUFWriter, contents: Contents, tensors: Mapp
         row = stored_bytes(kind, mapping.columns)
         spans[name] = [(starts[piece.name] + piece.start * row, piece.rows * row) for piece in mapping.pieces]
         conversions[name] = mapping.rows_to_file if name in contents.types else mapping.floats_to_file
-    return Shard(file, head, {name: own[0][0] for name, own in spans.items()}, end, conversions, spans)
+    return Shard(file, head, {name: own[0][0] for name, own in spans.items()}, end, conversions, spans, nameless)
+
+
+def _without_name(header: bytes, writer: gguf.GGUFWriter) -> bytes:
+    key = gguf.Keys.General.NAME
+    if key not in writer.kv_data[0]:
+        return header
+    name = writer.kv_data[0][key].value.encode()
+    return header.replace(key.encode() + struct.pack("<IQ", gguf.GGUFValueType.STRING, len(name)) + name, b"", 1)
 
 
 def _head_of(writer: gguf.GGUFWriter, copied: Sequence[bytes]) -> bytes:
