@@ -38,6 +38,7 @@ def _with_inputs(plan: Plan, headers: list[str], device_type: str | None) -> str
     settings += [data.own_windows, options.time_limit if plan.distils else None]
     settings += [options.fit, options.context] if options.fit else []
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.sensitivity_data)]
+    texts += [data.statistics.entry.sha256] if data.statistics else []
     device = device_type or plan.execution.device.type
     return _digest([plan.model.source.identity, plan.manifest.layout.name, settings, texts, headers, device])
 
