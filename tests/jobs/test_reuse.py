@@ -40,7 +40,8 @@ def job(tmp_path, monkeypatch):
         return qtool.quantize(job.source, output=tmp_path / output, **{k: v for k, v in flags.items() if v is not None})
 
     def watched_write(self, name, tensor):
-        job.written.add(self._awaited[name].file)
+        if (file := self._awaited[name].file).endswith((".gguf", ".safetensors")):  # statistics are written too
+            job.written.add(file)
         write(self, name, tensor)
 
     def watched_judge(self, models, **options):
@@ -83,7 +84,9 @@ def files_of(report, *types):
         ("Q4_0,Q8_0", "Q8_0,Q4_0", {}),
         ("Q4_0", "BF16,Q4_0", {}),
         ("BF16", "BF16,Q4_0", {}),
+        ("Q8_0", "Q4_0,Q8_0", {"method": "fast"}),
         ("Q4_0", "Q4_0,Q8_0", {"method": "int4", "samples": None}),
+        ("Q4_0", "Q4_0,F16", {"method": "fast"}),
     ],
     ids=str,
 )

@@ -124,13 +124,12 @@ def _keeps_its_weights(earlier: Report, plan: Plan, repairs: bool) -> bool:
     places = dict(zip(earlier.by_variant(), places_in_plan(earlier, plan), strict=True))
     advice = ""
     if dropped := [str(variant) for variant, place in places.items() if place is None]:
-        is_in_part = len(dropped) < len(places)
-        cause = (
-            f"{abridged(dropped)}, which this run would drop"
-            if is_in_part
-            else "the result of another source, recipe or text"
-        )
-        if options.gguf_type and earlier.format == plan.manifest.layout.name:
+        cause = "the result of another source, recipe or text"
+        if not (earlier.run and earlier.run.model_fingerprint):
+            cause = "the result of another source, recipe, text or version of qtool"
+        elif len(dropped) < len(places):
+            cause = f"{abridged(dropped)}, which this run would drop"
+        elif options.gguf_type and earlier.format == plan.manifest.layout.name:
             advice = " To add a type, give --gguf-type the folder's types too, and keep the other flags."
     elif faults := damage(plan.output, earlier):
         cause = f"a damaged result ({next(iter(faults.values()))})"
