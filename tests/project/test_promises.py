@@ -6,6 +6,7 @@ import lzma
 import pickle
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from folders import failures
@@ -50,6 +51,12 @@ def test_a_report_still_has_every_key(file, tiny_source, tmp_path):
     new = qtool.quantize(tiny_source, "gptq", tmp_path / "out", samples=4, seq_len=32, eval_samples=2)
     of_a_removed_step = {".recipe.tuning_steps", ".recipe.refinements"}
     assert keys(json.loads(file.read_text())) - of_a_removed_step <= keys(json.loads(new.to_json()))
+
+
+@pytest.mark.parametrize("file", stored("0.4.0/gguf/model.gguf"))
+def test_gguf_metadata_keeps_its_order_so_that_a_finished_result_is_recognized(file, tiny_source, tmp_path):
+    qtool.quantize(tiny_source, "int4", tmp_path / "out", format="gguf", no_eval=True)
+    assert list(gguf.GGUFReader(tmp_path / "out/model.gguf").fields) == list(gguf.GGUFReader(file).fields)
 
 
 @pytest.mark.parametrize("folder", stored("*.*.*/*/"))

@@ -39,6 +39,8 @@ def file_metadata(
     skeleton = request.outline
     family = translation.family
     writer = HeaderWriter(None, family.architecture)
+    # The order is part of the header, by whose hash a finished result of an earlier release is recognized.
+    _add_file_type(writer, mix)
     add_settings(writer, translation.settings | purpose.settings | further)
     if token_types := next((each for each in translation.mappings.values() if each.role == "token_types"), None):
         writer.add_token_type_count(token_types.shape[0])
@@ -46,21 +48,29 @@ def file_metadata(
         tokenizer, entries, cautions = _tokenizer_entries(skeleton.model, source.folder, skeleton.trusted, writer.arch)
     except CannotFeed as error:
         raise InputError(f"A GGUF file holds the tokenizer, and {source.name} has none that loads. Add it.") from error
-    add_general_entries(writer, request, tokenizer, mix)
+    _add_origin(writer, request.origin, tokenizer)
     writer.kv_data[0] |= entries
     if purpose.rerank_prompt:
         writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"), purpose.rerank_prompt)
+    _add_sampling(writer, source.folder)
     return writer, [*family.cautions(), *cautions]
 
 
 def add_general_entries(writer: gguf.GGUFWriter, request: Request[Skeleton], tokenizer: Any, mix: str) -> None:
     """Adds the GGUF file type, the model's public name and origin, and its sampling defaults to the metadata."""
+    _add_file_type(writer, mix)
+    _add_origin(writer, request.origin, tokenizer)
+    _add_sampling(writer, request.source.folder)
+
+
+def _add_file_type(writer: gguf.GGUFWriter, mix: str) -> None:
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(file_type(mix))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_name(_model_name(request.origin.name, tokenizer))
-    _add_origin(writer, request.origin)
-    sampling = generation_settings(request.source.folder)
+
+
+def _add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
+    sampling = generation_settings(folder)
     for key, own in _SAMPLING.items():
         if isinstance(value := sampling.get(key), int | float):
             writer.add_float32(f"general.sampling.{own}", value)
@@ -113,7 +123,8 @@ def _model_name(name: str, tokenizer: Any) -> str:
     return name if says_phi_3.search(name) else f"{name} (Phi-3)"
 
 
-def _add_origin(writer: gguf.GGUFWriter, origin: Origin) -> None:
+def _add_origin(writer: gguf.GGUFWriter, origin: Origin, tokenizer: Any) -> None:
+    writer.add_name(_model_name(origin.name, tokenizer))
     for key in ("license", "license_name", "license_link"):
         if stated := origin.stated.get(key):
             text = stated if isinstance(stated, str) else ",".join(stated)
