@@ -1,6 +1,6 @@
 """Searches for scales in a format with uneven levels. The torch form and the fused one give the same bits."""
 
-import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from qtool.numeric.constants import constants
 from qtool.numeric.error_costs import ERROR_CAP, error_costs
 from qtool.numeric.format import SMALLEST_NORMAL
 from qtool.numeric.kernels import fusing
+
+_VALUES_AT_ONCE = 1 << 25
 
 
 def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: tuple[float, ...]) -> Tensor:
@@ -24,17 +26,23 @@ def search_scales(groups: Tensor, importance: Tensor, levels: Tensor, shrinks: t
 
 
 def _search_in_torch(groups: Tensor, peaks: Tensor, costs: Tensor, levels: Tensor, shrinks: Tensor) -> Tensor:
-    least = torch.full_like(peaks, math.inf)
-    best = peaks
     thresholds = midpoints(levels)
-    for shrink in shrinks:
-        scales = peaks * shrink
-        steps = (groups * scales.clamp(min=SMALLEST_NORMAL).reciprocal()[..., None]).contiguous()
+
+    def errors(picked: slice) -> Tensor:
+        steps = (groups * candidates[picked].clamp(min=SMALLEST_NORMAL).reciprocal()[..., None]).contiguous()
         misses = levels[torch.bucketize(steps, thresholds)] - steps
-        error = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1).float() * (shrink * shrink)
-        best = scales.where(error < least, best)
-        least = torch.minimum(error, least)
-    return best
+        totals = (misses * misses * costs).clamp(max=ERROR_CAP).to(torch.int32).sum(-1)
+        return totals.float() * shrinks[picked, None, None].square()
+
+    candidates = peaks * shrinks[:, None, None]
+    return least_error(candidates, errors, groups)
+
+
+def least_error(candidates: Tensor, errors: Callable[[slice], Tensor], groups: Tensor) -> Tensor:
+    """Picks each group's first best scale from [candidates, rows, groups]. `errors` scores a slice of those."""
+    at_once = 1 if groups.is_cpu else max(1, _VALUES_AT_ONCE // max(1, groups.numel()))  # a GPU pays for each launch
+    found = torch.cat([errors(slice(start, start + at_once)) for start in range(0, len(candidates), at_once)])
+    return candidates.take_along_dim(found.nan_to_num(torch.inf, torch.inf).argmin(0, keepdim=True), 0)[0]
 
 
 def midpoints(levels: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qtool.numeric.constants import constants
 from qtool.numeric.format import SMALLEST_NORMAL, Grid, ungrouped
 from qtool.numeric.kernels import fusing
+from qtool.numeric.level_rounding import least_error
 from qtool.numeric.minifloat import FP4, FP8, Minifloat
 
 _EXPONENT_MASK = 0x7F800000
@@ -68,16 +70,17 @@ class _Searched(Minifloat):
         costs: Tensor | int = 1
         if importance is not None:
             costs = self.grouped(importance[None] / importance.max().clamp(min=SMALLEST_NORMAL))
-        peaks = fusing.peaks_of(groups)
-        best = peaks
-        least = torch.full_like(peaks, torch.inf)
-        for scales in self.candidates(peaks):
-            error = self._rounding_error(groups, scales).square_().mul_(costs).sum(-1)
-            best = scales.where(error < least, best)
-            least = torch.minimum(error, least)
-        return {"scales": best}
+        candidates = self.candidates(fusing.peaks_of(groups))
 
-    def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
+        def errors(picked: slice) -> Tensor:
+            scales = candidates[picked]
+            repeated = groups.expand(len(scales), -1, -1, -1).flatten(0, 1)
+            return self._rounding_error(repeated, scales.flatten(0, 1)).square_().mul_(costs).sum(-1).view_as(scales)
+
+        return {"scales": least_error(candidates, errors, groups)}
+
+    def candidates(self, peaks: Tensor) -> Tensor:
+        """Returns the scales to try, as [candidates, rows, groups]."""
         raise NotImplementedError
 
     def clipped_grids(self, weight: Tensor) -> Iterator[Grid]:
@@ -106,11 +109,12 @@ class Nvfp4(_Searched):
         """Fixes NVFP4's global scale, with headroom for the largest candidate scale of the largest group."""
         return replace(self, global_scale=nvfp4_global_scale(1.75 * peak))
 
-    def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
-        """Yields scales about an FP8 step apart, from clipping the absmax by a sixth to mapping it to level 4."""
+    def candidates(self, peaks: Tensor) -> Tensor:
+        """Returns scales about an FP8 step apart, from clipping the absmax by a sixth to mapping it to level 4."""
         overall = self.global_scale or self.for_peak(float(peaks.max())).global_scale
         assert overall
-        return (nvfp4_scales(peaks * (1.09**step / self.largest), overall) for step in range(-2, 7))
+        factors = constants(tuple(1.09**step / self.largest for step in range(-2, 7)), peaks.device)
+        return nvfp4_scales(peaks * factors[:, None, None], overall)
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         assert self.global_scale
@@ -126,9 +130,9 @@ class Microscaled(_Searched):
 
     tuned_parts = ()  # no small change of a power of two can be stored
 
-    def candidates(self, peaks: Tensor) -> Iterator[Tensor]:
-        usual = mx_scales(peaks, self.largest)
-        return (usual * 2.0**shift for shift in self.shifts)
+    def candidates(self, peaks: Tensor) -> Tensor:
+        factors = constants(tuple(2.0**shift for shift in self.shifts), peaks.device)
+        return mx_scales(peaks, self.largest) * factors[:, None, None]
 
 
 def nvfp4_global_scale(peak: float) -> float:
