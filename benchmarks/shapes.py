@@ -29,14 +29,14 @@ WIDE_BLOCKS = {
 _VOCABULARY = 8192
 
 
-def wide_block(name: str, tokenizer: str, text: Path, folder: Path) -> Path:
-    """One block of random weights. Its vocabulary is small, and is learnt from `text`."""
+def wide_block(name: str, tokenizer: str, text: Path, folder: Path, blocks: int = 1) -> Path:
+    """Saves blocks of random weights. Their vocabulary is small, and is learnt from `text`."""
     learnt = AutoTokenizer.from_pretrained(tokenizer).train_new_from_iterator(
         [text.read_text("utf-8-sig")], _VOCABULARY
     )
     learnt.save_pretrained(folder)
     model_type, widths = WIDE_BLOCKS[name]
-    common = {"num_hidden_layers": 1, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False}
+    common = {"num_hidden_layers": blocks, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": False}
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, vocab_size=_VOCABULARY, **common, **widths)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -8,8 +8,8 @@ from torch import nn
 import qtool
 from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_gptq, round_matrix
-from qtool.methods.gptq.low_rank_rounding import low_rank_factor
 from qtool.methods.low_rank import LowRankGram, factorize_low_rank
+from qtool.methods.statistics.low_rank_damping import low_rank_factor
 from qtool.methods.statistics.sketch import Sketch
 from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format

@@ -78,7 +78,7 @@ def test_a_stack_of_experts_costs_what_its_used_experts_do(tmp_path):
 
 
 def test_with_calibration_the_sensitivity_is_that_of_noise_which_gptq_has_passed_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.methods.statistics.accumulator._OUTPUTS_PER_RANK", 8)
+    monkeypatch.setattr("qtool.methods.statistics.sketch._OUTPUTS_PER_RANK", 8)
     model, ids, name, seen = build(), token_ids(48), "model.layers.0.self_attn.v_proj", []
     model.get_input_embeddings().weight.data @= torch.randn(128, 8) @ torch.randn(8, 128) / 32 + torch.eye(128) / 8
     with model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, 1))):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.methods.gptq.low_rank_rounding import low_rank_factor
+from qtool.methods.statistics.low_rank_damping import low_rank_factor
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.block import Block
 from qtool.model.layers import Layer

@@ -7,11 +7,11 @@ from qtool.methods.damping import damped_factor
 from qtool.methods.factor import Factor
 from qtool.methods.gptq.algorithm import round_gptq
 from qtool.methods.gptq.correction import Correction
-from qtool.methods.gptq.low_rank_rounding import low_rank_factor
 from qtool.methods.gptq.yaqa import round_yaqa
 from qtool.methods.log import Fallback, Log
 from qtool.methods.stack import Stack, stacked
 from qtool.methods.stage import Needs, Rounding
+from qtool.methods.statistics.low_rank_damping import low_rank_factor
 from qtool.methods.statistics.statistics import Statistics
 from qtool.numeric.format import Format, Quantized
 
