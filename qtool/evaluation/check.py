@@ -44,6 +44,8 @@ class WholeModelCost(NamedTuple):
     available: float
     at_no_cost: float
     """The bytes that can be used without raising the evaluation's peak memory."""
+    dtype: torch.dtype
+    """The dtype in which a model's floats are held."""
 
     def __str__(self) -> str:
         return f"the whole model in memory, {self.nbytes / 1e9:.1f} GB"
@@ -100,6 +102,9 @@ class EvalCheck:
     public_keys: ClassVar[tuple[str, ...]] = ()
     """The keys from `score` that reach the output folder's report, page and card. They must hold no user's text."""
 
+    generated_type: ClassVar[Any] = None
+    """The type that `generate` returns, if pydantic can serialize it. The float model's result is then cached."""
+
     def __init__(self, context: CheckContext) -> None:
         self.context = context
         self.scripts: list[Script] = []
@@ -115,6 +120,11 @@ class EvalCheck:
     def identity(self) -> object:
         """The check's inputs as JSON-serializable data. If they change, a finished result is evaluated again."""
         return self.scripts
+
+    @property
+    def generation_identity(self) -> object:
+        """All that `generate` depends on besides the model and its tokenizer, as JSON-serializable data."""
+        return self.identity
 
     def generate(self, model: Any) -> Any:
         """Runs a whole transformers model, first the float one and then each quantized one."""

@@ -1,10 +1,11 @@
-"""Measures the KL and layer errors of a written model against its float source, in fp32, one block at a time."""
+"""Measures the KL and layer errors of a written model against its float source, one block at a time."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +13,17 @@ from torch import Tensor
 from qtool.common.devices import return_freed_memory
 from qtool.common.progress import tracked
 from qtool.evaluation.differences import kl_histogram, worst_passages
+from qtool.evaluation.float_cache import FloatCache, batch_identity
+from qtool.evaluation.products import cheaper_products
 from qtool.evaluation.scores import Scores, next_token_scores, output_scores
+from qtool.evaluation.teacher_forcing import Prediction, ScriptBatches
 from qtool.inputs.batches import Inputs
 from qtool.model.block import Block, Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.pooling import SentencePooling, is_embedder
 from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import LOGITS_AT_ONCE, Stream
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, Batch, Stream, is_plain
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.sizes import Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -30,6 +34,34 @@ from qtool.schema.report import Domain, ErrorEntry, Evaluation
 from qtool.storage.checkpoint import Checkpoint
 
 _PASSAGE_TOKENS = 128
+_LAYER_ERROR_TOKENS = 512
+
+
+class Measured(NamedTuple):
+    """One quantized model's figures, with its own and the float model's predictions for each script."""
+
+    evaluation: Evaluation
+    float_predictions: list[list[Prediction]]
+    predictions: list[list[Prediction]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What every model of an evaluation runs, in a single pass over its blocks."""
+
+    inputs: Inputs
+    scripts: ScriptBatches
+    product_dtype: torch.dtype
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [*self.inputs.batches, *self.scripts.batches]
+
+    def run(self, block: Block, batch: int, call: Call) -> Any:
+        among_scripts = batch - len(self.inputs.batches)
+        shared = self.scripts.prefixes[among_scripts] if among_scripts >= 0 else None
+        with cheaper_products(block, self.product_dtype, shared):
+            return block.run_once(call)
 
 
 @torch.no_grad()
@@ -37,30 +69,45 @@ def evaluate(
     skeleton: Skeleton,
     weights: Weights,
     models: Sequence[Written[Skeleton]],
-    inputs: Inputs,
+    work: Workload,
     folder: Path,
     new_store: Callable[[], ActivationStore],
-) -> list[Evaluation]:
+    cache: FloatCache,
+) -> list[Measured]:
     """Compares each of `models` with the float model of `folder`, which must be runnable in fp32 and runs once."""
     return_freed_memory()
-    float_stream = Stream.start(skeleton, weights, inputs.batches, new_store())
-    runs = [_QuantizedPass(written, skeleton, inputs, new_store()) for written in models]
-    for float_block in load_blocks(skeleton, weights, "Evaluating"):
-        float_block = float_block.to(torch.float32)
-        first_call = float_stream.call(0)
-        float_stream.advance(float_block)
+    inputs = _with_a_small_first_batch(work.inputs)
+    work = replace(work, inputs=inputs)
+    reference = _FloatPass(skeleton, weights, work, new_store(), cache)
+    runs = [_QuantizedPass(written, skeleton, work, new_store()) for written in models]
+    compared = {name for run in runs for name in run.quantized}
+    for _ in skeleton.blocks:
+        traced = reference.advance(compared)
         for run in runs:
-            run.advance(float_block, first_call, flat_output(float_stream.output(0)))
-        del float_block  # before the next one loads
+            run.advance(traced)
+        del traced  # before the next is made
+    reference.finish()
     return_freed_memory()
-    evaluations = []
+    expected = work.scripts.predictions(reference.stream)
+    measured = []
     for run in runs:
         if skeleton.continues_text and not is_embedder(folder):
-            scores = next_token_scores(float_stream, run.stream, inputs)
+            scores = next_token_scores(reference.stream, run.stream, inputs)
         else:
-            scores = output_scores(float_stream, run.stream, SentencePooling(folder))
-        evaluations.append(_summary(scores, inputs, run.layers, run.blocks))
-    return evaluations
+            scores = output_scores(reference.stream, run.stream, SentencePooling(folder))
+        evaluation = _summary(scores, inputs, run.layers, run.blocks)
+        measured.append(Measured(evaluation, expected, work.scripts.predictions(run.stream)))
+    return measured
+
+
+def _with_a_small_first_batch(inputs: Inputs) -> Inputs:
+    """Splits the first batch of text. It gives the layers' errors, so it runs twice and is never cached."""
+    first, *others = inputs.batches
+    if list(first) != ["input_ids"]:
+        return inputs
+    ids = first["input_ids"]
+    parts = ids.tensor_split([max(1, _LAYER_ERROR_TOKENS // ids.shape[1])])
+    return replace(inputs, batches=[*({"input_ids": part} for part in parts if len(part)), *others])
 
 
 def streamed_like(written: Written[Skeleton], skeleton: Skeleton) -> Skeleton:
@@ -68,30 +115,98 @@ def streamed_like(written: Written[Skeleton], skeleton: Skeleton) -> Skeleton:
     return replace(written.outline, blocks=skeleton.blocks, shares_embeddings=skeleton.shares_embeddings)
 
 
+class _Trace(NamedTuple):
+    """What a float block was given for the first batch, and what its layers and the whole block made of that."""
+
+    call: Call
+    layers: dict[str, Tensor]
+    output: Tensor
+
+
+class _FloatPass:
+    """Runs the float model block by block, on the first batch and on those whose outputs are not in the cache."""
+
+    def __init__(
+        self, skeleton: Skeleton, weights: Weights, work: Workload, store: ActivationStore, cache: FloatCache
+    ) -> None:
+        self.stream = Stream.start(skeleton, weights, work.batches, store)
+        self._work = work
+        self._remaining = load_blocks(skeleton, weights, "Evaluating")
+        self._missing: dict[int, FloatCache] = {}
+        for index, batch in enumerate(work.batches[1:], 1):
+            is_window = index < len(work.inputs.batches)
+            entry = cache.narrowed(str(work.product_dtype), is_window, batch_identity(batch))
+            if outputs := entry.get():
+                self.stream.skip_the_blocks(index, outputs)
+            else:
+                self._missing[index] = entry
+
+    def advance(self, compared: Collection[str]) -> _Trace:
+        """Runs the next block, and traces those of its layers that are named in `compared`."""
+        block = next(self._remaining).to(torch.float32)
+        call = self.stream.call(0)
+        layers: dict[str, Tensor] = {}
+        modules = block.submodules()
+
+        def keep(name: str, output: Any) -> None:
+            layers.setdefault(name, _rows(output).clone())
+
+        run = partial(self._work.run, block)
+        with hooked(modules, modules.keys() & compared, after=keep):
+            self.stream.keep_outputs(run, [0])
+        self.stream.keep_outputs(run, self._missing)
+        self.stream.move_on()
+        return _Trace(call, layers, flat_output(self.stream.output(0)))
+
+    def finish(self) -> None:
+        """Ends the progress report, and caches the outputs."""
+        next(self._remaining, None)
+        for batch, entry in self._missing.items():
+            if is_plain(outputs := self.stream.last_outputs(batch)):
+                entry.put(outputs)
+
+
 class _QuantizedPass:
     """Runs one quantized model block by block, and collects its layer and block errors."""
 
-    def __init__(self, written: Written[Skeleton], skeleton: Skeleton, inputs: Inputs, store: ActivationStore) -> None:
+    def __init__(self, written: Written[Skeleton], skeleton: Skeleton, work: Workload, store: ActivationStore) -> None:
         twin = streamed_like(written, skeleton).runnable(skeleton.model.device, torch.float32)
-        self.stream = Stream.start(twin, written.weights, inputs.batches, store)
+        self.stream = Stream.start(twin, written.weights, work.batches, store)
+        self._work = work
         self._remaining = load_blocks(twin, written.weights, "")
         self.layers: list[ErrorEntry] = []
         self.blocks: list[ErrorEntry] = []
-        self._quantized = {layer.compared_module for layer, _ in written.packed.values()}
+        self.quantized = {layer.compared_module for layer, _ in written.packed.values()}
 
-    def advance(self, float_block: Block, call: Call, expected: Tensor) -> None:
-        """Runs the next block and records its errors. The float block gave `expected` for its first input, `call`."""
+    def advance(self, expected: _Trace) -> None:
+        """Runs the next block, and records its errors against the float one."""
         block = next(self._remaining).to(torch.float32)
-        self.layers += _layer_errors(float_block, block, call, self._quantized)
-        self.stream.advance(block)
-        found = flat_output(self.stream.output(0))
-        self.blocks.append(ErrorEntry(name=block.name, error=_finite((found - expected).norm() / expected.norm())))
+        self.layers += self._layer_errors(block, expected)
+        self.stream.keep_outputs(partial(self._work.run, block))
+        self.stream.move_on()
+        error = (flat_output(self.stream.output(0)) - expected.output).norm() / expected.output.norm()
+        self.blocks.append(ErrorEntry(name=block.name, error=_finite(error)))
+
+    def _layer_errors(self, block: Block, expected: _Trace) -> list[ErrorEntry]:
+        """Returns the relative error of each quantized layer's output, when the block gets the float model's input."""
+        errors: dict[str, float | None] = {}
+
+        def compare(name: str, output: Any) -> None:
+            rows = expected.layers.get(name)
+            if name not in errors and rows is not None and rows.shape == _rows(output).shape:
+                errors[name] = _relative(rows - without_gains(rows, _rows(output)), rows)
+
+        modules = block.submodules()
+        with hooked(modules, modules.keys() & self.quantized, after=compare):
+            self._work.run(block, 0, expected.call.copy())
+        return [ErrorEntry(name=name, error=error) for name, error in errors.items()]
 
 
 def evaluation_memory(sizes: Sizes) -> Memory:
-    """Estimates the evaluation's peak memory: both models' activations, and a block of each or both heads."""
-    running = 4 * sizes.batch_tokens * (4 * sizes.widest + sum(layer.rows for layer in sizes.layers))
-    in_a_block = sizes.stored_block_bytes + 8 * sizes.block_weights + running + sizes.mixing_bytes
+    """Estimates the evaluation's peak memory: both models' activations, and one block or both heads."""
+    traced = min(sizes.batch_tokens, max(sizes.window_tokens, _LAYER_ERROR_TOKENS))
+    running = 16 * sizes.batch_tokens * sizes.widest + 4 * traced * sum(layer.rows for layer in sizes.layers)
+    in_a_block = sizes.stored_block_bytes + 4 * sizes.block_weights + running + sizes.mixing_bytes
     return Memory(max(in_a_block, scoring_bytes(sizes)), 2 * sizes.stream_bytes)
 
 
@@ -150,28 +265,6 @@ def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | Non
         found = written.weights(written.packed[name][0].weight_key)
         errors[name] = _relative(found.sub_(expected), expected)
     return errors
-
-
-def _layer_errors(
-    float_block: Block, quantized_block: Block, call: Call, quantized: Collection[str]
-) -> list[ErrorEntry]:
-    """Returns the relative error of each quantized layer's output, when both blocks get the float model's input."""
-    expected: dict[str, Tensor] = {}
-    errors: dict[str, float | None] = {}
-
-    def keep(name: str, output: Any) -> None:
-        expected.setdefault(name, _rows(output).clone())
-
-    def compare(name: str, output: Any) -> None:
-        if name not in errors and name in expected and expected[name].shape == _rows(output).shape:
-            rows = expected.pop(name)
-            errors[name] = _relative(rows - without_gains(rows, _rows(output)), rows)
-
-    for block, watch in ((float_block, keep), (quantized_block, compare)):
-        modules = block.submodules()
-        with hooked(modules, modules.keys() & quantized, after=watch):
-            block.run(call)
-    return [ErrorEntry(name=name, error=error) for name, error in errors.items()]
 
 
 def _rows(output: Any) -> Tensor:

@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
 from qtool.common.devices import return_freed_memory
-from qtool.evaluation.check import Outputs
+from qtool.evaluation.check import EvalCheck, Outputs
+from qtool.evaluation.checks.divergence import KL
 from qtool.evaluation.checks.replies import Replies, with_float_replies
-from qtool.evaluation.evaluate import evaluate, streamed_like
+from qtool.evaluation.evaluate import Measured, Workload, evaluate, streamed_like
+from qtool.evaluation.float_cache import FloatCache
 from qtool.evaluation.grade import graded
 from qtool.evaluation.packed_model import packed_model
+from qtool.evaluation.products import product_dtype
 from qtool.evaluation.suite import EvalSuite, check_text_only
-from qtool.evaluation.teacher_forcing import teacher_forced
+from qtool.evaluation.teacher_forcing import Prediction, ScriptBatches
 from qtool.inputs.batches import Inputs
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.whole import model_for_generating, whole_dtype, whole_model
@@ -25,6 +29,9 @@ from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.written import Written
 from qtool.schema.report import Evaluation
+from qtool.storage.disk import checksum
+
+_DECODING_FILES = ("generation_config.json", "*token*", "vocab*", "merges*", "*.model")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Evaluator:
     folder: Path
     suite: EvalSuite
     device: torch.device
+    cache: FloatCache
     new_store: Callable[[], ActivationStore] = ActivationStore
     _scored: dict[int, tuple[Written[Skeleton], dict[str, Any]]] = field(default_factory=dict)
     """Caches the checks' results by each model's `id`. Holding the model keeps that id from being reused."""
@@ -47,16 +55,26 @@ class Evaluator:
         if any(written.outline.lacks_its_towers for written in models):
             check_text_only(self.suite.inputs)
         inputs = inputs or with_float_replies(self.suite.context, self._float_replies)
-        runnable = self.skeleton.runnable(self.device, torch.float32)
-        found = evaluate(runnable, self.weights, models, inputs, self.folder, self.new_store)
+        dtype = product_dtype(models, self.device)
+        found = self._measured(models, inputs, dtype)
+        # Few bits may lose next to nothing, as after quantization-aware training, and bf16's noise would then show.
+        if dtype != torch.float32 and any((each.evaluation.kl or 0) < KL.lossless for each in found):
+            found = self._measured(models, inputs, torch.float32)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
 
+    def _measured(self, models: Sequence[Written[Skeleton]], inputs: Inputs, dtype: torch.dtype) -> list[Measured]:
+        are_scored = all(id(written) in self._scored for written in models)
+        work = Workload(inputs, ScriptBatches([] if are_scored else self.suite.scripts), dtype)
+        runnable = self.skeleton.runnable(self.device, torch.float32)
+        return evaluate(runnable, self.weights, models, work, self.folder, self.new_store, self._model_cache)
+
     def _graded(
-        self, written: Written[Skeleton], found: Evaluation, inputs: Inputs, calibrated: bool | None
+        self, written: Written[Skeleton], measured: Measured, inputs: Inputs, calibrated: bool | None
     ) -> Evaluation:
+        found = measured.evaluation
         if found.kl is not None:
             if id(written) not in self._scored:
-                self._scored[id(written)] = written, self._results(written, found)
+                self._scored[id(written)] = written, self._results(written, measured)
             found = found.model_copy(update=self._scored[id(written)][1])
         done = {what: is_done for each in self.suite.checks.values() for what, is_done in each.coverage(found).items()}
         found.checked = [what for what in done if done[what]]
@@ -71,41 +89,66 @@ class Evaluator:
         is_noise = lacking is not None and not self.skeleton.continues_text
         return graded(found, lacking, is_noise=is_noise, calibrated=calibrated)
 
-    def _results(self, written: Written[Skeleton], found: Evaluation) -> dict[str, Any]:
+    def _results(self, written: Written[Skeleton], measured: Measured) -> dict[str, Any]:
         """Runs every check on a quantized model, and returns the keys that they add to its evaluation."""
-        expected = self._float_outputs
-        twin = streamed_like(written, self.skeleton)
-        predictions = teacher_forced(twin, written.weights, self.suite.scripts, self.device, self.new_store)
+        expected = self._by_check(measured.float_predictions, self._float_generated)
         results: dict[str, Any] = {}
-        with self._whole_quantized_model(written, twin) as model:
-            outputs = self._by_check(predictions, model)
+        with self._whole_quantized_model(written, streamed_like(written, self.skeleton)) as model:
+            generated = {name: check.generate(model) for name, check in self._generating.items()}
+            outputs = self._by_check(measured.predictions, generated)
             for name, check in self.suite.checks.items():
                 results |= check.score(expected[name], outputs[name])
                 if model is not None:
-                    check.illustrate(found.model_copy(update=results), model)
+                    check.illustrate(measured.evaluation.model_copy(update=results), model)
         return results
 
+    @property
+    def _generating(self) -> dict[str, EvalCheck]:
+        return {name: check for name, check in self.suite.checks.items() if check.generates}
+
+    @property
+    def _model_cache(self) -> FloatCache:
+        """The cache of this float model. One source can be loaded as several classes, or split in several ways."""
+        return self.cache.narrowed(type(self.skeleton.model).__name__, self.skeleton.blocks)
+
     @cached_property
-    def _float_outputs(self) -> dict[str, Outputs]:
-        predictions = teacher_forced(self.skeleton, self.weights, self.suite.scripts, self.device, self.new_store)
-        with self._whole_model(self.skeleton, self.weights, self.folder) as model:
-            return self._by_check(predictions, model)
+    def _float_generated(self) -> dict[str, Any]:
+        """What each check generates with the float model, which is loaded only if the cache lacks some of it."""
+        checks = self._generating
+        entries = {name: self._generation_cache(name) for name, check in checks.items() if check.generated_type}
+        cached = {name: text for name, entry in entries.items() if (text := entry.get())}
+        found = {name: TypeAdapter(checks[name].generated_type).validate_json(text) for name, text in cached.items()}
+        if missing := [name for name in checks if name not in found]:
+            with self._whole_model(self.skeleton, self.weights, self.folder) as model:
+                found |= {name: checks[name].generate(model) for name in missing}
+        for name in entries.keys() - cached:
+            if not getattr(found[name], "failure", None):  # it may be the machine's fault
+                entries[name].put(TypeAdapter(checks[name].generated_type).dump_json(found[name]).decode())
+        return found
+
+    def _generation_cache(self, name: str) -> FloatCache:
+        context = self.suite.context
+        folders = self.folder, context.folder
+        found = (file for folder in folders for pattern in _DECODING_FILES for file in folder.glob(pattern))
+        files = sorted({(file.name, checksum(file)) for file in set(found) if file.is_file()})
+        identity = self.suite.checks[name].generation_identity
+        return self._model_cache.narrowed(name, identity, files, str(context.whole_model.dtype))
 
     @property
     def _float_replies(self) -> Replies:
-        return self._float_outputs["replies"].generated or Replies()
+        return self._float_generated.get("replies") or Replies()
 
-    def _by_check(self, predictions: list[Any], model: Any) -> dict[str, Outputs]:
+    def _by_check(self, predictions: list[list[Prediction]], generated: dict[str, Any]) -> dict[str, Outputs]:
         remaining = iter(predictions)
         return {
-            name: Outputs(list(islice(remaining, len(each.scripts))), each.generate(model) if each.generates else None)
+            name: Outputs(list(islice(remaining, len(each.scripts))), generated.get(name))
             for name, each in self.suite.checks.items()
         }
 
     def _whole_model(self, skeleton: Skeleton, weights: Weights, folder: Path) -> AbstractContextManager[Any]:
         if not self.suite.generates:
             return nullcontext()
-        facts = skeleton, weights, folder, self.device, whole_dtype(self.device)
+        facts = skeleton, weights, folder, self.device, self.suite.context.whole_model.dtype
         holds_floats = self.suite.context.whole_model.holds_floats
         return nullcontext(whole_model(*facts)) if holds_floats else model_for_generating(*facts)
 

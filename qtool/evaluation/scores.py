@@ -34,10 +34,7 @@ class Scores:
 
 
 def token_kl(p: Tensor, q: Tensor) -> Tensor:
-    """Returns each token's KL(p
-
-    q) from log-probabilities [tokens, vocabulary]. Overwrites `q`.
-    """
+    """Returns each token's KL of `q` from `p`, both log-probabilities [tokens, vocabulary]. Overwrites `q`."""
     # A token that both models rule out has -inf on both sides, and adds nothing.
     return q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp()).sum(-1)
 
@@ -47,7 +44,9 @@ def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: In
     samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]
     targets = torch.cat([sample.roll(-1) for sample in samples]).to(float_stream.device)
     chunks = range(sum(math.ceil(batch["input_ids"].numel() / at_once) for batch in inputs.batches))
-    both = zip(tracked("Scoring", chunks), float_stream.logits(at_once), quantized_stream.logits(at_once), strict=True)
+    windows = dict.fromkeys(range(len(inputs.batches)), slice(None))
+    sides = (stream.logits(at_once, windows) for stream in (float_stream, quantized_stream))
+    both = zip(tracked("Scoring", chunks), *sides, strict=True)
     figures = torch.empty(7, len(targets))
     start = 0
     for _, *logits in both:

@@ -1,17 +1,13 @@
 """Teacher forcing: records a model's predictions along written replies, with one block in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from qtool.common.devices import return_freed_memory
+from qtool.evaluation.products import SharedPrefixes
 from qtool.inputs.chat_form import ChatForm
-from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, Stream
-from qtool.model.structure.outline import Weights
-from qtool.model.structure.sizes import Memory, Sizes
-from qtool.model.structure.skeleton import Skeleton
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, Batch, Stream
 
 
 class Script(NamedTuple):
@@ -39,49 +35,43 @@ def continued(form: ChatForm, start: str, rest: str) -> list[int]:
     return whole[len(before) :] if whole[: len(before)] == before else form.encode(rest)
 
 
-@torch.no_grad()
-def teacher_forced(
-    skeleton: Skeleton,
-    weights: Weights,
-    scripts: Sequence[Script],
-    device: torch.device,
-    new_store: Callable[[], ActivationStore],
-) -> list[list[Prediction]]:
-    if not scripts:
-        return []
-    return_freed_memory()
-    groups = _of_like_length(scripts)
-    batches = []
-    places = []
-    for group in groups:
-        length = len(scripts[group[0]].ids)
-        # No token sees a later one, so padding on the right needs no mask.
-        batches.append(torch.tensor([(scripts[index].ids * length)[:length] for index in group]))
-        watched = ((row, place) for row, index in enumerate(group) for place, _ in scripts[index].watched)
-        places.append([row * length + place - 1 for row, place in watched])
-    store = new_store()
-    stream = Stream.start(skeleton.runnable(device, torch.float32), weights, batches, store)
-    chunks = stream.run_to_the_end("Checking replies").logits(places=places)
-    rows = (row for logits in chunks for row in logits.float().softmax(-1).nan_to_num_(0).cpu())
-    seen: list[list[Prediction]] = [[] for _ in scripts]
-    for index in (index for group in groups for index in group):
-        for (_, token), probabilities in zip(scripts[index].watched, rows, strict=False):
-            choice = int(probabilities.argmax())
-            seen[index].append(Prediction(choice, choice == token, float(probabilities[token])))
-    store.clear()
-    return seen
+class ScriptBatches:
+    """Scripts as micro-batches for a stream. Those that start alike share a batch, which computes that start once."""
+
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        self._scripts = scripts
+        self._groups = _by_prefix(scripts)
+        self.batches: list[Batch] = []
+        self.prefixes: list[SharedPrefixes] = []
+        self._places = []
+        for group in self._groups:
+            rows = [scripts[index].ids for index in group]
+            length = max(map(len, rows))
+            # No token sees a later one, so padding on the right needs no mask.
+            self.batches.append({"input_ids": torch.tensor([(ids * length)[:length] for ids in rows])})
+            self.prefixes.append(SharedPrefixes.of(rows))
+            watched = ((row, place) for row, index in enumerate(group) for place, _ in scripts[index].watched)
+            self._places.append([row * length + place - 1 for row, place in watched])
+
+    def predictions(self, stream: Stream) -> list[list[Prediction]]:
+        """Returns each script's predictions, from a stream that ends with these batches and has passed all blocks."""
+        chunks = stream.logits(places=dict(enumerate(self._places, len(stream.batches) - len(self.batches))))
+        rows = (row for logits in chunks for row in logits.float().softmax(-1).nan_to_num_(0).cpu())
+        seen: list[list[Prediction]] = [[] for _ in self._scripts]
+        for index in (index for group in self._groups for index in group):
+            for (_, token), probabilities in zip(self._scripts[index].watched, rows, strict=False):
+                choice = int(probabilities.argmax())
+                seen[index].append(Prediction(choice, choice == token, float(probabilities[token])))
+        return seen
 
 
-def teacher_forcing_memory(sizes: Sizes) -> Memory:
-    return Memory(sizes.stored_block_bytes + 4 * sizes.block_weights + sizes.running_bytes, sizes.stream_bytes)
-
-
-def _of_like_length(scripts: Sequence[Script]) -> list[list[int]]:
-    """Groups the scripts' indices into micro-batches of similar length, each with its longest first."""
+def _by_prefix(scripts: Sequence[Script]) -> list[list[int]]:
+    """Groups the scripts' indices into micro-batches, in lexicographic order."""
     groups: list[list[int]] = []
-    for index in sorted(range(len(scripts)), key=lambda index: -len(scripts[index].ids)):
-        if groups and (len(groups[-1]) + 1) * len(scripts[groups[-1][0]].ids) <= MICRO_BATCH_TOKENS:
-            groups[-1].append(index)
+    for index in sorted(range(len(scripts)), key=lambda index: scripts[index].ids):
+        joined = [*groups[-1], index] if groups else []
+        if joined and len(joined) * max(len(scripts[each].ids) for each in joined) <= MICRO_BATCH_TOKENS:
+            groups[-1] = joined
         else:
             groups.append([index])
     return groups

@@ -7,7 +7,6 @@ import torch
 
 from qtool.common.devices import device_bytes, machine_bytes
 from qtool.evaluation.evaluate import evaluation_memory
-from qtool.evaluation.teacher_forcing import teacher_forcing_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
@@ -85,10 +84,11 @@ def footprint(
         )
     if data.evaluation:
         running = running_sizes(sizes, data.evaluation, torch.float32)
+        if data.suite and (lengths := [len(script.ids) for script in data.suite.scripts]):
+            longest = max(running.window_tokens, *lengths)
+            running = replace(running, window_tokens=longest, total_tokens=running.total_tokens + sum(lengths))
+            running = replace(running, batch_tokens=max(running.batch_tokens, MICRO_BATCH_TOKENS))
         phases.append(_with_more_streams(evaluation_memory(running), running, len(manifests)))
-    if data.suite and (lengths := [len(script.ids) for script in data.suite.scripts]):
-        running = replace(sizes, window_tokens=max(lengths), batch_tokens=MICRO_BATCH_TOKENS, total_tokens=sum(lengths))
-        phases.append(teacher_forcing_memory(running))
     if data.suite and data.suite.generates:
         phases.append(Memory(data.suite.context.whole_model.nbytes + sizes.embedding_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)

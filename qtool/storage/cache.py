@@ -51,7 +51,7 @@ def keep(key: str, file: Path) -> None:
             descriptor, partial = tempfile.mkstemp(dir=folder)
             os.close(descriptor)
             shutil.copyfile(file, partial)
-            os.replace(partial, folder / f"{key}.{checksum(file)}")
+            Path(partial).replace(folder / f"{key}.{checksum(file)}")
 
 
 def _shrink(folder: Path, limit: int) -> None:
@@ -71,6 +71,9 @@ def _limit() -> int:
 
 
 def _folder() -> Path:
-    folder = cached_assets_path("qtool", "measurements")
+    try:
+        folder = cached_assets_path("qtool", "measurements")
+    except ValueError as error:  # a file is in the way
+        raise NotADirectoryError(error) from error
     folder.chmod(0o700)  # the measurements are derived from the user's text
     return folder

@@ -29,7 +29,7 @@ from qtool.outputs.gguf.vocabulary import (
     QWEN35_SPLIT,
     TEKKEN_SPLIT,
 )
-from qtool.storage.checkpoint import Checkpoint
+from qtool.storage.source import open_source
 
 pytestmark = needs_llama_cpp
 
@@ -272,7 +272,7 @@ def test_a_file_of_llama_quantize_s_is_scored_as_llama_cpp_runs_it(family, kind,
     source = save(family_model(family, hidden_size=256, mamba_d_head=64), tmp_path / "source")
     qtool.quantize(source, output="floats", gguf_type="F16", no_eval=True)
     run("llama-quantize", "floats/model.gguf", "theirs.gguf", kind, 1)
-    reference = Reference.alone(Checkpoint.open(source), trusted=False)
+    reference = Reference.alone(open_source(source), trusted=False)
     written = reference.gguf_file(tmp_path / "theirs.gguf")
     model = whole_model(written.outline, written.weights, source, torch.device("cpu"))
     assert distance(decoded_logits(tmp_path / "theirs.gguf", tmp_path), model) < 0.004

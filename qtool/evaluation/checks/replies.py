@@ -12,6 +12,7 @@ from qtool.common.progress import tracked
 from qtool.evaluation import replies
 from qtool.evaluation.check import CheckContext, EvalCheck, Finding, Outputs
 from qtool.evaluation.checks.divergence import KL
+from qtool.evaluation.float_cache import batch_identity
 from qtool.inputs.batches import Inputs
 from qtool.inputs.prompts import builtin_prompts, prompt_ids, read_prompts
 from qtool.inputs.shapes import Chat
@@ -35,6 +36,7 @@ class Replies(NamedTuple):
 
 class ReplyCheck(EvalCheck):
     public_keys = ("reply_faults", "word_error")
+    generated_type = Replies
 
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
@@ -54,6 +56,12 @@ class ReplyCheck(EvalCheck):
     def identity(self) -> object:
         return self._prompts
 
+    @property
+    def generation_identity(self) -> object:
+        context = self.context
+        answered = context.inputs.batches if context.answers_inputs else ()
+        return self._prompts, self._prompt_limit, [(batch_identity(each), self._limit_for(each)) for each in answered]
+
     def generate(self, model: Any) -> Replies:
         context = self.context
         to_inputs = []
@@ -61,10 +69,7 @@ class ReplyCheck(EvalCheck):
             for batch in tracked("Replying", context.inputs.batches) if context.answers_inputs else ():
                 to_inputs += replies.answer(model, context.tokenizer, batch, self._limit_for(batch))
             prompts = [ids for _, ids in self._prompts]
-            is_long = context.chat_form.thought and (context.options.prompts or context.device.type == "cuda")
-            wanted = _THINKING_TOKENS if is_long else replies.REPLY_TOKENS
-            limit = replies.generation_room(context.skeleton.max_positions, max(map(len, prompts), default=0), wanted)
-            return Replies(to_inputs, replies.answer_prompts(model, context.tokenizer, prompts, limit))
+            return Replies(to_inputs, replies.answer_prompts(model, context.tokenizer, prompts, self._prompt_limit))
         except Exception as error:  # each architecture has its own code for generating
             raise_if_out_of_memory(error)
             return Replies(failure=f"transformers cannot generate with this model ({first_line(error)[:160]}).")
@@ -103,6 +108,15 @@ class ReplyCheck(EvalCheck):
             return {"Replies": f"left out. {evaluation.replies_left_out}"} if evaluation.replies_left_out else {}
         counts = ", ".join(f"{fault} {count}" for fault, count in evaluation.reply_faults.items() if count) or "none"
         return {"Replies": f"{len(evaluation.replies)} compared. Faults that the float model does not have: {counts}"}
+
+    @property
+    def _prompt_limit(self) -> int:
+        context = self.context
+        has_time = context.options.prompts or context.device.type == "cuda"
+        is_long = self._prompts and context.chat_form.thought and has_time
+        longest = max((len(ids) for _, ids in self._prompts), default=0)
+        wanted = _THINKING_TOKENS if is_long else replies.REPLY_TOKENS
+        return replies.generation_room(context.skeleton.max_positions, longest, wanted)
 
     @property
     def _takes_builtin_prompts(self) -> bool:

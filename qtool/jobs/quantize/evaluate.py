@@ -2,6 +2,7 @@
 
 from qtool.evaluation.evaluate import weight_errors
 from qtool.evaluation.evaluator import Evaluator
+from qtool.evaluation.float_cache import FloatCache
 from qtool.evaluation.grade import gate_failure, is_settled
 from qtool.jobs.quantize.stores import Stores
 from qtool.model.structure.skeleton import Skeleton
@@ -24,7 +25,9 @@ def evaluate(plan: Plan, reports: list[Report], workspace: Workspace) -> None:
     if isinstance(model.outline, Skeleton) and (suite := plan.data.suite):
         stores = Stores(plan.execution, workspace.scratch)
         float_model = model.outline, model.weights, model.source.folder
-        _grade(plan, Evaluator(*float_model, suite, plan.execution.device, stores.new), models, reports)
+        device = plan.execution.device
+        cache = FloatCache.of(model.source, device)
+        _grade(plan, Evaluator(*float_model, suite, device, cache, stores.new), models, reports)
     else:
         for written, report in zip(models, reports, strict=True):
             errors = weight_errors(model.checkpoint, written)

@@ -21,8 +21,8 @@ from qtool.outputs.written import Written, has_model
 from qtool.pages.report_page import is_ranking_page, ranking_page
 from qtool.schema.options import CompareOptions
 from qtool.schema.report import Ranking, Report, Standing
-from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
+from qtool.storage.source import Source
 
 
 class _Entry(NamedTuple):
@@ -52,20 +52,20 @@ def rank(paths: Sequence[Path], options: CompareOptions, page: Path) -> Ranking:
         with _noting_failure(path, failed):
             entries += _entries(path, trusted)
     name = _float_name([entry.report for entry in entries if entry.report], options)
-    checkpoint = name.checkpoint(trusted=trusted)
+    source = name.fetched(trusted=trusted)
     evaluator: Evaluator | None = None
     for entry in entries:
         path, _, report = entry
         written = None
         with _noting_failure(path, failed):
-            reference, written = _with_reference(entry, checkpoint, trusted)
+            reference, written = _with_reference(entry, source, trusted)
         if written is None:
             continue
         if evaluator is None:
-            feeder = Feeder(checkpoint.folder, reference.skeleton, options.text_column)
+            feeder = Feeder(source.folder, reference.skeleton, options.text_column)
             inputs = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
             packed = max(each.written.weight_bytes if each.written else 0 for each in entries)
-            suite = plan_suite(checkpoint.folder, reference.skeleton, inputs, options, device, packed, unasked=False)
+            suite = plan_suite(source.folder, reference.skeleton, inputs, options, device, packed, unasked=False)
             evaluator = reference.evaluator(suite, device)
         (found,) = evaluator.judge([written], calibrated=was_calibrated(report))
         standing = Standing(
@@ -117,14 +117,14 @@ def _entries(path: Path, trusted: bool) -> list[_Entry]:
     return entries
 
 
-def _with_reference(entry: _Entry, checkpoint: Checkpoint, trusted: bool) -> tuple[Reference, Written]:
+def _with_reference(entry: _Entry, source: Source, trusted: bool) -> tuple[Reference, Written]:
     path, written, _ = entry
     if written is None:
-        reference = Reference.alone(checkpoint, trusted=trusted)
+        reference = Reference.alone(source, trusted=trusted)
         written = reference.gguf_file(path)
-        check_settings(GgufModel.open(path), reference.skeleton, checkpoint.folder)
+        check_settings(GgufModel.open(path), reference.skeleton, source.folder)
         return reference, written
-    reference = Reference.of(checkpoint, written, trusted=trusted)
+    reference = Reference.of(source, written, trusted=trusted)
     if added := abridged(reference.unexplained(written)):
         raise InputError(f"qtool cannot tell what {added} would do to the model.")
     return reference, written

@@ -10,6 +10,7 @@ import torch
 
 from qtool.common.errors import InputError
 from qtool.evaluation.evaluator import Evaluator
+from qtool.evaluation.float_cache import FloatCache
 from qtool.evaluation.suite import EvalSuite
 from qtool.jobs.private_record import located_report
 from qtool.model.adapters.adapted import open_model
@@ -56,25 +57,27 @@ class FloatName(NamedTuple):
             self.source, self.revision, adapter=self.adapter, adapter_revision=self.adapter_revision, trusted=trusted
         )
 
-    def checkpoint(self, *, trusted: bool) -> Checkpoint:
+    def fetched(self, *, trusted: bool) -> Source:
         source = self.open(trusted=trusted)
         source.fetch_weights()
-        return source.checkpoint
+        return source
 
 
 @dataclass(frozen=True)
 class Reference:
     skeleton: Skeleton
     checkpoint: Checkpoint
+    source: Source
 
     @classmethod
-    def of(cls, stored: Checkpoint, written: Written[Skeleton], *, trusted: bool) -> "Reference":
+    def of(cls, source: Source, written: Written[Skeleton], *, trusted: bool) -> "Reference":
         as_causal = loader_name(written.outline.model) == "AutoModelForCausalLM"
+        stored = source.checkpoint
         skeleton, checkpoint = float_skeleton(stored, compare_ties=True, trusted=trusted, as_causal=as_causal)
         held = written.outline.shapes if written.layout.leaves_out_parts else skeleton.shapes
         if {key: skeleton.shapes.get(key) for key in held} != written.outline.shapes:
             raise InputError(OTHER_LAYERS)
-        return cls(skeleton, checkpoint)
+        return cls(skeleton, checkpoint, source)
 
     @property
     def weights(self) -> Weights:
@@ -86,9 +89,9 @@ class Reference:
         return [name for name in written.float_names if name not in known]
 
     @classmethod
-    def alone(cls, stored: Checkpoint, *, trusted: bool) -> "Reference":
+    def alone(cls, source: Source, *, trusted: bool) -> "Reference":
         """Opens the float model by its own config, for a quantized file that names no transformers class."""
-        return cls(*float_skeleton(stored, compare_ties=True, trusted=trusted))
+        return cls(*float_skeleton(source.checkpoint, compare_ties=True, trusted=trusted), source)
 
     def gguf_file(self, path: Path) -> Written:
         """Opens anyone's GGUF of this model. One that qtool made from a template is read by its folder's config."""
@@ -105,7 +108,8 @@ class Reference:
 
     def evaluator(self, suite: EvalSuite, device: torch.device) -> Evaluator:
         skeleton = streamable(self.skeleton, self.weights, suite.inputs.probe, device)
-        return Evaluator(skeleton, self.weights, self.checkpoint.folder, suite, device)
+        cache = FloatCache.of(self.source, device)
+        return Evaluator(skeleton, self.weights, self.checkpoint.folder, suite, device, cache)
 
 
 def was_calibrated(report: Report | None) -> bool | None:

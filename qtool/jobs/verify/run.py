@@ -25,8 +25,8 @@ from qtool.outputs.gguf.template.matching import check_nothing_is_left_out
 from qtool.outputs.written import Written, has_model
 from qtool.schema.options import VerifyOptions
 from qtool.schema.report import Check, Evaluation, Report, Verdict, read_report
-from qtool.storage.checkpoint import Checkpoint
 from qtool.storage.side_files import REPORT_FILE
+from qtool.storage.source import Source
 
 _LATER_CHECKS = ("structure", "finite", "loads", "evaluation", "quality")
 
@@ -180,7 +180,7 @@ class _Inspection:
     @cached_property
     def _float_model(self) -> Reference:
         trusted = self.options.trust_remote_code
-        return Reference.alone(self._float_name().checkpoint(trusted=trusted), trusted=trusted)
+        return Reference.alone(self._float_name().fetched(trusted=trusted), trusted=trusted)
 
     def _float_name(self) -> FloatName:
         if self.options.against:
@@ -199,15 +199,15 @@ class _Inspection:
                 raise InputError("The folder holds bare weights, with no model to run on text. Drop --eval.")
             if report is None:
                 raise CannotCheck("The folder holds bare weights, with no model to run and no report to compare with.")
-            with self._float_source() as checkpoint:
-                checks.same_matrices(checkpoint, written)
-            return checks.compare_weights_again(checkpoint, written, report)
-        with self._float_source() as checkpoint:
-            reference = Reference.of(checkpoint, written, trusted=options.trust_remote_code)
+            with self._float_source() as source:
+                checks.same_matrices(source.checkpoint, written)
+            return checks.compare_weights_again(source.checkpoint, written, report)
+        with self._float_source() as source:
+            reference = Reference.of(source, written, trusted=options.trust_remote_code)
         if added := abridged(reference.unexplained(written)):
             raise CheckFailed(f"qtool cannot tell what {added} would do to the model, so it cannot score it.")
         earlier = report.evaluation_text if report else None
-        with_tokenizer = self.folder if report else checkpoint.folder
+        with_tokenizer = self.folder if report else source.folder
         try:
             inputs = checks.evaluation_inputs(with_tokenizer, reference, earlier, options)
         except CannotFeed as error:
@@ -226,10 +226,10 @@ class _Inspection:
         return checks.agreement(self.evaluation, reported)
 
     @contextmanager
-    def _float_source(self) -> Iterator[Checkpoint]:
+    def _float_source(self) -> Iterator[Source]:
         """Opens the float checkpoint. If that fails, it is an error with --against, and otherwise a skipped check."""
         try:
-            yield self._float_name().checkpoint(trusted=self.options.trust_remote_code)
+            yield self._float_name().fetched(trusted=self.options.trust_remote_code)
         except QtoolError as error:
             if self.options.against:
                 raise

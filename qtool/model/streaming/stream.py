@@ -6,7 +6,7 @@ forward: earlier blocks are bypassed with the stored activations, and the pass i
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -134,9 +134,9 @@ class Stream:
         return self
 
     @torch.no_grad()
-    def keep_outputs(self, run: Callable[[int, Call], Any]) -> None:
-        """Stores what `run` returns for each micro-batch as the next block's output, without moving on."""
-        for batch in self.batches:
+    def keep_outputs(self, run: Callable[[int, Call], Any], batches: Iterable[int] | None = None) -> None:
+        """Stores what `run` returns for all or some micro-batches as the next block's output, without moving on."""
+        for batch in self.batches if batches is None else batches:
             call = self.call(batch)
             after = f"after-{self.finished + 1}"
             self._store.put(f"{after}-{batch}", self._worth_keeping(run(batch, call)))
@@ -158,11 +158,22 @@ class Stream:
         """Returns the last finished block's output for a micro-batch."""
         return self._store.get(f"after-{self.finished}-{batch}", self.device)
 
+    def last_outputs(self, batch: int) -> list[Any]:
+        """Returns all that the model's final output needs from its blocks, once the stream has passed them."""
+        return [self._store.get(key, torch.device("cpu")) for key in self._last_keys(batch)]
+
+    def skip_the_blocks(self, batch: int, last_outputs: list[Any]) -> None:
+        """Takes a micro-batch's `last_outputs` from an earlier pass. Leave that batch out of `keep_outputs`."""
+        for key, output in zip(self._last_keys(batch), last_outputs, strict=True):
+            self._store.put(key, output)
+
+    def _last_keys(self, batch: int) -> list[str]:
+        return [f"after-{end}-{batch}" for end in sorted({*self._list_ends, len(self._blocks)})]
+
     @property
     def can_be_saved(self) -> bool:
         """True if the blocks' outputs are plain values, which alone are ever read back from disk."""
-        leaves = tree_leaves(self.output(0), lambda part: type(part) not in (tuple, list, dict))
-        return all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves)
+        return is_plain(self.output(0))
 
     def save(self, folder: Path) -> None:
         """Saves everything but the inputs, which `start` makes again."""
@@ -191,21 +202,22 @@ class Stream:
         """Returns the model outside its blocks, with the head loaded."""
         return self._outer_with(self._head).with_serving(self._served_outside)
 
-    def logits(self, tokens_at_once: int = 0, places: Sequence[list[int]] | None = None) -> Iterator[Tensor]:
+    def logits(
+        self, tokens_at_once: int = 0, places: Mapping[int, list[int] | slice] | None = None
+    ) -> Iterator[Tensor]:
         """Yields the logits [tokens, vocabulary] of every window after the last block, a few tokens at a time.
 
-        `places` picks some tokens of each micro-batch, which are counted across its windows.
+        `places` picks some micro-batches, and the tokens of each, which are counted across its windows.
         """
         outer = self.head()
         tokens_at_once = tokens_at_once or self.tokens_at_once
-        for batch in self.batches:
-            picked = places[batch] if places else slice(None)
+        for batch, picked in (places or dict.fromkeys(self.batches, slice(None))).items():
             if self._head is None:
                 yield from self.final_output(batch).logits.flatten(0, 1)[picked].split(tokens_at_once)
                 continue
             for hidden in self.call(batch).args[0].flatten(0, -2)[picked].split(tokens_at_once):
                 with torch.no_grad():
-                    logits = self._logits_of(batch, hidden, outer)
+                    logits = self._logits_of(0, hidden, outer)  # any batch leads to the head
                 yield logits
 
     def _logits_of(self, batch: int, hidden: Tensor, head: Block) -> Tensor:
@@ -295,6 +307,12 @@ def loading_as_they_run(skeleton: Skeleton, names: Iterable[str], weights: Weigh
     modules = {name: skeleton.model.get_submodule(name) for name in names}
     with replaced_forwards({module: partial(run, name, module.forward) for name, module in modules.items()}):
         yield
+
+
+def is_plain(value: Any) -> bool:
+    """True for tensors, numbers and None, in any nesting of tuples, lists and dicts."""
+    leaves = tree_leaves(value, lambda part: type(part) not in (tuple, list, dict))
+    return all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves)
 
 
 def micro_batches(windows: Tensor, tokens: int = MICRO_BATCH_TOKENS) -> Sequence[Tensor]:

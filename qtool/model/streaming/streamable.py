@@ -1,5 +1,9 @@
-"""Checks that a model gives the same output block by block as in one forward pass."""
+"""Checks that a model gives the same output block by block as in one forward pass.
 
+Every block's code runs, on stand-ins for its matrices. The real ones are read only if that shows a fault.
+"""
+
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -8,6 +12,7 @@ from torch import Tensor
 from qtool.common.errors import InputError, QtoolError, first_line, machine_faults
 from qtool.model.block import flat_output
 from qtool.model.streaming.blocks import load_blocks
+from qtool.model.streaming.stand_in import with_stand_ins
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import PROBE_TOKENS, Batch, Stream, first_sample
 from qtool.model.structure.outline import Weights
@@ -18,6 +23,10 @@ _MASKED = 1e30  # logits beyond this are a model's way to rule a token out
 
 def streamable(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch.device) -> Skeleton:
     """Returns `skeleton` if it streams correctly, or else a form of it that holds more in memory and does."""
+    with suppress(Exception):  # the real weights, below, give the cause
+        runnable = skeleton.runnable(device, torch.float32)
+        if _streams_faithfully(runnable, with_stand_ins(runnable, weights), probe):
+            return skeleton
     whole = skeleton.as_one_block()
     candidates = [skeleton, whole, *(replace(each, shares_embeddings=True) for each in (skeleton, whole))]
     cause = "gives NaN, or different outputs for the same input"
@@ -38,9 +47,16 @@ def streamable(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch
 
 def runs_in(dtype: torch.dtype, skeleton: Skeleton, weights: Weights, batch: Batch, device: torch.device) -> bool:
     """True if the model runs in `dtype` without an error or NaN. Some fail where they mix a narrow dtype with fp32."""
+    runnable = skeleton.runnable(device, dtype)
+    if _runs(runnable, with_stand_ins(runnable, weights), batch):
+        return True
+    return _runs(skeleton.runnable(device, dtype), weights, batch)
+
+
+def _runs(runnable: Skeleton, weights: Weights, batch: Batch) -> bool:
     try:
         with machine_faults():
-            stream = Stream.start(skeleton.runnable(device, dtype), weights, [first_sample(batch)], ActivationStore())
+            stream = Stream.start(runnable, weights, [first_sample(batch)], ActivationStore())
             stream.run_to_the_end("Checking the blocks")
     except RuntimeError:
         return False
@@ -50,6 +66,7 @@ def runs_in(dtype: torch.dtype, skeleton: Skeleton, weights: Weights, batch: Bat
 def has_plain_outputs(skeleton: Skeleton, weights: Weights, probe: Batch, device: torch.device) -> bool:
     """True if the outputs of the model's blocks can be read back from disk."""
     runnable = skeleton.runnable(device, torch.float32)
+    weights = with_stand_ins(runnable, weights)
     stream = Stream.start(runnable, weights, [probe], ActivationStore())
     stream.advance(next(load_blocks(runnable, weights, "", skeleton.blocks[:1])))
     return stream.can_be_saved
