@@ -21,7 +21,7 @@ from qtool.outputs.gguf.tensor_mapping import TensorMapping, unused_names
 from qtool.storage.checkpoint import DTYPES, Checkpoint, Spec, read_header
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
-_BLOCKS_AT_ONCE = 1 << 14
+_BLOCKS_AT_ONCE = 1 << 11
 
 
 class _Stored(NamedTuple):
@@ -185,7 +185,8 @@ def decoded(kind: str, content: Tensor) -> Tensor:
     try:
         for start in range(0, len(blocks), _BLOCKS_AT_ONCE):  # it makes several copies of all that it is given
             band = slice(start, start + _BLOCKS_AT_ONCE)
-            values[band] = gguf.dequantize(blocks[band], own)
+            # As one row, since it loops in Python over every 16 rows.
+            values[band] = gguf.dequantize(blocks[band].reshape(1, -1), own).reshape(-1, width)
     except NotImplementedError as error:
         raise InputError(f"The gguf package cannot decode {kind}, so qtool cannot score it. Upgrade gguf.") from error
     return torch.from_numpy(values).view(*content.shape[:-1], -1)
