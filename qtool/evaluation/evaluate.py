@@ -14,16 +14,16 @@ from qtool.common.devices import return_freed_memory
 from qtool.common.progress import tracked
 from qtool.evaluation.differences import kl_histogram, worst_passages
 from qtool.evaluation.float_cache import FloatCache, batch_identity
-from qtool.evaluation.products import cheaper_products
+from qtool.evaluation.products import FastBlock, fast_head
 from qtool.evaluation.scores import Scores, next_token_scores, output_scores
 from qtool.evaluation.teacher_forcing import Prediction, ScriptBatches
 from qtool.inputs.batches import Inputs
-from qtool.model.block import Block, Call, flat_output
+from qtool.model.block import Call, flat_output
 from qtool.model.folds import without_gains
 from qtool.model.pooling import SentencePooling, is_embedder
 from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import LOGITS_AT_ONCE, Batch, Stream, is_plain
+from qtool.model.streaming.stream import LOGITS_AT_ONCE, Batch, Stream, is_plain, micro_batches
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.sizes import Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -34,7 +34,7 @@ from qtool.schema.report import Domain, ErrorEntry, Evaluation
 from qtool.storage.checkpoint import Checkpoint
 
 _PASSAGE_TOKENS = 128
-_LAYER_ERROR_TOKENS = 512
+_SMALL_BATCH_TOKENS = 512
 
 
 class Measured(NamedTuple):
@@ -57,11 +57,10 @@ class Workload:
     def batches(self) -> list[Batch]:
         return [*self.inputs.batches, *self.scripts.batches]
 
-    def run(self, block: Block, batch: int, call: Call) -> Any:
+    def run(self, block: FastBlock, batch: int, call: Call) -> Any:
         among_scripts = batch - len(self.inputs.batches)
         shared = self.scripts.prefixes[among_scripts] if among_scripts >= 0 else None
-        with cheaper_products(block, self.product_dtype, shared):
-            return block.run_once(call)
+        return block.run(call, shared)
 
 
 @torch.no_grad()
@@ -76,7 +75,7 @@ def evaluate(
 ) -> list[Measured]:
     """Compares each of `models` with the float model of `folder`, which must be runnable in fp32 and runs once."""
     return_freed_memory()
-    inputs = _with_a_small_first_batch(work.inputs)
+    inputs = _in_small_batches(work.inputs, skeleton.model.device)
     work = replace(work, inputs=inputs)
     reference = _FloatPass(skeleton, weights, work, new_store(), cache)
     runs = [_QuantizedPass(written, skeleton, work, new_store()) for written in models]
@@ -88,26 +87,29 @@ def evaluate(
         del traced  # before the next is made
     reference.finish()
     return_freed_memory()
-    expected = work.scripts.predictions(reference.stream)
-    measured = []
-    for run in runs:
-        if skeleton.continues_text and not is_embedder(folder):
-            scores = next_token_scores(reference.stream, run.stream, inputs)
+    if not skeleton.continues_text or is_embedder(folder):
+        scores = (output_scores(reference.stream, run.stream, SentencePooling(folder)) for run in runs)
+        return [Measured(_summary(each, inputs, run), [], []) for each, run in zip(scores, runs, strict=True)]
+    with fast_head(reference.stream, work.product_dtype) as float_head:
+        expected = work.scripts.predictions(reference.stream, float_head)
+
+        def measured(run: _QuantizedPass) -> Measured:
+            with fast_head(run.stream, work.product_dtype) as head:
+                scores = next_token_scores(reference.stream, run.stream, (float_head, head), inputs)
+                return Measured(_summary(scores, inputs, run), expected, work.scripts.predictions(run.stream, head))
+
+        return [measured(run) for run in runs]
+
+
+def _in_small_batches(inputs: Inputs, device: torch.device) -> Inputs:
+    """Splits the first batch of text, which runs again for the layers' errors. A CPU is faster with all split."""
+    batches: list[Batch] = []
+    for batch in inputs.batches:
+        if list(batch) == ["input_ids"] and (device.type == "cpu" or not batches):
+            batches += ({"input_ids": part} for part in micro_batches(batch["input_ids"], _SMALL_BATCH_TOKENS))
         else:
-            scores = output_scores(reference.stream, run.stream, SentencePooling(folder))
-        evaluation = _summary(scores, inputs, run.layers, run.blocks)
-        measured.append(Measured(evaluation, expected, work.scripts.predictions(run.stream)))
-    return measured
-
-
-def _with_a_small_first_batch(inputs: Inputs) -> Inputs:
-    """Splits the first batch of text. It gives the layers' errors, so it runs twice and is never cached."""
-    first, *others = inputs.batches
-    if list(first) != ["input_ids"]:
-        return inputs
-    ids = first["input_ids"]
-    parts = ids.tensor_split([max(1, _LAYER_ERROR_TOKENS // ids.shape[1])])
-    return replace(inputs, batches=[*({"input_ids": part} for part in parts if len(part)), *others])
+            batches.append(batch)
+    return replace(inputs, batches=batches)
 
 
 def streamed_like(written: Written[Skeleton], skeleton: Skeleton) -> Skeleton:
@@ -143,10 +145,10 @@ class _FloatPass:
 
     def advance(self, compared: Collection[str]) -> _Trace:
         """Runs the next block, and traces those of its layers that are named in `compared`."""
-        block = next(self._remaining).to(torch.float32)
+        block = FastBlock(next(self._remaining), self._work.product_dtype)
         call = self.stream.call(0)
         layers: dict[str, Tensor] = {}
-        modules = block.submodules()
+        modules = block.block.submodules()
 
         def keep(name: str, output: Any) -> None:
             layers.setdefault(name, _rows(output).clone())
@@ -180,14 +182,14 @@ class _QuantizedPass:
 
     def advance(self, expected: _Trace) -> None:
         """Runs the next block, and records its errors against the float one."""
-        block = next(self._remaining).to(torch.float32)
+        block = FastBlock(next(self._remaining), self._work.product_dtype)
         self.layers += self._layer_errors(block, expected)
         self.stream.keep_outputs(partial(self._work.run, block))
         self.stream.move_on()
         error = (flat_output(self.stream.output(0)) - expected.output).norm() / expected.output.norm()
-        self.blocks.append(ErrorEntry(name=block.name, error=_finite(error)))
+        self.blocks.append(ErrorEntry(name=block.block.name, error=_finite(error)))
 
-    def _layer_errors(self, block: Block, expected: _Trace) -> list[ErrorEntry]:
+    def _layer_errors(self, block: FastBlock, expected: _Trace) -> list[ErrorEntry]:
         """Returns the relative error of each quantized layer's output, when the block gets the float model's input."""
         errors: dict[str, float | None] = {}
 
@@ -196,7 +198,7 @@ class _QuantizedPass:
             if name not in errors and rows is not None and rows.shape == _rows(output).shape:
                 errors[name] = _relative(rows - without_gains(rows, _rows(output)), rows)
 
-        modules = block.submodules()
+        modules = block.block.submodules()
         with hooked(modules, modules.keys() & self.quantized, after=compare):
             self._work.run(block, 0, expected.call.copy())
         return [ErrorEntry(name=name, error=error) for name, error in errors.items()]
@@ -204,9 +206,9 @@ class _QuantizedPass:
 
 def evaluation_memory(sizes: Sizes) -> Memory:
     """Estimates the evaluation's peak memory: both models' activations, and one block or both heads."""
-    traced = min(sizes.batch_tokens, max(sizes.window_tokens, _LAYER_ERROR_TOKENS))
+    traced = min(sizes.batch_tokens, max(sizes.window_tokens, _SMALL_BATCH_TOKENS))
     running = 16 * sizes.batch_tokens * sizes.widest + 4 * traced * sum(layer.rows for layer in sizes.layers)
-    in_a_block = sizes.stored_block_bytes + 4 * sizes.block_weights + running + sizes.mixing_bytes
+    in_a_block = sizes.stored_block_bytes + 6 * sizes.block_weights + running + sizes.mixing_bytes
     return Memory(max(in_a_block, scoring_bytes(sizes)), 2 * sizes.stream_bytes)
 
 
@@ -214,7 +216,7 @@ def scoring_bytes(sizes: Sizes) -> int:
     return sizes.embedding_weights * (8 + sizes.stored_dtype.itemsize) + 6 * 4 * LOGITS_AT_ONCE
 
 
-def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: list[ErrorEntry]) -> Evaluation:
+def _summary(scores: Scores, inputs: Inputs, run: _QuantizedPass) -> Evaluation:
     kl = torch.cat(scores.kl)
     # Tokens of one window depend on each other, so windows are the samples behind the standard error.
     samples = torch.stack([each.mean() for each in scores.kl]) if len(scores.kl) > 1 else kl
@@ -227,8 +229,8 @@ def _summary(scores: Scores, inputs: Inputs, layers: list[ErrorEntry], blocks: l
         float_ppl=float_ppl,
         cosine=None if scores.cosines is None else _finite(scores.cosines.mean()),
         neighbour_overlap=scores.neighbour_overlap,
-        layers=layers,
-        blocks=blocks,
+        layers=run.layers,
+        blocks=run.blocks,
         kl_histogram=kl_histogram(kl),
         passages=worst_passages(scores, inputs),
         domains=_domains(scores, inputs) if inputs.domains else {},

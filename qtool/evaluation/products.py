@@ -1,21 +1,25 @@
-"""Speeds up an evaluation's linear layers, with bf16 products and shared prefixes. All else stays in fp32."""
+"""Speeds up an evaluation's matrix products, with bf16 and shared prefixes. All else stays in fp32."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qtool.common.devices import calibration_dtype
-from qtool.model.block import Block
+from qtool.model.block import Block, Call
 from qtool.model.intercept import replaced_forwards
+from qtool.model.streaming.stream import Stream
 from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.products import attention
 from qtool.outputs.written import Written
 
 _LEAST_WIDTH = 512  # a narrower layer, such as a router, gains little from bf16
 _MOST_BITS = 4
+_EXACT_LOGITS = 32
 
 
 class SharedPrefixes(NamedTuple):
@@ -58,18 +62,77 @@ def _is_coarse(written: Written[Skeleton]) -> bool:
     return not skeleton.serving and 2 * sum(sizes.get(layer.weight_key, 0) for layer in wide) > sum(sizes.values())
 
 
-def cheaper_products(block: Block, dtype: torch.dtype, shared: SharedPrefixes | None) -> AbstractContextManager[None]:
-    """Returns a context in which a block's wide linear layers multiply in `dtype`, and all compute a prefix once."""
-    layers = (module for module in block.module.modules() if type(module) is nn.Linear)
-    return replaced_forwards({layer: partial(_product, layer, dtype, shared) for layer in layers})
+class FastBlock:
+    """A block that runs in fp32, but for attention and wide linear layers, which multiply in `dtype`."""
+
+    def __init__(self, block: Block, dtype: torch.dtype) -> None:
+        self.block = block.to(torch.float32)
+        self._dtype = dtype
+        self._layers = [module for module in block.module.modules() if type(module) is nn.Linear]
+        self._narrowed: dict[nn.Linear, Tensor] = {}
+
+    def run(self, call: Call, shared: SharedPrefixes | None = None) -> Any:
+        """Runs the block on arguments that it may change. Linear layers compute each `shared` prefix once."""
+        with (
+            replaced_forwards({layer: partial(self._product, layer, shared) for layer in self._layers}),
+            nullcontext() if self._dtype == torch.float32 else _NarrowAttention(self._dtype),
+        ):
+            return self.block.run_once(call)
+
+    def _product(self, layer: nn.Linear, shared: SharedPrefixes | None, input: Tensor) -> Tensor:
+        # In a square batch, a model that puts the position first would go unnoticed.
+        if shared and input.shape[:-1] == shared.sources.shape and len(input) != input.shape[1]:
+            rows = input.flatten(0, 1).index_select(0, shared.distinct.to(input.device))
+            output = nn.functional.embedding(shared.sources.to(input.device), self._multiplied(layer, rows))
+        else:
+            output = self._multiplied(layer, input)
+        output = output.to(input.dtype)
+        return output if layer.bias is None else output.add_(layer.bias)
+
+    def _multiplied(self, layer: nn.Linear, input: Tensor) -> Tensor:
+        if min(layer.weight.shape) < _LEAST_WIDTH:
+            return nn.functional.linear(input, layer.weight)
+        if layer not in self._narrowed:
+            self._narrowed[layer] = layer.weight.to(self._dtype)
+        return nn.functional.linear(input.to(self._dtype), self._narrowed[layer])
 
 
-def _product(layer: nn.Linear, dtype: torch.dtype, shared: SharedPrefixes | None, input: Tensor) -> Tensor:
-    # In a square batch, a model that puts the position first would go unnoticed.
-    if shared and input.shape[:-1] == shared.sources.shape and len(input) != input.shape[1]:
-        rows = input.flatten(0, 1).index_select(0, shared.distinct.to(input.device))
-        return nn.functional.embedding(shared.sources.to(input.device), _product(layer, dtype, None, rows))
-    if dtype == input.dtype or min(layer.weight.shape) < _LEAST_WIDTH:
-        return nn.functional.linear(input, layer.weight, layer.bias)
-    output = nn.functional.linear(input.to(dtype), layer.weight.to(dtype)).to(input.dtype)
-    return output if layer.bias is None else output.add_(layer.bias)
+class _NarrowAttention(TorchFunctionMode):
+    """A torch function mode that computes plain causal attention in a narrow dtype."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        is_plain = len(args) == 3 and options.get("is_causal") and options.get("attn_mask") is None
+        if not (func is nn.functional.scaled_dot_product_attention and is_plain):
+            return func(*args, **options)
+        query, key, value = args
+        centred = key - key.mean(-2, keepdim=True)  # softmax ignores this, and smaller scores round better
+        return attention(*(each.to(self._dtype) for each in (query, centred, value)), **options).to(query.dtype)
+
+
+@contextmanager
+def fast_head(stream: Stream, dtype: torch.dtype) -> Iterator[Block]:
+    """Yields the head for `stream.logits`. If it is a wide linear layer, it is held and multiplied in `dtype`."""
+    head = stream.head()
+    layer = stream.skeleton.model.get_output_embeddings() if stream.has_head_apart else None
+    if dtype == torch.float32 or type(layer) is not nn.Linear or min(layer.weight.shape) < _LEAST_WIDTH:
+        yield head
+        return
+    key = f"{stream.skeleton.name_of(layer)}.weight"
+    head = head.with_tensors({key: head.tensors[key].to(dtype)})
+    with replaced_forwards({layer: partial(_logits, layer)}):
+        yield head
+
+
+def _logits(head: nn.Linear, input: Tensor) -> Tensor:
+    """Returns logits from a narrow weight. The largest are computed again in fp32, as bf16 rounds 20 by up to 0.06."""
+    logits = nn.functional.linear(input.to(head.weight.dtype), head.weight).float()
+    largest = logits.topk(_EXACT_LOGITS, sorted=False).indices
+    logits.scatter_(-1, largest, (head.weight[largest] * input[..., None, :]).sum(-1))
+    return logits if head.bias is None else logits.add_(head.bias)

@@ -1,7 +1,7 @@
 """Scores the final outputs of a quantized model against the float model's: next tokens, logits or embeddings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 from qtool.common.errors import InputError
 from qtool.common.progress import tracked
 from qtool.inputs.batches import Inputs
-from qtool.model.block import float_leaves
+from qtool.model.block import Block, float_leaves
 from qtool.model.pooling import SentencePooling
 from qtool.model.streaming.stream import Stream
 
+_LOGITS_IN_CACHE = 1 << 19
 _NEIGHBOURS = 10
 _SIMILARITY_SCALE = 20  # sentence-transformers multiplies cosines by this, to train on them as logits
 
@@ -39,17 +40,21 @@ def token_kl(p: Tensor, q: Tensor) -> Tensor:
     return q.neg_().add_(p).masked_fill_(p.isneginf(), 0).mul_(p.exp()).sum(-1)
 
 
-def next_token_scores(float_stream: Stream, quantized_stream: Stream, inputs: Inputs) -> Scores:
+def next_token_scores(float_stream: Stream, quantized_stream: Stream, heads: Sequence[Block], inputs: Inputs) -> Scores:
     at_once = float_stream.tokens_at_once
     samples = [sample for batch in inputs.batches for sample in batch["input_ids"]]
     targets = torch.cat([sample.roll(-1) for sample in samples]).to(float_stream.device)
     chunks = range(sum(math.ceil(batch["input_ids"].numel() / at_once) for batch in inputs.batches))
     windows = dict.fromkeys(range(len(inputs.batches)), slice(None))
-    sides = (stream.logits(at_once, windows) for stream in (float_stream, quantized_stream))
+    sides = (
+        each.logits(at_once, windows, head) for each, head in zip((float_stream, quantized_stream), heads, strict=True)
+    )
     both = zip(tracked("Scoring", chunks), *sides, strict=True)
     figures = torch.empty(7, len(targets))
     start = 0
-    for _, *logits in both:
+    in_cache = max(torch.get_num_threads(), _LOGITS_IN_CACHE // float_stream.skeleton.vocabulary)
+    rows = in_cache if targets.is_cpu else at_once
+    for logits in (pair for _, one, other in both for pair in zip(one.split(rows), other.split(rows), strict=True)):
         p, q = (part.float().log_softmax(-1) for part in logits)
         target = targets[start : start + len(p), None]
         choices = [part.float() for side in (p, q) for part in side.max(-1)]

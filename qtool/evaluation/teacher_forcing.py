@@ -7,6 +7,7 @@ import torch
 
 from qtool.evaluation.products import SharedPrefixes
 from qtool.inputs.chat_form import ChatForm
+from qtool.model.block import Block
 from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, Batch, Stream
 
 
@@ -53,9 +54,9 @@ class ScriptBatches:
             watched = ((row, place) for row, index in enumerate(group) for place, _ in scripts[index].watched)
             self._places.append([row * length + place - 1 for row, place in watched])
 
-    def predictions(self, stream: Stream) -> list[list[Prediction]]:
+    def predictions(self, stream: Stream, head: Block) -> list[list[Prediction]]:
         """Returns each script's predictions, from a stream that ends with these batches and has passed all blocks."""
-        chunks = stream.logits(places=dict(enumerate(self._places, len(stream.batches) - len(self.batches))))
+        chunks = stream.logits(places=dict(enumerate(self._places, len(stream.batches) - len(self.batches))), head=head)
         rows = (row for logits in chunks for row in logits.float().softmax(-1).nan_to_num_(0).cpu())
         seen: list[list[Prediction]] = [[] for _ in self._scripts]
         for index in (index for group in self._groups for index in group):

@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import qtool
 from qtool.evaluation import replies
 from qtool.evaluation.evaluate import Workload
+from qtool.evaluation.products import FastBlock
 from qtool.evaluation.teacher_forcing import Script, ScriptBatches
 from qtool.inputs.batches import Inputs
 from qtool.model.streaming.blocks import load_blocks
@@ -141,9 +142,9 @@ def test_shared_prefixes_give_the_probabilities_of_each_script_alone(model_type,
     work = Workload(Inputs([], "", None), scripts, torch.float32)
     stream = Stream.start(skeleton, weights, work.batches, ActivationStore())
     for block in load_blocks(skeleton, weights, ""):
-        stream.keep_outputs(lambda batch, call, block=block: work.run(block, batch, call))
+        stream.keep_outputs(lambda batch, call, block=block: work.run(FastBlock(block, torch.float32), batch, call))
         stream.move_on()
-    for ids, seen in zip(rows, scripts.predictions(stream), strict=True):
+    for ids, seen in zip(rows, scripts.predictions(stream, stream.head()), strict=True):
         expected = model(torch.tensor([ids])).logits[0].softmax(-1)[range(len(ids) - 1), ids[1:]]
         assert [each.probability for each in seen] == pytest.approx(expected.tolist(), rel=1e-3)
 

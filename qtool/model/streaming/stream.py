@@ -203,13 +203,13 @@ class Stream:
         return self._outer_with(self._head).with_serving(self._served_outside)
 
     def logits(
-        self, tokens_at_once: int = 0, places: Mapping[int, list[int] | slice] | None = None
+        self, tokens_at_once: int = 0, places: Mapping[int, list[int] | slice] | None = None, head: Block | None = None
     ) -> Iterator[Tensor]:
         """Yields the logits [tokens, vocabulary] of every window after the last block, a few tokens at a time.
 
         `places` picks some micro-batches, and the tokens of each, which are counted across its windows.
         """
-        outer = self.head()
+        outer = head or self.head()
         tokens_at_once = tokens_at_once or self.tokens_at_once
         for batch, picked in (places or dict.fromkeys(self.batches, slice(None))).items():
             if self._head is None:
