@@ -270,7 +270,7 @@ def weight_errors(source: Checkpoint, written: Written) -> dict[str, float | Non
 
 
 def _rows(output: Any) -> Tensor:
-    return torch.atleast_2d(first_output(output)).flatten(0, -2)
+    return torch.atleast_2d(first_output(output)).flatten(0, -2).float()
 
 
 def _relative(error: Tensor, expected: Tensor) -> float | None:

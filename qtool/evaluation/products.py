@@ -1,5 +1,6 @@
-"""Speeds up an evaluation's matrix products, with bf16 and shared prefixes. All else stays in fp32."""
+"""Speeds up an evaluation's matrix products, with bf16 and shared prefixes. The residual stream stays fp32."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,7 +18,8 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.products import attention
 from qtool.outputs.written import Written
 
-_LEAST_WIDTH = 512  # a narrower layer, such as a router, gains little from bf16
+_LEAST_WIDTH = 512  # a narrower model gains little from bf16
+_ROUTER_WIDTH = 128  # a layer up to this width may be a router, whose choices bf16 would flip
 _MOST_BITS = 4
 _EXACT_LOGITS = 32
 
@@ -63,38 +65,57 @@ def _is_coarse(written: Written[Skeleton]) -> bool:
 
 
 class FastBlock:
-    """A block that runs in fp32, but for attention and wide linear layers, which multiply in `dtype`."""
+    """A block that runs in fp32, but for attention, MLPs and other linear layers, which compute in `dtype`."""
 
     def __init__(self, block: Block, dtype: torch.dtype) -> None:
         self.block = block.to(torch.float32)
         self._dtype = dtype
         self._layers = [module for module in block.module.modules() if type(module) is nn.Linear]
+        self._mlps = list(filter(_is_plain_mlp, block.module.modules()))
         self._narrowed: dict[nn.Linear, Tensor] = {}
 
     def run(self, call: Call, shared: SharedPrefixes | None = None) -> Any:
-        """Runs the block on arguments that it may change. Linear layers compute each `shared` prefix once."""
+        """Runs the block on arguments that it may change. MLPs and linear layers compute each `shared` prefix once."""
         with (
             replaced_forwards({layer: partial(self._product, layer, shared) for layer in self._layers}),
+            replaced_forwards({mlp: partial(self._mlp, mlp.forward, shared) for mlp in self._mlps}),
             nullcontext() if self._dtype == torch.float32 else _NarrowAttention(self._dtype),
         ):
             return self.block.run_once(call)
 
+    def _mlp(
+        self, forward: Callable[[Tensor], Tensor], shared: SharedPrefixes | None, *args: Any, **named: Any
+    ) -> Tensor:
+        (input,) = *args, *named.values()
+        return _once_for_each_prefix(lambda rows: forward(rows.to(self._dtype)), shared, input)
+
     def _product(self, layer: nn.Linear, shared: SharedPrefixes | None, input: Tensor) -> Tensor:
-        # In a square batch, a model that puts the position first would go unnoticed.
-        if shared and input.shape[:-1] == shared.sources.shape and len(input) != input.shape[1]:
-            rows = input.flatten(0, 1).index_select(0, shared.distinct.to(input.device))
-            output = nn.functional.embedding(shared.sources.to(input.device), self._multiplied(layer, rows))
-        else:
-            output = self._multiplied(layer, input)
-        output = output.to(input.dtype)
+        if layer not in self._narrowed:
+            is_wide = min(layer.weight.shape) > _ROUTER_WIDTH
+            self._narrowed[layer] = layer.weight.to(self._dtype) if is_wide else layer.weight
+        weight = self._narrowed[layer]
+        output = _once_for_each_prefix(lambda rows: nn.functional.linear(rows.to(weight.dtype), weight), shared, input)
         return output if layer.bias is None else output.add_(layer.bias)
 
-    def _multiplied(self, layer: nn.Linear, input: Tensor) -> Tensor:
-        if min(layer.weight.shape) < _LEAST_WIDTH:
-            return nn.functional.linear(input, layer.weight)
-        if layer not in self._narrowed:
-            self._narrowed[layer] = layer.weight.to(self._dtype)
-        return nn.functional.linear(input.to(self._dtype), self._narrowed[layer])
+
+def _once_for_each_prefix(by_token: Callable[[Tensor], Tensor], shared: SharedPrefixes | None, input: Tensor) -> Tensor:
+    """Returns `by_token(input)` in the input's dtype, for a function that treats each token alone."""
+    # In a square batch, a model that puts the position first would go unnoticed.
+    if not shared or input.shape[:-1] != shared.sources.shape or len(input) == input.shape[1]:
+        return by_token(input).to(input.dtype)
+    rows = input.flatten(0, 1).index_select(0, shared.distinct.to(input.device))
+    return nn.functional.embedding(shared.sources.to(input.device), by_token(rows[None])[0]).to(input.dtype)
+
+
+def _is_plain_mlp(module: nn.Module) -> bool:
+    """True for a gated MLP of transformers' own that takes one tensor, and has no weights but its linear layers'."""
+    kind = type(module)
+    if not (kind.__name__.endswith("MLP") and kind.__module__.startswith("transformers.models.")):
+        return False
+    in_layers = {id(each) for child in module.children() if type(child) is nn.Linear for each in child.parameters()}
+    has_others = any(id(each) not in in_layers for each in (*module.parameters(), *module.buffers()))
+    is_gated = hasattr(module, "input_linear") or hasattr(module, "down_proj")
+    return is_gated and not has_others and len(inspect.signature(module.forward).parameters) == 1
 
 
 class _NarrowAttention(TorchFunctionMode):
