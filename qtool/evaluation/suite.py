@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from qtool.common.devices import calibration_dtype, device_bytes, machine_bytes
+from qtool.common.devices import device_bytes, machine_bytes
 from qtool.common.errors import InputError, MachineError
 from qtool.evaluation.catalog import CHECKS
 from qtool.evaluation.check import CheckContext, EvalCheck, WholeModelCost
@@ -90,7 +90,7 @@ def _whole_model_cost(
     scoring = available if device.type == "cuda" else scoring_bytes(Sizes.of(skeleton, torch.bfloat16))
     at_no_cost = min(available, scoring)
     dtype = whole_dtype(device)
-    for held in [dtype] if needs_floats else [dtype, calibration_dtype(device)]:
+    for held in [dtype, torch.bfloat16] if device.type == "cpu" else [dtype]:
         if needs_floats or whole_bytes(skeleton, held) <= at_no_cost:
             return WholeModelCost(whole_bytes(skeleton, held), True, available, at_no_cost, held)
     outer = skeleton.holding({skeleton.stored[key] for key in skeleton.outer_keys})

@@ -2,6 +2,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from small_models import QUICK, tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -110,3 +111,14 @@ def test_bad_prompts_are_refused_in_the_plan(content, message, source_of, tmp_pa
     (tmp_path / "p.txt").write_text(content)
     with pytest.raises(qtool.InputError, match=message):
         qtool.quantize(source_of(), output=tmp_path / "out", prompts=tmp_path / "p.txt", device="meta")
+
+
+def test_a_model_that_has_room_only_in_bf16_is_held_so_and_replies_briefly(source_of, tmp_path, monkeypatch):
+    source = source_of(dtype=torch.bfloat16, tie_word_embeddings=False, initializer_range=0.2)
+    monkeypatch.setattr(replies, "REPLY_TOKENS", 24)
+    room = 1.5 * (source / "model.safetensors").stat().st_size
+    monkeypatch.setattr("qtool.evaluation.suite.scoring_bytes", lambda sizes: room)
+    monkeypatch.setattr("qtool.evaluation.evaluator.model_for_generating", lambda *args: pytest.fail("streamed it"))
+    found = qtool.quantize(source, "int8", tmp_path / "out", **QUICK).evaluation.replies
+    longest = max(found, key=lambda reply: len(tokenizer()(reply.prompt).input_ids))  # it has no padding
+    assert longest.float == stock_reply(source, longest.prompt)

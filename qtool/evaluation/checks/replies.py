@@ -116,6 +116,9 @@ class ReplyCheck(EvalCheck):
         is_long = self._prompts and context.chat_form.thought and has_time
         longest = max((len(ids) for _, ids in self._prompts), default=0)
         wanted = _THINKING_TOKENS if is_long else replies.REPLY_TOKENS
+        cost = context.whole_model
+        if not (has_time or (cost.holds_floats and cost.dtype == torch.float32)):
+            wanted //= 2  # each token reads all the weights of a large model, which is slow on a CPU
         return replies.generation_room(context.skeleton.max_positions, longest, wanted)
 
     @property

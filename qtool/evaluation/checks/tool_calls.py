@@ -64,6 +64,7 @@ class ToolCallCheck(EvalCheck):
         float_right = [case for case, seen, _ in both if case.is_right(seen)]
         right = [case for case, _, seen in both if case.is_right(seen)]
         lost = [(case, seen) for case, _, seen in both if case in float_right and case not in right]
+        lost.sort(key=lambda pair: min(each.probability for each in pair[1]))  # no near tie is shown first
         counts = ToolCalls(
             cases=len(both),
             float=len(float_right),

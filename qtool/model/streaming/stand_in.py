@@ -17,7 +17,7 @@ def with_stand_ins(runnable: Skeleton, weights: Weights) -> Weights:
     keys = {layer.weight_key for layer in runnable.layers.values()}
     for layer in runnable.layers.values():
         if type(module := model.get_submodule(layer.name)) is nn.Linear:
-            module.forward = partial(_low_rank_product, module)
+            vars(module)["forward"] = partial(_low_rank_product, module)
 
     def read(key: str) -> Tensor:
         if key not in keys:
