@@ -24,6 +24,10 @@ class InputError(QtoolError):
     exit_code = 2
 
 
+class DamagedWeights(InputError):
+    """Raised when a tensor that a run has come to read holds NaN or infinity."""
+
+
 class MachineError(QtoolError):
     """Raised when the disk, memory, device or network fails or is missing."""
 

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from qtool.common.errors import InputError, abridged, first_line
+from qtool.common.errors import DamagedWeights, InputError, abridged, first_line
 from qtool.common.validation import read_text
 from qtool.numeric.format import FLOAT_DTYPES
 from qtool.storage.pickled import is_pickled, pickled_tensors
@@ -133,7 +133,7 @@ class Checkpoint:
     def read_finite(self, name: str) -> Tensor:
         tensor = self.read(name, mapped=True)
         if name not in self._found_finite and not all_finite(tensor):
-            raise InputError(
+            raise DamagedWeights(
                 f"Tensor {name} in {self.folder / self.files[name]} holds NaN or infinity. "
                 "The checkpoint is damaged: fetch or save it again."
             )

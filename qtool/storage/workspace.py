@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from qtool.common.errors import InputError
+from qtool.common.errors import DamagedWeights, InputError
 from qtool.storage.disk import flush, flush_tree, remove
 
 
@@ -42,6 +42,9 @@ class Workspace:
                 self._tidy()
                 self._seen = _listing(self.output)
                 yield
+            except DamagedWeights:
+                remove(self.progress_file)  # nothing that was made from a damaged source is resumed
+                raise
             finally:
                 with suppress(OSError):  # the next run tidies what this one could not
                     self._tidy()
