@@ -83,6 +83,8 @@ def test_the_count_is_that_of_generation_and_lost_calls_fail_the_gate(caller, co
     assert (coarse.ok, coarse.evaluation.grade, "tool calls" in coarse.failure) == (False, "broken", True)
     shown = coarse.evaluation.tool_calls.failure
     assert shown.float.startswith("<call>") and shown.quantized != shown.float
+    by_text = {request.text: reply for request, reply in generated_replies(tmp_path / "coarse").items()}
+    assert by_text[shown.prompt].startswith(shown.quantized) and not shown.quantized.endswith(" ...")
     for file in ("README.md", "qtool-report.html"):
         page = (tmp_path / "coarse" / file).read_text()
         assert shown.prompt in page and "&lt;call&gt;" in page and "<call>" not in page and "multilingual" in page

@@ -54,6 +54,8 @@ class ToolCallCheck(EvalCheck):
         self.cases: list[ToolCase] = []
         if self._applies:
             self.cases = tool_cases(self.form, {*stop_tokens(context.folder), context.tokenizer.eos_token_id} - {None})
+        self._failed_start: list[int] = []
+        """The tokens of the last failure that was scored, up to the first wrong one."""
         scripts = [case.script for case in self.cases]
         self.scripts = scripts if context.can_run(scripts) else []
 
@@ -76,13 +78,18 @@ class ToolCallCheck(EvalCheck):
         return {"tool_calls": counts}
 
     def illustrate(self, evaluation: Evaluation, model: Any) -> None:
-        """Replaces the start of the failed call, which is all that teacher forcing shows, with the generated call."""
+        """Generates the rest of the failed call, of which teacher forcing shows only the start."""
         if evaluation.tool_calls and (failure := evaluation.tool_calls.failure):
-            prompt = next(case.prompt for case in self.cases if case.request.text == failure.prompt)
-            limit = generation_room(self.context.skeleton.max_positions, len(prompt), _FAILED_CALL_TOKENS)
+            case = next(case for case in self.cases if case.request.text == failure.prompt)
+            *said, last = self._failed_start
+            prompt = case.prompt + self._failed_start
+            wanted = _FAILED_CALL_TOKENS - len(self._failed_start)
+            limit = generation_room(self.context.skeleton.max_positions, len(prompt), wanted)
             with suppress(Exception):  # the check of replies reports a model that cannot generate
-                (reply,) = answer_prompts(model, self.context.tokenizer, [prompt], limit)
-                failure.quantized = self.context.tokenizer.decode(reply.ids[:-1] if reply.stopped else reply.ids)
+                if last not in case.stops:
+                    (reply,) = answer_prompts(model, self.context.tokenizer, [prompt], max(1, limit))
+                    said += [last, *(reply.ids[:-1] if reply.stopped else reply.ids)]
+                failure.quantized = self.context.tokenizer.decode(said)
 
     def coverage(self, evaluation: Evaluation) -> dict[str, bool]:
         counts = evaluation.tool_calls
@@ -111,7 +118,8 @@ class ToolCallCheck(EvalCheck):
     def _side_by_side(self, case: ToolCase, seen: list[Prediction]) -> Reply:
         """Pairs the right reply with the quantized model's, which is known up to its first differing token."""
         kept = next((place for place, each in enumerate(seen) if not each.is_first), len(seen) - 1)
-        start = self.form.decode([each.first_choice for each in seen[: kept + 1]])
+        self._failed_start = [each.first_choice for each in seen[: kept + 1]]
+        start = self.form.decode(self._failed_start)
         right = "(a reply with no call)" if case.request.values is None else self.form.decode(case.call)
         return Reply(prompt=case.request.text, float=right, quantized=f"{start} ...")
 
