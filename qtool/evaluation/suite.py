@@ -90,10 +90,11 @@ def _whole_model_cost(
     scoring = available if device.type == "cuda" else scoring_bytes(Sizes.of(skeleton, torch.bfloat16))
     at_no_cost = min(available, scoring)
     dtype = whole_dtype(device)
-    if needs_floats or whole_bytes(skeleton, dtype) <= at_no_cost:
-        return WholeModelCost(whole_bytes(skeleton, dtype), True, available, at_no_cost)
+    for held in [dtype, torch.bfloat16] if device.type == "cpu" else [dtype]:
+        if needs_floats or whole_bytes(skeleton, held) <= at_no_cost:
+            return WholeModelCost(whole_bytes(skeleton, held), True, available, at_no_cost, held)
     outer = skeleton.holding({skeleton.stored[key] for key in skeleton.outer_keys})
-    return WholeModelCost(packed_bytes + whole_bytes(outer, dtype) // 2, False, available, at_no_cost)
+    return WholeModelCost(packed_bytes + whole_bytes(outer, dtype) // 2, False, available, at_no_cost, dtype)
 
 
 def check_text_only(inputs: Inputs) -> None:
