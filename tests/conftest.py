@@ -35,6 +35,7 @@ def own_assets(tmp_path_factory):
     place = str(tmp_path_factory.mktemp("assets"))
     os.environ["HF_ASSETS_CACHE"] = _cache_assets.HF_ASSETS_CACHE = place
     os.environ["QTOOL_CACHE_SIZE"] = "0"  # so that no test depends on which ran before it
+    os.environ["QTOOL_CHECKPOINT_SECONDS"] = "0"  # so that an interrupted run has saved every finished block
 
 
 @pytest.fixture

@@ -260,7 +260,7 @@ def run(arguments: list[str]) -> int:
         _fail(f"qtool failed unexpectedly, which is a bug: {error!r}", 1, arguments)
         raise
     if code == 128 + signal.SIGINT:
-        return _fail("Interrupted. The same command resumes from the last finished block.", code, arguments)
+        return _fail("Interrupted. The same command resumes from the last checkpoint.", code, arguments)
     return code
 
 

@@ -81,6 +81,17 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def takes_pinned_memory(device: torch.device) -> bool:
+    """True if a copy to the device is faster, and asynchronous, from pinned (page-locked) memory."""
+    return device.type == "cuda"
+
+
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a copy of a CPU tensor in pinned memory, for a CUDA device."""
+    with torch.cuda.device(device):  # a new thread would otherwise create a context on the first GPU
+        return tensor.pin_memory()
+
+
 def return_freed_memory(wanted_bytes: float = math.inf) -> None:
     """Calls malloc_trim before a large allocation, which glibc maps afresh however much its heap has free."""
     if wanted_bytes >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":

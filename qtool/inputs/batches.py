@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qtool.model.streaming.stream import PROBE_TOKENS, Batch, first_sample, micro_batches
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, PROBE_TOKENS, Batch, first_sample, micro_batches
 
 Purpose = Literal["calibration", "evaluation"]
 
@@ -52,6 +52,13 @@ class Inputs:
         """Returns a copy whose text windows are replaced by `ids`. Other batches, such as images, stay."""
         others = [batch for batch in self.batches if len(batch) > 1]
         return replace(self, batches=[*others, *({"input_ids": part} for part in micro_batches(ids))])
+
+    def in_batches_of(self, tokens: int) -> "Inputs":
+        """Returns the same windows in larger micro-batches. Data with images or with several lengths stays as it is."""
+        is_plain_text = all(list(batch) == ["input_ids"] for batch in self.batches)
+        if tokens <= MICRO_BATCH_TOKENS or not is_plain_text or len({part.shape[1] for part in self._main}) > 1:
+            return self
+        return replace(self, batches=[{"input_ids": part} for part in micro_batches(self.ids, tokens)])
 
     @property
     def count(self) -> int:

@@ -87,7 +87,7 @@ def _check_outputs(own: MeasureOptions, options: QuantizeOptions) -> None:
 
 
 def _measured(plan: Plan, scratch: Path) -> ModelStatistics:
-    inputs = plan.data.calibration
+    inputs = plan.data.calibration and plan.data.calibration.in_batches_of(plan.execution.memory.micro_batch_tokens)
     allows_budgets = plan.model.outline.continues_text
     plan = replace(plan, data=replace(plan.data, sensitivity_data=inputs if allows_budgets else None))
     return measure_model(plan, inputs, Stores(plan.execution, scratch), needs_sensitivities=allows_budgets).statistics

@@ -8,6 +8,7 @@ import torch
 
 from qtool.methods.log import Fallback, Log
 from qtool.methods.nearest import NearestRounding
+from qtool.methods.placement import rounding_device, statistics_on
 from qtool.methods.stack import Stack
 from qtool.methods.stage import RoundedBlock, Rounding
 from qtool.methods.statistics.source import InputGroup, StatisticsSource
@@ -53,10 +54,17 @@ def round_block(
 def _round(
     rounding: Rounding, stacks: Sequence[Stack], statistics: Sequence[Statistics | None], log: Log
 ) -> dict[str, Quantized]:
-    rounded = rounding.round(stacks, statistics, log) if stacks else {}
-    if missing := [name for stack in stacks for name in stack.names if name not in rounded]:
+    if not stacks:
+        return {}
+    names = [name for stack in stacks for name in stack.names]
+    home = stacks[0].weights.device
+    if (device := rounding_device(home)) != home:
+        stacks = [replace(stack, weights=stack.weights.to(device)) for stack in stacks]
+        statistics = statistics_on(device, statistics, names)
+    rounded = rounding.round(stacks, statistics, log)
+    if missing := [name for name in names if name not in rounded]:
         raise LookupError(f"{type(rounding).__name__}.round must return every matrix, and left out {missing[0]}.")
-    return rounded
+    return {name: quantized.to(home) for name, quantized in rounded.items()}
 
 
 def _rounding_order(

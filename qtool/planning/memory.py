@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from qtool.common.devices import device_bytes, machine_bytes
+from qtool.common.devices import device_bytes, machine_bytes, takes_pinned_memory
 from qtool.evaluation.evaluate import evaluation_memory
 from qtool.evaluation.teacher_forcing import teacher_forcing_memory
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
 from qtool.methods.fisher.gradients import MOST_KEPT_WINDOWS, keeps_gradients
+from qtool.model.streaming.blocks import PINNED_BLOCKS
 from qtool.model.streaming.stream import LOGITS_AT_ONCE, MICRO_BATCH_TOKENS
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.model.structure.skeleton import Skeleton
@@ -47,10 +48,14 @@ class Footprint:
     """True if the activations stay on a device that has memory of its own."""
     fits_in_files: bool = True
     """False if the blocks return custom objects, which cannot be stored on disk."""
+    micro_batch_tokens: int = MICRO_BATCH_TOKENS
+    staging_bytes: int = 0
+    """The part of the peak that is host memory for copies to and from an accelerator."""
 
     def in_processes(self, count: int) -> "Footprint":
         """Returns the footprint of several processes, which split the activations but not the block or libraries."""
-        return replace(self, peak_bytes=self.peak_bytes + (count - 1) * (_LIBRARIES + self.working_bytes))
+        each = _LIBRARIES + self.working_bytes + self.staging_bytes
+        return replace(self, peak_bytes=self.peak_bytes + (count - 1) * each)
 
 
 def footprint(
@@ -102,11 +107,19 @@ def footprint(
     spills = skeleton.blocks != skeleton.as_one_block().blocks and most_stored > ACTIVATION_SHARE * machine_bytes()
     in_use = max(phase.working if spills else phase.working + phase.stored for phase in phases)
     working = math.ceil(max(phase.working for phase in phases) * _ALLOCATOR_SLACK)
-    stays = working + most_stored * _ALLOCATOR_SLACK < _DEVICE_SHARE * (device_bytes(device) or 0)
+    stays = working + most_stored * _ALLOCATOR_SLACK < usable_bytes(device)
     scratch += most_stored if spills and not stays else 0
     has_experts = any(layer.expert for layer in sizes.layers)
     slack = math.ceil(min(in_use * (_ALLOCATOR_SLACK - 1), math.inf if has_experts else _MOST_HOST_SLACK))
-    return Footprint(_LIBRARIES + in_use + slack, spills, scratch, working, stays)
+    staging = PINNED_BLOCKS * sizes.stored_block_bytes if takes_pinned_memory(device) else 0
+    if device.type == "mps" and pipeline.runs_blocks:  # the CPU rounds, from its own copy of a Hessian
+        staging += 4 * sizes.most_inputs**2
+    return Footprint(_LIBRARIES + in_use + slack + staging, spills, scratch, working, stays, staging_bytes=staging)
+
+
+def usable_bytes(device: torch.device) -> float:
+    """Returns the GPU memory that a plan may count on, or 0 for a device that uses system RAM."""
+    return _DEVICE_SHARE * (device_bytes(device) or 0)
 
 
 def _whole_model_passes(recipe: Recipe, sizes: Sizes, windows: torch.Tensor, blocks: int) -> tuple[int, int]:

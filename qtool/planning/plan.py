@@ -19,7 +19,8 @@ from qtool.planning.fit import context_notes
 from qtool.planning.float_model import FloatModel
 from qtool.planning.given_statistics import given_statistics
 from qtool.planning.manifest import Manifest, plan_manifests
-from qtool.planning.memory import Footprint, footprint
+from qtool.planning.memory import Footprint
+from qtool.planning.micro_batches import with_largest_micro_batch
 from qtool.planning.running_recipe import running_recipe
 from qtool.planning.stages import pipeline_of
 from qtool.schema.options import QuantizeOptions
@@ -163,7 +164,7 @@ def make_plan(
         cause = "another method" if pipeline.uses_model_statistics else cause
         notes.append(f"The run takes {processes} of the {options.processes} processes. More need {cause}.")
     compute = calibration_dtype(device)
-    memory = footprint(manifests, running, data, device, compute).in_processes(processes)
+    memory = with_largest_micro_batch(manifests, running, data, device, compute, processes).in_processes(processes)
     plan = Plan(options, recipe, model, manifests, data, Execution(device, compute, memory, processes), notes)
     if options.time_limit and not plan.distils:
         raise InputError("--time-limit ends distillation, which needs a language model and two windows. Drop it.")

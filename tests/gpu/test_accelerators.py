@@ -4,11 +4,15 @@ import os
 
 import pytest
 import torch
+from main_jobs import MAIN_JOBS, NOISE, main_job
 from small_models import QUICK, WIDE, model_files, save, stack, token_ids, weight_bytes
 from tiny_configs import tiny_model
 
 import qtool
+from qtool.methods.placement import rounding_device
+from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.numeric.kernels import fusing
+from qtool.outputs.gguf.block_bytes import pack_blocks
 from qtool.storage.shards import ShardWriter
 
 
@@ -57,6 +61,21 @@ def test_calibrated_methods_are_as_good_and_verify_on_a_cpu(device, case, source
     assert qtool.verify(tmp_path / "gpu", device="cpu").ok
 
 
+@pytest.mark.parametrize("case", MAIN_JOBS)
+def test_the_main_job_is_as_good_as_on_a_cpu(device, case, source_of, tmp_path):
+    source, flags = main_job(case, source_of)
+    here = qtool.quantize(source, output=tmp_path / "cpu", **flags)
+    there = qtool.quantize(source, output=tmp_path / "gpu", **flags | {"device": device})
+    assert there.evaluation.kl == pytest.approx(here.evaluation.kl, rel=NOISE)
+    assert qtool.verify(tmp_path / "gpu", device="cpu").ok
+
+
+@pytest.mark.parametrize("kind", GGML_TYPES)
+def test_gguf_blocks_are_packed_to_the_same_bytes(device, kind):
+    quantized = GGML_TYPES[kind].quantize(torch.randn(4, 512))
+    assert torch.equal(pack_blocks(quantized.to(device)).cpu(), pack_blocks(quantized))
+
+
 def test_a_folder_verifies_and_runs_on_the_device(device, result):
     assert qtool.verify(result, device=device).ok
     with torch.no_grad():
@@ -94,14 +113,17 @@ def test_a_run_resumes_to_the_same_bytes(device, source_of, tmp_path, monkeypatc
     assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "unbroken")
 
 
-def test_triton_writes_the_bytes_that_torch_does(device, source_of, tmp_path, monkeypatch):
+def test_triton_rounds_on_the_card_as_well_as_the_cpu_does_without_it(device, source_of, tmp_path, monkeypatch):
     if not device.startswith("cuda"):
         pytest.skip("Triton's kernels are for CUDA")
+    source, flags = main_job("default, gguf, dense", source_of)
+    kls = {}
     for switch in "01":
         monkeypatch.setenv("QTOOL_TRITON", switch)
-        qtool.quantize(source_of(), "gptq", tmp_path / switch, device=device, seq_len=32, no_eval=True)
-    assert fusing._is_sound and all(fusing._is_sound.values())  # or else torch did the work both times
-    assert weight_bytes(tmp_path / "0") == weight_bytes(tmp_path / "1")
+        report = qtool.quantize(source, output=tmp_path / switch, **flags | {"device": device})
+        kls[rounding_device(torch.device(device)).type] = report.evaluation.kl
+    assert fusing._is_sound and all(fusing._is_sound.values())
+    assert kls["cuda"] == pytest.approx(kls["cpu"], rel=NOISE)
 
 
 @pytest.mark.parametrize("method", ["int4", "int8", "nf4", "fp8", "fp8-480", "fp6", "fp12"])

@@ -4,10 +4,13 @@ from collections import defaultdict
 from importlib.resources import files
 
 import pytest
+import stand_in
 import torch
 import yaml
+from main_jobs import main_job
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import qtool
 from qtool.methods.damping import ClippedHessianStats, damped_factor
 from qtool.numeric.server_floats import FP8_BLOCKS
 from qtool.planning.assign import scheme_format
@@ -43,6 +46,16 @@ def test_rounding_uses_only_operators_that_mps_has(method, without_a_kernel):
     with Recorded() as recorded:
         format.quantize(torch.empty(256, 256, device="meta"))
     assert recorded.calls and not {name.rstrip("_") for name, _ in recorded.calls} & without_a_kernel
+
+
+@pytest.mark.parametrize(
+    "case", ["fast, gguf, experts", "default, gguf, dense", "default, compressed-tensors, experts"]
+)
+def test_the_main_job_uses_only_operators_and_dtypes_that_mps_has(case, without_a_kernel, source_of, tmp_path):
+    source, flags = main_job(case, source_of)
+    _, usage = stand_in.run("mps", qtool.quantize, source, output=tmp_path / "out", **flags)
+    assert usage.operators["mm"] and torch.float64 not in usage.dtypes
+    assert not {name.rstrip("_") for name in usage.operators} & without_a_kernel
 
 
 def test_a_temporary_goes_to_a_device_other_than_cuda_by_a_blocking_copy(monkeypatch):

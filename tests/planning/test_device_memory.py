@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 import torch
-from small_models import CPU
+from small_models import CPU, weight_bytes
 
 import qtool
 from qtool.common.devices import device_bytes, repeatable
@@ -40,6 +40,54 @@ def test_a_card_keeps_the_activations_if_it_can_and_one_too_small_is_refused(sou
     give_the_device(working // 2, monkeypatch)
     with pytest.raises(qtool.MachineError, match=r"of memory on cpu.*another --device"):
         qtool.quantize(source_of(), "gptq", tmp_path / "out", **JOB)
+
+
+MANY_TOKENS = JOB | {"method": "gptq", "seq_len": 128, "samples": 256}
+
+
+def test_micro_batches_grow_with_the_free_memory_and_the_data(source_of, monkeypatch):
+    def memory(size, **changes):
+        give_the_device(size, monkeypatch)
+        return plan_job(source_of(), QuantizeOptions(**MANY_TOKENS | changes)).execution.memory
+
+    on_a_cpu = memory(None)
+    assert on_a_cpu.micro_batch_tokens == memory(on_a_cpu.working_bytes).micro_batch_tokens == 2048
+    assert [memory(10**11, samples=count).micro_batch_tokens for count in (128, 256, 512)] == [2048, 4096, 8192]
+    assert memory(10**11).working_bytes > on_a_cpu.working_bytes
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), torch.OutOfMemoryError()], ids=["resumed", "halved"])
+def test_a_run_keeps_its_micro_batch_until_memory_runs_out(error, source_of, tmp_path, monkeypatch):
+    source = source_of(hidden_size=64, intermediate_size=32)
+    job = MANY_TOKENS | {"format": "qtool"}
+    run = Block.run_once
+    write = ShardWriter.write
+    sizes = []
+    errors = [error]
+
+    def watched(self, call):
+        sizes.extend([call.args[0].shape[:2].numel()] if "layers" in self.name else [])
+        return run(self, call)
+
+    def failing(self, name, tensor):
+        if "layers.1" in name and errors:
+            assert max(sizes) == 4096
+            sizes.clear()
+            raise errors.pop()
+        write(self, name, tensor)
+
+    give_the_device(10**11, monkeypatch)
+    monkeypatch.setattr(Block, "run_once", watched)
+    monkeypatch.setattr(ShardWriter, "write", failing)
+    if isinstance(error, torch.OutOfMemoryError):
+        assert qtool.quantize(source, output=tmp_path / "out", **job).run.micro_batch_tokens == max(sizes) == 2048
+        return
+    with pytest.raises(KeyboardInterrupt):
+        qtool.quantize(source, output=tmp_path / "out", **job)
+    qtool.quantize(source, output=tmp_path / "unbroken", **job)
+    give_the_device(None, monkeypatch)
+    assert qtool.quantize(source, output=tmp_path / "out", **job).run.micro_batch_tokens == 4096
+    assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "unbroken")
 
 
 MPS_ERROR = RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
@@ -87,6 +135,8 @@ def test_a_card_s_estimate_has_fp32_attention_scores_and_replies_in_bf16(source_
     plan = plan_job(source_of(max_position_embeddings=length, num_attention_heads=32), options)
     on_cpu, on_card = (footprint(plan.manifests, plan.recipe, plan.data, each, torch.bfloat16) for each in (CPU, card))
     assert on_card.working_bytes > 32 * length**2 * 4 > on_cpu.working_bytes
+    block_bytes = 4 * sum(each.numel() for each in plan.model.outline.model.model.layers[0].parameters())
+    assert on_card.peak_bytes - on_cpu.peak_bytes > on_card.staging_bytes >= 2 * block_bytes > on_cpu.staging_bytes
     assert (device_bytes(card), whole_dtype(card)) == (3 * 10**10, torch.bfloat16)
 
 

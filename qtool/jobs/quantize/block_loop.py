@@ -23,7 +23,7 @@ from qtool.methods.server import Server
 from qtool.methods.stage import RoundedBlock
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.block import Block
-from qtool.model.streaming.blocks import prefetched
+from qtool.model.streaming.blocks import BlockLoader, prefetched
 from qtool.model.streaming.halving import halved
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch, Stream
@@ -79,6 +79,10 @@ class BlockSink:
     def write_block(self, model: int, result: RoundedBlock) -> None:
         pass
 
+    def is_record_due(self) -> bool:
+        """True if it is time for a checkpoint. Rank 0 decides, since every process must take part in one."""
+        return self.process_group.broadcast(None)
+
     def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
         save_streams(None, streams, self.process_group)
 
@@ -100,7 +104,7 @@ class BlockLoop:
         device = self.stores.execution.device
         streams = self._streams(data) if data else {}
         scratch = self.stores.new()
-        load = partial(skeleton.load_block, weights=self._weights, device=device)
+        load = BlockLoader(skeleton, self._weights, skeleton.blocks, device).load
         names = prefetched(skeleton, self._weights, skeleton.blocks, "Quantizing", self.work.finished_blocks)
         for count, name in enumerate(names, self.work.finished_blocks + 1):
             # A data-free rounding shares nothing between a block's tensors, so they are loaded one at a time.
@@ -113,7 +117,7 @@ class BlockLoop:
             if count == len(skeleton.blocks):
                 self._round_heads(streams)
                 self.sink.record(count, {})
-            elif all(stream.can_be_saved for stream in streams.values()):
+            elif self.sink.is_record_due() and all(stream.can_be_saved for stream in streams.values()):
                 self.sink.record(count, streams)
 
     def _calibrate(self, streams: Mapping[str, Stream], scratch: ActivationStore, block: Block) -> CalibratedBlock:

@@ -19,7 +19,6 @@ from qtool.methods.fisher.gradients import FisherGradients
 from qtool.methods.log import Fallback
 from qtool.methods.measure import Measurement
 from qtool.model.streaming.halving import halved
-from qtool.model.streaming.stream import MICRO_BATCH_TOKENS
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.budget import Budget
 from qtool.planning.measuring import gradient_windows
@@ -154,7 +153,9 @@ class QuantizeRun:
     def _inputs(self) -> Inputs | None:
         """The calibration data, without the windows that distillation holds aside."""
         inputs = self.plan.data.measured
-        return inputs.with_ids(split_windows(inputs.ids)[0]) if inputs and self.plan.distils else inputs
+        if inputs and self.plan.distils:
+            inputs = inputs.with_ids(split_windows(inputs.ids)[0])
+        return inputs and inputs.in_batches_of(self.plan.execution.memory.micro_batch_tokens)
 
     @property
     def _stores(self) -> Stores:
@@ -164,7 +165,7 @@ class QuantizeRun:
     def _micro_batch_tokens(self) -> int:
         halvings = self.journal.progress.halvings
         if not (halvings and (inputs := self._inputs)):
-            return MICRO_BATCH_TOKENS
+            return self.plan.execution.memory.micro_batch_tokens
         return max(replace(inputs, batches=halved(inputs.batches, halvings)).positions)
 
     def _fisher(self, inputs: Inputs) -> FisherGradients | None:

@@ -1,7 +1,9 @@
 """Checkpoints a run's progress on disk, so that the same command can resume and write the same bytes."""
 
 import json
+import os
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,17 +12,20 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from qtool.common.errors import InputError
 from qtool.common.process_group import SINGLE_PROCESS, ProcessGroup
 from qtool.common.progress import announce
 from qtool.methods.log import Log
 from qtool.model.streaming.store import ActivationStore
-from qtool.model.streaming.stream import Stream
+from qtool.model.streaming.stream import MICRO_BATCH_TOKENS, Stream
 from qtool.planning.manifest import Manifest
 from qtool.schema.recipe import Recipe
 from qtool.storage.disk import checksum, flush, flush_tree, remove
 from qtool.storage.shards import ShardWriter, lay_out
 from qtool.storage.workspace import Workspace
 from qtool.version import VERSION
+
+_RECORD_SECONDS = "60"
 
 Saved = Mapping[str, Stream | ActivationStore]
 """The activations or optimizer states that are saved with a record, by name."""
@@ -50,6 +55,8 @@ class Progress(BaseModel):
     recipe: Recipe  # with the schemes that a size budget chose
     threads: int
     calibration_dtype: str
+    micro_batch_tokens: int = MICRO_BATCH_TOKENS
+    """The size of the micro-batches before any halving. It depends on the memory that was free at the start."""
     halvings: int = 0
     """The number of times that the micro-batches have been halved, once for each OOM."""
     recorded_halvings: int = 0
@@ -71,6 +78,13 @@ class Journal:
         self.notes: list[str] = []
         self._thread = ThreadPoolExecutor(1)
         self._recording: Future[None] | None = None
+        self._interval = _record_interval()
+        self._recorded_at = time.monotonic()
+
+    @property
+    def is_record_due(self) -> bool:
+        """True if the interval has passed since the last checkpoint, or since the run began."""
+        return time.monotonic() - self._recorded_at >= self._interval
 
     def unfinished(self) -> Progress | None:
         """Returns the saved progress of an interrupted run of the same command, or None."""
@@ -142,6 +156,7 @@ class Journal:
         weights = [path for output in self.outputs for path in output.writer.take_unflushed()]
         progress = self.progress.model_dump(mode="json")
         self._recording = self._thread.submit(self._commit, progress, weights, self._activations, earlier)
+        self._recorded_at = time.monotonic()
 
     @contextmanager
     def recording_behind(self) -> Iterator[None]:
@@ -204,6 +219,13 @@ def save_streams(folder: Path | None, streams: Saved, process_group: ProcessGrou
 def restore_streams(folder: Path | None, streams: Saved, process_group: ProcessGroup) -> None:
     for name, place in _places(folder, streams, process_group).items():
         streams[name].restore(place)
+
+
+def _record_interval() -> int:
+    given = os.environ.get("QTOOL_CHECKPOINT_SECONDS") or _RECORD_SECONDS
+    if not given.isdecimal():
+        raise InputError(f"QTOOL_CHECKPOINT_SECONDS is '{given}'. Give whole seconds, or 0 to save after every block.")
+    return int(given)
 
 
 def _places(folder: Path | None, streams: Saved, process_group: ProcessGroup) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -18,7 +19,7 @@ from qtool.storage.workspace import Workspace
 
 @contextmanager
 def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
-    """Yields a new or resumed run. After an error, the finished blocks stay in the workspace for the next run."""
+    """Yields a new or resumed run. After an error, the last checkpoint stays in the workspace for the next run."""
     source = planned.model.source
     fingerprint = weights_fingerprint(planned)
     with source.fetching_weights():
@@ -30,6 +31,7 @@ def prepared(planned: Plan, workspace: Workspace) -> Iterator[QuantizeRun]:
             recipe=plan.recipe,
             threads=torch.get_num_threads(),
             calibration_dtype=dtype_name(plan.execution.calibration_dtype),
+            micro_batch_tokens=plan.execution.memory.micro_batch_tokens,
             processes=plan.execution.processes,
         )
         journal = Journal(workspace, fresh)
@@ -50,6 +52,7 @@ def _resumed(plan: Plan, journal: Journal) -> Plan | None:
         return None
     recipe = progress.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
     plan = plan.with_recipe(recipe).with_execution(calibration_dtype=getattr(torch, progress.calibration_dtype))
+    plan = plan.with_execution(memory=replace(plan.execution.memory, micro_batch_tokens=progress.micro_batch_tokens))
     if not journal.resume(progress, plan.manifests, as_drafts=plan.distils):
         return None
     journal.note(f"Resumed an interrupted run, after {progress.blocks} of {len(plan.model.outline.blocks)} blocks.")

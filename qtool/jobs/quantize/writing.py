@@ -67,6 +67,10 @@ class DiskSink(BlockSink):
                 raise InputError(f"Scaling takes {name} beyond the range of its dtype. Use --method gptq.")
         _write(on_host, writer)
 
+    def is_record_due(self) -> bool:
+        assert self.journal
+        return self.process_group.broadcast(self.journal.is_record_due)
+
     def record(self, blocks: int, streams: Mapping[str, Stream]) -> None:
         assert self.journal
         self.journal.record(blocks, streams, self.process_group)

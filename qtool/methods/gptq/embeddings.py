@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qtool.methods.gptq.head import round_head
 from qtool.methods.log import Log
+from qtool.methods.placement import rounding_device
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch, Stream
 from qtool.model.structure.outline import Weights
@@ -41,7 +42,7 @@ class Embeddings:
         layer = self.skeleton.layers[name]
         device = self.skeleton.model.device
         if name != self.skeleton.output_embedding:
-            return format.quantize(self.weights(layer.weight_key).to(device))
+            return format.quantize(self.weights(layer.weight_key).to(rounding_device(device)))
         stream = self._at_the_head  # before the weight is loaded
         return round_head(layer, self.weights(layer.weight_key).to(device), format, stream, log)
 

@@ -104,6 +104,11 @@ class CheckpointWeights:
         read = self.checkpoint.read_finite if key in self.outline.shapes else self.checkpoint.read
         return read(self.outline.stored[key])
 
+    def are_on_disk(self, keys: Iterable[str]) -> bool:
+        """True if reading these tensors needs no download."""
+        paths = {path for key in keys for path, _ in self.checkpoint.stored_places(self.outline.stored[key])}
+        return all(path.exists() for path in paths)
+
     def read_ahead(self, keys: Iterable[str]) -> None:
         read_ahead(self.checkpoint, [self.outline.stored[key] for key in keys])
 

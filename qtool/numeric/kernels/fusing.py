@@ -67,6 +67,12 @@ def on_a_gpu(kernel: str, twin: Callable[..., Any], *arguments: Any, outputs: in
     return expected
 
 
+def has_passed(kernel: str, device: torch.device) -> bool:
+    """True if some variant of a Triton kernel has matched its twin on this device."""
+    place = torch.empty(0, device=device).device  # with its index
+    return any(is_sound for key, is_sound in _is_sound.items() if key[:2] == (kernel, place))
+
+
 def _nearly_equal(found: Tensor, expected: Tensor) -> bool:
     return int((found != expected).sum()) <= _UNEQUAL_SHARE * found.numel()
 

@@ -35,8 +35,8 @@ def pack_blocks(quantized: Quantized) -> Tensor:
     format = GGML_TYPES[quantized.format.name]
     if isinstance(format, Halves):
         return quantized.codes.view(format.dtype)
-    codes = _mirrored(quantized.codes, format, quantized.grid).cpu().reshape(-1, block_width(format.name))
-    grid = {name: part.cpu().reshape(len(codes), -1) for name, part in quantized.grid.items()}
+    codes = _mirrored(quantized.codes, format, quantized.grid).reshape(-1, block_width(format.name))
+    grid = {name: part.reshape(len(codes), -1) for name, part in quantized.grid.items()}
     return torch.cat(_CODECS[format.name].pack(codes, grid), 1).view(len(quantized.codes), -1)
 
 

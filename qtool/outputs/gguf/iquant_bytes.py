@@ -105,7 +105,7 @@ def _entries(format: LatticeBlocks, codes: Tensor) -> tuple[Tensor, Tensor]:
     is_negative = codes <= format.top // 2
     if format.signs != Signs.NONE:
         codes = codes.where(~is_negative, format.top - codes)
-    keys, order = _keys(format, _entry_codes(format)).sort()
+    keys, order = _keys(format, _entry_codes(format).to(codes.device)).sort()
     wanted = _keys(format, codes.unflatten(1, (-1, _entry_codes(format).shape[1])))
     positions = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
     is_odd = is_negative.unflatten(1, (-1, RUN)).sum(-1) % 2 == 1
@@ -129,7 +129,7 @@ def _entry_codes(format: LatticeBlocks) -> Tensor:
 
 
 def _keys(format: LatticeBlocks, entries: Tensor) -> Tensor:
-    shifts = torch.arange(entries.shape[-1], dtype=torch.int32) * format.code_bits
+    shifts = torch.arange(entries.shape[-1], dtype=torch.int32, device=entries.device) * format.code_bits
     return (entries.int() << shifts).sum(-1, dtype=torch.int32)
 
 
@@ -145,7 +145,8 @@ def _from_signs_and_count(packed: Tensor) -> tuple[Tensor, Tensor]:
 
 def _join_fours(values: Tensor, bits: int) -> Tensor:
     """Packs every four values into one word, with the first in the lowest bits."""
-    return (values.unflatten(1, (-1, 4)) << torch.arange(4, dtype=torch.int32) * bits).sum(-1, dtype=torch.int32)
+    shifts = torch.arange(4, dtype=torch.int32, device=values.device) * bits
+    return (values.unflatten(1, (-1, 4)) << shifts).sum(-1, dtype=torch.int32)
 
 
 def _split_fours(words: Tensor, bits: int) -> Tensor:
