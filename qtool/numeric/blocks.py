@@ -122,7 +122,9 @@ class Blocks(Format):
         if not self.most_steps:
             return {part: values.to(self.scale_dtype)}
         return {
-            part: step[:, :: SUPERBLOCK // self.group_width(SUPERBLOCK)].half(),
+            part: step[:, :: SUPERBLOCK // self.group_width(SUPERBLOCK)].to(
+                torch.float16, memory_format=torch.contiguous_format
+            ),
             steps: (values / step).round_().half(),
         }
 
