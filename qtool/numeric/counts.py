@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtool.numeric.constants import constants
 from qtool.numeric.kernels import fusing
 
-_BAND_ROWS = 256
+_BAND_WEIGHTS = 1 << 23  # on a GPU, each band takes over a hundred launches
 
 
 class Start(NamedTuple):
@@ -37,11 +38,12 @@ def search(groups: Tensor, costs: Tensor, start: Start, moves: Sequence[tuple[in
     """
     slides = (start.steps * (limits.top / 2) / start.minimum_steps).where(start.minimum_steps > 0, 0)
     origin = torch.stack([*start, slides])
-    added = groups.new_tensor(moves).T
+    added = constants(tuple(moves), groups.device).T
     if fusing.is_fused(groups):
         found = groups.new_empty(2, *groups.shape[:2])
         return fusing.fused("search_counts", found, groups, costs, origin, added, *limits)
-    bands = zip(groups.split(_BAND_ROWS), origin.split(_BAND_ROWS, 1), strict=True)
+    height = max(1, _BAND_WEIGHTS // groups.shape[1:].numel())
+    bands = zip(groups.split(height), origin.split(height, 1), strict=True)
     return torch.cat([_search_in_torch(band, costs, own, added, limits) for band, own in bands], 1)
 
 

@@ -113,7 +113,7 @@ def footprint(
     slack = math.ceil(min(in_use * (_ALLOCATOR_SLACK - 1), math.inf if has_experts else _MOST_HOST_SLACK))
     staging = PINNED_BLOCKS * sizes.stored_block_bytes if takes_pinned_memory(device) else 0
     if device.type == "mps" and pipeline.runs_blocks:  # the CPU rounds, from its own copy of a Hessian
-        staging += 4 * sizes.most_inputs**2
+        staging += 4 * sizes.widest_full_hessian**2
     return Footprint(_LIBRARIES + in_use + slack + staging, spills, scratch, working, stays, staging_bytes=staging)
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from main_jobs import MAIN_JOBS, NOISE, main_job
+from main_jobs import MAIN_JOBS, assert_equal_within_noise, main_job
 from small_models import QUICK, WIDE, model_files, save, stack, token_ids, weight_bytes
 from tiny_configs import tiny_model
 
@@ -66,7 +66,7 @@ def test_the_main_job_is_as_good_as_on_a_cpu(device, case, source_of, tmp_path):
     source, flags = main_job(case, source_of)
     here = qtool.quantize(source, output=tmp_path / "cpu", **flags)
     there = qtool.quantize(source, output=tmp_path / "gpu", **flags | {"device": device})
-    assert there.evaluation.kl == pytest.approx(here.evaluation.kl, rel=NOISE)
+    assert_equal_within_noise(there, here)
     assert qtool.verify(tmp_path / "gpu", device="cpu").ok
 
 
@@ -117,13 +117,13 @@ def test_triton_rounds_on_the_card_as_well_as_the_cpu_does_without_it(device, so
     if not device.startswith("cuda"):
         pytest.skip("Triton's kernels are for CUDA")
     source, flags = main_job("default, gguf, dense", source_of)
-    kls = {}
+    reports = {}
     for switch in "01":
         monkeypatch.setenv("QTOOL_TRITON", switch)
         report = qtool.quantize(source, output=tmp_path / switch, **flags | {"device": device})
-        kls[rounding_device(torch.device(device)).type] = report.evaluation.kl
+        reports[rounding_device(torch.device(device)).type] = report
     assert fusing._is_sound and all(fusing._is_sound.values())
-    assert kls["cuda"] == pytest.approx(kls["cpu"], rel=NOISE)
+    assert_equal_within_noise(reports["cuda"], reports["cpu"])
 
 
 @pytest.mark.parametrize("method", ["int4", "int8", "nf4", "fp8", "fp8-480", "fp6", "fp12"])

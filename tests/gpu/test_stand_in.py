@@ -2,22 +2,31 @@
 
 import pytest
 import stand_in
-from main_jobs import MAIN_JOBS, NOISE, main_job
+import torch
+from main_jobs import MAIN_JOBS, assert_equal_within_noise, main_job
 from small_models import WIDE, weight_bytes
 
 import qtool
+from qtool.model.structure.sizes import WIDEST_FULL_HESSIAN
 
 
 @pytest.mark.parametrize("case", MAIN_JOBS)
 @pytest.mark.mostly_slow
 def test_the_main_job_is_as_good_as_on_a_cpu_and_a_mac_rounds_on_its_cpu(case, source_of, tmp_path):
     source, flags = main_job(case, source_of)
-    expected = qtool.quantize(source, output=tmp_path / "cpu", **flags).evaluation.kl
+    expected = qtool.quantize(source, output=tmp_path / "cpu", **flags)
     for kind in ("cuda", "mps"):
         report, usage = stand_in.run(kind, qtool.quantize, source, output=tmp_path / kind, **flags)
-        print(case, kind, report.evaluation.kl / expected)
-        assert report.evaluation.kl == pytest.approx(expected, rel=NOISE)
+        assert_equal_within_noise(report, expected)
         assert any("kernels.fusing" in line for line in usage.waits) == (kind == "cuda")
+
+
+def test_a_mac_factorizes_a_wide_layer_s_sketch_on_its_cpu(source_of, tmp_path):
+    source = source_of(intermediate_size=WIDEST_FULL_HESSIAN + 128, num_hidden_layers=1)
+    flags = {"device": "cpu", "seq_len": 64, "samples": 8, "eval_samples": 8}
+    report, usage = stand_in.run("mps", qtool.quantize, source, output=tmp_path / "mps", **flags)
+    assert torch.float64 not in usage.dtypes
+    assert_equal_within_noise(report, qtool.quantize(source, output=tmp_path / "cpu", **flags))
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])

@@ -56,7 +56,9 @@ def test_micro_batches_grow_with_the_free_memory_and_the_data(source_of, monkeyp
     assert memory(10**11).working_bytes > on_a_cpu.working_bytes
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), torch.OutOfMemoryError()], ids=["resumed", "halved"])
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), torch.OutOfMemoryError("CUDA out of memory")], ids=["resumed", "halved"]
+)
 def test_a_run_keeps_its_micro_batch_until_memory_runs_out(error, source_of, tmp_path, monkeypatch):
     source = source_of(hidden_size=64, intermediate_size=32)
     job = MANY_TOKENS | {"format": "qtool"}

@@ -2,10 +2,9 @@
 
 from itertools import product
 
+import pytest
 from small_models import WIDE
 
-NOISE = 0.1
-"""How far the KL of two equally good runs may differ. Rounding to nearest is well beyond it."""
 MAIN_JOBS = [
     ", ".join(each) for each in product(["fast", "default"], ["gguf", "compressed-tensors"], ["dense", "experts"])
 ]
@@ -28,3 +27,9 @@ def main_job(case, source_of):
     flags |= {"gguf_type": "Q4_K_M"} if layout == "gguf" else {"format": layout}
     flags |= {} if method == "default" else {"method": method}
     return source_of(**WIDE) if blocks == "dense" else source_of("qwen3_moe", **_EXPERTS), flags
+
+
+def assert_equal_within_noise(found, expected):
+    """One calibration window more or less moves the KL by 11% and the error by 4%. RTN raises both by over 30%."""
+    assert found.evaluation.blocks[-1].error == pytest.approx(expected.evaluation.blocks[-1].error, rel=0.1)
+    assert found.evaluation.kl == pytest.approx(expected.evaluation.kl, rel=0.25)

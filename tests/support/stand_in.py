@@ -5,6 +5,7 @@ Registering a device cannot be undone, so `run` does its work in a process of it
 """
 
 import multiprocessing
+import os
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -106,6 +107,7 @@ def _process():
 
 
 def _register(reply_tokens):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch expects one kind of accelerator
     replies.REPLY_TOKENS = reply_tokens
     _setup_privateuseone_for_python_backend(NAME)
 
