@@ -41,7 +41,8 @@ JOBS = MAIN_JOBS | {
 def save_model(shape: str, blocks: int, folder: Path) -> None:
     """Writes a Llama with a token for each byte. Its blocks are copies of one, so that 8B weights take seconds."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bpe = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    tokens = {token: index for index, token in enumerate([*alphabet, "th"])}
+    bpe = Tokenizer(models.BPE(tokens, [("t", "h")]))  # GGUF needs a merge
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
     transformers.TokenizersBackend(tokenizer_object=bpe).save_pretrained(folder)

@@ -27,12 +27,13 @@ def rounding_device(device: torch.device) -> torch.device:
 
 def statistics_on(device: torch.device, statistics: Sequence[Seen], layers: Collection[str] = ()) -> list[Seen]:
     """Moves statistics to a device. Of the output factors, it keeps those of `layers`."""
-    wanted = [
-        each and replace(each, output_factors={k: v for k, v in each.output_factors.items() if k in layers})
-        for each in statistics
-    ]
-    copies: dict[int, Tensor] = {}
-    return [_moved(each, device, copies) for each in wanted]
+
+    def needed(seen: Statistics) -> Statistics:
+        return replace(
+            seen, output_factors={name: each for name, each in seen.output_factors.items() if name in layers}
+        )
+
+    return _moved([needed(each) if each else None for each in statistics], device, {})
 
 
 def _moved(value: Any, device: torch.device, copies: dict[int, Tensor]) -> Any:
