@@ -33,7 +33,7 @@ def statistics_on(device: torch.device, statistics: Sequence[Seen], layers: Coll
             seen, output_factors={name: each for name, each in seen.output_factors.items() if name in layers}
         )
 
-    return _moved([needed(each) if each else None for each in statistics], device, {})
+    return _moved([needed(each) if isinstance(each, Statistics) else None for each in statistics], device, {})
 
 
 def _moved(value: Any, device: torch.device, copies: dict[int, Tensor]) -> Any:
