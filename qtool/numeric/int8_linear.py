@@ -8,8 +8,8 @@ from qtool.numeric.products import linear, uses_onednn
 MIN_WIDTH = 1024  # in a smaller layer, quantizing the inputs costs more than it saves
 _MIN_TOKENS = 512
 _CHECKED_TOKENS = 64
-_TOLERANCE = 0.03
-"""The mean relative error of a token's output beyond which the layer stays in floats."""
+_TOLERANCE = 0.08
+"""The mean relative error of a token's output beyond which the layer stays in floats. 4-bit weights cause more."""
 _ROWS_AT_ONCE = 512
 _LEAST_PEAK = 1e-20
 

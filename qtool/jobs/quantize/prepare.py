@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -18,7 +19,7 @@ from qtool.storage.workspace import Workspace
 
 @contextmanager
 def prepared(planned: Plan, workspace: Workspace, kept: Collection[str | None] = ()) -> Iterator[QuantizeRun]:
-    """Yields a new or resumed run of all but the `kept` variants. After an error, its finished blocks stay on disk."""
+    """Yields a new or resumed run of all but the `kept` variants. After an error, its last checkpoint stays on disk."""
     planned = planned.without(kept)
     source = planned.model.source
     fingerprint = weights_fingerprint(planned)
@@ -31,6 +32,7 @@ def prepared(planned: Plan, workspace: Workspace, kept: Collection[str | None] =
             recipe=plan.recipe,
             threads=torch.get_num_threads(),
             calibration_dtype=dtype_name(plan.execution.calibration_dtype),
+            micro_batch_tokens=plan.execution.memory.micro_batch_tokens,
             processes=plan.execution.processes,
         )
         journal = Journal(workspace, fresh)
@@ -52,6 +54,7 @@ def _resumed(plan: Plan, journal: Journal, kept: Collection[str | None]) -> Plan
     recipe = progress.recipe.model_copy(update={"max_kl": plan.recipe.max_kl})
     plan = plan.with_recipe(recipe).without(kept)
     plan = plan.with_execution(calibration_dtype=getattr(torch, progress.calibration_dtype))
+    plan = plan.with_execution(memory=replace(plan.execution.memory, micro_batch_tokens=progress.micro_batch_tokens))
     if not journal.resume(progress, plan.manifests, as_drafts=plan.distils):
         return None
     journal.note(f"Resumed an interrupted run, after {progress.blocks} of {len(plan.model.outline.blocks)} blocks.")

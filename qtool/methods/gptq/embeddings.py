@@ -9,6 +9,7 @@ from torch import Tensor
 from qtool.methods.fisher.gradients import HEAD_BATCHES, FisherGradients
 from qtool.methods.gptq.head import round_head
 from qtool.methods.log import Log
+from qtool.methods.placement import rounding_device
 from qtool.methods.statistics.source import Flow
 from qtool.model.block import Call
 from qtool.model.plain import Samples
@@ -44,7 +45,7 @@ class Embeddings:
         layer = self.skeleton.layers[name]
         device = self.skeleton.model.device
         if name != self.skeleton.output_embedding:
-            return format.quantize(self.weights(layer.weight_key).to(device))
+            return format.quantize(self.weights(layer.weight_key).to(rounding_device(device)))
         stream = self._at_the_head  # before the weight is loaded
         return round_head(layer, self.weights(layer.weight_key).to(device), format, stream, log)
 
