@@ -237,6 +237,10 @@ class Quantized:
     def decode(self) -> Tensor:
         return self.format.decode(self.codes, self.grid)
 
+    def rows(self, picked: slice) -> "Quantized":
+        """Returns some rows of a matrix whose scales each belong to one row."""
+        return Quantized(self.format, self.codes[picked], {name: part[picked] for name, part in self.grid.items()})
+
     def to(self, device: torch.device) -> "Quantized":
         grid = {name: part.to(device) for name, part in self.grid.items()}
         return Quantized(self.format, self.codes.to(device), grid)

@@ -22,6 +22,7 @@ from qtool.numeric.scale_search import ScaleLimits, ScaleSearch
 SHIFT = 0.125
 _MOVES = (0, 2, -2, 4, -4, 6, -6)
 """The changes tried on a group's integer scale. Types with fewer bits try only the first few."""
+_MOST_EIGHTHS = 128
 _USUAL_PEAK = 3
 """A group's typical absmax, in units of its RMS. Beyond it, the scale follows the largest weight."""
 _HEADROOM = 0.87
@@ -108,9 +109,9 @@ class LatticeBlocks(Blocks):
         return grid | {"signs": grids[1].sign().half()} if "signs" in self.grid_parts else grid
 
     def _codes_of(self, rounded: Tensor, grids: Tensor) -> Tensor:
-        levels = (self.grouped(rounded) - grids[1, ..., None]).div_(grids[0, ..., None])
-        thresholds = midpoints(on_device(self.sorted_levels, rounded.device))
-        return torch.bucketize(levels, thresholds, out_int32=True).to(torch.uint8).flatten(1)
+        eighths = (self.grouped(rounded) - grids[1, ..., None]).div_(grids[0, ..., None] / 8).round_()
+        places = eighths.clamp_(-_MOST_EIGHTHS, _MOST_EIGHTHS).add_(_MOST_EIGHTHS).int().flatten()
+        return _codes_by_eighths(self, rounded.device).index_select(0, places).view(rounded.shape)
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         return super().decode(on_device(self.sorted_levels, codes.device)[codes.int()], grid)
@@ -149,6 +150,13 @@ def _ggml_table(name: str) -> Tensor:
 def _levels(format: LatticeBlocks) -> Tensor:
     values = format.table.unique()
     return values if format.signs == Signs.NONE else torch.cat([-values.flip(0), values])
+
+
+@cache
+def _codes_by_eighths(format: LatticeBlocks, device: torch.device) -> Tensor:
+    """Returns the code of each multiple of 1/8, which every level is. A lookup is much faster than a search."""
+    values = torch.arange(-_MOST_EIGHTHS, _MOST_EIGHTHS + 1, device="cpu") / 8
+    return torch.bucketize(values, midpoints(format.sorted_levels)).to(device, torch.uint8)
 
 
 @cache

@@ -14,6 +14,7 @@ _GRAM_BLOCK = 64
 _DEPTH_AT_ONCE = 2048
 """The inner dimension multiplied at once. oneDNN takes only dense matrices, so this bounds the copies of slices."""
 _ROWS_WORTH_BF16 = 1024
+_HEIGHT_STEP = 32
 _QUERIES_AT_ONCE = 64
 _LONGEST_WITH_KEPT_SCORES = 1024
 """The longest sequence for which autograd may keep the quadratic attention scores. torch's kernel keeps none."""
@@ -38,8 +39,17 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if plain and not differentiated and uses_onednn(input.device):
         dense_bias = None if bias is None else bias.contiguous()  # the operator ignores a bias's strides
         return torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), dense_bias, "none", [], "")
+    if input.dim() == 2 and not differentiated and (rows := with_usual_height(input)) is not input:
+        return torch.nn.functional.linear(rows, weight, bias)[: len(input)]
     # On a slice of a batch, such as its last tokens, torch would copy the weight for each row.
     return torch.nn.functional.linear(input.contiguous(), weight, bias)
+
+
+def with_usual_height(rows: Tensor) -> Tensor:
+    """Pads a bf16 matrix with zero rows. oneDNN compiles a kernel for each shape, and each expert's tokens differ."""
+    if not (rows.is_cpu and rows.dtype == torch.bfloat16 and len(rows) > _HEIGHT_STEP and len(rows) % _HEIGHT_STEP):
+        return rows
+    return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % _HEIGHT_STEP))
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
@@ -74,7 +84,7 @@ def _matrices(stack: Tensor) -> Sequence[Tensor]:
 def add_cross(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Computes `total += leftᵀ right`, in bf16 if both are. That is precise enough for a correction term."""
     if left.dtype == right.dtype == torch.bfloat16:
-        total += left.T @ right
+        total += with_usual_height(left).T @ with_usual_height(right)
     else:
         add_product(total, left.T.float(), right.float())
 

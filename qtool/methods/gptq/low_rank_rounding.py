@@ -14,7 +14,7 @@ from qtool.methods.statistics.statistics import Statistics
 from qtool.model.structure.sizes import ROUNDING_BYTES, Memory, Sizes
 from qtool.numeric.format import Quantized
 
-_BAND_WEIGHTS = 1 << 24
+_BAND_WEIGHTS = 3 << 22
 
 
 class LowRankRounding(Rounding):

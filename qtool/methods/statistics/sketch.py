@@ -13,6 +13,7 @@ from qtool.methods.statistics.statistics import Statistics, check_finite
 from qtool.methods.token_weights import capping_weights_of_norms, weights_by_size
 from qtool.model.block import Block
 from qtool.model.trace import first_output, hooked
+from qtool.numeric.products import with_usual_height
 
 _SINK_RANK = 4
 _SINK_WEIGHT = 8
@@ -102,11 +103,15 @@ class Sketch:
 
     def _sum_up(self, rows: Tensor) -> Tensor:
         """Adds rows to the sums, and returns the weights [tokens, 1] that clipped them."""
+        count = len(rows)
+        rows = with_usual_height(rows)
         squares = rows.square()
-        clipping = capping_weights_of_norms(squares.sum(1, keepdim=True).float().sqrt())
-        self._squares += torch.cat([clipping.square(), torch.ones_like(clipping)], 1).to(rows.dtype).T @ squares
-        self._gram.add(rows, clipping.square())
-        self._tokens += len(rows)
+        clipping = capping_weights_of_norms(squares[:count].sum(1, keepdim=True).float().sqrt())
+        weights = torch.ones(len(rows), 2, device=rows.device)
+        weights[:count, :1] = clipping.square()
+        self._squares += weights.to(rows.dtype).T @ squares
+        self._gram.add(rows, weights[:, :1])
+        self._tokens += count
         return clipping
 
 

@@ -14,6 +14,7 @@ from qtool.outputs.gguf.iquant_bytes import IQUANT_CODECS
 from qtool.storage.checkpoint import Spec
 
 _FP32_MANTISSA_BITS = 23
+_CODES_AT_ONCE = 1 << 22
 
 
 def block_width(kind: str) -> int:
@@ -35,6 +36,15 @@ def pack_blocks(quantized: Quantized) -> Tensor:
     format = GGML_TYPES[quantized.format.name]
     if isinstance(format, Halves):
         return quantized.codes.view(format.dtype)
+    if not quantized.codes.is_cpu:
+        return _pack_rows(quantized, format)
+    # In chunks, since an i-quant's temporaries are many times the size of its codes.
+    height = max(1, _CODES_AT_ONCE // quantized.codes.shape[1])
+    chunks = (slice(start, start + height) for start in range(0, len(quantized.codes), height))
+    return torch.cat([_pack_rows(quantized.rows(chunk), format) for chunk in chunks])
+
+
+def _pack_rows(quantized: Quantized, format: Format) -> Tensor:
     codes = _mirrored(quantized.codes, format, quantized.grid).reshape(-1, block_width(format.name))
     grid = {name: part.reshape(len(codes), -1) for name, part in quantized.grid.items()}
     return torch.cat(_CODECS[format.name].pack(codes, grid), 1).view(len(quantized.codes), -1)
