@@ -23,6 +23,7 @@ from qtool.model.plain import as_block
 from qtool.model.structure.running_shape import experts_per_token
 from qtool.model.structure.sizes import Sizes, is_sketched
 from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.products import linear
 from qtool.planning.measuring import gradient_windows, hessian_windows
 from qtool.planning.plan import Plan
 from qtool.schema.options import DEFAULT_METHOD
@@ -35,6 +36,7 @@ _BATCH_TOKENS = 1024
 _FURTHER_BATCHES = 4
 _FACTORIZATIONS = 2  # for each Hessian, with its solves. They count only in wide layers
 SETUP_SECONDS = 2.5
+_SKETCH_OVER_PRODUCTS = 1.25
 _MODEL_OVER_PRODUCTS = 2  # the time of a model's forward pass, over that of its matrix products alone
 
 
@@ -96,7 +98,7 @@ def _tokens_in_whole_passes(plan: Plan) -> float:
     if data.suite:
         scored = sum((data.first_look or data.suite.inputs).positions)
         followed = sum(len(script.ids) for script in data.suite.scripts)
-        tokens += (1 + len(plan.manifests)) * (2 * scored + followed)  # in fp32
+        tokens += (1 + len(plan.manifests)) * (scored + followed)
     return tokens
 
 
@@ -121,7 +123,8 @@ class _Timings:
             statistics = Statistics(_BATCH_TOKENS, torch.full((_WIDTH,), 2.0 * MAX_RANK), stack.matrix(0)[:MAX_RANK].T)
             seconds = _least_seconds(partial(plan.pipeline.rounding.round, [stack], [statistics], Log()))
             self.for_each_weight = seconds / stack.weights.numel()
-            self.for_each_weight_and_token = self.forward
+            multiplying = _least_seconds(partial(linear, batch.args[0], stack.weights[0]))
+            self.for_each_weight_and_token = _SKETCH_OVER_PRODUCTS * multiplying / stack.weights.numel() / _BATCH_TOKENS
         else:
             one = _least_seconds(partial(rounding, 1))
             more = timeit(partial(rounding, 1 + _FURTHER_BATCHES), number=1)

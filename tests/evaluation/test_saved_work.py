@@ -167,3 +167,19 @@ def test_bf16_is_used_only_where_its_noise_is_far_below_the_kl(method, spread, d
         found[dtype] = qtool.quantize(source, method, tmp_path / str(dtype), **SEVERAL_BATCHES).evaluation.kl
     assert list(dict.fromkeys(dtype for dtype, _ in runs)) == dtypes
     assert found[torch.bfloat16] == pytest.approx(found[torch.float32], rel=0.01 * (dtypes == [torch.bfloat16]))
+
+
+def test_a_default_run_with_a_budget_reads_each_source_block_five_times(tmp_path, monkeypatch):
+    """Forwards, backwards, to round, to evaluate and to reply. The tied embedding needs no pass of its own."""
+    model = build(num_hidden_layers=3, max_position_embeddings=256, initializer_range=0.1, tie_word_embeddings=True)
+    source = with_template(save(model, tmp_path / "source"), WITH_TOOLS)
+    loads, read = Counter(), Checkpoint.read
+
+    def counted(self, name, *args, **options):
+        loads[name] += self.folder == source and name.endswith("up_proj.weight")
+        return read(self, name, *args, **options)
+
+    monkeypatch.setattr(Checkpoint, "read", counted)
+    report = qtool.quantize(source, output=tmp_path / "out", format="gguf", max_size="480kB", samples=4, **QUICK)
+    assert next(entry.note for entry in report.tensors if "embed_tokens" in entry.name).startswith("GPTQ")
+    assert max(loads.values()) <= 5

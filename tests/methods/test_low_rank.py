@@ -3,14 +3,21 @@
 import gguf
 import pytest
 import torch
+from small_models import QUICK
 from torch import nn
 
 import qtool
+from qtool.methods import cholesky
 from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_gptq, round_matrix
+from qtool.methods.gptq.rounding import GptqRounding
+from qtool.methods.log import Log
 from qtool.methods.low_rank import LowRankGram, factorize_low_rank
+from qtool.methods.stack import Stack
+from qtool.methods.statistics.accumulator import HessianAccumulator
 from qtool.methods.statistics.low_rank_damping import low_rank_factor
 from qtool.methods.statistics.sketch import Sketch
+from qtool.methods.statistics.statistics import Level
 from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format
 from qtool.numeric.ggml_types import GGML_TYPES
@@ -121,3 +128,36 @@ def test_a_layer_that_int8_would_spoil_stays_in_floats():
     inputs, weight = torch.randn(1, 512, WIDTH) + 300, torch.randn(96, WIDTH)
     weight -= weight.mean(1, keepdim=True)  # so the output is a small difference of large terms
     torch.testing.assert_close(Int8Linear(weight, None)(inputs), inputs @ weight.T, atol=0.05, rtol=0)
+
+
+def test_the_factor_solves_as_lapack_does():
+    diagonal, low_rank, rows = torch.randn(2, 200).exp(), torch.randn(2, 200, 9) * 5, torch.randn(2, 3, 200)
+    expected = torch.linalg.solve(diagonal.diag_embed() + low_rank.double() @ low_rank.double().mT, rows.double(), left=False)
+    found = factorize_low_rank(diagonal, low_rank, [0.1] * 2).solve(rows)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("has_a_sink", [False, True])
+def test_a_sketched_layer_corrects_most_of_an_earlier_error(has_a_sink):
+    weight, change, inputs, unseen = torch.randn(64, WIDTH), torch.randn(64, WIDTH) / 3, tokens(16384, 0), tokens(999, 1)
+    if has_a_sink:
+        inputs[::512, :3] = unseen[0, :3] = 2000
+    accumulator = HessianAccumulator(WIDTH, inputs.device, level=Level.LOW_RANK)
+    accumulator.track_errors(8, {"w": 64})
+    for batch in inputs.split(2048):
+        accumulator.add(batch, None, {"w": batch @ change.T})
+    rounded = GptqRounding().round([Stack(["w"], weight[None], [INT4])], [accumulator.statistics("w")], Log())["w"]
+    assert ((rounded.decode() - weight - change) @ unseen.T).norm() < 0.2 * (change @ unseen.T).norm()
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_default_factorizes_no_hessian_of_a_wide_layer(processes, source_of, tmp_path, monkeypatch):
+    widths, in_place = set(), cholesky._factorize_in_place
+    monkeypatch.setattr(
+        cholesky, "_factorize_in_place", lambda stack, *rest: widths.add(stack.shape[1]) or in_place(stack, *rest)
+    )
+    source, job = source_of(intermediate_size=4224), QUICK | {"seq_len": 256}
+    report = qtool.quantize(source, output=tmp_path / "out", samples=16, processes=processes, **job)
+    assert widths and 4224 not in widths
+    assert all("corrected" in entry.note for entry in report.tensors if "down_proj" in entry.name and entry.quantized)
+    assert report.evaluation.kl < 0.8 * qtool.quantize(source, "int4", tmp_path / "int4", **job).evaluation.kl
