@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from qtool.numeric.kernels import fusing
 
+_WORTH_A_KERNEL = 1 << 17
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 _AWQ_PLACES = [_AWQ_ORDER.index(output) for output in range(8)]
 
@@ -23,7 +24,18 @@ def packed_words(columns: int, bits: int) -> int:
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Packs codes into uint8 [rows, ceil(columns * bits / 8)], with the first code in the lowest bits."""
+    if _is_worth_a_kernel(codes, bits, codes.shape[1]):
+        packed = codes.new_empty(codes.numel() // 8 * bits)
+        return fusing.fused("pack_codes", packed, codes.flatten(), (0,) * bits, module="packed_on_cpu").view(
+            len(codes), -1
+        )
     return fusing.on_a_gpu("pack_bits", _pack_in_torch, codes, bits)
+
+
+def _is_worth_a_kernel(matrix: Tensor, bits: int, columns: int) -> bool:
+    """True for a large CPU matrix whose rows are whole words of eight codes."""
+    is_large = matrix.numel() >= _WORTH_A_KERNEL
+    return matrix.is_cpu and matrix.dtype == torch.uint8 and is_large and bits <= 8 and columns % 8 == 0
 
 
 def _pack_in_torch(codes: Tensor, bits: int) -> Tensor:
@@ -39,6 +51,11 @@ def _pack_in_torch(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, columns: int) -> Tensor:
+    if _is_worth_a_kernel(packed, bits, columns) and packed.shape[1] == packed_bytes(columns, bits):
+        codes = packed.new_empty(len(packed) * columns)
+        return fusing.fused("unpack_codes", codes, packed.flatten(), (0,) * bits, module="packed_on_cpu").view(
+            -1, columns
+        )
     values, length = _codes_and_bytes_per_period(bits)
     periods = _in_periods(packed, length).to(torch.uint8 if bits <= 8 else torch.int16)
     codes = periods.new_zeros((*periods.shape[:2], values))

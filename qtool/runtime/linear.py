@@ -9,6 +9,7 @@ from qtool.model.layers import Layer
 from qtool.numeric.packed import Packed
 from qtool.numeric.packing import pack_bits
 from qtool.runtime import int_kernels
+from qtool.runtime.block_product import block_product, fits_block_kernel
 from qtool.runtime.weight import PackedWeight, Parts
 
 _DECODED_AT_ONCE = 1 << 20
@@ -105,6 +106,8 @@ class TiedHead(nn.Module):
 def decoded_product(input: Tensor, packed: Packed) -> Tensor:
     if input.is_meta:
         return input.new_empty(*input.shape[:-1], packed.rows)
+    if fits_block_kernel(input, packed):
+        return block_product(input, packed)
     step = max(1, _DECODED_AT_ONCE // packed.columns)
     slabs = (packed.decode(slice(start, start + step)) for start in range(0, packed.rows, step))
     # The slabs come in fp32, and a CPU with no 16-bit instructions multiplies that five times as fast.

@@ -132,14 +132,21 @@ def test_a_layer_that_int8_would_spoil_stays_in_floats():
 
 def test_the_factor_solves_as_lapack_does():
     diagonal, low_rank, rows = torch.randn(2, 200).exp(), torch.randn(2, 200, 9) * 5, torch.randn(2, 3, 200)
-    expected = torch.linalg.solve(diagonal.diag_embed() + low_rank.double() @ low_rank.double().mT, rows.double(), left=False)
+    expected = torch.linalg.solve(
+        diagonal.diag_embed() + low_rank.double() @ low_rank.double().mT, rows.double(), left=False
+    )
     found = factorize_low_rank(diagonal, low_rank, [0.1] * 2).solve(rows)
     assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("has_a_sink", [False, True])
 def test_a_sketched_layer_corrects_most_of_an_earlier_error(has_a_sink):
-    weight, change, inputs, unseen = torch.randn(64, WIDTH), torch.randn(64, WIDTH) / 3, tokens(16384, 0), tokens(999, 1)
+    weight, change, inputs, unseen = (
+        torch.randn(64, WIDTH),
+        torch.randn(64, WIDTH) / 3,
+        tokens(16384, 0),
+        tokens(999, 1),
+    )
     if has_a_sink:
         inputs[::512, :3] = unseen[0, :3] = 2000
     accumulator = HessianAccumulator(WIDTH, inputs.device, level=Level.LOW_RANK)

@@ -24,11 +24,11 @@ def is_fused(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def fused(kernel: str, result: Tensor, *arguments: object) -> Tensor:
+def fused(kernel: str, result: Tensor, *arguments: object, module: str = "on_cpu") -> Tensor:
     """Runs the named CPU kernel, which fills `result`, and returns that."""
     from qtool.numeric.kernels import on_cpu
 
-    on_cpu.launch(getattr(on_cpu, kernel), *arguments, result)
+    on_cpu.launch(getattr(import_module(f"qtool.numeric.kernels.{module}"), kernel), *arguments, result)
     return result
 
 

@@ -29,7 +29,9 @@ def pack_bits(codes: Tensor, bits: int, run: int) -> Tensor:
 
 def unpack_bits(packed: Tensor, bits: int, run: int) -> Tensor:
     runs = packed.reshape(len(packed), -1, run)
-    return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
+    # Shifting a contiguous copy and then interleaving is much faster than shifting short strided runs.
+    whole = runs.contiguous()
+    return torch.stack([whole >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 
 
 def as_bytes(values: Tensor) -> Tensor:
