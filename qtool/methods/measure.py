@@ -7,15 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qtool.methods.fisher.gradients import HEAD_BATCHES, FisherGradients, fisher_probe
 from qtool.methods.fisher.sensitivities import SensitivityProbe
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.methods.statistics.sketch import Sketch, sketch_inputs
 from qtool.model.block import Block, Call
-from qtool.model.intercept import replaced_forwards
-from qtool.model.layers import Layer, qualified
+from qtool.model.layers import Layer
 from qtool.model.streaming.blocks import load_blocks
 from qtool.model.streaming.store import ActivationStore
 from qtool.model.streaming.stream import Batch, Stream
@@ -23,7 +22,6 @@ from qtool.model.streaming.tape import NoGradient, Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_argument, first_output, trace_graph
-from qtool.numeric.int8_linear import MIN_WIDTH, Int8Linear, has_int8_products
 from qtool.numeric.sampling import evenly
 
 
@@ -95,21 +93,8 @@ def sketch_block(
 ) -> None:
     """Calls `run`, which runs the block on the calibration data, and adds its low-rank Hessians to `statistics`."""
     groups = trace_graph(block, layers, probe, dtype=None).all_input_groups
-    with replaced_forwards(_int8_forwards(block, [layer for group in groups for layer in group])):
-        found = sketch_inputs(block, groups, run)
-    for group, each in found.items():
+    for group, each in sketch_inputs(block, groups, run).items():
         statistics.add([layer.name for layer in group], each)
-
-
-def _int8_forwards(block: Block, layers: Sequence[Layer]) -> dict[nn.Module, Callable[..., Tensor]]:
-    """Returns faster stand-ins for the large plain layers. Statistics average out their noise."""
-    modules = block.submodules()
-    return {
-        modules[layer.name]: Int8Linear(weight, block.tensors.get(qualified(layer.name, "bias")))
-        for layer in layers
-        if not (layer.expert or layer.subclassed or layer.transposed) and min(layer.rows, layer.columns) >= MIN_WIDTH
-        if has_int8_products((weight := block.tensors[layer.weight_key]).device)
-    }
 
 
 def _backward(tape: Tape, request: MeasureRequest, found: ModelStatistics, store: ActivationStore) -> FisherGradients:

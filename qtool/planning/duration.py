@@ -61,7 +61,8 @@ def expected_seconds(plan: Plan) -> float | None:
         seconds += passes * timings.for_each_weight_and_token * active * sum(plan.data.calibration.positions)
     if plan.pipeline.compensates:
         layers = (skeleton.layers[name] for name in plan.manifest.formats)
-        widths = [layer.columns for layer in layers if layer.expert or not is_sketched(layer.columns, layer.rows)]
+        tokens = sum(plan.data.calibration.positions) if plan.data.calibration else 0
+        widths = [each.columns for each in layers if each.expert or not is_sketched(each.columns, each.rows, tokens)]
         seconds += timings.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
     in_whole_passes = _tokens_in_whole_passes(plan)
     return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.embedding_weights) * in_whole_passes

@@ -35,5 +35,4 @@ def hessian_pass_bytes(sizes: Sizes) -> int:
     """Returns the working memory of the pass that sketches the Hessians."""
     cast = sizes.compute_dtype.itemsize * sizes.block_weights * (sizes.compute_dtype != sizes.stored_dtype)
     sketches = sizes.stored_block_bytes // _BLOCK_OVER_EXPERT_SKETCHES * any(layer.expert for layer in sizes.layers)
-    in_int8 = sum(layer.rows * layer.columns for layer in sizes.layers)
-    return sizes.stored_block_bytes + cast + in_int8 + sketches + sizes.running_bytes
+    return sizes.stored_block_bytes + cast + sketches + sizes.running_bytes

@@ -169,8 +169,8 @@ def test_bf16_is_used_only_where_its_noise_is_far_below_the_kl(method, spread, d
     assert found[torch.bfloat16] == pytest.approx(found[torch.float32], rel=0.01 * (dtypes == [torch.bfloat16]))
 
 
-def test_a_default_run_with_a_budget_reads_each_source_block_five_times(tmp_path, monkeypatch):
-    """Forwards, backwards, to round, to evaluate and to reply. The tied embedding needs no pass of its own."""
+def test_a_default_run_with_a_budget_loads_each_source_block_five_times_and_samples_it_once(tmp_path, monkeypatch):
+    """Forwards, backwards, to round, to evaluate and to reply. The budget also maps each matrix, for a few rows."""
     model = build(num_hidden_layers=3, max_position_embeddings=256, initializer_range=0.1, tie_word_embeddings=True)
     source = with_template(save(model, tmp_path / "source"), WITH_TOOLS)
     loads, read = Counter(), Checkpoint.read
@@ -182,4 +182,4 @@ def test_a_default_run_with_a_budget_reads_each_source_block_five_times(tmp_path
     monkeypatch.setattr(Checkpoint, "read", counted)
     report = qtool.quantize(source, output=tmp_path / "out", format="gguf", max_size="480kB", samples=4, **QUICK)
     assert next(entry.note for entry in report.tensors if "embed_tokens" in entry.name).startswith("GPTQ")
-    assert max(loads.values()) <= 5
+    assert max(loads.values()) <= 5 + 1

@@ -21,7 +21,6 @@ from qtool.methods.statistics.statistics import Level
 from qtool.model.layers import Layer
 from qtool.numeric.catalog import named_format
 from qtool.numeric.ggml_types import GGML_TYPES
-from qtool.numeric.int8_linear import Int8Linear
 from qtool.outputs.gguf.block_bytes import pack_blocks
 
 INT4 = named_format("int4", group_size=32)
@@ -112,22 +111,6 @@ def test_a_module_in_memory_gains():
     fast = qtool.quantize_module(module, "fast", calibration=list(tokens(2048, 0).split(512)))
     nearest = qtool.quantize_module(module, "int4")
     assert qtool.compare(module, fast, tokens(500, 1)).mse < 0.5 * qtool.compare(module, nearest, tokens(500, 1)).mse
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_int8_layer_is_close_and_its_first_tokens_are_exact(dtype):
-    weight, bias, inputs = (torch.randn(shape).to(dtype) for shape in ((96, WIDTH), (96,), (2, 256, WIDTH)))
-    inputs[..., 7] *= 100
-    weight[:, 7] /= 100
-    expected = nn.functional.linear(inputs.float(), weight.float(), bias.float())
-    errors = (Int8Linear(weight, bias)(inputs.clone()) - expected).norm(dim=2) / expected.norm(dim=2)
-    assert errors[:, 0].max() < 0.005 < errors[:, 1:].mean() < 0.02
-
-
-def test_a_layer_that_int8_would_spoil_stays_in_floats():
-    inputs, weight = torch.randn(1, 512, WIDTH) + 300, torch.randn(96, WIDTH)
-    weight -= weight.mean(1, keepdim=True)  # so the output is a small difference of large terms
-    torch.testing.assert_close(Int8Linear(weight, None)(inputs), inputs @ weight.T, atol=0.05, rtol=0)
 
 
 def test_the_factor_solves_as_lapack_does():

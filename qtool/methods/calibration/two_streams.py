@@ -44,11 +44,14 @@ class FloatRecord:
         self.projection_outputs = {name: kept(f"output-{name}") for name in graph.residual_projections}
         self.block_inputs = kept("block-input")
         self.token_weights = kept("token-weights")
+        self._tokens_by_batch: dict[int, int] = {}
         flow = floats.calibration.float_stream
         flow.keep_outputs(partial(self._run, flow.prepared(floats.block)))
+        self.tokens = floats.process_group.total(sum(self._tokens_by_batch.values()))
 
     def _run(self, block: Block, batch: int, call: Call) -> Any:
         def keep_input(name: str, inputs: Tensor) -> None:
+            self._tokens_by_batch.setdefault(batch, inputs.shape[:-1].numel())
             if batch not in self.layer_inputs[name]:
                 self.layer_inputs[name].put(batch, inputs, copy=True)
 
@@ -132,7 +135,7 @@ class TwoStreams(StatisticsSource):
         has_input_error = not by_output and sum(map(len, weights.values())) > first.columns
         residual_projections = [name for name in weights if name in self._graph.residual_projections]
         rows = {name: len(weights[name]) for name in (residual_projections if has_input_error else weights)}
-        is_wide = is_sketched(first.columns, sum(map(len, weights.values())))
+        is_wide = is_sketched(first.columns, sum(map(len, weights.values())), self._record.tokens)
         level = Level.LOW_RANK if is_wide and self._record.may_sketch else Level.FULL
         accumulator = HessianAccumulator(first.columns, self._record.device, self.process_group, level)
         accumulator.track_errors(self.process_group.total(len(self._quantized.batches)), rows, has_input_error)

@@ -15,6 +15,8 @@ from qtool.model.structure.skeleton import Skeleton
 ROUNDING_BYTES = 16
 """The bytes of working memory for each weight of the matrix being rounded."""
 WIDEST_FULL_HESSIAN = 4096
+"""A layer with no more inputs than this gets its full Hessian, however few the calibration tokens."""
+_TOKENS_FOR_A_COLUMN = 2  # with fewer, a full Hessian is damped so much that it gains little over a sketch
 STACK_BYTES = 1 << 27
 """The memory limit for the weights and Hessians of the MoE experts that are rounded in one batch."""
 _COPIES_IN_A_STREAM = 3
@@ -24,9 +26,9 @@ _COPIES_OF_SCORES = 3
 _COPIES_OF_A_MASK = 2
 
 
-def is_sketched(columns: int, rows: int) -> bool:
-    """True if a dense layer's full Hessian would cost more than it gains: it is wide, and larger than the weights."""
-    return columns > max(WIDEST_FULL_HESSIAN, rows)
+def is_sketched(columns: int, rows: int, tokens: int) -> bool:
+    """True if a dense layer's full Hessian would be larger than its weights, and too wide for so few tokens."""
+    return columns > max(WIDEST_FULL_HESSIAN, rows, tokens // _TOKENS_FOR_A_COLUMN)
 
 
 def experts_at_once(input_group: Sequence[Layer]) -> int:
@@ -97,7 +99,8 @@ class Sizes:
 
     @property
     def widest_full_hessian(self) -> int:
-        full = (layer for layer in self.layers if layer.expert or not is_sketched(layer.columns, layer.rows))
+        tokens = self.total_tokens
+        full = (layer for layer in self.layers if layer.expert or not is_sketched(layer.columns, layer.rows, tokens))
         return max([self.hidden_size, *(layer.columns for layer in full)])
 
     @property
