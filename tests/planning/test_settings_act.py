@@ -38,6 +38,18 @@ def test_yaqa_without_a_backward_pass_is_left_out_and_the_report_says_so(source_
     assert not any("YAQA" in (entry.note or "") for entry in report.tensors)
 
 
+@pytest.mark.parametrize(
+    ("key", "flags", "runs", "windows"),
+    [("", {}, False, 2), ("yaqa: true", {}, True, 3), ("", {"bits": 4.5}, False, 3), ("", {"samples": 3}, False, 3)],
+)
+def test_a_model_too_wide_for_its_gradients_gets_yaqa_only_by_name(key, flags, runs, windows, source_of, tmp_path):
+    recipe = WITH_FISHER.replace("8", "3") + key
+    report = with_recipe(recipe, source_of(hidden_size=512), tmp_path / "out", **flags)
+    assert (report.recipe["two_sided"], report.recipe["guide_windows"]) == (runs, windows)
+    assert any("YAQA" in (entry.note or "") for entry in report.tensors) == runs
+    assert any("YAQA is left out" in note for note in report.notes) != runs
+
+
 def test_a_recipe_that_0_3_saved_still_runs_yaqa_and_a_new_one_keeps_it_off(source_of, tmp_path):
     saved = "layers: [linear]\nskip: []\ntwo_sided: false\nrefinements: []\nown_text: 0.0\n"
     for name, text in (("default", ""), ("saved", saved)):
