@@ -132,7 +132,7 @@ def interrupted(source, tmp_path, monkeypatch):
             job(**changes)
 
     def stopping(self, name, tensor):
-        if "layers.1.mlp" in name:
+        if "layers.1.mlp" in name and ".weight" in name:  # a file of statistics has such layers too
             raise KeyboardInterrupt
         write(self, name, tensor)
 

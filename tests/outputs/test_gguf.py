@@ -102,11 +102,12 @@ def test_choosing_each_group_s_grid_helps_gptq(name, seed):
 
     def output_error(quantized):
         stored = gguf.dequantize(pack_blocks(quantized).numpy(), gguf.GGMLQuantizationType[name])
-        return ((torch.from_numpy(stored) - weight) @ inputs.T).square().sum()
+        return float(((torch.from_numpy(stored) - weight) @ inputs.T).square().sum())
 
     chosen = round_matrix(weight, choosing, format)
     assert output_error(chosen) < 0.97 * output_error(round_matrix(weight, fixed, format))
-    assert output_error(chosen) == pytest.approx(((chosen.decode() - weight) @ inputs.T).square().sum(), rel=1e-5)
+    own_error = float(((chosen.decode() - weight) @ inputs.T).square().sum())
+    assert output_error(chosen) == pytest.approx(own_error, rel=1e-5)
 
 
 @pytest.mark.slow

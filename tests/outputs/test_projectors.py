@@ -51,7 +51,10 @@ def embeddings_in_llama_cpp(folder, picture):
     command = ["llama-mtmd-cli", "-m", "model.gguf", "--mmproj", "mmproj-model-F16.gguf", "--image", picture, "-p", "a"]
     command += ["-n", "1", "-c", "1024", "-t", "1", "--chat-template", "chatml", "--no-warmup", "--verbose"]
     debugging = os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"}
-    done = subprocess.run(command, cwd=folder, env=debugging, capture_output=True, errors="replace", timeout=120)
+    for _ in range(10):  # it may exit before its log thread has finished
+        done = subprocess.run(command, cwd=folder, env=debugging, capture_output=True, errors="replace", timeout=120)
+        if "=== END MTMD_DEBUG_EMBEDDINGS" in done.stderr:
+            break
     assert "MTMD_DEBUG_EMBEDDINGS" in done.stderr, done.stderr[-2000:]
     said = re.sub(r"\d+\.\d\d\.\d{3}\.\d{3} I ", "", done.stderr).rpartition("=== MTMD_DEBUG_EMBEDDINGS")[2]
     ends = " ".join(re.findall(r"16 values\):([-\d.\s]+)", said))
