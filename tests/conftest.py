@@ -14,6 +14,7 @@ import qtool
 from qtool import cli
 from qtool.common.devices import using_threads
 from qtool.evaluation import replies
+from qtool.evaluation.engines.catalog import ENGINES
 
 replies.REPLY_TOKENS = 4  # hundreds of runs evaluate a random model, whose replies say nothing
 
@@ -45,6 +46,19 @@ def measurement_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     return _cache_assets.cached_assets_path("qtool", "measurements")
+
+
+@pytest.fixture
+def engines():
+    """Lets a test's results run in llama.cpp and mlx-lm."""
+
+
+@pytest.fixture(autouse=True)
+def no_engines_unless_asked(request, monkeypatch):
+    """Starting an engine takes longer than most tests do."""
+    if "engines" not in request.fixturenames:
+        for engine in ENGINES.values():
+            monkeypatch.setattr(engine, "why_missing", staticmethod(lambda: "the test leaves it out"))
 
 
 @pytest.fixture(autouse=True)

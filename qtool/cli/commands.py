@@ -116,6 +116,7 @@ def verify(
     device: flags.Device = "auto",
     against: flags.Against = None,
     max_kl: flags.MaxKl = None,
+    engine: flags.Engine = None,
     **_: Any,
 ) -> None:
     from qtool.cli.results import show_verdict

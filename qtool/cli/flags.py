@@ -19,6 +19,7 @@ _data = partial(Option, rich_help_panel="Calibration and evaluation")
 _output = partial(Option, rich_help_panel="Output")
 _source = partial(Option, rich_help_panel="Source")
 _printing = partial(Option, rich_help_panel="Printing")
+_KV_CACHE_HELP = "f16, q8_0 or q4_0 for GGUF and MLX; fp8 for vLLM. Default: auto, which lets --fit choose."
 _CALIB_HELP = (
     "Calibration data: text or chats, as a file, a folder or a hub dataset; a folder of images or of audio; "
     "or self, for text that the model generates."
@@ -58,6 +59,7 @@ Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=T
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Against = Annotated[str | None, _source(help="The float model. Default: the one that the report names.")]
 Trust = Annotated[bool, _source("--trust-remote-code", help="Run the model's own Python code.")]
+Engine = Annotated[str | None, _data(help="auto runs the result in llama.cpp or mlx-lm, if installed. none does not.")]
 MaxKl = Annotated[float | None, _data(help='Exit 1 above this KL. Default: only if the grade is "broken".')]
 
 
@@ -70,10 +72,11 @@ class QuantizeFlags:
     recipe: Annotated[Path | None, _method(help="Your own recipe file.")] = None
     group_size: Annotated[int | None, _method(help="How many weights share a scale.")] = None
     rounding: Annotated[str | None, _method(help=f"{', '.join(ROUNDINGS)}. RTN is nearest, GPTQ compensated.")] = None
-    kv_cache: Annotated[str | None, _method(help="fp8, to store scales for a server's KV cache.")] = None
+    kv_cache: Annotated[str | None, _method(help=_KV_CACHE_HELP)] = None
     bits: Annotated[float | None, _method(help="Mix bit widths, to at most this many bits per weight.")] = None
     max_size: Annotated[str | None, _method(help="Mix bit widths to fit a file size, such as 100MB.")] = None
     fit: Annotated[str | None, _method(help="Mix bit widths to run in this memory, KV cache included, as 8GB.")] = None
+    ram: Annotated[str | None, _method(help="System memory that a GGUF may use beside the GPU's --fit.")] = None
     context: Annotated[str | None, _method(help="Tokens of KV cache to allow for, such as 16k. Default: 8k.")] = None
     skip: Annotated[list[str] | None, _method(help="Do not quantize the modules that match this glob.")] = None
     time_limit: Annotated[str | None, _method(help="Stop distilling this long after the start, such as 30m.")] = None
@@ -98,6 +101,7 @@ class QuantizeFlags:
     imatrix: Annotated[Path | None, _data(help="llama.cpp's importance matrix, in place of calibration data.")] = None
     no_eval: Annotated[bool, _data("--no-eval", help="Do not evaluate.")] = False
     max_kl: MaxKl = None
+    engine: Engine = None
     revision: Annotated[str | None, _source(help="A branch, tag or commit of a hub id.")] = None
 
 

@@ -33,6 +33,8 @@ def show_recipes(descriptions: dict[str, str]) -> None:
 
 def show_report(report: "Report") -> None:
     console = Console()
+    if report.warning:
+        console.print(plain(report.warning, "bold yellow"), "", sep="\n")
     if report.run is None:
         console.print(plain(f"Plan for {report.source}", "bold"), _tensor_table(report), "", sep="\n")
     elif report.variants:
@@ -138,6 +140,8 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Size", phrases.sizes(report)
     if report.fit:
         yield "To run", "\n".join(phrases.to_run(report.fit))
+    if report.fit and report.fit.is_in_the_command and report.running_command and report.run is None:
+        yield "Command", report.running_command
     if report.fit and report.fit.experts_on_cpu_command:
         yield "Experts on CPU", report.fit.experts_on_cpu_command
     if report.run is None:
@@ -170,7 +174,8 @@ def _summary_rows(report: "Report") -> Iterator[tuple[str, str]]:
     if report.left_out:
         yield "Not copied", f"{abridged(report.left_out, _NAMED_FILES)}. --include GLOB copies more."
     for note in report.notes:
-        yield "Note", note
+        if note != report.warning:
+            yield "Note", note
 
 
 def _tensor_table(report: "Report") -> Table:

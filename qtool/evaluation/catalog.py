@@ -11,8 +11,10 @@ CHECKS: "Registry[type[EvalCheck]]" = Registry(
     {
         "tool_calls": "qtool.evaluation.checks.tool_calls:ToolCallCheck",
         "thinking": "qtool.evaluation.checks.thinking:ThinkingCheck",
+        "long_context": "qtool.evaluation.checks.long_context:LongContextCheck",
         "divergence": "qtool.evaluation.checks.divergence:DivergenceCheck",
         "replies": "qtool.evaluation.checks.replies:ReplyCheck",
         "tasks": "qtool.evaluation.checks.tasks:TaskCheck",
+        "engine": "qtool.evaluation.checks.engine:EngineLines",
     }
 )

@@ -70,6 +70,8 @@ class CheckContext:
     """True if the model writes text in response to the images or sounds of `inputs`."""
     whole_model: WholeModelCost
     wants_builtin_prompts: bool
+    long_context: int | None = None
+    """The context length at which the user will run the model, if they have said so."""
 
     @property
     def chat_form(self) -> ChatForm:
@@ -90,6 +92,8 @@ class Outputs(NamedTuple):
     """For each of the check's scripts, the model's prediction at each watched position."""
     generated: Any
     """The result of the check's `generate` for this model, or None if it was not called."""
+    divergences: Sequence[list[float]] = ()
+    """For each of the check's scripts, a quantized model's KL from the float one at each compared position."""
 
 
 class EvalCheck:

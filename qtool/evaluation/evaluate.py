@@ -37,12 +37,13 @@ _PASSAGE_TOKENS = 128
 _SMALL_BATCH_TOKENS = 512
 
 
-class Measured(NamedTuple):
+class ModelFigures(NamedTuple):
     """One quantized model's figures, with its own and the float model's predictions for each script."""
 
     evaluation: Evaluation
     float_predictions: list[list[Prediction]]
     predictions: list[list[Prediction]]
+    divergences: Sequence[list[float]] = ()
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def evaluate(
     folder: Path,
     new_store: Callable[[], ActivationStore],
     cache: FloatCache,
-) -> list[Measured]:
+) -> list[ModelFigures]:
     """Compares each of `models` with the float model of `folder`, which must be runnable in fp32 and runs once."""
     return_freed_memory()
     inputs = _in_small_batches(work.inputs, skeleton.model.device)
@@ -89,14 +90,16 @@ def evaluate(
     return_freed_memory()
     if not skeleton.continues_text or is_embedder(folder):
         scores = (output_scores(reference.stream, run.stream, SentencePooling(folder)) for run in runs)
-        return [Measured(_summary(each, inputs, run), [], []) for each, run in zip(scores, runs, strict=True)]
+        return [ModelFigures(_summary(each, inputs, run), [], []) for each, run in zip(scores, runs, strict=True)]
     with fast_head(reference.stream, work.product_dtype) as float_head:
         expected = work.scripts.predictions(reference.stream, float_head)
 
-        def measured(run: _QuantizedPass) -> Measured:
+        def measured(run: _QuantizedPass) -> ModelFigures:
             with fast_head(run.stream, work.product_dtype) as head:
                 scores = next_token_scores(reference.stream, run.stream, (float_head, head), inputs)
-                return Measured(_summary(scores, inputs, run), expected, work.scripts.predictions(run.stream, head))
+                divergences = work.scripts.divergences((reference.stream, run.stream), (float_head, head))
+                predictions = work.scripts.predictions(run.stream, head)
+                return ModelFigures(_summary(scores, inputs, run), expected, predictions, divergences)
 
         return [measured(run) for run in runs]
 

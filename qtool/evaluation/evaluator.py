@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from qtool.common.devices import return_freed_memory
 from qtool.evaluation.check import EvalCheck, Outputs
 from qtool.evaluation.checks.divergence import KL
 from qtool.evaluation.checks.replies import Replies, with_float_replies
-from qtool.evaluation.evaluate import Measured, Workload, evaluate, streamed_like
+from qtool.evaluation.evaluate import ModelFigures, Workload, evaluate, streamed_like
 from qtool.evaluation.float_cache import FloatCache
 from qtool.evaluation.grade import graded
 from qtool.evaluation.packed_model import packed_model
@@ -62,14 +61,14 @@ class Evaluator:
             found = self._measured(models, inputs, torch.float32)
         return [self._graded(*pair, inputs, calibrated) for pair in zip(models, found, strict=True)]
 
-    def _measured(self, models: Sequence[Written[Skeleton]], inputs: Inputs, dtype: torch.dtype) -> list[Measured]:
+    def _measured(self, models: Sequence[Written[Skeleton]], inputs: Inputs, dtype: torch.dtype) -> list[ModelFigures]:
         are_scored = all(id(written) in self._scored for written in models)
         work = Workload(inputs, ScriptBatches([] if are_scored else self.suite.scripts), dtype)
         runnable = self.skeleton.runnable(self.device, torch.float32)
         return evaluate(runnable, self.weights, models, work, self.folder, self.new_store, self._model_cache)
 
     def _graded(
-        self, written: Written[Skeleton], measured: Measured, inputs: Inputs, calibrated: bool | None
+        self, written: Written[Skeleton], measured: ModelFigures, inputs: Inputs, calibrated: bool | None
     ) -> Evaluation:
         found = measured.evaluation
         if found.kl is not None:
@@ -89,13 +88,13 @@ class Evaluator:
         is_noise = lacking is not None and not self.skeleton.continues_text
         return graded(found, lacking, is_noise=is_noise, calibrated=calibrated)
 
-    def _results(self, written: Written[Skeleton], measured: Measured) -> dict[str, Any]:
+    def _results(self, written: Written[Skeleton], measured: ModelFigures) -> dict[str, Any]:
         """Runs every check on a quantized model, and returns the keys that they add to its evaluation."""
         expected = self._by_check(measured.float_predictions, self._float_generated)
         results: dict[str, Any] = {}
         with self._whole_quantized_model(written, streamed_like(written, self.skeleton)) as model:
             generated = {name: check.generate(model) for name, check in self._generating.items()}
-            outputs = self._by_check(measured.predictions, generated)
+            outputs = self._by_check(measured.predictions, generated, measured.divergences)
             for name, check in self.suite.checks.items():
                 results |= check.score(expected[name], outputs[name])
                 if model is not None:
@@ -138,12 +137,16 @@ class Evaluator:
     def _float_replies(self) -> Replies:
         return self._float_generated.get("replies") or Replies()
 
-    def _by_check(self, predictions: list[list[Prediction]], generated: dict[str, Any]) -> dict[str, Outputs]:
-        remaining = iter(predictions)
-        return {
-            name: Outputs(list(islice(remaining, len(each.scripts))), generated.get(name))
-            for name, each in self.suite.checks.items()
-        }
+    def _by_check(
+        self, predictions: list[list[Prediction]], generated: dict[str, Any], divergences: Sequence[list[float]] = ()
+    ) -> dict[str, Outputs]:
+        outputs = {}
+        start = 0
+        for name, check in self.suite.checks.items():
+            own = slice(start, start + len(check.scripts))
+            outputs[name] = Outputs(predictions[own], generated.get(name), divergences[own])
+            start = own.stop
+        return outputs
 
     def _whole_model(self, skeleton: Skeleton, weights: Weights, folder: Path) -> AbstractContextManager[Any]:
         if not self.suite.generates:

@@ -56,6 +56,8 @@ def gate_failure(found: Evaluation, max_kl: float | None) -> str | None:
     """Returns why the model fails the quality gate, or None. A user's `max_kl` takes the place of the grade."""
     if found.kl is None:
         return "The quantized model's outputs hold NaN or infinity."
+    if found.engine_failure:
+        return found.engine_failure
     if max_kl is None and found.grade != "unjudged":
         return f"Its grade is broken. {found.meaning}" if found.grade == "broken" else None
     limit = STAND_IN_MAX_KL if max_kl is None else max_kl

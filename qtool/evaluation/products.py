@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from qtool.common.devices import calibration_dtype
 from qtool.model.block import Block, Call
 from qtool.model.intercept import replaced_forwards
+from qtool.model.serving import CacheTypeRounding
 from qtool.model.streaming.stream import Stream
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.products import attention
@@ -22,6 +23,7 @@ _LEAST_WIDTH = 512  # a narrower model gains little from bf16
 _ROUTER_WIDTH = 128  # a layer up to this width may be a router, whose choices bf16 would flip
 _MOST_BITS = 4
 _EXACT_LOGITS = 32
+QUERIES_AT_ONCE = 1024
 
 
 class SharedPrefixes(NamedTuple):
@@ -61,7 +63,8 @@ def _is_coarse(written: Written[Skeleton]) -> bool:
     sizes = {key: torch.Size(skeleton.shapes[key]).numel() for key in inside}
     few_bits = (layer for layer, format in written.packed.values() if format.bits <= _MOST_BITS)
     wide = (layer for layer in few_bits if min(layer.rows, layer.columns) >= _LEAST_WIDTH)
-    return not skeleton.serving and 2 * sum(sizes.get(layer.weight_key, 0) for layer in wide) > sum(sizes.values())
+    has_stored_roundings = any(not isinstance(each, CacheTypeRounding) for each in skeleton.serving.values())
+    return not has_stored_roundings and 2 * sum(sizes.get(layer.weight_key, 0) for layer in wide) > sum(sizes.values())
 
 
 class FastBlock:
@@ -79,7 +82,7 @@ class FastBlock:
         with (
             replaced_forwards({layer: partial(self._product, layer, shared) for layer in self._layers}),
             replaced_forwards({mlp: partial(self._mlp, mlp.forward, shared) for mlp in self._mlps}),
-            nullcontext() if self._dtype == torch.float32 else _NarrowAttention(self._dtype),
+            _LeanAttention(self._dtype),
         ):
             return self.block.run_once(call)
 
@@ -118,8 +121,8 @@ def _is_plain_mlp(module: nn.Module) -> bool:
     return is_gated and not has_others and len(inspect.signature(module.forward).parameters) == 1
 
 
-class _NarrowAttention(TorchFunctionMode):
-    """A torch function mode that computes plain causal attention in a narrow dtype."""
+class _LeanAttention(TorchFunctionMode):
+    """A torch function mode that computes plain causal attention in `dtype`, and any long attention in parts."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -129,12 +132,31 @@ class _NarrowAttention(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
-        is_plain = len(args) == 3 and options.get("is_causal") and options.get("attn_mask") is None
-        if not (func is nn.functional.scaled_dot_product_attention and is_plain):
+        if func is not nn.functional.scaled_dot_product_attention or len(args) != 3:
             return func(*args, **options)
         query, key, value = args
-        centred = key - key.mean(-2, keepdim=True)  # softmax ignores this, and smaller scores round better
-        return attention(*(each.to(self._dtype) for each in (query, centred, value)), **options).to(query.dtype)
+        is_plain = options.get("is_causal") and options.get("attn_mask") is None
+        if is_plain and self._dtype != torch.float32:
+            centred = key - key.mean(-2, keepdim=True)  # softmax ignores this, and smaller scores round better
+            return attention(*(each.to(self._dtype) for each in (query, centred, value)), **options).to(query.dtype)
+        # A CPU's kernel holds no scores, but it widens a mask to floats.
+        if query.shape[-2] <= QUERIES_AT_ONCE or query.shape[-2] != key.shape[-2] or (is_plain and query.is_cpu):
+            return func(*args, **options)
+        return _attention_in_parts(query, key, value, options)
+
+
+def _attention_in_parts(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    positions = torch.arange(query.shape[-2], device=query.device)
+    given = options.get("attn_mask")
+    parts = []
+    for start in range(0, len(positions), QUERIES_AT_ONCE):
+        rows = slice(start, start + QUERIES_AT_ONCE)
+        mask = None if given is None else given.expand(*given.shape[:-2], len(positions), -1)[..., rows, :]
+        if options.get("is_causal"):
+            mask = positions[rows, None] >= positions
+        own: dict[str, Any] = options | {"attn_mask": mask, "is_causal": False}
+        parts.append(nn.functional.scaled_dot_product_attention(query[..., rows, :], key, value, **own))
+    return torch.cat(parts, -2)
 
 
 @contextmanager

@@ -53,6 +53,7 @@ def plan_suite(
     packed_bytes: int,
     *,
     unasked: bool = True,
+    long_context: int | None = None,
 ) -> EvalSuite:
     """Sets up every check. With `unasked`, a language model replies to built-in prompts if the user gives none."""
     asked = "--tasks" if options.tasks else "--prompts" if options.prompts else None
@@ -77,7 +78,17 @@ def plan_suite(
         raise MachineError(f"{asked} needs {cost}, and {free} is available. Drop it, or use a larger machine.")
     is_language_model = chats and tokenizer is not None
     context = CheckContext(
-        folder, skeleton, inputs, options, device, tokenizer, is_language_model, answers_inputs, cost, unasked
+        folder,
+        skeleton,
+        inputs,
+        options,
+        device,
+        tokenizer,
+        is_language_model,
+        answers_inputs,
+        cost,
+        unasked,
+        long_context,
     )
     return EvalSuite(context, {name: check(context) for name, check in CHECKS.items()})
 

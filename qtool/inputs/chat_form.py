@@ -110,6 +110,10 @@ class ChatForm:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
+    def start_ids(self) -> list[int]:
+        """Returns the BOS token in a list if the tokenizer puts it before a text, or else an empty list."""
+        return [each for each in self._tokenizer("a").input_ids[:1] if each == self._tokenizer.bos_token_id]
+
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))
 

@@ -33,7 +33,7 @@ def load(
 
 
 def module_of(written: Written) -> nn.Module:
-    module = packed_model(written) if has_model(written) else _bare_modules(written)
+    module = packed_model(written.with_a_float_cache()) if has_model(written) else _bare_modules(written)
     return module.eval().requires_grad_(False)
 
 

@@ -15,7 +15,7 @@ from qtool.common.validation import validated
 from qtool.jobs.quantize.measuring import measure_model
 from qtool.jobs.quantize.settle import settled, with_own_text
 from qtool.jobs.quantize.stores import Stores
-from qtool.methods.statistics.file import Description, weights_digest, write_statistics
+from qtool.methods.statistics.file import StatisticsInfo, weights_digest, write_statistics
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.plan import Plan, plan_job
@@ -93,12 +93,12 @@ def _measured(plan: Plan, scratch: Path) -> ModelStatistics:
     return measure_model(plan, inputs, Stores(plan.execution, scratch), needs_sensitivities=allows_budgets).statistics
 
 
-def _description(plan: Plan) -> Description:
+def _description(plan: Plan) -> StatisticsInfo:
     model = plan.model
     source = model.source
     inputs = plan.data.calibration
     assert inputs
-    return Description(
+    return StatisticsInfo(
         weights=weights_digest(model.checkpoint, model.outline.stored.values()),
         model=f"{source.name} at {source.revision}" if source.revision and not source.adapter else None,
         windows=inputs.count,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtool.methods.fisher.cache_sensitivities import CacheProbe
 from qtool.methods.fisher.gradients import HEAD_BATCHES, FisherGradients, fisher_probe
 from qtool.methods.fisher.sensitivities import SensitivityProbe
 from qtool.methods.statistics.model_statistics import ModelStatistics
@@ -22,6 +23,7 @@ from qtool.model.streaming.tape import NoGradient, Tape
 from qtool.model.structure.outline import Weights
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.trace import first_argument, first_output, trace_graph
+from qtool.numeric.cache_formats import CACHE_FORMATS
 from qtool.numeric.sampling import evenly
 
 
@@ -101,7 +103,9 @@ def _backward(tape: Tape, request: MeasureRequest, found: ModelStatistics, store
     skeleton = tape.skeleton
     sizes = [len(batch) for batch in request.gradient_batches]
     fisher = FisherGradients(store, sum(sizes))
-    probe = SensitivityProbe(request.sensitive_layers, found, sum(map(torch.numel, request.gradient_batches)))
+    tokens = sum(map(torch.numel, request.gradient_batches))
+    probe = SensitivityProbe(request.sensitive_layers, found, tokens)
+    cache_probe = CacheProbe(skeleton, tokens, CACHE_FORMATS if request.sensitive_layers else ())
     if request.keeps_gradients:
         calls = map(tape.call, evenly(tape.batches, HEAD_BATCHES))
         fisher.keep_head_inputs([first_argument(call.args, call.kwargs) for call in calls])
@@ -116,12 +120,14 @@ def _backward(tape: Tape, request: MeasureRequest, found: ModelStatistics, store
         block = tape.prepared(block)
         with ExitStack() as hooks:
             probe.watch(block, hooks)
+            cache_probe.watch(block, hooks)
             probe.watch_embeddings(skeleton.model, hooks)
             run = partial(tape.back_through, block.run)
             fisher.record(run, block, skeleton.layers if request.keeps_gradients else {}, sizes)
         probe.finish("linear")
         del block
     probe.finish("embedding")
+    cache_probe.finish(found)
     return fisher
 
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from qtool.common.errors import InputError
+from qtool.numeric.cache_formats import CacheFormat
 from qtool.numeric.format import Format, InputFormat
 from qtool.numeric.input_formats import FP8_STATIC
 
@@ -41,7 +43,26 @@ class CacheRounding:
         return FP8_STATIC.round(keys, self.key_scale), FP8_STATIC.round(values, self.value_scale)
 
 
-Serving = Mapping[str, InputRounding | CacheRounding]
+@dataclass(frozen=True, eq=False)
+class CacheTypeRounding:
+    """Rounds keys and values to one of llama.cpp's or mlx-lm's cache types, which store no scales in the model."""
+
+    format: CacheFormat
+    key_order: Tensor | None = None
+    """The order in which the loader has a head's key channels, if that is not the model's."""
+
+    def attach(self, module: nn.Module) -> RemovableHandle:
+        return filter_cache(module, self._round)
+
+    def _round(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        order = torch.arange(keys.shape[-1]) if self.key_order is None else self.key_order
+        order = order.to(keys.device)
+        rounded_keys = self.format.rounded(keys[..., order].float(), are_keys=True)[..., order.argsort()]
+        return rounded_keys.to(keys.dtype), self.format.rounded(values.float(), are_keys=False).to(values.dtype)
+
+
+RunTimeRounding = InputRounding | CacheRounding | CacheTypeRounding
+Serving = Mapping[str, RunTimeRounding]
 """The run-time quantization of activations or of the KV cache, by layer or attention module name."""
 
 

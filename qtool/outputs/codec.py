@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.serving import CacheRounding, InputRounding
+from qtool.model.serving import CacheRounding, InputRounding, RunTimeRounding
 from qtool.numeric.format import FLOAT_DTYPES, Format, Quantized
 from qtool.numeric.packed import Packed
 from qtool.storage.checkpoint import Header, Spec
@@ -66,7 +66,7 @@ class Codec(ABC):
         """The names, dtypes and shapes of an attention module's KV cache scales."""
         return {}
 
-    def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:
+    def pack_serving(self, rounding: RunTimeRounding) -> dict[str, Tensor]:
         """Returns the tensors that store a layer's input scales, which are among its `specs`, or KV cache scales."""
         return {}
 

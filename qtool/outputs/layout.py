@@ -1,21 +1,28 @@
 """Defines an on-disk layout: a codec for tensors, a container of files, and the rules of its loaders."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from qtool.common.errors import InputError
 from qtool.model.layers import Layer
+from qtool.model.structure.attention import cache_objection
 from qtool.model.structure.outline import AnyOutline, Outline
+from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.cache_formats import CacheFormat
 from qtool.numeric.format import Format
 from qtool.outputs.codec import Codec, Parts, has_part
 from qtool.outputs.container import Container
 from qtool.outputs.loader_rules import LoaderRules
 from qtool.outputs.request import Request
 from qtool.storage.checkpoint import Checkpoint, main_dtype
+
+KV_CACHE_KEY = "kv_cache_type"
+"""The key of a `quantization_config` that names a quantized KV cache type."""
 
 Planned = tuple["Layout", dict[str, Format], list[str]]
 
@@ -24,6 +31,10 @@ Planned = tuple["Layout", dict[str, Format], list[str]]
 class Layout(Codec, Container[AnyOutline], LoaderRules[AnyOutline]):
     name: ClassVar[str]
     """The layout's name in `--format` and in a config's `quant_method`."""
+    cache_formats: ClassVar[tuple[CacheFormat, ...]] = ()
+    """The quantized KV cache types that the layout's main loader has."""
+    cache_format: CacheFormat | None = field(default=None, kw_only=True)
+    """The one that the model is to run with, or None for a float cache."""
 
     @classmethod
     def planned(cls, request: Request[AnyOutline], formats: Mapping[str, Format]) -> Planned:
@@ -34,6 +45,21 @@ class Layout(Codec, Container[AnyOutline], LoaderRules[AnyOutline]):
     def opened(cls, folder: Path, config: Mapping[str, Any]) -> tuple["Layout", Checkpoint]:
         """Opens a folder that has this `quantization_config`, and returns its layout and its tensors."""
         return cls(), Checkpoint.open(folder)
+
+    @property
+    def kv_cache_name(self) -> str:
+        return self.cache_format.name if self.cache_format else "f16"
+
+    def cache_format_named(self, name: object) -> CacheFormat | None:
+        return next((format for format in self.cache_formats if format.name == name), None)
+
+    def cache_objection(self, skeleton: Skeleton, format: CacheFormat) -> str | None:
+        """Returns why the model cannot run, or be evaluated, with one of `cache_formats`, or None."""
+        return cache_objection(skeleton, format)
+
+    def key_order(self, attention: str, head_size: int) -> Tensor | None:
+        """Returns the order in which the loader has the key channels of this module's heads, if it changes that."""
+        return None
 
 
 def float_linears(formats: Mapping[str, Format], outline: Outline) -> list[str]:

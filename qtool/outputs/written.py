@@ -14,13 +14,15 @@ from torch import Tensor
 
 from qtool.common.errors import InputError, abridged, first_line
 from qtool.model.layers import Layer
+from qtool.model.serving import CacheTypeRounding, RunTimeRounding
+from qtool.model.structure.attention import caching_attention
 from qtool.model.structure.outline import BARE_LAYERS_KEY, AnyOutline, Outline, bare_outline
 from qtool.model.structure.skeleton import Skeleton, quantized_skeleton
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.packed import Packed
 from qtool.outputs.catalog import LAYOUTS
 from qtool.outputs.codec import Parts
-from qtool.outputs.layout import Layout
+from qtool.outputs.layout import KV_CACHE_KEY, Layout
 from qtool.storage.checkpoint import CONFIG_FILE, Checkpoint, Spec, read_json
 from qtool.storage.model_config import ModelConfig
 from qtool.storage.side_files import REPORT_FILE
@@ -51,6 +53,7 @@ class Written(Generic[AnyOutline]):
             layout, checkpoint = LAYOUTS[config["quant_method"]].opened(folder, config)
             if unreadable := layout.unreadable(config):
                 raise InputError(f"{folder} has {unreadable}, which qtool cannot reproduce. Use its own loader.")
+        layout = replace(layout, cache_format=layout.cache_format_named(config.get(KV_CACHE_KEY)))
         outline, checkpoint = _outline(checkpoint, layout, settings, trusted)
         written = Written(checkpoint, layout, outline, {})
         for layer in outline.layers.values():
@@ -111,8 +114,15 @@ class Written(Generic[AnyOutline]):
         found = {layer.name: unpack(format, self._parts(name)) for name, (layer, format) in self.packed.items()}
         for module, name in self.layout.cached_modules(self.outline).items():
             found[module] = unpack(None, self._parts(name))
-        serving = {module: rounding for module, rounding in found.items() if rounding}
+        serving: dict[str, RunTimeRounding] = {module: rounding for module, rounding in found.items() if rounding}
+        if format := self.layout.cache_format:
+            for name, attention in caching_attention(self.outline).items():
+                serving[name] = CacheTypeRounding(format, self.layout.key_order(name, attention.head_dim))
         return replace(self, outline=replace(self.outline, serving=serving))
+
+    def with_a_float_cache(self: "Written[Skeleton]") -> "Written[Skeleton]":
+        """Returns a copy without llama.cpp's or mlx-lm's cache type, which would save no memory in transformers."""
+        return replace(self, layout=replace(self.layout, cache_format=None)).with_serving()
 
     def _check_headers(self) -> None:
         found = self.checkpoint.specs

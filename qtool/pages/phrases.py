@@ -119,9 +119,16 @@ def in_memory(report: "Report") -> list[str]:
 
 
 def to_run(fit: "Fit") -> list[str]:
-    parts = f"weights {size(fit.weights_bytes)}, cache {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
-    loader = loader_title(fit.loader)
-    lines = [f"about {size(fit.total_bytes)} in {loader}, with a context of {fit.context:,} tokens ({parts})"]
+    cache = "cache" if fit.kv_cache in (None, "f16") else f"{fit.kv_cache} cache"
+    parts = f"weights {size(fit.weights_bytes)}, {cache} {size(fit.cache_bytes)}, buffers {size(fit.overhead_bytes)}"
+    place = f"{'on the GPU ' * bool(fit.ram_bytes)}in {loader_title(fit.loader)}"
+    lines = [f"about {size(fit.total_bytes)} {place}, with a context of {fit.context:,} tokens ({parts})"]
+    lines[0] += f", and {size(fit.reserve_bytes)} to spare" if fit.reserve_bytes else ""
+    if fit.ram_bytes:
+        held = ["the embedding"]
+        held += [f"the experts of the first {fit.cpu_moe_layers} layers"] if fit.cpu_moe_layers else []
+        held += [f"all but the last {fit.gpu_layers} layers"] if fit.gpu_layers is not None else []
+        return [*lines, f"about {size(fit.ram_bytes)} of system memory, for {' and '.join(held)}"]
     if fit.experts_bytes:
         lines.append(f"experts are {fit.experts_bytes / fit.weights_bytes:.0%} of the weights")
     if fit.experts_bytes and fit.experts_on_cpu_command:

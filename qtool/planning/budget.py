@@ -1,18 +1,22 @@
 """Mixed precision: chooses the bits and group size of each part of a model, for the least KL within a size budget."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import count
 
 from qtool.common.errors import InputError
+from qtool.methods.fisher.cache_sensitivities import measured_cache_kl
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.layers import fused_sets
 from qtool.model.structure.running_shape import used_share_of_experts
 from qtool.model.structure.skeleton import Skeleton
+from qtool.numeric.cache_formats import CacheFormat
 from qtool.numeric.format import GROUP_SIZES, Format
 from qtool.planning.assign import scheme_format
 from qtool.planning.fit import Running
 from qtool.planning.knapsack import Option, least_loss
+from qtool.planning.kv_cache import usable_cache_formats
 from qtool.planning.losses import Part, layer_sensitivities, predicted_losses
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
@@ -23,6 +27,8 @@ _BITS = (2, 3, 4, 5, 6, 8)
 # and leaves the other layers fewer than these bits.
 _SHARE_WORTH_PACKING = 1 / 3
 _BITS_WORTH_PACKING = 4
+_USUAL_KL_AT_4_BITS = 0.08
+"""A guess for weights and for a KV cache alike, where neither has been measured."""
 
 
 class Budget:
@@ -40,10 +46,10 @@ class Budget:
             )
         assert isinstance(plan.model.outline, Skeleton)
         self._skeleton = plan.model.outline
-        self._running = Running.of(plan.manifest, plan.options) if plan.options.fit else None
-        for_weights = self._running.room_for_weights(plan.options.fit or 0) if self._running else None
-        self._max_size = min((each for each in (plan.options.max_size, for_weights) if each is not None), default=None)
-        self._recipe = _with_embedding_and_head(plan, self._max_size)
+        self._runnings = _with_each_cache_type(plan)
+        fitting = (plan.manifest.output_bytes + running.room(plan.manifest) for running in self._runnings)
+        max_size = _least(plan.options.max_size, max(fitting, default=None))
+        self._recipe = _with_embedding_and_head(plan, max_size)
         has_all_kinds = set(self._recipe.layers) <= set(plan.manifest.scope.kinds)
         self._base = plan if has_all_kinds else plan.with_recipe(self._recipe)
         self._is_calibrated = plan.pipeline.needs_data and plan.data.is_calibrated
@@ -57,47 +63,69 @@ class Budget:
         }
         fewest_bytes = {part: min(schemes, key=partial(self._bytes, part)) for part, schemes in self._choices.items()}
         self._smallest = self._with(fewest_bytes)
-        self._spare = self._room(self._smallest)
-        least = self._smallest.manifest.output_bytes
-        if self._running and for_weights is not None and for_weights < least:
-            raise self._running.refusal(plan.options.fit or 0, least)
-        if self._spare < 0:
+        candidates: list[Running | None] = [*self._runnings] or [None]
+        self._spares = [(running, self._room(self._smallest, running)) for running in candidates]
+        smallest = self._smallest.manifest
+        roomiest = max(self._runnings, key=lambda each: each.room(smallest), default=None)
+        if roomiest and roomiest.room(smallest) < 0:
+            raise roomiest.refusal(smallest)
+        if all(spare < 0 for _, spare in self._spares):
             raise InputError(f"The budget cannot be met. {_least_possible(self._smallest)}")
 
     def provisional(self) -> Plan:
         """Returns a plan that meets the budget without measuring, as if every weight were equally sensitive."""
-        losses = {part: [self._guessed_loss(part, each) for each in schemes] for part, schemes in self._choices.items()}
-        return self._allocated(losses)
+        used = sum(self._used_weights(part) for part in self._choices)
+        losses = {
+            part: [self._guessed_loss(part, each) / used for each in schemes] for part, schemes in self._choices.items()
+        }
+        return self._allocated(losses, _guessed_cache_kl)
+
+    def _used_weights(self, part: Part) -> float:
+        """Counts a part's weights, and an expert's by its share of the tokens."""
+        experts = len(part) if part[0].expert else 1
+        return sum(layer.rows * layer.columns for layer in part) * used_share_of_experts(self._skeleton, experts)
 
     def _guessed_loss(self, part: Part, scheme: Scheme) -> float:
-        """Guesses a part's loss. Each bit divides it by four, and an expert counts by its share of the tokens."""
-        weights = sum(layer.rows * layer.columns for layer in part)
-        experts = len(part) if part[0].expert else 1
-        bits = 8 * self._bytes(part, scheme) / weights
-        return weights * used_share_of_experts(self._skeleton, experts) / 4**bits
+        """Guesses a part's KL times the model's number of weights. Each bit divides it by four."""
+        bits = 8 * self._bytes(part, scheme) / sum(layer.rows * layer.columns for layer in part)
+        return _USUAL_KL_AT_4_BITS * self._used_weights(part) / 4 ** (bits - 4)
 
     def measured(self, statistics: ModelStatistics) -> Plan:
         """Returns the plan with the least predicted KL."""
         sensitivities = layer_sensitivities(self._skeleton, statistics)
         formats = {part: list(map(self._format, schemes)) for part, schemes in self._choices.items()}
-        return self._allocated(predicted_losses(self._base, formats, sensitivities))
+
+        def cache_kl(format: CacheFormat) -> float:
+            measured = measured_cache_kl(statistics, format)
+            return _guessed_cache_kl(format) if measured is None else measured
+
+        return self._allocated(predicted_losses(self._base, formats, sensitivities), cache_kl)
 
     def is_met_by(self, plan: Plan) -> bool:
-        return self._room(plan) >= 0
+        return self._room(plan, Running.of(plan.manifest, plan.options) if plan.options.fit else None) >= 0
 
-    def _allocated(self, losses: Mapping[Part, list[float]]) -> Plan:
+    def _allocated(self, losses: Mapping[Part, list[float]], cache_kl: Callable[[CacheFormat], float]) -> Plan:
+        """Chooses the KV cache's type and the weights' schemes together, for the least sum of their losses."""
         menus = [
             [Option(self._bytes(part, scheme), loss) for scheme, loss in zip(schemes, losses[part], strict=True)]
             for part, schemes in self._choices.items()
         ]
-        spare = self._spare
-        while spare >= 0:
-            picks = least_loss(menus, spare)
-            plan = self._with({p: schemes[i] for (p, schemes), i in zip(self._choices.items(), picks, strict=True)})
-            if (room := self._room(plan)) >= 0:
-                return plan
-            spare += room  # the files' headers grew with the larger shapes
-        return self._smallest
+
+        def total_loss(running: Running | None, spare: int) -> float:
+            of_weights = sum(menu[pick].loss for menu, pick in zip(menus, least_loss(menus, spare), strict=True))
+            return of_weights + (cache_kl(running.runner.cache) if running and running.runner.cache else 0)
+
+        possible = (each for each in self._spares if each[1] >= 0)
+        running, spare = min(possible, key=lambda each: total_loss(*each))
+        for attempt in count():
+            picks = least_loss(menus, max(0, spare))
+            chosen = {part: schemes[pick] for (part, schemes), pick in zip(self._choices.items(), picks, strict=True)}
+            plan = self._with(chosen, running)
+            if (room := self._room(plan, running)) >= 0 or spare <= 0:
+                break
+            # Headers grow with the shapes, and a GPU takes whole blocks. The steps grow, so that this soon ends.
+            spare += room * 2 ** max(0, attempt - 1)
+        return plan
 
     def _schemes(self, part: Part) -> list[Scheme]:
         layout = self._layout
@@ -120,7 +148,7 @@ class Budget:
         ]
         if part[0].kind == "embedding":
             schemes = [each for each in schemes if not layout.objection(part[0], scheme_format(each))]
-        return [each for each in schemes if not self._running or layout.runs_for_certain(scheme_format(each))]
+        return [each for each in schemes if not self._runnings or layout.runs_for_certain(scheme_format(each))]
 
     def _format(self, scheme: Scheme) -> Format:
         return self._layout.stored(scheme_format(scheme))
@@ -130,18 +158,40 @@ class Budget:
         distinct, repeats = (part[:1], len(part)) if part[0].expert else (part, 1)
         return repeats * sum(spec.nbytes for layer in distinct for spec in self._layout.specs(layer, format).values())
 
-    def _with(self, schemes: Mapping[Part, Scheme]) -> Plan:
+    def _with(self, schemes: Mapping[Part, Scheme], running: Running | None = None) -> Plan:
         names: dict[Scheme, list[str]] = {}
         for part, scheme in schemes.items():
             names.setdefault(scheme, []).extend(dict.fromkeys(layer.stack_pattern for layer in part))
         rules = [Rule(match=members, scheme=scheme) for scheme, members in names.items()]
-        return self._base.with_recipe(self._recipe.model_copy(update={"rules": [*self._recipe.rules, *rules]}))
+        changes: dict[str, object] = {"rules": [*self._recipe.rules, *rules]}
+        if running and len(self._runnings) > 1:
+            changes["kv_cache"] = running.runner.cache.name if running.runner.cache else "f16"
+        return self._base.with_recipe(self._recipe.model_copy(update=changes))
 
-    def _room(self, plan: Plan) -> int:
+    def _room(self, plan: Plan, running: Running | None) -> int:
         """Returns the bytes that the budget has left."""
-        if self._max_size is not None:
-            return self._max_size - plan.manifest.output_bytes
-        return math.floor((plan.options.bits or 0) * plan.manifest.packed_weights / 8) - plan.manifest.packed_bytes
+        manifest = plan.manifest
+        in_the_files = plan.options.max_size and plan.options.max_size - manifest.output_bytes
+        if (room := _least(in_the_files, running.room(manifest) if running else None)) is not None:
+            return room
+        return math.floor((plan.options.bits or 0) * manifest.packed_weights / 8) - manifest.packed_bytes
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _with_each_cache_type(plan: Plan) -> list[Running]:
+    """Returns the memory model for each KV cache type among which `--fit` chooses. Other budgets have none."""
+    running = Running.of(plan.manifest, plan.options) if plan.options.fit else None
+    if not running or plan.recipe.kv_cache:
+        return [running] if running else []
+    assert isinstance(plan.model.outline, Skeleton)
+    return [running, *map(running.with_cache, usable_cache_formats(plan.manifest.layout, plan.model.outline))]
+
+
+def _guessed_cache_kl(format: CacheFormat) -> float:
+    return _USUAL_KL_AT_4_BITS / 4 ** (format.bits - 4)
 
 
 def _parts(manifest: Manifest) -> list[Part]:

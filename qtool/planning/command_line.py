@@ -9,6 +9,7 @@ from qtool.storage.source import Source
 
 _PUBLIC_TEXTS = {
     "method", "rounding", "skip", "kv_cache", "device", "format", "gguf_type", "time_limit", "revision", "name",
+    "engine",
 }  # fmt: skip
 """The flags whose text values are safe to publish. Numbers and switches are too."""
 

@@ -59,6 +59,7 @@ def plan_data(
     recipe: Recipe,
     packed_bytes: int,
     statistics: GivenStatistics | None,
+    long_context: int | None,
 ) -> Data:
     feeder = Feeder(folder, skeleton, options.text_column)
     seen = None
@@ -90,7 +91,7 @@ def plan_data(
         notes.append(f"{options.method_name} needs no data, so --calib and --samples have no effect.")
     if not options.no_eval:
         evaluation = feeder.inputs("evaluation", options.eval, options.eval_samples, options.seq_len)
-        suite = plan_suite(folder, skeleton, evaluation, options, device, packed_bytes)
+        suite = plan_suite(folder, skeleton, evaluation, options, device, packed_bytes, long_context=long_context)
         is_text = skeleton.continues_text and not (evaluation.labels or is_embedder(folder))
         if is_text and options.eval_samples is None and evaluation.count > 2 * _FIRST_LOOK_WINDOWS:
             first_look = feeder.inputs("evaluation", options.eval, _FIRST_LOOK_WINDOWS, options.seq_len)

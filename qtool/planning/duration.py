@@ -20,7 +20,7 @@ from qtool.methods.statistics.statistics import Statistics
 from qtool.model.block import Call
 from qtool.model.layers import commonest, find_layers
 from qtool.model.plain import as_block
-from qtool.model.structure.running_shape import experts_per_token
+from qtool.model.structure.running_shape import experts_per_token, running_shape
 from qtool.model.structure.sizes import Sizes, is_sketched
 from qtool.model.structure.skeleton import Skeleton
 from qtool.numeric.products import linear
@@ -65,7 +65,11 @@ def expected_seconds(plan: Plan) -> float | None:
         widths = [each.columns for each in layers if each.expert or not is_sketched(each.columns, each.rows, tokens)]
         seconds += timings.for_each_cubed_column * sum(width**3 for width in widths if width > 2 * _WIDTH)
     in_whole_passes = _tokens_in_whole_passes(plan)
-    return seconds + _MODEL_OVER_PRODUCTS * timings.forward * (active + sizes.embedding_weights) * in_whole_passes
+    products = (active + sizes.embedding_weights) * in_whole_passes
+    if plan.data.suite:  # attention counts only in the long-context check
+        pairs = sum(len(script.ids) ** 2 for script in plan.data.suite.scripts)
+        products += (1 + models) * pairs * len(running_shape(skeleton).attention) * sizes.hidden_size
+    return seconds + _MODEL_OVER_PRODUCTS * timings.forward * products
 
 
 def seconds_by_method(plan: Plan) -> dict[str, float]:

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from qtool.evaluation.engines.catalog import engine_for
 from qtool.evaluation.tasks import is_task_file
 from qtool.planning.data import Data
 from qtool.planning.plan import Plan
@@ -33,10 +34,12 @@ def model_fingerprints(plan: Plan, device_type: str | None = None) -> list[str]:
 def _with_inputs(plan: Plan, headers: list[str], device_type: str | None) -> str:
     options = plan.options
     data = plan.data
-    recipe = plan.recipe.model_dump(exclude={"description", "max_kl"}, exclude_defaults=True)
+    idle = {"description", "max_kl"} | (set() if options.fit or plan.recipe.has_cache_scales else {"kv_cache"})
+    recipe = plan.recipe.model_dump(exclude=idle, exclude_defaults=True)
     settings = [recipe, options.seed, options.bits, options.max_size, options.trust_remote_code]
     settings += [data.own_windows, options.time_limit if plan.distils else None]
     settings += [options.fit, options.context] if options.fit else []
+    settings += [options.ram] if options.ram else []
     texts = [inputs and inputs.digest for inputs in (data.calibration, data.sensitivity_data)]
     texts += [data.statistics.entry.sha256] if data.statistics else []
     device = device_type or plan.execution.device.type
@@ -58,6 +61,10 @@ def finishing_fingerprint(plan: Plan) -> str:
     put = [suite.inputs.digest, *(check.identity for check in suite.checks.values())] if suite else None
     asked = [*put, tasks, options.task_samples, not plan.data.first_look] if put else None
     said = [files, options.name, *([options.context] if options.context else [])]
+    said += [plan.recipe.kv_cache] if plan.recipe.has_cache_type and not options.fit else []
+    engine = engine_for(plan.manifest.layout.name)
+    if asked and engine and options.engine != "none" and not engine.why_missing():
+        asked.append(engine.name)
     return f"{_digest(said)}:{_digest([asked, options.no_eval, plan.max_kl])}"
 
 

@@ -2,20 +2,22 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qtool.common.errors import InputError
 from qtool.common.loader_titles import loader_title
 from qtool.model.structure.running_shape import RunningShape, running_shape
 from qtool.model.structure.skeleton import Skeleton
-from qtool.outputs.runners import Runner
+from qtool.numeric.cache_formats import CacheFormat
+from qtool.outputs.layout import Layout
+from qtool.outputs.runners import Launch, LlamaCpp, Runner
 from qtool.planning.manifest import Manifest
+from qtool.planning.offloading import Allocation, Split, splits
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.report import Fit
 from qtool.storage.checkpoint import main_dtype
 
 USUAL_CONTEXT = 8192
-_SPARE = 0.02  # a share of the total, for alignment and fragmentation
 _SHORTEST_CONTEXT = 256
 
 
@@ -27,6 +29,7 @@ class Running:
     shape: RunningShape
     context: int
     max_positions: int | None
+    options: QuantizeOptions
 
     @classmethod
     def of(cls, manifest: Manifest, options: QuantizeOptions) -> "Running | None":
@@ -36,52 +39,92 @@ class Running:
             return None
         runner = manifest.layout.runner(skeleton, manifest.formats, main_dtype(manifest.model.checkpoint.specs))
         usual = min(filter(None, (USUAL_CONTEXT, skeleton.max_positions, runner.longest_context)))
-        return cls(runner, running_shape(skeleton), options.context or usual, skeleton.max_positions)
+        running = cls(runner, running_shape(skeleton), options.context or usual, skeleton.max_positions, options)
+        return running.with_cache(manifest.layout.cache_format)
+
+    def with_cache(self, cache: CacheFormat | None) -> "Running":
+        return replace(self, runner=replace(self.runner, cache=cache))
 
     def fit(self, manifest: Manifest, weights: int) -> Fit:
         """Returns the memory for inference, in parts. `weights` is the size of all files that the model needs."""
-        cache = self.runner.cache_bytes(self.shape, self.context)
-        total = self.total_bytes(weights, self.context)
+        split = self._split(manifest, weights)
+        gpu = split.gpu
         return Fit(
             loader=self.runner.name,
             context=self.context,
-            weights_bytes=weights,
-            cache_bytes=cache,
-            overhead_bytes=total - weights - cache,
-            total_bytes=total,
+            kv_cache=manifest.layout.kv_cache_name,
+            weights_bytes=gpu.weights,
+            cache_bytes=gpu.cache,
+            overhead_bytes=gpu.buffers,
+            total_bytes=gpu.total,
+            reserve_bytes=gpu.reserve,
+            ram_bytes=split.host.total,
+            gpu_layers=split.gpu_layers,
+            cpu_moe_layers=split.cpu_moe_layers,
+            is_in_the_command=self.options.sets_the_launch or self.runner.cache is not None,
             experts_bytes=manifest.experts_bytes or None,
         )
 
-    def total_bytes(self, weights: int, context: int) -> int:
-        return math.ceil((weights + self._beside_the_weights(context)) * (1 + _SPARE))
+    def room(self, manifest: Manifest) -> int:
+        """Returns the bytes of weights that `--fit` and `--ram` have room for beside these, or else the shortfall."""
+        split = self._split(manifest, manifest.output_bytes)
+        left = [_left(self.options.fit or 0, split.gpu)]
+        left += [_left(self.options.ram, split.host)] if self.options.ram else []
+        return min(left) if min(left) < 0 else sum(left)
 
-    def room_for_weights(self, memory: int) -> int:
-        return math.floor((memory - 1) / (1 + _SPARE)) - self._beside_the_weights(self.context)
-
-    def refusal(self, memory: int, least_weights: int) -> InputError:
+    def refusal(self, smallest: Manifest) -> InputError:
         """Returns the error for a model that cannot fit, with the longest context that would, and the least memory."""
         limit = min(self.context - 1, self.max_positions or self.context)
         contexts = list(range(_SHORTEST_CONTEXT, limit, _SHORTEST_CONTEXT))
         contexts += [limit] if limit == self.max_positions else []
-        fitting = bisect_right(contexts, memory, key=lambda context: self.total_bytes(least_weights, context))
+        fitting = bisect_right(contexts, False, key=lambda context: replace(self, context=context).room(smallest) < 0)
         shorter = f"The longest context that fits is --context {contexts[fitting - 1]}" if fitting else ""
         beyond = f" The model takes at most {limit} tokens." if limit == self.max_positions else ""
-        least = math.ceil(self.total_bytes(least_weights, self.context) / 1e6)
-        loader = loader_title(self.runner.name)
+        least = self._split(smallest, smallest.output_bytes)
+        gpu_bytes, host_bytes = (each.total + each.reserve for each in (least.gpu, least.host))
+        flags = f"--fit {math.ceil(gpu_bytes / 1e6)}MB"
+        flags += f" --ram {math.ceil(host_bytes / 1e6)}MB" if self.options.ram else ""
+        given = " and ".join(f"{size / 1e6:,.0f} MB" for size in (self.options.fit, self.options.ram) if size)
+        beside = gpu_bytes + host_bytes - smallest.output_bytes
         return InputError(
-            f"Nothing fits in {memory / 1e6:,.0f} MB with a context of {self.context}. In {loader}, the "
-            f"smallest weights take {least_weights / 1e6:,.0f} MB, and the cache and the buffers "
-            f"{self._beside_the_weights(self.context) / 1e6:,.0f} MB. The least memory for this context is "
-            f"--fit {least}MB. {shorter or 'No context is short enough for this memory'}.{beyond}"
+            f"Nothing fits in {given} with a context of {self.context}. In {loader_title(self.runner.name)}, the "
+            f"smallest weights take {smallest.output_bytes / 1e6:,.0f} MB, and the cache and the buffers "
+            f"{beside / 1e6:,.0f} MB. The least memory for this context is {flags}. "
+            f"{shorter or 'No context is short enough for this memory'}.{beyond}"
+            + f" {self.ram_advice}."
+            * bool(self.ram_advice)
         )
 
-    def _beside_the_weights(self, context: int) -> int:
-        return self.runner.cache_bytes(self.shape, context) + self.runner.overhead_bytes(self.shape, context)
+    @property
+    def ram_advice(self) -> str | None:
+        if self.options.ram or not isinstance(self.runner, LlamaCpp):
+            return None
+        moved = "the experts" if self.shape.routed_in_ggml else "some layers"
+        return f"If --fit is a GPU's memory, --ram lets {moved} use system memory too"
+
+    def _split(self, manifest: Manifest, weights: int) -> Split:
+        """Returns the split that leaves the most on the GPU. If none fits, it is the one that leaves the least."""
+        runner = self.runner
+        if not (self.options.ram and isinstance(runner, LlamaCpp)):
+            cache = runner.cache_bytes(self.shape, self.context)
+            return Split(Allocation(weights, cache, runner.overhead_bytes(self.shape, self.context)))
+        every = list(splits(manifest, weights, runner, self.shape, self.context))
+        return next((each for each in every if _left(self.options.fit or 0, each.gpu) >= 0), every[-1])
+
+
+def launch_of(fit: Fit, layout: Layout) -> Launch | None:
+    """Returns the settings that a result's running command has, or None if that leaves the loader its defaults."""
+    launch = Launch(fit.context, layout.cache_format, fit.gpu_layers, fit.cpu_moe_layers)
+    return launch if fit.is_in_the_command else None
+
+
+def _left(memory: int, allocation: Allocation) -> int:
+    return memory - allocation.total - allocation.reserve
 
 
 def context_notes(manifest: Manifest, options: QuantizeOptions) -> list[str]:
     skeleton = manifest.model.outline
-    if not (options.context or options.fit):
+    if not options.sets_the_launch:
         return []
     if not (isinstance(skeleton, Skeleton) and skeleton.continues_text):
         raise InputError("--fit and --context are for language models that continue text. Drop them.")

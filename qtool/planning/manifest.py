@@ -14,6 +14,7 @@ from qtool.outputs.written import part_name
 from qtool.planning.assign import assign, scheme_format
 from qtool.planning.choose_layout import DEFAULT_LAYOUT, OWN_LAYOUT, check_tensor_parallel, choose_layout
 from qtool.planning.float_model import FloatModel
+from qtool.planning.kv_cache import with_cache_type
 from qtool.planning.stages import pipeline_of
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.recipe import Recipe
@@ -120,7 +121,7 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         rule_formats=[scheme_format(rule.scheme) for rule in recipe.rules],
         calibrates=pipeline_of(recipe).needs_data,
         variant=variant,
-        kv_cache=bool(recipe.kv_cache),
+        kv_cache=recipe.has_cache_scales,
         ranks=options.tensor_parallel,
         is_in_a_set=len(options.gguf_type) > 1,
         is_first=variant not in options.gguf_type[1:],
@@ -137,6 +138,7 @@ def _manifest(model: FloatModel, recipe: Recipe, options: QuantizeOptions, varia
         scope = Scope(recipe.layers, barred={})
     assignment = assign(outline.layers, recipe, outline.stored, scope)
     layout, chosen, notes = choose_layout(wanted, request, assignment)
+    layout = with_cache_type(layout, outline, recipe)
     adapted, adaptations = layout.adapted(outline, chosen)
     notes += adaptations
     formats = {name: layout.stored(format) for name, format in adapted.items()}

@@ -7,6 +7,7 @@ import torch
 
 from qtool.common.devices import device_bytes, machine_bytes, takes_pinned_memory
 from qtool.evaluation.evaluate import evaluation_memory
+from qtool.evaluation.long_pass import long_pass_bytes
 from qtool.inputs.batches import Inputs
 from qtool.inputs.own_text import cache_bytes
 from qtool.methods.distillation.training import STEP_TOKENS
@@ -95,11 +96,15 @@ def footprint(
         )
     if data.evaluation:
         running = running_sizes(sizes, data.evaluation, torch.float32)
-        if data.suite and (lengths := [len(script.ids) for script in data.suite.scripts]):
-            longest = max(running.window_tokens, *lengths)
+        lengths = [len(script.ids) for script in data.suite.scripts] if data.suite else []
+        if lengths:
+            longest = max([running.window_tokens, *(each for each in lengths if each <= MICRO_BATCH_TOKENS)])
             running = replace(running, window_tokens=longest, total_tokens=running.total_tokens + sum(lengths))
             running = replace(running, batch_tokens=max(running.batch_tokens, MICRO_BATCH_TOKENS))
-        phases.append(_with_more_streams(evaluation_memory(running), running, len(manifests)))
+        needed = evaluation_memory(running)
+        if (tokens := max(lengths, default=0)) > MICRO_BATCH_TOKENS:
+            needed = needed._replace(working=max(needed.working, long_pass_bytes(skeleton, tokens, device)))
+        phases.append(_with_more_streams(needed, running, len(manifests)))
     if data.suite and data.suite.generates:
         phases.append(Memory(data.suite.context.whole_model.nbytes + sizes.embedding_weights * stored_dtype.itemsize))
     most_stored = max(phase.stored for phase in phases)

@@ -16,7 +16,7 @@ from qtool.model.structure.float_parts import notes_on_float_tensors, notes_on_m
 from qtool.model.structure.skeleton import Skeleton
 from qtool.planning.choose_layout import OWN_LAYOUT
 from qtool.planning.data import Data, plan_data
-from qtool.planning.fit import context_notes
+from qtool.planning.fit import Running, context_notes
 from qtool.planning.float_model import FloatModel
 from qtool.planning.given_statistics import given_statistics
 from qtool.planning.manifest import Manifest, plan_manifests
@@ -148,6 +148,7 @@ def make_plan(
         needs_data = pipeline.runs_blocks if statistics else pipeline.needs_data
         calibrates = needs_data and not all(manifest.is_plain_floats for manifest in manifests)
         largest = max(manifest.output_bytes for manifest in manifests)
+        in_the_loader = Running.of(manifests[0], options) if options.sets_the_launch else None
         data = plan_data(
             source.folder,
             skeleton,
@@ -157,6 +158,7 @@ def make_plan(
             recipe=recipe,
             packed_bytes=largest,
             statistics=statistics,
+            long_context=in_the_loader.context if in_the_loader else None,
         )
         if manifests[0].layout.leaves_out_parts and skeleton.towers and data.evaluation:
             check_text_only(data.evaluation)

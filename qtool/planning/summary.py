@@ -11,10 +11,13 @@ from qtool.model.pooling import is_embedder
 from qtool.outputs.loader import Loader
 from qtool.outputs.loader_rules import PACKED
 from qtool.planning.command_line import command_line
-from qtool.planning.fit import Running
+from qtool.planning.fit import Running, launch_of
 from qtool.planning.manifest import Manifest
 from qtool.planning.plan import Plan
 from qtool.schema.report import Claim, Report, RunsOn, TensorEntry, TextEntry
+
+_FEW_BITS = 2.5
+_USABLE_BITS = 3
 
 
 def joined_report(plan: Plan, reports: list[Report]) -> Report:
@@ -32,7 +35,9 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
     given = plan.data.statistics
     column = plan.options.calib_column or plan.options.text_column
     max_kl = KL.degraded if plan.max_kl is None else plan.max_kl
+    warning = few_bits_warning(plan, manifest)
     return Report(
+        warning=warning,
         source=source.name,
         revision=source.revision,
         adapter=source.adapter,
@@ -48,7 +53,7 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         seed=plan.options.seed,
         in_memory=_in_memory(plan, manifest.layout.runs_on(plan.model.outline, manifest.formats)),
         command=command_line(source, plan.options),
-        notes=list(dict.fromkeys([*manifest.notes, *plan.notes, *left_out])),
+        notes=list(dict.fromkeys(filter(None, [warning, *manifest.notes, *plan.notes, *left_out]))),
         recipe=recipe.model_dump() | {"two_sided": recipe.uses_yaqa},
         calibration_text=given.entry if given else text_entry(plan.data.measured, column),
         evaluation_text=text_entry(plan.data.evaluation, plan.options.text_column),
@@ -56,6 +61,23 @@ def plan_report(plan: Plan, manifest: Manifest) -> Report:
         tensors=_tensor_entries(manifest),
         **usage_keys(plan, manifest, str(plan.options.output)),
     )
+
+
+def few_bits_warning(plan: Plan, manifest: Manifest) -> str | None:
+    """Returns a warning, with what would help, if a size budget leaves so few bits that the model will lose much."""
+    options = plan.options
+    bits = 8 * manifest.packed_bytes / manifest.packed_weights
+    if not (options.fit or options.max_size) or bits >= _FEW_BITS:
+        return None
+    more = math.ceil((_USABLE_BITS - bits) * manifest.packed_weights / 8)
+    ways = [f"{_USABLE_BITS} bits need {more / 1e9:.2g} GB more"]
+    if options.fit and (running := Running.of(manifest, options)):
+        cache = running.runner.cache_bytes(running.shape, running.context)
+        ways += [running.ram_advice] if running.ram_advice else []
+        if cache > more / 4:
+            ways.append(f"The KV cache takes {cache / 1e9:.2g} GB, which a shorter --context would lessen")
+    advice = ". ".join([*ways, "A smaller model in more bits may be better"])
+    return f"This budget leaves {bits:.2f} bits per weight, and below {_FEW_BITS} a model loses much. {advice}."
 
 
 def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
@@ -68,7 +90,7 @@ def usage_keys(plan: Plan, manifest: Manifest, folder: str) -> dict[str, Any]:
     own_command = next((commands[name] for name in layout.commands(folder, manifest.files)), None)
     running = Running.of(manifest, plan.options)
     fit = running.fit(manifest, plan.running_bytes(manifest)) if running else None
-    if running and fit and fit.experts_bytes and (flag := running.runner.experts_on_the_cpu):
+    if running and fit and fit.experts_bytes and not fit.ram_bytes and (flag := running.runner.experts_on_the_cpu):
         fit.experts_on_cpu_command = f"{own_command} {flag}"
     return {
         "output": folder,
@@ -87,9 +109,10 @@ def running_commands(plan: Plan, manifest: Manifest, folder: str) -> dict[str, s
         if loader.command:
             ranks = f" --tensor-parallel-size {options.tensor_parallel}" if options.tensor_parallel > 1 else ""
             commands[name] = loader.command.format(folder=shlex.quote(folder)) + ranks
-    running = Running.of(manifest, options) if options.fit or options.context else None
+    running = Running.of(manifest, options)
     if running and running.runner.name in commands:
-        commands[running.runner.name] += f" {running.runner.context_flags.format(context=running.context)}"
+        launch = launch_of(running.fit(manifest, plan.running_bytes(manifest)), manifest.layout)
+        commands[running.runner.name] += f" {shlex.join(running.runner.flags(launch))}" if launch else ""
     return commands
 
 

@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, model_validator
 
@@ -79,6 +79,7 @@ def _whole_size(given: object) -> object:
 
 
 Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
+EngineChoice = Annotated[Literal["auto", "none"], AnyCase]
 
 
 class RecipeOptions(Strict):
@@ -87,7 +88,7 @@ class RecipeOptions(Strict):
     group_size: Annotated[int, Field(ge=2)] | None = None
     rounding: Rounding | None = None
     skip: Patterns = Field(default_factory=list)
-    kv_cache: KvCache | None = None
+    kv_cache: Annotated[str, AnyCase, one_of(get_args(get_args(KvCache)[0]), "auto")] | None = None
     seed: int = Field(0, ge=0, lt=2**63)
 
     @property
@@ -123,6 +124,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     bits: Annotated[float, Field(gt=0)] | None = None
     max_size: Annotated[Size, Field(gt=0)] | None = None
     fit: Annotated[Size, Field(gt=0)] | None = None
+    ram: Annotated[Size, Field(gt=0)] | None = None
     context: Tokens | None = None
     shard_size: Annotated[Size, Field(ge=10**5)] | None = None
     calib: UserPath | None = None
@@ -134,6 +136,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
     processes: Annotated[int, Field(ge=1, le=64)] = 1
     max_kl: Limit | None = None
     no_eval: bool = False
+    engine: EngineChoice | None = None
     revision: str | None = None
     include: Patterns = Field(default_factory=list)
     name: Annotated[Text, Field(min_length=1, max_length=120)] | None = None
@@ -144,13 +147,18 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
         return bool(self.bits or self.max_size or self.fit)
 
     @property
+    def sets_the_launch(self) -> bool:
+        """True if the user has said at what context or in what memory the result is to run."""
+        return bool(self.fit or self.context)
+
+    @property
     def calibrates_on_own_text(self) -> bool:
         """True if --calib asks for text that the model generates: it is `self`, and no such path exists."""
         return self.calib is not None and str(self.calib).strip().lower() == OWN_TEXT and not self.calib.exists()
 
     @property
     def layout_name(self) -> str:
-        return "gguf" if self.gguf_type or self.template else self.format
+        return "gguf" if self.gguf_type or self.template or self.ram else self.format
 
     def idle_flags(self) -> dict[str, str]:
         """Returns the flags that were given but would have no effect, each with what it needs."""
@@ -162,6 +170,7 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
             "processes": (calibrates, "a method that calibrates, such as the default"),
             "stats": (takes_statistics or self.has_budget, "--method fast, or a size budget"),
             "imatrix": (takes_statistics, "--method fast"),
+            "ram": (self.fit, "--fit, for the GPU's memory"),
             "task_samples": (self.tasks, "--tasks"),
             "calib_column": (self.calib, "--calib"),
             "text_column": (self.calib or self.eval or self.prompts, "--calib, --eval or --prompts"),
@@ -189,6 +198,10 @@ class QuantizeOptions(RecipeOptions, EvaluationOptions):
             raise ValueError("give --stats or --imatrix, not both")
         if (self.gguf_type or self.template) and self.format not in ("auto", "gguf"):
             raise ValueError(f"--{'gguf-type' if self.gguf_type else 'template'} is for --format gguf; drop either")
+        if self.ram and self.format not in ("auto", "gguf"):
+            raise ValueError("--ram splits a model for llama.cpp; drop it, or use --format gguf")
+        if self.no_eval and self.engine == "auto":
+            raise ValueError("--engine auto is part of the evaluation that --no-eval turns off; drop one of them")
         if self.gguf_type and self.has_budget:
             raise ValueError("a size budget chooses each tensor's type; give --format gguf in place of --gguf-type")
         if self.no_eval and self.max_kl is not None:
@@ -223,6 +236,7 @@ class CompareOptions(EvaluationOptions):
 class VerifyOptions(CompareOptions):
     max_kl: Limit | None = None
     quick: bool = False
+    engine: EngineChoice | None = None
 
     @model_validator(mode="after")
     def _gate_has_an_evaluation(self) -> Self:

@@ -28,7 +28,7 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else [] if value is None else value)
 Rounding = Annotated[str, AnyCase, one_of(ROUNDINGS)]
-KvCache = Annotated[Literal["fp8"], AnyCase]
+KvCache = Annotated[Literal["f16", "q8_0", "q4_0", "fp8"], AnyCase]
 LayerKind = Annotated[Literal["linear", "embedding", "head"], AnyCase]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 
@@ -97,6 +97,7 @@ class Recipe(Strict):
     general_text: float = Field(GENERAL_TEXT, ge=0, le=100)
     """The number of built-in text windows that a language model calibrates on, for each window of the user's data."""
     kv_cache: KvCache | None = None
+    """The KV cache's type. With none, `--fit` chooses it, and otherwise it is the loader's 16-bit default."""
     max_kl: Annotated[float, Field(gt=0)] | None = None
     """The user's own limit on the KL, which takes the grade's place in the quality gate."""
     removed_keys: list[str] = Field(default_factory=list, exclude=True)
@@ -128,8 +129,18 @@ class Recipe(Strict):
         return [self.scheme, *(rule.scheme for rule in self.rules)]
 
     @property
+    def has_cache_scales(self) -> bool:
+        return self.kv_cache == "fp8"
+
+    @property
+    def has_cache_type(self) -> bool:
+        """True if the KV cache is quantized by the loader alone, so that the weights and their files are the same."""
+        return self.kv_cache not in (None, "f16", "fp8")
+
+    @property
     def has_static_scales(self) -> bool:
-        return bool(self.kv_cache) or any(INPUT_FORMATS[each.inputs].is_static for each in self.schemes if each.inputs)
+        inputs = (INPUT_FORMATS[each.inputs] for each in self.schemes if each.inputs)
+        return self.has_cache_scales or any(format.is_static for format in inputs)
 
     @property
     def patterns(self) -> list[str]:
@@ -153,7 +164,8 @@ class Recipe(Strict):
     ) -> "Recipe":
         content = self.model_dump()
         content["removed_keys"] = self.removed_keys
-        content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding, kv_cache=kv_cache or self.kv_cache)
+        content.update(skip=[*self.skip, *skip], rounding=rounding or self.rounding)
+        content["kv_cache"] = None if kv_cache == "auto" else kv_cache or self.kv_cache
         if rounding in ("nearest", "low-rank"):  # the way to ask for a server's scheme with less calibration
             content["transforms"] = [name for name in self.transforms if name != "smoothing"]
             content["guide_windows"] = 0

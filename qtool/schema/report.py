@@ -170,6 +170,45 @@ class Thinking(Record):
     quantized: Thoughts
 
 
+class PositionKl(Record):
+    end: int
+    """The position at which the span ends. It starts where the one before it ends."""
+    kl: float
+
+
+class Retrieval(Record):
+    """The number of facts that were planted in a long text, and how many of them each model gave back."""
+
+    cases: int
+    float: int
+    quantized: int
+
+
+class LongContext(Record):
+    tokens: int
+    kl_by_position: list[PositionKl]
+    retrieval: Retrieval
+
+
+class EngineRun(Record):
+    name: str
+    version: str
+    kl: float
+    """The mean KL of the engine's predictions from the graded ones."""
+    tokens_per_second: float
+
+
+class GradedPredictions(Record):
+    """The graded model's likeliest tokens at some positions of a built-in text, for an engine to be compared with."""
+
+    probe: str
+    """A digest of the text's tokens and of the positions."""
+    ids: list[list[int]]
+    log_probabilities: list[list[float]]
+    allowed_kl: float
+    """The largest median KL that an engine's own rounding explains."""
+
+
 class TaskScore(Record):
     task: str
     metric: str
@@ -223,6 +262,12 @@ class Evaluation(Record):
     """The figures for each domain of the built-in text, if that was used."""
     tool_calls: ToolCalls | None = None
     thinking: Thinking | None = None
+    long_context: LongContext | None = None
+    engine: EngineRun | None = None
+    engine_left_out: str | None = None
+    """The reason why the model was not run in its engine."""
+    engine_failure: str | None = None
+    graded_predictions: GradedPredictions | None = None
     checked: list[str] = Field(default_factory=list)
     not_checked: list[str] = Field(default_factory=list)
 
@@ -275,10 +320,20 @@ class Fit(Record):
 
     loader: str
     context: int
+    kv_cache: str | None = None
+    """The KV cache's type. A report before 0.5 has none."""
     weights_bytes: int
     cache_bytes: int
     overhead_bytes: int
     total_bytes: int
+    """The sum of the weights, the cache and the overhead. With `ram_bytes`, all four are the GPU's part alone."""
+    reserve_bytes: int = 0
+    """The memory that `--fit` keeps free beside the total. Before 0.5 it was part of the overhead."""
+    ram_bytes: int = 0
+    gpu_layers: int | None = None
+    cpu_moe_layers: int = 0
+    is_in_the_command: bool = False
+    """True if the report's running command has the flags for this context, cache type and split."""
     experts_bytes: int | None = None
     """The size of a MoE model's routed experts."""
     experts_on_cpu_command: str | None = None
@@ -306,6 +361,8 @@ _OWN_TO_A_VARIANT = [key for key in Variant.model_fields if key not in ("name", 
 
 class Report(Versioned):
     failure: str | None = None
+    warning: str | None = None
+    """What the user must read first, such as that a budget leaves too few bits. It is the first note too."""
     source: str
     revision: str | None
     adapter: str | None = None

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import qtool
 from qtool.methods import cholesky
-from qtool.methods.calibration.reuse import Reuse
+from qtool.methods.calibration.reuse import OutputReuse
 from qtool.methods.cholesky import factorize
 from qtool.methods.gptq.algorithm import round_gptq, round_matrix
 from qtool.methods.gptq.rounding import GptqRounding
@@ -293,7 +293,7 @@ def test_reusing_finished_parts_of_a_block_changes_no_byte(source_of, tmp_path, 
     reusing = qtool.quantize(source_of(), "gptq", tmp_path / "a", **job)
     assert len(stand_ins) >= 2 * 4  # for each block and micro-batch
     stand_ins.clear()
-    monkeypatch.setattr(Reuse, "_can_bypass", lambda *args: False)
+    monkeypatch.setattr(OutputReuse, "_can_bypass", lambda *args: False)
     assert model_files(qtool.quantize(source_of(), "gptq", tmp_path / "b", **job).files) == model_files(reusing.files)
     assert not stand_ins
 

@@ -68,7 +68,7 @@ def test_renamed_files_verify_and_a_changed_one_does_not(made, command, tmp_path
     for index, variant in enumerate(report.variants[:2]):
         (copy / variant.files[0]).rename(copy / f"mine-{1 - index}.gguf")
     verdict = qtool.verify(copy)
-    assert {check.status for check in verdict.checks} == {"passed"}
+    assert {check.status for check in verdict.checks if check.name != "engine"} == {"passed"}
     assert [each.kl for each in verdict.variants.values()] == [each.evaluation.kl for each in report.variants]
     ranked = command("compare", "out", "--eval-samples", 2, "--seq-len", 32, "--json").json["folders"]
     assert [each["scheme"] for each in ranked] == ["BF16", "Q8_0", "Q4_K_M", "Q2_K"]

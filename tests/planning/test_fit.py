@@ -1,12 +1,14 @@
 """The memory to run a result, against what the loaders allocate, and `--fit`."""
 
 import re
+import shlex
+import shutil
 
 import pytest
 import torch
 from hollow import hollow_checkpoint, hollow_gguf
 from laptop_models import family_model
-from llama_cpp import allocation, needs_llama_cpp
+from llama_cpp import a_gpu_over_rpc, allocation, is_current, needs_llama_cpp
 from real_shapes import SHAPES
 from small_models import save
 from transformers import BertConfig, BertModel
@@ -21,19 +23,67 @@ def fit_of(source, **flags):
     return qtool.quantize(source, "int4", device="meta", no_eval=True, **flags).fit
 
 
+def hollow_source(name, folder):
+    """Keeps at most 12 blocks of a model whose blocks are alike, since the server fills its cache with zeros."""
+    model_type, settings = SHAPES[name]
+    blocks = {} if {"layer_types", "full_attn_idxs"} & settings.keys() else {"num_hidden_layers": 12}
+    blocks = {key: min(count, settings[key]) for key, count in blocks.items()}
+    return hollow_checkpoint(folder / "source", model_type, **settings | blocks)
+
+
+def plan_and_flags(source, **flags):
+    report = qtool.quantize(source, "int4", device="meta", no_eval=True, **flags)
+    return report.fit, shlex.split(report.running_command)[3:]
+
+
+def assert_just_above(planned, allocated):
+    """The log rounds each buffer to 0.01 MiB."""
+    assert allocated - 2**14 <= planned <= 1.08 * allocated
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize(
     "name", [name if name in IN_EVERY_RUN else pytest.param(name, marks=pytest.mark.slow) for name in SHAPES]
 )
-def test_llama_cpp_allocates_that_cache_and_a_little_less_in_all(name, tmp_path):
-    source = hollow_checkpoint(tmp_path / "source", SHAPES[name][0], **SHAPES[name][1])
+def test_llama_cpp_allocates_each_part_or_a_little_less(name, tmp_path):
+    source = hollow_source(name, tmp_path)
     file = hollow_gguf(source, tmp_path / "model.gguf", method="int4", gguf_type="Q4_K_M")
-    for context in (3000, 32768):
-        fit, (cache, buffers) = fit_of(source, gguf_type="Q4_K_M", context=context), allocation(file, context)
-        assert fit.cache_bytes == pytest.approx(cache, rel=0.02)
-        assert 1 <= fit.total_bytes / (file.stat().st_size + cache + buffers) <= 1.15
-        assert fit.weights_bytes == pytest.approx(file.stat().st_size, rel=1e-4)
-        assert fit.overhead_bytes >= buffers
+    for context, cache in ((3000, "f16"), (32768, "f16" if "deepseek" in name else "q4_0")):
+        fit, flags = plan_and_flags(source, gguf_type="Q4_K_M", context=context, kv_cache=cache)
+        found = allocation(file, flags)["CPU"]
+        assert_just_above(fit.weights_bytes, found["weights"])
+        assert_just_above(fit.cache_bytes, found["cache"])
+        if is_current():
+            assert_just_above(fit.overhead_bytes, found["buffers"])
+            assert_just_above(fit.total_bytes, found.total())
+
+
+@pytest.mark.skipif(not shutil.which("ggml-rpc-server"), reason="it needs the build of tests/llama-cpp")
+@pytest.mark.parametrize(
+    ("name", "gpu", "ram", "split"),
+    [
+        ("smollm2 135M", "1GB", "1GB", "-ngl all --fit"),
+        ("smollm2 135M", "110MB", "1GB", r"-ngl \d+ --fit"),
+        ("gemma3 1B", "600MB", "1GB", r"-ngl \d+ --fit"),
+        ("gemma4 E2B", "1500MB", "4GB", "-ngl all --fit"),
+        ("qwen3 30B", "1GB", "1GB", "-ngl all --n-cpu-moe"),
+        ("granite4 h-tiny", "700MB", "300MB", "-ngl all --n-cpu-moe"),
+        ("qwen3.5 35B", "900MB", "700MB", "-ngl all --n-cpu-moe"),
+    ],
+)
+def test_llama_cpp_splits_a_model_as_planned(name, gpu, ram, split, tmp_path):
+    source = hollow_source(name, tmp_path)
+    job = {"fit": gpu, "ram": ram, "context": "8k"}
+    file = hollow_gguf(source, tmp_path / "model.gguf", method="int4", **job)
+    fit, flags = plan_and_flags(source, **job)
+    with a_gpu_over_rpc() as device:
+        found = allocation(file, [*device, *flags, "--load-mode", "none"])
+    assert re.search(split, " ".join(flags))
+    assert_just_above(fit.weights_bytes, found["RPC"]["weights"])
+    assert_just_above(fit.cache_bytes, found["RPC"]["cache"])
+    assert_just_above(fit.overhead_bytes, found["RPC"]["buffers"])
+    assert_just_above(fit.total_bytes, found["RPC"].total())
+    assert_just_above(fit.ram_bytes, found["CPU"].total())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
@@ -47,6 +97,25 @@ def test_mlx_lm_s_cache_is_no_larger(family, tmp_path):
     cache = make_prompt_cache(model := load_model(tmp_path / "out")[0])
     model(mx.zeros((1, 256), mx.int32), cache=cache)
     assert 1 <= fit.cache_bytes / sum(each.nbytes for each in cache) <= 1.02
+
+
+@pytest.mark.parametrize(("cache", "head_size"), [("f16", 256), ("q8_0", 64)])
+def test_mlx_lm_s_peak_is_no_higher_where_attention_is_unfused_as_on_this_cpu(cache, head_size, tmp_path):
+    mx = pytest.importorskip("mlx.core")
+    from mlx_lm.generate import generate_step
+    from mlx_lm.utils import load_model
+
+    source = save(
+        family_model("llama", head_dim=head_size, max_position_embeddings=1024).bfloat16(), tmp_path / "source"
+    )
+    job = {"format": "mlx", "context": 1024, "kv_cache": cache, "no_eval": True}
+    fit = qtool.quantize(source, "int4", tmp_path / "out", **job).fit
+    before = mx.get_active_memory()
+    model, _ = load_model(tmp_path / "out")
+    flags = {"max_kv_size": 1024} if cache == "f16" else {"kv_bits": 8, "prefill_step_size": 128}
+    mx.reset_peak_memory()
+    list(generate_step(mx.zeros(1020, mx.int32), model, max_tokens=2, **flags))
+    assert 1 <= fit.total_bytes / (mx.get_peak_memory() - before) <= 1.3
 
 
 @torch.no_grad()
@@ -68,7 +137,9 @@ def test_the_result_fills_the_memory_and_its_card_carries_the_context(layout, fl
     source = source_of(dtype=torch.bfloat16)
     at_4_bits = fit_of(source, format=layout, context="2k")
     memory = at_4_bits.total_bytes + at_4_bits.weights_bytes // 5
-    report = qtool.quantize(source, "int4", tmp_path, format=layout, fit=memory, context="2K", **QUICKLY)
+    report = qtool.quantize(
+        source, "int4", tmp_path, format=layout, fit=memory, context="2K", kv_cache="f16", **QUICKLY
+    )
     assert memory - at_4_bits.weights_bytes // 10 < report.fit.total_bytes <= memory
     assert report.fit.weights_bytes == sum(file.stat().st_size for file in tmp_path.glob("model*"))
     assert flag in report.runs_on[report.fit.loader].command and flag in (tmp_path / "README.md").read_text()
@@ -80,7 +151,7 @@ def test_where_nothing_fits_the_refusal_gives_the_longest_context_and_the_least_
     source = hollow_checkpoint(tmp_path / "source", SHAPES["smollm2 135M"][0], **SHAPES["smollm2 135M"][1])
 
     def plan(memory, context):
-        flags = ["--method", "int4", "--format", "gguf", "--no-eval", "--device", "meta"]
+        flags = ["--method", "int4", "--format", "gguf", "--no-eval", "--device", "meta", "--kv-cache", "f16"]
         return command("plan", source, *flags, "--fit", memory, "--context", context)
 
     refused = plan("500MB", "32k")
@@ -99,7 +170,14 @@ def test_a_mixture_s_plan_gives_the_experts_share_and_their_command(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [({"bits": 4, "fit": "8GB"}, "not both"), ({"context": "lots"}, "context"), ({"context": 0}, "context")],
+    [
+        ({"bits": 4, "fit": "8GB"}, "not both"),
+        ({"context": "lots"}, "context"),
+        ({"context": 0}, "context"),
+        ({"ram": "8GB"}, "needs --fit"),
+        ({"ram": "8GB", "fit": "8GB", "format": "mlx"}, "--format gguf"),
+        ({"ram": "1MB", "fit": "1MB", "context": "1m"}, r"--fit \d+MB --ram \d+MB"),
+    ],
 )
 def test_bad_flags_are_refused(flags, message, source_of):
     with pytest.raises(qtool.InputError, match=message):
@@ -124,7 +202,7 @@ def test_a_size_is_read_whole_or_refused_with_an_example(flag, size, command, so
 def test_a_context_beyond_the_model_s_limit_is_never_suggested(tmp_path):
     source = hollow_checkpoint(tmp_path / "source", "llama", num_hidden_layers=8, max_position_embeddings=8192)
     with pytest.raises(qtool.InputError, match=r"--context 8192. The model takes at most 8192 tokens"):
-        fit_of(source, fit="2.6GB", context="16k", format="gguf")
+        fit_of(source, fit="2.6GB", context="16k", format="gguf", kv_cache="f16")
 
 
 def test_a_budget_for_a_model_that_continues_no_text_is_refused(command, tmp_path):

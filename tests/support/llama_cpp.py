@@ -3,9 +3,15 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
+import time
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from small_models import tokenizer
@@ -69,11 +75,44 @@ def score(file, query, document):
     return float(printed(r"rerank score 0: +(\S+) \[yes", "-m", file, "-p", f"{query}\t{document}"))
 
 
-def allocation(file, context):
-    """The bytes of llama.cpp's cache, and of its buffers, from its log. It reads only the file's header."""
-    command = ["llama-fit-params", "-m", str(file), "-c", str(context), "--fit-print", "on", "--verbose"]
-    logs = (subprocess.run(command, capture_output=True, errors="replace", timeout=120).stderr for _ in range(10))
-    log = next(log for log in logs if "compute buffer size" in log)  # it may exit before its log thread has finished
-    caches = re.findall(r"(?:llama_kv_cache|llama_memory_recurrent): size = +([\d.]+) MiB", log)
-    buffers = [re.search(rf"{kind} buffer size = +([\d.]+) MiB", log)[1] for kind in ("compute", "output")]
-    return tuple(sum(map(float, sizes)) * 2**20 for sizes in (caches, buffers))
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return reserved.getsockname()[1]
+
+
+@cache
+def is_current():
+    """True for a build whose server reserves one row of logits, which b9222 does not."""
+    return "--load-mode" in run("llama-server", "--help")
+
+
+@contextmanager
+def a_gpu_over_rpc():
+    """Yields the flags that give llama.cpp a second device, which is its own RPC server on loopback."""
+    port = free_port()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(["ggml-rpc-server", "-H", "127.0.0.1", "-p", str(port)], **quiet) as process:
+        try:
+            while process.poll() is None and not psutil.Process(process.pid).net_connections():
+                time.sleep(0.05)
+            yield ["--rpc", f"127.0.0.1:{port}"]
+        finally:
+            process.kill()
+
+
+def allocation(file, flags):
+    """Returns the bytes that llama-server logs for the weights, the cache and the buffers, on the CPU and over RPC."""
+    command = ["llama-server", *flags, "-m", file, "--host", "127.0.0.1", "--port", free_port(), "--verbose"]
+    command += ["--no-warmup", "--no-repack"]
+    found = {"CPU": Counter(), "RPC": Counter()}
+    parts = {"model": "weights", "KV": "cache", "RS": "cache", "compute": "buffers", "output": "buffers"}
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, errors="replace") as process:
+        try:
+            for line in process.stderr:
+                if size := re.search(rf"(CPU|RPC)\S* +({'|'.join(parts)}) buffer size = +([\d.]+) MiB", line):
+                    found[size[1]][parts[size[2]]] += float(size[3]) * 2**20
+                if "reserve took" in line:
+                    return found
+        finally:
+            process.kill()
+    raise AssertionError(f"llama-server ended with: {line}")

@@ -4,6 +4,7 @@ from qtool.evaluation.evaluate import weight_errors
 from qtool.evaluation.evaluator import Evaluator
 from qtool.evaluation.float_cache import FloatCache
 from qtool.evaluation.grade import gate_failure, is_settled
+from qtool.jobs.engine_check import EngineCheck
 from qtool.jobs.quantize.stores import Stores
 from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.written import Written
@@ -47,9 +48,12 @@ def _grade(plan: Plan, evaluator: Evaluator, models: list[Written], reports: lis
             report.evaluation_text = text_entry(few, plan.options.text_column)
     else:
         evaluations = evaluator.judge(models, calibrated=calibrated)
-    for report, evaluation in zip(reports, evaluations, strict=True):
-        report.evaluation = evaluation
-        report.failure = gate_failure(evaluation, plan.max_kl)
+    for report, written, evaluation in zip(reports, models, evaluations, strict=True):
+        in_the_engine = EngineCheck(written, plan.execution.device, report.fit)
+        why_not = "--engine none was given" if plan.options.engine == "none" else None
+        why_not = "its outputs hold NaN or infinity" if evaluation.kl is None else why_not
+        report.evaluation = evaluation.model_copy(update=in_the_engine.run(why_not))
+        report.failure = gate_failure(report.evaluation, plan.max_kl)
     float_ppl = evaluations[0].float_ppl
     if float_ppl and float_ppl > _NEAR_CHANCE * evaluator.skeleton.vocabulary:
         warning = f"The float model is itself near chance on the evaluation text: its perplexity is {float_ppl:,.0f}."

@@ -34,7 +34,8 @@ def forecast(plan: Plan, expected: Plan, started: float) -> Report:
         if entry and inputs:
             entry.first_sample = inputs.first_sample
     if options.has_budget:
-        report.notes.append("The budget can be met. These schemes are a guess: the run measures each layer first.")
+        verdict = "" if report.warning else "The budget can be met. "
+        report.notes.append(f"{verdict}These schemes are a guess: the run measures each layer first.")
     if earlier and reuse and reuse.is_complete:
         left = (
             "there is nothing to do" if is_finished(earlier, plan) else "they would only be renamed or evaluated again"

@@ -9,7 +9,7 @@ from qtool.common.progress import announce
 from qtool.inputs.batches import Inputs
 from qtool.jobs.quantize.stores import Stores
 from qtool.methods.measure import Measurement, MeasureRequest, measure
-from qtool.methods.statistics.file import Description, read_statistics, write_statistics
+from qtool.methods.statistics.file import StatisticsInfo, read_statistics, write_statistics
 from qtool.methods.statistics.model_statistics import ModelStatistics
 from qtool.model.streaming.halving import halved
 from qtool.model.streaming.stream import micro_batches
@@ -49,10 +49,12 @@ def measure_model(
         request = replace(request, first_block=first_block)
         fisher = measure(plan.runnable_skeleton(), plan.model.weights, request, statistics, stores.on_disk)
         if request.batches:
-            write_statistics(file, statistics, Description(), {*statistics.store.keys} - {*statistics.sensitivity_keys})
+            write_statistics(
+                file, statistics, StatisticsInfo(), {*statistics.store.keys} - {*statistics.sensitivity_keys}
+            )
             cache.keep(hessians_key, file)
         if request.sensitive_layers:
-            write_statistics(file, statistics, Description(), statistics.sensitivity_keys)
+            write_statistics(file, statistics, StatisticsInfo(), statistics.sensitivity_keys)
             cache.keep(sensitivities_key, file)
     return Measurement(statistics, fisher)
 

@@ -143,7 +143,8 @@ class Reuse:
         earlier = next(iter(self._kept.values()))
         if plan.chooses_its_recipe:
             recorded = earlier.recipe
-            chosen = {key: recorded[key] for key in ("layers", "rules", "distillation_steps") if key in recorded}
+            keys = ["layers", "rules", "distillation_steps", *["kv_cache"] * bool(plan.options.fit)]
+            chosen = {key: recorded[key] for key in keys if key in recorded}
             plan = plan.with_recipe(Recipe.model_validate(plan.recipe.model_dump() | chosen))
         has_grown = plan.manifest.output_bytes > earlier.output_bytes
         if plan.options.has_budget and has_grown and not Budget(planned).is_met_by(plan):

@@ -7,6 +7,7 @@ from typing import Any
 from qtool.common.devices import repeatable
 from qtool.common.errors import machine_faults
 from qtool.common.libraries import keeping_garbage
+from qtool.common.progress import announce
 from qtool.common.validation import validated
 from qtool.jobs.quantize.destination import Destination
 from qtool.jobs.quantize.forecast import forecast
@@ -16,6 +17,7 @@ from qtool.jobs.quantize.side_files import write_side_files
 from qtool.planning.budget import Budget
 from qtool.planning.destination import earlier_result
 from qtool.planning.plan import plan_job
+from qtool.planning.summary import few_bits_warning
 from qtool.schema.options import QuantizeOptions
 from qtool.schema.report import Report
 from qtool.storage.workspace import Workspace
@@ -49,6 +51,8 @@ def run_job(
         if plan_only or plan.execution.device.type == "meta":
             return forecast(plan, expected, started), False
 
+    if warning := few_bits_warning(expected, expected.manifest):
+        announce(warning)
     workspace = Workspace(plan.output)
     with workspace.claimed(wait), repeatable(plan.execution.device):
         destination = Destination(plan, expected, repairs=repairs)

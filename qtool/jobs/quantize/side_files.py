@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.model.structure.skeleton import Skeleton
+from qtool.outputs.layout import KV_CACHE_KEY
 from qtool.pages.card import model_card
 from qtool.pages.report_page import PAGE_FILE, report_page
 from qtool.planning.fit import Running
@@ -68,7 +69,9 @@ def _quantization_config(plan: Plan) -> dict[str, Any]:
     configs = [manifest.layout.describe(manifest.formats, plan.model.outline) for manifest in plan.manifests]
     differing = [key for key in configs[0] if any(config[key] != configs[0][key] for config in configs)]
     variants = {config["variant"]: {key: config[key] for key in differing} for config in configs if differing}
-    return {"quant_method": plan.manifest.layout.name, **configs[0], **({"variants": variants} if variants else {})}
+    layout = plan.manifest.layout
+    cache = {KV_CACHE_KEY: layout.cache_format.name} if layout.cache_format else {}
+    return {"quant_method": layout.name, **configs[0], **cache, **({"variants": variants} if variants else {})}
 
 
 def write_pages(plan: Plan, public: Report, folder: Path) -> None:

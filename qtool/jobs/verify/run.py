@@ -12,7 +12,9 @@ import torch
 from qtool.common.devices import resolve_device
 from qtool.common.errors import InputError, QtoolError, abridged, machine_faults, raise_if_out_of_memory
 from qtool.common.validation import validated
+from qtool.evaluation.checks.engine import agreement_in_words
 from qtool.evaluation.suite import plan_suite
+from qtool.jobs.engine_check import EngineCheck
 from qtool.jobs.integrity import damage, strays
 from qtool.jobs.private_record import located_report
 from qtool.jobs.verify import checks
@@ -92,6 +94,8 @@ class _Inspection:
         self.report = self.report and self.report.by_variant()[self.variant]
         shared = len(self.checks)
         self._run_until_a_failure()
+        if hasattr(self, "written"):
+            self._check("engine", self._run_in_the_engine)
         self._skip(*_LATER_CHECKS)
         if self.variant:
             for check in self.checks[shared:]:
@@ -214,7 +218,10 @@ class _Inspection:
             if options.eval:
                 raise
             raise CannotCheck(f"The model was not evaluated. {error}") from error
-        suite = plan_suite(with_tokenizer, reference.skeleton, inputs, options, self.device, written.weight_bytes)
+        long_context = report.evaluation.long_context if report and report.evaluation else None
+        tokens = long_context.tokens if long_context else None
+        facts = with_tokenizer, reference.skeleton, inputs, options, self.device, written.weight_bytes
+        suite = plan_suite(*facts, long_context=tokens)
         self.reference = reference
         (self.evaluation,) = reference.evaluator(suite, self.device).judge([written], calibrated=was_calibrated(report))
         reported = report.evaluation if report and earlier and earlier.sha256 == inputs.digest else None
@@ -224,6 +231,34 @@ class _Inspection:
         if reported and reported.grade is None and self.evaluation.measure == "embeddings":
             reported = None
         return checks.agreement(self.evaluation, reported)
+
+    def _run_in_the_engine(self) -> str | None:
+        written = self.written
+        if not has_model(written):
+            return None
+        report = self.report
+        recorded = report.evaluation.graded_predictions if report and report.evaluation else None
+        fit = report.fit if report else None
+        found = EngineCheck(written, self.device, fit, recorded).run(self._why_no_engine())
+        if found is None:
+            return None
+        if self.evaluation:
+            self.evaluation = self.evaluation.model_copy(update=found)
+        if failure := found.get("engine_failure"):
+            raise CheckFailed(failure)
+        if left_out := found.get("engine_left_out"):
+            raise CannotCheck(f"It is {left_out}.")
+        return f"{agreement_in_words(found['engine'])}."
+
+    def _why_no_engine(self) -> str | None:
+        if self.options.engine:
+            return "--engine none was given" if self.options.engine == "none" else None
+        if self.options.quick:
+            return "--quick leaves it out, unless --engine auto is given"
+        return None if self._is_qtools_own() else "only an intact result of qtool is run without --engine auto"
+
+    def _is_qtools_own(self) -> bool:
+        return self.report is not None and self.is_intact
 
     @contextmanager
     def _float_source(self) -> Iterator[Source]:
@@ -252,7 +287,11 @@ class _FileInspection(_Inspection):
             self._check("tokenizer", lambda: checks.same_tokens(file, *described))
             if self._check("evaluation", self._evaluate):
                 self._check("quality", lambda: checks.quality(self.evaluation, None, self.options.max_kl))
+            self._check("engine", self._run_in_the_engine)
         self._skip("settings", "tokenizer", "evaluation", "quality")
+
+    def _is_qtools_own(self) -> bool:
+        return report_of_file(self.folder) is not None
 
     def _float_name(self) -> FloatName:
         if self.options.against:

@@ -20,7 +20,7 @@ QUANTIZED = "quantized-"
 
 
 @dataclass
-class Reuse:
+class OutputReuse:
     """Skips finished parts of a block, such as its attention: first all but the last layer, and then the whole part."""
 
     _graph: BlockGraph

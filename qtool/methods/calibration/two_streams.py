@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qtool.methods.calibration.experts import RoutedTokens
 from qtool.methods.calibration.float_stream import FloatStream
-from qtool.methods.calibration.reuse import QUANTIZED, Reuse, output_keeper, quantized_outputs
+from qtool.methods.calibration.reuse import QUANTIZED, OutputReuse, output_keeper, quantized_outputs
 from qtool.methods.log import Log
 from qtool.methods.stage import RoundedBlock
 from qtool.methods.statistics.accumulator import HessianAccumulator
@@ -81,7 +81,7 @@ class TwoStreams(StatisticsSource):
         self._graph = record.floats.graph
         self.input_groups = record.floats.input_groups
         self.process_group = self._data.process_group
-        self._reuse = Reuse(self._graph, record.modules, self._data.probe, record.device)
+        self._reuse = OutputReuse(self._graph, record.modules, self._data.probe, record.device)
         self._running = quantized.prepared(start.block)
         self._decoded: set[str] = set()
         self._routed: dict[str, RoutedTokens] = {}

@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 _MEASURE_AGAIN = "Fetch it again, or make a new one with `qtool measure`."
 
 
-class Description(BaseModel):
+class StatisticsInfo(BaseModel):
     """What a statistics file says of itself. It holds no path and no text of the calibration data."""
 
     version: int = STATISTICS_VERSION
@@ -37,7 +37,7 @@ class Description(BaseModel):
     """A digest of the tensors and of the other fields."""
 
 
-def write_statistics(path: Path, statistics: ModelStatistics, description: Description, keys: Iterable[str]) -> None:
+def write_statistics(path: Path, statistics: ModelStatistics, description: StatisticsInfo, keys: Iterable[str]) -> None:
     """Writes the tensors of `statistics` that `keys` names."""
     store = statistics.store
     specs = {key: Spec((tensor := store.get(key, _CPU)).dtype, tuple(tensor.shape)) for key in sorted(keys)}
@@ -51,7 +51,7 @@ def write_statistics(path: Path, statistics: ModelStatistics, description: Descr
     writer.flush()
 
 
-def read_description(path: Path) -> Description:
+def read_description(path: Path) -> StatisticsInfo:
     """Reads a statistics file's header. Refuses a file of another kind, or of a later version."""
     if not path.is_file():
         raise InputError(f"There is no statistics file at {path}. `qtool measure` writes one.")
@@ -68,12 +68,12 @@ def read_description(path: Path) -> Description:
     try:
         if (version := json.loads(text)["version"]) > STATISTICS_VERSION:
             raise InputError(f"{path} is a statistics file of version {version}, from a later qtool. Upgrade qtool.")
-        return Description.model_validate_json(text)
+        return StatisticsInfo.model_validate_json(text)
     except (ValidationError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: its description cannot be read. {_MEASURE_AGAIN}") from error
 
 
-def check_shapes(path: Path, description: Description, layers: Mapping[str, Layer]) -> None:
+def check_shapes(path: Path, description: StatisticsInfo, layers: Mapping[str, Layer]) -> None:
     """Refuses a statistics file whose layers are not the model's, from its header alone."""
     shapes = {key: spec.shape for key, spec in read_header(path).items()}
     misfits = [
@@ -86,7 +86,7 @@ def check_shapes(path: Path, description: Description, layers: Mapping[str, Laye
         raise other_weights(path, description, f"this model has no {abridged(misfits)} of that width")
 
 
-def other_weights(path: Path, description: Description, cause: str) -> InputError:
+def other_weights(path: Path, description: StatisticsInfo, cause: str) -> InputError:
     model = f" ({description.model})" if description.model else ""
     return InputError(
         f"{path} was measured on other weights{model}: {cause}. "
@@ -116,7 +116,7 @@ def weights_digest(checkpoint: Checkpoint, names: Iterable[str]) -> str:
     return xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
 
-def _checksum(description: Description, digests: Mapping[str, str]) -> str:
+def _checksum(description: StatisticsInfo, digests: Mapping[str, str]) -> str:
     described = description.model_dump(mode="json", exclude={"checksum"})
     return xxhash.xxh3_128_hexdigest(json.dumps([described, digests], sort_keys=True).encode())
 

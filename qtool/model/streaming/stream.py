@@ -213,9 +213,9 @@ class Stream:
         tokens_at_once = tokens_at_once or self.tokens_at_once
         for batch, picked in (places or dict.fromkeys(self.batches, slice(None))).items():
             if self._head is None:
-                yield from self.final_output(batch).logits.flatten(0, 1)[picked].split(tokens_at_once)
+                yield from _rows(self.final_output(batch).logits, picked).split(tokens_at_once)
                 continue
-            for hidden in self.call(batch).args[0].flatten(0, -2)[picked].split(tokens_at_once):
+            for hidden in _rows(self.call(batch).args[0], picked).split(tokens_at_once):
                 with torch.no_grad():
                     logits = self._logits_of(0, hidden, outer)  # any batch leads to the head
                 yield logits
@@ -323,3 +323,9 @@ def first_sample(batch: Batch) -> Batch:
     """Returns a batch's first sample. A batch of one stays whole, since its images may be stored as many patches."""
     is_single = len(next(iter(batch.values()))) == 1
     return batch if is_single else {name: part[:1] for name, part in batch.items()}
+
+
+def _rows(values: Tensor, picked: list[int] | slice) -> Tensor:
+    """Returns the rows [tokens, width] of the picked tokens, which are counted across a batch's windows."""
+    index = picked if isinstance(picked, slice) else torch.tensor(picked).to(values.device)
+    return values.flatten(0, -2)[index]

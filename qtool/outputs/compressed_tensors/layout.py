@@ -111,6 +111,10 @@ class CompressedTensors(CompressedTensorsCodec, Layout[Skeleton]):
             loaders["transformers"] = in_transformers.loader(outline, formats, kv_cache=self.kv_cache)
         return loaders | {"qtool": OPENS}
 
+    @property
+    def kv_cache_name(self) -> str:
+        return "fp8" if self.kv_cache else super().kv_cache_name
+
     def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
         usual = super().runner(outline, formats, dtype)
         return Vllm(value_bytes=1) if self.kv_cache and isinstance(usual, Vllm) else usual

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qtool.model.layers import Layer
-from qtool.model.serving import CacheRounding, InputRounding
+from qtool.model.serving import CacheRounding, InputRounding, RunTimeRounding
 from qtool.numeric.format import Format, InputFormat, Quantized
 from qtool.numeric.input_formats import FP8_GROUP, NVFP4_INPUTS
 from qtool.numeric.integer import Integer
@@ -79,10 +79,11 @@ class CompressedTensorsCodec(Codec):
     def cache_specs(self) -> Header:
         return dict.fromkeys(("k_scale", "v_scale"), Spec(self.dtype, (1,)))
 
-    def pack_serving(self, rounding: InputRounding | CacheRounding) -> dict[str, Tensor]:
+    def pack_serving(self, rounding: RunTimeRounding) -> dict[str, Tensor]:
         if isinstance(rounding, CacheRounding):
             scales = zip(self.cache_specs, (rounding.key_scale, rounding.value_scale), strict=True)
             return {part: torch.tensor([scale], dtype=self.dtype) for part, scale in scales}
+        assert isinstance(rounding, InputRounding)
         specs = self._input_specs(rounding.format)
         return {part: torch.tensor([rounding.scale], dtype=spec.dtype) for part, spec in specs.items()}
 

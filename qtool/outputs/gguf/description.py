@@ -36,6 +36,8 @@ _COMMON_KEYS = ("num_local_experts", "num_experts", "num_experts_per_tok", "atte
 class Description:
     contents: Contents
     """The metadata and the tensors of the language model's files."""
+    blocks: int
+    """The file's `block_count`, which includes any MTP layers."""
     purpose: Purpose
     extras: dict[str, ExtraTensor]
     """The tensors, in any of the files, that are not part of the graded model."""
@@ -107,8 +109,10 @@ def _by_its_family(
         raise family.refusal(f"the setting {key} = {family.config.to_dict()[key]}")
     purpose = purpose_of(request, family)
     extras = mtp_tensors(family, request.checkpoint, mix)
-    if mtp_layers := len({extra.mapping.block for extra in extras.values()}):
-        further |= {"nextn_predict_layers": mtp_layers, "block_count": family.config.num_hidden_layers + mtp_layers}
+    mtp_layers = len({extra.mapping.block for extra in extras.values()})
+    blocks = family.config.num_hidden_layers + mtp_layers
+    if mtp_layers:
+        further |= {"nextn_predict_layers": mtp_layers, "block_count": blocks}
     metadata, notes = file_metadata(request, translation, purpose, mix, further)
     if mtp_layers:
         notes.append("The MTP (multi-token prediction) layer is kept, rounded to nearest, and not graded.")
@@ -116,7 +120,8 @@ def _by_its_family(
         head = skeleton.stored[f"{skeleton.name_of(skeleton.model.get_output_embeddings())}.weight"]
         mapping = TensorMapping.whole(SCORE_TENSOR, (2, family.config.hidden_size))
         extras[SCORE_TENSOR] = ExtraTensor(mapping, partial(_compared_rows, head, tokens))
-    return Description(Contents(metadata, translation.added_tensors), purpose, extras, family.config_changes()), notes
+    contents = Contents(metadata, translation.added_tensors)
+    return Description(contents, blocks, purpose, extras, family.config_changes()), notes
 
 
 def _compared_rows(head: str, tokens: tuple[int, int | None], source: Checkpoint) -> Tensor:
@@ -132,7 +137,8 @@ def _by_a_template(request: Request[Skeleton], matching: Matching, mix: str) -> 
     contents = Contents(metadata, copied_metadata=copied, order=list(matching.template.tensors))
     unmapped = tuple(request.outline.stored[key] for key in matching.unmapped)
     own = matching.settings.description
-    description = Description(contents, purpose, extras, own.family.config_changes() if own else {}, unmapped)
+    blocks = matching.template.value(f"{matching.template.architecture}.block_count")
+    description = Description(contents, blocks, purpose, extras, own.family.config_changes() if own else {}, unmapped)
     return description, [*notes, *(own.family.cautions() if own else ())]
 
 

@@ -18,6 +18,7 @@ from qtool.model.structure.names import Names
 from qtool.model.structure.outline import held_keys
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.structure.unstacking import unstack_experts
+from qtool.numeric.cache_formats import GGML_CACHES
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.ggml_types import GGML_TYPES
 from qtool.outputs.codec import Parts
@@ -71,6 +72,7 @@ class Gguf(Layout[Skeleton]):
     hides_scales = True
     budget_embeddings = ("head", "embedding")
     budgets_experts = True
+    cache_formats = GGML_CACHES
 
     @classmethod
     def scope(cls, request: Request[Skeleton]) -> Scope:
@@ -139,6 +141,10 @@ class Gguf(Layout[Skeleton]):
     def variant(self) -> str | None:
         return self.mix
 
+    def key_order(self, attention: str, head_size: int) -> Tensor | None:
+        mapping = self.translation.mappings.get(f"{attention}.k_proj.weight")
+        return None if mapping is None or mapping.row_order is None else mapping.row_order[:head_size]
+
     def budget_types(self, width: int) -> list[str]:
         kinds = {fitting_type(kind, width) for kind in types.BUDGET_TYPES} - {"Q4_0"}  # IQ4_NL is as small, and finer
         return sorted(kind.lower() for kind in kinds - {"F16"})
@@ -195,10 +201,13 @@ class PlannedGguf(Gguf):
 
     def runner(self, outline: Skeleton, formats: Mapping[str, Format], dtype: torch.dtype) -> Runner:
         family = self.translation.family
-        stated = self.description.contents.metadata.kv_data[0].get(f"{family.architecture}.context_length")
-        context = stated.value if stated else None
-        has_mla = "attention.key_length_mla" in family.settings()
-        return LlamaCpp(family.architecture in _SLIDING_WINDOW_ARCHITECTURES, has_mla, longest_context=context)
+        context = self.description.contents.metadata.kv_data[0].get(f"{family.architecture}.context_length")
+        return LlamaCpp(
+            cuts_at_windows=family.architecture in _SLIDING_WINDOW_ARCHITECTURES,
+            keeps_latents="attention.key_length_mla" in family.settings(),
+            blocks_in_file=self.description.blocks,
+            longest_context=context.value if context else None,
+        )
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
         path = shlex.quote(f"{folder}/{files[0]}")
@@ -210,6 +219,8 @@ class PlannedGguf(Gguf):
         tower = f" --mmproj {shlex.quote(f'{folder}/{PROJECTOR_FILE}')}" if self.description.has_mmproj else ""
         create = f"ollama create my-model -f {shlex.quote(f'{folder}/{self._modelfile}')}"
         needs = f"# needs Ollama {ollama.LEAST_VERSION} or later"
+        if cache := self.cache_format:
+            needs += f", started with OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE={cache.name}"
         return {"llama.cpp": f"llama-cli -m {path}{tower}", "ollama": f"{create} && ollama run my-model  {needs}"}
 
     def loader_files(self, files: list[str], context: int | None) -> dict[str, str]:

@@ -14,9 +14,11 @@ from qtool.common.errors import InputError
 from qtool.model.layers import Layer
 from qtool.model.pooling import is_embedder
 from qtool.model.structure.float_parts import barred_layers
+from qtool.model.structure.running_shape import running_shape
 from qtool.model.structure.skeleton import Skeleton
 from qtool.model.text_interface import stop_tokens
 from qtool.numeric.affine import Affine
+from qtool.numeric.cache_formats import MLX_CACHES, CacheFormat
 from qtool.numeric.format import Format, Quantized
 from qtool.numeric.integer import Integer
 from qtool.numeric.packing import pack_words, packed_words, unpack_words
@@ -54,6 +56,7 @@ class Mlx(Layout[Skeleton]):
     library_name = "mlx"
     budget_embeddings = ("head", "embedding")
     budgets_experts = True
+    cache_formats = MLX_CACHES
 
     @classmethod
     def scope(cls, request: Request[Skeleton]) -> Scope:
@@ -116,7 +119,14 @@ class Mlx(Layout[Skeleton]):
         return [f"Keep texts within {limit} tokens: past that, mlx-lm's output is wrong."] if limit else []
 
     def commands(self, folder: str, files: list[str]) -> dict[str, str]:
-        return {"mlx": f"mlx_lm.chat --model {shlex.quote(folder)}"}
+        program = "server" if self.cache_format else "chat"  # the chat program has no flag for the cache's type
+        return {"mlx": f"mlx_lm.{program} --model {shlex.quote(folder)}"}
+
+    def cache_objection(self, skeleton: Skeleton, format: CacheFormat) -> str | None:
+        if cause := super().cache_objection(skeleton, format):
+            return cause
+        has_windows = any(layer.window for layer in running_shape(skeleton).attention)
+        return "mlx-lm cannot quantize a sliding window's cache" if has_windows else None
 
     def specs(self, layer: Layer, format: Format) -> Header:
         grid = Spec(self.dtype, format.grid_shape(layer.rows, layer.columns))
