@@ -44,6 +44,10 @@ class Runner(ABC):
         value_bytes = self.cache.bytes_per_value(self.value_bytes) if self.cache else self.value_bytes
         return math.ceil(value_bytes * self._cached_values(shape, context)) + _FP32 * shape.recurrent_values
 
+    def program_bytes(self, shape: RunningShape) -> int:
+        """Returns the system memory that the loader's own code and tokenizer take, where that has been measured."""
+        return 0
+
     @abstractmethod
     def _cached_values(self, shape: RunningShape, context: int) -> int: ...
 
@@ -66,6 +70,8 @@ class LlamaCpp(Runner):
     _PADDING = 256
     _SMALL_TENSORS = 64
     """An allowance of values for each token, for positions, indices, a router's choices and alignment."""
+    _CODE_BYTES = 48_000_000
+    _TOKENIZER_BYTES_FOR_A_TOKEN = 400
 
     @staticmethod
     def flags(launch: Launch) -> list[str]:
@@ -75,6 +81,9 @@ class LlamaCpp(Runner):
         flags += ["--n-cpu-moe", str(launch.cpu_moe_layers)] if launch.cpu_moe_layers else []
         # By default it moves layers to keep 1 GiB free, and keeps gigabytes of earlier prompts and checkpoints.
         return [*flags, "--fit", "off", "--cache-ram", "0", "--ctx-checkpoints", "0"]
+
+    def program_bytes(self, shape: RunningShape) -> int:
+        return self._CODE_BYTES + self._TOKENIZER_BYTES_FOR_A_TOKEN * shape.vocabulary
 
     def _cached_values(self, shape: RunningShape, context: int) -> int:
         window = self._window(shape)
@@ -133,8 +142,10 @@ class MlxLm(Runner):
         """Returns the bytes of one batch's activations and logits, and of the copy made as a layer's KV cache grows."""
         growing = context * max((each.width for each in shape.attention), default=0)
         batch = min(self._BATCH_WITH_A_QUANTIZED_CACHE if self.cache else self._BATCH, context)
-        scores = 2 * shape.heads * context if self.cache or shape.head_size not in self._FUSED_HEAD_SIZES else 0
-        return self.value_bytes * (batch * (_activations(shape) + scores) + growing) + _FP32 * shape.vocabulary
+        is_fused = not self.cache and shape.head_size in self._FUSED_HEAD_SIZES
+        # Unfused attention holds every head's scores twice, and a boolean causal mask.
+        attention = 0 if is_fused else batch * context * (2 * shape.heads * self.value_bytes + 1)
+        return self.value_bytes * (batch * _activations(shape) + growing) + attention + _FP32 * shape.vocabulary
 
 
 class Vllm(Runner):

@@ -107,7 +107,8 @@ class Running:
         runner = self.runner
         if not (self.options.ram and isinstance(runner, LlamaCpp)):
             cache = runner.cache_bytes(self.shape, self.context)
-            return Split(Allocation(weights, cache, runner.overhead_bytes(self.shape, self.context)))
+            buffers = runner.overhead_bytes(self.shape, self.context)
+            return Split(Allocation(weights, cache, buffers, runner.program_bytes(self.shape)))
         every = list(splits(manifest, weights, runner, self.shape, self.context))
         return next((each for each in every if _left(self.options.fit or 0, each.gpu) >= 0), every[-1])
 

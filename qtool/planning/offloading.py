@@ -11,7 +11,7 @@ from qtool.model.structure.skeleton import Skeleton
 from qtool.outputs.runners import LlamaCpp
 from qtool.planning.manifest import Manifest
 
-_SPARE = 0.02  # a share of the weights, for the loader's code and tokenizer, and for fragmentation
+_SPARE = 0.02  # a share of the weights, for fragmentation
 
 
 class Allocation(NamedTuple):
@@ -20,8 +20,8 @@ class Allocation(NamedTuple):
     weights: int
     cache: int
     buffers: int
-    staged: int = 0
-    """The largest tensor that a GPU copies in from system memory, to read a long prompt with."""
+    extra: int = 0
+    """The loader's program in system memory, or the largest tensor that a GPU copies in to read a long prompt."""
 
     @property
     def total(self) -> int:
@@ -30,7 +30,7 @@ class Allocation(NamedTuple):
     @property
     def reserve(self) -> int:
         """The memory to keep free beside the total."""
-        return self.staged + math.ceil(_SPARE * self.weights)
+        return self.extra + math.ceil(_SPARE * self.weights)
 
 
 class Split(NamedTuple):
@@ -100,6 +100,7 @@ def splits(manifest: Manifest, file_bytes: int, runner: LlamaCpp, shape: Running
         )
         gpu_cache = runner.cache_bytes(shape.of_blocks(range(host_blocks, blocks)), context)
         gpu = Allocation(file_bytes - moved + weights.tied_head, gpu_cache, buffers[0], staged)
-        host = Allocation(moved, runner.cache_bytes(shape.of_blocks(range(host_blocks)), context), buffers[1])
+        host_cache = runner.cache_bytes(shape.of_blocks(range(host_blocks)), context)
+        host = Allocation(moved, host_cache, buffers[1], runner.program_bytes(shape))
         # The head counts as a layer, and is the last to leave.
         yield Split(gpu, host, runner.blocks_in_file + 1 - host_blocks if host_blocks else None, expert_blocks)

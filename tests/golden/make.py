@@ -30,7 +30,7 @@ JOBS = {
     "nvfp4": {"method": "nvfp4"},
     "mxfp4": {"method": "mxfp4"},
     "gguf-template": {"method": "gptq"},
-    "gguf-lattices": {"method": "awq", "format": "gguf", "fit": "3580kB", "context": 128, "max_kl": 2},
+    "gguf-lattices": {"method": "awq", "format": "gguf", "fit": "51.7MB", "context": 128, "max_kl": 2},
 }
 IDS = [[5, 80, 200, 17]]
 

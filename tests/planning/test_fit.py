@@ -67,8 +67,8 @@ def test_llama_cpp_allocates_each_part_or_a_little_less(name, tmp_path):
         ("gemma3 1B", "600MB", "1GB", r"-ngl \d+ --fit"),
         ("gemma4 E2B", "1500MB", "4GB", "-ngl all --fit"),
         ("qwen3 30B", "1GB", "1GB", "-ngl all --n-cpu-moe"),
-        ("granite4 h-tiny", "700MB", "300MB", "-ngl all --n-cpu-moe"),
-        ("qwen3.5 35B", "900MB", "700MB", "-ngl all --n-cpu-moe"),
+        ("granite4 h-tiny", "700MB", "400MB", "-ngl all --n-cpu-moe"),
+        ("qwen3.5 35B", "900MB", "850MB", "-ngl all --n-cpu-moe"),
     ],
 )
 def test_llama_cpp_splits_a_model_as_planned(name, gpu, ram, split, tmp_path):
@@ -136,11 +136,11 @@ def test_transformers_keeps_that_cache_and_an_fp8_one_takes_half_of_vllm_s(sourc
 def test_the_result_fills_the_memory_and_its_card_carries_the_context(layout, flag, source_of, tmp_path):
     source = source_of(dtype=torch.bfloat16)
     at_4_bits = fit_of(source, format=layout, context="2k")
-    memory = at_4_bits.total_bytes + at_4_bits.weights_bytes // 5
+    memory = at_4_bits.total_bytes + at_4_bits.reserve_bytes + at_4_bits.weights_bytes // 5
     report = qtool.quantize(
         source, "int4", tmp_path, format=layout, fit=memory, context="2K", kv_cache="f16", **QUICKLY
     )
-    assert memory - at_4_bits.weights_bytes // 10 < report.fit.total_bytes <= memory
+    assert memory - at_4_bits.weights_bytes // 10 < report.fit.total_bytes + report.fit.reserve_bytes <= memory
     assert report.fit.weights_bytes == sum(file.stat().st_size for file in tmp_path.glob("model*"))
     assert flag in report.runs_on[report.fit.loader].command and flag in (tmp_path / "README.md").read_text()
     if layout == "auto":

@@ -53,15 +53,17 @@ def test_fit_takes_a_smaller_cache_only_where_that_pays_and_its_recipe_repeats_t
     source = source_of(hidden_size=256, max_position_embeddings=4096)
     plain = qtool.quantize(source, "int4", device="meta", gguf_type="Q2_K", context=4096).fit
     job = {"context": 4096, **QUICKLY}
-    roomy = qtool.quantize(source, "fast", tmp_path / "roomy", fit=2 * plain.total_bytes, **job)
-    tight = qtool.quantize(source, "fast", tmp_path / "tight", fit=plain.total_bytes, **job)
-    forced = qtool.quantize(source, "fast", tmp_path / "forced", fit=plain.total_bytes, kv_cache="f16", **job)
+    memory = plain.total_bytes + plain.reserve_bytes
+    roomy = qtool.quantize(source, "fast", tmp_path / "roomy", fit=memory + plain.total_bytes, **job)
+    tight = qtool.quantize(source, "fast", tmp_path / "tight", fit=memory, **job)
+    forced = qtool.quantize(source, "fast", tmp_path / "forced", fit=memory, kv_cache="f16", **job)
     assert [each.fit.kv_cache for each in (roomy, tight, forced)] == ["f16", "q8_0", "f16"]
-    assert tight.fit.total_bytes <= plain.total_bytes and tight.bits_per_weight > forced.bits_per_weight + 2
+    assert tight.fit.total_bytes + tight.fit.reserve_bytes <= memory
+    assert tight.bits_per_weight > forced.bits_per_weight + 2
     assert "-ctk q8_0 -ctv q8_0" in tight.running_command and "-ctk" not in forced.running_command
     again = qtool.quantize(source, recipe=tmp_path / "tight/qtool-recipe.yaml", output=tmp_path / "again", **job)
     assert again.fit == tight.fit
-    evaluated = qtool.quantize(source, "fast", tmp_path / "tight", fit=plain.total_bytes, **job | {"no_eval": False})
+    evaluated = qtool.quantize(source, "fast", tmp_path / "tight", fit=memory, **job | {"no_eval": False})
     assert evaluated.fit.kv_cache == "q8_0" and any("were kept" in note for note in evaluated.notes)
 
 
@@ -95,10 +97,10 @@ def test_a_type_that_cannot_run_is_refused(family, changes, flags, message, tmp_
 def test_a_plan_with_too_few_bits_says_so_first_and_ram_gives_it_more(command, tmp_path):
     model_type, settings = SHAPES["qwen3 30B"]
     source = hollow_checkpoint(tmp_path / "source", model_type, **settings | {"num_hidden_layers": 4})
-    job = ["plan", source, "--format", "gguf", "--no-eval", "--device", "meta", "--fit", "420MB"]
+    job = ["plan", source, "--format", "gguf", "--no-eval", "--device", "meta", "--fit", "530MB"]
     said = " ".join(command(*job).out.split())
     assert said.startswith("This budget leaves") and "--ram" in said and "can be met" not in said
-    split = command(*job, "--ram", "500MB", "--json").json
+    split = command(*job, "--ram", "610MB", "--json").json
     assert split["warning"] is None and split["bits_per_weight"] > 4
-    assert split["fit"]["total_bytes"] <= 420e6 and 450e6 < split["fit"]["ram_bytes"] <= 500e6
+    assert split["fit"]["total_bytes"] <= 530e6 and 450e6 < split["fit"]["ram_bytes"] <= 500e6
     assert "-ngl all --n-cpu-moe" in split["running_command"]
