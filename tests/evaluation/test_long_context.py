@@ -1,5 +1,8 @@
 """The check at the context that was asked for, against transformers running both models whole."""
 
+import re
+from collections import Counter
+
 import pytest
 import torch
 from laptop_models import family_model
@@ -51,6 +54,16 @@ def test_each_answer_is_planted_once_at_its_own_depth_and_asked_for_at_the_end(c
     if context >= 3000:
         depths = sorted(text.index(code) / len(text) for code in codes)
         assert len(codes) == 20 and depths[0] < 0.1 and depths[-1] > 0.6
+
+
+def test_four_unscored_examples_come_before_the_first_scored_question(source_of):
+    check = check_for(source_of(max_position_embeddings=9000), 3000)
+    (script,) = check.scripts
+    before = tokenizer().decode(script.ids[: check.answers[0].start])
+    codes = Counter(re.findall(r"secret code of the \w+ is (\d+)", before))
+    repeated = {code for code, count in codes.items() if count == 2}
+    scored = {tokenizer().decode(fact.answer).strip() for fact in check.asked}
+    assert len(repeated) == 4 and not repeated & scored
 
 
 def test_a_fact_counts_only_if_every_token_of_it_is_right(source_of):

@@ -21,7 +21,13 @@ from qtool.schema.report import Evaluation, Grade, LongContext, PositionKl, Retr
 _PLACES = (
     "harbor", "library", "bakery", "museum", "garage", "stadium", "hospital", "theater", "orchard", "airport",
     "factory", "chapel", "laundry", "kitchen", "observatory", "lighthouse", "vineyard", "prison", "market", "castle",
+    "school", "bridge", "cinema", "temple",
 )  # fmt: skip
+_EXAMPLES = slice(3, None, 6)
+"""The facts that are asked for first and not scored, as few-shot examples.
+
+Without them, each answer would be an example for the next, and the count would be well above that of lone questions.
+"""
 _FIRST_SPAN = 512
 _SCORED_IN_A_SPAN = 256
 _LEAST_TOKENS = 64
@@ -65,8 +71,10 @@ class LongContextCheck(EvalCheck):
         facts = [_Fact(form, place, generator.randrange(10_000, 100_000)) for place in _PLACES]
         while facts and 2 * sum(len(fact.statement) for fact in facts) > _MOST_SHARE_OF_FACTS * tokens:
             facts.pop()
-        questions: list[int] = []
-        self.asked = generator.sample(facts, len(facts))
+        examples = facts[_EXAMPLES]
+        questions = [token for fact in examples for token in (*fact.question, *fact.answer, *fact.ending)]
+        self.asked = [fact for fact in facts if fact not in examples]
+        generator.shuffle(self.asked)
         for fact in self.asked:
             questions += fact.question
             self.answers.append(range(len(questions), len(questions) + len(fact.answer)))
