@@ -25,7 +25,7 @@ def check_request(request: Request[Skeleton]) -> None:
         raise InputError("--tensor-parallel is for vLLM's layouts. llama.cpp splits any GGUF file over GPUs itself.")
     if wanted.name not in ("int4", "int8", *GGML_TYPES) or "linear" not in request.kinds:
         raise InputError(
-            f"GGUF has no {wanted.name}. Use --method yaqa, awq, gptq, best, int4 or int8, with --gguf-type."
+            f"GGUF has no {wanted.name}. Use --method fast, yaqa, awq, gptq, best, int4 or int8, with --gguf-type."
         )
     if wanted.group_size != 32 and wanted.name not in GGML_TYPES:
         raise InputError("GGUF types have fixed group sizes. Do not set a group size or a granularity.")
