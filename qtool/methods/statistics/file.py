@@ -42,7 +42,8 @@ def write_statistics(path: Path, statistics: ModelStatistics, description: Stati
     store = statistics.store
     specs = {key: Spec((tensor := store.get(key, _CPU)).dtype, tuple(tensor.shape)) for key in sorted(keys)}
     inputs = [each for each in dict.fromkeys(statistics.inputs.values()) if f"{each.layers[0]}.diagonal" in specs]
-    description = description.model_copy(update={"inputs": inputs})
+    # Validated as the reader will: a count of 1024 and one of 1024.0 have different checksums.
+    description = StatisticsInfo.model_validate(description.model_dump() | {"inputs": inputs})
     description.checksum = _checksum(description, {key: _digest(store.get(key, _CPU)) for key in specs})
     shard = one_shard(path.name, specs, {_METADATA_KEY: description.model_dump_json()})
     writer = ShardWriter(path.parent, specs, [shard])
