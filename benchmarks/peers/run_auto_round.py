@@ -10,17 +10,14 @@ from auto_round import AutoRound
 STEPS = {"default": 200, "best": 1000}
 
 args = task.arguments(*STEPS)
-rows = task.windows(args.model, args.calib, args.samples, args.seq_len)
 tuner = AutoRound(
     args.model,
     scheme="W4A16",
     sym=False,
     iters=STEPS[args.method],
     group_size=args.group_size,
-    dataset=list(rows.split(8)),
-    nsamples=args.samples,
-    seqlen=args.seq_len,
     device_map="cpu",
+    **task.auto_round_data(args),
 )
 # The same layout as the others. It lands in a subfolder that auto-round names.
 with TemporaryDirectory() as scratch:

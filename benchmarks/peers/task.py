@@ -19,6 +19,12 @@ def arguments(*methods: str) -> argparse.Namespace:
     return parser.parse_args()
 
 
+def auto_round_data(args: argparse.Namespace) -> dict[str, object]:
+    """Returns the arguments that give `AutoRound` the task's windows, 8 at a time."""
+    rows = windows(args.model, args.calib, args.samples, args.seq_len)
+    return {"dataset": list(rows.split(8)), "nsamples": args.samples, "seqlen": args.seq_len}
+
+
 def windows(model: str, text: Path, count: int, length: int) -> torch.Tensor:
     encode = AutoTokenizer.from_pretrained(model)
     ids = torch.tensor(encode(text.read_text("utf-8-sig"), add_special_tokens=False, verbose=False).input_ids)

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from qtool.common.redaction import redacted
 from qtool.outputs.catalog import LAYOUTS
+from qtool.outputs.loader_rules import OWN_LOADING
 from qtool.pages.file_table import ModelFile, by_size, model_files
 from qtool.pages.phrases import names_by
 from qtool.pages.recommendations import example_model, recommendations
@@ -42,6 +43,7 @@ def model_card(
     models = model_files(report)
     shown = example_model(models)
     is_split = _SPLIT.search(shown.file)  # Ollama fetches no split files
+    code = OWN_LOADING.format(arguments=f"'.', gguf_type={shown.variant!r}") if shown.variant else report.loading_code
     return render(
         "card.md",
         report=report,
@@ -56,7 +58,7 @@ def model_card(
         name=origin.name,
         source_card=source_card,
         has_licence="license" in origin.stated,
-        code=Markup(report.loading_code.replace("; ", "\n\n", 1)),
+        code=Markup(code.replace("; ", "\n\n", 1)),
         keeps_packed=keeps_packed and Markup(keeps_packed),
     )
 

@@ -110,6 +110,14 @@ def test_every_command_runs_the_smallest_file_with_a_good_grade(made):
     assert set(re.findall(r"Q\d_0|B?F16", commands)) == {"Q4_0"}
 
 
+def test_the_card_s_python_loads_the_file_that_its_commands_run(made, tmp_path, monkeypatch):
+    download = shutil.copytree(made, tmp_path / "download", ignore=shutil.ignore_patterns("*Q8_0.gguf", "*F16.gguf"))
+    monkeypatch.chdir(download)
+    names = {}
+    exec(card_of(download).find("pre/code[@class='language-python']").text, names)
+    assert names["model"].generate(max_new_tokens=1).shape == (1, 2)
+
+
 def test_files_with_their_own_flags_each_get_their_own_lines(made):
     report = read_report(made)
     report.variants = report.variants[:2]

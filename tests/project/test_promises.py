@@ -46,6 +46,12 @@ def tiny_source(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def wide_source(tmp_path_factory):
+    make_source(folder := tmp_path_factory.mktemp("wide"), width=256)
+    return folder
+
+
 @pytest.mark.parametrize("file", stored("*/compressed-tensors/qtool-report.json"))
 def test_a_report_still_has_every_key(file, tiny_source, tmp_path):
     new = qtool.quantize(tiny_source, "gptq", tmp_path / "out", samples=4, seq_len=32, eval_samples=2)
@@ -68,8 +74,8 @@ def test_a_stored_folder_verifies_and_computes_what_it_did(report):
 
 
 @pytest.mark.parametrize("recipe", stored("**/*recipe*.yaml"))
-def test_a_stored_recipe_plans(recipe, tmp_path):
-    make_source(source := tmp_path / "source", width=256 if recipe.parent.name in OF_THE_WIDE_SOURCE else 32)
+def test_a_stored_recipe_plans(recipe, tiny_source, wide_source, tmp_path):
+    source = wide_source if recipe.parent.name in OF_THE_WIDE_SOURCE else tiny_source
     layout = "gguf" if recipe.parent.name.startswith("gguf") else "auto"
     assert qtool.quantize(source, output=tmp_path / "out", recipe=recipe, format=layout, device="meta").ok
 
