@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from functools import partial
 
 import gguf
@@ -12,7 +11,7 @@ import torch
 import transformers
 from folders import edit_json, failures
 from laptop_models import FAMILIES, THETA, YARN, family_model
-from llama_cpp import PROMPT, decoded_logits, distance, embeddings, last_logits, needs_llama_cpp, run
+from llama_cpp import PROMPT, decoded_logits, distance, embeddings, last_logits, needs_llama_cpp, run, start_up_log
 from small_models import QUICK, save, tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -120,8 +119,7 @@ def test_llama_cpp_knows_every_stop_token_and_the_sampling_defaults(source, tmp_
         qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
     edit_json(source / "generation_config.json", lambda it: it.update(eos_token_id=stops[:-1]))
     qtool.quantize(source, "int8", tmp_path / "out", format="gguf", no_eval=True)
-    command = ["llama-completion", "-m", tmp_path / "out/model.gguf", "-p", "a", "-n", "1", "-no-cnv", "--verbose"]
-    said = subprocess.run(command, capture_output=True, errors="replace", timeout=120).stderr
+    said = start_up_log(tmp_path / "out/model.gguf")
     assert set(map(int, re.findall(r"EOG token += (\d+)", said))) == set(stops[:-1])
     assert "top_k = 7," in said and "temp = 0.250" in said
 

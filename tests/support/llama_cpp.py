@@ -63,6 +63,22 @@ def printed(pattern, *arguments):
     return next(found for said in tries if (found := re.search(pattern, said)))[1]
 
 
+def start_up_log(file):
+    """Returns llama-completion's log up to the sampler's settings. It drops queued lines on exit, so it must wait."""
+    command = ["llama-completion", "-m", file, "-p", "a", "-no-cnv", "--interactive-first", "--verbose"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    log = ""
+    with subprocess.Popen(command, errors="replace", **pipes) as process:
+        try:
+            for line in process.stderr:
+                log += line
+                if "sampler chain" in line:
+                    return log
+        finally:
+            process.kill()
+    raise AssertionError(f"llama-completion ended with: {log[-2000:]}")
+
+
 def embeddings(file, prompt, *flags):
     """Not normalised."""
     as_a_list = ["--embd-output-format", "array"]
