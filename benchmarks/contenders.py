@@ -16,7 +16,8 @@ TORCH = "torch==2.13.0"
 PACKAGES = {
     "llm-compressor": ["llmcompressor==0.15.0"],
     "auto-round": ["auto-round==0.16.1", "compressed-tensors"],
-    # Its converter takes Granite 4's attention layers for Mamba ones, under their name in later transformers.
+    # The GGUF converters of these two take Granite 4's attention layers for Mamba ones with later transformers.
+    "llama.cpp-converter": ["transformers<5", "sentencepiece", "requests"],
     "auto-round-gguf": ["auto-round==0.16.1", "transformers<5", "sentencepiece", "requests"],
     "bitsandbytes": ["bitsandbytes==0.50.2", "transformers", "accelerate"],
 }
