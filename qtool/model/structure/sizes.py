@@ -136,7 +136,10 @@ def _score_copies(config: Any) -> int:
     eager_heads = int_setting(config, "num_attention_heads") if is_eager else 0
     indexer_heads = int_setting(config, "index_n_heads", "indexer_n_heads")
     biases = eager_heads if has_position_bias else 0
-    return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads) + biases
+    # Each of ProphetNet's n-gram streams attends to twice the tokens, with a mask and a position bias for each head.
+    ngram_scores = 2 * int_setting(config, "ngram") * int_setting(config, "num_decoder_attention_heads")
+    for_ngrams = (_COPIES_OF_SCORES + _COPIES_OF_A_MASK) * ngram_scores
+    return _COPIES_OF_A_MASK + _COPIES_OF_SCORES * (eager_heads + indexer_heads) + biases + for_ngrams
 
 
 def _state_width(config: Any, layers: Sequence[Layer]) -> int:
