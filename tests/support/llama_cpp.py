@@ -63,20 +63,25 @@ def printed(pattern, *arguments):
     return next(found for said in tries if (found := re.search(pattern, said)))[1]
 
 
-def start_up_log(file):
-    """Returns llama-completion's log up to the sampler's settings. It drops queued lines on exit, so it must wait."""
-    command = ["llama-completion", "-m", file, "-p", "a", "-no-cnv", "--interactive-first", "--verbose"]
+def log_until(marker, command):
+    """Runs a program until it logs `marker`, then kills it and returns the log."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     log = ""
-    with subprocess.Popen(command, errors="replace", **pipes) as process:
+    with subprocess.Popen(list(map(str, command)), errors="replace", **pipes) as process:
         try:
             for line in process.stderr:
                 log += line
-                if "sampler chain" in line:
+                if marker in line:
                     return log
         finally:
             process.kill()
-    raise AssertionError(f"llama-completion ended with: {log[-2000:]}")
+    raise AssertionError(f"{command[0]} ended with: {log[-2000:]}")
+
+
+def start_up_log(file):
+    """Returns llama-completion's log up to the sampler's settings. It drops queued lines on exit, so it must wait."""
+    command = ["llama-completion", "-m", file, "-p", "a", "-no-cnv", "--interactive-first", "--verbose"]
+    return log_until("sampler chain", command)
 
 
 def embeddings(file, prompt, *flags):
@@ -122,13 +127,7 @@ def allocation(file, flags):
     command += ["--no-warmup", "--no-repack"]
     found = {"CPU": Counter(), "RPC": Counter()}
     parts = {"model": "weights", "KV": "cache", "RS": "cache", "compute": "buffers", "output": "buffers"}
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, errors="replace") as process:
-        try:
-            for line in process.stderr:
-                if size := re.search(rf"(CPU|RPC)\S* +({'|'.join(parts)}) buffer size = +([\d.]+) MiB", line):
-                    found[size[1]][parts[size[2]]] += float(size[3]) * 2**20
-                if "reserve took" in line:
-                    return found
-        finally:
-            process.kill()
-    raise AssertionError(f"llama-server ended with: {line}")
+    for line in log_until("reserve took", command).splitlines():
+        if size := re.search(rf"(CPU|RPC)\S* +({'|'.join(parts)}) buffer size = +([\d.]+) MiB", line):
+            found[size[1]][parts[size[2]]] += float(size[3]) * 2**20
+    return found
